@@ -1,0 +1,44 @@
+"""From a Spark table to a trained PyTorch model, as Airflow tasks.
+
+Names load on first use: provider discovery and the training nodes import this package too.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from airflow_torch import errors, features, training
+    from airflow_torch.datasets.dataset import open_dataset
+    from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.operators.prepare import PrepareOperator
+    from airflow_torch.operators.repartition import RepartitionOperator
+    from airflow_torch.operators.torchrun import TorchrunOperator
+
+__all__ = [
+    "PrepareOperator",
+    "RepartitionOperator",
+    "SparkTorchHook",
+    "TorchrunOperator",
+    "errors",
+    "features",
+    "open_dataset",
+    "training",
+]
+
+_HOMES = {
+    "PrepareOperator": "operators.prepare",
+    "RepartitionOperator": "operators.repartition",
+    "SparkTorchHook": "hooks.spark_torch",
+    "TorchrunOperator": "operators.torchrun",
+    "open_dataset": "datasets.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,17 @@
+"""The version check that every stored format shares."""
+
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+
+
+def check_version(document: Any, newest: int, uri: str) -> dict[str, Any]:
+    """Return a stored document, if this release can read it."""
+    if not isinstance(document, dict) or not isinstance(document.get("version"), int):
+        raise DamagedDataError(f"{uri} has no format version, so it is damaged or not from airflow-torch.")
+    if document["version"] > newest:
+        raise ConfigurationError(
+            f"{uri} has format version {document['version']}, and this release reads up to {newest}. "
+            "Upgrade airflow-torch."
+        )
+    return document

@@ -1,0 +1,1 @@
+"""The stored form of a dataset: manifest, shards and the atomic commit."""

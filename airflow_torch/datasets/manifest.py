@@ -1,0 +1,98 @@
+"""The manifest: the list of shards that makes a folder a dataset."""
+
+import base64
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+
+from airflow_torch.contracts.digests import digest
+from airflow_torch.contracts.versions import check_version
+from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.location import Location
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "manifest.json"
+
+Kind = Literal["parquet", "arrow"]
+
+
+class Block(NamedTuple):
+    """The unit of reading: a Parquet row group or an Arrow record batch, with its range in the file."""
+
+    rows: int
+    offset: int
+    size: int
+    checksum: str | None  # None in plain Parquet, which we did not write
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str  # relative to the dataset's folder
+    size: int
+    checksum: str | None
+    blocks: tuple[Block, ...]
+    footer_checksum: str | None = None  # of the bytes after the last block
+    partition: dict[str, Any] = field(default_factory=dict)  # Hive columns in the path of plain Parquet
+
+    @property
+    def rows(self) -> int:
+        return sum(block.rows for block in self.blocks)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "rows": self.rows,
+            "bytes": self.size,
+            "checksum": self.checksum,
+            "footer_checksum": self.footer_checksum,
+            "blocks": [list(block) for block in self.blocks],
+        }
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Shard":
+        blocks = tuple(Block(*block) for block in entry["blocks"])
+        return cls(entry["path"], entry["bytes"], entry["checksum"], blocks, entry["footer_checksum"])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: Kind
+    fingerprint: str
+    schema: pa.Schema
+    splits: dict[str, list[Shard]]
+    features: dict[str, Any] = field(default_factory=dict)  # the fitted state, by feature name
+    details: dict[str, Any] = field(default_factory=dict)  # how it was made, for people to read
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {split: sum(shard.rows for shard in shards) for split, shards in self.splits.items()}
+
+    def write(self, folder: Location) -> None:
+        document = {
+            "version": FORMAT_VERSION,
+            "kind": self.kind,
+            "fingerprint": self.fingerprint,
+            "schema": base64.b64encode(self.schema.serialize()).decode(),
+            "splits": {split: [shard.to_json() for shard in shards] for split, shards in self.splits.items()},
+            "features": self.features,
+            "details": self.details,
+        }
+        (folder / MANIFEST_NAME).write_json({**document, "digest": digest(document)})
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        file = folder / MANIFEST_NAME
+        document = check_version(file.read_json(), FORMAT_VERSION, file.uri)
+        if document.pop("digest", None) != digest(document):
+            raise DamagedDataError(
+                f"{file} has changed since it was written. Run the task that made it again."
+            )
+        return cls(
+            kind=document["kind"],
+            fingerprint=document["fingerprint"],
+            schema=pa.ipc.read_schema(pa.py_buffer(base64.b64decode(document["schema"]))),
+            splits={name: list(map(Shard.from_json, shards)) for name, shards in document["splits"].items()},
+            features=document["features"],
+            details=document["details"],
+        )

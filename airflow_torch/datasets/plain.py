@@ -1,0 +1,95 @@
+"""Describes Parquet files that we did not write as a dataset with one split, `train`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_torch.contracts.digests import digest
+from airflow_torch.datasets.manifest import Block, Manifest, Shard
+from airflow_torch.datasets.writer import row_group_extents
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.storage.location import FileEntry, Location
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def describe_plain(source: Location) -> tuple[Location, Manifest]:
+    """The folder that the files lie under, and a manifest made from their footers."""
+    entries = source.files()
+    folder = source
+    while any(not entry.location.uri.startswith(folder.uri.rstrip("/") + "/") for entry in entries):
+        folder = folder.parent
+    entries = [entry for entry in entries if entry.location == source or not _is_hidden(entry, folder)]
+    if not entries:
+        raise ConfigurationError(
+            f"There is no dataset at {source}: it has no manifest and no Parquet file. "
+            "Pass an operator's result, its uri, or a path to Parquet."
+        )
+    with ThreadPoolExecutor(8) as pool:
+        footers = list(pool.map(_read_footer, entries))
+    paths = [entry.location.relative_to(folder) for entry in entries]
+    schema = _common_schema(entries, [file_schema for file_schema, _ in footers])
+    partitions = _partition_columns(paths, schema.names)
+    shards = [
+        Shard(path, entry.size, None, blocks, partition={k: v[index].as_py() for k, v in partitions.items()})
+        for index, (path, entry, (_, blocks)) in enumerate(zip(paths, entries, footers, strict=True))
+        if any(block.rows for block in blocks)
+    ]
+    schema = pa.schema([*schema, *(pa.field(name, values.type) for name, values in partitions.items())])
+    fingerprint = digest([[entry.location.uri, entry.size, entry.revision] for entry in entries])
+    return folder, Manifest("parquet", fingerprint, schema, {"train": shards})
+
+
+def _is_hidden(entry: FileEntry, folder: Location) -> bool:
+    """As Spark has it: _SUCCESS, .crc files and _temporary folders are not data."""
+    parts = entry.location.relative_to(folder).split("/")
+    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts)
+
+
+def _read_footer(entry: FileEntry) -> tuple[pa.Schema, tuple[Block, ...]]:
+    try:
+        with entry.location.open() as stream:
+            file = pq.ParquetFile(stream)
+            blocks = tuple(Block(*extent, None) for extent in row_group_extents(file.metadata))
+            return file.schema_arrow, blocks
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"{entry.location} is not a whole Parquet file ({error}) "
+            "Move it away, or read other formats with RepartitionOperator."
+        ) from error
+
+
+def _common_schema(entries: list[FileEntry], schemas: list[pa.Schema]) -> pa.Schema:
+    common = schemas[0]
+    for entry, schema in zip(entries, schemas, strict=True):
+        clash = f"{entry.location} and {entries[0].location} differ"
+        cure = "Rewrite them with one schema."
+        if odd := sorted(set(schema.names) ^ set(common.names)):
+            raise DataError(f"{clash}: only one has the columns {odd}. {cure}")
+        try:
+            common = pa.unify_schemas([common, schema], promote_options="permissive")
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise DataError(f"{clash}: {error}. {cure}") from error
+    return common.remove_metadata()
+
+
+def _partition_columns(paths: list[str], stored: list[str]) -> dict[str, pa.Array]:
+    """One value per file for each `name=value` folder; integers where that loses nothing, else text."""
+    by_file = [dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part) for path in paths]
+    columns = {}
+    for name in dict.fromkeys(name for parts in by_file for name in parts):
+        raw = [parts.get(name, _HIVE_NULL) for parts in by_file]
+        values = pa.array([None if text == _HIVE_NULL else unquote(text) for text in raw], pa.string())
+        if unquote(name) not in stored:
+            columns[unquote(name)] = _as_integers_if_exact(values)
+    return columns
+
+
+def _as_integers_if_exact(values: pa.Array) -> pa.Array:
+    try:
+        integers = values.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return values
+    return integers if integers.cast(pa.string()).equals(values) else values

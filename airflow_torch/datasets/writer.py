@@ -1,0 +1,109 @@
+"""Writes one shard, block by block, and describes it for the manifest."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_torch.datasets.manifest import Block, Kind, Shard
+from airflow_torch.storage.checksums import checksum, file_checksum
+from airflow_torch.storage.location import Location
+
+# Bytes in memory. Parquet needs longer runs of a column to encode it well.
+BLOCK_BYTES: dict[Kind, int] = {"arrow": 1 << 20, "parquet": 4 << 20}
+
+_Extent = tuple[int, int, int]  # rows, offset, size
+
+
+def write_shard(
+    folder: Location,
+    split: str,
+    number: int,
+    batches: Iterable[pa.RecordBatch],
+    *,
+    kind: Kind,
+    compression: str | None = None,
+    block_bytes: int | None = None,
+) -> Shard | None:
+    """Write batches of one schema as a shard, or nothing if they hold no row.
+
+    Each call picks a new file name, so a repeated Spark task never touches its twin's file.
+    """
+    blocks = _cut_blocks(batches, block_bytes or BLOCK_BYTES[kind])
+    first = next(blocks, None)
+    if first is None:
+        return None
+    path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
+    write = _write_arrow if kind == "arrow" else _write_parquet
+    with (folder / path).staged() as draft:
+        extents = write(draft, first.schema, chain([first], blocks), compression)
+        return _describe(draft, path, extents)
+
+
+def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.Table]:
+    held: list[pa.RecordBatch] = []
+    room = float(block_bytes)
+    for batch in batches:
+        row_bytes = max(batch.nbytes / max(batch.num_rows, 1), 0.125)
+        start = 0
+        while start < batch.num_rows:
+            piece = batch.slice(start, max(int(room / row_bytes), 1))
+            held.append(piece)
+            start += piece.num_rows
+            room -= piece.num_rows * row_bytes
+            if room < row_bytes:
+                yield pa.Table.from_batches(held)
+                held, room = [], float(block_bytes)
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _write_arrow(
+    path: Path, schema: pa.Schema, blocks: Iterable[pa.Table], compression: str | None
+) -> list[_Extent]:
+    extents = []
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as writer:
+        for block in blocks:
+            start = sink.tell()
+            writer.write_batch(pa.concat_batches(block.to_batches()))
+            extents.append((block.num_rows, start, sink.tell() - start))
+    # The file's magic and schema went out with the first batch.
+    with pa.memory_map(str(path)) as source:
+        source.seek(8)
+        pa.ipc.read_message(source)
+        rows, _, end = extents[0]
+        extents[0] = (rows, source.tell(), end - source.tell())
+    return extents
+
+
+def _write_parquet(
+    path: Path, schema: pa.Schema, blocks: Iterable[pa.Table], compression: str | None
+) -> list[_Extent]:
+    with pq.ParquetWriter(path, schema, compression=compression or "none") as writer:
+        for block in blocks:
+            writer.write_table(block, row_group_size=block.num_rows)
+    return row_group_extents(pq.read_metadata(path))
+
+
+def row_group_extents(metadata: pq.FileMetaData) -> list[_Extent]:
+    extents = []
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = [group.column(index) for index in range(group.num_columns)]
+        starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+        end = max(start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True))
+        extents.append((group.num_rows, min(starts), end - min(starts)))
+    return extents
+
+
+def _describe(file: Path, path: str, extents: list[_Extent]) -> Shard:
+    blocks = []
+    with file.open("rb") as stream:
+        for rows, offset, size in extents:
+            stream.seek(offset)
+            blocks.append(Block(rows, offset, size, checksum(stream.read(size))))
+        footer = checksum(stream.read())
+    return Shard(path, file.stat().st_size, file_checksum(file), tuple(blocks), footer)

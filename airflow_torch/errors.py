@@ -1,0 +1,21 @@
+"""Every error that this package raises on purpose. Retry policies can match on these types."""
+
+
+class AirflowTorchError(Exception):
+    """The base of all errors below."""
+
+
+class ConfigurationError(AirflowTorchError, ValueError):
+    """An argument or the environment is wrong. Operators fail on it at once, without retries."""
+
+
+class DataError(AirflowTorchError, ValueError):
+    """The data cannot be used as it is: it is empty, say, or holds a value that has no encoding."""
+
+
+class DamagedDataError(DataError):
+    """A stored file is missing, or differs from what was written."""
+
+
+class UserCodeError(AirflowTorchError):
+    """The user's script or function raised an exception, or exited with a code other than 0."""

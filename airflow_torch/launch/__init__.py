@@ -1,0 +1,1 @@
+"""Running torchrun on a node, and watching it."""

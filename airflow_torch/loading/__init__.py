@@ -1,0 +1,1 @@
+"""From shards to batches: the lane plan, the reader and the loader."""

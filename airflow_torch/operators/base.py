@@ -1,0 +1,106 @@
+"""What all operators share: the workspace, the connections, templating and the no-retry rule."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_torch.contracts.arguments import is_unset
+from airflow_torch.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_torch.datasets.dataset import Dataset
+    from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.storage.location import Location
+
+_JINJA_MARKERS = ("{{", "{%", "{#")
+
+
+class WorkspaceOperator(BaseOperator):
+    """The base of this package's operators.
+
+    :param workspace: the path or URI that results go under; by default `[airflow_torch] workspace`
+        in Airflow's configuration, else `airflow-torch` under `AIRFLOW_HOME`
+    :param spark_conn_id: a Spark connection; with None, Spark runs inside the task
+    :param spark_conf: Spark settings, which win over the connection's
+    :param code: a folder of your own modules to ship, relative to the DAG file
+    """
+
+    template_fields: Sequence[str] = ("workspace", "spark_conn_id", "spark_conf", "code")
+
+    def __init__(
+        self,
+        *,
+        workspace: str | os.PathLike[str] | None = None,
+        spark_conn_id: str | None = None,
+        spark_conf: Mapping[str, Any] | None = None,
+        code: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.setdefault("multiple_outputs", True)
+        super().__init__(**kwargs)
+        self.workspace = workspace
+        self.spark_conn_id = spark_conn_id
+        self.spark_conf = spark_conf
+        self.code = code
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        try:
+            return self._run(context)
+        except ConfigurationError as error:
+            raise AirflowFailException(str(error)) from error
+
+    @abstractmethod
+    def _run(self, context: Context) -> dict[str, Any]: ...
+
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        # Jinja drops a trailing line break, which would turn a line separator into nothing.
+        if isinstance(content, str) and not any(marker in content for marker in _JINJA_MARKERS):
+            return content
+        return super().render_template(content, *args, **kwargs)
+
+    def _locate(self, uri: str | os.PathLike[str]) -> Location:
+        from airflow_torch.storage.location import Location
+
+        return Location.parse(uri)
+
+    def _workspace(self) -> Location:
+        from airflow_torch.hooks.workspace import check_writable, default_workspace
+
+        workspace = self._locate(default_workspace() if is_unset(self.workspace) else self.workspace or "")
+        check_writable(workspace)
+        return workspace
+
+    def _open_dataset(self, reference: Any) -> Dataset:
+        from airflow_torch.datasets.dataset import dataset_uri, open_dataset
+
+        location = self._locate(dataset_uri(reference))
+        return open_dataset(location.uri, location.options)
+
+    def _hook(self) -> SparkTorchHook:
+        from airflow_torch.hooks.spark_torch import SparkTorchHook
+
+        conn_id = None if is_unset(self.spark_conn_id) else self.spark_conn_id
+        return SparkTorchHook(conn_id, spark_conf=self.spark_conf)
+
+    def _dag_folder(self) -> Path:
+        """What relative paths start from."""
+        return Path(self.dag.fileloc).absolute().parent if self.has_dag() else Path.cwd()
+
+    def _code_folder(self) -> Path | None:
+        if self.code is None or is_unset(self.code):
+            return None
+        folder = Path(os.path.normpath(self._dag_folder() / self.code))
+        if not folder.is_dir():
+            raise ConfigurationError(
+                f"code must be a folder, relative to the DAG file or absolute, and {folder} is not one."
+            )
+        return folder

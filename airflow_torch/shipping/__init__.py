@@ -1,0 +1,1 @@
+"""Users' code: how it is identified, and how it reaches other processes."""

@@ -1,0 +1,1 @@
+"""Everything that runs on Spark. The only importer of pyspark."""

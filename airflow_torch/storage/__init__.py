@@ -1,0 +1,1 @@
+"""Files on any store, and temporary folders on this host."""

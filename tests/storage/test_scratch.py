@@ -1,0 +1,25 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from airflow_torch.storage.scratch import scratch_folder
+
+HOLDER = """
+from airflow_torch.storage.scratch import scratch_folder
+with scratch_folder() as folder:
+    print(folder, flush=True)
+    input()
+"""
+
+
+def test_a_folder_lasts_as_long_as_its_owner():
+    with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=-1, stdout=-1, text=True) as holder:
+        held = Path(holder.stdout.readline().strip())
+        with scratch_folder() as own:
+            assert held.exists()
+        assert not own.exists()
+        holder.send_signal(signal.SIGKILL)
+
+    with scratch_folder():
+        assert not held.exists()
