@@ -1,0 +1,102 @@
+"""What `PrepareOperator(features=...)` makes of a table's columns. B is the number of rows in a batch.
+
+These are settings only. Column names and numbers may be templates, so they are checked when the task runs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+__all__ = ["Categorical", "Column", "Feature", "Label", "Numeric", "Tokens"]
+
+
+class Feature:
+    """The base of the five features below. For another encoding, use `transform`."""
+
+    template_fields: ClassVar[Sequence[str]] = ()
+
+
+@dataclass
+class Numeric(Feature):
+    """float32 (B, n), scaled to mean 0 and standard deviation 1 on `train`.
+
+    Nulls, NaN and infinities take no part in the fit, and become the mean.
+
+    :param columns: numbers, booleans, decimals, dates, timestamps, or lists of numbers of one length
+    :param standardize: False keeps the scale of the values
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("columns", "standardize")
+
+    columns: str | Sequence[str]
+    _: KW_ONLY
+    standardize: bool | str = True
+
+
+@dataclass
+class Categorical(Feature):
+    """int64 (B, n). Id 0 is a null, 1 a value outside the vocabulary; the rest follow in sorted order.
+
+    :param min_count: values that `train` holds fewer times are left out of the vocabulary
+    :param max_size: keep only this many of each column's most frequent values
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("columns", "min_count", "max_size")
+
+    columns: str | Sequence[str]
+    _: KW_ONLY
+    min_count: int | str = 1
+    max_size: int | str | None = None
+
+
+@dataclass
+class Label(Feature):
+    """Class ids from 0 in sorted order, int64 (B,). A list of labels in each row is padded with 0.
+
+    A null, or a label that is not among the classes, is an error.
+
+    :param classes: all classes in the order of their ids, in place of those found in `train`
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("column", "classes")
+
+    column: str
+    _: KW_ONLY
+    classes: Sequence[Any] | None = None
+
+
+@dataclass
+class Tokens(Feature):
+    """int64 ids (B, longest row), and `<name>_lengths`. Id 0 is padding, 1 a token outside the vocabulary.
+
+    :param column: text, which is split at white space; lists of tokens; or lists of ids, which are kept
+    :param min_count: tokens that `train` holds fewer times are left out of the vocabulary
+    :param max_size: keep only this many of the most frequent tokens
+    :param max_length: cut longer rows to this many tokens
+    :param lowercase: ignore case
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("column", "min_count", "max_size", "max_length", "lowercase")
+
+    column: str
+    _: KW_ONLY
+    min_count: int | str = 1
+    max_size: int | str | None = None
+    max_length: int | str | None = None
+    lowercase: bool | str = False
+
+
+@dataclass
+class Column(Feature):
+    """The values as they are. A null becomes NaN among floats and an empty list among lists; else an error.
+
+    :param dtype: a numpy name such as "float32"; a value that an integer type cannot hold is an error
+    :param fill: the value that stands in for a null
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("column", "dtype", "fill")
+
+    column: str
+    _: KW_ONLY
+    dtype: Any = None
+    fill: Any = None

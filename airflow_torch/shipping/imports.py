@@ -1,0 +1,66 @@
+"""Makes a `code` folder importable, and tells the user's modules from installed ones."""
+
+import importlib
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+# How Airflow names the module of a DAG file.
+_DAG_MODULE_PREFIX = "unusual_prefix_"
+
+
+def import_roots(code_folder: Path) -> list[Path]:
+    """The folder and its parent, so that both `import model` and `import fares.model` work."""
+    folder = Path(code_folder).absolute()
+    return [folder, folder.parent]
+
+
+@contextmanager
+def importable(code_folder: Path | None) -> Iterator[None]:
+    """Put the folder's import roots first on `sys.path` for the length of the block."""
+    roots = [] if code_folder is None else [str(root) for root in import_roots(code_folder)]
+    sys.path[:0] = roots
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        for root in roots:
+            with suppress(ValueError):
+                sys.path.remove(root)
+
+
+def is_user_module(name: str) -> bool:
+    """Whether a module comes from anywhere but the standard library, an installed package or this one."""
+    package = name.partition(".")[0]
+    if package in ("airflow", "airflow_torch"):
+        return False
+    if package == "__main__" or package.startswith(_DAG_MODULE_PREFIX) or package not in sys.modules:
+        return True
+    return _is_user_namespace(getattr(sys.modules[package], "__dict__", {}))
+
+
+def is_installed(path: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(_library_folders())
+
+
+def _is_user_namespace(namespace: Mapping[str, Any]) -> bool:
+    if file := namespace.get("__file__"):
+        return file.endswith((".py", ".pyc")) and not is_installed(file)
+    if folders := list(namespace.get("__path__") or ()):
+        return not any(map(is_installed, folders))
+    # Built-in modules have a spec, and those made at run time have none.
+    return "__spec__" in namespace and namespace["__spec__"] is None
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    folders += [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+    return tuple({f"{os.path.realpath(folder)}/" for folder in folders})
