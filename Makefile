@@ -1,0 +1,39 @@
+PYTHON ?= python3
+DEMO_HOME ?= .demo
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+
+.PHONY: help venv java demo test test-slow lint
+
+help:
+	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
+	@echo "make test       run the tests, but for the slow ones"
+	@echo "make test-slow  run the slow tests"
+	@echo "make lint       check style, types and the import layers"
+	@echo "make venv       install into .venv; the targets above do this themselves"
+
+venv: java $(INSTALLED)
+
+java:
+	@scripts/ensure-java.sh
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@scripts/make-venv.sh "$(PYTHON)"
+	@touch $@
+
+demo: venv
+	@$(BIN)/python -m scripts.demo "$(DEMO_HOME)"
+
+test: venv
+	$(PYTEST) -m "not slow"
+
+test-slow: venv
+	$(PYTEST) -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,46 @@
+"""Reads the arguments of `airflow-torch` and runs one command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from airflow_torch import __version__
+from airflow_torch.errors import AirflowTorchError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return _run(arguments)
+    except (AirflowTorchError, OSError) as error:
+        print(f"airflow-torch: {error}", file=sys.stderr)
+        return 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    # Imported late: doctor must run where the libraries that inspect needs are broken.
+    if arguments.command == "doctor":
+        from airflow_torch.cli.doctor import doctor
+
+        return 0 if doctor(arguments.workspace) else 1
+
+    from airflow_torch.cli.inspect import inspect
+
+    print(inspect(arguments.uri, as_json=arguments.json))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="airflow-torch", description="Check a host, or look into a dataset."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    doctor = commands.add_parser("doctor", help="check that this host can run the operators")
+    doctor.add_argument("--workspace", metavar="URI", help="check this workspace, not the configured one")
+
+    inspect = commands.add_parser("inspect", help="show a dataset's splits, columns and features")
+    inspect.add_argument("uri", metavar="URI", help="the uri in an operator's result, or a path to Parquet")
+    inspect.add_argument("--json", action="store_true", help="print one JSON document")
+    return parser

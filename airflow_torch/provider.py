@@ -1,0 +1,41 @@
+"""What Airflow's provider discovery reads. It runs while Airflow loads, so it imports nothing of Airflow."""
+
+from typing import Any
+
+_INTEGRATION = "PyTorch"
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-torch",
+        "name": "Airflow Torch",
+        "description": "Takes a Spark table to a trained PyTorch model.",
+        "operators": [
+            {
+                "integration-name": _INTEGRATION,
+                "python-modules": [
+                    "airflow_torch.operators.prepare",
+                    "airflow_torch.operators.repartition",
+                    "airflow_torch.operators.torchrun",
+                ],
+            }
+        ],
+        "hooks": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.hooks.spark_torch"]}],
+        "config": {
+            "airflow_torch": {
+                "description": "Settings of the airflow-torch provider.",
+                "options": {
+                    "workspace": {
+                        "description": (
+                            "The path or URI that datasets, checkpoints and models go under, for tasks\n"
+                            "that name no workspace. If empty, the folder airflow-torch in AIRFLOW_HOME.\n"
+                        ),
+                        "version_added": "0.1.0",
+                        "type": "string",
+                        "example": "/mnt/shared/airflow-torch",
+                        "default": "",
+                    }
+                },
+            }
+        },
+    }

@@ -1,0 +1,26 @@
+#!/bin/sh
+# Installs this checkout into .venv, at the versions in constraints.txt. Usage: make-venv.sh PYTHON
+set -eu
+
+if [ ! -x .venv/bin/pip ]; then
+    if ! "$1" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "Python 3.11 or newer is needed. Name one, as in: make demo PYTHON=python3.11" >&2
+        exit 1
+    fi
+    "$1" -m venv .venv
+fi
+
+install() {
+    .venv/bin/pip install --quiet --no-compile --constraint constraints.txt "$@"
+}
+
+# Alone and by its exact version, so that a build already installed, or in pip's find-links, is the one used.
+echo "Installing torch into .venv"
+install "$(grep '^torch==' constraints.txt)"
+
+echo "Installing Airflow, Spark and this package; this takes a few minutes"
+install --editable '.[dev]'
+
+# On all cores, unlike pip. Some packages ship samples that are not valid Python, so failures are expected.
+echo "Compiling bytecode"
+.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
