@@ -1,0 +1,206 @@
+"""The Loader: batches of tensors, each row once an epoch, from a position that can be saved."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from airflow_torch.contracts.arguments import as_bool, as_int
+from airflow_torch.datasets.dataset import open_dataset
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.loading import handouts, settings
+from airflow_torch.loading.feed import Feed
+from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
+from airflow_torch.loading.source import Split
+from airflow_torch.loading.state import read_state, write_state
+
+log = logging.getLogger(__name__)
+
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass
+class _Pass:
+    """A position, and what is open to go on from it."""
+
+    plan: Plan
+    epoch: int
+    step: int = 0
+    restored: bool = False  # by load_state_dict, with nothing handed out since
+    superseded: bool = False
+    feed: Feed | None = None
+
+    def close(self) -> None:
+        feed, self.feed = self.feed, None
+        if feed:
+            feed.close()
+
+
+class Loader:
+    """Iterate over it for one epoch of batches, each a dict of tensors. All ranks take the same number of steps.
+
+    :param dataset: an operator's result, its `uri`, or a path to plain Parquet
+    :param split: the split to read; plain Parquet has only `train`
+    :param batch_size: rows in a batch on each rank
+    :param global_batch_size: rows in a step on all ranks together; pass this or `batch_size`
+    :param shuffle: whether each epoch has an order of its own; if not, a rank reads one range, in order
+    :param seed: decides the order; the same on every rank
+    :param prefetch: batches to read ahead in a thread, rounded up to whole windows; 0 for no thread
+    :param rank: by default torch.distributed's, else `RANK`, else 0
+    :param world_size: by default torch.distributed's, else `WORLD_SIZE`, else 1
+    :param columns: the columns to hand out; by default all
+    :param storage_options: passed to fsspec
+    :param device: where the tensors go; by default the CPU
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        split: str = "train",
+        *,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        prefetch: int = 8,
+        rank: int | None = None,
+        world_size: int | None = None,
+        columns: Sequence[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self._rank, self._world_size = settings.place_in_world(rank, world_size)
+        size = settings.global_size(batch_size, global_batch_size, self._world_size)
+        shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
+        self._prefetch = as_int("prefetch", prefetch, minimum=0)
+        self._device = torch.device("cpu" if device is None else device)
+        self._on_cpu = self._device.type == "cpu"
+        self._dataset = open_dataset(dataset, storage_options)
+        self._split_name = split
+        self._split = Split(self._dataset, split)
+        self._check_rows()
+        self._fields = settings.chosen_fields(self._dataset.schema, columns)
+        self._casts = settings.casts(self._fields)
+        self._pass = _Pass(new_plan(self._split.layout, size, self._world_size, shuffle=shuffle, seed=seed), 0)
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        return self._pass.plan.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The rest of the epoch. Without shuffling, a new loop starts from the top unless a state was loaded."""
+        last = self._pass
+        if last.plan.shuffle or last.restored:
+            self._move_to(_Pass(last.plan, last.epoch, last.step, last.restored))
+        else:
+            self._move_to(self._top_of(last.epoch))
+        return self._hand_out(self._pass)
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs that have been iterated to their end."""
+        return self._pass.epoch
+
+    @property
+    def rows(self) -> int:
+        """The rows in an epoch, on all ranks together."""
+        return self._split.layout.rows
+
+    @cached_property
+    def features(self) -> Any:
+        """What PrepareOperator fitted, by feature name."""
+        from airflow_torch.encoding.fitted import load_features
+
+        return load_features(self._dataset.manifest.features)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed out so far. It is the same on every rank."""
+        now = self._pass
+        return write_state(now.plan, now.epoch, now.step, **self._identity())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position, at any world size, with the saved seed and global batch size."""
+        asked = self._pass.plan
+        plan, epoch, step = read_state(state, shuffle=asked.shuffle, **self._identity())
+        self._move_to(_Pass(resized(plan, step, self._world_size), epoch, step, restored=True))
+        saved = plan.schedule.global_batch_size, plan.seed
+        if saved != (asked.schedule.global_batch_size, asked.seed):
+            log.warning("The loader keeps the global batch size (%d) and the seed (%d) of its saved state.", *saved)
+
+    def _whole_pass(self) -> Iterator[Batch]:
+        """Every row once, in stored order, leaving the state alone."""
+        size = self._pass.plan.schedule.global_batch_size
+        plan = new_plan(self._split.layout, size, self._world_size, shuffle=False, seed=0)
+        return self._hand_out(_Pass(plan, self.epoch))
+
+    def _hand_out(self, this: _Pass) -> Iterator[Batch]:
+        steps = this.plan.steps
+        with closing(this):
+            while True:
+                for observer in handouts.observers:
+                    observer.before_batch(self)
+                if this.superseded:
+                    raise ConfigurationError(
+                        "A loader serves one loop at a time, and a newer loop or load_state_dict has taken over "
+                        "from this one. Make a second Loader for the second loop."
+                    )
+                if this.step == steps:
+                    break
+                yield self._next_batch(this, steps)
+        if this is self._pass:
+            self._pass = self._top_of(this.epoch + 1)
+
+    def _next_batch(self, this: _Pass, steps: int) -> Batch:
+        began = perf_counter()
+        if this.feed is None:
+            plan = RankPlan(this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size)
+            this.feed = Feed(self._split, self._fields, plan, self._prefetch)
+        arrays, rows, global_rows = next(this.feed.batches)
+        batch = self._to_tensors(arrays)
+        this.step += 1
+        if handouts.observers:
+            waited = perf_counter() - began
+            handout = handouts.Handout(rows, global_rows, self._world_size, this.epoch, this.step, steps, waited)
+            try:
+                for observer in handouts.observers:
+                    observer.on_batch(self, handout)
+            except BaseException:
+                this.step -= 1  # the loop never gets this batch
+                raise
+        this.restored = False
+        return batch
+
+    def _to_tensors(self, arrays: dict[str, np.ndarray]) -> Batch:
+        batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if not self._on_cpu:
+            batch = {name: tensor.to(self._device) for name, tensor in batch.items()}
+        for name, dtype in self._casts.items():
+            batch[name] = batch[name].to(dtype)
+        return batch
+
+    def _top_of(self, epoch: int) -> _Pass:
+        return _Pass(restarted(self._pass.plan, self._split.layout, self._world_size), epoch)
+
+    def _move_to(self, position: _Pass) -> None:
+        self._pass.superseded = True
+        self._pass.close()
+        self._pass = position
+
+    def _identity(self) -> dict[str, Any]:
+        return {"dataset": self._dataset.manifest.fingerprint, "split": self._split_name}
+
+    def _check_rows(self) -> None:
+        where = f"Split {self._split_name!r} of {self._dataset.uri}"
+        if not self.rows:
+            raise DataError(f"{where} is empty: it has no rows. Check its source, its filter and the splits.")
+        if self.rows < self._world_size:
+            raise DataError(
+                f"{where} has fewer rows ({self.rows}) than there are ranks ({self._world_size}), and each rank "
+                f"needs one. Use at most {self.rows} ranks, or give the split more rows."
+            )

@@ -1,0 +1,70 @@
+"""Checks the loader's arguments, and fills in those that the environment knows."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from airflow_torch.contracts.arguments import as_int, nearest
+from airflow_torch.encoding.arrays import check_fields, handed_dtype
+from airflow_torch.errors import ConfigurationError
+
+
+def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size: as given, else torch.distributed's, else torchrun's, else alone."""
+    if dist.is_available() and dist.is_initialized():
+        found: tuple[object, object] = dist.get_rank(), dist.get_world_size()
+    else:
+        found = os.environ.get("RANK") or None, os.environ.get("WORLD_SIZE") or 1
+    size = as_int("world_size", found[1] if world_size is None else world_size, minimum=1)
+    if rank is None and size == 1:
+        return 0, 1
+    if rank is None and found[0] is None:
+        raise ConfigurationError(
+            f"The world size is {size}, but this process has no rank. Pass rank=, or start it with torchrun."
+        )
+    return as_int("rank", found[0] if rank is None else rank, minimum=0, maximum=size - 1), size
+
+
+def global_size(batch_size: int | None, global_batch_size: int | None, world_size: int) -> int:
+    if (batch_size is None) == (global_batch_size is None):
+        raise ConfigurationError(
+            "Pass either batch_size (rows on each rank) or global_batch_size (rows on all ranks together); "
+            f"found {'neither' if batch_size is None else 'both'}."
+        )
+    if batch_size is None:
+        return as_int("global_batch_size", global_batch_size, minimum=1)
+    return as_int("batch_size", batch_size, minimum=1) * world_size
+
+
+def chosen_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.Field]:
+    names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    if not names:
+        raise ConfigurationError("columns must name at least one column. Leave it out to get them all.")
+    known = Counter(schema.names)
+    for name in names:
+        if name not in known:
+            raise ConfigurationError(f"The dataset has no column {name!r}. {nearest(str(name), known)}")
+        if known[name] > 1:
+            raise ConfigurationError(f"The dataset has {known[name]} columns named {name!r}. Rename them.")
+    fields = [schema.field(name) for name in dict.fromkeys(names)]
+    check_fields(fields)
+    return fields
+
+
+def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
+    """The columns that are handed out as another dtype than the stored one."""
+    dtypes = {}
+    for field in fields:
+        if name := handed_dtype(field):
+            dtype = getattr(torch, name, None)
+            if not isinstance(dtype, torch.dtype):
+                raise ConfigurationError(
+                    f"Column {field.name!r} asks for dtype {name!r} in its metadata, which torch does not have. "
+                    "Write it with a name such as 'float32' or 'int64'."
+                )
+            dtypes[field.name] = dtype
+    return dtypes

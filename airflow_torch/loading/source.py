@@ -1,0 +1,142 @@
+"""Reads the pieces that a rank's plan names, each block once."""
+
+import tempfile
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+import pyarrow as pa
+
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.reader import ShardReader
+from airflow_torch.encoding.arrays import least_row_bytes
+from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.layout import Layout, Piece
+
+
+class Split:
+    """The blocks of a split, numbered as its layout numbers them."""
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        readers = dataset.readers(name)
+        self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
+        stored = [block for reader in readers for block in reader.shard.blocks]
+        rows = [block.rows for block in stored]
+        stored_row_bytes = sum(block.size for block in stored) // max(sum(rows), 1)
+        # Of all columns, so that choosing some leaves the order of rows alone.
+        self.layout = Layout(rows, max(stored_row_bytes, least_row_bytes(dataset.schema), 1))
+
+
+class LaneSource:
+    """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
+
+    def __init__(self, split: Split, columns: Sequence[str], pieces: list[list[Piece]]) -> None:
+        self._split = split
+        self._columns = columns
+        self._lanes = [deque(lane) for lane in pieces]
+        self._leftovers: list[pa.Table | None] = [None] * len(pieces)
+        self._wanted: dict[int, list[Piece]] = defaultdict(list)
+        for lane in pieces:
+            for piece in lane:
+                self._wanted[piece.block].append(piece)
+        self._held: dict[int, _InMemory | _OnDisk] = {}
+        self.stopped = False
+
+    def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
+        """The lane's next rows."""
+        while rows:
+            table = self._leftovers[lane]
+            if table is None:
+                table = self._read(self._lanes[lane].popleft())
+            self._leftovers[lane] = table.slice(rows) if table.num_rows > rows else None
+            table = table.slice(0, rows)
+            rows -= table.num_rows
+            yield table
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+        self._leftovers = [None] * len(self._lanes)
+
+    def _read(self, piece: Piece) -> pa.Table:
+        self._check_running()
+        if piece.block not in self._held:
+            self._held[piece.block] = self._open(piece.block)
+        table = self._held[piece.block].read(piece.start, piece.stop)
+        if table.num_rows != piece.stop - piece.start:
+            reader, index = self._split.blocks[piece.block]
+            raise DamagedDataError(
+                f"Shard {reader.location} is damaged: block {index} has fewer rows than it should. "
+                "Restore it, or write it again."
+            )
+        self._wanted[piece.block].remove(piece)
+        if not self._wanted[piece.block]:
+            self._held.pop(piece.block).close()
+        return table
+
+    def _open(self, block: int) -> "_InMemory | _OnDisk":
+        reader, index = self._split.blocks[block]
+        if reader.shard.checksum is not None or reader.shard.blocks[index].rows <= self._split.layout.part_rows:
+            return _InMemory(reader.read(index, self._columns))
+        start = min(piece.start for piece in self._wanted[block])
+        stop = max(piece.stop for piece in self._wanted[block])
+        return _OnDisk(start, self._stream(reader, index, start, stop))
+
+    def _stream(self, reader: ShardReader, index: int, start: int, stop: int) -> Iterator[pa.Table]:
+        first = 0
+        with closing(reader.stream(index, self._columns)) as tables:  # type: ignore[type-var]
+            for table in tables:
+                self._check_running()
+                if first + table.num_rows > start:
+                    yield table[max(0, start - first) : stop - first]
+                first += table.num_rows
+                if first >= stop:
+                    return
+
+    def _check_running(self) -> None:
+        if self.stopped:
+            raise InterruptedError("The pass was abandoned.")
+
+
+class _InMemory:
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        return self._table.slice(start, stop - start)
+
+    def close(self) -> None:
+        pass
+
+
+class _OnDisk:
+    """The rank's rows of a large row group, decoded once into a temporary file that has no name.
+
+    Parquet decodes a row group only from its top, and a decoder for each lane would hold pages of every column.
+    """
+
+    def __init__(self, start: int, tables: Iterable[pa.Table]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._rows, self._offsets = [start], [0]
+        try:
+            for table in tables:
+                with pa.ipc.new_stream(self._file, table.schema) as writer:
+                    writer.write_table(table)
+                self._rows.append(self._rows[-1] + table.num_rows)
+                self._offsets.append(self._file.tell())
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, start: int, stop: int) -> pa.Table:
+        first, last = bisect_right(self._rows, start) - 1, bisect_right(self._rows, stop - 1)
+        tables = [self._load(index) for index in range(first, min(last, len(self._rows) - 1))]
+        return pa.concat_tables(tables).slice(start - self._rows[first], stop - start) if tables else pa.table({})
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _load(self, index: int) -> pa.Table:
+        self._file.seek(self._offsets[index])
+        return pa.ipc.open_stream(self._file.read(self._offsets[index + 1] - self._offsets[index])).read_all()

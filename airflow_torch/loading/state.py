@@ -1,0 +1,73 @@
+"""The loader's position, as a few plain values that are the same on every rank."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_torch.contracts.versions import check_version
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.loading.plan import Plan
+from airflow_torch.loading.schedule import Schedule
+
+STATE_VERSION = 1
+
+_COUNTS = ("rows", "global_batch_size", "lanes", "steps", "window_steps")
+
+
+def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) -> dict[str, Any]:
+    return {
+        "version": STATE_VERSION,
+        "dataset": dataset,
+        "split": split,
+        "epoch": epoch,
+        "step": step,
+        "shuffle": plan.shuffle,
+        "seed": plan.seed,
+        "rows": plan.schedule.rows,
+        "global_batch_size": plan.schedule.global_batch_size,
+        "lanes": plan.schedule.lanes,
+        "steps": plan.schedule.steps,
+        "window_steps": plan.window_steps,
+        "stretches": [number for stretch in plan.stretches for number in stretch],
+    }
+
+
+def read_state(state: Any, *, dataset: str, split: str, shuffle: bool) -> tuple[Plan, int, int]:
+    """The plan, the epoch and the step. A state of other data is refused."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise _not_a_state(f"a {type(state).__name__} with no version")
+    check_version(dict(state), STATE_VERSION, "The loader's state")
+    try:
+        _check_same_data(state, dataset, split, shuffle)
+        return _parse(state)
+    except KeyError as error:
+        raise _not_a_state(f"one without {error}") from None
+
+
+def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, shuffle: bool) -> None:
+    if (state["dataset"], state["split"]) != (dataset, split):
+        raise ConfigurationError(
+            f"The state was saved for split {state['split']!r} of dataset {state['dataset']}, but this loader "
+            f"reads split {split!r} of dataset {dataset}. A position means nothing in other data: "
+            "open the data that it was saved for, or start without this state."
+        )
+    if state["shuffle"] != shuffle:
+        raise ConfigurationError(
+            f"The state was saved with shuffle={state['shuffle']}, but this loader has shuffle={shuffle}. "
+            "Set it as it was, or start without this state."
+        )
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
+    for name in (*_COUNTS, "epoch", "step"):
+        if not isinstance(state[name], int) or state[name] < (name in _COUNTS):
+            raise _not_a_state(f"one whose {name} is {state[name]!r}")
+    schedule = Schedule(state["rows"], state["global_batch_size"], state["lanes"], state["steps"])
+    stretches = tuple(zip(state["stretches"][::2], state["stretches"][1::2], strict=True))
+    plan = Plan(state["shuffle"], state["seed"], schedule, state["window_steps"], stretches)
+    if not plan.first_step <= state["step"] <= plan.steps:
+        raise _not_a_state(f"one at step {state['step']} of {plan.steps}")
+    return plan, state["epoch"], state["step"]
+
+
+def _not_a_state(found: str) -> ConfigurationError:
+    return ConfigurationError(f"load_state_dict takes what Loader.state_dict returned, not {found}.")
