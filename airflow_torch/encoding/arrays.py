@@ -29,12 +29,18 @@ def is_ragged(kind: pa.DataType) -> bool:
     return _is_list(kind) and not pa.types.is_fixed_size_list(kind)
 
 
+def has_fixed_size(kind: pa.DataType) -> bool:
+    """Whether no list in this type can vary in length."""
+    kind = _stored_type(kind)
+    return not _is_list(kind) or (not is_ragged(kind) and has_fixed_size(kind.value_type))
+
+
 def check_fields(fields: list[pa.Field]) -> None:
     """Refuse columns that cannot become tensors, all in one error."""
     if refused := [f"{field.name!r} ({field.type})" for field in fields if _leaf_dtype(field.type) is None]:
         more = f" and {len(refused) - 20} more" if len(refused) > 20 else ""
         raise ConfigurationError(
-            "A tensor holds numbers, booleans, dates, times, or lists of them, so these columns cannot become "
+            "A tensor holds numbers, booleans, dates, times or lists of them, so these columns cannot become "
             f"tensors: {', '.join(refused[:20])}{more}. "
             "Name the columns that you want with columns=[...], or encode these with PrepareOperator."
         )
@@ -137,7 +143,7 @@ def _one_length(field: pa.Field, array: pa.Array) -> int:
 
 def uneven_inner_lists(field: pa.Field, one: object, other: object) -> DataError:
     return DataError(
-        f"Only the outermost list of column {field.name!r} may vary in length, but its inner lists have sizes "
+        f"Only the outermost list of column {field.name!r} may vary in length, but inner lists have sizes "
         f"{one} and {other}. Give them one size with a transform in PrepareOperator, "
         "or leave the column out with columns=[...]."
     )
@@ -151,12 +157,14 @@ def _lengths(array: pa.Array) -> np.ndarray:
     if pa.types.is_list_view(array.type) or pa.types.is_large_list_view(array.type):
         lengths = np.frombuffer(array.buffers()[2], dtype, len(array), array.offset * dtype.itemsize)
     else:
-        lengths = np.diff(np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize))
+        lengths = np.diff(
+            np.frombuffer(array.buffers()[1], dtype, len(array) + 1, array.offset * dtype.itemsize)
+        )
     return (lengths * _valid(array) if array.null_count else lengths).astype(np.int64)
 
 
 def _items(array: pa.Array) -> pa.Array:
-    """The items of the lists that are not null. `flatten` does the same, but first imports pyarrow.compute."""
+    """The items of the lists that are not null. `flatten` does the same, but imports pyarrow.compute."""
     if not array.null_count and len(array):
         if pa.types.is_fixed_size_list(array.type):
             size = array.type.list_size

@@ -13,7 +13,9 @@ class WindowBuffer:
     """`shapes` is shared by a loader's buffers, and remembers the shape of each column's items."""
 
     def __init__(self, fields: list[pa.Field], shapes: dict[str, tuple[int, ...]]) -> None:
-        self._columns = [(_RaggedColumn if is_ragged(field.type) else _Column)(field, shapes) for field in fields]
+        self._columns = [
+            (_RaggedColumn if is_ragged(field.type) else _Column)(field, shapes) for field in fields
+        ]
 
     def fill(self, tables: Iterable[pa.Table], rows: int) -> None:
         """Copy the tables in, each while it is still in the processor's cache."""

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.plan import RankPlan, Window
-from airflow_torch.loading.source import LaneSource, Split
+from airflow_torch.loading.source import LaneSource
+from airflow_torch.loading.split import Split
 
 _Filled = tuple[Window, WindowBuffer]
 
@@ -60,6 +61,8 @@ class Feed:
         window = next(self._windows, None)
         if window is None:
             return None
-        tables = (table for lane, rows in enumerate(window.lane_rows) for table in self._source.take(lane, rows))
+        tables = (
+            table for lane, rows in enumerate(window.lane_rows) for table in self._source.take(lane, rows)
+        )
         buffer.fill(tables, sum(window.lane_rows))
         return window, buffer

@@ -13,11 +13,12 @@ import torch
 
 from airflow_torch.contracts.arguments import as_bool, as_int
 from airflow_torch.datasets.dataset import open_dataset
+from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import handouts, settings
 from airflow_torch.loading.feed import Feed
 from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
-from airflow_torch.loading.source import Split
+from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class _Pass:
 
 
 class Loader:
-    """Iterate over it for one epoch of batches, each a dict of tensors. All ranks take the same number of steps.
+    """Iterate over it for an epoch of batches, each a dict of tensors. All ranks take equally many steps.
 
     :param dataset: an operator's result, its `uri`, or a path to plain Parquet
     :param split: the split to read; plain Parquet has only `train`
@@ -87,14 +88,16 @@ class Loader:
         self._check_rows()
         self._fields = settings.chosen_fields(self._dataset.schema, columns)
         self._casts = settings.casts(self._fields)
-        self._pass = _Pass(new_plan(self._split.layout, size, self._world_size, shuffle=shuffle, seed=seed), 0)
+        self._pass = _Pass(
+            new_plan(self._split.layout, size, self._world_size, shuffle=shuffle, seed=seed), 0
+        )
 
     def __len__(self) -> int:
         """The batches in an epoch."""
         return self._pass.plan.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        """The rest of the epoch. Without shuffling, a new loop starts from the top unless a state was loaded."""
+        """The rest of the epoch. Unshuffled, a new loop starts from the top unless a state was loaded."""
         last = self._pass
         if last.plan.shuffle or last.restored:
             self._move_to(_Pass(last.plan, last.epoch, last.step, last.restored))
@@ -113,10 +116,8 @@ class Loader:
         return self._split.layout.rows
 
     @cached_property
-    def features(self) -> Any:
+    def features(self) -> dict[str, Fitted]:
         """What PrepareOperator fitted, by feature name."""
-        from airflow_torch.encoding.fitted import load_features
-
         return load_features(self._dataset.manifest.features)
 
     def state_dict(self) -> dict[str, Any]:
@@ -131,7 +132,9 @@ class Loader:
         self._move_to(_Pass(resized(plan, step, self._world_size), epoch, step, restored=True))
         saved = plan.schedule.global_batch_size, plan.seed
         if saved != (asked.schedule.global_batch_size, asked.seed):
-            log.warning("The loader keeps the global batch size (%d) and the seed (%d) of its saved state.", *saved)
+            log.warning(
+                "The loader keeps the global batch size (%d) and the seed (%d) of its saved state.", *saved
+            )
 
     def _whole_pass(self) -> Iterator[Batch]:
         """Every row once, in stored order, leaving the state alone."""
@@ -147,8 +150,8 @@ class Loader:
                     observer.before_batch(self)
                 if this.superseded:
                     raise ConfigurationError(
-                        "A loader serves one loop at a time, and a newer loop or load_state_dict has taken over "
-                        "from this one. Make a second Loader for the second loop."
+                        "A loader serves one loop at a time, and a newer loop or load_state_dict has taken "
+                        "over from this one. Make a second Loader for the second loop."
                     )
                 if this.step == steps:
                     break
@@ -159,14 +162,18 @@ class Loader:
     def _next_batch(self, this: _Pass, steps: int) -> Batch:
         began = perf_counter()
         if this.feed is None:
-            plan = RankPlan(this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size)
+            plan = RankPlan(
+                this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size
+            )
             this.feed = Feed(self._split, self._fields, plan, self._prefetch)
         arrays, rows, global_rows = next(this.feed.batches)
         batch = self._to_tensors(arrays)
         this.step += 1
         if handouts.observers:
             waited = perf_counter() - began
-            handout = handouts.Handout(rows, global_rows, self._world_size, this.epoch, this.step, steps, waited)
+            handout = handouts.Handout(
+                rows, global_rows, self._world_size, this.epoch, this.step, steps, waited
+            )
             try:
                 for observer in handouts.observers:
                     observer.on_batch(self, handout)
@@ -201,6 +208,6 @@ class Loader:
             raise DataError(f"{where} is empty: it has no rows. Check its source, its filter and the splits.")
         if self.rows < self._world_size:
             raise DataError(
-                f"{where} has fewer rows ({self.rows}) than there are ranks ({self._world_size}), and each rank "
+                f"{where} has fewer rows ({self.rows}) than there are ranks ({self._world_size}), and each "
                 f"needs one. Use at most {self.rows} ranks, or give the split more rows."
             )

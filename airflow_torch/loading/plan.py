@@ -8,7 +8,7 @@ import numpy as np
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.layout import Layout, Piece, skip_rows, slice_ranges
-from airflow_torch.loading.schedule import LANES, Schedule, new_schedule
+from airflow_torch.loading.schedule import LANES, Schedule, check_batch_size, new_schedule
 
 # What one lane adds to a window. Sixteen of them still fit a server's L3 cache, where gathering is fast.
 LANE_WINDOW_BYTES = 3 << 19
@@ -39,7 +39,7 @@ class Plan:
 
 
 class Window(NamedTuple):
-    """Some steps of one rank: the next rows of each of its lanes, laid end to end, and the batches in them."""
+    """Some steps of one rank: the next rows of each of its lanes, end to end, and the batches in them."""
 
     lane_rows: list[int]
     batches: list[np.ndarray]  # for each step, positions among the window's rows
@@ -72,6 +72,7 @@ def resized(plan: Plan, step: int, world_size: int) -> Plan:
                 f"Resume with at most {most} ranks, or start a new run."
             )
         return plan
+    check_batch_size(schedule.global_batch_size, world_size)
     if world_size == schedule.lanes or step == plan.steps:
         return plan
     # Each rank reads in order, so what is left must be cut anew.
@@ -156,7 +157,9 @@ class RankPlan:
         return Window(lane_rows, batches, [size for steps, size in runs for _ in range(steps)])
 
     def _row_order(self, lane: int, start: int, rows: int) -> np.ndarray:
-        return self._random(_ROW_ORDER, lane, start).permutation(rows) if self._plan.shuffle else np.arange(rows)
+        return (
+            self._random(_ROW_ORDER, lane, start).permutation(rows) if self._plan.shuffle else np.arange(rows)
+        )
 
     def _random(self, *purpose: int) -> np.random.RandomState:
         # NumPy keeps RandomState's output the same in every release, as a resume needs; not so Generator's.

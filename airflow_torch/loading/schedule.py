@@ -26,7 +26,7 @@ class Schedule:
         if lack <= 0 or full - lack >= self.lanes:
             runs = [(steps - 1, full), (1, full - lack)]
         else:
-            # The last step borrows from those before it, so that a larger world still has a row for each rank.
+            # The last step borrows from those before it, so that more ranks would each get a row too.
             least = min(self.lanes, self.rows // steps)
             short, rest = divmod(lack, full - least)
             between = int(rest > 0)
@@ -55,7 +55,7 @@ class Schedule:
         return range(self.taken(range(lane), self.steps), self.taken(range(lane + 1), self.steps))
 
     def owners(self, world_size: int) -> list[range] | None:
-        """A run of lanes for each rank, as even as can be with no batch empty; None if there is no such cut."""
+        """A run of lanes for each rank, as even as can be with no batch empty; None if there is none."""
         # Cutting from the right, as late as possible, leaves the most for the ranks before.
         latest = [self.lanes]
         for _ in range(world_size):
@@ -77,14 +77,18 @@ class Schedule:
 
 def new_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
     """The schedule of a run that starts at this world size. There must be a row for each rank."""
-    if global_batch_size < world_size:
-        raise ConfigurationError(
-            f"Each of {world_size} ranks needs a row in every step, but the global batch size is "
-            f"{global_batch_size}. Use at most {global_batch_size} ranks, or start a run with a larger batch."
-        )
+    check_batch_size(global_batch_size, world_size)
     steps = min(-(-rows // global_batch_size), rows // world_size)
     lanes = min(-(-LANES // world_size) * world_size, global_batch_size) if shuffle else world_size
     schedule = Schedule(rows, global_batch_size, lanes, steps)
     if schedule.owners(world_size) is None:
         return Schedule(rows, global_batch_size, min(lanes, rows // steps), steps)
     return schedule
+
+
+def check_batch_size(global_batch_size: int, world_size: int) -> None:
+    if global_batch_size < world_size:
+        raise ConfigurationError(
+            f"Each of {world_size} ranks needs a row in every step, but the global batch size is "
+            f"{global_batch_size}. Use at most {global_batch_size} ranks, or start a run with a larger batch."
+        )

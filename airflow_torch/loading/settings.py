@@ -63,7 +63,7 @@ def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
             dtype = getattr(torch, name, None)
             if not isinstance(dtype, torch.dtype):
                 raise ConfigurationError(
-                    f"Column {field.name!r} asks for dtype {name!r} in its metadata, which torch does not have. "
+                    f"Column {field.name!r} asks for dtype {name!r} in its metadata, which torch lacks. "
                     "Write it with a name such as 'float32' or 'int64'."
                 )
             dtypes[field.name] = dtype

@@ -8,24 +8,10 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
-from airflow_torch.encoding.arrays import least_row_bytes
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.layout import Layout, Piece
-
-
-class Split:
-    """The blocks of a split, numbered as its layout numbers them."""
-
-    def __init__(self, dataset: Dataset, name: str) -> None:
-        readers = dataset.readers(name)
-        self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
-        stored = [block for reader in readers for block in reader.shard.blocks]
-        rows = [block.rows for block in stored]
-        stored_row_bytes = sum(block.size for block in stored) // max(sum(rows), 1)
-        # Of all columns, so that choosing some leaves the order of rows alone.
-        self.layout = Layout(rows, max(stored_row_bytes, least_row_bytes(dataset.schema), 1))
+from airflow_torch.loading.layout import Piece
+from airflow_torch.loading.split import Split
 
 
 class LaneSource:
@@ -36,10 +22,10 @@ class LaneSource:
         self._columns = columns
         self._lanes = [deque(lane) for lane in pieces]
         self._leftovers: list[pa.Table | None] = [None] * len(pieces)
-        self._wanted: dict[int, list[Piece]] = defaultdict(list)
+        self._wanted: dict[int, set[Piece]] = defaultdict(set)
         for lane in pieces:
             for piece in lane:
-                self._wanted[piece.block].append(piece)
+                self._wanted[piece.block].add(piece)
         self._held: dict[int, _InMemory | _OnDisk] = {}
         self.stopped = False
 
@@ -77,7 +63,10 @@ class LaneSource:
 
     def _open(self, block: int) -> "_InMemory | _OnDisk":
         reader, index = self._split.blocks[block]
-        if reader.shard.checksum is not None or reader.shard.blocks[index].rows <= self._split.layout.part_rows:
+        if (
+            reader.shard.checksum is not None
+            or reader.shard.blocks[index].rows <= self._split.layout.part_rows
+        ):
             return _InMemory(reader.read(index, self._columns))
         start = min(piece.start for piece in self._wanted[block])
         stop = max(piece.stop for piece in self._wanted[block])
@@ -113,7 +102,7 @@ class _InMemory:
 class _OnDisk:
     """The rank's rows of a large row group, decoded once into a temporary file that has no name.
 
-    Parquet decodes a row group only from its top, and a decoder for each lane would hold pages of every column.
+    Parquet decodes a row group only from its top, and a decoder per lane would hold pages of every column.
     """
 
     def __init__(self, start: int, tables: Iterable[pa.Table]) -> None:
@@ -132,7 +121,11 @@ class _OnDisk:
     def read(self, start: int, stop: int) -> pa.Table:
         first, last = bisect_right(self._rows, start) - 1, bisect_right(self._rows, stop - 1)
         tables = [self._load(index) for index in range(first, min(last, len(self._rows) - 1))]
-        return pa.concat_tables(tables).slice(start - self._rows[first], stop - start) if tables else pa.table({})
+        return (
+            pa.concat_tables(tables).slice(start - self._rows[first], stop - start)
+            if tables
+            else pa.table({})
+        )
 
     def close(self) -> None:
         self._file.close()

@@ -8,6 +8,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.plan import Plan
 from airflow_torch.loading.schedule import Schedule
 
+# A state is a position in an order. Any change to the order that a plan gives needs a new version.
 STATE_VERSION = 1
 
 _COUNTS = ("rows", "global_batch_size", "lanes", "steps", "window_steps")
@@ -46,8 +47,8 @@ def read_state(state: Any, *, dataset: str, split: str, shuffle: bool) -> tuple[
 def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, shuffle: bool) -> None:
     if (state["dataset"], state["split"]) != (dataset, split):
         raise ConfigurationError(
-            f"The state was saved for split {state['split']!r} of dataset {state['dataset']}, but this loader "
-            f"reads split {split!r} of dataset {dataset}. A position means nothing in other data: "
+            f"The state was saved for split {state['split']!r} of dataset {state['dataset']}, but this "
+            f"loader reads split {split!r} of dataset {dataset}. A position means nothing in other data: "
             "open the data that it was saved for, or start without this state."
         )
     if state["shuffle"] != shuffle:

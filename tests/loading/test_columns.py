@@ -1,0 +1,149 @@
+"""How each kind of column becomes a tensor."""
+
+from datetime import date, datetime
+from decimal import Decimal
+from math import nan
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_torch.encoding.arrays import to_numpy
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.loading.loader import Loader
+from tests.support.datasets import write_dataset
+
+PAIRS = pa.list_(pa.float32(), 2)
+NUMBERS = [
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+]
+
+
+@pytest.fixture(params=["arrow", "plain"])
+def load(request, tmp_path):
+    """One batch with all the values. The Arrow dataset has a block for each row."""
+
+    def load(values, kind=None, dtype=None):
+        array = values if isinstance(values, pa.Array) else pa.array(values, kind)
+        table = pa.table(
+            [array], schema=pa.schema([pa.field("v", array.type, metadata=dtype and {"dtype": dtype})])
+        )
+        if request.param == "plain":
+            pq.write_table(table, dataset := tmp_path / "plain.parquet")
+        else:
+            dataset = write_dataset(tmp_path, {"train": table}, block_bytes=1)
+        [batch] = Loader(dataset, batch_size=len(array), shuffle=False)
+        return batch
+
+    return load
+
+
+def assert_same(tensor, values, dtype):
+    torch.testing.assert_close(tensor, torch.tensor(values, dtype=dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_numbers_keep_their_width(load, name):
+    tensor = load(np.array([1, 2, 3], name))["v"]
+    assert (tensor.dtype, tensor.tolist()) == (getattr(torch, name), [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "expected", "dtype"),
+    [
+        ([True, False, True], None, [True, False, True], torch.bool),
+        ([1.5, None], pa.float32(), [1.5, nan], torch.float32),
+        ([Decimal("1.25"), None], pa.decimal128(10, 2), [1.25, nan], torch.float64),
+        ([date(1970, 1, 3), date(1969, 12, 31)], pa.date32(), [2, -1], torch.int32),
+        ([date(1970, 1, 3)], pa.date64(), [2], torch.int32),
+        ([datetime(1970, 1, 1, 0, 0, 2)], pa.timestamp("us", "UTC"), [2_000_000], torch.int64),
+        ([[1, 2], None, [3, None]], PAIRS, [[1, 2], [nan, nan], [3, nan]], torch.float32),
+        ([[[1, 2, 3], [4, 5, 6]]], pa.list_(pa.list_(pa.int8(), 3), 2), [[[1, 2, 3], [4, 5, 6]]], torch.int8),
+    ],
+)
+def test_other_types(load, values, kind, expected, dtype):
+    batch = load(values, kind)
+    assert list(batch) == ["v"]
+    assert_same(batch["v"], expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "expected", "dtype"),
+    [
+        ([[1, 2], None, [], [3]], pa.list_(pa.int32()), [[1, 2], [0, 0], [0, 0], [3, 0]], torch.int32),
+        ([[1], [nan, None]], pa.large_list(pa.float32()), [[1, 0], [nan, nan]], torch.float32),
+        ([[True], [True, False]], None, [[True, False], [True, False]], torch.bool),
+        ([[], None], pa.list_(pa.int64()), [[], []], torch.int64),
+        ([[], [[1, 2], [3, 4]], []], None, [[[0, 0]] * 2, [[1, 2], [3, 4]], [[0, 0]] * 2], torch.int64),
+        ([None, [[1, 2]]], pa.list_(PAIRS), [[[0, 0]], [[1, 2]]], torch.float32),
+    ],
+)
+def test_lists_are_padded_with_zeros(load, values, kind, expected, dtype):
+    batch = load(values, kind)
+    assert_same(batch["v"], expected, dtype)
+    assert_same(batch["v_lengths"], [len(row or []) for row in values], torch.int64)
+
+
+def test_a_tensor_column_keeps_its_shape(load):
+    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    assert_same(load(pa.FixedShapeTensorArray.from_numpy_ndarray(images))["v"], images.tolist(), torch.uint8)
+
+
+def test_a_dtype_in_the_metadata_is_handed_out(load):
+    assert_same(load([[65535], [1]], pa.list_(pa.uint16()), "int64")["v"], [[65535], [1]], torch.int64)
+    assert_same(load([1, None, 2], pa.int8(), "bfloat16")["v"], [1, nan, 2], torch.bfloat16)
+
+
+@pytest.mark.parametrize("values", [[1, None], [True, None], [[1, None]], [date(2020, 1, 1), None]])
+def test_a_null_that_is_no_float_is_refused(load, values):
+    with pytest.raises(DataError, match=r"Column 'v' .* has a null"):
+        load(values)
+
+
+@pytest.mark.parametrize("values", [[[[1, 2], [3]]], [[[1, 2]], [[3]]]])
+def test_inner_lists_of_two_sizes_are_refused(load, values):
+    with pytest.raises(DataError, match="outermost list of column 'v'"):
+        load(values)
+
+
+def test_columns_that_cannot_become_tensors_are_named_with_the_cure(tmp_path):
+    tags = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    table = pa.table({"n": [1], "city": ["Oslo"], "words": [["a"]], "point": [{"x": 1}], "tags": tags})
+    pq.write_table(table, tmp_path / "mixed.parquet")
+    with pytest.raises(
+        ConfigurationError, match=r"'city'.*'words'.*'point'.*'tags'.*columns=.*PrepareOperator"
+    ):
+        Loader(tmp_path, batch_size=1)
+    assert [list(batch) for batch in Loader(tmp_path, batch_size=1, columns=["n"])] == [["n"]]
+
+
+def test_lengths_never_replace_a_column(tmp_path):
+    pq.write_table(pa.table({"v": [[1]], "v_lengths": [7]}), tmp_path / "clash.parquet")
+    with pytest.raises(ConfigurationError, match="'v_lengths'"):
+        Loader(tmp_path, batch_size=1)
+
+
+@given(
+    rows=st.lists(st.none() | st.lists(st.booleans(), max_size=5), max_size=30),
+    kind=st.sampled_from([pa.list_, pa.large_list, pa.list_view]),
+    start=st.integers(0, 20),
+)
+def test_a_slice_is_read_from_its_offset(rows, kind, start):
+    array = pa.array(rows, kind(pa.bool_()))[start:]
+    values, lengths = to_numpy(pa.field("v", array.type), array)
+    assert lengths.tolist() == [len(row or []) for row in rows[start:]]
+    assert values.tolist() == [item for row in rows[start:] for item in row or []]

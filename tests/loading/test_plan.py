@@ -1,0 +1,173 @@
+"""The lane plan by itself: rows are numbers, and nothing is read."""
+
+from dataclasses import replace
+from itertools import accumulate, chain, product
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.loading.layout import PART_BYTES, Layout
+from airflow_torch.loading.plan import RankPlan, new_plan, resized
+from airflow_torch.loading.schedule import new_schedule
+
+worlds = st.integers(1, 8)
+
+
+class Case:
+    def __init__(self, blocks, size, world, shuffle, seed=0, window_steps=3, part_rows=1000):
+        self.starts = [0, *accumulate(blocks)]
+        self.layout = Layout(blocks, PART_BYTES // part_rows)
+        self.rows, self.size, self.world = sum(blocks), size, world
+        plan = new_plan(self.layout, size, world, shuffle=shuffle, seed=seed)
+        self.plan = replace(plan, window_steps=window_steps)
+
+    def steps(self, plan=None, world=None, step=0, epoch=0):
+        """[step][rank] -> row numbers"""
+        plan, world = plan or self.plan, world or self.world
+        if step == plan.steps:
+            return []
+        ranks = [RankPlan(plan, self.layout, epoch, step, rank, world) for rank in range(world)]
+        return list(zip(*map(self._batches, ranks), strict=True))
+
+    def _batches(self, rank):
+        lanes = [
+            [self.starts[piece.block] + row for piece in pieces for row in range(piece.start, piece.stop)]
+            for pieces in rank.pieces()
+        ]
+        for window in rank.windows():
+            rows = np.array(
+                [lane.pop(0) for lane, n in zip(lanes, window.lane_rows, strict=True) for _ in range(n)]
+            )
+            yield from (rows[positions].tolist() for positions in window.batches)
+        assert not any(lanes)
+
+
+@st.composite
+def cases(draw, shuffle=None, most_blocks=8):
+    world = draw(worlds)
+    blocks = draw(st.lists(st.integers(0, 50), min_size=1, max_size=most_blocks))
+    assume(sum(blocks) >= world)
+    size = draw(st.integers(1, 12).map(lambda rows: rows * world) | st.integers(world, 70))
+    shuffle = draw(st.booleans()) if shuffle is None else shuffle
+    seed, window_steps, part_rows = (
+        draw(st.integers(-1, 3)),
+        draw(st.integers(1, 6)),
+        draw(st.integers(3, 60)),
+    )
+    return Case(blocks, size, world, shuffle, seed, window_steps, part_rows)
+
+
+def joined(steps):
+    return [list(chain(*step)) for step in steps]
+
+
+def flat(steps):
+    return list(chain(*joined(steps)))
+
+
+@settings(max_examples=150)
+@given(cases())
+def test_each_row_comes_once_in_equal_steps_with_no_empty_batch(case):
+    steps = case.steps()
+    assert len(steps) == case.plan.steps
+    assert sorted(flat(steps)) == list(range(case.rows))
+    assert all(all(step) for step in steps)
+    windows = RankPlan(case.plan, case.layout, 0, 0, 0, case.world).windows()
+    assert [rows for window in windows for rows in window.global_rows] == list(map(len, joined(steps)))
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_no_batch_is_empty_or_larger_than_asked_unless_arithmetic_forces_it(shuffle):
+    for world, size, rows in product(range(1, 9), range(1, 36), range(1, 75)):
+        if min(size, rows) < world:
+            continue
+        schedule = new_schedule(rows, size, world, shuffle=shuffle)
+        owners = schedule.owners(world)
+        shares = [schedule.share(n, lanes) for _, n in schedule.runs for lanes in owners]
+        assert [lane for lanes in owners for lane in lanes] == list(range(schedule.lanes))
+        assert sum(steps * n for steps, n in schedule.runs) == rows
+        assert min(shares) >= 1
+        if -(-rows // size) * world <= rows:
+            assert schedule.steps == -(-rows // size)
+            assert max(n for _, n in schedule.runs) <= size
+            assert size % world or max(shares) <= size // world
+        else:
+            assert schedule.steps == rows // world
+
+
+@given(cases(shuffle=False))
+def test_without_shuffling_each_rank_reads_one_range_in_order(case):
+    by_rank = zip(*case.steps(), strict=True)
+    assert [row for batches in by_rank for batch in batches for row in batch] == list(range(case.rows))
+
+
+@settings(max_examples=50)
+@given(cases(shuffle=True))
+def test_the_order_depends_on_the_seed_and_the_epoch_alone(case):
+    assume(case.rows >= 100 and case.plan.window_steps >= 3)
+    assert case.steps() == case.steps()
+    assert case.steps() != case.steps(epoch=1)
+    assert case.steps() != case.steps(replace(case.plan, seed=case.plan.seed + 1))
+
+
+@given(cases(shuffle=True))
+def test_a_rank_keeps_its_rows_from_epoch_to_epoch(case):
+    first, second = ([set(chain(*rank)) for rank in zip(*case.steps(epoch=e), strict=True)] for e in (0, 1))
+    assert first == second
+
+
+@pytest.mark.parametrize("size", [4, 8, 16, 20, 64])
+def test_new_runs_on_1_2_and_4_ranks_have_the_same_global_batches(size):
+    alone, *others = (joined(Case([300, 7, 693], size, world, True).steps()) for world in (1, 2, 4))
+    assert others == [alone, alone]
+
+
+@settings(max_examples=60)
+@given(cases(most_blocks=3))
+def test_resuming_at_every_step_gives_the_rest(case):
+    whole = case.steps()
+    for step in range(len(whole) + 1):
+        assert case.steps(resized(case.plan, step, case.world), step=step) == whole[step:]
+
+
+@settings(max_examples=150)
+@given(cases(shuffle=True), worlds, st.data())
+def test_another_world_size_gives_the_same_global_batches(case, world, data):
+    whole = joined(case.steps())
+    step = data.draw(st.integers(0, len(whole)))
+    if world > min(map(len, whole)):
+        with pytest.raises(ConfigurationError, match="Resume with at most"):
+            resized(case.plan, step, world)
+        return
+    rest = case.steps(resized(case.plan, step, world), world, step)
+    assert joined(rest) == whole[step:]
+    assert all(all(batches) for batches in rest)
+
+
+def test_a_last_step_of_one_row_does_not_stop_a_larger_world():
+    case = Case([641], 64, 2, True)
+    assert [len(batch) for batch in joined(case.steps())][-3:] == [64, 49, 16]
+    assert all(case.steps(resized(case.plan, 10, 16), 16, 10)[0])
+    with pytest.raises(ConfigurationError, match=r"16 lanes.*at most 16 ranks"):
+        resized(case.plan, 10, 17)
+
+
+@settings(max_examples=120)
+@given(cases(shuffle=False), st.lists(worlds, min_size=1, max_size=3), st.data())
+def test_an_unshuffled_epoch_survives_several_changes_of_world_size(case, later_worlds, data):
+    plan, step, seen, rest = case.plan, 0, [], case.steps()
+    for world in later_worlds:
+        done = data.draw(st.integers(0, len(rest)))
+        step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
+        if world > case.size or 0 < len(flat(rest)) < world:
+            with pytest.raises(ConfigurationError, match="at most"):
+                resized(plan, step, world)
+            continue
+        plan = resized(plan, step, world)
+        rest = case.steps(plan, world, step)
+        assert step + len(rest) == plan.steps
+        assert all(all(batches) for batches in rest)
+    assert sorted(seen + flat(rest)) == list(range(case.rows))
