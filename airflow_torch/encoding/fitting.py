@@ -1,0 +1,172 @@
+"""Fits the features: each task tallies some batches of `train`, and the tallies are merged."""
+
+import copy
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_torch.encoding import counts
+from airflow_torch.encoding.counts import Counts
+from airflow_torch.encoding.fitted import (
+    RESERVED_IDS,
+    Fitted,
+    FittedCategorical,
+    FittedColumn,
+    FittedLabel,
+    FittedNumeric,
+    FittedTokens,
+)
+from airflow_torch.encoding.moments import Moments
+from airflow_torch.encoding.packing import check_names, pack
+from airflow_torch.encoding.settings import Settings, check_columns, subject
+from airflow_torch.encoding.values import as_categories, as_floats, as_labels, as_tokens, naming
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+_Key = tuple[str, str]  # feature, column
+
+
+class Tally:
+    """What the features have seen so far. Making one checks them against the schema."""
+
+    def __init__(self, features: Mapping[str, Settings], schema: pa.Schema) -> None:
+        check_columns({name: settings.columns for name, settings in features.items()}, schema.names)
+        self._features = features
+        self._moments: dict[_Key, Moments] = {}
+        self._counts: dict[_Key, Counts] = {}
+        self._largest_ids: dict[_Key, int] = {}
+        self._classes: dict[str, list[Any]] = {}
+        ragged = set()
+        for name, settings in features.items():
+            for column in settings.columns:
+                with naming(subject(name, column)):
+                    if self._start((name, column), pa.nulls(0, schema.field(column).type)):
+                        ragged.add(name)
+        check_names(pa.schema((n, pa.list_(pa.null()) if n in ragged else pa.null()) for n in features))
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that must be read."""
+        return list(dict.fromkeys(key[1] for key in (*self._moments, *self._counts, *self._largest_ids)))
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        for key, moments in self._moments.items():
+            with naming(subject(*key)):
+                self._moments[key] = moments.merged(Moments.of(as_floats(batch.column(key[1]))))
+        for key, counted in self._counts.items():
+            with naming(subject(*key)):
+                counted.add(self._items(key, batch.column(key[1])))
+        for key, largest in self._largest_ids.items():
+            with naming(subject(*key)):
+                found = pc.max(self._items(key, batch.column(key[1]))).as_py()
+                self._largest_ids[key] = max(largest, found or 0)
+
+    def park(self, folder: Location) -> None:
+        for key, counted in self._counts.items():
+            with naming(subject(*key)):
+                counted.park(folder)
+
+    def merge(self, others: Iterable["Tally"]) -> None:
+        for other in others:
+            for key, moments in other._moments.items():
+                with naming(subject(*key)):
+                    self._moments[key] = self._moments[key].merged(moments)
+            for key, counted in other._counts.items():
+                with naming(subject(*key)):
+                    self._counts[key].merge(counted)
+            for key, largest in other._largest_ids.items():
+                self._largest_ids[key] = max(self._largest_ids[key], largest)
+
+    def start_recount(self) -> "Tally":
+        """Forget the counts that are not exact, and return an empty tally for just those."""
+        again = copy.copy(self)
+        again._moments, again._counts, again._largest_ids = {}, {}, {}
+        for key, counted in self._counts.items():
+            with naming(subject(*key)):
+                if recount := counted.recount():
+                    self._counts[key], again._counts[key] = recount, copy.deepcopy(recount)
+        return again
+
+    def fitted(self) -> dict[str, Fitted]:
+        return {name: self._fit(name, settings) for name, settings in self._features.items()}
+
+    def _start(self, key: _Key, empty: pa.Array) -> bool:
+        """Set up one column, and tell whether its output is ragged."""
+        settings = self._features[key[0]]
+        if settings.kind == "column":
+            return pa.types.is_list(pack(empty, settings.dtype, settings.fill).type)
+        if settings.kind == "numeric":
+            self._moments[key] = Moments.of(as_floats(empty))
+            return False
+        items = self._items(key, empty)
+        if settings.classes is not None:
+            self._classes[key[0]] = _typed_classes(settings.classes, items.type)
+        elif settings.kind == "tokens" and pa.types.is_integer(items.type):
+            self._largest_ids[key] = 0
+        else:
+            self._counts[key] = Counts(counts.MAX_VOCABULARY, refusal=_refusal(settings))
+        return settings.kind == "tokens" or (settings.kind == "label" and as_labels(empty)[0] is not None)
+
+    def _items(self, key: _Key, values: pa.Array) -> pa.Array:
+        settings = self._features[key[0]]
+        if settings.kind == "tokens":
+            return as_tokens(values, max_length=settings.max_length, lowercase=settings.lowercase)[1]
+        return as_labels(values)[1] if settings.kind == "label" else as_categories(values)
+
+    def _fit(self, name: str, settings: Settings) -> Fitted:
+        columns, keys = settings.columns, [(name, column) for column in settings.columns]
+        match settings.kind:
+            case "numeric":
+                means, stds = zip(*map(self._scale, keys), strict=True)
+                mean, std = ([value for part in parts for value in part] for parts in (means, stds))
+                return FittedNumeric(columns, list(map(len, means)), mean, std, settings.standardize)
+            case "categorical":
+                return FittedCategorical(columns, list(map(self._vocabulary, keys)))
+            case "label":
+                return FittedLabel(columns, self._classes.get(name) or self._vocabulary(keys[0]))
+            case "tokens":
+                words = self._vocabulary(keys[0]) if keys[0] in self._counts else None
+                size = self._largest_ids[keys[0]] + 1 if words is None else len(words) + RESERVED_IDS
+                return FittedTokens(columns, words, size, settings.max_length, settings.lowercase)
+        return FittedColumn(columns, settings.dtype, settings.fill)
+
+    def _scale(self, key: _Key) -> tuple[list[float], list[float]]:
+        if not self._moments[key].count.all():
+            log.warning("%s has no finite value in 'train', so it gets mean 0 and std 1.", subject(*key))
+        with naming(subject(*key)):
+            return self._moments[key].mean_and_std()
+
+    def _vocabulary(self, key: _Key) -> list[Any]:
+        settings, counted = self._features[key[0]], self._counts[key]
+        vocabulary = counted.vocabulary(settings.min_count, settings.max_size)
+        if counted.least_count > settings.min_count and len(vocabulary) != settings.max_size:
+            log.warning(
+                "%s has too many distinct values to count, so those seen under %d times are left out.",
+                *(subject(*key), counted.least_count),
+            )
+        elif not vocabulary:
+            log.warning("%s has an empty vocabulary, so it tells a model nothing.", subject(*key))
+        return vocabulary
+
+
+def _refusal(settings: Settings) -> str | None:
+    if settings.kind == "label":
+        return "That is too many classes. Use Column for a number to predict."
+    if settings.max_size is None and settings.min_count == 1:
+        return "Set max_size or min_count to keep the frequent ones, or hash the column in transform."
+    return None
+
+
+def _typed_classes(classes: list[str], kind: pa.DataType) -> list[Any]:
+    try:
+        typed = as_categories(pa.array(classes).cast(kind)).to_pylist()
+    except pa.ArrowInvalid as error:
+        raise ConfigurationError(f"classes must be values of the column's type, {kind} ({error}).") from None
+    if None in typed or len(set(typed)) < len(typed):
+        raise ConfigurationError(f"classes must be finite and differ from each other; found {classes[:20]}.")
+    return typed

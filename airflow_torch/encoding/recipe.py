@@ -1,0 +1,71 @@
+"""Prepare's checked arguments, and the reuse key that follows from them."""
+
+import inspect
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.contracts.arguments import as_choice, is_unset
+from airflow_torch.contracts.digests import digest
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.encoding.settings import Settings, check_features
+from airflow_torch.encoding.transform import Transform
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+
+log = logging.getLogger(__name__)
+
+# Raise it when the same arguments come to give other values, so that older datasets are not reused.
+_RULES_VERSION = 1
+_CODECS = ("none", "lz4", "zstd")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    features: Mapping[str, Settings]
+    transform: Transform | None
+    compression: str | None
+
+    @classmethod
+    def checked(cls, features: Any, transform: Any, transform_kwargs: Any, compression: Any) -> "Recipe":
+        settings = {} if features is None else check_features(features)
+        if not settings and transform is None:
+            raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
+        codec = "none" if is_unset(compression) else as_choice("compression", compression, _CODECS)
+        return cls(settings, _transform(transform, transform_kwargs), None if codec == "none" else codec)
+
+    def reuse_key(self, dataset: Dataset, code: Path | None) -> str | None:
+        """None if the transform cannot be told from another. Call it inside `importable(code)`."""
+        try:
+            transform = self.transform and fingerprint_code((self.transform.function, self.transform.kwargs))
+        except Unfingerprintable as error:
+            log.warning("This dataset will not be reused, because in the transform %s.", error)
+            return None
+        features = {name: asdict(settings) for name, settings in self.features.items()}
+        # Without a transform no code runs, so editing the training script beside it costs no rebuild.
+        folder = fingerprint_folder(code) if code and self.transform else None
+        source = dataset.manifest.fingerprint
+        return digest(["prepare", _RULES_VERSION, source, features, transform, folder, self.compression])
+
+
+def _transform(function: Any, kwargs: Any) -> Transform | None:
+    if function is None:
+        if kwargs:
+            raise ConfigurationError("transform_kwargs is set, but transform is not. Pass the function too.")
+        return None
+    if not callable(function):
+        raise ConfigurationError(f"transform must be a function of an Arrow batch, not {function!r}.")
+    if not isinstance(kwargs or {}, Mapping):
+        raise ConfigurationError(f"transform_kwargs must be a dict, not a {type(kwargs).__name__}.")
+    transform = Transform(function, dict(kwargs or {}))
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None, **transform.kwargs)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"The transform {transform.name} must take a batch and then transform_kwargs: {error}."
+        ) from None
+    except ValueError:
+        pass  # a compiled function need not tell its signature
+    return transform

@@ -1,0 +1,149 @@
+"""The work of one task on one run. Each is a picklable callable, for Spark and the local pool alike."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.writer import write_shard
+from airflow_torch.encoding.apply import apply_features
+from airflow_torch.encoding.fitted import Fitted
+from airflow_torch.encoding.fitting import Tally
+from airflow_torch.encoding.packing import check_names, pack
+from airflow_torch.encoding.runs import Run
+from airflow_torch.encoding.settings import Settings
+from airflow_torch.encoding.transform import Transform, common_schema, conform, output_subject
+from airflow_torch.encoding.values import naming
+from airflow_torch.storage.location import Location
+
+# Bytes in memory. A run that gives more, such as one giant row group, is written as several shards.
+SHARD_BYTES = 256 << 20
+
+
+class Written(NamedTuple):
+    split: str
+    shard: Shard
+    schema: pa.Schema
+    unpacked: pa.Schema  # before packing, which gives a type to a column that has no values yet
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Location
+    compression: str | None
+
+    def write(
+        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+    ) -> list[Written]:
+        written = []
+        for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
+            encoded = (batch for _, batch in group)
+            shard = write_shard(
+                self.folder, run.split, run.number, encoded, kind="arrow", compression=self.compression
+            )
+            if shard is not None:
+                written.append(Written(run.split, shard, schema, unpacked))
+        return written
+
+
+def _by_shard(
+    batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+) -> Iterator[tuple[tuple[int, pa.Schema, pa.Schema], pa.RecordBatch]]:
+    size = 0
+    for batch in batches:
+        encoded = encode(batch)
+        yield (size // SHARD_BYTES, encoded.schema, batch.schema), encoded
+        size += encoded.nbytes
+
+
+@dataclass(frozen=True)
+class Task:
+    """Reads the columns of `schema`, in its types."""
+
+    schema: pa.Schema
+
+    def __call__(self, run: Run, check_stop: Callable[[], None] = lambda: None) -> Any:
+        def batches() -> Iterator[pa.RecordBatch]:
+            for batch in run.batches(self.schema.names):
+                check_stop()
+                yield conform(batch, self.schema)
+
+        return self._work(run, batches())
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Fit(Task):
+    empty: Tally
+    folder: Location
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Tally:
+        tally = copy.deepcopy(self.empty)
+        for batch in batches:
+            tally.add(batch)
+        tally.park(self.folder)
+        return tally
+
+
+@dataclass(frozen=True)
+class Encode(Task):
+    features: Mapping[str, Fitted]
+    output: Output
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        with naming(f"Split {run.split!r}"):
+            return self.output.write(run, batches, lambda batch: apply_features(self.features, batch))
+
+
+@dataclass(frozen=True)
+class Rewrite(Task):
+    """Stores a shard again, in the types that the other shards turned out to need."""
+
+    output: Output
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        return self.output.write(run, batches, lambda batch: batch)
+
+
+@dataclass(frozen=True)
+class CallTransform(Task):
+    """Stores the transform's results: packed, or as they are if `features` are to follow."""
+
+    transform: Transform
+    features: Mapping[str, Settings]
+    output: Output
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        results = self._widening(self.transform.over(batches))
+        return self.output.write(run, results, (lambda batch: batch) if self.features else pack_outputs)
+
+    def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        schema = None
+        for result in results:
+            if self.features:
+                if schema is None:
+                    Tally(self.features, result.schema)  # a misspelt column fails on the first batch
+                needed = set(columns_of(self.features))
+                result = result.select([name for name in result.schema.names if name in needed])
+            schema = result.schema if schema is None else common_schema(schema, result.schema)
+            yield conform(result, schema)
+
+
+def columns_of(features: Mapping[str, Settings]) -> list[str]:
+    return list(dict.fromkeys(column for settings in features.values() for column in settings.columns))
+
+
+def pack_outputs(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = {}
+    for name, values in zip(batch.schema.names, batch.columns, strict=True):
+        with naming(output_subject(name)):
+            columns[name] = pack(values)
+    packed = pa.RecordBatch.from_pydict(columns)
+    check_names(packed.schema)
+    return packed

@@ -1,0 +1,116 @@
+"""Decides what a row looks like: encodes a dataset as numbers, ready for the loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_torch.contracts.arguments import as_bool, is_unset
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.features import Feature
+from airflow_torch.operators.base import WorkspaceOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_torch.encoding.prepare import Mapper
+    from airflow_torch.hooks.spark_torch import SparkTorchHook
+
+
+class PrepareOperator(WorkspaceOperator):
+    """Encodes every split of a dataset, with features fitted on `train` alone. The rows keep their order.
+
+    The work runs on Spark if `spark_conn_id` is set, and else on this machine's cores, with no JVM.
+    The result holds `version`, `uri`, `fingerprint`, `rows` and `reused`.
+
+    :param dataset: an operator's result, its `uri`, or a path to plain Parquet
+    :param features: what to store, by name, such as `{"x": features.Numeric(["age"])}`
+    :param transform: a function from a `pyarrow.RecordBatch` to a dict of arrays, which may drop or add
+        rows. With `features` too, it runs first, and the features read its output.
+    :param transform_kwargs: keyword arguments for `transform`; these may be templates
+    :param compression: "lz4" or "zstd"; by default shards are not compressed
+    :param reuse: False builds the dataset again even if nothing has changed
+    """
+
+    template_fields: Sequence[str] = (
+        *WorkspaceOperator.template_fields,
+        "dataset",
+        "features",
+        "transform_kwargs",
+        "compression",
+        "reuse",
+    )
+
+    def __init__(
+        self,
+        *,
+        dataset: Any,
+        features: Mapping[str, Feature] | None = None,
+        transform: Callable[..., Any] | None = None,
+        transform_kwargs: Mapping[str, Any] | None = None,
+        compression: str | None = None,
+        reuse: bool | str = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.dataset = dataset
+        self.features = features
+        self.transform = transform
+        self.transform_kwargs = transform_kwargs
+        self.compression = compression
+        self.reuse = reuse
+        self._killed = False
+        self._spark: SparkTorchHook | None = None
+
+    def on_kill(self) -> None:
+        self._killed = True
+        if self._spark is not None:
+            self._spark.cancel()
+
+    def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.datasets.commit import dataset_result, find_reusable, new_attempt
+        from airflow_torch.encoding.prepare import check_input, prepare
+        from airflow_torch.encoding.recipe import Recipe
+        from airflow_torch.shipping.imports import importable
+
+        recipe = Recipe.checked(self.features, self.transform, self.transform_kwargs, self.compression)
+        reuse, code = as_bool("reuse", self.reuse), self._code_folder()
+        workspace, source = self._workspace(), self._open_dataset(self.dataset)
+        check_input(source, recipe)
+        with importable(code):
+            key = recipe.reuse_key(source, code)
+            if reuse and key and (found := find_reusable(workspace, key)):
+                self.log.info("Nothing has changed, so %s is reused.", found.uri)
+                return dataset_result(found, reused=True)
+            # In this order, the tasks have stopped before a failed attempt's files are removed.
+            with new_attempt(workspace, key) as attempt, self._mapper(code) as mapper:
+                prepared = prepare(source, recipe, attempt, mapper, self._check_stop)
+        self.log.info("Wrote %s, with the rows %s.", prepared.uri, prepared.rows)
+        return dataset_result(prepared, reused=False)
+
+    @contextmanager
+    def _mapper(self, code: Path | None) -> Iterator[Mapper]:
+        if is_unset(self.spark_conn_id):
+            from airflow_torch.encoding.pool import LocalPool
+
+            with closing(LocalPool(code, self._check_stop)) as pool:
+                yield pool.map
+            return
+        self._spark = self._hook()
+        try:
+            self._check_stop()
+            with self._spark.session() as session:
+                # Only now: the hook has checked that pyspark can be imported.
+                from airflow_torch.spark.mapping import map_on_spark
+
+                yield partial(map_on_spark, session, code=code)
+        finally:
+            self._spark = None
+
+    def _check_stop(self) -> None:
+        """Airflow lets `execute` carry on after `on_kill`."""
+        if self._killed:
+            raise AirflowTorchError("The task was stopped, so no dataset is published.")

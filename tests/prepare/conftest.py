@@ -1,0 +1,27 @@
+import pytest
+
+from airflow_torch.encoding import pool, runs
+from tests.support.datasets import write_dataset
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return tmp_path / "workspace"
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Makes an input dataset: `source(train=table_or_tables, valid=...)`."""
+    return lambda **splits: write_dataset(tmp_path / "input", splits, kind="parquet").uri
+
+
+@pytest.fixture
+def run_per_block(monkeypatch):
+    monkeypatch.setattr(runs, "MIN_RUN_BYTES", 1)
+
+
+@pytest.fixture
+def in_workers(monkeypatch, run_per_block):
+    """Treats small data as large."""
+    monkeypatch.setattr(pool, "SMALL_BYTES", 0)
+    monkeypatch.setattr(pool, "usable_cores", lambda: 2)

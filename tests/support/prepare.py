@@ -1,0 +1,15 @@
+"""Runs PrepareOperator on small tables, without a DAG."""
+
+from airflow_torch import PrepareOperator, open_dataset
+
+
+def run_prepare(workspace, dataset, **arguments):
+    return PrepareOperator(task_id="prepare", workspace=workspace, dataset=dataset, **arguments).execute({})
+
+
+def stored(result, split="train"):
+    return open_dataset(result).to_arrow(split).to_pydict()
+
+
+def files_under(workspace):
+    return [path for path in (workspace / "datasets").rglob("*") if path.is_file()]
