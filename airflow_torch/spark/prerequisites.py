@@ -52,7 +52,9 @@ def _find_java() -> Path:
         return java
     if found := shutil.which("java"):
         return Path(found)
-    raise ConfigurationError(f"Spark needs Java {_OLDEST_JAVA} or newer, and none is on the PATH. {_JAVA_CURE}")
+    raise ConfigurationError(
+        f"Spark needs Java {_OLDEST_JAVA} or newer, and none is on the PATH. {_JAVA_CURE}"
+    )
 
 
 def _java_version(java: Path) -> str:

@@ -1,0 +1,161 @@
+"""Starts a Spark driver as a child of this process, and leaves nothing of it behind."""
+
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pyspark import SparkContext
+from pyspark.errors import PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
+from pyspark.sql import SparkSession
+
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.spark.failures import freeze_messages, reasons
+from airflow_torch.spark.prerequisites import check_java
+from airflow_torch.spark.settings import SparkSettings, local_defaults, machine_limits
+from airflow_torch.storage.scratch import scratch_folder
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 10
+_OUTPUT_NAME = "driver.log"
+
+
+@contextmanager
+def driver_session(settings: SparkSettings) -> Iterator[SparkSession]:
+    """The JVM's output goes to a file, whose end is shown only if the JVM fails."""
+    check_java()
+    with scratch_folder() as scratch:
+        conf = _full_conf(settings, scratch)
+        with ExitStack() as stack:
+            with _environment(_variables(settings, conf, scratch)):
+                gateway = stack.enter_context(_gateway(conf, scratch))
+                session = _start(gateway, scratch)
+            try:
+                yield session
+            except BaseException as error:
+                if gateway.proc.poll() is not None:
+                    error.add_note(f"Spark's JVM has ended. {_last_words(scratch)}")
+                _in_thread(freeze_messages, error)
+                raise
+            finally:
+                _in_thread(session.stop)
+
+
+def _full_conf(settings: SparkSettings, scratch: Path) -> dict[str, str]:
+    conf = {"spark.app.name": "airflow-torch", "spark.ui.showConsoleProgress": "false"}
+    if settings.is_local:
+        conf |= local_defaults(*machine_limits()) | {"spark.local.dir": str(scratch)}
+        if "spark.sql.catalogImplementation" not in settings.conf:
+            conf["spark.sql.warehouse.dir"] = str(scratch / "warehouse")
+    if settings.master:
+        conf["spark.master"] = settings.master
+    return conf | dict(settings.conf)
+
+
+def _variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    # Without UsePerfData, Java writes nothing to /tmp.
+    java = shlex.join(["-XX:-UsePerfData", f"-Djava.io.tmpdir={scratch}"])
+    # Settings go through a file, since a command line is open to every user of the host.
+    submit = shlex.join(["--properties-file", str(scratch / "spark.properties"), "--load-spark-defaults"])
+    variables = {
+        "SPARK_LAUNCHER_OPTS": f"{java} -XX:TieredStopAtLevel=1 {os.environ.get('SPARK_LAUNCHER_OPTS', '')}",
+        "SPARK_SUBMIT_OPTS": f"{java} {os.environ.get('SPARK_SUBMIT_OPTS', '')}",
+        "PYSPARK_SUBMIT_ARGS": f"{submit} {os.environ.get('PYSPARK_SUBMIT_ARGS', 'pyspark-shell')}",
+        "PYSPARK_DRIVER_PYTHON": sys.executable,
+        "TMPDIR": str(scratch),
+    }
+    if settings.is_local:
+        variables |= {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+    if "spark.pyspark.python" in conf:
+        variables["PYSPARK_PYTHON"] = conf["spark.pyspark.python"]
+    return variables
+
+
+@contextmanager
+def _gateway(conf: Mapping[str, str], scratch: Path) -> Iterator[Any]:
+    lines = (f"{_escape(key)}={_escape(value)}\n" for key, value in conf.items())
+    (scratch / "spark.properties").write_text("".join(lines), encoding="utf-8")
+    with (scratch / _OUTPUT_NAME).open("wb") as output:
+        try:
+            gateway = launch_gateway(popen_kwargs={"stdout": output, "stderr": output})
+        except PySparkRuntimeError:
+            raise AirflowTorchError(f"Spark's JVM did not start. {_last_words(scratch)}") from None
+    try:
+        yield gateway
+    finally:
+        _end(gateway)
+
+
+def _start(gateway: Any, scratch: Path) -> SparkSession:
+    SparkContext._ensure_initialized(gateway=gateway)
+    try:
+        context = SparkContext()
+        session = SparkSession(context)
+    except Exception as error:
+        raise AirflowTorchError(f"Spark did not start: {reasons(error)} {_last_words(scratch)}") from None
+    log.info("Started Spark %s on %s.", session.version, context.master)
+    return session
+
+
+def _end(gateway: Any) -> None:
+    _in_thread(gateway.shutdown)  # first, or py4j logs each object that it can no longer release
+    gateway.proc.stdin.close()  # the JVM exits when its input ends, as it does when we are killed
+    try:
+        gateway.proc.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        gateway.proc.kill()
+        gateway.proc.wait()
+    # pyspark would give the next session this dead JVM.
+    SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
+    SparkSession._instantiatedSession = SparkSession._activeSession = None
+
+
+def _in_thread(function: Any, *arguments: Any) -> None:
+    """A thread has a line to the JVM of its own, and a timeout may have left ours in mid-call."""
+
+    def call() -> None:
+        with suppress(Exception):
+            function(*arguments)
+
+    thread = threading.Thread(target=call, daemon=True)
+    thread.start()
+    thread.join(_STOP_SECONDS)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """pyspark takes these from this process, and has no argument for them."""
+    before = {name: os.environ.get(name) for name in variables}
+    folder = tempfile.tempdir
+    os.environ.update(variables)
+    tempfile.tempdir = variables["TMPDIR"]
+    try:
+        yield
+    finally:
+        tempfile.tempdir = folder
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _escape(text: str) -> str:
+    """For a Java properties file."""
+    return "".join(f"\\u{ord(mark):04x}" if mark in "\\=:#!" or mark <= " " else mark for mark in text)
+
+
+def _last_words(scratch: Path) -> str:
+    with (scratch / _OUTPUT_NAME).open("rb") as output:
+        output.seek(max(0, output.seek(0, os.SEEK_END) - 65_536))
+        lines = output.read().decode(errors="replace").splitlines()
+    return "Its last output:\n" + "\n".join([line for line in lines if not line.startswith("\t")][-15:])

@@ -1,0 +1,50 @@
+"""Runs a Python function over a list, one Spark task to an item."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+from pyspark.sql import SparkSession
+
+from airflow_torch.shipping import payload
+from airflow_torch.shipping.imports import importable
+from airflow_torch.spark.failures import carrying_errors, clean_errors
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A task unpacks only the parcel that holds its item.
+_PARCEL_ITEMS = 64
+
+
+def map_on_spark(
+    session: SparkSession, function: Callable[[Item], Result], items: Iterable[Item], *, code: Path | None
+) -> list[Result]:
+    """`function(item)` for each item, in order. Spark may run a task twice; one result of it is kept.
+
+    This package's errors, raised in a task, are raised here with the same type and message.
+    """
+    listed = list(items)
+    if not listed:
+        return []
+    packed_function = payload.dumps(function, code=code)
+    parcels = [
+        payload.dumps(listed[start : start + _PARCEL_ITEMS], code=code)
+        for start in range(0, len(listed), _PARCEL_ITEMS)
+    ]
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            for index in batch.column(0).to_pylist():
+                parcel, place = divmod(index, _PARCEL_ITEMS)
+                with carrying_errors(), importable(code):
+                    result = payload.loads(packed_function)(payload.loads(parcels[parcel])[place])
+                    packed_result = payload.dumps(result, code=code)
+                yield pa.record_batch({"index": [index], "result": [packed_result]})
+
+    with clean_errors("run its tasks"):
+        indexes = session.range(0, len(listed), numPartitions=len(listed))
+        results = dict(map(tuple, indexes.mapInArrow(run, "index long, result binary").collect()))
+    with importable(code):
+        return [payload.loads(results[index]) for index in range(len(listed))]

@@ -1,0 +1,161 @@
+"""A SparkSession for the length of a block, whose jobs never outlive the block."""
+
+import logging
+import signal
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any
+
+from pyspark.errors import AnalysisException
+from pyspark.logger import PySparkLogger
+from pyspark.sql import SparkSession
+
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.spark.jvm import driver_session
+from airflow_torch.spark.settings import SparkSettings
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {"spark.sql.session.timeZone": "UTC"}
+_CANCEL_SECONDS = 5
+# These print a whole Java stack trace for an error that is then raised anyway.
+_NOISY_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
+
+
+@contextmanager
+def open_session(settings: SparkSettings, cancelled: threading.Event) -> Iterator[SparkSession]:
+    """Once `cancelled` is set, every job of the block is cancelled, and the block fails."""
+    settings = SparkSettings(settings.master, {**_DEFAULTS, **settings.conf})
+    try:
+        if not cancelled.is_set():
+            with _undisturbed(), _session(settings) as session, _cancelling(session, cancelled):
+                yield session
+    except Exception:
+        if not cancelled.is_set():
+            raise
+    if cancelled.is_set():
+        raise AirflowTorchError("The Spark jobs were cancelled, because the task was stopped.")
+
+
+@contextmanager
+def overridden(session: SparkSession, conf: Mapping[str, str]) -> Iterator[None]:
+    """Change settings of a running session for the length of the block."""
+    before = {key: session.conf.get(key, None) for key in conf}
+    for key, value in conf.items():
+        try:
+            session.conf.set(key, value)
+        except AnalysisException:
+            log.warning("%s is left as it is: a running Spark cannot change it.", key)
+            del before[key]
+    try:
+        with _interruptible(session):
+            yield
+    finally:
+        with suppress(Exception):  # Spark may be gone, and the block's own error says more
+            for key, earlier in before.items():
+                if earlier is None:
+                    session.conf.unset(key)
+                else:
+                    session.conf.set(key, earlier)
+
+
+def _session(settings: SparkSettings) -> AbstractContextManager[SparkSession]:
+    if settings.is_connect:
+        return _connected(settings)
+    # The active session is kept by thread, and a process can hold only one driver.
+    running = SparkSession.getActiveSession() or SparkSession._instantiatedSession
+    return driver_session(settings) if running is None else _borrowed(running, settings)
+
+
+@contextmanager
+def _connected(settings: SparkSettings) -> Iterator[SparkSession]:
+    session = SparkSession.builder.remote(str(settings.master)).create()
+    try:
+        with overridden(session, settings.conf):
+            yield session
+    finally:
+        session.stop()
+
+
+@contextmanager
+def _borrowed(session: SparkSession, settings: SparkSettings) -> Iterator[SparkSession]:
+    master = session.conf.get("spark.master", None)
+    if settings.master not in (None, master):
+        log.warning(
+            "This process already runs Spark on %s, which is used instead of %s.", master, settings.master
+        )
+    with overridden(session, settings.conf):
+        yield session
+
+
+@contextmanager
+def _cancelling(session: SparkSession, cancelled: threading.Event) -> Iterator[None]:
+    """Cancels from a thread: a signal handler would interrupt a call to Spark, and cannot make another."""
+    add, remove, cancel = _tag_methods(session)
+    tag, ended = f"airflow-torch-{uuid.uuid4().hex}", threading.Event()
+
+    def watch() -> None:
+        with suppress(Exception):  # a Spark that is gone has no jobs
+            while not ended.wait(0.2):
+                if cancelled.is_set():
+                    cancel(tag)
+            cancel(tag)
+
+    add(tag)
+    watcher = threading.Thread(target=watch, name="spark-cancel", daemon=True)
+    watcher.start()
+    try:
+        with _interruptible(session):
+            yield
+    finally:
+        ended.set()
+        watcher.join(_CANCEL_SECONDS)
+        with suppress(Exception):
+            remove(tag)
+
+
+def _tag_methods(session: SparkSession) -> tuple[Callable[[str], object], ...]:
+    if _is_connect(session):
+        return session.addTag, session.removeTag, session.interruptTag
+    # A classic session's own tags cannot be interrupted from another thread.
+    context = session.sparkContext
+    return context.addJobTag, context.removeJobTag, context.cancelJobsWithTag
+
+
+@contextmanager
+def _interruptible(session: SparkSession) -> Iterator[None]:
+    """A timeout leaves this thread's line to the JVM in mid-call. Close it; the next call opens another."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and not _is_connect(session):
+            with suppress(Exception):
+                gateway: Any = session.sparkContext._gateway
+                gateway._gateway_client.get_thread_connection().close()
+        raise
+
+
+def _is_connect(session: SparkSession) -> bool:
+    return type(session).__module__.startswith("pyspark.sql.connect")
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keep pyspark out of the task log, and take back the interrupt handler that it installs."""
+    loggers = [PySparkLogger.getLogger(name) for name in _NOISY_LOGGERS] + [logging.getLogger("py4j")]
+    levels = [logger.level for logger in loggers]
+    handler = signal.getsignal(signal.SIGINT)
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*pandas >= 3", category=FutureWarning)
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)
