@@ -1,0 +1,216 @@
+"""Any Spark source in; a split, shuffled and evenly sharded dataset out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from airflow_torch.contracts.arguments import as_bool, as_bytes, as_int, is_unset
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.operators.base import WorkspaceOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_torch.datasets.dataset import Dataset
+    from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.spark.repartition.plan import Plan, Splits
+    from airflow_torch.spark.sources.listing import Source
+    from airflow_torch.storage.location import Location
+
+
+class RepartitionOperator(WorkspaceOperator):
+    """Reads a source with Spark, and writes it as Parquet shards: refined, split and shuffled.
+
+    :param source: a path, URI or glob, a list of them, or `{split: source}`; relative to the DAG file
+    :param table: a table in Spark's catalog, instead of `source`
+    :param sql: a Spark SQL query, instead of `source`
+    :param format: "parquet", "orc", "csv", "json" or another Spark format; by default from the file names
+    :param options: options of Spark's reader
+    :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"
+    :param source_version: names the state of data that cannot be listed, so that the result can be reused
+    :param refine: a function from a Spark DataFrame to a DataFrame, applied before the split
+    :param refine_kwargs: keyword arguments for `refine`
+    :param splits: `{name: fraction}` or `{name: SQL predicate}`; by default all rows are in "train"
+    :param key: a column, or several, whose value is never in two splits
+    :param seed: decides the splits and the order
+    :param shuffle: with False, rows keep the order of the source
+    :param shard_size: the stored size of a full shard, in bytes or like "64MiB"
+    :param num_shards: the number of shards in each split, instead of `shard_size`
+    :param reuse: with False, the dataset is built even if nothing has changed
+    """
+
+    template_fields: Sequence[str] = (
+        *WorkspaceOperator.template_fields,
+        *("source", "table", "sql", "format", "options", "source_schema", "source_version"),
+        *("refine_kwargs", "splits", "key", "seed", "shuffle", "shard_size", "num_shards", "reuse"),
+    )
+    template_fields_renderers = {"sql": "sql"}  # noqa: RUF012
+    ui_color = "#fde0c5"
+
+    def __init__(
+        self,
+        *,
+        source: Any = None,
+        table: str | None = None,
+        sql: str | None = None,
+        format: str | None = None,  # noqa: A002
+        options: Mapping[str, Any] | None = None,
+        source_schema: str | None = None,
+        source_version: Any = None,
+        refine: Callable[..., Any] | None = None,
+        refine_kwargs: Mapping[str, Any] | None = None,
+        splits: Mapping[str, float | str] | None = None,
+        key: str | Sequence[str] | None = None,
+        seed: int | str = 0,
+        shuffle: bool | str = True,
+        shard_size: int | str | None = None,
+        num_shards: int | str | None = None,
+        reuse: bool | str = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.source = source
+        self.table = table
+        self.sql = sql
+        self.format = format
+        self.options = options
+        self.source_schema = source_schema
+        self.source_version = source_version
+        self.refine = refine
+        self.refine_kwargs = refine_kwargs
+        self.splits = splits
+        self.key = key
+        self.seed = seed
+        self.shuffle = shuffle
+        self.shard_size = shard_size
+        self.num_shards = num_shards
+        self.reuse = reuse
+        self._running: SparkTorchHook | None = None
+
+    def on_kill(self) -> None:
+        if self._running is not None:
+            self._running.cancel()
+
+    def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.datasets.commit import dataset_result, find_reusable
+        from airflow_torch.spark.repartition.reuse import reuse_key
+
+        self._running = hook = self._hook()
+        try:
+            reuse, settings = as_bool("reuse", self.reuse), hook.settings()
+            workspace, plan = self._workspace(), self._plan()
+            key = reuse_key(plan, settings)
+            stored = find_reusable(workspace, key) if reuse and key else None
+            dataset = stored or self._build(hook, plan, workspace, key)
+        finally:
+            self._running = None
+        verb = "Nothing has changed, so this dataset is reused" if stored else "Wrote the dataset"
+        self.log.info("%s: %s, with rows %s.", verb, dataset.uri, dataset.rows)
+        return dataset_result(dataset, reused=stored is not None)
+
+    def _build(self, hook: SparkTorchHook, plan: Plan, workspace: Location, key: str | None) -> Dataset:
+        from airflow_torch.datasets.commit import new_attempt
+
+        # The attempt ends after the session, so that no task writes to it once it is cleared away.
+        with ExitStack() as attempts:
+            with hook.session() as session:
+                from airflow_torch.spark.repartition.job import repartition_job
+
+                with repartition_job(session, plan, keep=hook.settings().conf) as job:
+                    attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))
+                    written = job.write(attempt.folder)
+            return attempt.commit("parquet", written.schema, written.shards, details=written.details)
+
+    def _plan(self) -> Plan:
+        from airflow_torch.spark.repartition.plan import Plan, parse_key
+
+        shard_bytes, num_shards = self._shard_layout()
+        # The source comes last, so that a wrong argument is reported before a slow listing.
+        return Plan(
+            splits=self._splits(),
+            key=() if is_unset(self.key) else parse_key(self.key),
+            seed=as_int("seed", self.seed, minimum=-(2**63), maximum=2**63 - 1),
+            shuffle=as_bool("shuffle", self.shuffle),
+            shard_bytes=shard_bytes,
+            num_shards=num_shards,
+            refine=self.refine,
+            refine_kwargs=self._refine_kwargs(),
+            source_version=_text(self.source_version),
+            code=self._code_folder(),
+            source=self._source(),
+        )
+
+    def _shard_layout(self) -> tuple[int | None, int | None]:
+        from airflow_torch.spark.repartition.plan import MOST_SHARDS, SMALLEST_SHARD_BYTES
+
+        if is_unset(self.shard_size):
+            unset = is_unset(self.num_shards)
+            return None, None if unset else as_int(
+                "num_shards", self.num_shards, minimum=1, maximum=MOST_SHARDS
+            )
+        if not is_unset(self.num_shards):
+            raise ConfigurationError("Pass shard_size or num_shards, not both.")
+        size = as_bytes("shard_size", self.shard_size)
+        if size < SMALLEST_SHARD_BYTES:
+            raise ConfigurationError(
+                f'shard_size must be at least {SMALLEST_SHARD_BYTES} bytes, not {size}. Add a unit: "64MiB".'
+            )
+        return size, None
+
+    def _splits(self) -> Splits:
+        from airflow_torch.spark.repartition.plan import Splits, parse_splits, split_names
+
+        if not isinstance(self.source, Mapping):
+            return parse_splits(None if is_unset(self.splits) else self.splits)
+        if not is_unset(self.splits):
+            raise ConfigurationError("source is a dict, which names the splits already. Leave splits out.")
+        return Splits(split_names(self.source))
+
+    def _refine_kwargs(self) -> Mapping[str, Any]:
+        kwargs = self.refine_kwargs or {}
+        if not isinstance(kwargs, Mapping):
+            raise ConfigurationError(f"refine_kwargs must be a dict, not a {type(kwargs).__name__}.")
+        if self.refine is None and not kwargs:
+            return {}
+        if not callable(self.refine):
+            raise ConfigurationError(
+                f"refine must be a function from a Spark DataFrame to a DataFrame, not {self.refine!r}."
+            )
+        try:
+            with suppress(ValueError):  # it tells no signature
+                inspect.signature(self.refine, follow_wrapped=False).bind("frame", **kwargs)
+        except TypeError as error:
+            raise ConfigurationError(
+                f"refine must take a DataFrame and the refine_kwargs {list(kwargs)}: {error}."
+            ) from None
+        return kwargs
+
+    def _source(self) -> Source:
+        from airflow_torch.spark.settings import as_settings
+        from airflow_torch.spark.sources.listing import Source, list_source
+
+        given = [name for name in ("source", "table", "sql") if not is_unset(getattr(self, name))]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise ConfigurationError(f"Pass exactly one of source, table and sql; found {found}.")
+        unused = {"table": ("format", "source_schema"), "sql": ("format", "source_schema", "options")}
+        for name in unused.get(given[0], ()):
+            if not is_unset(getattr(self, name)):
+                raise ConfigurationError(f"{name} has no effect on {given[0]}. Leave it out.")
+        options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
+        if given != ["source"]:
+            return Source(table=_text(self.table), sql=_text(self.sql), options=options)
+        parts = self.source if isinstance(self.source, Mapping) else {None: self.source}
+        format_name = _text(self.format)
+        listings = {
+            split: list_source(part, start=self._dag_folder(), format_name=format_name)
+            for split, part in parts.items()
+        }
+        return Source(listings, options=options, schema=_text(self.source_schema))
+
+
+def _text(value: Any) -> str | None:
+    return None if is_unset(value) else str(value).strip()

@@ -1,0 +1,94 @@
+"""Cuts a stream of rows into shards by the bytes that they take as Parquet. Runs inside a Spark task."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_torch.datasets.writer import BLOCK_BYTES
+
+COMPRESSION = "snappy"
+
+_FULL = 0.9  # of the target
+_OVERSHOOT = 1.25  # of the room that is left
+
+
+def cut_shards(
+    batches: Iterable[pa.RecordBatch], target: int, *, uniform: bool
+) -> Iterator[Iterator[pa.RecordBatch]]:
+    """The batches of each shard in turn; read each to its end before the next.
+
+    :param uniform: whether the rows are shuffled, so that one block tells how well a shard compresses
+    """
+    cutter = _Cutter(iter(batches), target, uniform)
+    while cutter.has_rows():
+        yield cutter.shard()
+
+
+class _Cutter:
+    def __init__(self, batches: Iterator[pa.RecordBatch], target: int, uniform: bool) -> None:
+        self._batches = (batch for batch in batches if batch.num_rows)
+        self._held: deque[pa.RecordBatch] = deque()
+        self._target = target
+        self._uniform = uniform
+        self._ratio = 1.0  # stored bytes to a byte in memory
+
+    def has_rows(self) -> bool:
+        if not self._held and (batch := next(self._batches, None)) is not None:
+            self._held.append(batch)
+        return bool(self._held)
+
+    def shard(self) -> Iterator[pa.RecordBatch]:
+        stored, trusted = 0.0, False
+        while stored < _FULL * self._target and self.has_rows():
+            room = self._target - stored
+            wanted = min(room / self._ratio, BLOCK_BYTES["parquet"])
+            block = self._take(wanted)
+            if not trusted:
+                self._ratio = _stored_bytes(block) / _memory_bytes(block)
+            size = _memory_bytes(block) * self._ratio
+            if size > room * _OVERSHOOT and (stored or sum(map(len, block)) > 1):
+                self._held.extendleft(reversed(block))
+                if stored:
+                    return
+                self._ratio = max(self._ratio, room / wanted * _OVERSHOOT)  # the next try is smaller
+                continue
+            # A small block says little about a large one.
+            trusted = self._uniform and (trusted or wanted == BLOCK_BYTES["parquet"])
+            stored += size
+            yield from block
+
+    def _take(self, wanted: float) -> list[pa.RecordBatch]:
+        """At least one row, and beyond it no more than `wanted` bytes in memory."""
+        block: list[pa.RecordBatch] = []
+        while self.has_rows():
+            batch = self._held[0]
+            rows = _rows_within(batch, wanted) or (0 if block else 1)
+            if rows:
+                block.append(self._held.popleft().slice(0, rows))
+                wanted -= block[-1].nbytes
+            if rows < batch.num_rows:
+                if rows:
+                    self._held.appendleft(batch.slice(rows))
+                break
+        return block
+
+
+def _rows_within(batch: pa.RecordBatch, size: float) -> int:
+    rows = batch.num_rows
+    while rows and (found := batch.slice(0, rows).nbytes) > size:
+        rows = max(0, int(rows * size / found)) if found else 0
+    return rows
+
+
+def _memory_bytes(block: list[pa.RecordBatch]) -> int:
+    return max(1, sum(batch.nbytes for batch in block))
+
+
+def _stored_bytes(block: list[pa.RecordBatch]) -> int:
+    """Without the footer, which a shard has only once."""
+    sink = pa.MockOutputStream()
+    with pq.ParquetWriter(sink, block[0].schema, compression=COMPRESSION) as writer:
+        writer.write_table(pa.Table.from_batches(block))
+        return sink.size()

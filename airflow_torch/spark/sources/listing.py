@@ -1,0 +1,159 @@
+"""Finds a source's files without Spark. Spark then reads these files and no others."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.storage.location import FileEntry, Location
+
+log = logging.getLogger(__name__)
+
+_FORMATS = {
+    "parquet": "parquet",
+    "parq": "parquet",
+    "pq": "parquet",
+    "orc": "orc",
+    "csv": "csv",
+    "tsv": "csv",
+    "json": "json",
+    "jsonl": "json",
+    "ndjson": "json",
+}
+_MAGIC = {b"PAR1": "parquet", b"ORC": "orc"}
+_COMPRESSION = re.compile(r"\.(gz|bz2|zst|zstd|lz4|snappy|deflate)$")
+# Formats that keep their own list of files, so Spark must be given the folder.
+TABLE_FORMATS = ("delta", "iceberg", "hudi")
+_TABLE_LOGS = {"_delta_log": "delta", ".hoodie": "hudi"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One path, URI or glob. `files` is None where only Spark can reach the store."""
+
+    location: Location
+    folder: Location  # what the names of Hive partitions start from
+    format: str
+    files: list[FileEntry] | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files by split (None, where they are yet to be split), or else a table or a query."""
+
+    listings: dict[str | None, list[Listing]] = field(default_factory=dict)
+    table: str | None = None
+    sql: str | None = None
+    options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
+    schema: str | None = None
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether a change of the data would show in the listing."""
+        listings = [listing for part in self.listings.values() for listing in part]
+        return bool(listings) and all(listing.files is not None for listing in listings)
+
+
+def list_source(source: Any, *, start: Path, format_name: str | None) -> list[Listing]:
+    """`source` is a path, URI or glob, or a list of them. Relative paths begin at `start`."""
+    names = list(source) if isinstance(source, list | tuple) else [source]
+    if not names:
+        raise DataError("The source is empty: it is a list that names no file.")
+    if format_name and format_name.lower() in (*_FORMATS, *TABLE_FORMATS):
+        format_name = format_name.lower().replace("jsonl", "json")
+    listings = [_list(_locate(name, start), format_name) for name in names]
+    seen = set()
+    for entry in (entry for listing in listings for entry in listing.files or ()):
+        if entry.location in seen:
+            raise ConfigurationError(f"source names {entry.location} twice, which would repeat its rows.")
+        seen.add(entry.location)
+    return listings
+
+
+def extension(location: Location) -> str:
+    """In lower case, and without that of a compression."""
+    name = _COMPRESSION.sub("", location.name.lower())
+    return name.rpartition(".")[2] if "." in name else ""
+
+
+def _locate(name: Any, start: Path) -> Location:
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name).strip():
+        raise ConfigurationError(
+            f"source must be a path, a URI, a glob, a list of them or {{split: source}}, not {name!r}."
+        )
+    text = os.fspath(name)
+    is_uri = "://" in text or text.startswith("file:")
+    return Location.parse(text if is_uri else start / Path(text).expanduser())
+
+
+def _list(location: Location, format_name: str | None) -> Listing:
+    try:
+        location.filesystem()
+    except (ConfigurationError, OSError) as error:
+        log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
+        return Listing(location, location, format_name or _FORMATS.get(extension(location), "parquet"), None)
+    entries = location.files()
+    folder = _folder(location, entries)
+    if format_name in TABLE_FORMATS:
+        return Listing(location, folder, format_name, entries or None)
+    files = [entry for entry in entries if entry.location == location or _is_data(entry, folder)]
+    if not (filled := [entry for entry in files if entry.size]):
+        found = "only empty files" if files else "no data file" if location.exists() else "nothing"
+        raise DataError(
+            f"The source is empty: there is {found} at {location}. Check the path and what fills it."
+        )
+    format_name = format_name or _common_format(location, filled)
+    for entry in files:
+        if not entry.size and format_name in _MAGIC.values() and _FORMATS.get(extension(entry.location)):
+            raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
+    return Listing(location, folder, format_name, filled)
+
+
+def _folder(location: Location, entries: list[FileEntry]) -> Location:
+    folder = location
+    while entries and not all(
+        entry.location.uri.startswith(folder.uri.rstrip("/") + "/") for entry in entries
+    ):
+        folder = folder.parent
+    return folder
+
+
+def _is_data(entry: FileEntry, folder: Location) -> bool:
+    """_SUCCESS, .crc files and _temporary folders are not data. Spark would skip _x.csv too; we do not."""
+    *folders, name = entry.location.relative_to(folder).split("/")
+    for part in folders:
+        if part in _TABLE_LOGS:
+            raise ConfigurationError(
+                f"{folder} holds a {_TABLE_LOGS[part]} table, whose files include deleted rows. "
+                f"Pass format={_TABLE_LOGS[part]!r}, with its Spark package, or use table."
+            )
+    if any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in folders):
+        return False
+    if name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):
+        return False
+    return not name.startswith("_") or extension(entry.location) in _FORMATS
+
+
+def _common_format(location: Location, files: list[FileEntry]) -> str:
+    examples = {extension(entry.location): entry.location for entry in files}
+    formats = {_FORMATS.get(ending) or _format_by_content(file): file for ending, file in examples.items()}
+    if len(formats) > 1:
+        found = " and ".join(f"{name} ({file.name})" for name, file in formats.items())
+        raise ConfigurationError(
+            f"A source must have one format, and {location} holds {found}. Narrow it with a glob, such as *.csv."
+        )
+    return next(iter(formats))
+
+
+def _format_by_content(file: Location) -> str:
+    head = file.read_bytes(0, 4)
+    for magic, format_name in _MAGIC.items():
+        if head.startswith(magic):
+            return format_name
+    raise ConfigurationError(
+        f"Cannot tell the format of {file} from its name. Pass format ('parquet', 'orc', 'csv' or 'json'), "
+        "or leave the file out with a glob."
+    )

@@ -1,0 +1,44 @@
+"""Puts rows back in the order of their files. Spark itself reads the largest files first."""
+
+import re
+from itertools import accumulate
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from airflow_torch.storage.location import FileEntry
+
+_PIECE_BYTES = 32 << 20
+_STORE = "^[A-Za-z0-9]+:(//[^/]*)?"  # Spark and fsspec spell the scheme and the host differently
+_PATH, _START, _ROW, _OFFSET = (f"__airflow_torch_{name}" for name in ("path", "start", "row", "offset"))
+
+
+def with_position(frame: DataFrame) -> DataFrame:
+    """`frame` must come straight from a reader of files."""
+    file = frame.metadataColumn("_metadata")
+    path = F.url_decode(F.replace(file["file_path"], F.lit("+"), F.lit("%2B")))
+    return frame.withColumns(
+        {
+            _PATH: F.regexp_replace(path, _STORE, ""),
+            _START: file["file_block_start"],
+            _ROW: F.monotonically_increasing_id(),
+        }
+    )
+
+
+def in_listed_order(frame: DataFrame, files: list[FileEntry]) -> DataFrame:
+    """Cuts by byte offset, which unlike a sort needs no sampling pass and is the same on every run."""
+    *starts, total = accumulate((entry.size for entry in files), initial=0)
+    offsets = {re.sub(_STORE, "", entry.location.uri): at for entry, at in zip(files, starts, strict=True)}
+    table = frame.sparkSession.createDataFrame(
+        pa.table({_PATH: list(offsets), _OFFSET: list(offsets.values())})
+    )
+    unknown = F.raise_error(F.concat(F.lit("This file is not in the source's listing: "), F.col(_PATH)))
+    return (
+        frame.join(F.broadcast(table), _PATH, "left")
+        .withColumn(_OFFSET, F.coalesce(F.col(_OFFSET), unknown) + F.col(_START))
+        .repartitionById(total // _PIECE_BYTES + 1, F.floor(F.col(_OFFSET) / _PIECE_BYTES).cast("int"))
+        .sortWithinPartitions(_OFFSET, _PATH, _ROW)
+        .drop(_PATH, _START, _ROW, _OFFSET)
+    )
