@@ -67,23 +67,6 @@ def to_numpy(field: pa.Field, array: pa.Array) -> np.ndarray | Ragged:
     return Ragged(_dense(field, _items(array)), _lengths(array))
 
 
-def pad(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The chosen rows as (rows, longest, *inner shape), with 0 after each row's end.
-
-    `values` must be contiguous, and reach past every start by the longest length.
-    """
-    width = int(lengths.max())
-    shape = (len(values) - width + 1, width, *values.shape[1:])
-    overlapping = np.ndarray(shape, values.dtype, values, 0, (values.strides[0], *values.strides))
-    padded = overlapping[starts]
-    inside = np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]
-    if padded.dtype.kind == "f" or padded.ndim > 2:
-        padded[~inside] = 0
-    else:
-        padded *= inside  # faster, but would keep a neighbour's NaN
-    return padded
-
-
 def _dense(field: pa.Field, array: pa.Array) -> np.ndarray:
     if isinstance(array.type, pa.FixedShapeTensorType):
         tensors = _dense(field, array.storage)

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import as_strided
 
-from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, is_ragged, pad, to_numpy, uneven_inner_lists
+from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, is_ragged, to_numpy, uneven_inner_lists
 
 
 class WindowBuffer:
@@ -81,6 +82,8 @@ class _Column:
 
 
 class _RaggedColumn(_Column):
+    """Pads with two gathers: a run of values from each row's start, and a mask that clears past its end."""
+
     def clear(self, rows: int) -> None:
         super().clear(0)
         self._parts: list[np.ndarray] = []
@@ -93,9 +96,25 @@ class _RaggedColumn(_Column):
     def finish(self) -> None:
         self._lengths = np.concatenate(self._parts)
         self._starts = np.cumsum(self._lengths) - self._lengths
-        self._reserve(int(self._lengths.max()))  # padding reads past the last row
+        longest = int(self._lengths.max())
+        self._reserve(longest)  # the last row's run reaches past it
+        self._runs = _runs(self._values, longest)
+        # As integers, so that a mask also clears a neighbour's NaN.
+        edge = np.zeros((2 * longest, *self._values.shape[1:]), f"i{self._values.itemsize}")
+        edge[:longest] = -1
+        self._masks = _runs(edge, longest)[::-1]  # row n keeps n items
 
     def gather(self, positions: np.ndarray, batch: dict[str, np.ndarray]) -> None:
         lengths = self._lengths.take(positions)
-        batch[self._name] = pad(self._values, self._starts.take(positions), lengths)
+        width = lengths[lengths.argmax()]
+        padded = self._runs[self._starts.take(positions), :width]
+        bits = padded.view(self._masks.dtype)
+        bits &= self._masks[lengths, :width]
+        batch[self._name] = padded
         batch[self._name + LENGTHS_SUFFIX] = lengths
+
+
+def _runs(values: np.ndarray, width: int) -> np.ndarray:
+    """A view whose row i is `values[i : i + width]`."""
+    shape = (len(values) - width + 1, width, *values.shape[1:])
+    return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-# A foreign row group can be of any size. Above this, it is taken a part at a time.
-PART_BYTES = 4 << 20
+# A foreign row group can be of any size, so a lane takes a block a part at a time.
+PART_BYTES = 1 << 20
 
 
 class Piece(NamedTuple):

@@ -126,9 +126,9 @@ class RankPlan:
         blocks = [self._layout.parts(piece) for rows in ranges for piece in self._layout.pieces(rows)]
         if self._plan.shuffle:
             random = self._random(_BLOCK_ORDER, lane)
-            random.shuffle(blocks)  # type: ignore[arg-type]
+            random.shuffle(blocks)
             for parts in blocks:
-                random.shuffle(parts)  # type: ignore[arg-type]
+                random.shuffle(parts)
         return [part for parts in blocks for part in parts]
 
     def _unread(self) -> list[range]:

@@ -13,6 +13,8 @@ from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.split import Split
 
+_PARTS_IN_MEMORY = 4
+
 
 class LaneSource:
     """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
@@ -65,7 +67,7 @@ class LaneSource:
         reader, index = self._split.blocks[block]
         if (
             reader.shard.checksum is not None
-            or reader.shard.blocks[index].rows <= self._split.layout.part_rows
+            or reader.shard.blocks[index].rows <= _PARTS_IN_MEMORY * self._split.layout.part_rows
         ):
             return _InMemory(reader.read(index, self._columns))
         start = min(piece.start for piece in self._wanted[block])
@@ -73,12 +75,13 @@ class LaneSource:
         return _OnDisk(start, self._stream(reader, index, start, stop))
 
     def _stream(self, reader: ShardReader, index: int, start: int, stop: int) -> Iterator[pa.Table]:
-        first = 0
+        first, size = 0, -(-self._split.layout.part_rows // 2)
         with closing(reader.stream(index, self._columns)) as tables:  # type: ignore[type-var]
             for table in tables:
                 self._check_running()
-                if first + table.num_rows > start:
-                    yield table[max(0, start - first) : stop - first]
+                wanted = table[max(0, start - first) : stop - first]
+                for offset in range(0, wanted.num_rows, size):
+                    yield wanted.slice(offset, size)
                 first += table.num_rows
                 if first >= stop:
                     return

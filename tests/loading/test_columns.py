@@ -53,6 +53,7 @@ def load(request, tmp_path):
 
 
 def assert_same(tensor, values, dtype):
+    assert tensor.is_contiguous()
     torch.testing.assert_close(tensor, torch.tensor(values, dtype=dtype), rtol=0, atol=0, equal_nan=True)
 
 

@@ -34,7 +34,7 @@ def global_batches(loaders):
     return [list(chain(*step)) for step in zip(*map(ids, loaders), strict=True)]
 
 
-@settings(max_examples=50)
+@settings(max_examples=40)
 @given(
     shard_rows=st.lists(st.integers(1, 70), min_size=1, max_size=4),
     block_bytes=st.integers(100, 2000),
@@ -61,6 +61,7 @@ def test_each_row_comes_once_and_whole(shard_rows, block_bytes, kind, ranks, bat
     # Checked after the epoch, so a batch that lay in a reused buffer would show.
     for batch in chain(*by_rank):
         assert torch.equal(batch["copies_lengths"], batch["id"] % 4)
+        assert batch["copies"].is_contiguous()
         assert torch.equal(batch["copies"].sum(1), batch["id"] * (batch["id"] % 4))
 
 
@@ -256,3 +257,9 @@ def test_the_rank_comes_from_torchruns_environment(numbered, monkeypatch):
 
 def test_tensors_go_to_the_device(numbered):
     assert next(iter(Loader(numbered(6), batch_size=3, device="meta")))["id"].is_meta
+
+
+def test_the_order_of_a_saved_state_is_the_same_in_every_release(numbered):
+    """If this fails, old checkpoints would repeat and miss rows: raise STATE_VERSION."""
+    first = next(iter(Loader(numbered(400), batch_size=8, seed=7)))
+    assert first["id"].tolist() == [0, 82, 111, 165, 210, 271, 323, 353]

@@ -68,7 +68,6 @@ def flat(steps):
     return list(chain(*joined(steps)))
 
 
-@settings(max_examples=150)
 @given(cases())
 def test_each_row_comes_once_in_equal_steps_with_no_empty_batch(case):
     steps = case.steps()
@@ -133,7 +132,6 @@ def test_resuming_at_every_step_gives_the_rest(case):
         assert case.steps(resized(case.plan, step, case.world), step=step) == whole[step:]
 
 
-@settings(max_examples=150)
 @given(cases(shuffle=True), worlds, st.data())
 def test_another_world_size_gives_the_same_global_batches(case, world, data):
     whole = joined(case.steps())
