@@ -42,8 +42,8 @@ def check_names(schema: pa.Schema) -> None:
     for field in schema:
         if pa.types.is_list(field.type) and field.name + LENGTHS_SUFFIX in schema.names:
             raise ConfigurationError(
-                f"The output {field.name + LENGTHS_SUFFIX!r} clashes with the lengths that the loader adds to "
-                f"the ragged output {field.name!r}. Rename one of them."
+                f"The output {field.name + LENGTHS_SUFFIX!r} clashes with the lengths that the loader adds "
+                f"to the ragged output {field.name!r}. Rename one of them."
             )
 
 

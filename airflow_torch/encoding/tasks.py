@@ -68,11 +68,14 @@ class Task:
 
     def __call__(self, run: Run, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in run.batches(self.schema.names):
+            for batch in self._batches(run):
                 check_stop()
-                yield conform(batch, self.schema)
+                yield batch
 
         return self._work(run, batches())
+
+    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+        return (conform(batch, self.schema) for batch in run.batches(self.schema.names))
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
@@ -119,8 +122,11 @@ class CallTransform(Task):
     features: Mapping[str, Settings]
     output: Output
 
+    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+        return self.transform.over(super()._batches(run))
+
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
-        results = self._widening(self.transform.over(batches))
+        results = self._widening(batch for batch in batches if batch.num_rows)
         return self.output.write(run, results, (lambda batch: batch) if self.features else pack_outputs)
 
     def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -28,7 +28,6 @@ class Transform:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The results that hold rows."""
         rows = _FIRST_ROWS
         for batch in batches:
             while batch.num_rows:
@@ -36,8 +35,7 @@ class Transform:
                 result = _as_batch(self._call(piece))
                 fitting = _OUTPUT_BYTES * piece.num_rows // max(result.nbytes, 1)
                 rows = max(1, min(fitting, 4 * rows, _MAX_ROWS))
-                if result.num_rows:
-                    yield result
+                yield result
 
     def _call(self, batch: pa.RecordBatch) -> Any:
         try:
