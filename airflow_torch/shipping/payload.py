@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -62,7 +62,14 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
+        if kind is CodeType:
+            return _code_in_file, (*self.dispatch_table[kind](value), value.co_filename)
         return super().reducer_override(value)
+
+
+def _code_in_file(build: Callable[..., CodeType], arguments: tuple[Any, ...], file: str) -> CodeType:
+    """cloudpickle drops the file's name, without which a traceback shows neither file nor source."""
+    return build(*arguments).replace(co_filename=file)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:

@@ -63,3 +63,7 @@ def test_what_cannot_travel_is_named(load_dag):
     guard = threading.Lock()
     with pytest.raises(ConfigurationError, match="variable 'guard'"):
         payload.dumps([lambda: guard])
+
+
+def test_a_function_keeps_its_file_name_for_tracebacks():
+    assert payload.loads(payload.dumps(lambda: None)).__code__.co_filename == __file__
