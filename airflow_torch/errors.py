@@ -19,3 +19,23 @@ class DamagedDataError(DataError):
 
 class UserCodeError(AirflowTorchError):
     """The user's script or function raised an exception, or exited with a code other than 0."""
+
+
+class NonFiniteLossError(UserCodeError):
+    """The loss or the weights became NaN or infinite. The last good checkpoint is kept."""
+
+
+class OutOfMemoryError(AirflowTorchError):
+    """A rank ran out of GPU or host memory."""
+
+
+class SignalError(AirflowTorchError):
+    """Training was stopped or killed from outside, or crashed in native code."""
+
+
+class HangError(AirflowTorchError):
+    """No rank made progress for `hang_timeout` seconds."""
+
+
+class NodeLostError(AirflowTorchError):
+    """A node, its agent or the network between the ranks went away."""

@@ -101,10 +101,8 @@ class Location:
     def files(self) -> list[FileEntry]:
         """This file, every file below this folder, or the same for each match of this glob; by name."""
         fs, path = self.filesystem()
-        if fs.exists(path) or not any(mark in path for mark in "*?["):
-            matches = [path]
-        else:
-            matches = fs.glob(path)
+        is_glob = any(mark in path for mark in "*?[") and not fs.exists(path)
+        matches = fs.glob(path) if is_glob else [path]
         found = {name: info for match in matches for name, info in _find(fs, match)}
         prefix = self.uri.removesuffix(path)
         return [
@@ -128,7 +126,7 @@ class Location:
             raise DamagedDataError(f"{self} is damaged: it is not valid JSON ({error}).") from error
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
+    def staged(self, *, durable: bool = False) -> Iterator[Path]:
         """A local path to write to. When the block ends well, the file appears here, whole."""
         if self.is_local:
             target = Path(self.uri)
@@ -136,6 +134,9 @@ class Location:
             draft = target.with_name(f".{uuid.uuid4().hex}.partial")
             try:
                 yield draft
+                if durable:
+                    with draft.open("rb") as stream:
+                        os.fsync(stream.fileno())
                 draft.replace(target)
             finally:
                 draft.unlink(missing_ok=True)
@@ -147,11 +148,8 @@ class Location:
 
     def write_bytes(self, content: bytes, *, durable: bool = True) -> None:
         """Replace the file in one step. `durable=False` spares the wait for the disk."""
-        with self.staged() as draft, draft.open("wb") as stream:
-            stream.write(content)
-            if durable:
-                stream.flush()
-                os.fsync(stream.fileno())
+        with self.staged(durable=durable) as draft:
+            draft.write_bytes(content)
 
     def write_json(self, document: Any, *, durable: bool = True) -> None:
         self.write_bytes(json.dumps(document, allow_nan=False).encode(), durable=durable)
@@ -160,6 +158,26 @@ class Location:
         target.parent.mkdir(parents=True, exist_ok=True)
         with self.open() as source, target.open("wb") as copy:
             shutil.copyfileobj(source, copy, 8 << 20)
+
+    @contextmanager
+    def local_copy(self) -> Iterator[Path]:
+        """A path to read this file from, for the length of the block."""
+        if self.is_local:
+            yield Path(self.uri)
+        else:
+            with scratch_folder() as folder:
+                self.download(folder / "download")
+                yield folder / "download"
+
+    def move(self, target: "Location") -> None:
+        """Give this folder a new name on the same store."""
+        if self.is_local:
+            Path(target.uri).parent.mkdir(parents=True, exist_ok=True)
+            Path(self.uri).rename(target.uri)
+        else:
+            fs, path = self.filesystem()
+            fs.makedirs(target.parent.filesystem()[1], exist_ok=True)
+            fs.mv(path, target.filesystem()[1], recursive=True)
 
     def remove(self) -> None:
         """Delete this file or folder, if it is there."""

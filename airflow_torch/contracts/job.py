@@ -1,0 +1,79 @@
+"""A training job as plain data: from the task to each node's agent, and from there to the ranks."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+DATASET = "AIRFLOW_TORCH_DATASET"
+OUTPUT = "AIRFLOW_TORCH_OUTPUT"
+CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
+DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
+SETTINGS = "AIRFLOW_TORCH_SETTINGS"
+
+MODEL_NAME = "model.safetensors"
+# In a run's folder.
+OWNER_NAME = "owner.json"
+METRIC_PARTS = "metric-parts"
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What the training library needs to know. It travels in the environment, never on a command line."""
+
+    folder: str
+    output: str
+    checkpoints: str
+    attempt: int = 0  # counts the tries of a task, clears included; 0 outside Airflow
+    use_gpus: bool | None = None  # None takes a GPU if there is one
+    start_from: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+@dataclass(frozen=True)
+class Program:
+    """What each rank runs."""
+
+    kind: str  # "script" or "module"
+    target: str  # its path or name
+    directory: str  # the working directory
+    code: str | None = None  # a folder to import from
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    python: str | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """The same on every node."""
+
+    token: str  # marks the processes of all tries of this task
+    try_folder: str
+    settings: RunSettings
+    program: Program
+    dataset: str | None = None
+    nnodes: int = 1
+    nproc_per_node: int = 1
+    max_restarts: int = 0
+    grace_period: float = 30.0
+
+    @property
+    def world_size(self) -> int:
+        return self.nnodes * self.nproc_per_node
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Job":
+        parts = {"settings": RunSettings(**fields["settings"]), "program": Program(**fields["program"])}
+        return cls(**{**fields, **parts})
+
+
+@dataclass(frozen=True)
+class Node:
+    """What differs between the nodes. The defaults are those of a job on one host."""
+
+    index: int = 0
+    rendezvous: str = "127.0.0.1:0"
+    address: str = "127.0.0.1"
+    interface: str = "lo"
+    supervisor: int | None = None  # a process whose end stops the job

@@ -1,0 +1,66 @@
+"""Builds torchrun's command line and environment."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, Job, Node
+from airflow_torch.shipping.imports import import_roots
+
+_PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR))\}")
+# torchrun takes defaults from these, and the ranks must not believe that they belong to another job.
+_FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR)")
+
+
+def placeholders(args: list[str]) -> set[str]:
+    """The names of the variables that the arguments ask for."""
+    return {name for arg in args for name in _PLACEHOLDER.findall(arg)}
+
+
+def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) -> list[str]:
+    options = {
+        "nnodes": job.nnodes,
+        "nproc-per-node": job.nproc_per_node,
+        "max-restarts": job.max_restarts,
+        "rdzv-backend": "c10d",
+        "rdzv-endpoint": node.rendezvous,
+        "rdzv-id": f"{job.token}-{job.settings.attempt}",
+        "rdzv-conf": f"is_host={node.index == 0}",
+        # Otherwise torchrun advertises the host's name, which may not resolve.
+        "local-addr": node.address,
+    }
+    return [
+        *(python, "-m", "torch.distributed.run"),
+        *(f"--{name}={value}" for name, value in options.items()),
+        # Without the "--", torchrun takes an argument such as --n for a short form of its own.
+        *("--module", "--", "airflow_torch.launch.rank", job.program.kind, job.program.target),
+        *(_PLACEHOLDER.sub(lambda match: env[match[1]], arg) for arg in job.program.args),
+    ]
+
+
+def rank_environment(job: Job, node: Node, scratch: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
+    if job.nproc_per_node > 1:
+        defaults["OMP_NUM_THREADS"] = "1"  # as torchrun would, but without its warning
+    if job.max_restarts:
+        # A restarted rank would read the addresses of dead ranks from a shared store.
+        defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    env = {
+        **defaults,
+        **{name: value for name, value in inherited.items() if not _FOREIGN.fullmatch(name)},
+        "TMPDIR": str(scratch / "tmp"),
+        **job.program.env,
+        "PYTHONUNBUFFERED": "1",
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(job.grace_period)),
+        "AIRFLOW_TORCH_STATUS": str(scratch / "status"),
+        "AIRFLOW_TORCH_GRACE_PERIOD": str(job.grace_period),
+        SETTINGS: job.settings.to_json(),
+        OUTPUT: job.settings.output,
+        CHECKPOINTS: job.settings.checkpoints,
+        **({DATASET: job.dataset} if job.dataset else {}),
+    }
+    code_roots = import_roots(Path(job.program.code)) if job.program.code else []
+    roots = [str(scratch / "lib"), *map(str, code_roots), *filter(None, [env.get("PYTHONPATH")])]
+    return {**env, "PYTHONPATH": os.pathsep.join(roots)}

@@ -1,0 +1,66 @@
+"""Picks the cause from what every node reported, and makes it a typed error."""
+
+from typing import Any
+
+from airflow_torch import errors
+
+_TYPES: dict[str, type[errors.AirflowTorchError]] = {
+    "exception": errors.UserCodeError,
+    "exit": errors.UserCodeError,
+    "memory": errors.OutOfMemoryError,
+    "signal": errors.SignalError,
+    "peer": errors.NodeLostError,
+}
+_ADVICE = {
+    "memory": "Lower the batch size, or run fewer ranks on each node.",
+    "peer": "It lost another rank that reported no error: that rank left the loop early, or the network failed.",
+}
+
+
+def first_failure(failures: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """A rank that only lost its peer is never the cause while another has failed by itself."""
+    return min(failures, key=lambda failure: (failure["kind"] == "peer", failure["time"]), default=None)
+
+
+def describe(failure: dict[str, Any]) -> str:
+    return f"Rank {failure['rank']} on {failure['host']} {failure['summary']}"
+
+
+def is_success(outcome: dict[str, Any]) -> bool:
+    return outcome.get("exit_code") == 0 and not outcome["stopped"] and not outcome["failures"]
+
+
+def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None:
+    """`outcomes` are the nodes' last events, in the order of their arrival."""
+    failed = [outcome for outcome in outcomes if not is_success(outcome)]
+    if not failed:
+        return None
+    failure = first_failure([{**f, "host": o["host"]} for o in failed for f in o.get("failures", ())])
+    if failure and failure["kind"] != "peer":
+        return _rank_error(failure)
+    if error := next((outcome["error"] for outcome in failed if "error" in outcome), None):
+        return _type(error["kind"])(error["message"])
+    first = failed[0]
+    if first["stopped"]:
+        return errors.SignalError(f"Training on {first['host']} stopped before its end: {first['stopped']}.")
+    return _rank_error(failure) if failure else _torchrun_error(first)
+
+
+def _rank_error(failure: dict[str, Any]) -> errors.AirflowTorchError:
+    parts = [describe(failure), _ADVICE.get(failure["kind"]), failure.get("traceback")]
+    return _type(failure["kind"])("\n".join(filter(None, parts)))
+
+
+def _torchrun_error(outcome: dict[str, Any]) -> errors.AirflowTorchError:
+    said = "\n".join(outcome["torchrun"])
+    if "No module named 'torch" in said:
+        return errors.ConfigurationError(
+            f"The ranks' Python on {outcome['host']} has no torch. Install it there, or set python.\n{said}"
+        )
+    if "SignalException" in said:
+        return errors.SignalError(f"torchrun on {outcome['host']} was told to stop by a signal.")
+    return errors.NodeLostError(f"torchrun on {outcome['host']} exited with {outcome['exit_code']}:\n{said}")
+
+
+def _type(kind: str) -> type[errors.AirflowTorchError]:
+    return _TYPES.get(kind) or getattr(errors, kind, errors.AirflowTorchError)

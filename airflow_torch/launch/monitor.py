@@ -1,0 +1,117 @@
+"""Follows a job from the task: writes its log, stops it when it must, and says how it ended."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from airflow_torch.contracts.job import Job
+from airflow_torch.errors import AirflowTorchError, SignalError
+from airflow_torch.launch.failures import describe, first_failure, is_success, job_error
+from airflow_torch.launch.hangs import HangDetector, hang_error
+
+_STACK_SECONDS = 30
+# Beyond the grace period, for the agents to kill what is left and to report.
+_STOP_SECONDS = 45
+
+
+class Agents(Protocol):
+    """A launcher's link to the agents that it has started."""
+
+    def send(self, command: str) -> None: ...
+
+    def poll(self, timeout: float) -> list[dict[str, Any]]: ...
+
+    def close(self) -> None: ...
+
+
+class Monitor:
+    def __init__(self, job: Job, hang_timeout: float | None, log: logging.Logger) -> None:
+        self._job = job
+        self._log = log
+        self._hangs = HangDetector(hang_timeout, time.monotonic())
+        self._hosts: dict[int, str] = {}
+        self._outcomes: dict[int, dict[str, Any]] = {}
+        self._stacks: dict[int, list[dict[str, Any]]] = {}
+        self._agents: Agents | None = None
+        self._cause: AirflowTorchError | None = None
+        self._give_up_at = float("inf")
+
+    def follow(self, agents: Agents) -> dict[str, Any]:
+        """Return rank 0's result, or raise the first failure. Either way the ranks are gone."""
+        self._agents = agents
+        try:
+            self._listen_until(lambda: self._cause is not None or self._hangs.is_hung(time.monotonic()))
+            if self._is_running() and self._cause is None:
+                self._cause = self._diagnose_hang(agents)
+        finally:
+            # Also the way out for Airflow's execution_timeout, which is raised at any line above.
+            try:
+                self._stop()
+                self._listen_until(lambda: False)
+            finally:
+                agents.close()
+        if error := self._cause or job_error(list(self._outcomes.values())):
+            raise error
+        return next((o["result"] for o in self._outcomes.values() if o["result"]), {})
+
+    def cancel(self) -> None:
+        """Safe in a signal handler. After this the job never counts as a success."""
+        self._cause = self._cause or SignalError("Training stopped before its end: the task was killed.")
+        self._stop()
+
+    def _is_running(self) -> bool:
+        return len(self._outcomes) < self._job.nnodes
+
+    def _stop(self) -> None:
+        if self._agents and self._is_running() and self._give_up_at == float("inf"):
+            self._give_up_at = time.monotonic() + self._job.grace_period + _STOP_SECONDS
+            self._agents.send("stop")
+
+    def _listen_until(self, done: Callable[[], bool]) -> None:
+        assert self._agents
+        while self._is_running() and time.monotonic() < self._give_up_at:
+            # Events first: after a pause of this process, they show that the ranks went on.
+            for event in self._agents.poll(0.2):
+                self._handle(event)
+            if done():
+                return
+
+    def _diagnose_hang(self, agents: Agents) -> AirflowTorchError:
+        agents.send("stacks")
+        deadline = time.monotonic() + _STACK_SECONDS
+        self._listen_until(
+            lambda: len(self._stacks | self._outcomes) == self._job.nnodes or time.monotonic() > deadline
+        )
+        reports = [{**r, "host": self._host(node)} for node, ranks in self._stacks.items() for r in ranks]
+        error = hang_error(self._hangs.timeout, reports)
+        self._log.error("%s", str(error).partition("\n")[0])
+        return error
+
+    def _host(self, node: int) -> str:
+        return self._hosts.get(node, f"node {node}")
+
+    def _handle(self, event: dict[str, Any]) -> None:
+        node = event["node"]
+        match event["type"]:
+            case "started":
+                self._hosts[node] = event["host"]
+            case "output":
+                self._hangs.on_output(time.monotonic())
+                for line in event["lines"]:
+                    write = self._log.warning if line.startswith("WARNING") else self._log.info
+                    write("%s", f"[rank {event['rank']}] {line}")
+            case "pulse":
+                self._hangs.on_pulse(node, event["ranks"], time.monotonic())
+            case "stacks":
+                self._stacks[node] = event["ranks"]
+            case "note":
+                self._log.info("%s", f"[{self._host(node)}] {event['text']}")
+            case "restart":
+                failure = first_failure(event["failures"])
+                cause = f" {describe({**failure, 'host': self._host(node)})}" if failure else ""
+                self._log.warning("%s", f"torchrun is restarting the ranks on {self._host(node)}.{cause}")
+            case "ended":
+                self._outcomes.setdefault(node, {**event, "host": self._host(node)})
+                if not is_success(event):
+                    self._stop()

@@ -1,0 +1,1 @@
+"""Checkpoints: what goes into one, how it is stored, and when."""

@@ -1,0 +1,104 @@
+"""Decides when a checkpoint is taken. Every rank decides alike, from the step and from what they agreed."""
+
+import signal
+import time
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.training.agreement import Agreement
+from airflow_torch.training.checkpoints.keeper import Keeper
+from airflow_torch.training.checkpoints.resumable import Resumable
+from airflow_torch.training.console import say
+from airflow_torch.training.loop import Loop
+from airflow_torch.training.metrics import Metrics
+
+# A stop during validation cannot save, so an epoch's end does if the last checkpoint is this old.
+_EPOCH_END_SECONDS = 300
+
+
+class Checkpointer:
+    def __init__(
+        self, state: Resumable, keeper: Keeper, agreement: Agreement, loop: Loop, metrics: Metrics, rank: int
+    ) -> None:
+        self.resumed_from: int | None = None
+        self.seconds = 0.0  # that training stood still for
+        self._state = state
+        self._keeper = keeper
+        self._agreement = agreement
+        self._loop = loop
+        self._metrics = metrics
+        self._is_speaker = rank == 0
+        self._saved_step = self._periodic_step = 0
+        self._saved_at: float | None = None
+        self._is_due = False
+        self._best: tuple[str, str] | None = None
+
+    def resume(self) -> None:
+        self._agreement.catch_sigterm()
+        if loaded := self._keeper.load_newest():
+            self._state.restore(loaded)
+            self._loop.step = self._saved_step = self._periodic_step = self.resumed_from = loaded.step
+            self._metrics.resume(loaded.step, loaded.shared["metrics"])
+            self._say(f"Resumed from the checkpoint of step {loaded.step}, saved by {loaded.ranks} ranks.")
+        self._agreement.confer()
+        self._saved_at = self._agreement.now
+        self._loop.between_batches = self._between_batches
+
+    def request(self, every: int | None, keep: int | None, best: tuple[str, str] | None) -> None:
+        self._keeper.keep = keep or self._keeper.keep
+        self._best = best or self._best
+        if every is None:
+            self._is_due = True
+        elif self._loop.step // every > self._periodic_step // every:
+            self._is_due, self._periodic_step = True, self._loop.step
+        self._save_if_due()
+
+    def restore_best(self) -> int:
+        best = self._keeper.best()
+        if best is None:
+            raise ConfigurationError(
+                "No checkpoint has a score. Call run.checkpoint(best=NAME) right after run.log has logged NAME."
+            )
+        self._state.restore_weights(self._keeper.load(best))
+        self._say(f"Restored the weights of the best checkpoint, of step {best.step}.")
+        return best.step
+
+    def _between_batches(self, loader: object) -> None:
+        if loader not in self._state.loaders:
+            return
+        self._state.enter_loop()
+        self._keeper.raise_if_failed()
+        if self._loop.is_after_last_batch and not self._loop.has_gradients:
+            self._agreement.confer()
+            is_stale = self._agreement.now - (self._saved_at or 0) > _EPOCH_END_SECONDS
+            self._is_due |= is_stale and self._loop.step != self._saved_step
+        self._save_if_due()
+
+    def _save_if_due(self) -> None:
+        if self._loop.has_gradients or not (self._is_due or self._agreement.must_stop):
+            return
+        began = time.monotonic()
+        self._agreement.confer()
+        step = self._loop.step
+        if self._is_due or step != self._saved_step:
+            self._keeper.wait()
+            self._metrics.flush()
+            snapshot = self._state.capture(self._metrics.latest(), mid_epoch=self._loop.is_mid_epoch)
+            self._keeper.save(step, snapshot, self._score(step))
+        self._is_due, self._saved_step, self._saved_at = False, step, self._agreement.now
+        self.seconds += time.monotonic() - began
+        if self._agreement.must_stop:
+            self._keeper.wait()
+            self._say(f"Asked to stop: saved a last checkpoint at step {step}.")
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _score(self, step: int) -> dict[str, Any] | None:
+        if self._best is None:
+            return None
+        metric, mode = self._best
+        value = self._metrics.value_at(step, metric)
+        return None if value is None else {"metric": metric, "mode": mode, "value": value}
+
+    def _say(self, message: str) -> None:
+        if self._is_speaker:
+            say(message)

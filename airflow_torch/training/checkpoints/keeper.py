@@ -1,0 +1,132 @@
+"""Saves checkpoints behind training, and finds the newest whole one to resume from."""
+
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_torch.contracts.job import OWNER_NAME
+from airflow_torch.contracts.pulse import pulse
+from airflow_torch.errors import DamagedDataError, SignalError
+from airflow_torch.storage.location import Location
+from airflow_torch.training.checkpoints.objects import frozen_copy
+from airflow_torch.training.checkpoints.retention import Retention
+from airflow_torch.training.checkpoints.store import SHARED, Checkpoint, Store, own_file
+from airflow_torch.training.console import warn
+from airflow_torch.training.models import refuse_nan
+from airflow_torch.training.world import World
+
+
+@dataclass
+class Snapshot:
+    """One rank's part. `shared` counts only on rank 0. Either may hold "weights": a state for each model."""
+
+    shared: dict[str, Any]
+    own: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    step: int
+    ranks: int  # the world size that saved it
+    shared: dict[str, Any]
+    own: dict[str, Any]  # a rank that is new gets an old rank's
+
+
+class Keeper:
+    def __init__(
+        self, folder: Location, run_folder: Location, attempt: int, world: World, background: Executor
+    ) -> None:
+        self.keep = 3
+        self._store = Store(folder)
+        self._retention = Retention(self._store)
+        self._owner = run_folder / OWNER_NAME
+        self._attempt = attempt
+        self._world = world
+        self._background = background
+        self._serial = 0
+        self._saving: Future[None] | None = None
+
+    def load_newest(self) -> Loaded | None:
+        found = self._world.from_all(self._store.newest_first() if self._world.rank == 0 else [])[0]
+        self._serial = max((checkpoint.serial for checkpoint in found), default=0)
+        for checkpoint in found:
+            try:
+                return self.load(checkpoint)
+            except DamagedDataError as error:
+                self._retention.damaged.add(checkpoint)
+                if self._world.rank == 0:
+                    instead = "Starting from zero" if checkpoint == found[-1] else "Trying the one before"
+                    warn(
+                        f"The checkpoint of step {checkpoint.step} is damaged or unfinished: {error} {instead}."
+                    )
+        return None
+
+    def load(self, checkpoint: Checkpoint) -> Loaded:
+        """All ranks get it, or all get the error."""
+        loaded, problem = None, None
+        try:
+            with pulse.saving():
+                loaded = self._read(checkpoint)
+        except DamagedDataError as error:
+            problem = str(error)
+        if problem := next(filter(None, self._world.from_all(problem)), None):
+            raise DamagedDataError(problem)
+        assert loaded
+        return loaded
+
+    def best(self) -> Checkpoint | None:
+        self.wait()
+        self._world.from_all(None)  # every rank's receipt is in
+        return self._world.from_all(self._retention.best() if self._world.rank == 0 else None)[0]
+
+    def save(self, step: int, snapshot: Snapshot, score: dict[str, Any] | None) -> None:
+        """Copy the state now and write it later. One save is in flight at most, which bounds the memory."""
+        self.wait()
+        self._serial += 1
+        files = {own_file(self._world.rank): snapshot.own}
+        if self._world.rank == 0:
+            files[SHARED] = snapshot.shared
+        with pulse.saving():
+            files = frozen_copy(files)
+        checkpoint = Checkpoint(self._attempt, self._serial, step)
+        self._saving = self._background.submit(self._write, checkpoint, files, score)
+
+    def wait(self) -> None:
+        """Raise the error of the save in flight, if it has one."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def raise_if_failed(self) -> None:
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def prune(self) -> None:
+        if self._world.rank == 0 and self._is_owner():
+            self._retention.prune(self.keep)
+
+    def _read(self, checkpoint: Checkpoint) -> Loaded:
+        ranks = self._store.committed_ranks(checkpoint)
+        if not ranks:
+            raise DamagedDataError(f"{self._store.folder / checkpoint.name} lacks a rank's receipt.")
+        twin = self._world.rank % ranks
+        shared = self._store.read(checkpoint, SHARED, 0, ranks)
+        return Loaded(
+            checkpoint.step, ranks, shared, self._store.read(checkpoint, own_file(twin), twin, ranks)
+        )
+
+    def _write(self, checkpoint: Checkpoint, files: dict[str, Any], score: dict[str, Any] | None) -> None:
+        with pulse.saving():
+            for content in files.values():
+                for weights in content.get("weights", {}).values():
+                    refuse_nan(weights, f"the checkpoint of step {checkpoint.step}")
+            checksums = self._store.write(checkpoint, files)
+            if not self._is_owner():
+                raise SignalError("A newer try of this task has taken over, so this one saves nothing more.")
+            self._store.commit(
+                checkpoint, self._world.rank, self._world.size, {"checksums": checksums, "score": score}
+            )
+            self.prune()
+
+    def _is_owner(self) -> bool:
+        return not self._attempt or self._owner.read_json()["attempt"] == self._attempt

@@ -1,0 +1,103 @@
+"""Stores a model as safetensors, with the features that it was trained on beside it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from airflow_torch.contracts.versions import check_version
+from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
+from airflow_torch.storage.location import Location
+
+FORMAT_VERSION = 1
+FEATURES_NAME = "features.json"
+_VERSION_KEY = "airflow_torch_version"
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module, inside what `run.wrap` and `torch.compile` put around it."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
+            model = inner
+        else:
+            return model
+
+
+def refuse_nan(state: Mapping[str, Any], saving: str) -> None:
+    """An infinity may be a mask, but a NaN is never meant."""
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.isnan().any():
+            raise NonFiniteLossError(
+                f"The weights {name!r} hold NaN, so {saving} was not saved. "
+                "Lower the learning rate, clip the gradients, or check the inputs."
+            )
+
+
+def write_model(file: Location, state: Mapping[str, Any], features: dict[str, Any]) -> None:
+    if odd := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise ConfigurationError(
+            f"safetensors holds only tensors, and the model's state has {odd}. "
+            "Make them buffers, or save the model yourself under AIRFLOW_TORCH_OUTPUT."
+        )
+    # Tied weights are stored under each name, so that a plain load_state_dict takes the file.
+    tensors = {
+        name.replace("_orig_mod.", ""): value.detach().to(
+            "cpu", memory_format=torch.contiguous_format, copy=True
+        )
+        for name, value in state.items()
+    }
+    refuse_nan(tensors, "the model")
+    (file.parent / FEATURES_NAME).write_json({"version": FORMAT_VERSION, "features": features})
+    with file.staged() as draft:
+        # safetensors makes a file that only its owner can read, whatever the umask says.
+        draft.touch()
+        usual_mode = draft.stat().st_mode
+        safetensors.torch.save_file(tensors, draft, {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION)})
+        draft.chmod(usual_mode)
+
+
+def stored_features(file: Location) -> dict[str, Any] | None:
+    beside = file.parent / FEATURES_NAME
+    return (
+        check_version(beside.read_json(), FORMAT_VERSION, beside.uri)["features"] if beside.exists() else None
+    )
+
+
+def load_model(
+    model: nn.Module, result_or_uri: Any, storage_options: Mapping[str, Any] | None = None
+) -> None:
+    """Load saved weights into a model of the same shape.
+
+    :param result_or_uri: a training task's result, or its `model_uri`
+    :param storage_options: passed to fsspec
+    """
+    uri = result_or_uri.get("model_uri") if isinstance(result_or_uri, Mapping) else result_or_uri
+    if not isinstance(uri, str | os.PathLike):
+        raise ConfigurationError(f"Expected a training result with a model, or its model_uri, not {uri!r}.")
+    file = Location.parse(uri, storage_options)
+    state = _read_weights(file)
+    try:
+        unwrap(model).load_state_dict(state)
+    except RuntimeError as error:
+        raise ConfigurationError(
+            f"{file} is not of this model's shape. Build the same model. {error}"
+        ) from None
+
+
+def _read_weights(file: Location) -> dict[str, torch.Tensor]:
+    try:
+        with file.local_copy() as path, safetensors.safe_open(path, "pt") as stored:
+            version = int((stored.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION))
+            check_version({"version": version}, FORMAT_VERSION, file.uri)
+            return {name: stored.get_tensor(name) for name in list(stored.keys())}
+    except FileNotFoundError:
+        raise ConfigurationError(
+            f"There is no model at {file}. Pass a training result's model_uri."
+        ) from None
+    except safetensors.SafetensorError as error:
+        raise DamagedDataError(f"{file} is not a whole safetensors file ({error}).") from None

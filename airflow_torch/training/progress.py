@@ -1,0 +1,67 @@
+"""The progress line: step, latest metrics, rows a second, waiting for data, and time left."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from airflow_torch.loading.handouts import Handout
+from airflow_torch.training.console import say
+
+_SECONDS = 10.0
+_SECONDS_AT_NEW_EPOCH = 1.0
+_MOST_METRICS = 8
+
+
+class Progress:
+    def __init__(self, epochs: int | None, metrics: Callable[[], dict[str, float | None]]) -> None:
+        self._epochs = epochs
+        self._metrics = metrics
+        self._last: Handout | None = None
+        self._began = self._shown_at = 0.0
+        self._due = 0.0
+        self._batches = 0
+        self._rows = 0
+        self._waited = 0.0
+
+    def count(self, handout: Handout) -> None:
+        if self._last is None:
+            self._began = self._shown_at = time.monotonic() - handout.waited
+            self._due = self._began + 2
+        elif handout.epoch != self._last.epoch:
+            self._due = min(self._due, self._shown_at + _SECONDS_AT_NEW_EPOCH)
+        self._last = handout
+        self._batches += 1
+        self._rows += handout.global_rows
+        self._waited += handout.waited
+
+    def show_if_due(self, step: int) -> None:
+        if time.monotonic() > self._due:
+            self.show(step)
+
+    def show(self, step: int) -> None:
+        now = time.monotonic()
+        parts = [f"step {step:,}"]
+        if self._last:
+            parts.append(f"epoch {self._last.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}")
+        metrics = list(self._metrics().items())[:_MOST_METRICS]
+        parts += [
+            f"{name} {'not finite' if value is None else format(value, '.4g')}" for name, value in metrics
+        ]
+        if self._last:
+            parts += self._pace(self._last, now - self._began)
+        say(" | ".join(parts))
+        self._shown_at, self._due = now, now + _SECONDS
+
+    def _pace(self, last: Handout, seconds: float) -> list[str]:
+        epochs_after = max((self._epochs or 0) - last.epoch - 1, 0)
+        batches_left = last.steps - last.step + epochs_after * last.steps
+        left = timedelta(seconds=round(batches_left * seconds / self._batches))
+        return [
+            f"{self._rows / seconds:,.0f} rows/s",
+            f"data wait {self._waited / seconds:.0%}",
+            f"{left} left{'' if self._epochs else ' in epoch'}",
+        ]
+
+    def totals(self) -> dict[str, float]:
+        seconds = time.monotonic() - self._began
+        return {"rows_per_second": round(self._rows / seconds, 1), "data_seconds": round(self._waited, 3)}

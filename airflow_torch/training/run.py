@@ -1,0 +1,274 @@
+"""The run: what a training loop calls."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Literal, Self
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from airflow_torch.contracts.arguments import as_choice, as_int
+from airflow_torch.contracts.job import MODEL_NAME
+from airflow_torch.contracts.pulse import pulse
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.loading import handouts
+from airflow_torch.loading.loader import Batch, Loader
+from airflow_torch.training import randomness
+from airflow_torch.training.agreement import Agreement
+from airflow_torch.training.checkpoints.checkpointer import Checkpointer
+from airflow_torch.training.checkpoints.keeper import Keeper
+from airflow_torch.training.checkpoints.resumable import Resumable
+from airflow_torch.training.console import say, warn
+from airflow_torch.training.evaluation import evaluating, mean_over_rows
+from airflow_torch.training.loop import Loop
+from airflow_torch.training.metrics import Metrics
+from airflow_torch.training.models import load_model, stored_features, unwrap, write_model
+from airflow_torch.training.progress import Progress
+from airflow_torch.training.surroundings import Surroundings
+from airflow_torch.training.world import World
+
+
+def start(*, seed: int = 0, epochs: int | None = None) -> "Run":
+    """Join the other ranks, take this rank's device and seed the generators. Use it in a `with`.
+
+    :param seed: for Python, numpy, torch and the loaders
+    :param epochs: how many the loop will run; only the progress line uses it, for the time left
+    """
+    return Run(
+        as_int("seed", seed, minimum=0), None if epochs is None else as_int("epochs", epochs, minimum=0)
+    )
+
+
+class Run:
+    """Every rank makes the same calls in the same order. `log` and `heartbeat` are free of that rule."""
+
+    def __init__(self, seed: int, epochs: int | None) -> None:
+        pulse.uses_library = True
+        self._seed = seed
+        self._around = Surroundings()
+        settings = self._around.settings
+        self._world = World(settings.use_gpus, supervised=self._around.is_supervised)
+        self.rank: int = self._world.rank
+        self.world_size: int = self._world.size
+        self.device: torch.device = self._world.device
+        self._background = ThreadPoolExecutor(1, "airflow-torch-saver")
+        self._metrics = Metrics(
+            self._around.folder if self.rank == 0 else None, settings.attempt, self._background
+        )
+        self._progress = Progress(epochs, self._metrics.latest)
+        self._loop = Loop(self._progress.count)
+        self._agreement = Agreement(self._world)
+        self._models: list[nn.Module] = []
+        self._has_resumed = False
+        self._keeper: Keeper | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._began = time.monotonic()
+        handouts.observers.append(self._loop)
+        randomness.seed_all(seed)
+
+    @property
+    def global_step(self) -> int:
+        """The calls of `step` so far, those before a resume included."""
+        return self._loop.step
+
+    def loader(self, split: str = "train", **settings: Any) -> Loader:
+        """A `Loader` of the task's dataset, for this rank and device. `dataset=` names another."""
+        dataset = settings.pop("dataset", None) or self._around.dataset
+        return Loader(dataset, split, **{"seed": self._seed, "device": self.device, **settings})
+
+    def wrap(self, model: nn.Module, **options: Any) -> nn.Module:
+        """Move the model to the device, and keep it in step across the ranks. `options` go to DDP."""
+        if not self._models:
+            self._load_first_weights(model)
+            if self.rank:
+                randomness.seed_apart(self._seed, self.rank, 0)
+        # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
+        options = {"find_unused_parameters": True, **options}
+        self._models.append(nn.parallel.DistributedDataParallel(model.to(self.device), **options))
+        return self._models[-1]
+
+    def resume(self, **objects: Any) -> int | None:
+        """Name what checkpoints hold, and restore it from the newest. Return that one's step, if any."""
+        if self._has_resumed:
+            raise ConfigurationError(
+                "Call run.resume once, with all the objects that checkpoints should hold."
+            )
+        self._has_resumed = True
+        state = Resumable(objects, self._world, self._seed)
+        if self._around.checkpoints is None:
+            return None
+        attempt = self._around.settings.attempt
+        self._keeper = Keeper(
+            self._around.checkpoints, self._around.folder, attempt, self._world, self._background
+        )
+        self._checkpointer = Checkpointer(
+            state, self._keeper, self._agreement, self._loop, self._metrics, self.rank
+        )
+        self._checkpointer.resume()
+        return self._checkpointer.resumed_from
+
+    def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
+        """Back-propagate this rank's mean loss, weighted so that every row of the step counts alike."""
+        weight = self._loop.train_on_latest()
+        self._loop.has_gradients = True
+        weighted = loss if weight == 1 else loss * weight
+        if scaler is not None and scaler.is_enabled():
+            # The scaler expects an overflow now and then, and skips that step.
+            scaler.scale(weighted).backward()
+        else:
+            weighted.backward()
+            self._agreement.watch_loss(self.global_step + 1, loss)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Around the forward and backward of all but the last batch of a step, to exchange gradients once."""
+        with ExitStack() as stack:
+            for model in self._models:
+                stack.enter_context(model.no_sync())  # type: ignore[operator]
+            yield
+
+    def step(
+        self,
+        *optimizers: Optimizer,
+        clip_grad_norm: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        """Clip if asked, step each optimizer, and zero its gradients."""
+        if clip_grad_norm is not None:
+            for optimizer in optimizers if scaler else ():
+                scaler.unscale_(optimizer)  # type: ignore[union-attr]
+            parameters = [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
+            nn.utils.clip_grad_norm_(parameters, clip_grad_norm)
+        for optimizer in optimizers:
+            scaler.step(optimizer) if scaler else optimizer.step()
+            optimizer.zero_grad()
+        if scaler:
+            scaler.update()
+        self._loop.train_on_latest()
+        self._loop.has_gradients = False
+        self._loop.step += 1
+        pulse.beats += 1
+        self._agreement.after_step()
+        if self.rank == 0:
+            self._progress.show_if_due(self.global_step)
+
+    def log(self, **metrics: Any) -> None:
+        """Record numbers at the current step. Rank 0's are kept."""
+        pulse.beats += 1
+        if self.rank == 0:
+            self._metrics.record(self.global_step, metrics)
+
+    def checkpoint(
+        self,
+        every: int | None = None,
+        *,
+        keep: int | None = None,
+        best: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> None:
+        """Save now, or each `every` steps, behind training. Make it the last call of the loop's body.
+
+        :param keep: how many of the last checkpoints to keep; 3 until it is first given
+        :param best: also keep the best one by this metric, among those saved at a step that logged it
+        """
+        if not self._has_resumed:
+            raise ConfigurationError("Call run.resume(model=..., ...) first: it names what checkpoints hold.")
+        if self._checkpointer:
+            self._checkpointer.request(
+                None if every is None else as_int("every", every, minimum=1),
+                None if keep is None else as_int("keep", keep, minimum=1),
+                None if best is None else (best, as_choice("mode", mode, ("min", "max"))),
+            )
+
+    def restore_best(self) -> None:
+        """Put the best checkpoint's weights into the models, as before `save_model`."""
+        if self._checkpointer:
+            self._checkpointer.restore_best()
+        else:
+            warn("There is no checkpoint folder, so the model keeps its last weights.")
+
+    def evaluate(self, loader: Loader, metric: Callable[[Batch], Any]) -> Any:
+        """The mean of `metric` over every row, the same on all ranks, in eval mode and without gradients.
+
+        `metric` returns its batch's mean, or a value for each row; or a dict of those, for a dict of means.
+        """
+        hook, self._loop.between_batches = self._loop.between_batches, None
+        try:
+            with evaluating(self._models):
+                return mean_over_rows(loader._whole_pass(), metric, self._world)
+        finally:
+            self._loop.between_batches = hook
+            self._loop.forget_untrained()
+
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, joined along the first dimension in rank order. The lengths may differ."""
+        return self._world.concatenate(tensor)
+
+    def heartbeat(self) -> None:
+        """Say that this rank is at work, in long code that uses no loader and no model."""
+        pulse.beats += 1
+
+    def save_model(self, model: nn.Module) -> str:
+        """Write the weights as safetensors, with the fitted features beside them. Return the file's URI."""
+        file = self._around.output / MODEL_NAME
+        if self.rank == 0:
+            with pulse.saving():
+                write_model(file, unwrap(model).state_dict(), self._features())
+            say(f"Saved the model to {file}")
+        return file.uri
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        handouts.observers.remove(self._loop)
+        try:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._finish()
+            elif self._keeper:
+                # The group stays open: closing it would fail the other ranks before this one has reported.
+                with suppress(Exception):
+                    self._keeper.wait()
+        finally:
+            self._metrics.close()
+            with pulse.saving():
+                self._background.shutdown()
+            self._agreement.release_sigterm()
+
+    def _finish(self) -> None:
+        if self._keeper:
+            self._keeper.wait()
+        self._agreement.confer()
+        if self._keeper:
+            self._keeper.prune()
+        if self.rank == 0:
+            self._progress.show(self.global_step)
+            if self._loop.has_gradients and not self.global_step:
+                warn("The loop never called run.step(optimizer), so no step was counted or saved.")
+        pulse.result = {
+            "metrics": self._metrics.latest(),
+            "steps": self.global_step,
+            "resumed_from": self._checkpointer.resumed_from if self._checkpointer else None,
+            "stats": {
+                "seconds": round(time.monotonic() - self._began, 3),
+                **self._progress.totals(),
+                "checkpoint_seconds": round(self._checkpointer.seconds if self._checkpointer else 0, 3),
+            },
+        }
+        self._models.clear()
+        self._world.close()
+
+    def _features(self) -> dict[str, Any]:
+        return self._around.dataset.manifest.features if self._around.has_dataset else {}
+
+    def _load_first_weights(self, model: nn.Module) -> None:
+        if uri := self._around.settings.start_from:
+            file = self._around.locate(uri)
+            load_model(model, file.uri, file.options)
+            if self.rank == 0:
+                say(f"Starting from the weights in {file}")
+                if stored_features(file) not in (None, self._features()):
+                    warn("That model was trained on other fitted features: ids and scales may have moved.")

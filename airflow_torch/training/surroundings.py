@@ -1,0 +1,45 @@
+"""What the environment tells a run: under the operator, under bare torchrun, or as a plain script."""
+
+import json
+import os
+from functools import cached_property
+
+from airflow_torch.contracts import job
+from airflow_torch.datasets.dataset import Dataset, open_dataset
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.location import Location
+
+_DEFAULT_OUTPUT = "airflow-torch-output"
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        if stored := os.environ.get(job.SETTINGS):
+            self.settings = job.RunSettings(**json.loads(stored))
+        else:
+            output = os.environ.get(job.OUTPUT) or _DEFAULT_OUTPUT
+            self.settings = job.RunSettings(output, output, os.environ.get(job.CHECKPOINTS, ""))
+        self.folder = self.locate(self.settings.folder)
+        self.output = self.locate(self.settings.output)
+        # A script under a debugger should not resume from its last session unasked.
+        self.checkpoints = self.locate(self.settings.checkpoints) if self.settings.checkpoints else None
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.settings.attempt > 0
+
+    @property
+    def has_dataset(self) -> bool:
+        return bool(os.environ.get(job.DATASET))
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        if not self.has_dataset:
+            raise ConfigurationError(
+                f"run.loader needs a dataset. Pass dataset= to the operator, or set {job.DATASET} to its uri."
+            )
+        location = self.locate(os.environ[job.DATASET])
+        return open_dataset(location.uri, location.options)
+
+    def locate(self, uri: str) -> Location:
+        return Location.parse(uri)
