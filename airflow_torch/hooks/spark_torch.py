@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
@@ -45,9 +46,12 @@ class SparkTorchHook(BaseHook):
         self._cancelled = threading.Event()
 
     @contextmanager
-    def session(self) -> Iterator[SparkSession]:
-        """A SparkSession. On any exit its jobs are cancelled, and it stops unless it was running before."""
-        settings = self.settings()
+    def session(self, *, short_job: bool = False) -> Iterator[SparkSession]:
+        """A SparkSession. On any exit its jobs are cancelled, and it stops unless it was running before.
+
+        :param short_job: tune the driver's JVM for seconds of work rather than minutes
+        """
+        settings = replace(self.settings(), short_job=short_job)
         check_pyspark()  # before the import, which a mismatch breaks
         from airflow_torch.spark.session import open_session
 
@@ -67,7 +71,7 @@ class SparkTorchHook(BaseHook):
         conf |= as_settings("spark_conf", self.spark_conf)
         if stray := [key for key in conf if not key.startswith("spark.")]:
             raise ConfigurationError(
-                f"Spark ignores settings that do not start with 'spark.', such as {stray[0]!r} in spark_conf. "
+                f"Names in spark_conf must start with 'spark.', and {stray[0]!r} does not. "
                 "A Hadoop setting takes the prefix 'spark.hadoop.'."
             )
         return SparkSettings(conf.pop("spark.master", master), conf)

@@ -116,7 +116,7 @@ class RepartitionOperator(WorkspaceOperator):
 
         # The attempt ends after the session, so that no task writes to it once it is cleared away.
         with ExitStack() as attempts:
-            with hook.session() as session:
+            with hook.session(short_job=plan.source.is_small) as session:
                 from airflow_torch.spark.repartition.job import repartition_job
 
                 with repartition_job(session, plan, keep=hook.settings().conf) as job:

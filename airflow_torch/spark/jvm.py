@@ -68,7 +68,7 @@ def _variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) 
     submit = shlex.join(["--properties-file", str(scratch / "spark.properties"), "--load-spark-defaults"])
     variables = {
         "SPARK_LAUNCHER_OPTS": f"{java} -XX:TieredStopAtLevel=1 {os.environ.get('SPARK_LAUNCHER_OPTS', '')}",
-        "SPARK_SUBMIT_OPTS": f"{java} {os.environ.get('SPARK_SUBMIT_OPTS', '')}",
+        "SPARK_SUBMIT_OPTS": f"{java} {_tuning(settings)} {os.environ.get('SPARK_SUBMIT_OPTS', '')}",
         "PYSPARK_SUBMIT_ARGS": f"{submit} {os.environ.get('PYSPARK_SUBMIT_ARGS', 'pyspark-shell')}",
         "PYSPARK_DRIVER_PYTHON": sys.executable,
         "TMPDIR": str(scratch),
@@ -78,6 +78,11 @@ def _variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) 
     if "spark.pyspark.python" in conf:
         variables["PYSPARK_PYTHON"] = conf["spark.pyspark.python"]
     return variables
+
+
+def _tuning(settings: SparkSettings) -> str:
+    """In a short job, Java's optimising compiler takes more processor time than it wins back."""
+    return "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=128m" if settings.short_job else ""
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from pyspark.errors import AnalysisException
@@ -28,7 +29,7 @@ _NOISY_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
 @contextmanager
 def open_session(settings: SparkSettings, cancelled: threading.Event) -> Iterator[SparkSession]:
     """Once `cancelled` is set, every job of the block is cancelled, and the block fails."""
-    settings = SparkSettings(settings.master, {**_DEFAULTS, **settings.conf})
+    settings = replace(settings, conf={**_DEFAULTS, **settings.conf})
     try:
         if not cancelled.is_set():
             with _undisturbed(), _session(settings) as session, _cancelling(session, cancelled):

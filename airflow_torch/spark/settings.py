@@ -24,6 +24,7 @@ class SparkSettings:
 
     master: str | None = field(default=None, repr=False)
     conf: Mapping[str, str] = field(default_factory=dict, repr=False)
+    short_job: bool = False
 
     @property
     def is_connect(self) -> bool:

@@ -73,7 +73,7 @@ def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str])
         is_reusable = not other_reads or plan.source_version is not None
         if not is_reusable:
             log.info(
-                "refine brings in other data, through %s, so it runs every time. Set source_version to reuse.",
+                "refine reads other data (%s), so it runs every time. Set source_version to reuse.",
                 other_reads[0],
             )
         yield Job(plan, draw(frames, plan), is_reusable)

@@ -74,7 +74,7 @@ def split_names(names: Iterable[Any]) -> tuple[str, ...]:
     for name in listed:
         if not isinstance(name, str) or not _SPLIT_NAME.fullmatch(name):
             raise ConfigurationError(
-                f"A split's name starts with a letter or digit, and may go on with '_', '-' and '.'; not {name!r}."
+                f"A split's name must be letters and digits, with '_', '-' or '.' inside, not {name!r}."
             )
     return listed
 

@@ -52,9 +52,10 @@ def _watching() -> Iterator[list[str]]:
         if event == "c_call" and argument.__name__ in ("open", "connect", "listdir", "scandir"):
             if is_users(_module(frame)):
                 reads.append(argument.__name__)
-        elif event == "call" and _is_read(frame) and not is_users(_module(frame)):
-            if is_users(_module(frame.f_back)):
-                reads.append(f"{_module(frame)}.{frame.f_code.co_name}")
+        elif event == "call" and is_users(_module(frame.f_back)):
+            module = _module(frame)
+            if not is_users(module) and _is_read(frame):
+                reads.append(f"{module}.{frame.f_code.co_name}")
 
     earlier = sys.getprofile()
     sys.setprofile(on_event)

@@ -12,6 +12,7 @@ from airflow_torch.storage.location import FileEntry, Location
 
 log = logging.getLogger(__name__)
 
+_SMALL_BYTES = 128 << 20
 _FORMATS = {
     "parquet": "parquet",
     "parq": "parquet",
@@ -56,14 +57,21 @@ class Source:
         listings = [listing for part in self.listings.values() for listing in part]
         return bool(listings) and all(listing.files is not None for listing in listings)
 
+    @property
+    def is_small(self) -> bool:
+        files = (
+            entry for part in self.listings.values() for listing in part for entry in listing.files or ()
+        )
+        return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
+
 
 def list_source(source: Any, *, start: Path, format_name: str | None) -> list[Listing]:
     """`source` is a path, URI or glob, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names:
         raise DataError("The source is empty: it is a list that names no file.")
-    if format_name and format_name.lower() in (*_FORMATS, *TABLE_FORMATS):
-        format_name = format_name.lower().replace("jsonl", "json")
+    if format_name and format_name.lower() in (*_FORMATS.values(), *TABLE_FORMATS):
+        format_name = format_name.lower()
     listings = [_list(_locate(name, start), format_name) for name in names]
     seen = set()
     for entry in (entry for listing in listings for entry in listing.files or ()):
@@ -143,7 +151,7 @@ def _common_format(location: Location, files: list[FileEntry]) -> str:
     if len(formats) > 1:
         found = " and ".join(f"{name} ({file.name})" for name, file in formats.items())
         raise ConfigurationError(
-            f"A source must have one format, and {location} holds {found}. Narrow it with a glob, such as *.csv."
+            f"A source must have one format, and {location} holds {found}. Narrow it with a glob."
         )
     return next(iter(formats))
 

@@ -134,8 +134,8 @@ def _check_columns(groups: list[_Group], frames: list[DataFrame]) -> None:
     for path, columns in tables[1:]:
         if sorted(map(str.lower, columns)) != sorted(map(str.lower, tables[0][1])):
             raise DataError(
-                f"The files of a CSV source must have the same columns, but {tables[0][0]} has {tables[0][1]} "
-                f"and {path} has {columns}. Leave one out, or pass options={{'header': False}} if they have none."
+                f"CSV files must have the same columns, but {tables[0][0]} has {tables[0][1]} and {path} has "
+                f"{columns}. Leave one out, or pass options={{'header': False}} if they have no header."
             )
 
 
