@@ -103,7 +103,7 @@ def _is_local(plan: Plan) -> bool:
 
 
 def _arrange(rows: DataFrame, plan: Plan) -> DataFrame:
-    count = [plan.num_shards] if plan.num_shards else []
+    count: list[Any] = [plan.num_shards] if plan.num_shards else []
     if not plan.shuffle:
         return rows.repartitionByRange(*count, F.col(PLACE)).sortWithinPartitions(SPLIT, PLACE)
     # Sorting by bucket keeps the order the same however the buckets are merged. One number sorts fastest.

@@ -83,7 +83,8 @@ def _layouts(listing: Listing, given: dict[str, str]) -> list[tuple[str, dict[st
         options = {"basepath": _spark_uri(listing.folder), **options}
     layout = _LAYOUTS.get(listing.format, lambda _, options: (options, b""))
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda file: (_unglobbed(_spark_uri(file)), *layout(file, options)), files))
+        layouts = list(pool.map(lambda file: layout(file, options), files))
+    return [(_unglobbed(_spark_uri(file)), *found) for file, found in zip(files, layouts, strict=True)]
 
 
 def _spark_uri(location: Location) -> str:
@@ -158,7 +159,7 @@ def _retyped(
 
 
 def _files_to_order(listings: list[Listing]) -> list[FileEntry]:
-    """None where Spark's own order is the listing's, or where there is no listing to follow."""
+    """Empty where Spark's own order is the listing's, or where there is no listing to follow."""
     if any(listing.files is None or listing.format in TABLE_FORMATS for listing in listings):
         return []
     files = [entry for listing in listings for entry in listing.files or ()]
