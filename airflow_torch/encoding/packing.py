@@ -78,7 +78,7 @@ def _numbers(values: pa.Array) -> pa.Array:
         # By way of text, which gives the nearest float: the direct cast can be one step off.
         return _cast(values, pa.int64()) if kind.scale <= 0 else values.cast(pa.string()).cast(pa.float64())
     if pa.types.is_date(kind):
-        return values.cast(pa.date32()).cast(pa.int32()).cast(pa.int64())
+        return values.cast(pa.date32(), safe=False).cast(pa.int32()).cast(pa.int64())
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
         micros = pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("us")
         return _cast(values, micros).cast(pa.int64())

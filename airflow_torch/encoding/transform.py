@@ -144,8 +144,6 @@ def _from_rows(rows: list[Any] | tuple[Any, ...]) -> pa.Array:
 
 
 def _from_numpy(array: np.ndarray) -> pa.Array:
-    if 0 in array.shape[1:]:
-        raise ConfigurationError(f"its shape {array.shape} has no values in a row. Leave it out.")
     # A copy, because the transform may fill the same buffer again before this one is written.
     return nest(pa.array(array.flatten()), array.shape[1:])
 

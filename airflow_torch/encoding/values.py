@@ -37,13 +37,23 @@ def decoded(values: pa.Array) -> pa.Array:
     """The same values without dictionary encoding or an extension type."""
     if pa.types.is_dictionary(values.type):
         return decoded(values.dictionary_decode())
-    if isinstance(values.type, pa.FixedShapeTensorType) and not values.type.permutation:
-        return nest(fixed_items(values.storage), values.type.shape)
+    if isinstance(values.type, pa.FixedShapeTensorType):
+        return _tensors(values)
     return values.storage if isinstance(values, pa.ExtensionArray) else values
+
+
+def _tensors(values: pa.FixedShapeTensorArray) -> pa.Array:
+    items, shape = fixed_items(values.storage), values.type.shape
+    if not (axes := values.type.permutation):
+        return nest(items, shape)
+    order = np.arange(len(items)).reshape(len(values), *shape).transpose(0, *(axis + 1 for axis in axes))
+    return nest(items.take(order.ravel()), order.shape[1:])
 
 
 def nest(items: pa.Array, shape: tuple[int, ...] | list[int]) -> pa.Array:
     """Rows of one shape, from their items laid end to end."""
+    if 0 in shape:
+        raise ConfigurationError(f"rows of the shape {tuple(shape)} hold no values. Leave it out.")
     for size in reversed(shape):
         items = pa.FixedSizeListArray.from_arrays(items, size)
     return items
@@ -96,7 +106,7 @@ def uneven_lists(one: int, other: int) -> DataError:
 def _scalar_floats(values: pa.Array) -> np.ndarray:
     kind = values.type
     if pa.types.is_date(kind):
-        return _scalar_floats(values.cast(pa.date32()).cast(pa.int32()))
+        return _scalar_floats(values.cast(pa.date32(), safe=False).cast(pa.int32()))
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
         return _scalar_floats(values.cast(pa.int64())) / _TICKS_PER_SECOND[kind.unit]
     if not (is_number(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind)):

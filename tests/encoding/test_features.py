@@ -197,6 +197,13 @@ def test_bad_settings_are_refused_from_the_schema_alone(feature, values, message
         Tally(check_features({"f": feature}), pa.table({"c": values}).schema)
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_column_keeps_the_shape_of_arrow_tensors(axes):
+    tensors = np.arange(12).reshape(2, 2, 3).transpose(axes)
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)
+    assert fit_and_encode(Column("c"), column) == tensors.tolist()
+
+
 def test_a_newer_fitted_state_is_refused():
     with pytest.raises(ConfigurationError, match="Upgrade"):
         load_features({"f": {"version": 2, "kind": "label"}})

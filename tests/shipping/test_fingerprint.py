@@ -44,7 +44,9 @@ refine = functools.partial(make(19), extra=20)
 """
 FILES = {
     "dag.py": DAG,
-    "rules.py": "import threading\nLOCK = threading.Lock()\nFLOOR = 21\ndef keep(rows): return rows > FLOOR\n",
+    "rules.py": (
+        "import threading\nLOCK = threading.Lock()\nFLOOR = 21\ndef keep(rows): return rows > FLOOR\n"
+    ),
     "late.py": "LATE = 22\n",
 }
 PRINT = """
