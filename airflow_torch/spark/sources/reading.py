@@ -17,8 +17,11 @@ from airflow_torch.storage.location import FileEntry, Location
 
 MOST_LAYOUTS = 200
 
-# Otherwise a ragged row passes whenever its odd part is not needed.
-READ_CONF = {"spark.sql.csv.parser.columnPruning.enabled": "false"}
+# Otherwise a ragged row passes whenever its odd part is not needed, or a filter misreads it.
+READ_CONF = {
+    "spark.sql.csv.parser.columnPruning.enabled": "false",
+    "spark.sql.csv.filterPushdown.enabled": "false",
+}
 
 _LAYOUTS = {"csv": text.csv_layout, "json": text.json_layout}
 _NUMBERS = (T.IntegerType(), T.LongType(), T.DoubleType())  # each holds the ones before
