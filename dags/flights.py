@@ -1,6 +1,7 @@
 """Will a flight out of New York arrive late? Trains on every departure of 2013."""
 
 import os
+from datetime import timedelta
 from importlib.metadata import distribution
 from pathlib import Path
 from zipfile import ZipFile
@@ -34,6 +35,7 @@ with DAG(
     "flights",
     schedule="@weekly",
     doc_md=__doc__,
+    default_args={"retries": 1, "retry_delay": timedelta(seconds=10)},
     params={
         "late_minutes": Param(30, type="integer", minimum=1, description="The delay that counts as late"),
         "epochs": Param(4, type="integer", minimum=1),

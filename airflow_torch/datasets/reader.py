@@ -134,7 +134,7 @@ class _Window(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         start = self._position - self._offset
         self._position += size
         return self._content[start : start + size]

@@ -13,7 +13,7 @@ _TYPES: dict[str, type[errors.AirflowTorchError]] = {
 }
 _ADVICE = {
     "memory": "Lower the batch size, or run fewer ranks on each node.",
-    "peer": "It lost another rank that reported no error: that rank left the loop early, or the network failed.",
+    "peer": "It lost a rank that reported no error: that one left the loop early, or the network failed.",
 }
 
 

@@ -1,6 +1,5 @@
 """Follows a job from the task: writes its log, stops it when it must, and says how it ended."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -26,7 +25,7 @@ class Agents(Protocol):
 
 
 class Monitor:
-    def __init__(self, job: Job, hang_timeout: float | None, log: logging.Logger) -> None:
+    def __init__(self, job: Job, hang_timeout: float | None, log: Any) -> None:
         self._job = job
         self._log = log
         self._hangs = HangDetector(hang_timeout, time.monotonic())

@@ -34,6 +34,7 @@ class _Pass:
     epoch: int
     step: int = 0
     restored: bool = False  # by load_state_dict, with nothing handed out since
+    asked_past_end: bool = False
     superseded: bool = False
     feed: Feed | None = None
 
@@ -99,7 +100,10 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Unshuffled, a new loop starts from the top unless a state was loaded."""
         last = self._pass
-        if last.plan.shuffle or last.restored:
+        if last.step == last.plan.steps and not (last.restored or last.asked_past_end):
+            # The last loop took every batch without asking for more, as islice does.
+            self._move_to(self._top_of(last.epoch + 1))
+        elif last.plan.shuffle or last.restored:
             self._move_to(_Pass(last.plan, last.epoch, last.step, last.restored))
         else:
             self._move_to(self._top_of(last.epoch))
@@ -146,6 +150,7 @@ class Loader:
         steps = this.plan.steps
         with closing(this):
             while True:
+                this.asked_past_end = this.step == steps
                 for observer in handouts.observers:
                     observer.before_batch(self)
                 if this.superseded:

@@ -167,7 +167,8 @@ class TorchrunOperator(WorkspaceOperator):
         uri = self.start_from.get("model_uri") if isinstance(self.start_from, Mapping) else self.start_from
         if not uri or not (file := self._locate(uri)).exists() or file.is_folder():
             raise ConfigurationError(
-                f"start_from must be a training result that has a model, or its model_uri; {uri!r} is no file."
+                f"start_from must be a training result that has a model, or its model_uri; {uri!r} is no "
+                "file."
             )
         return file.uri
 

@@ -62,8 +62,9 @@ class Agreement:
         if earliest != _NONE:
             rank = self._world.from_all(bad_step).index(int(-earliest))
             raise NonFiniteLossError(
-                f"The loss of step {-earliest:.0f} on rank {rank} is not finite: NaN or infinite. No checkpoint "
-                "was saved from that step on. Lower the learning rate, clip the gradients, or check the inputs."
+                f"The loss of step {-earliest:.0f} on rank {rank} is not finite: NaN or infinite. No "
+                "checkpoint was saved from that step on. Lower the learning rate, clip the gradients, or "
+                "check the inputs."
             )
 
     def _first_bad_step(self) -> int | None:

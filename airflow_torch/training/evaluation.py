@@ -50,5 +50,6 @@ def _batch_mean(value: Any, rows: int) -> torch.Tensor:
             return tensor.mean()
     raise ConfigurationError(
         "The function given to evaluate must return the batch's mean, a value for each row, or a dict of "
-        f"those. For {rows} rows it returned {'None' if value is None else f'the shape {tuple(tensor.shape)}'}."
+        f"those. For {rows} rows it returned "
+        f"{'None' if value is None else f'the shape {tuple(tensor.shape)}'}."
     )

@@ -53,8 +53,8 @@ class World:
         kinds = {(shape[1:], dtype) for shape, dtype in forms if shape[0]}
         if len(kinds) > 1:
             raise ConfigurationError(
-                f"gather needs one dtype, and one shape past the first dimension, but the ranks have {forms}. "
-                "Pad or flatten the tensors first."
+                "gather needs one dtype, and one shape past the first dimension, but the ranks have "
+                f"{forms}. Pad or flatten the tensors first."
             )
         if self.size == 1 or not kinds:
             return tensor
@@ -75,8 +75,9 @@ def _take_device(use_gpus: bool | None) -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise ConfigurationError(
-            f"Local rank {index} needs a GPU, and torch {torch.__version__} sees {torch.cuda.device_count()}. "
-            "Install a CUDA build of torch that suits the driver, or run fewer ranks on each node."
+            f"Local rank {index} needs a GPU, and torch {torch.__version__} sees "
+            f"{torch.cuda.device_count()}. Install a CUDA build of torch that suits the driver, or run "
+            "fewer ranks on each node."
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

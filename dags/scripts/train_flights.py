@@ -35,14 +35,16 @@ def main(epochs, learning_rate):
         model = run.wrap(DelayNet(train.features))
         optimizer = torch.optim.AdamW(model.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, learning_rate, epochs * len(train))
+        run.resume(model=model, optimizer=optimizer, schedule=schedule, data=train)
 
-        for _ in range(epochs):
+        for _ in range(train.epoch, epochs):
             for batch in train:
                 loss = binary_cross_entropy_with_logits(model(batch), batch["late"])
                 run.backward(loss)
                 run.step(optimizer, clip_grad_norm=1.0)
                 schedule.step()
                 run.log(loss=loss)
+                run.checkpoint(every=100)
 
             with torch.no_grad():
                 scored = run.gather(torch.cat([torch.stack([model(b), b["late"]], dim=1) for b in valid]))

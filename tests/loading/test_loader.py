@@ -126,6 +126,12 @@ def test_after_a_break_a_shuffled_loop_goes_on_and_an_unshuffled_one_starts_over
     assert ids(islice(ordered, 5)) == ids(ordered)[:5]
 
 
+def test_taking_exactly_an_epochs_batches_leads_on_to_the_next_epoch(numbered):
+    dataset = numbered(100)
+    sliced, whole = Loader(dataset, batch_size=16), Loader(dataset, batch_size=16)
+    assert [ids(islice(sliced, len(sliced))) for _ in range(3)] == [ids(whole) for _ in range(3)]
+
+
 def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(numbered):
     loader = Loader(numbered(300), batch_size=16)
 

@@ -57,7 +57,8 @@ class Checkpointer:
         best = self._keeper.best()
         if best is None:
             raise ConfigurationError(
-                "No checkpoint has a score. Call run.checkpoint(best=NAME) right after run.log has logged NAME."
+                "No checkpoint has a score. Call run.checkpoint(best=NAME) right after run.log has logged "
+                "NAME."
             )
         self._state.restore_weights(self._keeper.load(best))
         self._say(f"Restored the weights of the best checkpoint, of step {best.step}.")

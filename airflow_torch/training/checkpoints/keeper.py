@@ -57,7 +57,8 @@ class Keeper:
                 if self._world.rank == 0:
                     instead = "Starting from zero" if checkpoint == found[-1] else "Trying the one before"
                     warn(
-                        f"The checkpoint of step {checkpoint.step} is damaged or unfinished: {error} {instead}."
+                        f"The checkpoint of step {checkpoint.step} is damaged or unfinished: {error} "
+                        f"{instead}."
                     )
         return None
 

@@ -1,0 +1,38 @@
+"""Runs the flights DAG through an Airflow of its own, and prints the model's path and score."""
+
+import re
+import sys
+from pathlib import Path
+
+from scripts.airflow_home import AirflowHome
+
+_LOG_LINE = re.compile(r"\S+ \[(\w+)\s*\] (.*?)\s+\[([\w.]+)\]( .*)?")
+
+
+def main(folder: Path) -> int:
+    home = AirflowHome(folder, Path(__file__).parents[1] / "dags", env={"NO_COLOR": "1"})
+    if not (folder / "migrated").exists():
+        print(f"Creating Airflow's database in {folder}", flush=True)
+        home.migrate()
+        (folder / "migrated").touch()
+
+    print("Running the DAG 'flights'", flush=True)
+    log_file = folder / "demo.log"
+    with home.start("dags", "test", "flights") as airflow, log_file.open("w") as log:
+        for line in airflow.stdout or ():
+            log.write(line)
+            # Airflow's own lines are in the file.
+            if (match := _LOG_LINE.fullmatch(line.rstrip())) and "airflow_torch" in match[3]:
+                print(f"  {match[2]}", flush=True)
+    if airflow.returncode:
+        print(log_file.read_text()[-6000:], f"The DAG failed. Its whole log is {log_file}", file=sys.stderr)
+        return 1
+
+    trained = home.results("flights")["train"]
+    print(f"model {trained['model_uri']}")
+    print(f"validation AUC {trained['metrics']['valid_auc']:.4f}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).absolute()))

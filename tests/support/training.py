@@ -1,0 +1,73 @@
+"""Runs TorchrunOperator in this process, with real torchrun."""
+
+import json
+import logging
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pyarrow as pa
+
+from airflow_torch import TorchrunOperator
+from airflow_torch.launch.processes import is_alive
+from tests.support.datasets import write_dataset
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+
+
+class Task:
+    """One task instance. Each `run` is a try."""
+
+    def __init__(self, folder, source=None, *, run_id="manual__2026-01-01T00:00:00+00:00", **arguments):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.arguments = {"task_id": "train", "workspace": str(self.folder / "workspace"), **arguments}
+        self.context = {"ti": SimpleNamespace(dag_id="dag", run_id=run_id, task_id="train", map_index=-1)}
+        self.lines = []
+        if source is not None:
+            self.write(source)
+
+    def write(self, source):
+        script = self.folder / "train.py"
+        script.write_text(textwrap.dedent(source))
+        self.arguments["script"] = str(script)
+
+    def run(self, **changes):
+        logger = logging.Logger("task")
+        logger.addHandler(handler := logging.Handler())
+        handler.emit = lambda record: self.lines.append(record.getMessage())
+        logging_here = type("TorchrunOperator", (TorchrunOperator,), {"log": logger})
+        self.operator = logging_here(**{**self.arguments, **changes})
+        self.lines.clear()
+        return TorchrunOperator.execute.__wrapped__(self.operator, self.context)
+
+    @property
+    def log(self):
+        return "\n".join(self.lines)
+
+
+def regression_rows(rows, seed=0):
+    x = np.random.default_rng(seed).normal(size=(rows, 3))
+    packed = pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), 3)
+    return pa.table({"id": np.arange(rows), "x": packed, "y": x @ [1.0, -2.0, 0.5]})
+
+
+def regression_dataset(workspace, rows=200, **settings):
+    return write_dataset(
+        workspace, {"train": regression_rows(rows), "valid": regression_rows(37, 1)}, **settings
+    ).uri
+
+
+def history(result):
+    return [json.loads(line) for line in Path(result["uri"], "metrics.jsonl").read_text().splitlines()]
+
+
+def survivors(folder):
+    """Processes that work in this folder or below it, as ranks and all that they start do."""
+    found = []
+    for process in psutil.process_iter(["cwd", "cmdline"]):
+        if Path(process.info["cwd"] or "/").is_relative_to(folder) and is_alive(process):
+            found.append(process)
+    return found
