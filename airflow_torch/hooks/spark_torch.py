@@ -81,7 +81,7 @@ class SparkTorchHook(BaseHook):
             return self.get_connection(conn_id)
         except AirflowNotFoundException:
             raise ConfigurationError(
-                f"spark_conn_id names the connection {conn_id!r}, which Airflow does not have or cannot read. "
+                f"spark_conn_id names the connection {conn_id!r}, which Airflow cannot find or read. "
                 "Create it, or leave spark_conn_id out to run Spark inside the task."
             ) from None
 

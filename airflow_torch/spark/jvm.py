@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -102,11 +103,15 @@ def _gateway(conf: Mapping[str, str], scratch: Path) -> Iterator[Any]:
 
 def _start(gateway: Any, scratch: Path) -> SparkSession:
     SparkContext._ensure_initialized(gateway=gateway)
+    handler = signal.getsignal(signal.SIGINT)
     try:
         context = SparkContext()
         session = SparkSession(context)
     except Exception as error:
         raise AirflowTorchError(f"Spark did not start: {reasons(error)} {_last_words(scratch)}") from None
+    # pyspark's own handler calls the JVM on the line that the signal has interrupted.
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, handler)
     log.info("Started Spark %s on %s.", session.version, context.master)
     return session
 

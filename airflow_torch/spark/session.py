@@ -1,7 +1,6 @@
 """A SparkSession for the length of a block, whose jobs never outlive the block."""
 
 import logging
-import signal
 import threading
 import uuid
 import warnings
@@ -32,7 +31,12 @@ def open_session(settings: SparkSettings, cancelled: threading.Event) -> Iterato
     settings = replace(settings, conf={**_DEFAULTS, **settings.conf})
     try:
         if not cancelled.is_set():
-            with _undisturbed(), _session(settings) as session, _cancelling(session, cancelled):
+            with (
+                _quiet(),
+                _session(settings) as session,
+                _interruptible(session),
+                _cancelling(session, cancelled),
+            ):
                 yield session
     except Exception:
         if not cancelled.is_set():
@@ -52,8 +56,7 @@ def overridden(session: SparkSession, conf: Mapping[str, str]) -> Iterator[None]
             log.warning("%s is left as it is: a running Spark cannot change it.", key)
             del before[key]
     try:
-        with _interruptible(session):
-            yield
+        yield
     finally:
         with suppress(Exception):  # Spark may be gone, and the block's own error says more
             for key, earlier in before.items():
@@ -109,8 +112,7 @@ def _cancelling(session: SparkSession, cancelled: threading.Event) -> Iterator[N
     watcher = threading.Thread(target=watch, name="spark-cancel", daemon=True)
     watcher.start()
     try:
-        with _interruptible(session):
-            yield
+        yield
     finally:
         ended.set()
         watcher.join(_CANCEL_SECONDS)
@@ -128,15 +130,30 @@ def _tag_methods(session: SparkSession) -> tuple[Callable[[str], object], ...]:
 
 @contextmanager
 def _interruptible(session: SparkSession) -> Iterator[None]:
-    """A timeout leaves this thread's line to the JVM in mid-call. Close it; the next call opens another."""
+    """A timeout leaves a line to the JVM in mid-call, and pyspark's next call would wait there for the job.
+
+    So the line is closed, and that call opens another.
+    """
+    if _is_connect(session):
+        yield
+        return
+    gateway: Any = session.sparkContext._gateway
+    client = gateway._gateway_client
+    send = client.send_command
+
+    def send_command(*arguments: Any, **settings: Any) -> Any:
+        try:
+            return send(*arguments, **settings)
+        except BaseException:
+            with suppress(Exception):
+                client.get_thread_connection().close()
+            raise
+
+    client.send_command = send_command
     try:
         yield
-    except BaseException as error:
-        if not isinstance(error, Exception) and not _is_connect(session):
-            with suppress(Exception):
-                gateway: Any = session.sparkContext._gateway
-                gateway._gateway_client.get_thread_connection().close()
-        raise
+    finally:
+        client.send_command = send
 
 
 def _is_connect(session: SparkSession) -> bool:
@@ -144,11 +161,10 @@ def _is_connect(session: SparkSession) -> bool:
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keep pyspark out of the task log, and take back the interrupt handler that it installs."""
+def _quiet() -> Iterator[None]:
+    """Keep pyspark out of the task log."""
     loggers = [PySparkLogger.getLogger(name) for name in _NOISY_LOGGERS] + [logging.getLogger("py4j")]
     levels = [logger.level for logger in loggers]
-    handler = signal.getsignal(signal.SIGINT)
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)
     try:
@@ -157,6 +173,4 @@ def _undisturbed() -> Iterator[None]:
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)
+            logger.setLevel(max(level, logging.WARNING))  # py4j goes on talking as its objects are freed

@@ -46,7 +46,7 @@ def test_extras_are_settings_and_spark_conf_wins(monkeypatch):
 
 
 def test_a_missing_connection_is_an_error():
-    with pytest.raises(ConfigurationError, match="'nowhere', which Airflow does not have"):
+    with pytest.raises(ConfigurationError, match="'nowhere', which Airflow cannot find"):
         SparkTorchHook("nowhere").settings()
 
 
@@ -115,8 +115,16 @@ def start(program, folder):
     )
 
 
+def output_of(program, folder):
+    with start(program, folder) as task:
+        try:
+            return task.communicate(timeout=180)[0]
+        finally:
+            task.kill()
+
+
 def test_an_embedded_session_is_quiet_and_leaves_nothing_after_a_timeout(tmp_path):
-    output = start(TIMES_OUT, tmp_path).communicate()[0]
+    output = output_of(TIMES_OUT, tmp_path)
 
     assert [line for line in output.splitlines() if "Started Spark" not in line] == ["ended well"], output
     assert not list(tmp_path.glob("*/*"))
@@ -132,5 +140,5 @@ def test_the_jvm_ends_with_a_killed_task_and_the_next_run_clears_its_files(tmp_p
         jvm.wait(60)
     assert list(tmp_path.glob("temp/*"))
 
-    assert "ended well" in start(TIMES_OUT, tmp_path).communicate()[0]
+    assert "ended well" in output_of(TIMES_OUT, tmp_path)
     assert not list(tmp_path.glob("*/*"))

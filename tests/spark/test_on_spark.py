@@ -288,3 +288,7 @@ def test_cancel_ends_the_jobs_and_leaves_a_borrowed_session_as_it_was(spark):  #
 
     assert spark.range(3).count() == 3
     assert spark.conf.get("spark.sql.shuffle.partitions") == "200"
+
+
+def test_the_unnamed_index_column_of_a_pandas_csv_is_read(tmp_path):
+    assert rows_of(tmp_path, source=written(tmp_path, {"x.csv": ",a\n0,5\n"})) == [{"_c0": 0, "a": 5}]

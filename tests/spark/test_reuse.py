@@ -127,7 +127,7 @@ def test_a_wrong_argument_fails_without_retries(source, tmp_path, arguments, mes
 
 
 @pytest.mark.parametrize(
-    ("name", "found"), [("missing", "nothing"), ("in", "no data file"), ("x.csv", "only empty files")]
+    ("name", "found"), [("missing", "nothing"), ("in", "no data file"), ("x.csv", "no file that has content")]
 )
 def test_a_source_without_files_is_an_error(tmp_path, name, found):
     (tmp_path / "in").mkdir()

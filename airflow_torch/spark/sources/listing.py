@@ -109,7 +109,7 @@ def _list(location: Location, format_name: str | None) -> Listing:
         return Listing(location, folder, format_name, entries or None)
     files = [entry for entry in entries if entry.location == location or _is_data(entry, folder)]
     if not (filled := [entry for entry in files if entry.size]):
-        found = "only empty files" if files else "no data file" if location.exists() else "nothing"
+        found = "no file that has content" if files else "no data file" if location.exists() else "nothing"
         raise DataError(
             f"The source is empty: there is {found} at {location}. Check the path and what fills it."
         )

@@ -37,7 +37,8 @@ class _Group:
     paths: list[str] = field(default_factory=list)
 
     def load(self, session: SparkSession, schema: T.StructType | None = None, **options: str) -> DataFrame:
-        reader = session.read.format(self.format).options(**(self.options | options))
+        checked = {"enforceschema": "false"} if self.format == "csv" else {}  # compare each file's header
+        reader = session.read.format(self.format).options(**(checked | self.options | options))
         return (reader if schema is None else reader.schema(schema)).load(self.paths)
 
 
@@ -48,7 +49,7 @@ def read_source(session: SparkSession, source: Source, *, ordered: bool) -> dict
     if source.sql is not None:
         return {None: session.sql(source.sql)}
     groups = _groups(source)
-    frames = _load(session, groups, source.schema)
+    frames = _load(session, groups, source)
     return {
         split: _join(
             [frame for group, frame in zip(groups, frames, strict=True) if group.split == split],
@@ -99,11 +100,13 @@ def _unglobbed(uri: str) -> str:
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", uri)
 
 
-def _load(session: SparkSession, groups: list[_Group], ddl: str | None) -> list[DataFrame]:
-    if ddl is not None:
+def _load(session: SparkSession, groups: list[_Group], source: Source) -> list[DataFrame]:
+    if (ddl := source.schema) is not None:
         schema = T.DataType.fromDDL(ddl)
         if not isinstance(schema, T.StructType):
             raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {ddl!r}.")
+        if text.is_on(source.options, "enforceschema"):
+            return [group.load(session, schema) for group in groups]
         return [group.load(session, _in_header_order(session, group, schema)) for group in groups]
     frames = [group.load(session) for group in groups]
     _check_columns(groups, frames)
@@ -117,8 +120,7 @@ def _load(session: SparkSession, groups: list[_Group], ddl: str | None) -> list[
 
 def _in_header_order(session: SparkSession, group: _Group, schema: T.StructType) -> T.StructType:
     """Spark applies a schema to CSV by position, whatever the header says."""
-    options = group.options
-    if group.format != "csv" or not text.is_on(options, "header") or text.is_on(options, "enforceschema"):
+    if group.format != "csv" or not text.is_on(group.options, "header"):
         return schema
     header = group.load(session, inferschema="false").columns
     columns = {column.name.lower(): column for column in schema}

@@ -19,7 +19,6 @@ STRICT_OPTIONS = {
         "header": "true",
         "inferschema": "true",
         "mode": "FAILFAST",
-        "enforceschema": "false",  # check each file's header
         "escape": '"',  # a doubled quote is a quote, and a backslash is a backslash
         "unescapedquotehandling": "RAISE_ERROR",
     },
@@ -41,6 +40,9 @@ def csv_layout(file: Location, options: Mapping[str, str]) -> tuple[dict[str, st
             chosen["sep"] = "\t"
         else:
             _check_separator(file, header)
+    if header and "comment" not in options:
+        # We compare the headers. Spark's check would refuse an unnamed column, such as pandas' index.
+        chosen.setdefault("enforceschema", "true")
     return chosen, header if is_on(options, "header") else b""
 
 
