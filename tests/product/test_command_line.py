@@ -1,0 +1,47 @@
+import json
+
+import pyarrow as pa
+
+from airflow_torch.cli.main import main
+from tests.support.datasets import write_dataset
+
+
+def test_inspect_describes_a_dataset(tmp_path, capsys):
+    uri = write_dataset(tmp_path, {"train": pa.table({"fare\x1b": range(1200)})}).uri
+
+    assert main(["inspect", uri]) == 0
+    text = capsys.readouterr().out
+    assert "1,200" in text
+    assert "\x1b" not in text
+    assert main(["inspect", uri, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["rows"], report["schema"]) == ({"train": 1200}, [{"name": "fare\x1b", "type": "int64"}])
+
+
+def test_inspect_names_a_missing_dataset(tmp_path, capsys):
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert f"no dataset at {tmp_path}" in capsys.readouterr().err
+
+
+def test_doctor_passes_here(tmp_path, capsys):
+    assert main(["doctor", "--workspace", str(tmp_path)]) == 0
+    assert "FAIL" not in capsys.readouterr().out
+
+
+def test_doctor_gives_each_failure_its_cure(tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    (tmp_path / "pyspark_client-4.0.1.dist-info").mkdir()
+    (tmp_path / "pyspark_client-4.0.1.dist-info/METADATA").write_text(
+        "Name: pyspark-client\nVersion: 4.0.1\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+
+    assert main(["doctor", "--workspace", str(tmp_path / "file/workspace")]) == 1
+
+    lines = capsys.readouterr().out.splitlines()
+    failures = {line.split()[1]: line for line in lines if line.startswith("FAIL")}
+    assert failures.keys() == {"java", "pyspark", "workspace"}
+    assert "Unset it" in failures["java"]
+    assert "pip install --force-reinstall" in failures["pyspark"]
+    assert "Set workspace" in failures["workspace"]

@@ -1,0 +1,32 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from scripts.airflow_home import AirflowHome
+from tests.support.airflow_cli import CHECKOUT
+
+
+def demo(home, **env):
+    command = [sys.executable, "-m", "scripts.demo", home]
+    done = subprocess.run(command, cwd=CHECKOUT, env={**os.environ, **env}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.slow
+def test_the_demo_trains_and_a_second_run_needs_no_java(tmp_path):
+    *log, model, score = demo(tmp_path)
+
+    assert load_file(model.removeprefix("model "))
+    assert float(re.fullmatch(r"validation AUC (\S+)", score)[1]) >= 0.72
+    assert any("rows/s" in line for line in log)
+    assert not re.search(r"WARN |log4j|Setting default log level", (tmp_path / "demo.log").read_text())
+
+    assert demo(tmp_path, JAVA_HOME="/no/java")[-1] == score
+    results = AirflowHome(tmp_path, Path()).results("flights")
+    assert (results["repartition"]["reused"], results["prepare"]["reused"]) == (True, True)
