@@ -170,6 +170,7 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*pandas >= 3", category=FutureWarning)
+            warnings.filterwarnings("ignore", message=".*coalescePartitions.minPartitionNum")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
