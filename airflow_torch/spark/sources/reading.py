@@ -88,7 +88,8 @@ def _layouts(listing: Listing, given: dict[str, str]) -> list[tuple[str, dict[st
     layout = _LAYOUTS.get(listing.format, lambda _, options: (options, b""))
     with ThreadPoolExecutor(16) as pool:
         layouts = list(pool.map(lambda file: layout(file, options), files))
-    return [(_unglobbed(_spark_uri(file)), *found) for file, found in zip(files, layouts, strict=True)]
+    paths = [_unglobbed(_spark_uri(file)) for file in files]
+    return [(path, chosen, header) for path, (chosen, header) in zip(paths, layouts, strict=True)]
 
 
 def _spark_uri(location: Location) -> str:
