@@ -17,7 +17,9 @@ from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator
 with DAG("own"):
     rows = RepartitionOperator(task_id="rows", source="points.csv", splits={"train": 0.8, "valid": 0.2})
     shards = PrepareOperator(
-        task_id="shards", dataset=rows.output, features={"x": features.Numeric(["x"]), "y": features.Label("side")}
+        task_id="shards",
+        dataset=rows.output,
+        features={"x": features.Numeric(["x"]), "y": features.Label("side")},
     )
     TorchrunOperator(task_id="train", script="fit.py", dataset=shards.output, nproc_per_node=2)
 """

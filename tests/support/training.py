@@ -9,6 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pyarrow as pa
+import torch
+from safetensors.torch import load_file
 
 from airflow_torch import TorchrunOperator
 from airflow_torch.launch.processes import is_alive
@@ -71,3 +73,26 @@ def survivors(folder):
         if Path(process.info["cwd"] or "/").is_relative_to(folder) and is_alive(process):
             found.append(process)
     return found
+
+
+def resumable_task(folder, dataset, **arguments):
+    """200 rows make 5 steps an epoch, and 15 in all."""
+    task = Task(
+        folder, (SCRIPTS / "resumable.py").read_text(), dataset=dataset, **{"nproc_per_node": 2, **arguments}
+    )
+    (task.folder / "control").mkdir()
+    return task
+
+
+def plant(folder, rank, step, code):
+    """Make a rank of the resumable script run this code once, after that step."""
+    (folder / f"control/{rank}-{step}").write_text(code)
+
+
+def assert_same_training(result, expected, tolerance=0):
+    torch.testing.assert_close(
+        load_file(result["model_uri"]), load_file(expected["model_uri"]), rtol=0, atol=tolerance
+    )
+    assert [row["step"] for row in history(result)] == list(range(1, expected["steps"] + 1))
+    if not tolerance:
+        assert [row["metrics"] for row in history(result)] == [row["metrics"] for row in history(expected)]

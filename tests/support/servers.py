@@ -1,0 +1,52 @@
+"""Real servers as children of the test, on loopback."""
+
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, what, seconds=180):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Waited {seconds} s for {what() if callable(what) else what}"
+        time.sleep(0.2)
+    return value
+
+
+def listens(port, host="127.0.0.1"):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
+@contextmanager
+def server(command, log, *, port=None, host="127.0.0.1", **popen):
+    """Runs for the length of the block. Its descendants end with it."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, **popen
+        )
+    try:
+        if port:
+            eventually(lambda: process.poll() is not None or listens(port, host), log.read_text)
+            assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [
+                psutil.Process(process.pid),
+                *psutil.Process(process.pid).children(recursive=True),
+            ]:
+                with suppress(psutil.NoSuchProcess):
+                    member.send_signal(signal.SIGKILL)
+        process.wait()
