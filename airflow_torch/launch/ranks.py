@@ -30,6 +30,7 @@ class Ranks:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._by_pid: dict[int, Rank] = {}
+        self._known_pids: set[int] = set()
         self._exit_codes: dict[int, int] = {}
         self._closed_at: dict[int, float] = {}
         self._oom_kills = _oom_kills()
@@ -46,21 +47,19 @@ class Ranks:
 
     def refresh(self) -> list[Rank]:
         """Read the status files. If torchrun has restarted the ranks, return those that it replaced."""
-        replaced: list[Rank] = []
-        for file in self._folder.glob("*.json"):
-            pid = int(file.stem)
-            rank = self._by_pid.get(pid) or Rank(find_process(pid))
-            if rank.ended is not None:
-                continue
-            if rank.process is None or not is_alive(rank.process):
-                rank.ended = time.time()
-            rank.status = json.loads(file.read_text())
-            if pid not in self._by_pid:
-                if any(
-                    old.status["local_rank"] == rank.status["local_rank"] for old in self._by_pid.values()
-                ):
-                    replaced = self._forget_ended()
-                self._by_pid[pid] = rank
+        new_pids = {int(file.stem) for file in self._folder.glob("*.json")} - self._known_pids
+        self._known_pids |= new_pids
+        new = {pid: Rank(find_process(pid)) for pid in new_pids}
+        for pid, rank in (self._by_pid | new).items():
+            if rank.ended is None:
+                if rank.process is None or not is_alive(rank.process):
+                    rank.ended = time.time()
+                rank.status = json.loads((self._folder / f"{pid}.json").read_text())
+        taken = {rank.status["local_rank"] for rank in self._by_pid.values()}
+        replaced = []
+        if any(rank.status["local_rank"] in taken for rank in new.values()):
+            replaced = [self._by_pid.pop(pid) for pid, rank in list(self._by_pid.items()) if rank.ended]
+        self._by_pid |= new
         return replaced
 
     def alive(self) -> list[psutil.Process]:
@@ -104,13 +103,6 @@ class Ranks:
         wait_until(lambda: file.stat().st_size > 0, 3)
         time.sleep(0.05)
         return file.read_text(errors="replace")
-
-    def _forget_ended(self) -> list[Rank]:
-        gone = [pid for pid, r in self._by_pid.items() if r.process is None or not is_alive(r.process)]
-        for pid in gone:
-            self._by_pid[pid].status = json.loads((self._folder / f"{pid}.json").read_text())
-            (self._folder / f"{pid}.json").replace(self._folder / f"{pid}.old")
-        return [self._by_pid.pop(pid) for pid in gone]
 
     def _failure(self, rank: Rank) -> dict[str, Any] | None:
         pid, recorded = rank.status["pid"], rank.status["failure"]
