@@ -16,10 +16,14 @@ import pyarrow as pa
 
 from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.versions import check_version
-from airflow_torch.datasets.dataset import ATTEMPT_NAME, Dataset
-from airflow_torch.datasets.manifest import FORMAT_VERSION, Kind, Manifest, Shard
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.integrity import check_listing, check_whole
+from airflow_torch.datasets.manifest import ATTEMPT_NAME, FORMAT_VERSION, Kind, Manifest, Shard
+from airflow_torch.datasets.space import is_full_disk, naming_full_disk
+from airflow_torch.datasets.unfinished import claimed, discard, remove_unfinished
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.scratch import remove_abandoned
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +56,15 @@ class Attempt:
         content = {split: [shard.checksum for shard in shards] for split, shards in splits.items()}
         manifest = Manifest(kind, digest([self._key, content]), schema, splits, features or {}, details or {})
         dataset = Dataset(self.folder.uri, self.folder, manifest)
-        _check_files(dataset)
+        listing = check_listing(dataset)
         manifest.write(self.folder)
         self.may_be_published = True
-        pointer = {"version": FORMAT_VERSION, "attempt": self.folder.name}
-        (self.folder.parent / _POINTER_NAME).write_json(pointer)
+        try:
+            _point_at(self.folder, listing)
+        except OSError as error:
+            # After any other error, such as a lost reply, the pointer may have been written.
+            self.may_be_published = not is_full_disk(error)
+            raise
         return dataset
 
 
@@ -64,27 +72,39 @@ class Attempt:
 def new_attempt(workspace: Location, key: str | None) -> Iterator[Attempt]:
     """Start a dataset, and remove its files if the block fails. With no key it is never reused."""
     attempt = Attempt(workspace, key or uuid.uuid4().hex)
-    try:
-        (attempt.folder / ATTEMPT_NAME).write_json({"version": FORMAT_VERSION})
-        yield attempt
-    finally:
-        if not attempt.may_be_published:
-            with suppress(OSError):
-                attempt.folder.remove()
+    with naming_full_disk(workspace), claimed(attempt.folder):
+        try:
+            (attempt.folder / ATTEMPT_NAME).write_json({"version": FORMAT_VERSION})
+            yield attempt
+        finally:
+            if not attempt.may_be_published:
+                with suppress(OSError):
+                    discard(attempt.folder)
+
+
+def clear_leftovers(workspace: Location) -> None:
+    """Remove the temporary folders and the unfinished datasets of this host's killed tasks."""
+    remove_abandoned()
+    remove_unfinished(workspace / "datasets")
 
 
 def find_reusable(workspace: Location, key: str) -> Dataset | None:
-    """The dataset last committed under this key, unless a file of it is missing or has another size."""
+    """The dataset last committed under this key, unless a file of it is missing or damaged."""
     pointer = _home(workspace, key) / _POINTER_NAME
     if not pointer.exists():
         return None
     try:
-        folder = pointer.parent / check_version(pointer.read_json(), FORMAT_VERSION, pointer.uri)["attempt"]
+        current = check_version(pointer.read_json(), FORMAT_VERSION, pointer.uri)
+        folder = pointer.parent / str(current.get("attempt"))
         dataset = Dataset(folder.uri, folder, Manifest.read(folder))
-        _check_files(dataset)
+        listing = check_whole(dataset, current.get("listing"))
     except (DamagedDataError, FileNotFoundError) as error:
         log.warning("The stored dataset cannot be reused, so it is built again: %s", error)
         return None
+    if listing != current.get("listing"):
+        with suppress(OSError):  # it only spares the next task the reading
+            if pointer.read_json() == current:
+                _point_at(folder, listing)
     return dataset
 
 
@@ -103,10 +123,6 @@ def _home(workspace: Location, key: str) -> Location:
     return workspace / "datasets" / key
 
 
-def _check_files(dataset: Dataset) -> None:
-    sizes = {entry.location.relative_to(dataset.folder): entry.size for entry in dataset.folder.files()}
-    for shards in dataset.manifest.splits.values():
-        for shard in shards:
-            if sizes.get(shard.path) != shard.size:
-                found = f"has {sizes[shard.path]} bytes" if shard.path in sizes else "is missing"
-                raise DamagedDataError(f"Shard {dataset.folder / shard.path} of {shard.size} bytes {found}.")
+def _point_at(attempt: Location, listing: str) -> None:
+    pointer = {"version": FORMAT_VERSION, "attempt": attempt.name, "listing": listing}
+    (attempt.parent / _POINTER_NAME).write_json(pointer)

@@ -7,14 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.contracts.arguments import nearest
-from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, Shard
+from airflow_torch.datasets.manifest import ATTEMPT_NAME, MANIFEST_NAME, Manifest, Shard
 from airflow_torch.datasets.plain import describe_plain
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.location import Location
-
-# Written before any shard, so that an unfinished folder is never taken for plain Parquet.
-ATTEMPT_NAME = "attempt.json"
 
 
 class Dataset:

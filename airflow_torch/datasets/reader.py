@@ -2,12 +2,12 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.manifest import Kind, Shard
+from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import checksum
 from airflow_torch.storage.location import Location
@@ -19,6 +19,7 @@ class ShardReader:
     def __init__(self, folder: Location, shard: Shard, kind: Kind, schema: pa.Schema) -> None:
         self.location = folder / shard.path
         self.shard = shard
+        self._folder = folder
         self._kind = kind
         self._schema = schema
         self._footer: pq.FileMetaData | None = None
@@ -110,8 +111,12 @@ class ShardReader:
             raise self._damaged(f"cannot be read ({error})") from error
 
     def _damaged(self, what: str) -> DamagedDataError:
+        if self.shard.checksum is not None:
+            with suppress(Exception):  # a reader may have no right to write
+                if self.location.exists():
+                    (self._folder / SUSPECT_NAME).write_json({"version": FORMAT_VERSION}, durable=False)
         return DamagedDataError(
-            f"Shard {self.location} {what}. Restore it, or run the task that wrote it again with reuse=False."
+            f"Shard {self.location} {what}. Restore it, or run the task that wrote it again."
         )
 
 

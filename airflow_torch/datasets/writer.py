@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.datasets.manifest import Block, Kind, Shard
+from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.storage.checksums import checksum, file_checksum
 from airflow_torch.storage.location import Location
 
@@ -38,7 +39,7 @@ def write_shard(
         return None
     path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
     write = _write_arrow if kind == "arrow" else _write_parquet
-    with (folder / path).staged() as draft:
+    with naming_full_disk(folder), (folder / path).staged() as draft:
         extents = write(draft, first.schema, chain([first], blocks), compression)
         return _describe(draft, path, extents)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.encoding.apply import apply_features
 from airflow_torch.encoding.fitted import Fitted
@@ -90,7 +91,8 @@ class Fit(Task):
         tally = copy.deepcopy(self.empty)
         for batch in batches:
             tally.add(batch)
-        tally.park(self.folder)
+        with naming_full_disk(self.folder):
+            tally.park(self.folder)
         return tally
 
 

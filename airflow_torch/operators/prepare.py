@@ -71,7 +71,13 @@ class PrepareOperator(WorkspaceOperator):
             self._spark.cancel()
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.datasets.commit import dataset_result, find_reusable, new_attempt
+        from airflow_torch.datasets.space import naming_full_disk
+
+        with naming_full_disk():
+            return self._reuse_or_build()
+
+    def _reuse_or_build(self) -> dict[str, Any]:
+        from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable, new_attempt
         from airflow_torch.encoding.prepare import check_input, prepare
         from airflow_torch.encoding.recipe import Recipe
         from airflow_torch.shipping.imports import importable
@@ -79,6 +85,7 @@ class PrepareOperator(WorkspaceOperator):
         recipe = Recipe.checked(self.features, self.transform, self.transform_kwargs, self.compression)
         reuse, code = as_bool("reuse", self.reuse), self._code_folder()
         workspace, source = self._workspace(), self._open_dataset(self.dataset)
+        clear_leftovers(workspace)
         check_input(source, recipe)
         with importable(code):
             key = recipe.reuse_key(source, code)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.contracts.arguments import as_bool, as_bytes, as_int, is_unset
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
 
 if TYPE_CHECKING:
@@ -88,23 +88,28 @@ class RepartitionOperator(WorkspaceOperator):
         self.shard_size = shard_size
         self.num_shards = num_shards
         self.reuse = reuse
+        self._killed = False
         self._running: SparkTorchHook | None = None
 
     def on_kill(self) -> None:
+        self._killed = True
         if self._running is not None:
             self._running.cancel()
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.datasets.commit import dataset_result, find_reusable
+        from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable
+        from airflow_torch.datasets.space import naming_full_disk
         from airflow_torch.spark.repartition.reuse import reuse_key
 
         self._running = hook = self._hook()
         try:
-            reuse, settings = as_bool("reuse", self.reuse), hook.settings()
-            workspace, plan = self._workspace(), self._plan()
-            key = reuse_key(plan, settings)
-            stored = find_reusable(workspace, key) if reuse and key else None
-            dataset = stored or self._build(hook, plan, workspace, key)
+            with naming_full_disk():
+                reuse, settings = as_bool("reuse", self.reuse), hook.settings()
+                workspace, plan = self._workspace(), self._plan()
+                clear_leftovers(workspace)
+                key = reuse_key(plan, settings)
+                stored = find_reusable(workspace, key) if reuse and key else None
+                dataset = stored or self._build(hook, plan, workspace, key)
         finally:
             self._running = None
         verb = "Nothing has changed, so this dataset is reused" if stored else "Wrote the dataset"
@@ -114,6 +119,7 @@ class RepartitionOperator(WorkspaceOperator):
     def _build(self, hook: SparkTorchHook, plan: Plan, workspace: Location, key: str | None) -> Dataset:
         from airflow_torch.datasets.commit import new_attempt
 
+        self._check_stop()
         # The attempt ends after the session, so that no task writes to it once it is cleared away.
         with ExitStack() as attempts:
             with hook.session(short_job=plan.source.is_small) as session:
@@ -122,7 +128,13 @@ class RepartitionOperator(WorkspaceOperator):
                 with repartition_job(session, plan, keep=hook.settings().conf) as job:
                     attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))
                     written = job.write(attempt.folder)
+            self._check_stop()
             return attempt.commit("parquet", written.schema, written.shards, details=written.details)
+
+    def _check_stop(self) -> None:
+        """Airflow lets `execute` carry on after `on_kill`."""
+        if self._killed:
+            raise AirflowTorchError("The task was stopped, so no dataset is published.")
 
     def _plan(self) -> Plan:
         from airflow_torch.spark.repartition.plan import Plan, parse_key

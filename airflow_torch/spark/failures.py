@@ -22,6 +22,11 @@ _BAD_ROW_CURE = (
     "Repair the row, or say how to read it in options: sep, quote, escape, nullValue, or multiLine "
     "where a value or a JSON record spans lines."
 )
+_NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|File too large")
+_NO_ROOM_CURE = (
+    "Spark has no room for its temporary files. Free some space, or set spark.local.dir to a larger disk, "
+    "and run the task again."
+)
 _JAVA_CLASS = re.compile(r"^(?:Caused by)?:? ?(?:(?:[a-z]\w*\.)+\w+(?:Exception|Error): )?")
 
 
@@ -77,6 +82,8 @@ def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
         return getattr(errors, kind)(message)
     text = reasons(error)
     message = f"Spark could not {action}: {text}"
+    if _NO_ROOM.search(text):
+        return errors.AirflowTorchError(f"{message}\n{_NO_ROOM_CURE}")
     if "MALFORMED_" in text:
         return errors.DataError(f"{message}\n{_BAD_ROW_CURE}")
     if _BAD_DATA.search(text):

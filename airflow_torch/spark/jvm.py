@@ -27,6 +27,7 @@ from airflow_torch.storage.scratch import scratch_folder
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 10
+_SIGN_OFF_SECONDS = 3  # for the driver of a killed task to give its executors back
 _OUTPUT_NAME = "driver.log"
 
 
@@ -38,7 +39,8 @@ def driver_session(settings: SparkSettings) -> Iterator[SparkSession]:
         conf = _full_conf(settings, scratch)
         with ExitStack() as stack:
             with _environment(_variables(settings, conf, scratch)):
-                gateway = stack.enter_context(_gateway(conf, scratch))
+                group = stack.enter_context(_doomed_group(0 if settings.is_local else _SIGN_OFF_SECONDS))
+                gateway = stack.enter_context(_gateway(conf, scratch, group))
                 session = _start(gateway, scratch)
             try:
                 yield session
@@ -87,12 +89,32 @@ def _tuning(settings: SparkSettings) -> str:
 
 
 @contextmanager
-def _gateway(conf: Mapping[str, str], scratch: Path) -> Iterator[Any]:
+def _doomed_group(delay: int) -> Iterator[int]:
+    """A process group that is killed after the block, or `delay` seconds after this process dies.
+
+    The JVM watches its input only once it has started, and hangs for ever if its start then fails.
+    """
+    command = ["/bin/sh", "-c", f"read line; sleep {delay}; kill -s KILL 0"]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+    ) as guard:
+        try:
+            yield guard.pid
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(guard.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _gateway(conf: Mapping[str, str], scratch: Path, group: int) -> Iterator[Any]:
     lines = (f"{_escape(key)}={_escape(value)}\n" for key, value in conf.items())
     (scratch / "spark.properties").write_text("".join(lines), encoding="utf-8")
     with (scratch / _OUTPUT_NAME).open("wb") as output:
         try:
-            gateway = launch_gateway(popen_kwargs={"stdout": output, "stderr": output})
+            gateway = launch_gateway(
+                popen_kwargs={"stdout": output, "stderr": output, "process_group": group}
+            )
         except PySparkRuntimeError:
             raise AirflowTorchError(f"Spark's JVM did not start. {_last_words(scratch)}") from None
     try:

@@ -1,0 +1,63 @@
+"""Gives back the room that killed tasks took in a workspace on disk.
+
+A task holds a lock on a claim, datasets/.unfinished/<boot>~<key>~<attempt>, while it writes. Some shared
+file systems keep locks to one host, so a claim is only judged by the kernel under which it was made.
+"""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from airflow_torch.datasets.manifest import ATTEMPT_NAME, MANIFEST_NAME
+from airflow_torch.storage.location import Location
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@contextmanager
+def claimed(attempt: Location) -> Iterator[None]:
+    """If this process is killed inside the block, `remove_unfinished` will remove the attempt's folder."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # without locks, the folder stays
+            if attempt.is_local:
+                claims = _claims(attempt.parent.parent)
+                claims.mkdir(parents=True, exist_ok=True)
+                claim = claims / f"{_boot()}~{attempt.parent.name}~{attempt.name}"
+                # It gets its name once it is locked, or it could be taken for a dead task's.
+                draft = claim.with_name(f".{claim.name}")
+                stream = stack.enter_context(draft.open("wb"))
+                stack.callback(draft.unlink, missing_ok=True)
+                fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(draft.replace(claim).unlink, missing_ok=True)
+        yield
+
+
+def remove_unfinished(datasets: Location) -> None:
+    if not datasets.is_local or not _BOOT_ID.exists():
+        return
+    for claim in _claims(datasets).glob(f"{_boot()}~*~*"):
+        # An error means that its task lives, or that another is clearing it.
+        with suppress(OSError), claim.open("r+b") as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            attempt = datasets / "/".join(claim.name.split("~")[1:])
+            if not (attempt / MANIFEST_NAME).exists():
+                discard(attempt)
+            claim.unlink()
+
+
+def discard(attempt: Location) -> None:
+    """The manifest goes first and the mark last, so that what is half removed never opens as a dataset."""
+    (attempt / MANIFEST_NAME).remove()
+    for child in attempt.children():
+        if child.name != ATTEMPT_NAME:
+            child.remove()
+    attempt.remove()
+
+
+def _claims(datasets: Location) -> Path:
+    return Path(datasets.uri, ".unfinished")
+
+
+def _boot() -> str:
+    return _BOOT_ID.read_text().strip()
