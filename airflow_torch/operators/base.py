@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.storage.access import Credentials
     from airflow_torch.storage.location import Location
 
 _JINJA_MARKERS = ("{{", "{%", "{#")
@@ -31,10 +32,12 @@ class WorkspaceOperator(BaseOperator):
         in Airflow's configuration, else `airflow-torch` under `AIRFLOW_HOME`
     :param spark_conn_id: a Spark connection; with None, Spark runs inside the task
     :param spark_conf: Spark settings, which win over the connection's
+    :param storage_conn_id: a connection with the credentials of the workspace and the source; with None,
+        each host uses its own identity
     :param code: a folder of your own modules to ship, relative to the DAG file
     """
 
-    template_fields: Sequence[str] = ("workspace", "spark_conn_id", "spark_conf", "code")
+    template_fields: Sequence[str] = ("workspace", "spark_conn_id", "spark_conf", "storage_conn_id", "code")
 
     def __init__(
         self,
@@ -42,6 +45,7 @@ class WorkspaceOperator(BaseOperator):
         workspace: str | os.PathLike[str] | None = None,
         spark_conn_id: str | None = None,
         spark_conf: Mapping[str, Any] | None = None,
+        storage_conn_id: str | None = None,
         code: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -50,6 +54,7 @@ class WorkspaceOperator(BaseOperator):
         self.workspace = workspace
         self.spark_conn_id = spark_conn_id
         self.spark_conf = spark_conf
+        self.storage_conn_id = storage_conn_id
         self.code = code
 
     def execute(self, context: Context) -> dict[str, Any]:
@@ -67,10 +72,16 @@ class WorkspaceOperator(BaseOperator):
             return content
         return super().render_template(content, *args, **kwargs)
 
-    def _locate(self, uri: str | os.PathLike[str]) -> Location:
-        from airflow_torch.storage.location import Location
+    def _credentials(self) -> Credentials:
+        """Looked up on each call, so that no secret rests on the operator."""
+        from airflow_torch.hooks.storage import storage_credentials
 
-        return Location.parse(uri)
+        return {} if is_unset(self.storage_conn_id) else storage_credentials(str(self.storage_conn_id))
+
+    def _locate(self, uri: str | os.PathLike[str]) -> Location:
+        from airflow_torch.storage.access import locate
+
+        return locate(uri, self._credentials())
 
     def _workspace(self) -> Location:
         from airflow_torch.hooks.workspace import check_writable, default_workspace

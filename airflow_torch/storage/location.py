@@ -16,6 +16,14 @@ import fsspec
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.scratch import scratch_folder
 
+_ALIASES = {"s3a": "s3", "s3n": "s3", "gs": "gcs", "az": "abfs", "abfss": "abfs", "ssh": "sftp"}
+
+
+def protocol_of(uri: str) -> str:
+    """One name for each kind of store; "file" for a plain path."""
+    scheme = uri.partition("://")[0].lower() if "://" in uri else "file"
+    return _ALIASES.get(scheme, scheme)
+
 
 @dataclass(frozen=True)
 class FileEntry:

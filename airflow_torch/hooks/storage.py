@@ -1,0 +1,161 @@
+"""Turns an Airflow connection into the fsspec options of a store."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from airflow.sdk import BaseHook, Connection
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
+
+from airflow_torch.contracts.arguments import as_bool
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.access import ANY_PROTOCOL, Credentials, secrets_in
+from airflow_torch.storage.location import protocol_of
+
+DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
+
+_S3_TYPES = ("aws", "s3", "s3a")
+_S3_HINTS = {"aws_access_key_id", "aws_secret_access_key", "endpoint_url", "region_name", "secret"}
+_S3_PASSED_ON = ("config_kwargs", "s3_additional_kwargs", "requester_pays")
+# The fsspec names of the login and the password, where a protocol takes them.
+_LOGINS = {"ftp": ("username", "password"), "sftp": ("username", "password"), "smb": ("username", "password")}
+
+
+def storage_credentials(conn_id: str) -> Credentials:
+    """Its secrets are hidden from the task's log from now on."""
+    connection = find_connection("storage_conn_id", conn_id)
+    credentials = _credentials(connection, extras_of(connection))
+    hide(credentials)
+    return credentials
+
+
+def hide(credentials: Credentials) -> None:
+    for secret in secrets_in(credentials):
+        mask_secret(secret)
+
+
+def find_connection(argument: str, conn_id: str) -> Connection:
+    try:
+        return BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise ConfigurationError(
+            f"{argument} names the connection {conn_id!r}, which Airflow cannot find or read. "
+            f"Create it, or leave {argument} out."
+        ) from None
+
+
+def extras_of(connection: Connection) -> dict[str, Any]:
+    """Airflow's own `extra_dejson` takes a mistyped extra for an empty one."""
+    try:
+        extras = json.loads(connection.extra or "{}")
+    except ValueError:
+        extras = None
+    if not isinstance(extras, dict):
+        raise ConfigurationError(
+            f"The extra of connection {connection.conn_id!r} must be a JSON object, and it is not. Correct it."
+        )
+    return {name: _typed(value) for name, value in extras.items() if value not in (None, "")}
+
+
+def _typed(value: Any) -> Any:
+    """In a connection typed as a URI, every extra is text."""
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    try:
+        return json.loads(value) if value.startswith("{") else value
+    except ValueError:
+        return value
+
+
+def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
+    kind = (connection.conn_type or "generic").lower()
+    if kind in DATABASE_TYPES:
+        return {}  # for a JDBC source, which reads the connection itself
+    if kind in _S3_TYPES:
+        return {"s3": _s3_options(connection, extras)}
+    protocols = fsspec.available_protocols()
+    if extras and all(name in protocols and isinstance(part, dict) for name, part in extras.items()):
+        return {protocol_of(f"{name}://"): options for name, options in extras.items()}
+    protocol = protocol_of(f"{extras.pop('protocol', kind)}://")
+    if protocol == "s3" or (protocol == "generic" and _S3_HINTS & extras.keys()):
+        return {"s3": _s3_options(connection, extras)}
+    if protocol not in (*protocols, "generic"):
+        raise ConfigurationError(
+            f"The connection {connection.conn_id!r} is for {protocol!r}, and storage_conn_id needs one of "
+            "type 'aws', or of type 'generic' with the store's fsspec options as its extra."
+        )
+    options = _login(connection, protocol) | extras
+    return {ANY_PROTOCOL if protocol == "generic" else protocol: options}
+
+
+def _login(connection: Connection, protocol: str) -> dict[str, Any]:
+    if protocol in _LOGINS:
+        fields = zip(_LOGINS[protocol], (connection.login, connection.password), strict=True)
+        return {name: value for name, value in fields if value}
+    if connection.password:
+        raise ConfigurationError(
+            f"The password of connection {connection.conn_id!r} would go unused. For S3, give the connection "
+            "the type 'aws'; for another store, put its fsspec options in the extra."
+        )
+    return {}
+
+
+def _s3_options(connection: Connection, extras: Mapping[str, Any]) -> dict[str, Any]:
+    client = dict(extras.get("client_kwargs", {}))
+    given = {**client, **extras, **extras.get("service_config", {}).get("s3", {})}
+
+    def first(*names: str) -> Any:
+        return next((given[name] for name in names if name in given), None)
+
+    for name in ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url"):
+        client.pop(name, None)
+    client |= _present(region_name=first("region_name", "region"), verify=first("verify"))
+    options = _present(
+        key=connection.login or first("aws_access_key_id", "key"),
+        secret=connection.password or first("aws_secret_access_key", "secret"),
+        token=first("aws_session_token", "session_token", "token"),
+        profile=first("profile_name", "profile"),
+        anon=as_bool("anon", given.get("anon", False)) or None,
+        endpoint_url=_endpoint(connection, first("endpoint_url", "host")),
+        client_kwargs=client or None,
+        **{name: given.get(name) for name in _S3_PASSED_ON},
+    )
+    if options.get("config_kwargs", {}).get("signature_version") == "unsigned":
+        options["anon"] = True
+    _check_identity(connection.conn_id, options, given)
+    return options
+
+
+def _present(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _endpoint(connection: Connection, url: str | None) -> str | None:
+    url = url or (connection.host and connection.host + (f":{connection.port}" if connection.port else ""))
+    if url and not url.startswith(("http://", "https://")):
+        raise ConfigurationError(
+            f"The S3 endpoint of connection {connection.conn_id!r} must start with https:// or http://. "
+            'Write it in the extra, as in {"endpoint_url": "https://minio:9000"}, and leave the host empty.'
+        )
+    return url or None
+
+
+def _check_identity(conn_id: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Where s3fs lacks keys it takes whatever identity the host has, without a word."""
+    if "role_arn" in given:
+        raise ConfigurationError(
+            f"The connection {conn_id!r} has a role_arn, and this package does not assume roles. "
+            "Give it keys, or the profile_name of an AWS profile that assumes the role on every node."
+        )
+    keys = {"key", "secret"} & options.keys()
+    is_keyless = {"profile", "anon"} & options.keys() or as_bool("ambient", given.get("ambient", False))
+    if len(keys) == 1 or not (keys or is_keyless):
+        raise ConfigurationError(
+            f"The connection {conn_id!r} needs an access key id as its login and a secret access key as its "
+            f"password, and it has {'only one of them' if keys else 'neither'}. To use each host's own "
+            'identity instead, put {"ambient": true} in its extra; for a public bucket, {"anon": true}.'
+        )
