@@ -1,0 +1,59 @@
+"""Checks GPUs that Spark has allocated. They take no lease: Spark keeps its own tasks apart."""
+
+import os
+import socket
+
+from airflow_torch.errors import ConfigurationError, OutOfMemoryError
+from airflow_torch.gpu.demand import Demand
+from airflow_torch.gpu.devices import Gpu, Inventory
+from airflow_torch.gpu.driver import read_gpus
+from airflow_torch.gpu.inventory import find, numbers_agree
+
+
+def check_devices(addresses: list[str], min_memory: int | None) -> list[str]:
+    """The entries of CUDA_VISIBLE_DEVICES for these addresses, which are nvidia-smi's indices or UUIDs.
+
+    Memory that is in use now raises OutOfMemoryError, so that the task is tried again.
+    """
+    if not addresses:
+        return []
+    host = socket.gethostname()
+    present = read_gpus(host)
+    gpus = [_resolve(address, present, host) for address in addresses]
+    if len(set(gpus)) < len(gpus):
+        raise ConfigurationError(
+            f"Spark allocated the GPUs {addresses} on {host}, which name one GPU twice. "
+            "Mend the worker's discovery script."
+        )
+    numbered = all(map(str.isdecimal, addresses)) and numbers_agree(present)
+    demand, inventory = Demand(len(gpus), min_memory), Inventory(host, tuple(gpus), numbered=numbered)
+    _check_mask(gpus, present, host)
+    found = f"The task needs {demand}; of those that Spark allocated, {demand.shortfall(inventory)}"
+    if not demand.is_possible(inventory):
+        raise ConfigurationError(f"{found} Lower min_gpu_memory, or take that GPU out of the cluster.")
+    if demand.choose(inventory) is None:
+        raise OutOfMemoryError(f"{found} End what holds them, or lower min_gpu_memory.")
+    return [inventory.device(gpu) for gpu in gpus]
+
+
+def _resolve(address: str, present: list[Gpu], host: str) -> Gpu:
+    found = find(address.strip(), present)
+    if len(found) != 1:
+        known = ", ".join(gpu.label for gpu in present) or "none"
+        raise ConfigurationError(
+            f"Spark allocated the GPU {address!r} on {host}, which is not one of its devices ({known}). "
+            "Have the worker's discovery script print nvidia-smi's indices, or UUIDs for MIG instances."
+        )
+    return found[0]
+
+
+def _check_mask(gpus: list[Gpu], present: list[Gpu], host: str) -> None:
+    """Spark's own discovery script asks nvidia-smi, which ignores the worker's mask."""
+    if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return
+    allowed = {gpu for entry in mask.split(",") for gpu in find(entry.strip(), present)}
+    if outside := [gpu for gpu in gpus if gpu not in allowed]:
+        raise ConfigurationError(
+            f"Spark allocated {outside[0].label} on {host}, where CUDA_VISIBLE_DEVICES is {mask!r}. "
+            "Have the worker's discovery script print only the GPUs that it may use."
+        )

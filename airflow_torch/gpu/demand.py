@@ -1,0 +1,54 @@
+"""Decides whether a host's GPUs meet a request, and says why not. Pure."""
+
+from dataclasses import dataclass
+
+from airflow_torch.gpu.devices import Gpu, Inventory, in_gib
+
+
+@dataclass(frozen=True)
+class Demand:
+    """`count` healthy GPUs on one host, each with `min_memory` bytes free."""
+
+    count: int
+    min_memory: int | None = None
+
+    def __str__(self) -> str:
+        memory = f" with {in_gib(self.min_memory)} free" if self.min_memory else ""
+        return f"{self.count} GPU{'s' * (self.count != 1)}{memory}"
+
+    def choose(self, inventory: Inventory) -> list[Gpu] | None:
+        """The GPUs to take now, idle ones first, or None if too few are free."""
+        free = sorted(self._free(inventory), key=lambda gpu: bool(gpu.holders))[: self.count]
+        return [gpu for gpu in inventory.gpus if gpu in free] if len(free) == self.count else None
+
+    def is_possible(self, inventory: Inventory) -> bool:
+        """Whether waiting could help."""
+        return sum(self._defect(gpu) is None for gpu in inventory.gpus) >= self.count
+
+    def shortfall(self, inventory: Inventory) -> str:
+        """Sentences such as "gpu-3 has 2 (GPU 1 is held by churn.train)." """
+        reasons = "; ".join(filter(None, map(self.obstacle, inventory.gpus)))
+        found = f"{inventory.host} has {len(self._free(inventory)) or 'none'}"
+        return f"{found}{f' ({reasons})' if reasons else ''}. {inventory.remark}".rstrip()
+
+    def obstacle(self, gpu: Gpu) -> str | None:
+        if defect := self._defect(gpu):
+            return defect
+        held = f"held by {', '.join(gpu.holders)}"
+        if gpu.taken:
+            return f"{gpu.label} is {held}"
+        if gpu.free_memory < (self.min_memory or 0):
+            return f"{gpu.label} has {in_gib(gpu.free_memory)} free{f' and is {held}' if gpu.holders else ''}"
+        return None
+
+    def _free(self, inventory: Inventory) -> list[Gpu]:
+        return [gpu for gpu in inventory.gpus if self.obstacle(gpu) is None]
+
+    def _defect(self, gpu: Gpu) -> str | None:
+        if not gpu.healthy:
+            return f"{gpu.label} is {gpu.health}"
+        if gpu.total_memory < (self.min_memory or 0):
+            return f"{gpu.label} has {in_gib(gpu.total_memory)} in all"
+        if gpu.is_mig and self.count > 1:
+            return f"{gpu.label} is a MIG instance, which NCCL cannot join to other GPUs"
+        return None
