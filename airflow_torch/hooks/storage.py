@@ -54,7 +54,7 @@ def extras_of(connection: Connection) -> dict[str, Any]:
         extras = None
     if not isinstance(extras, dict):
         raise ConfigurationError(
-            f"The extra of connection {connection.conn_id!r} must be a JSON object, and it is not. Correct it."
+            f"The extra of connection {connection.conn_id!r} must be a JSON object. Correct it."
         )
     return {name: _typed(value) for name, value in extras.items() if value not in (None, "")}
 
