@@ -1,6 +1,7 @@
 """A training job as plain data: from the task to each node's agent, and from there to the ranks."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ OUTPUT = "AIRFLOW_TORCH_OUTPUT"
 CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
 DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
 SETTINGS = "AIRFLOW_TORCH_SETTINGS"
+STORAGE = "AIRFLOW_TORCH_STORAGE"
 
 MODEL_NAME = "model.safetensors"
 # In a run's folder.
@@ -48,13 +50,19 @@ class Program:
 class Job:
     """The same on every node."""
 
+    name: str  # as people know the task
     token: str  # marks the processes of all tries of this task
     try_folder: str
     settings: RunSettings
     program: Program
     dataset: str | None = None
+    stage: bool = False
+    storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # options by protocol
+    secrets: list[str] = field(default_factory=list, repr=False)  # to mask in all that leaves a node
     nnodes: int = 1
     nproc_per_node: int = 1
+    gpus_per_node: int = 0
+    min_gpu_memory: int | None = None
     max_restarts: int = 0
     grace_period: float = 30.0
 
@@ -77,3 +85,5 @@ class Node:
     address: str = "127.0.0.1"
     interface: str = "lo"
     supervisor: int | None = None  # a process whose end stops the job
+    bundle: str | None = None  # a zip file of the program
+    allocated_gpus: list[str] | None = None  # by Spark; otherwise the agent takes a lease

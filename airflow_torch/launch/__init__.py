@@ -1,6 +1,7 @@
 """Starts, watches and stops torchrun.
 
-In the task:     folders, monitor, hangs, failures, local
-In the agent:    agent, command, ranks, relay, lines, presence
+In the task:     program, folders, monitor, hangs, failures, local, mailbox
+On a Spark node: network, local, mailbox
+In the agent:    agent, site, command, staging, mirror, ranks, relay, lines, presence, processes
 In each rank:    rank, watcher (standard library only)
 """

@@ -16,14 +16,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import airflow_torch
 from airflow_torch.contracts.job import Job, Node
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.launch import processes
-from airflow_torch.launch.command import rank_environment, torchrun_command
 from airflow_torch.launch.presence import Presence
 from airflow_torch.launch.ranks import Ranks, signal_name
 from airflow_torch.launch.relay import EventWriter, OutputPump
+from airflow_torch.launch.site import Site, prepared_site
 from airflow_torch.storage.scratch import scratch_folder
 
 _TICK = 0.05
@@ -54,19 +53,25 @@ class Agent:
         job = self._job
         with Presence(job, self._node.index, self.stop), scratch_folder() as scratch:
             processes.sweep(job.token, job.settings.attempt, job.grace_period)
-            for name in ("status", "tmp", "lib"):
-                (scratch / name).mkdir()
-            # The ranks' Python may have no install of this package, and must not see the rest of ours.
-            (scratch / "lib" / "airflow_torch").symlink_to(Path(airflow_torch.__file__).parent)
-            return self._train(scratch, rank_environment(job, self._node, scratch, os.environ))
+            with prepared_site(job, self._node, scratch, self._should_stop, self._note) as site:
+                return self._train(scratch, site)
 
-    def _train(self, scratch: Path, env: dict[str, str]) -> dict[str, Any]:
+    def _should_stop(self) -> bool:
+        if self._node.supervisor and not (self._supervisor and processes.is_alive(self._supervisor)):
+            self.stop("the task's supervisor ended")
+        return self._stop_reason is not None
+
+    def _note(self, text: str) -> None:
+        self._events.send("note", text=text)
+
+    def _train(self, scratch: Path, site: Site) -> dict[str, Any]:
         ranks, pump = Ranks(scratch / "status"), OutputPump(scratch / "status", self._events)
         reading, writing = os.pipe()
         torchrun = subprocess.Popen(
-            torchrun_command(self._job, self._node, self._job.program.python or sys.executable, env),
-            env=env,
-            cwd=self._job.program.directory,
+            site.command,
+            env=site.env,
+            cwd=site.directory,
+            pass_fds=site.descriptors,
             stdin=subprocess.DEVNULL,
             stdout=writing,
             stderr=writing,
@@ -94,7 +99,7 @@ class Agent:
 
     def _watch(self, torchrun: subprocess.Popen[bytes], ranks: Ranks) -> None:
         next_pulse = 0.0
-        while torchrun.poll() is None and self._stop_reason is None:
+        while torchrun.poll() is None and not self._should_stop():
             if replaced := ranks.refresh():
                 self._events.send("restart", failures=ranks.failures(replaced))
             ranks.enforce_grace(self._job.grace_period)
@@ -105,8 +110,6 @@ class Agent:
             if time.monotonic() > next_pulse and not self._events.is_behind:
                 self._events.send("pulse", ranks=ranks.statuses())
                 next_pulse = time.monotonic() + _PULSE_SECONDS
-            if self._node.supervisor and not (self._supervisor and processes.is_alive(self._supervisor)):
-                self.stop("the task's supervisor ended")
             time.sleep(_TICK)
         ranks.refresh()
 
@@ -117,10 +120,7 @@ class Agent:
             torchrun.wait()
             processes.send(ranks.alive(), signal.SIGTERM, signal.SIGCONT)
             if not processes.wait_until(lambda: not ranks.alive(), self._job.grace_period):
-                self._events.send(
-                    "note",
-                    text=f"Killing the ranks still running after {self._job.grace_period:g} s of grace.",
-                )
+                self._note(f"Killing the ranks still running after {self._job.grace_period:g} s of grace.")
         finally:
             processes.kill_descendants()
 
@@ -130,8 +130,9 @@ def main() -> None:
     # Unbuffered, so that no command is swallowed with the job.
     with open(0, "rb", buffering=0, closefd=False) as lifeline:
         order = json.loads(lifeline.readline())
-    events = EventWriter(sys.stdout.fileno())
-    agent = Agent(Job.from_dict(order["job"]), Node(**order["node"]), events)
+    job = Job.from_dict(order["job"])
+    events = EventWriter(sys.stdout.fileno(), job.secrets)
+    agent = Agent(job, Node(**order["node"]), events)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.stop(f"its agent was sent {signal_name(number)}"))
     threading.Thread(target=agent.obey, daemon=True).start()

@@ -1,17 +1,20 @@
 """Builds torchrun's command line and environment."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, Job, Node
+from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, STORAGE, Job, Node
 from airflow_torch.shipping.imports import import_roots
 
 _PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR))\}")
 # torchrun takes defaults from these, and the ranks must not believe that they belong to another job.
 _FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR)")
+# Another node may still be staging its data. One that fails stops the job by itself.
+_PATIENCE = 6 * 3600
 
 
 def placeholders(args: list[str]) -> set[str]:
@@ -27,7 +30,7 @@ def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) 
         "rdzv-backend": "c10d",
         "rdzv-endpoint": node.rendezvous,
         "rdzv-id": f"{job.token}-{job.settings.attempt}",
-        "rdzv-conf": f"is_host={node.index == 0}",
+        "rdzv-conf": f"is_host={node.index == 0},read_timeout={_PATIENCE},join_timeout={_PATIENCE}",
         # Otherwise torchrun advertises the host's name, which may not resolve.
         "local-addr": node.address,
     }
@@ -40,7 +43,9 @@ def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) 
     ]
 
 
-def rank_environment(job: Job, node: Node, scratch: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+def rank_environment(
+    job: Job, node: Node, scratch: Path, package: Path, inherited: Mapping[str, str]
+) -> dict[str, str]:
     defaults = {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
     if job.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"  # as torchrun would, but without its warning
@@ -57,10 +62,11 @@ def rank_environment(job: Job, node: Node, scratch: Path, inherited: Mapping[str
         "AIRFLOW_TORCH_STATUS": str(scratch / "status"),
         "AIRFLOW_TORCH_GRACE_PERIOD": str(job.grace_period),
         SETTINGS: job.settings.to_json(),
+        STORAGE: json.dumps(job.storage),
         OUTPUT: job.settings.output,
         CHECKPOINTS: job.settings.checkpoints,
         **({DATASET: job.dataset} if job.dataset else {}),
     }
     code_roots = import_roots(Path(job.program.code)) if job.program.code else []
-    roots = [str(scratch / "lib"), *map(str, code_roots), *filter(None, [env.get("PYTHONPATH")])]
+    roots = [str(package), *map(str, code_roots), *filter(None, [env.get("PYTHONPATH")])]
     return {**env, "PYTHONPATH": os.pathsep.join(roots)}

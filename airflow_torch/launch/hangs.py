@@ -15,9 +15,10 @@ _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)|airflow_torc
 class HangDetector:
     """The job is alive while any rank makes progress: the others may be waiting for it."""
 
-    def __init__(self, timeout: float | None, now: float) -> None:
+    def __init__(self, timeout: float | None, nodes: int, now: float) -> None:
         """0 turns it off. None is the default for scripts that use the library, and off for others."""
         self._timeout = timeout
+        self._nodes = nodes
         self._moved_at = now
         self._ranks: dict[int, list[dict[str, Any]]] = {}
         self._uses_library = False
@@ -38,6 +39,8 @@ class HangDetector:
             self._moved_at = now
 
     def is_hung(self, now: float) -> bool:
+        if len(self._ranks) < self._nodes:  # one still stages its data, or waits for a GPU
+            return False
         ranks = [rank for node in self._ranks.values() for rank in node]
         limit = self.timeout
         if not ranks:

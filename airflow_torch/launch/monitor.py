@@ -28,7 +28,7 @@ class Monitor:
     def __init__(self, job: Job, hang_timeout: float | None, log: Any) -> None:
         self._job = job
         self._log = log
-        self._hangs = HangDetector(hang_timeout, time.monotonic())
+        self._hangs = HangDetector(hang_timeout, job.nnodes, time.monotonic())
         self._hosts: dict[int, str] = {}
         self._outcomes: dict[int, dict[str, Any]] = {}
         self._stacks: dict[int, list[dict[str, Any]]] = {}

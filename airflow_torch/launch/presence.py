@@ -47,9 +47,9 @@ class Presence:
 
     def _beat(self) -> None:
         # Imported beside the start of torchrun, not before it.
-        from airflow_torch.storage.location import Location
+        from airflow_torch.storage.access import locate
 
-        folder = Location.parse(self._job.try_folder)
+        folder = locate(self._job.try_folder, self._job.storage)
         process = {"machine": _machine(), "pid": os.getpid(), "born": psutil.Process().create_time()}
         while True:
             ended = self._ended.is_set()

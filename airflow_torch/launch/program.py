@@ -1,15 +1,16 @@
 """Checks what the user asked to run, and names its source."""
 
 import os
-import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.contracts.arguments import is_unset
 from airflow_torch.contracts.job import Program
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.shipping.fingerprint import code_files
+from airflow_torch.shipping.bundle import pack_code, pack_files
+from airflow_torch.shipping.folders import IGNORE_NAME, code_files
 from airflow_torch.storage.checksums import file_checksum
 
 # A script may write logs and data beside itself, which must not count as a change of its code.
@@ -37,8 +38,25 @@ def check_program(
         code=str(code) if code else None,
         args=_as_args(args),
         env=_as_env(env),
-        python=None if is_unset(python) else _find_python(str(python)),
+        python=None if is_unset(python) else str(python),
     )
+
+
+def shipped(program: Program) -> tuple[Program, bytes]:
+    """The program for other hosts: a bundle, and paths that are relative to it."""
+    script = Path(program.target) if program.kind == "script" else None
+    if program.code is None:
+        # Without `code`, a script goes alone, and a module is one that the nodes have installed.
+        target = script.name if script else program.target
+        return replace(program, target=target, directory="."), pack_files([script] if script else [])
+    code = Path(program.code)
+    if script and script not in code_files(code):
+        raise ConfigurationError(
+            f"Only the code folder {code} reaches the Spark nodes, and the script {script} is outside it, "
+            f"or listed in its {IGNORE_NAME}. Move the script there."
+        )
+    target = str(script.relative_to(code.parent)) if script else program.target
+    return replace(program, target=target, directory=code.name, code=code.name), pack_code(code)
 
 
 def source_digests(program: Program) -> dict[str, Any]:
@@ -77,11 +95,3 @@ def _as_text(name: str, value: Any) -> str:
             f"A value in {name} holds a NUL or over 100,000 characters. Pass it in a file."
         )
     return text
-
-
-def _find_python(name: str) -> str:
-    if found := shutil.which(name):
-        return str(Path(found).absolute())
-    raise ConfigurationError(
-        f"python must be an interpreter's path, or its name on the PATH; {name!r} is neither."
-    )

@@ -17,6 +17,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from airflow_torch.gpu.locks import join_lease
 from airflow_torch.launch.watcher import Watcher
 
 # How gloo, NCCL and the store say that another rank has gone.
@@ -33,6 +34,7 @@ _TRACEBACK_CHARACTERS = 20_000
 
 def main() -> None:
     kind, target, *args = sys.argv[1:]
+    join_lease()
     watcher = Watcher(Path(os.environ["AIRFLOW_TORCH_STATUS"]))
     watcher.start()
     try:

@@ -21,14 +21,15 @@ _NOISE = "find_unused_parameters=True was specified in DDP constructor"
 class EventWriter:
     """`send` never waits, so a parent that does not read cannot keep the agent from stopping the ranks."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, secrets: list[str]) -> None:
         self._descriptor = descriptor
+        self._secrets = secrets
         self._queue: SimpleQueue[bytes | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._write_all, daemon=True)
         self._thread.start()
 
     def send(self, kind: str, **fields: Any) -> None:
-        self._queue.put(json.dumps({"type": kind, **fields}).encode() + b"\n")
+        self._queue.put(json.dumps({"type": kind, **self._masked(fields)}).encode() + b"\n")
 
     @property
     def is_behind(self) -> bool:
@@ -37,6 +38,19 @@ class EventWriter:
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join(timeout=60)
+
+    def _masked(self, value: Any) -> Any:
+        """Events may pass through the workspace, before Airflow's own masking sees them."""
+        if not self._secrets:
+            return value
+        if isinstance(value, str):
+            for secret in self._secrets:
+                value = value.replace(secret, "***")
+        elif isinstance(value, list):
+            return [self._masked(item) for item in value]
+        elif isinstance(value, dict):
+            return {key: self._masked(item) for key, item in value.items()}
+        return value
 
     def _write_all(self) -> None:
         while (line := self._queue.get()) is not None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.encoding.prepare import Mapper
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.storage.location import Location
 
 
 class PrepareOperator(WorkspaceOperator):
@@ -93,13 +94,16 @@ class PrepareOperator(WorkspaceOperator):
                 self.log.info("Nothing has changed, so %s is reused.", found.uri)
                 return dataset_result(found, reused=True)
             # In this order, the tasks have stopped before a failed attempt's files are removed.
-            with new_attempt(workspace, key) as attempt, self._mapper(code) as mapper:
+            with (
+                new_attempt(workspace, key) as attempt,
+                self._mapper(code, workspace, source.folder) as mapper,
+            ):
                 prepared = prepare(source, recipe, attempt, mapper, self._check_stop)
         self.log.info("Wrote %s, with the rows %s.", prepared.uri, prepared.rows)
         return dataset_result(prepared, reused=False)
 
     @contextmanager
-    def _mapper(self, code: Path | None) -> Iterator[Mapper]:
+    def _mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
         if is_unset(self.spark_conn_id):
             from airflow_torch.encoding.pool import LocalPool
 
@@ -109,10 +113,12 @@ class PrepareOperator(WorkspaceOperator):
         self._spark = self._hook()
         try:
             self._check_stop()
-            with self._spark.session() as session:
+            with self._spark.session(short_job=True) as session:
                 # Only now: the hook has checked that pyspark can be imported.
                 from airflow_torch.spark.mapping import map_on_spark
+                from airflow_torch.spark.nodes import check_nodes
 
+                check_nodes(session, workspace, [source])
                 yield partial(map_on_spark, session, code=code)
         finally:
             self._spark = None

@@ -123,8 +123,10 @@ class RepartitionOperator(WorkspaceOperator):
         # The attempt ends after the session, so that no task writes to it once it is cleared away.
         with ExitStack() as attempts:
             with hook.session(short_job=plan.source.is_small) as session:
+                from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.repartition.job import repartition_job
 
+                check_nodes(session, workspace)
                 with repartition_job(session, plan, keep=hook.settings().conf) as job:
                     attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))
                     written = job.write(attempt.folder)

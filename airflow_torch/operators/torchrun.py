@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_choice, as_float, as_int, is_unset
-from airflow_torch.contracts.job import DATASET, MODEL_NAME, Job, Node, Program, RunSettings
+from airflow_torch.contracts.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
+from airflow_torch.contracts.job import DATA_DIR, DATASET, MODEL_NAME, Job, Node, Program, RunSettings
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.operators.base import WorkspaceOperator
 
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.launch.folders import Try
-    from airflow_torch.launch.monitor import Monitor
+    from airflow_torch.launch.monitor import Agents, Monitor
+    from airflow_torch.storage.location import Location
 
 RESULT_VERSION = 1
+MOST_NODES = 1024
 MOST_RANKS_PER_NODE = 256
 
 
@@ -31,9 +34,14 @@ class TorchrunOperator(WorkspaceOperator):
     :param python: the interpreter of torchrun and the ranks; by default the task's own
     :param dataset: an operator's result, its `uri`, or a path to plain Parquet
     :param start_from: an earlier training result, or its `model_uri`, whose weights `run.wrap` loads
-    :param launcher: "local" runs on the Airflow worker
+    :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
+    :param launcher: "local" runs on the Airflow worker, "spark" on the executors of `spark_conn_id`
     :param nnodes: the number of hosts
-    :param nproc_per_node: the ranks on each host
+    :param nproc_per_node: the ranks on each host; by default `gpus_per_node`, else 1
+    :param gpus_per_node: the GPUs to take on each host
+    :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
+    :param slot_timeout: seconds to wait for Spark to have a slot for each node; by default 20 on a
+        standalone cluster, and 600 on one that can grow
     :param max_restarts: how often torchrun may restart the ranks inside one try
     :param grace_period: seconds that the ranks get to save once they are asked to stop
     :param hang_timeout: seconds without progress that fail the task; 0 for never. By default 1800
@@ -42,7 +50,8 @@ class TorchrunOperator(WorkspaceOperator):
 
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
-        *("script", "module", "args", "env", "python", "dataset", "start_from", "launcher"),
+        *("script", "module", "args", "env", "python", "dataset", "start_from", "stage", "launcher"),
+        *("gpus_per_node", "min_gpu_memory", "slot_timeout"),
         *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout"),
     )
     template_fields_renderers = {"args": "json", "env": "json"}  # noqa: RUF012
@@ -58,9 +67,13 @@ class TorchrunOperator(WorkspaceOperator):
         python: str | os.PathLike[str] | None = None,
         dataset: Any = None,
         start_from: Any = None,
+        stage: bool | str = False,
         launcher: str = "local",
         nnodes: int | str = 1,
         nproc_per_node: int | str | None = None,
+        gpus_per_node: int | str | None = None,
+        min_gpu_memory: int | str | None = None,
+        slot_timeout: float | str | None = None,
         max_restarts: int | str = 0,
         grace_period: float | str = 30,
         hang_timeout: float | str | None = None,
@@ -74,9 +87,13 @@ class TorchrunOperator(WorkspaceOperator):
         self.python = python
         self.dataset = dataset
         self.start_from = start_from
+        self.stage = stage
         self.launcher = launcher
         self.nnodes = nnodes
         self.nproc_per_node = nproc_per_node
+        self.gpus_per_node = gpus_per_node
+        self.min_gpu_memory = min_gpu_memory
+        self.slot_timeout = slot_timeout
         self.max_restarts = max_restarts
         self.grace_period = grace_period
         self.hang_timeout = hang_timeout
@@ -90,14 +107,17 @@ class TorchrunOperator(WorkspaceOperator):
             self._monitor.cancel()
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.hooks.task_process import supervisor_pid
+        from airflow_torch.hooks.task_process import secret_values
         from airflow_torch.launch.folders import begin_try, task_folder
-        from airflow_torch.launch.local import LocalAgent
         from airflow_torch.launch.monitor import Monitor
+        from airflow_torch.launch.program import shipped
+        from airflow_torch.storage.access import secrets_in
 
-        program, shape = self._program(), self._shape()
-        hang_timeout = (
-            None if is_unset(self.hang_timeout) else as_float("hang_timeout", self.hang_timeout, minimum=0)
+        on_spark = as_choice("launcher", self.launcher, ("local", "spark")) == "spark"
+        program, shape = self._program(), self._shape(on_spark)
+        hang_timeout, slot_timeout = (
+            _seconds("hang_timeout", self.hang_timeout),
+            _seconds("slot_timeout", self.slot_timeout),
         )
         dataset = None if self.dataset is None else self._open_dataset(self.dataset)
         start_from = self._first_model()
@@ -106,23 +126,73 @@ class TorchrunOperator(WorkspaceOperator):
             "start_from": start_from,
             **self._program_inputs(program),
         }
+        program, bundle = shipped(program) if on_spark else (program, b"")
+
         ti = context["ti"]
         map_index = -1 if ti.map_index is None else ti.map_index
         task = task_folder(self._workspace(), ti.dag_id, ti.run_id, ti.task_id, map_index)
         this = begin_try(task, inputs, shape["grace_period"])
-        settings = RunSettings(
-            this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, False, start_from
+        use_gpus, storage = shape["gpus_per_node"] > 0, self._credentials()
+        job = Job(
+            name=f"{ti.dag_id}.{ti.task_id}",
+            token=this.token,
+            try_folder=this.folder.uri,
+            settings=RunSettings(
+                this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus, start_from
+            ),
+            program=program,
+            dataset=dataset.uri if dataset else None,
+            storage=storage,
+            secrets=[*secret_values(program.env), *secrets_in(storage)],
+            **shape,
         )
-        job = Job(this.token, this.folder.uri, settings, program, dataset.uri if dataset else None, **shape)
 
         self.log.info("Running %s on %d ranks. Its files go to %s", program.target, job.world_size, this.run)
         self._monitor = Monitor(job, hang_timeout, self.log)
-        if self._killed:
-            raise SignalError("The task was killed before training began.")
-        reported = self._monitor.follow(LocalAgent(job, Node(supervisor=supervisor_pid())))
+        self._check_stop()
+        seen = [dataset.folder] if dataset else []
+        with self._on_spark(job, bundle, seen, slot_timeout) if on_spark else self._locally(job) as agents:
+            reported = self._monitor.follow(agents)
         result = _result(this, job, reported)
         this.mark_succeeded()
         return result
+
+    @contextmanager
+    def _locally(self, job: Job) -> Iterator[Agents]:
+        from airflow_torch.hooks.task_process import supervisor_pid
+        from airflow_torch.launch.local import LocalAgent
+
+        yield LocalAgent(job, Node(supervisor=supervisor_pid()))
+
+    @contextmanager
+    def _on_spark(
+        self, job: Job, bundle: bytes, inputs: list[Location], slot_timeout: float | None
+    ) -> Iterator[Agents]:
+        from airflow_torch.hooks.task_process import supervisor_pid
+        from airflow_torch.spark.settings import training_conf
+
+        hook = self._hook()
+        chosen = hook.settings()
+        hook.spark_conf = {**(self.spark_conf or {}), **training_conf(chosen, job.nnodes, job.gpus_per_node)}
+        with hook.session(short_job=True) as session:
+            # Only now: the hook has checked that pyspark can be imported.
+            from airflow_torch.spark.barrier import SparkAgents
+
+            yield SparkAgents(
+                session,
+                job,
+                bundle,
+                chosen=chosen.conf,
+                inputs=inputs,
+                slot_timeout=slot_timeout,
+                supervisor=supervisor_pid(),
+                check_stop=self._check_stop,
+            )
+
+    def _check_stop(self) -> None:
+        """Airflow lets `execute` carry on after `on_kill`."""
+        if self._killed:
+            raise SignalError("The task was killed before training began.")
 
     def _program(self) -> Program:
         from airflow_torch.launch.command import placeholders
@@ -137,17 +207,35 @@ class TorchrunOperator(WorkspaceOperator):
             self.env,
             self.python,
         )
-        if DATASET in placeholders(program.args) and self.dataset is None:
-            raise ConfigurationError(f"args use ${{{DATASET}}}, and the task has no dataset. Pass dataset=.")
+        used, stage = placeholders(program.args), as_bool("stage", self.stage)
+        if self.dataset is None and (stage or DATASET in used):
+            raise ConfigurationError(
+                f"The task has no dataset, which stage and ${{{DATASET}}} need. Pass dataset=."
+            )
+        if DATA_DIR in used and not stage:
+            raise ConfigurationError(f"args use ${{{DATA_DIR}}}, which is set only with stage=True.")
         return program
 
-    def _shape(self) -> dict[str, Any]:
-        as_choice("launcher", self.launcher, ("local",))
-        if as_int("nnodes", self.nnodes, minimum=1) > 1:
-            raise ConfigurationError("The local launcher has one node. Set nnodes=1.")
-        ranks = 1 if is_unset(self.nproc_per_node) else self.nproc_per_node
+    def _shape(self, on_spark: bool) -> dict[str, Any]:
+        nodes = as_int("nnodes", self.nnodes, minimum=1, maximum=MOST_NODES)
+        if nodes > 1 and not on_spark:
+            raise ConfigurationError('The local launcher has one node. Set nnodes=1, or launcher="spark".')
+        gpus = 0 if is_unset(self.gpus_per_node) else as_int("gpus_per_node", self.gpus_per_node, minimum=0)
+        ranks = (gpus or 1) if is_unset(self.nproc_per_node) else self.nproc_per_node
+        ranks = as_int("nproc_per_node", ranks, minimum=1, maximum=MOST_RANKS_PER_NODE)
+        if 0 < gpus < ranks:
+            raise ConfigurationError(
+                f"nproc_per_node is {ranks} and gpus_per_node {gpus}, but NCCL needs a GPU for each rank. "
+                "Leave nproc_per_node out."
+            )
         return {
-            "nproc_per_node": as_int("nproc_per_node", ranks, minimum=1, maximum=MOST_RANKS_PER_NODE),
+            "stage": as_bool("stage", self.stage),
+            "nnodes": nodes,
+            "nproc_per_node": ranks,
+            "gpus_per_node": gpus,
+            "min_gpu_memory": None
+            if is_unset(self.min_gpu_memory)
+            else as_bytes("min_gpu_memory", self.min_gpu_memory),
             "max_restarts": as_int("max_restarts", self.max_restarts, minimum=0),
             "grace_period": as_float("grace_period", self.grace_period, minimum=0),
         }
@@ -171,6 +259,10 @@ class TorchrunOperator(WorkspaceOperator):
                 "file."
             )
         return file.uri
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    return None if is_unset(value) else as_float(name, value, minimum=0)
 
 
 def _result(this: Try, job: Job, reported: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from typing import Any
 
 from airflow_torch.contracts.digests import digest
 from airflow_torch.errors import AirflowTorchError
+from airflow_torch.shipping.folders import code_files
 from airflow_torch.shipping.imports import is_installed, is_user_module
 from airflow_torch.shipping.references import closure_values, global_paths, inner_imports
 
@@ -30,8 +31,6 @@ _CLASS_BOOKKEEPING = {
     "__slotnames__",
     "_abc_impl",
 }
-_SKIPPED_NAMES = {"__pycache__", ".git", ".hg", ".svn", ".venv", ".ipynb_checkpoints", ".DS_Store"}
-_SKIPPED_ENDINGS = (".pyc", ".pyo", ".swp", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".hypothesis")
 
 
 class Unfingerprintable(AirflowTorchError):
@@ -55,19 +54,6 @@ def fingerprint_folder(path: str | os.PathLike[str]) -> str:
     return digest(
         [[file.relative_to(path).as_posix(), _file_digest(file)] for file in code_files(Path(path))]
     )
-
-
-def code_files(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A folder's files by name, through links, without caches, version control and virtual environments."""
-    if folder.resolve() in _above:
-        return
-    for child in sorted(folder.iterdir()):
-        if child.name in _SKIPPED_NAMES or child.name.endswith(_SKIPPED_ENDINGS):
-            continue
-        if child.is_file():
-            yield child
-        elif child.is_dir() and not (child / "pyvenv.cfg").exists():
-            yield from code_files(child, (*_above, folder.resolve()))
 
 
 def _file_digest(file: Path) -> str:

@@ -24,7 +24,7 @@ _CACHED_FUNCTION = type(functools.cache(len))
 
 def dumps(value: Any, *, code: Path | None = None) -> bytes:
     """The user's functions and classes travel by value, except those in `code`, which is shipped whole."""
-    with _by_value(code) as modules:
+    with by_value(code) as modules:
         serialise = functools.partial(_serialise, by_value=modules)
         try:
             return serialise(value)
@@ -85,7 +85,8 @@ def _serialise(value: Any, by_value: frozenset[str]) -> bytes:
 
 
 @contextmanager
-def _by_value(code: Path | None) -> Iterator[frozenset[str]]:
+def by_value(code: Path | None, pickler: ModuleType = cloudpickle) -> Iterator[frozenset[str]]:
+    """`pickler` is a copy of cloudpickle. Yields the modules that go by value in the block."""
     with _REGISTRY_LOCK:
         users = set(filter(is_user_module, {name.partition(".")[0] for name in list(sys.modules)}))
         modules = {
@@ -94,14 +95,14 @@ def _by_value(code: Path | None) -> Iterator[frozenset[str]]:
             if name.partition(".")[0] in users and type(module) is ModuleType and module.__name__ == name
             if not _is_shipped(module, code)
         }
-        added = [modules[name] for name in modules.keys() - cloudpickle.list_registry_pickle_by_value()]
+        added = [modules[name] for name in modules.keys() - pickler.list_registry_pickle_by_value()]
         for module in added:
-            cloudpickle.register_pickle_by_value(module)
+            pickler.register_pickle_by_value(module)
         try:
             yield frozenset(modules)
         finally:
             for module in added:
-                cloudpickle.unregister_pickle_by_value(module)
+                pickler.unregister_pickle_by_value(module)
 
 
 def _is_shipped(module: ModuleType, code: Path | None) -> bool:

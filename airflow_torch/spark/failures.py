@@ -18,6 +18,7 @@ _LONGEST_MESSAGE = 20_000
 _BAD_DATA = re.compile(
     r"MALFORMED_|CANNOT_READ_FILE_FOOTER|CANNOT_MERGE_|FAILED_READ_FILE|INVALID_JSON|CAST_INVALID_INPUT"
 )
+_OTHER_PYTHON = re.compile(r"different version:? \(?(\d+\.\d+)\)? than that in driver:? (\d+\.\d+)")
 _BAD_ROW_CURE = (
     "Repair the row, or say how to read it in options: sep, quote, escape, nullValue, or multiLine "
     "where a value or a JSON record spans lines."
@@ -82,6 +83,11 @@ def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
         return getattr(errors, kind)(message)
     text = reasons(error)
     message = f"Spark could not {action}: {text}"
+    if versions := _OTHER_PYTHON.search(text):
+        return errors.ConfigurationError(
+            f"A Spark node runs Python {versions[1]}, and this task runs {versions[2]}. They must match: "
+            f"install Python {versions[2]} on the nodes, and name it in spark.pyspark.python."
+        )
     if _NO_ROOM.search(text):
         return errors.AirflowTorchError(f"{message}\n{_NO_ROOM_CURE}")
     if "MALFORMED_" in text:

@@ -9,6 +9,7 @@ from pyspark.sql import SparkSession
 
 from airflow_torch.shipping import payload
 from airflow_torch.shipping.imports import importable
+from airflow_torch.spark.artifacts import ship_code, ship_package
 from airflow_torch.spark.failures import carrying_errors, clean_errors
 
 Item = TypeVar("Item")
@@ -28,6 +29,8 @@ def map_on_spark(
     listed = list(items)
     if not listed:
         return []
+    ship_package(session)
+    shipped = ship_code(session, code)
     packed_function = payload.dumps(function, code=code)
     parcels = [
         payload.dumps(listed[start : start + _PARCEL_ITEMS], code=code)
@@ -38,9 +41,9 @@ def map_on_spark(
         for batch in batches:
             for index in batch.column(0).to_pylist():
                 parcel, place = divmod(index, _PARCEL_ITEMS)
-                with carrying_errors(), importable(code):
+                with carrying_errors(), importable(here := shipped and shipped.here()):
                     result = payload.loads(packed_function)(payload.loads(parcels[parcel])[place])
-                    packed_result = payload.dumps(result, code=code)
+                    packed_result = payload.dumps(result, code=here)
                 yield pa.record_batch({"index": [index], "result": [packed_result]})
 
     with clean_errors("run its tasks"):

@@ -98,7 +98,7 @@ def _borrowed(session: SparkSession, settings: SparkSettings) -> Iterator[SparkS
 @contextmanager
 def _cancelling(session: SparkSession, cancelled: threading.Event) -> Iterator[None]:
     """Cancels from a thread: a signal handler would interrupt a call to Spark, and cannot make another."""
-    add, remove, cancel = _tag_methods(session)
+    add, remove, cancel = tag_methods(session)
     tag, ended = f"airflow-torch-{uuid.uuid4().hex}", threading.Event()
 
     def watch() -> None:
@@ -120,8 +120,9 @@ def _cancelling(session: SparkSession, cancelled: threading.Event) -> Iterator[N
             remove(tag)
 
 
-def _tag_methods(session: SparkSession) -> tuple[Callable[[str], object], ...]:
-    if _is_connect(session):
+def tag_methods(session: SparkSession) -> tuple[Callable[[str], object], ...]:
+    """Those that add a tag to this thread's jobs, remove it, and cancel by it."""
+    if is_connect(session):
         return session.addTag, session.removeTag, session.interruptTag
     # A classic session's own tags cannot be interrupted from another thread.
     context = session.sparkContext
@@ -134,7 +135,7 @@ def _interruptible(session: SparkSession) -> Iterator[None]:
 
     So the line is closed, and that call opens another.
     """
-    if _is_connect(session):
+    if is_connect(session):
         yield
         return
     gateway: Any = session.sparkContext._gateway
@@ -156,7 +157,7 @@ def _interruptible(session: SparkSession) -> Iterator[None]:
         client.send_command = send
 
 
-def _is_connect(session: SparkSession) -> bool:
+def is_connect(session: SparkSession) -> bool:
     return type(session).__module__.startswith("pyspark.sql.connect")
 
 

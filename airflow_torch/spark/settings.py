@@ -11,6 +11,9 @@ import psutil
 
 from airflow_torch.errors import ConfigurationError
 
+DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"
+IGNORE_SSL = "pytorch.spark.distributor.ignoreSsl"  # as TorchDistributor spells it
+
 _MIB = 1 << 20
 _SMALLEST_HEAP = 512 * _MIB
 _LARGEST_HEAP = 31 * 1024 * _MIB  # above it, Java's pointers double in size
@@ -51,6 +54,17 @@ def as_settings(name: str, values: Any) -> dict[str, str]:
         for key, value in values.items()
         if value is not None
     }
+
+
+def training_conf(settings: SparkSettings, nodes: int, gpus_per_node: int) -> dict[str, str]:
+    """The settings of an application that is started to train. A Connect server has its own."""
+    if settings.is_connect or settings.is_local:
+        return dict(settings.conf)
+    conf = {"spark.executor.instances": str(nodes)}
+    if gpus_per_node:
+        conf |= {f"spark.{level}.resource.gpu.amount": str(gpus_per_node) for level in ("executor", "task")}
+    # Spark refuses a barrier stage under dynamic allocation. A fixed request grows a cluster too.
+    return {**conf, **settings.conf, DYNAMIC_ALLOCATION: "false"}
 
 
 def local_defaults(cores: int, memory: int) -> dict[str, str]:

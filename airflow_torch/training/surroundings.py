@@ -7,6 +7,7 @@ from functools import cached_property
 from airflow_torch.contracts import job
 from airflow_torch.datasets.dataset import Dataset, open_dataset
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.access import locate
 from airflow_torch.storage.location import Location
 
 _DEFAULT_OUTPUT = "airflow-torch-output"
@@ -42,4 +43,4 @@ class Surroundings:
         return open_dataset(location.uri, location.options)
 
     def locate(self, uri: str) -> Location:
-        return Location.parse(uri)
+        return locate(uri, json.loads(os.environ.get(job.STORAGE, "{}")))

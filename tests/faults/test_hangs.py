@@ -73,7 +73,7 @@ def test_long_validation_and_a_slow_save_are_no_hang(tmp_path):
     ("uses_library", "timeout", "limit"), [(True, None, DEFAULT_TIMEOUT), (False, 60, 60)]
 )
 def test_a_hang_is_declared_at_the_timeout(uses_library, timeout, limit):
-    detector = HangDetector(timeout, now=0)
+    detector = HangDetector(timeout, nodes=1, now=0)
     ranks = [{"rank": 0, "progress": 7, "saving": False, "uses_library": uses_library}]
     detector.on_pulse(0, ranks, now=10)
     detector.on_pulse(0, ranks, now=20)

@@ -1,4 +1,4 @@
-"""A small resumable training. Files named in FAULTS make it misbehave once, at a step."""
+"""A small resumable training, which files in a control folder make misbehave."""
 
 import argparse
 import json
@@ -18,13 +18,13 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--every", type=int, default=2)
 parser.add_argument("--dropout", type=float, default=0.3)
 options = parser.parse_args()
-control = Path("control")  # in the working directory: neither an argument nor a variable, so no input
+control = Path(os.environ.get("CONTROL", "control"))
 
 
 def misbehave(run):
     """control/<rank>-<step> holds what to do there. control/pause slows every step."""
     if (control / "pause").exists():
-        time.sleep(0.2)
+        time.sleep(float((control / "pause").read_text() or 0.2))
     order = control / f"{run.rank}-{run.global_step}"
     if order.exists():
         code = order.read_text()

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,10 +42,18 @@ class Task:
         logger = logging.Logger("task")
         logger.addHandler(handler := logging.Handler())
         handler.emit = lambda record: self.lines.append(record.getMessage())
+        logger.addHandler(logging.StreamHandler())
         logging_here = type("TorchrunOperator", (TorchrunOperator,), {"log": logger})
         self.operator = logging_here(**{**self.arguments, **changes})
         self.lines.clear()
         return TorchrunOperator.execute.__wrapped__(self.operator, self.context)
+
+    def start(self):
+        """A try in a process of its own, whose log is task.log."""
+        (self.folder / "arguments.json").write_text(json.dumps(self.arguments))
+        with (self.folder / "task.log").open("w") as log:
+            command = [sys.executable, "-um", __name__, self.folder]
+            return subprocess.Popen(command, cwd=SCRIPTS.parents[1], stdout=log, stderr=log)
 
     @property
     def log(self):
@@ -67,10 +77,11 @@ def history(result):
 
 
 def survivors(folder):
-    """Processes that work in this folder or below it, as ranks and all that they start do."""
+    """The ranks of a task in this folder, and all that they have started."""
     found = []
-    for process in psutil.process_iter(["cwd", "cmdline"]):
-        if Path(process.info["cwd"] or "/").is_relative_to(folder) and is_alive(process):
+    for process in psutil.process_iter(["cwd", "environ"]):
+        places = process.info["cwd"], (process.info["environ"] or {}).get("CONTROL")
+        if any(Path(place or "/").is_relative_to(folder) for place in places) and is_alive(process):
             found.append(process)
     return found
 
@@ -81,6 +92,7 @@ def resumable_task(folder, dataset, **arguments):
         folder, (SCRIPTS / "resumable.py").read_text(), dataset=dataset, **{"nproc_per_node": 2, **arguments}
     )
     (task.folder / "control").mkdir()
+    task.arguments["env"] = {"CONTROL": str(task.folder / "control")}
     return task
 
 
@@ -96,3 +108,7 @@ def assert_same_training(result, expected, tolerance=0):
     assert [row["step"] for row in history(result)] == list(range(1, expected["steps"] + 1))
     if not tolerance:
         assert [row["metrics"] for row in history(result)] == [row["metrics"] for row in history(expected)]
+
+
+if __name__ == "__main__":
+    Task(sys.argv[1], **json.loads(Path(sys.argv[1], "arguments.json").read_text())).run()

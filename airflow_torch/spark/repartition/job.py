@@ -3,7 +3,7 @@
 import logging
 import pickle
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.errors import DataError
 from airflow_torch.shipping.imports import importable
+from airflow_torch.spark.artifacts import ship_package, udfs_travel
 from airflow_torch.spark.failures import clean_errors
 from airflow_torch.spark.repartition.drawing import PLACE, SPLIT, draw
 from airflow_torch.spark.repartition.plan import DEFAULT_SHARD_BYTES, Plan
@@ -63,7 +64,13 @@ class Job:
 def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str]) -> Iterator[Job]:
     """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
     conf = {key: value for key, value in _conf(plan).items() if key not in keep}
-    with overridden(session, conf), importable(plan.code), clean_errors("repartition the source"):
+    with (
+        overridden(session, conf),
+        importable(plan.code),
+        udfs_travel(session, plan.code) if plan.refine else nullcontext(),
+        clean_errors("repartition the source"),
+    ):
+        ship_package(session)
         frames = read_source(session, plan.source, ordered=not plan.shuffle)
         other_reads = []
         if plan.refine is not None:

@@ -1,0 +1,65 @@
+"""Copies a node's share of a dataset to its disk, for scripts that read files themselves."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.reader import ShardReader
+from airflow_torch.datasets.writer import write_shard
+from airflow_torch.errors import DamagedDataError, DataError
+from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.location import Location
+
+
+def stage_share(dataset: Dataset, node: int, nodes: int, target: Path, check_stop: Callable[[], None]) -> int:
+    """Write `<split>/part-*` under the target, and count the rows. Shares differ by one row at most."""
+    pieces = []
+    for split, rows in dataset.rows.items():
+        if rows < nodes:
+            raise DataError(
+                f"The split {split!r} has {rows} rows, too few to give each of {nodes} nodes a share."
+            )
+        start, stop, first = rows * node // nodes, rows * (node + 1) // nodes, 0
+        for number, reader in enumerate(dataset.readers(split)):
+            wanted = range(max(start - first, 0), min(stop - first, reader.shard.rows))
+            first += reader.shard.rows
+            if wanted:
+                pieces.append((split, number, reader, wanted))
+
+    def stage(piece: tuple[str, int, ShardReader, range]) -> int:
+        split, number, reader, wanted = piece
+        check_stop()
+        kind = dataset.manifest.kind
+        if len(wanted) == reader.shard.rows and reader.shard.checksum:
+            _copy(reader, target / split / f"part-{number:05d}.{kind}")
+        else:
+            write_shard(Location.parse(target), split, number, _rows(reader, wanted), kind=kind)
+        return len(wanted)
+
+    with ThreadPoolExecutor(4) as pool:
+        return sum(pool.map(stage, pieces))
+
+
+def _copy(reader: ShardReader, file: Path) -> None:
+    try:
+        reader.location.download(file)
+    except FileNotFoundError:
+        raise DamagedDataError(
+            f"Shard {reader.location} is missing. Run the task that wrote it again."
+        ) from None
+    if file_checksum(file) != reader.shard.checksum:
+        raise DamagedDataError(f"Shard {reader.location} is damaged. Run the task that wrote it again.")
+
+
+def _rows(reader: ShardReader, wanted: range) -> Iterator[pa.RecordBatch]:
+    first = 0
+    for index, block in enumerate(reader.shard.blocks):
+        if first < wanted.stop and first + block.rows > wanted.start:
+            offset = first
+            for table in reader.stream(index):
+                yield from table[max(wanted.start - offset, 0) : max(wanted.stop - offset, 0)].to_batches()
+                offset += table.num_rows
+        first += block.rows

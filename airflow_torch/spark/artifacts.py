@@ -1,0 +1,85 @@
+"""Brings this package and the user's code to executors that have neither."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from pyspark import cloudpickle
+from pyspark.sql import SparkSession
+
+from airflow_torch.shipping import bundle, payload
+from airflow_torch.spark.session import is_connect
+from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.scratch import scratch_folder
+
+_added: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class ShippedCode:
+    """A `code` folder as it travels inside a task."""
+
+    folder: Path
+    packed: bytes | None = field(repr=False)  # None where the executors are on this host
+
+    def here(self) -> Path:
+        """On an executor. Spark removes its working directory with the application."""
+        if self.packed is None:
+            return self.folder
+        from pyspark import SparkFiles
+
+        return bundle.unpack_once(self.packed, Path(SparkFiles.getRootDirectory())) / self.folder.name
+
+
+def is_on_this_host(session: SparkSession) -> bool:
+    return not is_connect(session) and session.sparkContext.master.partition("[")[0] == "local"
+
+
+def ship_package(session: SparkSession) -> None:
+    if not is_on_this_host(session) or session.conf.get("spark.pyspark.python", None):
+        _add_to_path(session, bundle.pack_package())
+
+
+def ship_code(session: SparkSession, code: Path | None) -> ShippedCode | None:
+    return code and ShippedCode(code, None if is_on_this_host(session) else bundle.pack_code(code))
+
+
+@contextmanager
+def udfs_travel(session: SparkSession, code: Path | None) -> Iterator[None]:
+    """Spark sends a UDF of the DAG file by its name, which no executor can import. Here it goes by value."""
+    with payload.by_value(code, cloudpickle):
+        if code:
+            _add_to_path(session, bundle.pack_modules(code))
+        yield
+
+
+def _add_to_path(session: SparkSession, packed: bytes) -> None:
+    # Spark refuses a name that it has seen with other content.
+    name = f"airflow-torch-{checksum(packed)}.zip"
+    added = _added.setdefault(session if is_connect(session) else session.sparkContext, set())
+    if name in added:
+        return
+    if is_connect(session):
+        with scratch_folder() as folder:
+            (folder / name).write_bytes(packed)
+            session.addArtifacts(str(folder / name), pyfile=True)
+    else:
+        # The driver serves the file for as long as it runs, and removes this folder as it stops.
+        file = Path(session.sparkContext._temp_dir, name)
+        file.write_bytes(packed)
+        with _kept_import_path():
+            session.sparkContext.addPyFile(str(file))
+    added.add(name)
+
+
+@contextmanager
+def _kept_import_path() -> Iterator[None]:
+    """The driver must go on importing the real files, which are what reuse keys are made from."""
+    before = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = before

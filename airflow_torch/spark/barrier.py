@@ -1,0 +1,128 @@
+"""The Spark launcher: one barrier task, and so one agent, for each node."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from airflow_torch.contracts.job import Job
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
+from airflow_torch.launch.mailbox import Mailbox
+from airflow_torch.launch.presence import stop_and_wait
+from airflow_torch.spark import capacity, nodes
+from airflow_torch.spark.artifacts import is_on_this_host, ship_package
+from airflow_torch.spark.barrier_task import BarrierTask
+from airflow_torch.spark.failures import clean_errors
+from airflow_torch.spark.session import tag_methods
+from airflow_torch.spark.settings import IGNORE_SSL
+from airflow_torch.storage.access import locate
+from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+# From the last free slot to the first word of an agent.
+_START_SECONDS = 60
+
+
+class SparkAgents:
+    """The agents' events and the task's commands go through the workspace."""
+
+    def __init__(
+        self,
+        session: SparkSession,
+        job: Job,
+        bundle: bytes,
+        *,
+        chosen: Mapping[str, str],
+        inputs: list[Location],
+        slot_timeout: float | None,
+        supervisor: int | None,
+        check_stop: Callable[[], None],
+    ) -> None:
+        self._session = session
+        self._job = job
+        self._patience = capacity.default_patience(session, chosen) if slot_timeout is None else slot_timeout
+        self._folder = locate(job.try_folder, job.storage)
+        self._tag = f"airflow-torch-{job.token}-{job.settings.attempt}"
+        with clean_errors("prepare to train"):
+            _check_encryption(session, chosen)
+            capacity.wait_for_slots(session, job.nnodes, self._patience, check_stop)
+            self._check_nodes(inputs)
+            driver = session.conf.get("spark.driver.host", None)
+        self._failure: AirflowTorchError | None = None
+        self._running = set(range(job.nnodes))
+        self._start_by: float | None = time.monotonic() + self._patience + _START_SECONDS
+        self._mailbox = Mailbox(self._folder, job.nnodes, supervisor)
+        task = BarrierTask(job, bundle, driver, is_on_this_host(session))
+        self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
+        self._stage.start()
+
+    def send(self, command: str) -> None:
+        self._mailbox.send(command)
+
+    def poll(self, timeout: float) -> list[dict[str, Any]]:
+        is_over = not self._stage.is_alive()
+        if events := self._mailbox.receive():
+            self._start_by = None
+            self._running -= {event["node"] for event in events if event["type"] == "ended"}
+            return events
+        if is_over:
+            return self._lose_the_rest(self._failure or NodeLostError("A Spark task ended without a report."))
+        if self._start_by and (self._mailbox.is_stopping or time.monotonic() > self._start_by):
+            return self._lose_the_rest(
+                capacity.too_few_slots(self._job.nnodes, "has not freed them", self._patience)
+            )
+        time.sleep(timeout)
+        return []
+
+    def close(self) -> None:
+        self._stage.join(0 if self._running else 10)
+        self._mailbox.close()
+        if self._stage.is_alive():
+            with suppress(Exception):
+                tag_methods(self._session)[2](self._tag)
+        if self._running:
+            # Their lifelines are cut, and they may be saving.
+            stop_and_wait(self._folder, self._job.grace_period)
+
+    def _check_nodes(self, inputs: list[Location]) -> None:
+        job = self._job
+        ship_package(self._session)
+        libraries = {
+            **({} if job.program.python else nodes.TRAINING_LIBRARIES),
+            **(nodes.GPU_LIBRARIES if job.gpus_per_node else {}),
+        }
+        nodes.check_nodes(self._session, self._folder, inputs, libraries)
+
+    def _run_stage(self, task: BarrierTask) -> None:
+        try:
+            with clean_errors("keep the training tasks running"):
+                tag_methods(self._session)[0](self._tag)
+                indexes = self._session.range(0, self._job.nnodes, numPartitions=self._job.nnodes)
+                indexes.mapInArrow(task.run, "node long", barrier=True).collect()
+        except ConfigurationError as error:
+            self._failure = error
+        except Exception as error:
+            self._failure = NodeLostError(str(error))
+
+    def _lose_the_rest(self, error: AirflowTorchError) -> list[dict[str, Any]]:
+        failure = {"kind": type(error).__name__, "message": str(error)}
+        return [{"type": "ended", "node": node, "error": failure} for node in sorted(self._running)]
+
+
+def _check_encryption(session: SparkSession, chosen: Mapping[str, str]) -> None:
+    def is_set(key: str) -> bool:
+        return str(chosen.get(key) or session.conf.get(key, "false")).strip().lower() == "true"
+
+    if not is_set("spark.ssl.enabled"):
+        return
+    if not is_set(IGNORE_SSL):
+        raise ConfigurationError(
+            "This cluster has spark.ssl.enabled, and torch sends weights and gradients between nodes "
+            f"unencrypted. To accept that, set {IGNORE_SSL} to true in spark_conf."
+        )
+    log.warning("%s is set: weights and gradients go between the nodes unencrypted.", IGNORE_SSL)

@@ -1,0 +1,55 @@
+"""One barrier task: meets the other nodes, and runs an agent as its child."""
+
+import json
+import socket
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+from pyspark import BarrierTaskContext
+
+from airflow_torch.contracts.job import Job, Node
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.launch import network
+from airflow_torch.launch.local import LocalAgent
+from airflow_torch.launch.mailbox import relay
+from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.storage.scratch import scratch_folder
+
+
+@dataclass(frozen=True)
+class BarrierTask:
+    job: Job
+    bundle: bytes = field(repr=False)
+    driver_host: str | None
+    leases_gpus: bool  # where Spark runs inside the task, and so allocates none
+
+    def run(self, _: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with carrying_errors(), scratch_folder() as scratch:
+            (scratch / "code.zip").write_bytes(self.bundle)
+            node = self._meet(BarrierTaskContext.get(), str(scratch / "code.zip"))
+            relay(LocalAgent(self.job, node), self.job, node.index)
+        yield pa.record_batch({"node": [node.index]})
+
+    def _meet(self, context: BarrierTaskContext, bundle: str) -> Node:
+        index, gpus = context.partitionId(), self._allocated_gpus(context)
+        known_as = context.getTaskInfos()[index].address.rpartition(":")[0]
+        mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
+        peers = [json.loads(peer) for peer in context.allGather(json.dumps(mine))]
+        address = network.choose_address(mine, peers)
+        first = context.allGather(f"{address}:{network.free_port()}" if index == 0 else "")[0]
+        return Node(index, first, address, network.interface_of(address), bundle=bundle, allocated_gpus=gpus)
+
+    def _allocated_gpus(self, context: BarrierTaskContext) -> list[str] | None:
+        wanted = self.job.gpus_per_node
+        if not wanted or self.leases_gpus:
+            return None
+        granted = context.resources().get("gpu")
+        addresses = list(granted.addresses) if granted else []
+        if len(addresses) < wanted:
+            raise ConfigurationError(
+                f"gpus_per_node is {wanted}, and Spark gave the task on {socket.gethostname()} "
+                f"{len(addresses)}. Set spark.task.resource.gpu.amount and "
+                f"spark.executor.resource.gpu.amount to {wanted}; with Spark Connect, on its server."
+            )
+        return addresses[:wanted]

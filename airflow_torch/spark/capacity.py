@@ -1,0 +1,77 @@
+"""How many tasks the cluster can run at once for this session."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pyspark.sql import SparkSession
+from pyspark.sql import functions as F
+
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.spark.artifacts import is_on_this_host
+from airflow_torch.spark.session import is_connect
+from airflow_torch.spark.settings import DYNAMIC_ALLOCATION
+
+log = logging.getLogger(__name__)
+
+# Executors of a standalone cluster come in seconds. YARN and Kubernetes may have to find a machine first.
+_FIXED_SECONDS = 20.0
+_ELASTIC_SECONDS = 600.0
+_SETTLE_SECONDS = 2.0
+
+
+def slots(session: SparkSession) -> int:
+    if is_connect(session):
+        # Connect tells no count, but Spark cuts a range by the executors' cores, into at least two parts.
+        parts = session.range(1 << 16).agg(F.max(F.spark_partition_id())).collect()[0][0] + 1
+        return max(parts // int(session.conf.get("spark.task.cpus", "1") or 1), 1)
+    driver: Any = session.sparkContext._jsc.sc()
+    return driver.maxNumConcurrentTasks(driver.resourceProfileManager().defaultResourceProfile())
+
+
+def default_patience(session: SparkSession, chosen: Mapping[str, str]) -> float:
+    is_dynamic = (chosen.get(DYNAMIC_ALLOCATION) or session.conf.get(DYNAMIC_ALLOCATION, "false")) == "true"
+    is_fixed = (session.conf.get("spark.master", "") or "").startswith(("spark://", "local"))
+    return _FIXED_SECONDS if is_fixed and not is_dynamic else _ELASTIC_SECONDS
+
+
+def settled_slots(session: SparkSession) -> int:
+    """The count once executors have come and no more are arriving. At least 1, as a task may summon one."""
+    if is_connect(session) or is_on_this_host(session):
+        return slots(session)
+    count, since, deadline = slots(session), time.monotonic(), time.monotonic() + _FIXED_SECONDS
+    while time.monotonic() < (since + _SETTLE_SECONDS if count else deadline):
+        time.sleep(0.2)
+        if (now := slots(session)) != count:
+            count, since = now, time.monotonic()
+    return max(count, 1)
+
+
+def wait_for_slots(
+    session: SparkSession, nodes: int, patience: float, check_stop: Callable[[], None]
+) -> None:
+    """Spark itself would try a barrier stage that does not fit for ten minutes."""
+    found = slots(session)
+    if found < nodes and is_on_this_host(session):
+        raise ConfigurationError(
+            f"nnodes is {nodes}, and the Spark inside this task has {found} task slots. Lower nnodes, or "
+            "name a cluster in spark_conn_id."
+        )
+    if found < nodes:
+        log.info("Waiting up to %g s for %d task slots.", patience, nodes)
+    deadline = time.monotonic() + patience
+    while found < nodes:
+        if time.monotonic() > deadline:
+            raise too_few_slots(nodes, f"has {found}", patience)
+        check_stop()
+        time.sleep(0.3)
+        found = slots(session)
+
+
+def too_few_slots(nodes: int, found: str, patience: float) -> AirflowTorchError:
+    """Worth a retry, as other applications may hold the rest."""
+    return AirflowTorchError(
+        f"Training needs {nodes} Spark task slots at once, one for each node, and after {patience:g} s the "
+        f"cluster {found}. Lower nnodes or gpus_per_node, add workers, or raise slot_timeout to wait longer."
+    )

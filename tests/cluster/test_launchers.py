@@ -1,0 +1,192 @@
+"""One contract for every launcher, and what only a cluster can get wrong."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_torch import SparkTorchHook
+from airflow_torch.errors import AirflowTorchError, HangError, NodeLostError, SignalError, UserCodeError
+from tests.support import nvml
+from tests.support.cluster import cluster as start_cluster
+from tests.support.cluster import python_with
+from tests.support.servers import eventually
+from tests.support.training import (
+    Task,
+    assert_same_training,
+    plant,
+    regression_dataset,
+    resumable_task,
+    survivors,
+)
+
+pytestmark = pytest.mark.slow
+
+ON_SPARK = ["classic", "connect"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with (
+        start_cluster(folder, nvml.pretend_gpus(folder / "nvml", 2)) as running,
+        running.connect_server() as connect,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("AIRFLOW_CONN_CLASSIC", running.connection)
+        patch.setenv("AIRFLOW_CONN_CONNECT", connect)
+        # The operators borrow this session, which spares each try the start of its executors.
+        with SparkTorchHook("classic").session():
+            yield running
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return regression_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, dataset):
+    return resumable_task(tmp_path_factory.mktemp("unbroken"), dataset).run()
+
+
+def two_ranks(launcher):
+    if launcher == "local":
+        return {"nproc_per_node": 2}
+    return {"launcher": "spark", "spark_conn_id": launcher, "nnodes": 2, "nproc_per_node": 1}
+
+
+@pytest.mark.parametrize("launcher", ["local", *ON_SPARK])
+def test_a_failure_a_stop_and_a_hang_are_each_told_and_resumed(
+    cluster, tmp_path, dataset, unbroken, launcher
+):
+    task = resumable_task(tmp_path, dataset, grace_period=5, **two_ranks(launcher))
+
+    plant(tmp_path, 1, 3, "raise ValueError('bad fare')")
+    with pytest.raises(UserCodeError, match=r"^Rank 1 on .* raised ValueError: bad fare\nTraceback"):
+        task.run()
+
+    (tmp_path / "control/pause").write_text("1")
+    with ThreadPoolExecutor(1) as pool:
+        task.lines.clear()
+        stopped = pool.submit(task.run, grace_period=20)
+        eventually(lambda: "[rank 1] step done" in task.log or stopped.done(), "live output")
+        task.operator.on_kill()
+        with pytest.raises(SignalError, match="the task was killed"):
+            stopped.result()
+    (tmp_path / "control/pause").unlink()
+    last = int(re.search(r"saved a last checkpoint at step (\d+)", task.log)[1])
+
+    plant(tmp_path, 0, 14, "time.sleep(600)")
+    with pytest.raises(HangError, match=r"^Rank 0 is stuck"):
+        task.run(hang_timeout=8)
+    assert f"Resumed from the checkpoint of step {last}," in task.log
+    assert not survivors(tmp_path)
+
+    assert_same_training(task.run(), unbroken)
+
+
+def test_a_lost_executor_fails_the_try_and_the_retry_resumes(cluster, tmp_path, dataset, unbroken):
+    task = resumable_task(tmp_path, dataset, grace_period=5, **two_ranks("classic"))
+    executor = "next(p for p in psutil.Process().parents() if p.name() == 'java')"
+    plant(tmp_path, 1, 7, f"import psutil; {executor}.kill(); time.sleep(600)")
+
+    with pytest.raises(NodeLostError):
+        task.run()
+    assert not survivors(tmp_path)
+    result = task.run(slot_timeout=90)
+
+    assert result["resumed_from"] == 6
+    assert_same_training(result, unbroken)
+
+
+@pytest.mark.parametrize("launcher", ON_SPARK)
+def test_a_killed_task_leaves_no_rank_on_either_host(cluster, tmp_path, launcher):
+    source = """
+        import os, signal, subprocess, time
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print("on", os.uname().nodename)
+        time.sleep(600)
+    """
+    arguments = {"env": {"CONTROL": str(tmp_path)}, "grace_period": 2, "slot_timeout": 90}
+    process = Task(tmp_path, source, **arguments, **two_ranks(launcher)).start()
+    log = tmp_path / "task.log"
+    eventually(lambda: all(f"on node-{index}" in log.read_text() for index in (0, 1)), log.read_text)
+    assert len(survivors(tmp_path)) == 6  # on each host: torchrun, a rank and its child
+
+    process.kill()
+    process.wait()
+
+    eventually(lambda: not survivors(tmp_path), "the ranks to end", seconds=45)
+
+
+def test_code_is_shipped_and_shares_are_staged(cluster, tmp_path, dataset):
+    code = cluster.private / "fares"
+    (code / "data").mkdir(parents=True)
+    (code / "data/big.bin").touch()
+    (code / ".airflow-torch-ignore").write_text("data/\n")
+    (code / "greeting.txt").write_text("hello")
+    (code / "rules.py").write_text("def ids(table):\n    return table['id'].to_pylist()\n")
+    (code / "train.py").write_text(
+        "import importlib.util, json, os, sys, pyarrow as pa\nfrom pathlib import Path\nfrom fares.rules "
+        "import ids\nassert not importlib.util.find_spec('airflow') and not Path('data').exists()\nrows = "
+        "[i for f in Path(sys.argv[1], 'valid').iterdir() for i in "
+        "ids(pa.ipc.open_file(f).read_all())]\nprint(Path('greeting.txt').read_text(), json.dumps(rows))\n"
+    )
+    program = {"code": str(code), "script": str(code / "train.py"), "args": ["${AIRFLOW_TORCH_DATA_DIR}"]}
+    task = Task(tmp_path, dataset=dataset, stage=True, **program, **two_ranks("connect"))
+
+    task.run()
+
+    shares = [json.loads(line.partition("hello")[2]) for line in task.lines if "hello" in line]
+    assert sorted(shares) == [list(range(18)), list(range(18, 37))]
+
+
+@pytest.mark.parametrize("launcher", ON_SPARK)
+def test_what_the_cluster_cannot_do_is_said_up_front(cluster, tmp_path, launcher):
+    task = Task(tmp_path, "", **two_ranks(launcher))
+
+    with pytest.raises(AirflowTorchError, match=r"needs 3 Spark task slots .* has 2\."):
+        task.run(nnodes=3, slot_timeout=1)
+    with pytest.raises(AirflowFailException, match=r"node-\d cannot see the workspace"):
+        task.run(workspace=str(cluster.private))
+    with pytest.raises(
+        AirflowFailException, match=r"gpus_per_node is 1, and Spark gave the task on node-\d 0"
+    ):
+        task.run(gpus_per_node=1)
+
+
+def test_a_cluster_with_ssl_is_refused_unless_told_otherwise(cluster, tmp_path):
+    task = Task(tmp_path, "print('trained')", **two_ranks("classic"))
+
+    with pytest.raises(AirflowFailException, match="unencrypted"):
+        task.run(spark_conf={"spark.ssl.enabled": True})
+    task.run(spark_conf={"spark.ssl.enabled": True, "pytorch.spark.distributor.ignoreSsl": True})
+    assert "[rank 1] trained" in task.lines
+
+
+def test_each_task_sees_only_the_gpus_that_spark_gave_it(cluster, tmp_path):
+    source = "import os; print('sees', os.uname().nodename, os.environ['CUDA_VISIBLE_DEVICES'])"
+    # Two executors on each host, with a GPU each.
+    shape = {"nnodes": 4, "gpus_per_node": 1, "spark_conf": {"spark.cores.max": 4}, "slot_timeout": 120}
+
+    process = Task(tmp_path, source, **two_ranks("classic") | shape).start()
+
+    assert process.wait() == 0, (tmp_path / "task.log").read_text()
+    seen = re.findall(r"sees (\S+) (\S+)", (tmp_path / "task.log").read_text())
+    assert sorted(seen) == [(f"node-{host}", gpu) for host in "01" for gpu in "01"]
+
+
+def test_a_missing_library_is_named_before_work_starts(cluster, tmp_path):
+    bare = python_with(tmp_path / "python", ["numpy", "pyarrow", "psutil", "cloudpickle", "xxhash"])
+    conf = {"spark.pyspark.python": str(bare), "spark.cores.max": 1}
+
+    process = Task(
+        tmp_path, "", spark_conf=conf, slot_timeout=90, **two_ranks("classic") | {"nnodes": 1}
+    ).start()
+
+    assert process.wait() == 1
+    assert re.search(r"on node-\d .* lacks fsspec, torch, safetensors", (tmp_path / "task.log").read_text())

@@ -1,0 +1,81 @@
+"""Hosts of our own: network namespaces on a bridge. It takes root."""
+
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    namespace: str
+    address: str
+    hosts_file: Path
+
+    def command(self, *command, hide=()):
+        """Runs it on this host, whose name resolves to loopback as on Debian. Hidden folders look empty."""
+        script = (
+            'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && '
+            'while [ "$1" != -- ]; do mount -t tmpfs none "$1" && shift || exit 1; done && shift && exec "$@"'
+        )
+        inside = [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace,
+            "unshare",
+            "--uts",
+            "--mount",
+            "sh",
+            "-c",
+            script,
+            "sh",
+        ]
+        return [*inside, self.name, self.hosts_file, *hide, "--", *command]
+
+    def run(self, *command):
+        return subprocess.check_output(["ip", "netns", "exec", self.namespace, *command], text=True)
+
+    def traffic(self):
+        """The bytes received and sent by its interface."""
+        [line] = [line for line in self.run("cat", "/proc/net/dev").splitlines() if "eth0:" in line]
+        counts = line.partition(":")[2].split()
+        return int(counts[0]), int(counts[8])
+
+
+@dataclass(frozen=True)
+class Network:
+    gateway: str  # this host's address on the bridge
+    hosts: list[Host]
+
+
+def _ip(words):
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+@contextmanager
+def network(folder, count=2):
+    # From the range that is set aside for tests of networks.
+    tag = os.getpid() % 512
+    prefix, bridge = f"198.{18 + tag // 256}.{tag % 256}", f"atbr{os.getpid()}"
+    with ExitStack() as undo:
+        _ip(f"link add {bridge} type bridge")
+        undo.callback(_ip, f"link del {bridge}")
+        _ip(f"addr add {prefix}.1/24 dev {bridge}")
+        _ip(f"link set {bridge} up")
+        hosts = []
+        for index in range(count):
+            name, space, address = f"node-{index}", f"at{os.getpid()}n{index}", f"{prefix}.{index + 2}"
+            _ip(f"netns add {space}")
+            undo.callback(_ip, f"netns del {space}")
+            _ip(f"link add {space} master {bridge} up type veth peer name eth0 netns {space}")
+            undo.callback(_ip, f"link del {space}")
+            for setting in (f"addr add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                _ip(f"-n {space} {setting}")
+            names = [f"127.0.0.1 localhost {name}", f"{prefix}.1 gateway"]
+            names += [f"{prefix}.{other + 2} node-{other}" for other in range(count) if other != index]
+            (folder / f"{name}.hosts").write_text("\n".join(names) + "\n")
+            hosts.append(Host(name, space, address, folder / f"{name}.hosts"))
+        yield Network(f"{prefix}.1", hosts)
