@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from airflow_torch.operators.prepare import PrepareOperator
     from airflow_torch.operators.repartition import RepartitionOperator
     from airflow_torch.operators.torchrun import TorchrunOperator
+    from airflow_torch.sensors.gpu import GpuSensor
 
 __all__ = [
+    "GpuSensor",
     "PrepareOperator",
     "RepartitionOperator",
     "SparkTorchHook",
@@ -28,6 +30,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "GpuSensor": "sensors.gpu",
     "PrepareOperator": "operators.prepare",
     "RepartitionOperator": "operators.repartition",
     "SparkTorchHook": "hooks.spark_torch",

@@ -20,6 +20,7 @@ def get_provider_info() -> dict[str, Any]:
                 ],
             }
         ],
+        "sensors": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.sensors.gpu"]}],
         "hooks": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.hooks.spark_torch"]}],
         "config": {
             "airflow_torch": {

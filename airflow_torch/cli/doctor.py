@@ -1,32 +1,35 @@
-"""`airflow-torch doctor`: checks this host, and gives the cure for each failure."""
+"""`airflow-torch doctor`: checks this host and a cluster, and gives the cure for each failure."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from functools import partial
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
+from airflow_torch.cli.findings import describe_gpus, report
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.prerequisites import check_java, check_pyspark
 
+if TYPE_CHECKING:
+    from airflow_torch.storage.location import Location
 
-def doctor(workspace: str | None) -> bool:
+
+def doctor(workspace: str | None, spark_conn_id: str | None, storage_conn_id: str | None) -> bool:
     """Print a line for each check, and tell whether all passed. A failure does not stop the rest."""
-    checks: dict[str, Callable[[], str]] = {
-        "java": check_java,
-        "pyspark": _check_pyspark_loads,
-        "torch": _check_torch,
-        "workspace": lambda: _check_workspace(workspace),
-    }
-    passed = [_report(name, check) for name, check in checks.items()]
+    locate = partial(_locate_workspace, workspace, storage_conn_id)
+    passed = [
+        report("java", check_java),
+        report("pyspark", _check_pyspark_loads),
+        report("torch", _check_torch),
+        report("gpus", _check_gpus),
+        writable := report("workspace", lambda: _check_workspace(locate())),
+    ]
+    if spark_conn_id is not None:
+        from airflow_torch.cli.cluster import check_cluster
+
+        passed.append(check_cluster(spark_conn_id, locate() if writable else None))
     return all(passed)
-
-
-def _report(name: str, check: Callable[[], str]) -> bool:
-    try:
-        passed, finding = True, check()
-    except (ConfigurationError, OSError) as error:
-        passed, finding = False, str(error)
-    print(f"{'ok' if passed else 'FAIL':<4}  {name:<9}  {finding}", flush=True)
-    return passed
 
 
 def _check_pyspark_loads() -> str:
@@ -49,12 +52,28 @@ def _check_torch() -> str:
     return f"torch {torch.__version__}, GPUs: {torch.cuda.device_count() or 'none'}"
 
 
-def _check_workspace(uri: str | None) -> str:
-    _load("airflow.sdk", "airflow version, and mend what it reports")
-    from airflow_torch.hooks.workspace import check_writable, default_workspace
-    from airflow_torch.storage.location import Location
+def _check_gpus() -> str:
+    from airflow_torch.gpu.inventory import take_inventory
 
-    workspace = Location.parse(uri or default_workspace())
+    return describe_gpus(take_inventory())
+
+
+def _locate_workspace(uri: str | None, storage_conn_id: str | None) -> Location:
+    _load("airflow.sdk", "airflow version, and mend what it reports")
+    from airflow_torch.cli.connections import reading_connections
+    from airflow_torch.hooks.storage import storage_credentials
+    from airflow_torch.hooks.workspace import default_workspace
+    from airflow_torch.storage.access import locate
+
+    if storage_conn_id is None:
+        return locate(uri or default_workspace(), {})
+    with reading_connections():
+        return locate(uri or default_workspace(), storage_credentials(storage_conn_id))
+
+
+def _check_workspace(workspace: Location) -> str:
+    from airflow_torch.hooks.workspace import check_writable
+
     try:
         check_writable(workspace)
     except ConfigurationError:

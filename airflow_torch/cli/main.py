@@ -22,7 +22,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "doctor":
         from airflow_torch.cli.doctor import doctor
 
-        return 0 if doctor(arguments.workspace) else 1
+        return 0 if doctor(arguments.workspace, arguments.spark_conn_id, arguments.storage_conn_id) else 1
 
     from airflow_torch.cli.inspect import inspect
 
@@ -32,13 +32,17 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="airflow-torch", description="Check a host, or look into a dataset."
+        prog="airflow-torch", description="Check a host or a cluster, or look into a dataset."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     doctor = commands.add_parser("doctor", help="check that this host can run the operators")
     doctor.add_argument("--workspace", metavar="URI", help="check this workspace, not the configured one")
+    doctor.add_argument(
+        "--spark-conn-id", metavar="ID", help="check this connection, its nodes and their GPUs"
+    )
+    doctor.add_argument("--storage-conn-id", metavar="ID", help="reach the workspace with these credentials")
 
     inspect = commands.add_parser("inspect", help="show a dataset's splits, columns and features")
     inspect.add_argument("uri", metavar="URI", help="the uri in an operator's result, or a path to Parquet")

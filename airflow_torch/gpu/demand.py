@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass
 
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.gpu.devices import Gpu, Inventory, in_gib
+
+_MOST_HOSTS_NAMED = 10
+
+
+class GpusBusyError(AirflowTorchError):
+    """There are enough GPUs, and others hold them now."""
+
+
+class TooFewGpusError(ConfigurationError):
+    """The hosts have too few healthy GPUs of that size, free or not."""
 
 
 @dataclass(frozen=True)
@@ -52,3 +63,19 @@ class Demand:
         if gpu.is_mig and self.count > 1:
             return f"{gpu.label} is a MIG instance, which NCCL cannot join to other GPUs"
         return None
+
+
+def require(demand: Demand, nnodes: int, inventories: list[Inventory]) -> list[Gpu]:
+    """GPUs that meet the demand now on `nnodes` of these hosts."""
+    choices = [demand.choose(inventory) for inventory in inventories]
+    met = [choice for choice in choices if choice]
+    if len(met) >= nnodes:
+        return [gpu for choice in met[:nnodes] for gpu in choice]
+    short = [inventory for inventory, choice in zip(inventories, choices, strict=True) if not choice]
+    found = [demand.shortfall(inventory) for inventory in short[:_MOST_HOSTS_NAMED]]
+    if nnodes > 1 or len(inventories) > 1:
+        found.insert(0, f"{len(met)} of the {len(inventories)} that answered can give that.")
+    message = f"The task needs {demand}{f' on each of {nnodes} hosts' * (nnodes > 1)}; {' '.join(found)}"
+    if sum(map(demand.is_possible, inventories)) >= nnodes:
+        raise GpusBusyError(f"{message} Ask for less, or wait for them, as GpuSensor does.")
+    raise TooFewGpusError(f"{message} Ask for less, or use other hosts.")

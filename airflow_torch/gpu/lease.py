@@ -42,7 +42,7 @@ def lease_gpus(
 
     For the lease to last as long as the ranks do, even if this process and torchrun are killed:
     add `lease.environment` to the ranks' own, start torchrun with `pass_fds=lease.descriptors`, and call
-    `locks.join_lease()` first thing in each rank. Sweep an earlier try's ranks before asking: they hold theirs.
+    `locks.join_lease()` first thing in each rank. Sweep an earlier try's ranks first: they hold theirs.
 
     :param holder: what others are told, such as "churn.train"
     :param on_wait: told who holds the GPUs, at once and then every minute

@@ -1,9 +1,9 @@
-"""Gives a task a SparkSession, from an Airflow connection or embedded."""
+"""Gives a task a SparkSession, from an Airflow connection or embedded, and finds the GPUs behind it."""
 
 from __future__ import annotations
 
-import re
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,26 +12,23 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.contracts.arguments import as_bytes, as_float, as_int, is_unset
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.gpu.demand import Demand, GpusBusyError, require
+from airflow_torch.gpu.inventory import Gpu, Inventory, take_inventory
+from airflow_torch.hooks.spark_connection import read_connection
 from airflow_torch.spark.prerequisites import check_pyspark
-from airflow_torch.spark.settings import SparkSettings, as_settings
+from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_settings
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
     from pyspark.sql import SparkSession
 
-_STANDALONE_PORT = 7077
-_MASTER_WITHOUT_ADDRESS = re.compile(r"yarn|local|local(-cluster)?\[.*\]")
-# The fields of the Spark provider's connection form.
-_FORM_FIELDS = {
-    "queue": "spark.yarn.queue",
-    "namespace": "spark.kubernetes.namespace",
-    "principal": "spark.kerberos.principal",
-}
+PROBE_SECONDS = 120
 
 
 class SparkTorchHook(BaseHook):
-    """Opens Spark sessions.
+    """Opens Spark sessions, and checks GPUs where they are: on the cluster's nodes, or else on this host.
 
     :param spark_conn_id: a `spark` or `spark_connect` connection; with None, Spark runs inside the task
     :param spark_conf: Spark settings, which win over the connection's extras
@@ -51,12 +48,23 @@ class SparkTorchHook(BaseHook):
 
         :param short_job: tune the driver's JVM for seconds of work rather than minutes
         """
-        settings = replace(self.settings(), short_job=short_job)
-        check_pyspark()  # before the import, which a mismatch breaks
-        from airflow_torch.spark.session import open_session
-
-        with open_session(settings, self._cancelled) as session:
+        with self._open(short_job, self._cancelled) as session:
             yield session
+
+    @contextmanager
+    def probing(self, timeout: float) -> Iterator[SparkSession]:
+        """A session that ends in TimeoutError after so many seconds. Spark waits for executors for ever."""
+        deadline = _Deadline(timeout, self._cancelled)
+        try:
+            with self._open(True, deadline) as session:
+                yield session
+        except AirflowTorchError:
+            if self._cancelled.is_set() or not deadline.is_set():
+                raise
+            raise TimeoutError(
+                f"No executor of {self.spark_conn_id!r} answered in {timeout:g} s. Other applications may "
+                "hold the whole cluster, or an executor asks for more than a worker has. Look at Spark's UI."
+            ) from None
 
     def cancel(self) -> None:
         """Cancel this hook's jobs, now and later, and make its `session` block fail. Made for `on_kill`."""
@@ -64,17 +72,66 @@ class SparkTorchHook(BaseHook):
 
     def settings(self) -> SparkSettings:
         """The master and the settings that a session would get. It starts nothing."""
-        master, conf = None, {}
+        master, conf = None, dict[str, str]()
         if self.spark_conn_id is not None:
-            connection = self._connection(self.spark_conn_id)
-            master, conf = _master(connection), _extras(connection)
+            master, conf = read_connection(self._connection(self.spark_conn_id))
         conf |= as_settings("spark_conf", self.spark_conf)
-        if stray := [key for key in conf if not key.startswith("spark.")]:
+        if stray := [key for key in conf if not key.startswith("spark.") and key != IGNORE_SSL]:
             raise ConfigurationError(
                 f"Names in spark_conf must start with 'spark.', and {stray[0]!r} does not. "
                 "A Hadoop setting takes the prefix 'spark.hadoop.'."
             )
         return SparkSettings(conf.pop("spark.master", master), conf)
+
+    def gpus(self, *, timeout: float | str = PROBE_SECONDS) -> list[Gpu]:
+        """Every GPU, with its memory, health and holders. For a host that has none, the log says why.
+
+        :param timeout: seconds that a cluster gets to give executors and answer
+        """
+        inventories = self._inventories(timeout)
+        for inventory in inventories:
+            if not inventory.gpus:
+                self.log.warning("%s has no GPUs. %s", inventory.host, inventory.remark)
+        return [gpu for inventory in inventories for gpu in inventory.gpus]
+
+    def require_gpus(
+        self,
+        count: int | str,
+        min_memory: int | str | None = None,
+        *,
+        nnodes: int | str = 1,
+        timeout: float | str = PROBE_SECONDS,
+    ) -> list[Gpu]:
+        """`count` healthy, free GPUs on each of `nnodes` hosts. It neither waits for them nor holds them.
+
+        :param min_memory: what each must have free, in bytes or like "20GiB"
+        :raises GpusBusyError: there are enough, and others hold them
+        :raises ConfigurationError: there are too few
+        """
+        memory = None if is_unset(min_memory) else as_bytes("min_memory", min_memory)
+        demand = Demand(as_int("count", count, minimum=1), memory)
+        return require(demand, as_int("nnodes", nnodes, minimum=1), self._inventories(timeout))
+
+    def _inventories(self, timeout: float | str) -> list[Inventory]:
+        seconds = as_float("timeout", timeout, minimum=0)
+        if self.settings().is_local:
+            return [take_inventory()]
+        try:
+            with self.probing(seconds) as session:
+                from airflow_torch.spark.nodes import on_each_node
+
+                return list(on_each_node(session, take_inventory).values())
+        except TimeoutError as error:
+            raise GpusBusyError(str(error)) from None
+
+    @contextmanager
+    def _open(self, short_job: bool, cancelled: threading.Event) -> Iterator[SparkSession]:
+        settings = replace(self.settings(), short_job=short_job)
+        check_pyspark()  # before the import, which a mismatch breaks
+        from airflow_torch.spark.session import open_session
+
+        with open_session(settings, cancelled) as session:
+            yield session
 
     def _connection(self, conn_id: str) -> Connection:
         try:
@@ -86,36 +143,13 @@ class SparkTorchHook(BaseHook):
             ) from None
 
 
-def _master(connection: Connection) -> str:
-    if connection.conn_type in ("spark_connect", "sc"):
-        from airflow.providers.apache.spark.hooks.spark_connect import SparkConnectHook
+class _Deadline(threading.Event):
+    """Counts as set once the time is up, or the other event is set."""
 
-        return SparkConnectHook(connection.conn_id).get_connection_url()
-    if connection.conn_type not in ("spark", "generic", None):
-        raise ConfigurationError(
-            f"The connection {connection.conn_id!r} has the type {connection.conn_type!r}, "
-            "and spark_conn_id needs one of type 'spark' or 'spark_connect'."
-        )
-    host = (connection.host or connection.extra_dejson.get("spark.master") or "").strip().rstrip("/")
-    if not host:
-        raise ConfigurationError(
-            f"The connection {connection.conn_id!r} has no host. "
-            "Set it to a Spark master, such as spark://master:7077, yarn or local[4]."
-        )
-    return _master_url(host, connection.port)
+    def __init__(self, seconds: float, other: threading.Event) -> None:
+        super().__init__()
+        self._end = time.monotonic() + seconds
+        self._other = other
 
-
-def _master_url(host: str, port: int | None) -> str:
-    """In a connection typed as a URI, spark:// is taken for the type and the host is left bare."""
-    if _MASTER_WITHOUT_ADDRESS.fullmatch(bare := host.removeprefix("spark://")) and not port:
-        return bare
-    url = host if "://" in host else f"spark://{host}"
-    port = port or (_STANDALONE_PORT if url.startswith("spark://") else None)
-    return url if port is None or re.search(r":\d+$", url) else f"{url}:{port}"
-
-
-def _extras(connection: Connection) -> dict[str, str]:
-    extras = connection.extra_dejson
-    conf = {setting: extras[name] for name, setting in _FORM_FIELDS.items() if extras.get(name)}
-    conf |= {key: value for key, value in extras.items() if key.startswith("spark.")}
-    return as_settings(f"The extra of connection {connection.conn_id!r}", conf)
+    def is_set(self) -> bool:
+        return self._other.is_set() or time.monotonic() > self._end

@@ -40,9 +40,7 @@ def pretend_gpus(folder, cards, *, status=0):
     folder.mkdir(parents=True, exist_ok=True)
     if not (library := folder / "libnvidia-ml.so.1").exists():
         source = Path(__file__).with_suffix(".c")
-        subprocess.run(
-            ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, source], check=True
-        )
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     cards = [Card()] * cards if isinstance(cards, int) else cards
     lines = [_line(-1, card, card.memory, uuid(index)) for index, card in enumerate(cards)]
     for index, card in enumerate(cards):

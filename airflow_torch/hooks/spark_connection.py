@@ -1,0 +1,113 @@
+"""Reads a Spark master and settings from an Airflow connection, however it was typed."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, quote_plus, unquote
+
+from airflow.sdk.log import mask_secret
+
+from airflow_torch.contracts.arguments import as_bool
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.spark.settings import IGNORE_SSL, as_settings
+
+if TYPE_CHECKING:
+    from airflow.sdk import Connection
+
+_STANDALONE_PORT = 7077
+_MASTER_WITHOUT_ADDRESS = re.compile(r"yarn|local|local(-cluster)?\[.*\]")
+_CONNECT_TYPES = ("spark_connect", "sc")
+_CONNECT_ADDRESS = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?")
+_CONNECT_EXTRAS = ("user_id", "token", "use_ssl", "user_agent", "grpc_max_message_size")
+# The fields of the Spark provider's connection form.
+_FORM_FIELDS = {
+    "queue": "spark.yarn.queue",
+    "namespace": "spark.kubernetes.namespace",
+    "principal": "spark.kerberos.principal",
+}
+
+
+def read_connection(connection: Connection) -> tuple[str, dict[str, str]]:
+    """The master, or the URL of a Spark Connect server, and the settings. Secrets are masked from now on."""
+    _check_type(connection)
+    extras = _extras(connection)
+    conf = {setting: extras[name] for name, setting in _FORM_FIELDS.items() if extras.get(name)}
+    conf |= {key: value for key, value in extras.items() if key.startswith("spark.") or key == IGNORE_SSL}
+    conf = as_settings(f"The extra of connection {connection.conn_id!r}", conf)
+    remote = conf.pop("spark.remote", None)
+    host = (connection.host or remote or conf.get("spark.master") or "").strip()
+    if not host:
+        raise ConfigurationError(
+            f"The connection {connection.conn_id!r} has no host. Set it to a Spark master, such as "
+            "spark://master:7077, yarn or local[4], or to a Spark Connect server."
+        )
+    if connection.conn_type in _CONNECT_TYPES or host.startswith("sc://"):
+        conf.pop("spark.master", None)  # the server has chosen its own
+        return _connect_url(connection, host, extras), conf
+    return _master_url(host.rstrip("/"), connection.port), conf
+
+
+def _check_type(connection: Connection) -> None:
+    if connection.conn_type in ("spark", "generic", None, *_CONNECT_TYPES):
+        return
+    # A scheme cannot hold an underscore, so Airflow finds no type in spark_connect://host.
+    found = f"the type {connection.conn_type!r}" if connection.conn_type else "no type"
+    raise ConfigurationError(
+        f"The connection {connection.conn_id!r} has {found}, and spark_conn_id needs one of type 'spark' or "
+        "'spark_connect'. As a URI, these start with spark:// and spark-connect://."
+    )
+
+
+def _extras(connection: Connection) -> dict[str, Any]:
+    from airflow_torch.hooks.storage import extras_of
+
+    extras_of(connection)  # refuses what Airflow would take for no extras
+    return connection.extra_dejson
+
+
+def _master_url(host: str, port: int | None) -> str:
+    """In a connection typed as a URI, spark:// is taken for the type and the host is left bare."""
+    if _MASTER_WITHOUT_ADDRESS.fullmatch(bare := host.removeprefix("spark://")) and not port:
+        return bare
+    url = host if "://" in host else f"spark://{host}"
+    port = port or (_STANDALONE_PORT if url.startswith("spark://") else None)
+    return url if port is None or re.search(r":\d+$", url) else f"{url}:{port}"
+
+
+def _connect_url(connection: Connection, host: str, extras: dict[str, Any]) -> str:
+    """SparkConnectHook refuses a pasted URL, and breaks a token that holds a slash."""
+    address, _, pasted = host.removeprefix("sc://").partition(";")
+    parameters = {name: unquote(value) for name, value in _parameters(pasted).items()}
+    parameters |= _parameters(connection.schema or "")  # where Airflow puts the end of a URI
+    fields = {"user_id": connection.login, "token": connection.password}
+    for given in ({name: extras.get(name) for name in _CONNECT_EXTRAS}, fields):
+        parameters |= {name: str(value) for name, value in given.items() if value not in (None, "")}
+    for name, value in parameters.items():
+        if re.search("token|secret|password|authorization", name, re.IGNORECASE):
+            _hide(value)
+    if "use_ssl" in parameters:  # pyspark takes any word but "true" for no
+        parameters["use_ssl"] = str(as_bool("use_ssl", parameters["use_ssl"])).lower()
+    tail = "".join(f";{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()))
+    return f"sc://{_connect_address(connection, address.rstrip('/'))}/{tail}"
+
+
+def _connect_address(connection: Connection, address: str) -> str:
+    if address.count(":") > 1 and not address.startswith("["):
+        address = f"[{address}]"  # IPv6, whose brackets a URI loses
+    if not (match := _CONNECT_ADDRESS.fullmatch(address)):
+        raise ConfigurationError(  # not shown, as it may hold a token
+            f"The host of connection {connection.conn_id!r} is not that of a Spark Connect server. "
+            "Write it as name, name:15002 or sc://name:15002, and put the token in the password."
+        )
+    port = match[2] or connection.port
+    return f"{match[1]}:{port}" if port else match[1]
+
+
+def _parameters(text: str) -> dict[str, str]:
+    return dict(part.split("=", 1) for part in text.split(";") if "=" in part)
+
+
+def _hide(secret: str) -> None:
+    for form in {secret, quote(secret), quote(secret, safe=""), quote_plus(secret)}:
+        mask_secret(form)

@@ -1,0 +1,83 @@
+"""GpuSensor: waits for free GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_torch.contracts.arguments import as_bytes, as_int, is_unset
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.gpu.demand import GpusBusyError, TooFewGpusError
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_torch.hooks.spark_torch import SparkTorchHook
+
+
+class GpuSensor(BaseSensorOperator):
+    """Waits until enough GPUs are free, and gives its worker slot back between looks. It reserves nothing.
+
+    It is not deferred: the triggerer would look at its own host's GPUs.
+
+    :param gpus_per_node: how many each host must have free
+    :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
+    :param nnodes: the number of such hosts
+    :param spark_conn_id: look at this cluster's nodes; with None, at the worker that runs the sensor
+    :param spark_conf: Spark settings, which win over the connection's
+    """
+
+    template_fields: Sequence[str] = (
+        *("gpus_per_node", "min_gpu_memory", "nnodes"),
+        *("spark_conn_id", "spark_conf"),
+    )
+
+    def __init__(
+        self,
+        *,
+        gpus_per_node: int | str = 1,
+        min_gpu_memory: int | str | None = None,
+        nnodes: int | str = 1,
+        spark_conn_id: str | None = None,
+        spark_conf: Mapping[str, Any] | None = None,
+        mode: str = "reschedule",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(mode=mode, **kwargs)
+        self.gpus_per_node = gpus_per_node
+        self.min_gpu_memory = min_gpu_memory
+        self.nnodes = nnodes
+        self.spark_conn_id = spark_conn_id
+        self.spark_conf = spark_conf
+        self._hook: SparkTorchHook | None = None
+
+    def poke(self, context: Context) -> bool:
+        try:
+            return self._look()
+        except ConfigurationError as error:
+            raise AirflowFailException(str(error)) from error
+
+    def on_kill(self) -> None:
+        if self._hook:
+            self._hook.cancel()
+
+    def _look(self) -> bool:
+        from airflow_torch.hooks.spark_torch import SparkTorchHook
+
+        count = as_int("gpus_per_node", self.gpus_per_node, minimum=1)
+        memory = None if is_unset(self.min_gpu_memory) else as_bytes("min_gpu_memory", self.min_gpu_memory)
+        conn_id = None if is_unset(self.spark_conn_id) else self.spark_conn_id
+        self._hook = SparkTorchHook(conn_id, spark_conf=self.spark_conf)
+        try:
+            gpus = self._hook.require_gpus(count, memory, nnodes=self.nnodes)
+        except (GpusBusyError, TooFewGpusError) as error:
+            # A cluster may grow, and its busy nodes do not answer. One host stays as it is.
+            if isinstance(error, TooFewGpusError) and self._hook.settings().is_local:
+                raise
+            self.log.info("Not yet. %s", error)
+            return False
+        self.log.info("Free now: %s.", ", ".join(f"{gpu.label} on {gpu.host}" for gpu in gpus))
+        return True
