@@ -10,6 +10,10 @@ from airflow.sdk import DAG, Asset, Param, task
 
 from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator, features
 
+# To run on a cluster, set these two, and a workspace that its nodes can reach. docker-compose.yml does.
+SPARK_CONN_ID = os.environ.get("FLIGHTS_SPARK_CONN_ID")
+LAUNCHER = os.environ.get("FLIGHTS_LAUNCHER", "local")
+
 
 @task
 def unzip():
@@ -35,11 +39,13 @@ with DAG(
     "flights",
     schedule="@weekly",
     doc_md=__doc__,
-    default_args={"retries": 1, "retry_delay": timedelta(seconds=10)},
+    default_args={"spark_conn_id": SPARK_CONN_ID, "retries": 1, "retry_delay": timedelta(seconds=10)},
     params={
         "late_minutes": Param(30, type="integer", minimum=1, description="The delay that counts as late"),
         "epochs": Param(4, type="integer", minimum=1),
         "learning_rate": Param(0.01, type="number", exclusiveMinimum=0),
+        "nodes": Param(1, type="integer", minimum=1, description="More than one needs the Spark launcher"),
+        "gpus_per_node": Param(0, type="integer", minimum=0),
     },
 ):
     rows = RepartitionOperator(
@@ -61,9 +67,13 @@ with DAG(
     )
     TorchrunOperator(
         task_id="train",
+        code="scripts",
         script="scripts/train_flights.py",
         args=["--epochs", "{{ params.epochs }}", "--learning-rate", "{{ params.learning_rate }}"],
         dataset=shards.output,
-        nproc_per_node=2,
+        launcher=LAUNCHER,
+        nnodes="{{ params.nodes }}",
+        gpus_per_node="{{ params.gpus_per_node }}",
+        nproc_per_node="{{ params.gpus_per_node or 2 }}",
         outlets=[Asset("flight-delay-model")],
     )
