@@ -35,7 +35,7 @@ class ShippedCode:
 
 
 def is_on_this_host(session: SparkSession) -> bool:
-    return not is_connect(session) and session.sparkContext.master.partition("[")[0] == "local"
+    return not is_connect(session) and str(session.sparkContext.master).partition("[")[0] == "local"
 
 
 def ship_package(session: SparkSession) -> None:
@@ -44,7 +44,9 @@ def ship_package(session: SparkSession) -> None:
 
 
 def ship_code(session: SparkSession, code: Path | None) -> ShippedCode | None:
-    return code and ShippedCode(code, None if is_on_this_host(session) else bundle.pack_code(code))
+    if code is None:
+        return None
+    return ShippedCode(code, None if is_on_this_host(session) else bundle.pack_code(code))
 
 
 @contextmanager

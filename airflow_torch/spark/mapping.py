@@ -41,7 +41,7 @@ def map_on_spark(
         for batch in batches:
             for index in batch.column(0).to_pylist():
                 parcel, place = divmod(index, _PARCEL_ITEMS)
-                with carrying_errors(), importable(here := shipped and shipped.here()):
+                with carrying_errors(), importable(here := shipped.here() if shipped else None):
                     result = payload.loads(packed_function)(payload.loads(parcels[parcel])[place])
                     packed_result = payload.dumps(result, code=here)
                 yield pa.record_batch({"index": [index], "result": [packed_result]})
