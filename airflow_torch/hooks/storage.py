@@ -14,8 +14,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.access import ANY_PROTOCOL, Credentials, secrets_in
 from airflow_torch.storage.location import protocol_of
 
-DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
-
+_DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
 _S3_TYPES = ("aws", "s3", "s3a")
 _S3_HINTS = {"aws_access_key_id", "aws_secret_access_key", "endpoint_url", "region_name", "secret"}
 _S3_PASSED_ON = ("config_kwargs", "s3_additional_kwargs", "requester_pays")
@@ -73,8 +72,9 @@ def _typed(value: Any) -> Any:
 
 def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
     kind = (connection.conn_type or "generic").lower()
-    if kind in DATABASE_TYPES:
-        return {}  # for a JDBC source, which reads the connection itself
+    is_login = kind == "generic" and connection.login and not {"protocol", *_S3_HINTS} & extras.keys()
+    if kind in _DATABASE_TYPES or is_login:
+        return {"jdbc": {}}  # a JDBC source reads the connection itself, so its password goes no further
     if kind in _S3_TYPES:
         return {"s3": _s3_options(connection, extras)}
     protocols = fsspec.available_protocols()

@@ -20,6 +20,8 @@ def check_writable(workspace: Location) -> None:
     probe = workspace / f".probe-{uuid.uuid4().hex}"
     try:
         probe.write_bytes(b"", durable=False)
+    except ConfigurationError:
+        raise
     except (PermissionError, FileExistsError, FileNotFoundError, NotADirectoryError) as error:
         raise ConfigurationError(
             f"Cannot write to the workspace {workspace}: {error}. "

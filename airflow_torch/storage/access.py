@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location, protocol_of
 
 # The fsspec options of each protocol. It survives JSON, so it can travel to a node.
@@ -25,8 +26,15 @@ _NO_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}
 
 def locate(uri: str | os.PathLike[str], credentials: Credentials | None) -> Location:
     """A URI gets the options of its own protocol, and no others."""
-    known = credentials or {}
-    return Location.parse(uri, known.get(protocol_of(os.fspath(uri)), known.get(ANY_PROTOCOL)))
+    known, protocol = credentials or {}, protocol_of(os.fspath(uri))
+    location = Location.parse(uri, known.get(protocol, known.get(ANY_PROTOCOL)))
+    if known and protocol == "s3" and protocol not in known and not location.options:
+        raise ConfigurationError(
+            f"{location} is on S3, and the connection in storage_conn_id is for {' and '.join(known)}. "
+            "Name one of type 'aws' there, or none to use each host's own identity. "
+            "A database's connection goes in source_conn_id."
+        )
+    return location
 
 
 def secrets_in(credentials: Credentials | None) -> list[str]:

@@ -1,21 +1,33 @@
 """A file or folder on any store that fsspec reaches."""
 
+import io
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 import fsspec
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.storage.failures import is_passing, retried
+from airflow_torch.storage.ranges import RangeStream
 from airflow_torch.storage.scratch import scratch_folder
+from airflow_torch.storage.stores.generic import DRAFT_NAME, Info, Store, draft_name, has_wildcard
+from airflow_torch.storage.stores.hdfs import HdfsStore
+from airflow_torch.storage.stores.s3 import S3Store
 
+Result = TypeVar("Result")
+
+_STORES = {"s3": S3Store, "hdfs": HdfsStore, "viewfs": HdfsStore}
+_EXTRAS = {"s3": "s3", "hdfs": "hdfs", "viewfs": "hdfs"}
+_DOWNLOAD_BYTES = 8 << 20
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gs": "gcs", "az": "abfs", "abfss": "abfs", "ssh": "sftp"}
 
 
@@ -36,7 +48,10 @@ class FileEntry:
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute path or URI with the options that open it. It pickles, and never prints its options."""
+    """An absolute path or URI with the options that open it. It pickles, and never prints its options.
+
+    On a remote store each call sees the present state, and waits out passing errors.
+    """
 
     uri: str
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -76,56 +91,70 @@ class Location:
     def relative_to(self, folder: "Location") -> str:
         return self.uri.removeprefix(folder.uri).lstrip("/")
 
-    def filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        """The fsspec file system, and this location's path on it."""
-        if self.is_local:
-            return fsspec.filesystem("file"), self.uri
-        try:
-            return fsspec.core.url_to_fs(self.uri, **self.options)
-        except (ImportError, ValueError) as error:
-            raise ConfigurationError(f"Cannot open {self}: {error}") from error
+    def check_client(self) -> None:
+        """Refuse a store for which this host has no client."""
+        if not self.is_local:
+            self._store()
 
     def exists(self) -> bool:
-        fs, path = self.filesystem()
-        return fs.exists(path)
+        if self.is_local:
+            return os.path.exists(self.uri)  # noqa: PTH110 (Path.exists raises where it may not look)
+        return self._call(lambda store: store.info_if_there(store.path)) is not None
 
     def is_folder(self) -> bool:
-        fs, path = self.filesystem()
-        return fs.isdir(path)
+        """On an object store, a folder exists only while a file lies below it."""
+        if self.is_local:
+            return os.path.isdir(self.uri)  # noqa: PTH112
+        info = self._call(lambda store: store.info_if_there(store.path))
+        return info is not None and info["type"] == "directory"
 
     def size(self) -> int:
-        fs, path = self.filesystem()
-        return fs.size(path)
+        if self.is_local:
+            return Path(self.uri).stat().st_size
+        return self._call(lambda store: store.info(store.path))["size"]
 
     def children(self) -> list["Location"]:
-        """What lies directly in this folder, by name. A missing folder is empty."""
-        fs, path = self.filesystem()
-        try:
-            names = {child.rstrip("/").rpartition("/")[2] for child in fs.ls(path, detail=False)}
-        except FileNotFoundError:
-            return []
-        return [self / name for name in sorted(names)]
+        """What lies directly in this folder, by name, but for drafts. A missing folder is empty."""
+        if self.is_local:
+            names = []
+            with suppress(FileNotFoundError, NotADirectoryError):
+                names = [child.name for child in Path(self.uri).iterdir()]
+        else:
+            infos = self._call(lambda store: store.inside(store.path))
+            names = [info["name"].rstrip("/").rpartition("/")[2] for info in infos]
+        return [self / name for name in sorted(set(names)) if not DRAFT_NAME.fullmatch(name)]
 
     def files(self) -> list[FileEntry]:
         """This file, every file below this folder, or the same for each match of this glob; by name."""
-        fs, path = self.filesystem()
-        is_glob = any(mark in path for mark in "*?[") and not fs.exists(path)
-        matches = fs.glob(path) if is_glob else [path]
-        found = {name: info for match in matches for name, info in _find(fs, match)}
-        prefix = self.uri.removesuffix(path)
+        is_glob = has_wildcard(self.uri) and not self.exists()
+        if self.is_local:
+            fs = fsspec.filesystem("file")
+            names = {
+                name for match in (fs.glob(self.uri) if is_glob else [self.uri]) for name in _find(fs, match)
+            }
+            return [_local_entry(name) for name in sorted(names)]
+        infos = self._call(lambda store: list((store.glob if is_glob else store.find)(store.path)))
+        prefix = self.uri.removesuffix(self._store().path)
         return [
-            FileEntry(Location(prefix + name, self.options), *_size_and_revision(name, info, self.is_local))
-            for name, info in sorted(found.items())
+            FileEntry(Location(prefix + name, self.options), info["size"], _revision(info))
+            for name, info in sorted({info["name"]: info for info in infos}.items())
         ]
 
     def open(self) -> BinaryIO:
         """A seekable stream for reading."""
-        fs, path = self.filesystem()
-        return fs.open(path, "rb")
+        if self.is_local:
+            return Path(self.uri).open("rb")
+        return io.BufferedReader(RangeStream(self.size(), self.read_bytes), 1 << 16)
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
-        fs, path = self.filesystem()
-        return fs.cat_file(path, start=start, end=end)
+        """A range that passes the end of the file is cut there."""
+        if self.is_local:
+            with self.open() as stream:
+                stream.seek(start or 0)
+                return stream.read(-1 if end is None else max(0, end - (start or 0)))
+        if end is not None and end <= (start or 0):
+            return b""  # HTTP takes an empty range for the whole file
+        return self._call(lambda store: store.read(store.path, start, end))
 
     def read_json(self) -> Any:
         try:
@@ -139,7 +168,7 @@ class Location:
         if self.is_local:
             target = Path(self.uri)
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+            draft = target.with_name(draft_name())
             try:
                 yield draft
                 if durable:
@@ -151,8 +180,15 @@ class Location:
         else:
             with scratch_folder() as folder:
                 yield folder / "upload"
-                fs, path = self.filesystem()
-                fs.put_file(str(folder / "upload"), path)
+                self.upload(folder / "upload")
+
+    def upload(self, file: Path) -> None:
+        """Replace this file, in one step, with a copy of a local one."""
+        if self.is_local:
+            with self.staged() as draft:
+                shutil.copyfile(file, draft)
+        else:
+            self._call(lambda store: store.put(file, store.path))
 
     def write_bytes(self, content: bytes, *, durable: bool = True) -> None:
         """Replace the file in one step. `durable=False` spares the wait for the disk."""
@@ -164,8 +200,20 @@ class Location:
 
     def download(self, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with self.open() as source, target.open("wb") as copy:
-            shutil.copyfileobj(source, copy, 8 << 20)
+        if self.is_local:
+            shutil.copyfile(self.uri, target)
+            return
+        size = self.size()
+
+        def copy(start: int) -> None:
+            content = self.read_bytes(start, min(size, start + _DOWNLOAD_BYTES))
+            with target.open("r+b") as stream:
+                stream.seek(start)
+                stream.write(content)
+
+        target.write_bytes(b"")
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(copy, range(0, size, _DOWNLOAD_BYTES)))
 
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
@@ -178,43 +226,60 @@ class Location:
                 yield folder / "download"
 
     def move(self, target: "Location") -> None:
-        """Give this folder a new name on the same store."""
+        """Give this folder a new name on the same store. An object store copies it, then deletes it."""
         if self.is_local:
             Path(target.uri).parent.mkdir(parents=True, exist_ok=True)
             Path(self.uri).rename(target.uri)
+        elif self.exists():
+            self._call(lambda store: store.move(store.path, target._store().path))
         else:
-            fs, path = self.filesystem()
-            fs.makedirs(target.parent.filesystem()[1], exist_ok=True)
-            fs.mv(path, target.filesystem()[1], recursive=True)
+            raise FileNotFoundError(self.uri)
 
     def remove(self) -> None:
         """Delete this file or folder, if it is there."""
-        fs, path = self.filesystem()
         with suppress(FileNotFoundError):
             if not self.is_local:
-                fs.rm(path, recursive=True)
-            elif Path(path).is_dir():
-                shutil.rmtree(path)
+                self._call(lambda store: store.remove(store.path))
+            elif Path(self.uri).is_dir():
+                shutil.rmtree(self.uri)
             else:
-                Path(path).unlink()
+                Path(self.uri).unlink()
+
+    def _store(self) -> Store:
+        protocol = protocol_of(self.uri)
+        try:
+            return retried(
+                lambda: _STORES.get(protocol, Store)(self.uri, self.options),
+                self.uri,
+                lambda error: None if is_passing(error) else error,
+            )
+        except (ImportError, ValueError, TypeError) as error:
+            is_ours = isinstance(error, ImportError) and protocol in _EXTRAS
+            cure = f". Install airflow-torch[{_EXTRAS[protocol]}]." if is_ours else ""
+            raise ConfigurationError(f"Cannot open {self}: {error}{cure}") from error
+
+    def _call(self, action: Callable[[Store], Result]) -> Result:
+        store = self._store()
+        return retried(lambda: action(store), self.uri, store.explain)
 
 
-def _find(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def _find(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
     for name, info in fs.find(path, detail=True).items():
         # fsspec lists a link to a folder as if it were a file, where Spark follows it.
         if info.get("islink") and fs.isdir(name):
             for child in fs.ls(name, detail=False):
                 yield from _find(fs, child)
-        elif not name.endswith("/"):
-            yield name, info or fs.info(name)
+        else:
+            yield name
 
 
-def _size_and_revision(name: str, info: Mapping[str, Any], is_local: bool) -> tuple[int, str]:
-    if is_local:
-        # ctime moves even when a copy restores mtime.
-        stat = Path(name).stat()
-        return stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+def _local_entry(name: str) -> FileEntry:
+    stat = Path(name).stat()
+    # ctime moves even when a copy restores mtime.
+    return FileEntry(Location(name), stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
+
+
+def _revision(info: Info) -> str:
     marks = ("ETag", "etag", "generation", "LastModified", "last_modified", "modification_time", "mtime")
     # A store that tells no change time never looks unchanged.
-    revision = next((info[mark] for mark in marks if info.get(mark)), None) or uuid.uuid4().hex
-    return info["size"], str(revision)
+    return str(next((info[mark] for mark in marks if info.get(mark)), None) or uuid.uuid4().hex)

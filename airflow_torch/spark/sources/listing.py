@@ -99,7 +99,7 @@ def _locate(name: Any, start: Path) -> Location:
 
 def _list(location: Location, format_name: str | None) -> Listing:
     try:
-        location.filesystem()
+        location.check_client()
     except (ConfigurationError, OSError) as error:
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
         return Listing(location, location, format_name or _FORMATS.get(extension(location), "parquet"), None)

@@ -1,0 +1,1 @@
+"""The few calls that a Location makes on a remote store, as each kind of store needs them made."""
