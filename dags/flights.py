@@ -38,6 +38,7 @@ def known_before_takeoff(flights, late_minutes):  # Spark DataFrame -> DataFrame
 with DAG(
     "flights",
     schedule="@weekly",
+    max_active_runs=1,
     doc_md=__doc__,
     default_args={"spark_conn_id": SPARK_CONN_ID, "retries": 1, "retry_delay": timedelta(seconds=10)},
     params={

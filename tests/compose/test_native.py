@@ -1,0 +1,64 @@
+"""The flights DAG on the compose file's services, driven as a user of docs/guides/compose.md would."""
+
+import json
+
+import httpx
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.compose import native_services
+from tests.support.servers import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    with native_services(tmp_path_factory.mktemp("compose")) as services:
+        yield services
+
+
+@pytest.fixture
+def api(services):
+    password = json.loads(services.run("airflow-api", "cat", "/srv/secrets/logins.json").stdout)["admin"]
+    with httpx.Client(
+        base_url=services.translate("http://airflow-api:8080"), timeout=120, trust_env=False
+    ) as api:
+        assert api.get("/api/v2/dags").status_code == 401
+        login = api.post("/auth/token", json={"username": "admin", "password": password}).raise_for_status()
+        api.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
+        yield api
+
+
+def test_doctor_finds_the_cluster_sound(services):
+    done = services.run("airflow-scheduler", "airflow-torch", "doctor", "--spark-conn-id", "spark_default")
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    for finding in ("and every library", "ok    node gpus", "every node reaches", "'spark_default' is Spark"):
+        assert finding in done.stdout
+
+
+def test_the_flights_dag_trains_on_the_cluster(services, api):
+    dag = "/api/v2/dags/flights"
+    eventually(lambda: api.get(dag).is_success, "the DAG")
+    run = f"{dag}/dagRuns/test"
+    body = {"dag_run_id": "test", "logical_date": None, "conf": {"epochs": 1, "nodes": 2}}
+    api.post(f"{dag}/dagRuns", json=body).raise_for_status()
+    api.patch(dag, params={"update_mask": "is_paused"}, json={"is_paused": False}).raise_for_status()
+
+    def logs():
+        return "\n".join(
+            file.read_text()[-5000:] for file in services.folder.glob("srv/airflow/logs/dag_id=*/**/*.log")
+        )
+
+    eventually(lambda: api.get(run).json()["state"] in ("success", "failed"), logs, seconds=700)
+
+    assert api.get(run).json()["state"] == "success", logs()
+    trained = api.get(f"{run}/taskInstances/train/xcomEntries/return_value").json()["value"]
+    assert trained["world_size"] == 4
+    assert trained["metrics"]["valid_auc"] >= 0.7
+    assert trained["model_uri"].startswith(services.translate("/srv/workspace/"))
+    assert load_file(trained["model_uri"])
+    spark = httpx.get(services.translate("http://spark-master:8081/json/"), trust_env=False).json()
+    assert spark["aliveworkers"] == 2
+    assert len(spark["completedapps"]) >= 3

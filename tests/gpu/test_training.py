@@ -1,0 +1,72 @@
+import logging
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from airflow_torch.contracts.job import MODEL_NAME, Job, Node, Program, RunSettings
+from airflow_torch.errors import UserCodeError
+from airflow_torch.gpu.inventory import list_gpus
+from airflow_torch.launch.folders import begin_try
+from airflow_torch.launch.local import LocalAgent
+from airflow_torch.launch.monitor import Monitor
+from airflow_torch.storage.location import Location
+from airflow_torch.training import Loader
+from tests.support.datasets import write_dataset
+
+SCRIPT = Path(__file__).with_name("on_device.py")
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    packed = pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), 3)
+    table = pa.table({"id": np.arange(200), "x": packed, "y": x @ [1.0, -2.0, 0.5]})
+    return write_dataset(tmp_path / "data", {"train": table}).uri
+
+
+def train(folder, dataset, count, *args):
+    """One try, as TorchrunOperator makes it. Returns the result and the weights."""
+    this = begin_try(Location.parse(folder), {}, 30)
+    job = Job(
+        name="test_training",
+        token=this.token,
+        try_folder=this.folder.uri,
+        settings=RunSettings(
+            this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus=True
+        ),
+        program=Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args)),
+        dataset=dataset,
+        nproc_per_node=count,
+        gpus_per_node=count,
+    )
+    result = Monitor(job, 300, logging.getLogger(__name__)).follow(LocalAgent(job, Node()))
+    return result, load_file((this.output / MODEL_NAME).uri)
+
+
+def test_nccl_training_resumes_to_the_weights_of_an_unbroken_run(tmp_path, dataset, gpus):
+    count = 1 if any(gpu.is_mig for gpu in gpus) else min(len(gpus), 2)
+    _, expected = train(tmp_path / "unbroken", dataset, count)
+
+    with pytest.raises(UserCodeError, match="as planned"):
+        train(tmp_path / "broken", dataset, count, "9")
+    result, weights = train(tmp_path / "broken", dataset, count)
+
+    assert result["steps"] == 15
+    assert result["resumed_from"] in (6, 8)  # the last checkpoint may not have been whole
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
+    assert not any("test_training" in gpu.holders for gpu in list_gpus())
+
+
+def test_batches_on_the_device_equal_those_on_the_cpu_even_when_kept(dataset):
+    on_cpu, on_gpu = (
+        list(Loader(dataset, "train", batch_size=7, seed=3, prefetch=2, device=device))
+        for device in ("cpu", "cuda")
+    )
+
+    assert all(tensor.is_cuda for batch in on_gpu for tensor in batch.values())
+    assert sum(len(batch["id"]) for batch in on_gpu) == 200
+    torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=0, check_device=False)
