@@ -1,0 +1,27 @@
+import uuid
+
+from airflow_torch.launch.mirror import mirrored
+from airflow_torch.storage.location import Location
+from tests.support.servers import eventually
+
+
+def content(folder):
+    return {entry.location.relative_to(folder): entry.location.read_bytes() for entry in folder.files()}
+
+
+def test_a_mirror_uploads_as_the_script_goes_and_fills_the_next_try(tmp_path):
+    remote, errors = Location.parse(f"memory://{uuid.uuid4().hex}"), []
+    (remote / "try-0001-00000001-step-5/shared.pt").write_bytes(b"the library's")
+
+    with mirrored(remote, tmp_path / "first", errors.append) as local:
+        assert not list(local.iterdir())
+        (local / "old.pt").write_bytes(b"1")
+        eventually(lambda: (remote / "old.pt").exists(), "an upload while the script runs")
+        (local / "deep").mkdir()
+        (local / "deep/new.pt").write_bytes(b"2")
+        (local / "old.pt").unlink()
+    with mirrored(remote, tmp_path / "second", errors.append) as local:
+        assert content(Location.parse(local)) == {"deep/new.pt": b"2"}
+
+    assert content(remote) == {"deep/new.pt": b"2", "try-0001-00000001-step-5/shared.pt": b"the library's"}
+    assert not errors

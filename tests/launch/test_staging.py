@@ -1,0 +1,33 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_torch import open_dataset
+from airflow_torch.launch.staging import stage_share
+from tests.support.datasets import write_dataset
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.integers(1, 5), st.booleans())
+def test_shares_are_disjoint_complete_and_even(tmp_path_factory, sizes, nodes, is_plain):
+    folder, rows = tmp_path_factory.mktemp("stage"), sum(sizes)
+    nodes = min(nodes, rows)
+    whole = pa.table({"id": range(rows)})
+    parts = [whole.slice(sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    if is_plain:
+        for index, part in enumerate(parts):
+            pq.write_table(part, folder / f"{index}.parquet", row_group_size=7)
+    dataset = (
+        open_dataset(folder)
+        if is_plain
+        else write_dataset(folder, {"train": parts}, kind="parquet", block_bytes=64)
+    )
+
+    shares = []
+    for node in range(nodes):
+        stage_share(dataset, node, nodes, folder / f"node-{node}", lambda: None)
+        shares.append(pq.read_table(folder / f"node-{node}/train")["id"].to_pylist())
+
+    assert [row for share in shares for row in share] == list(range(rows))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
