@@ -38,6 +38,7 @@ class Shard:
     blocks: tuple[Block, ...]
     footer_checksum: str | None = None  # of the bytes after the last block
     partition: dict[str, Any] = field(default_factory=dict)  # Hive columns in the path of plain Parquet
+    revision: str | None = None  # of plain Parquet, where it stands in for a checksum
 
     @property
     def rows(self) -> int:

@@ -33,13 +33,17 @@ def describe_plain(source: Location) -> tuple[Location, Manifest]:
     schema = _common_schema(entries, [file_schema for file_schema, _ in footers])
     partitions = _partition_columns(paths, schema.names)
     shards = [
-        Shard(path, entry.size, None, blocks, partition={k: v[index].as_py() for k, v in partitions.items()})
+        Shard(path, entry.size, None, blocks, partition=_row(partitions, index), revision=entry.revision)
         for index, (path, entry, (_, blocks)) in enumerate(zip(paths, entries, footers, strict=True))
         if any(block.rows for block in blocks)
     ]
     schema = pa.schema([*schema, *(pa.field(name, values.type) for name, values in partitions.items())])
     fingerprint = digest([[entry.location.uri, entry.size, entry.revision] for entry in entries])
     return folder, Manifest("parquet", fingerprint, schema, {"train": shards})
+
+
+def _row(columns: dict[str, pa.Array], index: int) -> dict[str, object]:
+    return {name: values[index].as_py() for name, values in columns.items()}
 
 
 def _is_hidden(entry: FileEntry, folder: Location) -> bool:

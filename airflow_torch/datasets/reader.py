@@ -1,16 +1,37 @@
 """Reads one shard a block at a time, and checks each block against the manifest."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import checksum
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.ranges import RangeStream
+
+# Plain Parquet is cached in pages, since a foreign row group can be of any size.
+_PAGE_BYTES = 1 << 20
+
+
+class Span(NamedTuple):
+    """A range of a shard. Equal keys mean equal bytes."""
+
+    key: str
+    start: int
+    end: int
+    checksum: str | None = None
+    name: str = ""
+
+
+class Cache(Protocol):
+    def get(self, key: str, fetch: Callable[[], bytes]) -> bytes: ...
 
 
 class ShardReader:
@@ -19,6 +40,7 @@ class ShardReader:
     def __init__(self, folder: Location, shard: Shard, kind: Kind, schema: pa.Schema) -> None:
         self.location = folder / shard.path
         self.shard = shard
+        self.cache: Cache | None = None
         self._folder = folder
         self._kind = kind
         self._schema = schema
@@ -50,30 +72,67 @@ class ShardReader:
             for batch in file.iter_batches(rows, [index], self._stored(names), use_threads=False):
                 yield self._conform(pa.Table.from_batches([batch]), names)
 
-    def _block_bytes(self, index: int) -> bytes:
+    def spans(self, index: int) -> list[Span]:
+        """What `read` asks of the cache for all columns of a block."""
         block = self.shard.blocks[index]
-        return self._checked_range(block.offset, block.offset + block.size, block.checksum, f"block {index}")
+        if self.shard.checksum is None:
+            return self._pages(block.offset, block.offset + block.size)
+        footer = [self._footer_span()] if self._kind == "parquet" and self._footer is None else []
+        return [
+            _checked_span(block.offset, block.offset + block.size, block.checksum, f"block {index}"),
+            *footer,
+        ]
+
+    def fetch(self, span: Span) -> bytes:
+        """From the store, and checked."""
+        content = self.location.read_bytes(span.start, span.end)
+        if span.checksum is None:
+            self._check_size()
+        elif checksum(content) != span.checksum:
+            raise self._damaged(f"is damaged: {span.name} does not match its checksum")
+        return content
+
+    def _bytes(self, span: Span) -> bytes:
+        return self.fetch(span) if self.cache is None else self.cache.get(span.key, partial(self.fetch, span))
+
+    def _block_bytes(self, index: int) -> bytes:
+        return self._bytes(self.spans(index)[0])
+
+    def _footer_span(self) -> Span:
+        last = self.shard.blocks[-1]
+        return _checked_span(
+            last.offset + last.size, self.shard.size, self.shard.footer_checksum, "its footer"
+        )
 
     def _checked_footer(self) -> pq.FileMetaData:
         if self._footer is None:
-            last = self.shard.blocks[-1]
-            tail = self._checked_range(
-                last.offset + last.size, self.shard.size, self.shard.footer_checksum, "its footer"
-            )
+            tail = self._bytes(self._footer_span())
             self._footer = pq.read_metadata(pa.BufferReader(b"PAR1" + tail))
         return self._footer
 
-    def _checked_range(self, start: int, end: int, expected: str | None, part: str) -> bytes:
-        content = self.location.read_bytes(start, end)
-        if checksum(content) != expected:
-            raise self._damaged(f"is damaged: {part} does not match its checksum")
-        return content
+    def _pages(self, start: int, end: int) -> list[Span]:
+        size = self.shard.size
+        file = digest([self.location.uri, size, self.shard.revision])
+        starts = range(start - start % _PAGE_BYTES, end, _PAGE_BYTES)
+        return [Span(f"{file}-{at}", at, min(at + _PAGE_BYTES, size)) for at in starts]
+
+    def _paged_bytes(self, start: int, end: int) -> bytes:
+        pages = self._pages(start, end)
+        return b"".join(memoryview(self._bytes(p))[max(0, start - p.start) : end - p.start] for p in pages)
+
+    def _check_size(self) -> None:
+        if self.location.size() != self.shard.size:
+            raise self._damaged("has changed since the dataset was opened")
+
+    def _plain_stream(self) -> BinaryIO | RangeStream:
+        if self.cache is not None:
+            return RangeStream(self.shard.size, self._paged_bytes)
+        self._check_size()
+        return self.location.open()
 
     @contextmanager
     def _open_plain(self) -> Iterator[pq.ParquetFile]:
-        if self.location.size() != self.shard.size:
-            raise self._damaged("has changed since the dataset was opened")
-        with self.location.open() as stream:
+        with self._plain_stream() as stream:
             file = pq.ParquetFile(
                 stream,
                 metadata=self._footer,
@@ -118,6 +177,10 @@ class ShardReader:
         return DamagedDataError(
             f"Shard {self.location} {what}. Restore it, or run the task that wrote it again."
         )
+
+
+def _checked_span(start: int, end: int, expected: str | None, name: str) -> Span:
+    return Span(f"{expected}-{end - start}", start, end, expected, name)
 
 
 class _Window(io.RawIOBase):

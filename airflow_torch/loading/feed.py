@@ -20,7 +20,7 @@ class Feed:
     """The thread hands over whole windows: a hand-over for each batch would fight the loop for the GIL."""
 
     def __init__(self, split: Split, fields: list[pa.Field], plan: RankPlan, prefetch: int) -> None:
-        self._source = LaneSource(split, [field.name for field in fields], plan.pieces())
+        self._source = LaneSource(split, [field.name for field in fields], plan.pieces(), ahead=prefetch > 0)
         self._windows = plan.windows()
         self._fields = fields
         self._shapes: dict[str, tuple[int, ...]] = {}

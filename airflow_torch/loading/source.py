@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.ahead import ReadAhead
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.split import Split
+from airflow_torch.storage.failures import giving_up
 
 _PARTS_IN_MEMORY = 4
 
@@ -19,7 +21,9 @@ _PARTS_IN_MEMORY = 4
 class LaneSource:
     """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
 
-    def __init__(self, split: Split, columns: Sequence[str], pieces: list[list[Piece]]) -> None:
+    def __init__(
+        self, split: Split, columns: Sequence[str], pieces: list[list[Piece]], *, ahead: bool = False
+    ) -> None:
         self._split = split
         self._columns = columns
         self._lanes = [deque(lane) for lane in pieces]
@@ -30,6 +34,9 @@ class LaneSource:
                 self._wanted[piece.block].add(piece)
         self._held: dict[int, _InMemory | _OnDisk] = {}
         self.stopped = False
+        self._ahead = None
+        if ahead and split.cache and split.reads_whole_blocks(len(columns)):
+            self._ahead = ReadAhead(split, split.cache, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""
@@ -43,6 +50,8 @@ class LaneSource:
             yield table
 
     def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
         while self._held:
             self._held.popitem()[1].close()
         self._leftovers = [None] * len(self._lanes)
@@ -50,7 +59,10 @@ class LaneSource:
     def _read(self, piece: Piece) -> pa.Table:
         self._check_running()
         if piece.block not in self._held:
-            self._held[piece.block] = self._open(piece.block)
+            if self._ahead:
+                self._ahead.opening(piece.block)
+            with giving_up(lambda: self.stopped):
+                self._held[piece.block] = self._open(piece.block)
         table = self._held[piece.block].read(piece.start, piece.stop)
         if table.num_rows != piece.stop - piece.start:
             reader, index = self._split.blocks[piece.block]

@@ -10,6 +10,7 @@ from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import BLOCK_BYTES
 from airflow_torch.encoding.arrays import has_fixed_size, least_row_bytes
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.cache import NodeCache
 from airflow_torch.loading.layout import Layout
 
 _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is taken as 8
@@ -18,9 +19,18 @@ _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is ta
 class Split:
     def __init__(self, dataset: Dataset, name: str) -> None:
         readers = dataset.readers(name)
+        self.cache = None if dataset.folder.is_local else NodeCache()
+        for reader in readers:
+            reader.cache = self.cache
+        self._is_plain = any(reader.shard.checksum is None for reader in readers)
+        self._column_count = len(dataset.schema)
         self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
         rows = [block.rows for reader in readers for block in reader.shard.blocks]
         self.layout = Layout(rows, max(_row_bytes(dataset, readers, rows), 1) if any(rows) else 1)
+
+    def reads_whole_blocks(self, column_count: int) -> bool:
+        """Our own blocks are checked whole. Of plain Parquet, only the wanted columns are read."""
+        return not self._is_plain or column_count == self._column_count
 
 
 def _row_bytes(dataset: Dataset, readers: list[ShardReader], block_rows: list[int]) -> int:

@@ -1,0 +1,171 @@
+"""The loader on a remote store, with bytes counted by the store itself."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.loading.cache import NodeCache
+from airflow_torch.loading.loader import Loader
+from tests.support.datasets import write_dataset
+
+ROWS = 48_000
+BLOCK = 60_000
+
+
+def table(seed=0):
+    values = np.random.default_rng(seed).random(ROWS * 32)
+    return pa.table({"id": np.arange(ROWS), "x": pa.FixedSizeListArray.from_arrays(values, 32)})
+
+
+def stored(bucket, kind="arrow", seed=0):
+    """The URI and the size of a new dataset."""
+    rows = table(seed)
+    if kind == "plain":
+        with (bucket / "rows.parquet").staged() as draft:
+            pq.write_table(rows, draft, row_group_size=3000)
+        return bucket.uri, (bucket / "rows.parquet").size()
+    shards = {"train": [rows.slice(start, ROWS // 3) for start in range(0, ROWS, ROWS // 3)]}
+    dataset = write_dataset(bucket.uri, shards, kind=kind, options=bucket.options, block_bytes=200_000)
+    return dataset.uri, sum(shard.size for shard in dataset.shards("train"))
+
+
+def loader(uri, bucket, **settings):
+    return Loader(uri, global_batch_size=2048, storage_options=bucket.options, **settings)
+
+
+def ids(batches):
+    return [number for batch in batches for number in batch["id"].tolist()]
+
+
+def cached_bytes(folder):
+    return sum(file.stat().st_size for file in folder.glob("*/*-*"))
+
+
+@pytest.mark.parametrize("kind", ["arrow", "parquet", "plain"])
+def test_two_nodes_fetch_the_dataset_about_once_in_three_epochs(s3, bucket, tmp_path, monkeypatch, kind):
+    uri, size = stored(bucket, kind)
+    before, ranks = s3.sent_bytes(), []
+    for rank in range(4):
+        monkeypatch.setenv("AIRFLOW_TORCH_CACHE_DIR", str(tmp_path / f"node-{rank // 2}"))
+        ranks.append(loader(uri, bucket, rank=rank, world_size=4))
+
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(3):
+            assert sorted(n for part in pool.map(ids, ranks) for n in part) == list(range(ROWS))
+
+    fetched = (s3.sent_bytes() - before) / size
+    print(f"{kind}: fetched {fetched:.3f} times the dataset")
+    assert 0.99 <= fetched <= 1.2
+    assert all(cached_bytes(tmp_path / f"node-{node}") < 0.65 * size for node in range(2))
+
+
+def test_a_later_run_fetches_only_what_is_damaged_in_the_cache(s3, bucket, cache_folder):
+    uri, size = stored(bucket)
+    first = ids(loader(uri, bucket))
+    cut, changed, *_ = cache_folder.glob("*/*-*")
+    cut.write_bytes(cut.read_bytes()[:9])
+    changed.write_bytes(changed.read_bytes()[:-999] + bytes(999))
+    before = s3.sent_bytes()
+    assert ids(loader(uri, bucket)) == first
+    assert 200_000 < s3.sent_bytes() - before < size / 20
+
+
+def test_plain_parquet_that_was_written_again_is_not_served_from_the_cache(bucket):
+    for seed in (1, 2):
+        uri, _ = stored(bucket, "plain", seed)
+        assert next(iter(loader(uri, bucket, shuffle=False)))["x"][0].tolist() == pytest.approx(
+            table(seed)["x"][0].as_py()
+        )
+
+
+def test_restarting_the_store_in_an_epoch_loses_nothing(s3, bucket, monkeypatch):
+    uri, _ = stored(bucket)
+    monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 128)
+    monkeypatch.setattr("airflow_torch.loading.ahead._AHEAD_BLOCKS", 4)
+    batches = iter(loader(uri, bucket, prefetch=1))
+    seen = ids([next(batches)])
+    s3.stop()
+    restart = threading.Timer(1.5, s3.start)
+    restart.start()
+    seen += ids(batches)
+    restart.join()
+    assert sorted(seen) == list(range(ROWS))
+    assert s3.sent_bytes() > 1_000_000  # the new server was needed
+
+
+def test_a_damaged_shard_is_named_and_not_cached(bucket):
+    uri, _ = stored(bucket)
+    shard = next(entry for entry in bucket.files() if entry.location.name.endswith(".arrow")).location
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:5000] + bytes(99) + whole[5099:])
+    with pytest.raises(DamagedDataError, match=shard.name):
+        ids(loader(uri, bucket))
+    shard.write_bytes(whole)
+    assert sorted(ids(loader(uri, bucket))) == list(range(ROWS))
+
+
+@pytest.mark.parametrize("trouble", ["small", "off", "unwritable"])
+def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
+    uri, size = stored(bucket)
+    if trouble == "unwritable":
+        cache_folder.write_text("a file")
+    else:
+        monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "2MB" if trouble == "small" else "0")
+    before = s3.sent_bytes()
+    assert sorted(ids(loader(uri, bucket))) == list(range(ROWS))
+    assert s3.sent_bytes() - before < 1.05 * size
+    assert cached_bytes(cache_folder) <= (2_000_000 if trouble == "small" else 0)
+    assert caplog.text.count("cannot keep every block") == (trouble != "off")
+
+
+def fill(cache, numbers):
+    for number in numbers:
+        assert cache.get(f"{number:x}-1", lambda number=number: bytes([number]) * BLOCK)[0] == number
+
+
+def test_earlier_runs_make_room_but_this_run_keeps_its_blocks(cache_folder, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "640KB")
+    fill(NodeCache(), range(10))
+    (cache_folder / "blocks-v1/notes.txt").write_text("not ours")
+    fill(NodeCache(), [0, *range(20, 40)])
+    kept = {int(file.name[:-2], 16) for file in cache_folder.glob("*/*-1")}
+    assert kept == {0, *range(20, 29)}
+    assert (cache_folder / "blocks-v1/notes.txt").exists()
+
+
+def test_a_rank_waits_for_its_neighbours_fetch_until_that_is_killed(cache_folder):
+    script = (
+        "import time; from airflow_torch.loading.cache import NodeCache\n"
+        "NodeCache().get('ab-1', lambda: print(flush=True) or time.sleep(99))"
+    )
+    with (
+        subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as neighbour,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        neighbour.stdout.readline()
+        result = pool.submit(NodeCache().get, "ab-1", lambda: b"mine")
+        time.sleep(0.3)
+        waited = not result.done()
+        neighbour.kill()
+        assert (waited, result.result()) == (True, b"mine")
+    assert sorted(os.listdir(cache_folder / "blocks-v1")) == ["ab-1", "usage"]  # noqa: PTH208
+
+
+def test_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("AIRFLOW_TORCH_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fill(NodeCache(), [1])
+    assert cached_bytes(tmp_path / ".cache/airflow-torch") > BLOCK
+    monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "plenty")
+    with pytest.raises(ConfigurationError, match="AIRFLOW_TORCH_CACHE_SIZE"):
+        NodeCache()
