@@ -54,9 +54,10 @@ class SparkTorchHook(BaseHook):
     @contextmanager
     def probing(self, timeout: float) -> Iterator[SparkSession]:
         """A session that ends in TimeoutError after so many seconds. Spark waits for executors for ever."""
-        deadline = _Deadline(timeout, self._cancelled)
+        deadline = _Deadline(self._cancelled)
         try:
             with self._open(True, deadline) as session:
+                deadline.start(timeout)  # a slow start of our own JVM is not the cluster's fault
                 yield session
         except AirflowTorchError:
             if self._cancelled.is_set() or not deadline.is_set():
@@ -146,10 +147,13 @@ class SparkTorchHook(BaseHook):
 class _Deadline(threading.Event):
     """Counts as set once the time is up, or the other event is set."""
 
-    def __init__(self, seconds: float, other: threading.Event) -> None:
+    def __init__(self, other: threading.Event) -> None:
         super().__init__()
-        self._end = time.monotonic() + seconds
+        self._end = float("inf")
         self._other = other
+
+    def start(self, seconds: float) -> None:
+        self._end = time.monotonic() + seconds
 
     def is_set(self) -> bool:
         return self._other.is_set() or time.monotonic() > self._end

@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support.compose import native_services
+from tests.support.nvml import GIB, Card, pretend_gpus, uuid
 from tests.support.servers import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -36,6 +37,30 @@ def test_doctor_finds_the_cluster_sound(services):
     assert done.returncode == 0, done.stdout + done.stderr
     for finding in ("and every library", "ok    node gpus", "every node reaches", "'spark_default' is Spark"):
         assert finding in done.stdout
+
+
+PROBES = """
+import json, sys
+from airflow_torch import SparkTorchHook
+from airflow_torch.gpu.demand import GpusBusyError
+
+on_executors = {f"spark.executorEnv.{name}": value for name, value in json.loads(sys.argv[1]).items()}
+hook = SparkTorchHook("spark_default", spark_conf={**on_executors, "spark.cores.max": 1})
+print("found", [gpu.uuid for gpu in hook.require_gpus(1, min_memory="20GiB")])
+try:
+    SparkTorchHook("spark_default", spark_conf={"spark.executor.memory": "99g"}).gpus(timeout=10)
+except GpusBusyError as error:
+    print(error)
+"""
+
+
+def test_the_hook_finds_gpus_that_only_executors_have_and_does_not_wait_for_ever(services, tmp_path):
+    driver = pretend_gpus(tmp_path, [Card(used=30 * GIB), Card()])
+
+    done = services.run("airflow-scheduler", "python", "-c", PROBES, json.dumps(driver))
+
+    assert f"found ['{uuid(1)}']" in done.stdout, done.stdout + done.stderr
+    assert "No executor of 'spark_default' answered in 10 s" in done.stdout, done.stderr
 
 
 def test_the_flights_dag_trains_on_the_cluster(services, api):
