@@ -24,6 +24,7 @@ x-airflow-environment: &airflow-environment
   AIRFLOW__CORE__FERNET_KEY_CMD: cat /srv/secrets/fernet-key
   AIRFLOW__API__SECRET_KEY_CMD: cat /srv/secrets/api-key
   AIRFLOW__API_AUTH__JWT_SECRET_CMD: cat /srv/secrets/jwt-key
+  AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT: "60" # the API loads much of itself on the first task's call
   AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://airflow@postgres:5432/airflow
   PGPASSFILE: /srv/secrets/pgpass
   # A workspace, a connection and the launcher are all that moves the flights DAG onto the cluster.
