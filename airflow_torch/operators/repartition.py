@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 class RepartitionOperator(WorkspaceOperator):
     """Reads a source with Spark, and writes it as Parquet shards: refined, split and shuffled.
 
-    :param source: a path, URI or glob, a list of them, or `{split: source}`; relative to the DAG file
+    :param source: a path, URI or glob, a list of them, or `{split: source}`; relative to the DAG file.
+        Or a JDBC URL, with `table` or `sql`
+    :param source_conn_id: a database's connection; `table` or `sql` is then read from it over JDBC
     :param table: a table in Spark's catalog, instead of `source`
     :param sql: a Spark SQL query, instead of `source`
     :param format: "parquet", "orc", "csv", "json" or another Spark format; by default from the file names
@@ -44,7 +46,7 @@ class RepartitionOperator(WorkspaceOperator):
 
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
-        *("source", "table", "sql", "format", "options", "source_schema", "source_version"),
+        *("source", "source_conn_id", "table", "sql", "format", "options", "source_schema", "source_version"),
         *("refine_kwargs", "splits", "key", "seed", "shuffle", "shard_size", "num_shards", "reuse"),
     )
     template_fields_renderers = {"sql": "sql"}  # noqa: RUF012
@@ -54,6 +56,7 @@ class RepartitionOperator(WorkspaceOperator):
         self,
         *,
         source: Any = None,
+        source_conn_id: str | None = None,
         table: str | None = None,
         sql: str | None = None,
         format: str | None = None,  # noqa: A002
@@ -73,6 +76,7 @@ class RepartitionOperator(WorkspaceOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.source = source
+        self.source_conn_id = source_conn_id
         self.table = table
         self.sql = sql
         self.format = format
@@ -206,6 +210,10 @@ class RepartitionOperator(WorkspaceOperator):
         from airflow_torch.spark.settings import as_settings
         from airflow_torch.spark.sources.listing import Source, list_source
 
+        options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
+        credentials = self._credentials()
+        if jdbc := self._jdbc_options(options, "jdbc" in credentials):
+            return Source(jdbc=jdbc)
         given = [name for name in ("source", "table", "sql") if not is_unset(getattr(self, name))]
         if len(given) != 1:
             found = " and ".join(given) or "none"
@@ -214,16 +222,41 @@ class RepartitionOperator(WorkspaceOperator):
         for name in unused.get(given[0], ()):
             if not is_unset(getattr(self, name)):
                 raise ConfigurationError(f"{name} has no effect on {given[0]}. Leave it out.")
-        options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
         if given != ["source"]:
             return Source(table=_text(self.table), sql=_text(self.sql), options=options)
         parts = self.source if isinstance(self.source, Mapping) else {None: self.source}
         format_name = _text(self.format)
         listings = {
-            split: list_source(part, start=self._dag_folder(), format_name=format_name)
+            split: list_source(
+                part, start=self._dag_folder(), format_name=format_name, credentials=credentials
+            )
             for split, part in parts.items()
         }
         return Source(listings, options=options, schema=_text(self.source_schema))
+
+    def _jdbc_options(self, options: dict[str, str], storage_is_database: bool) -> dict[str, str] | None:
+        """None where the source is no database."""
+        from airflow_torch.hooks.database import jdbc_options
+        from airflow_torch.hooks.storage import find_connection
+
+        url, format_name = _text(self.source), (_text(self.format) or "").lower()
+        is_named = format_name == "jdbc" or (url or "").startswith("jdbc:")
+        if not is_unset(self.source_conn_id):
+            connection = find_connection("source_conn_id", str(self.source_conn_id))
+        elif storage_is_database and (is_named or url is None):
+            connection = find_connection("storage_conn_id", str(self.storage_conn_id))
+        elif is_named:
+            connection = None
+        else:
+            return None
+        if format_name not in ("", "jdbc"):
+            raise ConfigurationError(f"format={self.format!r} has no effect on a database. Leave it out.")
+        if schema := _text(self.source_schema):
+            options = {"customschema": schema, **options}
+        table = _text(self.table)
+        if url and not url.startswith("jdbc:") and format_name == "jdbc" and table is None:
+            url, table = None, url
+        return jdbc_options(connection, url, table, _text(self.sql), options)
 
 
 def _text(value: Any) -> str | None:

@@ -30,6 +30,7 @@ def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
             "made_by": ["repartition", __version__],
             "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
             "source": [source.table, source.sql, source.options, source.schema, plan.source_version],
+            **({"jdbc": [[k, v] for k, v in source.jdbc.items() if k != "password"]} if source.jdbc else {}),
             "refine": [refine, plan.code and fingerprint_folder(plan.code)],
             "splits": [plan.splits.names, plan.splits.fractions, plan.splits.predicates, plan.key],
             "layout": [plan.seed, plan.shuffle, plan.shard_bytes, plan.num_shards],

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.storage.access import Credentials, locate
+from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ _COMPRESSION = re.compile(r"\.(gz|bz2|zst|zstd|lz4|snappy|deflate)$")
 # Formats that keep their own list of files, so Spark must be given the folder.
 TABLE_FORMATS = ("delta", "iceberg", "hudi")
 _TABLE_LOGS = {"_delta_log": "delta", ".hoodie": "hudi"}
+_SPARKS_OWN_STORES = ("file", "hdfs", "viewfs", "webhdfs")
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,26 @@ class Listing:
     format: str
     files: list[FileEntry] | None
 
+    @property
+    def can_be_fetched(self) -> bool:
+        """Whether Python can read it for Spark."""
+        return self.files is not None and self.format in _FORMATS.values()
+
+    @property
+    def must_be_fetched(self) -> bool:
+        return self.can_be_fetched and protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
+
 
 @dataclass(frozen=True)
 class Source:
-    """Files by split (None, where they are yet to be split), or else a table or a query."""
+    """Files by split (None, where they are yet to be split), or else a table, a query or a database."""
 
     listings: dict[str | None, list[Listing]] = field(default_factory=dict)
     table: str | None = None
     sql: str | None = None
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
+    jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
 
     @property
     def is_listed(self) -> bool:
@@ -65,14 +77,16 @@ class Source:
         return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
 
 
-def list_source(source: Any, *, start: Path, format_name: str | None) -> list[Listing]:
+def list_source(
+    source: Any, *, start: Path, format_name: str | None, credentials: Credentials | None = None
+) -> list[Listing]:
     """`source` is a path, URI or glob, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names:
         raise DataError("The source is empty: it is a list that names no file.")
     if format_name and format_name.lower() in (*_FORMATS.values(), *TABLE_FORMATS):
         format_name = format_name.lower()
-    listings = [_list(_locate(name, start), format_name) for name in names]
+    listings = [_list(_locate(name, start, credentials), format_name) for name in names]
     seen = set()
     for entry in (entry for listing in listings for entry in listing.files or ()):
         if entry.location in seen:
@@ -87,20 +101,22 @@ def extension(location: Location) -> str:
     return name.rpartition(".")[2] if "." in name else ""
 
 
-def _locate(name: Any, start: Path) -> Location:
+def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
     if not isinstance(name, str | os.PathLike) or not os.fspath(name).strip():
         raise ConfigurationError(
             f"source must be a path, a URI, a glob, a list of them or {{split: source}}, not {name!r}."
         )
     text = os.fspath(name)
     is_uri = "://" in text or text.startswith("file:")
-    return Location.parse(text if is_uri else start / Path(text).expanduser())
+    return locate(text if is_uri else start / Path(text).expanduser(), credentials)
 
 
 def _list(location: Location, format_name: str | None) -> Listing:
     try:
         location.check_client()
-    except (ConfigurationError, OSError) as error:
+    except ConfigurationError as error:
+        if location.options:  # Spark would read it under another identity
+            raise
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
         return Listing(location, location, format_name or _FORMATS.get(extension(location), "parquet"), None)
     entries = location.files()

@@ -11,8 +11,11 @@ from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.spark.sources import text
+from airflow_torch.spark.sources.fetching import fetched_frame
+from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.listing import TABLE_FORMATS, Listing, Source
 from airflow_torch.spark.sources.order import in_listed_order, with_position
+from airflow_torch.spark.sources.pieces import Piece, whole_file
 from airflow_torch.storage.location import FileEntry, Location
 
 MOST_LAYOUTS = 200
@@ -35,8 +38,11 @@ class _Group:
     format: str
     options: dict[str, str]
     paths: list[str] = field(default_factory=list)
+    fetched: list[Piece] = field(default_factory=list)  # the same files, where Python reads them for Spark
 
     def load(self, session: SparkSession, schema: T.StructType | None = None, **options: str) -> DataFrame:
+        if self.fetched:
+            return fetched_frame(session, self.format, self.fetched, self.options | options, schema)
         checked = {"enforceschema": "false"} if self.format == "csv" else {}  # compare each file's header
         reader = session.read.format(self.format).options(**(checked | self.options | options))
         return (reader if schema is None else reader.schema(schema)).load(self.paths)
@@ -44,29 +50,41 @@ class _Group:
 
 def read_source(session: SparkSession, source: Source, *, ordered: bool) -> dict[str | None, DataFrame]:
     """A frame for each part of the source. With `ordered`, its rows are in the order of the listing."""
+    if source.jdbc:
+        return {None: read_database(session, source.jdbc)}
     if source.table is not None:
         return {None: session.read.options(**source.options).table(source.table)}
     if source.sql is not None:
         return {None: session.sql(source.sql)}
-    groups = _groups(source)
+    groups = _groups(source, ordered)
     frames = _load(session, groups, source)
     return {
         split: _join(
             [frame for group, frame in zip(groups, frames, strict=True) if group.split == split],
-            _files_to_order(listings) if ordered else [],
+            _files_to_order(listings) if ordered and not _is_fetched(listings) else [],
         )
         for split, listings in source.listings.items()
     }
 
 
-def _groups(source: Source) -> list[_Group]:
+def _is_fetched(listings: list[Listing]) -> bool:
+    return any(listing.must_be_fetched for listing in listings)
+
+
+def _groups(source: Source, ordered: bool) -> list[_Group]:
     groups: dict[tuple[object, ...], _Group] = {}
     for split, listings in source.listings.items():
+        is_fetched, run, last = _is_fetched(listings), 0, None
         for listing in listings:
-            for path, options, header in _layouts(listing, source.options):
-                key = (split, listing.format, header, *sorted(options.items()))
+            files = listing.files if is_fetched and listing.can_be_fetched else None
+            for index, (path, options, header) in enumerate(_layouts(listing, source.options)):
+                key = (split, listing.format, header, bool(files), *sorted(options.items()))
                 key += (path,) if listing.format in TABLE_FORMATS else ()
-                groups.setdefault(key, _Group(split, listing.format, options)).paths.append(path)
+                # Fetched files keep their order only within a group, so then only neighbours share one.
+                run, last = run + (ordered and is_fetched and key != last), key
+                group = groups.setdefault((run, *key), _Group(split, listing.format, options))
+                group.paths.append(path)
+                group.fetched += [whole_file(files[index], listing.folder)] if files else []
     if len(groups) > MOST_LAYOUTS:
         raise ConfigurationError(
             f"The source's files have {len(groups)} different headers or base folders, and at most "

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import fsspec.compression
 import fsspec.utils
 
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.spark.sources.listing import extension
 from airflow_torch.storage.location import Location
 
@@ -70,7 +70,7 @@ def _sample(file: Location, options: Mapping[str, str]) -> bytes:
         try:
             sample = fsspec.compression.compr[codec](stream, mode="rb").read(_SAMPLE_BYTES)
         except (EOFError, OSError) as error:
-            if getattr(error, "errno", None):
+            if isinstance(error, AirflowTorchError) or getattr(error, "errno", None):
                 raise
             raise DataError(
                 f"{file} cannot be unpacked as {codec}: {error}. Restore or remove it."

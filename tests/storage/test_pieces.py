@@ -1,0 +1,45 @@
+"""However a file is cut for Spark's tasks, each row is read once and in order."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_torch.spark.sources import columnar
+from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.spark.sources.records import TextFormat
+from airflow_torch.storage.location import Location
+
+
+def pieces(path, count):
+    return [Piece(Location.parse(path), path.stat().st_size, {}, index, count) for index in range(count)]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.text("aé,", min_size=1), min_size=1), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9)
+)
+def test_lines(tmp_path_factory, lines, ending, count):
+    path = tmp_path_factory.getbasetemp() / "lines.csv"
+    path.write_bytes(ending.join(lines).encode("utf-8-sig"))
+    text = TextFormat("csv", {})
+    assert [line for piece in pieces(path, count) for part in text.records(piece) for line in part] == lines
+
+
+def test_row_groups(tmp_path):
+    table = pa.table({"id": range(50)})
+    pq.write_table(table, tmp_path / "a", row_group_size=10)
+    for count in (1, 2, 7):
+        parts = (
+            p
+            for piece in pieces(tmp_path / "a", count)
+            for p in columnar.batches("parquet", piece, table.schema)
+        )
+        assert [number for (ids,) in parts for number in ids.to_pylist()] == list(range(50))
+
+
+def test_large_files_are_cut_and_small_ones_share_a_task():
+    files = [Piece(Location(f"/{n}"), size, {}) for n, size in enumerate([10, 10, 4 << 30])]
+    tasks = into_tasks(files, lambda _: True)
+    assert [piece.file.name for piece in tasks[0]] == ["0", "1"]
+    assert [(piece.index, piece.count) for (piece,) in tasks[1:]] == [(index, 32) for index in range(32)]
