@@ -27,9 +27,11 @@ demo: venv
 	@$(BIN)/python -m scripts.demo "$(DEMO_HOME)"
 
 test: venv
+	@scripts/install-test-tools.sh --basic
 	$(PYTEST) -m "not slow"
 
 test-slow: venv
+	@scripts/install-test-tools.sh
 	$(PYTEST) -m slow
 
 lint: $(INSTALLED)

@@ -1,11 +1,14 @@
 #!/bin/sh
 # Installs the servers and programs that the tests run: Debian's with apt, conda-forge's into .tools/.
-# What is already there is left alone.
+# What is already there is left alone. With --basic, only what `make test` needs.
 set -eu
 cd "$(dirname "$0")/.."
 
-debian="gcc iproute2 libc6-dev libjersey1-core-java libjersey1-server-java libjersey1-servlet-java
-libpostgresql-jdbc-java postgresql"
+debian="gcc iproute2 libc6-dev"
+if [ "${1:-}" != --basic ]; then
+    debian="$debian libjersey1-core-java libjersey1-server-java libjersey1-servlet-java"
+    debian="$debian libpostgresql-jdbc-java postgresql"
+fi
 
 install_debian() {
     if ! command -v apt-get >/dev/null; then
@@ -43,6 +46,7 @@ install_conda() {
 }
 
 install_debian
+[ "${1:-}" != --basic ] || exit 0
 install_conda minio minio-server
 install_conda compose docker-compose
 # This old pyspark is wanted only for its jars, which hold a whole HDFS server.

@@ -17,7 +17,7 @@ from typing import Any
 from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.job import METRIC_PARTS, OWNER_NAME
 from airflow_torch.contracts.versions import check_version
-from airflow_torch.launch.presence import stop_and_wait
+from airflow_torch.launch.presence import has_begun, stop_and_wait
 from airflow_torch.launch.processes import sweep
 from airflow_torch.storage.location import Location
 
@@ -103,9 +103,12 @@ def _follow(previous: Try, last: dict[str, Any], digests: dict[str, str]) -> Try
 
 def _carry_output(new: Try) -> None:
     """A resumed script does not write again what it wrote before. An old try loses its way to those files."""
-    earlier = (Try(new.run, attempt).output for attempt in range(new.attempt - 1, 0, -1))
-    if output := next((folder for folder in earlier if folder.exists()), None):
-        output.move(new.output)
+    for earlier in (Try(new.run, attempt) for attempt in range(new.attempt - 1, 0, -1)):
+        if earlier.output.exists():
+            earlier.output.move(new.output)
+            # An object store moves file by file, so a try that died before its agents began has only a part.
+            if new.run.is_local or has_begun(earlier.folder):
+                break
     if new.run.is_local:
         for folder in (new.output, new.checkpoints):
             Path(folder.uri).mkdir(parents=True, exist_ok=True)

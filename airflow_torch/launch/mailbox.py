@@ -15,6 +15,7 @@ from airflow_torch.contracts.job import Job
 from airflow_torch.launch.local import LocalAgent
 from airflow_torch.launch.processes import find_process, is_alive
 from airflow_torch.storage.access import locate
+from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.location import Location
 
 _VERSION = 1
@@ -72,7 +73,7 @@ class Mailbox:
     def _beat(self) -> None:
         for beat in count():
             commands = list(self._commands)
-            with suppress(Exception):  # the next beat may get through
+            with suppress(Exception), giving_up(lambda: True):  # the next beat may get through
                 state = {"version": _VERSION, "beat": beat, "commands": commands}
                 (self._folder / "control.json").write_json(state, durable=False)
             due = time.monotonic() + _BEAT_SECONDS
@@ -117,7 +118,8 @@ def _pass_commands(control: Location, agent: LocalAgent, ended: threading.Event)
     while not ended.wait(_POST_SECONDS):
         asked_at = time.monotonic()
         try:
-            state = control.read_json()
+            with giving_up(lambda: True):
+                state = control.read_json()
         except FileNotFoundError:
             state = {"beat": beat, "commands": []}
         except Exception:

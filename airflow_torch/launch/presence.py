@@ -17,6 +17,7 @@ import psutil
 
 from airflow_torch.contracts.job import Job
 from airflow_torch.launch.processes import find_process, is_alive
+from airflow_torch.storage.failures import giving_up
 
 if TYPE_CHECKING:
     from airflow_torch.storage.location import Location
@@ -53,7 +54,7 @@ class Presence:
         process = {"machine": _machine(), "pid": os.getpid(), "born": psutil.Process().create_time()}
         while True:
             ended = self._ended.is_set()
-            with suppress(Exception):
+            with suppress(Exception), giving_up(self._ended.is_set):
                 state = {"version": _VERSION, **process, "time": time.time(), "ended": ended}
                 (folder / f"nodes/{self._index}.json").write_json(state, durable=False)
                 if not ended and (folder / "stop.json").exists():
@@ -61,6 +62,10 @@ class Presence:
             if ended:
                 return
             self._ended.wait(_BEAT_SECONDS)
+
+
+def has_begun(try_folder: "Location") -> bool:
+    return bool((try_folder / "nodes").children())
 
 
 def stop_and_wait(try_folder: "Location", grace_period: float) -> None:

@@ -130,7 +130,9 @@ class RepartitionOperator(WorkspaceOperator):
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.repartition.job import repartition_job
 
-                check_nodes(session, workspace)
+                listings = [listing for part in plan.source.listings.values() for listing in part]
+                fetched = [listing.folder for listing in listings if listing.must_be_fetched]
+                check_nodes(session, workspace, fetched[:1])
                 with repartition_job(session, plan, keep=hook.settings().conf) as job:
                     attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))
                     written = job.write(attempt.folder)

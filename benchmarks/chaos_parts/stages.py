@@ -119,7 +119,7 @@ class DataStage(Stage):
 
 
 class Repartition(DataStage):
-    name, share, kills_per_run = "repartition", 0.12, 6
+    name, share, kills_per_run = "repartition", 0.2, 6
 
     def operator(self) -> Any:
         return RepartitionOperator(
@@ -138,7 +138,7 @@ def _with_product(batch: pa.RecordBatch) -> dict[str, Any]:
 
 
 class Prepare(DataStage):
-    name, share, kills_per_run = "prepare", 0.64, 8
+    name, share, kills_per_run = "prepare", 0.4, 8
 
     def operator(self) -> Any:
         # Data this small would otherwise be one run, encoded inside the task.
@@ -157,7 +157,7 @@ class Prepare(DataStage):
 
 
 class Train(Stage):
-    name, share, kills_per_run = "train", 0.24, 12
+    name, share, kills_per_run = "train", 0.4, 12
     phases = ("start", "epoch", "save", "end")
 
     def operator(self) -> Any:

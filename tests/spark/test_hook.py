@@ -77,7 +77,7 @@ try:
     with SparkTorchHook(spark_conf={"spark.some.password": SECRET}).session() as session:
         assert session.conf.get("spark.some.password") == SECRET
         assert session.conf.get("spark.sql.session.timeZone") == "UTC"
-        (jvm,) = psutil.Process().children()
+        (jvm,) = [child for child in psutil.Process().children() if child.name() == "java"]
         assert "dummy-secret" not in " ".join(jvm.cmdline())
         listening = {c.laddr.ip for c in jvm.net_connections() if c.status == "LISTEN"}
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}, listening
@@ -134,7 +134,7 @@ def test_an_embedded_session_is_quiet_and_leaves_nothing_after_a_timeout(tmp_pat
 def test_the_jvm_ends_with_a_killed_task_and_the_next_run_clears_its_files(tmp_path):
     with start(KILLED, tmp_path) as task:
         assert "running\n" in iter(task.stdout.readline, "")
-        (jvm,) = psutil.Process(task.pid).children()
+        (jvm,) = [child for child in psutil.Process(task.pid).children() if child.name() == "java"]
         task.kill()
     with suppress(psutil.NoSuchProcess):
         jvm.wait(60)

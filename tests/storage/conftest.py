@@ -6,6 +6,14 @@ from airflow_torch.storage.location import Location
 from tests.support.stores import hdfs, minio
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` needs no server."""
+    for item in items:
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     with minio(tmp_path_factory.mktemp("s3")) as store:

@@ -14,11 +14,11 @@ from airflow_torch.storage.location import Location
 from tests.support.servers import free_port
 from tests.support.stores import SECRET, SECRET_CORE
 
-HDFS = pytest.param("hdfs", marks=pytest.mark.slow)
+SERVERS = [pytest.param(store, marks=pytest.mark.slow) for store in ("s3", "s3a", "hdfs")]
 CALLS = ("exists", "is_folder", "size", "children", "files", "read_bytes", "open", "remove")
 
 
-@pytest.fixture(params=["file", "s3", "s3a", "memory", HDFS])
+@pytest.fixture(params=["file", "memory", *SERVERS])
 def folder(request, tmp_path):
     if request.param.startswith("s3"):
         bucket = request.getfixturevalue("bucket")
@@ -88,7 +88,7 @@ def test_a_failed_write_leaves_the_old_file(folder):
     assert (file.read_bytes(), names(folder)) == (b"old", ["state"])
 
 
-@pytest.mark.parametrize("folder", ["s3", HDFS], indirect=True)
+@pytest.mark.parametrize("folder", SERVERS[::2], indirect=True)
 def test_a_file_that_another_process_replaces_is_always_whole(folder):
     file = folder / "pulse"
     file.write_json([0])

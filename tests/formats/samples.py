@@ -1,0 +1,72 @@
+"""Writes a sample of every stored format: `python -m tests.formats.samples tests/formats/vN`.
+
+Run it when a format's version changes. A sample that has been released is never written again.
+"""
+
+import os
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow as pa
+import torch
+
+from airflow_torch import features, open_dataset, training
+from airflow_torch.launch.folders import begin_try
+from airflow_torch.storage.location import Location
+from tests.support.datasets import write_dataset
+from tests.support.prepare import run_prepare
+
+TABLE = pa.table(
+    {
+        "id": range(40),
+        "km": [index / 2 for index in range(40)],
+        "zone": ["north", "south", None, "east"] * 10,
+        "note": ["late again", "on time"] * 20,
+    }
+)
+FEATURES = {
+    "id": features.Column("id"),
+    "x": features.Numeric(["km"]),
+    "zone": features.Categorical(["zone"]),
+    "words": features.Tokens("note"),
+    "y": features.Label("note"),
+}
+INPUTS = {"script": "sample"}
+
+
+def train(dataset, run_folder, last_step=10):
+    """Returns the step that it resumed from, the ids that it then saw, and the weights."""
+    variables = {"DATASET": dataset, "OUTPUT": run_folder, "CHECKPOINTS": run_folder / "checkpoints"}
+    environment = {f"AIRFLOW_TORCH_{name}": str(path) for name, path in variables.items()}
+    with patch.dict(os.environ, environment), training.start(seed=0) as run:
+        rows, model = run.loader(batch_size=4), run.wrap(torch.nn.Linear(1, 2))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+        resumed, seen = run.resume(model=model, optimizer=optimizer, rows=rows), []
+        for batch in rows:
+            run.backward(torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"]))
+            run.step(optimizer)
+            run.log(first_id=batch["id"][0])
+            seen += batch["id"].tolist()
+            if run.global_step == last_step:
+                break
+        run.checkpoint()
+        run.save_model(model)
+    return resumed, seen, model.module.state_dict()
+
+
+def write_samples(target):
+    # In memory, so that the manifests name no path of the machine that wrote them.
+    plain = write_dataset("memory://samples", {"train": TABLE}, kind="parquet")
+    packed = open_dataset(run_prepare("memory://samples", plain.uri, features=FEATURES))
+    for dataset in (plain, packed):
+        for entry in dataset.folder.files():
+            entry.location.download(
+                target / dataset.manifest.kind / entry.location.relative_to(dataset.folder)
+            )
+    this = begin_try(Location.parse(target / "task"), INPUTS, 0)
+    train(target / "arrow", Path(this.run.uri), last_step=4)
+
+
+if __name__ == "__main__":
+    write_samples(Path(sys.argv[1]).absolute())

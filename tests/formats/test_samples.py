@@ -1,0 +1,54 @@
+"""What a release has stored opens, whole, in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from airflow_torch import open_dataset, training
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.launch.folders import begin_try
+from airflow_torch.storage.location import Location
+from tests.formats.samples import INPUTS, TABLE, train
+
+
+@pytest.fixture(params=["v1"])
+def sample(request, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "sample")
+
+
+def test_datasets_and_their_features(sample):
+    loader = training.Loader(sample / "arrow", batch_size=40, shuffle=False)
+    [batch] = loader
+
+    assert open_dataset(sample / "parquet").to_arrow().equals(TABLE)
+    assert batch["id"].tolist() == list(range(40))
+    assert batch["zone"][:4, 0].tolist() == [3, 4, 0, 2]
+    assert batch["words"][:2].tolist() == [[3, 2], [4, 5]]
+    assert list(loader.features["y"].classes) == ["late again", "on time"]
+    assert list(loader.features["x"].mean) == [9.75]
+
+
+def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
+    model = torch.nn.Linear(1, 2)
+    training.load_model(model, sample / "task/1/model.safetensors")
+    torch.testing.assert_close(model.state_dict(), train(sample / "arrow", tmp_path / "four", last_step=4)[2])
+
+    this = begin_try(Location.parse(sample / "task"), INPUTS, 0)
+    resumed, seen, weights = train(sample / "arrow", Path(this.run.uri))
+
+    _, whole_epoch, expected = train(sample / "arrow", tmp_path / "unbroken")
+    assert (this.attempt, resumed, seen) == (2, 4, whole_epoch[16:])
+    torch.testing.assert_close(weights, expected)
+    rows = map(json.loads, (sample / "task/1/metrics.jsonl").read_text().splitlines())
+    assert [row["metrics"]["first_id"] for row in rows] == whole_epoch[::4]
+
+
+def test_a_newer_format_asks_for_an_upgrade(sample):
+    manifest = sample / "arrow/manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
+
+    with pytest.raises(ConfigurationError, match="Upgrade airflow-torch"):
+        open_dataset(sample / "arrow")
