@@ -39,3 +39,11 @@ class HangError(AirflowTorchError):
 
 class NodeLostError(AirflowTorchError):
     """A node, its agent or the network between the ranks went away."""
+
+
+class GpusBusyError(AirflowTorchError):
+    """There are enough GPUs, and others hold them now."""
+
+
+class TooFewGpusError(ConfigurationError):
+    """The hosts have too few healthy GPUs of that size, free or not."""

@@ -2,18 +2,10 @@
 
 from dataclasses import dataclass
 
-from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.errors import GpusBusyError, TooFewGpusError
 from airflow_torch.gpu.devices import Gpu, Inventory, in_gib
 
 _MOST_HOSTS_NAMED = 10
-
-
-class GpusBusyError(AirflowTorchError):
-    """There are enough GPUs, and others hold them now."""
-
-
-class TooFewGpusError(ConfigurationError):
-    """The hosts have too few healthy GPUs of that size, free or not."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_torch.contracts.arguments import as_bytes, as_float, as_int, is_unset
-from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.gpu.demand import Demand, GpusBusyError, require
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, GpusBusyError
+from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.inventory import Gpu, Inventory, take_inventory
 from airflow_torch.hooks.spark_connection import read_connection
 from airflow_torch.spark.prerequisites import check_pyspark

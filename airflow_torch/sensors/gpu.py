@@ -9,8 +9,7 @@ from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch.contracts.arguments import as_bytes, as_int, is_unset
-from airflow_torch.errors import ConfigurationError
-from airflow_torch.gpu.demand import GpusBusyError, TooFewGpusError
+from airflow_torch.errors import ConfigurationError, GpusBusyError, TooFewGpusError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

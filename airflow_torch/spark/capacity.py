@@ -24,7 +24,7 @@ _SETTLE_SECONDS = 2.0
 def slots(session: SparkSession) -> int:
     if is_connect(session):
         # Connect tells no count, but Spark cuts a range by the executors' cores, into at least two parts.
-        parts = session.range(1 << 16).agg(F.max(F.spark_partition_id())).collect()[0][0] + 1
+        parts = session.range(1 << 16).select(F.spark_partition_id()).distinct().count()
         return max(parts // int(session.conf.get("spark.task.cpus", "1") or 1), 1)
     driver: Any = session.sparkContext._jsc.sc()
     return driver.maxNumConcurrentTasks(driver.resourceProfileManager().defaultResourceProfile())

@@ -1,6 +1,7 @@
 """A SparkSession for the length of a block, whose jobs never outlive the block."""
 
 import logging
+import os
 import threading
 import uuid
 import warnings
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = {"spark.sql.session.timeZone": "UTC"}
 _CANCEL_SECONDS = 5
+_CONNECT_MODE = "SPARK_CONNECT_MODE_ENABLED"
 # These print a whole Java stack trace for an error that is then raised anyway.
 _NOISY_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
 
@@ -76,12 +78,18 @@ def _session(settings: SparkSettings) -> AbstractContextManager[SparkSession]:
 
 @contextmanager
 def _connected(settings: SparkSettings) -> Iterator[SparkSession]:
-    session = SparkSession.builder.remote(str(settings.master)).create()
+    was_connected = _CONNECT_MODE in os.environ
     try:
-        with overridden(session, settings.conf):
-            yield session
+        session = SparkSession.builder.remote(str(settings.master)).create()
+        try:
+            with overridden(session, settings.conf):
+                yield session
+        finally:
+            session.stop()
     finally:
-        session.stop()
+        # pyspark leaves it set, which bars classic Spark from this process and from its children.
+        if not was_connected:
+            os.environ.pop(_CONNECT_MODE, None)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def test_doctor_finds_the_cluster_sound(services):
 PROBES = """
 import json, sys
 from airflow_torch import SparkTorchHook
-from airflow_torch.gpu.demand import GpusBusyError
+from airflow_torch.errors import GpusBusyError
 
 on_executors = {f"spark.executorEnv.{name}": value for name, value in json.loads(sys.argv[1]).items()}
 hook = SparkTorchHook("spark_default", spark_conf={**on_executors, "spark.cores.max": 1})

@@ -6,8 +6,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 
 from airflow_torch import GpuSensor, SparkTorchHook
 from airflow_torch.cli.main import main
-from airflow_torch.errors import ConfigurationError
-from airflow_torch.gpu.demand import Demand, GpusBusyError, require
+from airflow_torch.errors import ConfigurationError, GpusBusyError
+from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
 from tests.support.nvml import DRIVER_NOT_LOADED, GIB, Card, uuid
 
