@@ -46,7 +46,8 @@ def is_user_module(name: str) -> bool:
 
 
 def is_installed(path: str) -> bool:
-    return f"{os.path.realpath(path)}/".startswith(_library_folders())
+    """Some installers fill site-packages with links, so the path counts as it is given too."""
+    return any(f"{form}/".startswith(_library_folders()) for form in (path, os.path.realpath(path)))
 
 
 def _is_user_namespace(namespace: Mapping[str, Any]) -> bool:
@@ -63,4 +64,4 @@ def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
     folders += [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
-    return tuple({f"{os.path.realpath(folder)}/" for folder in folders})
+    return tuple({f"{form}/" for folder in folders for form in (folder, os.path.realpath(folder))})
