@@ -83,6 +83,7 @@ class Node:
     index: int = 0
     rendezvous: str = "127.0.0.1:0"
     address: str = "127.0.0.1"
+    hosts_rendezvous: bool = True
     interface: str = "lo"
     supervisor: int | None = None  # a process whose end stops the job
     bundle: str | None = None  # a zip file of the program

@@ -1,6 +1,7 @@
 """Facts about the Airflow process that a task runs in."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
@@ -18,14 +19,19 @@ def supervisor_pid() -> int | None:
     return os.getppid() if isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), CommsDecoder) else None
 
 
-def secret_values(env: Mapping[str, str]) -> list[str]:
-    """The values that Airflow would mask, by their name or content, as they are and as a URL spells them."""
-    masked = without_secrets(dict(env))
-    values = {
-        value for name, value in env.items() if masked[name] != value and len(value) >= _SHORTEST_SECRET
-    }
+def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:
+    """What Airflow would mask in these, by name or by content, as it is and as a URL spells it."""
+    pairs = zip(
+        [*env.values(), *args], [*without_secrets(dict(env)).values(), *without_secrets(args)], strict=True
+    )
+    values = {part for plain, masked in pairs if plain != masked for part in _masked_parts(plain, masked)}
     forms = {form for value in values for form in (value, quote(value, safe=""), *value.splitlines())}
     return sorted((form for form in forms if len(form) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _masked_parts(plain: str, masked: str) -> tuple[str, ...]:
+    match = re.fullmatch("(.+?)".join(map(re.escape, masked.split("***"))), plain, re.DOTALL)
+    return match.groups() if match else (plain,)
 
 
 def without_secrets(value: Any) -> Any:

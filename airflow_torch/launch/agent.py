@@ -86,6 +86,7 @@ class Agent:
         finally:
             self._stop_ranks(torchrun, ranks)
             pump.finish()
+            self._events.send("finishing")
         ranks.refresh()
         if code is not None and code < 0:
             stopped = f"torchrun was killed by {signal_name(-code)}"

@@ -30,7 +30,7 @@ def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) 
         "rdzv-backend": "c10d",
         "rdzv-endpoint": node.rendezvous,
         "rdzv-id": f"{job.token}-{job.settings.attempt}",
-        "rdzv-conf": f"is_host={node.index == 0},read_timeout={_PATIENCE},join_timeout={_PATIENCE}",
+        "rdzv-conf": f"is_host={node.hosts_rendezvous},read_timeout={_PATIENCE},join_timeout={_PATIENCE}",
         # Otherwise torchrun advertises the host's name, which may not resolve.
         "local-addr": node.address,
     }

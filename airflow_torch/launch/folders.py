@@ -12,10 +12,10 @@ import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from airflow_torch.contracts.digests import digest
-from airflow_torch.contracts.job import METRIC_PARTS, OWNER_NAME
+from airflow_torch.contracts.job import OWNER_NAME
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.launch.presence import has_begun, stop_and_wait
 from airflow_torch.launch.processes import sweep
@@ -25,6 +25,13 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _CURRENT_NAME = "current.json"
+
+
+class Tries(NamedTuple):
+    """As Airflow counts them."""
+
+    number: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,6 @@ class Try:
         state = current.read_json()
         if state["attempt"] == self.attempt:
             current.write_json({**state, "succeeded": True})
-            (self.run / METRIC_PARTS).remove()
 
 
 def task_folder(workspace: Location, dag_id: str, run_id: str, task_id: str, map_index: int) -> Location:
@@ -61,44 +67,44 @@ def task_folder(workspace: Location, dag_id: str, run_id: str, task_id: str, map
     return workspace / "runs" / _safe(dag_id) / _safe(run_id) / task
 
 
-def begin_try(task: Location, inputs: dict[str, Any], grace_period: float) -> Try:
+def begin_try(task: Location, inputs: dict[str, Any], grace_period: float, tries: Tries | None = None) -> Try:
     """Take over from the last try. `inputs` is JSON data; only its digests are stored."""
     current = task / _CURRENT_NAME
-    digests = {name: digest(value) for name, value in inputs.items()}
+    new, digests = Try(task / "1", 1), {name: digest(value) for name, value in inputs.items()}
     if current.exists():
         last = check_version(current.read_json(), FORMAT_VERSION, current.uri)
         previous = Try(task / last["run"], last["attempt"])
         stop_and_wait(previous.folder, grace_period)
         if leftovers := sweep(previous.token, previous.attempt + 1, grace_period):
             log.info("Ended %d processes that the last try left behind.", leftovers)
-        new = _follow(previous, last, digests)
-    else:
-        new = Try(task / "1", 1)
-    current.write_json(
-        {
-            "version": FORMAT_VERSION,
-            "run": new.run.name,
-            "attempt": new.attempt,
-            "inputs": digests,
-            "succeeded": False,
-        }
-    )
+        attempt = previous.attempt + 1
+        if reason := _reason_to_start_afresh(last, digests, tries):
+            log.info("Starting afresh: %s.", reason)
+            new = Try(task / str(attempt), attempt)
+        else:
+            log.info("Carrying on from the last try, whose inputs were the same.")
+            # Files that have appeared since the first try are the script's own doing.
+            new, digests = Try(previous.run, attempt), last["inputs"]
+    state = {
+        "run": new.run.name,
+        "attempt": new.attempt,
+        "tries": tries,
+        "inputs": digests,
+        "succeeded": False,
+    }
+    current.write_json({"version": FORMAT_VERSION, **state})
     (new.run / OWNER_NAME).write_json({"version": FORMAT_VERSION, "attempt": new.attempt})
     _carry_output(new)
     return new
 
 
-def _follow(previous: Try, last: dict[str, Any], digests: dict[str, str]) -> Try:
-    attempt = previous.attempt + 1
-    changed = [name for name in digests if last["inputs"].get(name, digests[name]) != digests[name]]
-    if last["succeeded"]:
-        log.info("Starting afresh: the task was cleared after it had succeeded.")
-    elif changed:
-        log.info("Starting afresh: since the last try, these have changed: %s.", ", ".join(changed))
-    else:
-        log.info("Carrying on from the last try, whose inputs were the same.")
-        return Try(previous.run, attempt)
-    return Try(previous.run.parent / str(attempt), attempt)
+def _reason_to_start_afresh(last: dict[str, Any], digests: dict[str, str], tries: Tries | None) -> str | None:
+    # Airflow may fail to record a success, and retry. Only a clear raises the most tries.
+    is_retry = tries is not None and last.get("tries") == [tries.number - 1, tries.most]
+    if last["succeeded"] and not is_retry:
+        return "the task was cleared after it had succeeded"
+    changed = [name for name, before in last["inputs"].items() if digests.get(name) != before]
+    return f"since the last try, these have changed: {', '.join(changed[:10])}" if changed else None
 
 
 def _carry_output(new: Try) -> None:

@@ -10,6 +10,7 @@ DEFAULT_TIMEOUT = 1800.0
 _START_SECONDS = 900.0
 _SAVE_SECONDS = 3600.0
 _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)|airflow_torch/training/")
+_ALL_RANKS_CALL = re.compile(r'training/run\.py", line \d+ in (checkpoint|evaluate|gather)')
 
 
 class HangDetector:
@@ -21,6 +22,7 @@ class HangDetector:
         self._nodes = nodes
         self._moved_at = now
         self._ranks: dict[int, list[dict[str, Any]]] = {}
+        self._finishing: set[int] = set()
         self._uses_library = False
 
     @property
@@ -34,12 +36,19 @@ class HangDetector:
             self._ranks[node], self._moved_at = ranks, now
         self._uses_library |= any(rank["uses_library"] for rank in ranks)
 
+    def on_finishing(self, node: int) -> None:
+        """Its ranks have ended, and it may be uploading."""
+        self._finishing.add(node)
+        self._ranks[node] = []
+
     def on_output(self, now: float) -> None:
         if not self._uses_library:
             self._moved_at = now
 
     def is_hung(self, now: float) -> bool:
         if len(self._ranks) < self._nodes:  # one still stages its data, or waits for a GPU
+            return False
+        if len(self._finishing) == self._nodes:
             return False
         ranks = [rank for node in self._ranks.values() for rank in node]
         limit = self.timeout
@@ -54,6 +63,11 @@ def hang_error(timeout: float, reports: list[dict[str, Any]]) -> HangError:
     reports = sorted(reports, key=lambda report: report["rank"])
     stacks = [f"Rank {r['rank']} on {r['host']}:\n{_main_stack(r['stack'])}" for r in reports]
     advice = "If it was at work, raise hang_timeout, or call run.heartbeat() there."
+    inside = [bool(_ALL_RANKS_CALL.search(report["stack"])) for report in reports]
+    if any(inside) and not all(inside):
+        advice += (
+            " Every rank must call run.checkpoint, evaluate and gather: keep them out of `if rank == 0`."
+        )
     return HangError("\n\n".join([f"{_blame(reports)} No progress for {timeout:g} s. {advice}", *stacks]))
 
 

@@ -17,7 +17,8 @@ _Stamps = dict[str, tuple[int, int]]  # by relative path: the time of the last c
 
 
 class _Mirror:
-    def __init__(self, remote: Location, local: Path) -> None:
+    def __init__(self, remote: Location, local: Path, check_owner: Callable[[], None]) -> None:
+        self._check_owner = check_owner
         self._remote = remote
         self._local = local
         local.mkdir()
@@ -33,14 +34,14 @@ class _Mirror:
         changed = sorted(
             (stamp, name) for name, stamp in self._seen.items() if self._uploaded.get(name) != stamp
         )
-        done = [
-            (is_final or before.get(name) == stamp) and self._upload(name, stamp) for stamp, name in changed
-        ]
-        # An old checkpoint stays until the one that replaces it is on the store.
-        if all(is_done or name in self._uploaded for is_done, (_, name) in zip(done, changed, strict=True)):
-            for name in self._uploaded.keys() - self._seen.keys():
-                (self._remote / name).remove()
-                del self._uploaded[name]
+        # In order, so that a marker never arrives before what it points to, nor an old checkpoint goes first.
+        for stamp, name in changed:
+            if not ((is_final or before.get(name) == stamp) and self._upload(name, stamp)):
+                return
+        for name in self._uploaded.keys() - self._seen.keys():
+            self._check_owner()
+            (self._remote / name).remove()
+            del self._uploaded[name]
 
     def _upload(self, name: str, stamp: tuple[int, int]) -> bool:
         """A file that changes as it is copied never replaces the whole one on the store."""
@@ -49,6 +50,7 @@ class _Mirror:
                 shutil.copyfile(self._local / name, draft)
                 if _stamp(self._local / name) != stamp:
                     raise _Changed
+                self._check_owner()
         except (_Changed, FileNotFoundError):
             return False
         self._uploaded[name] = stamp
@@ -73,9 +75,11 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def mirrored(remote: Location, local: Path, on_error: Callable[[str], None]) -> Iterator[Path]:
+def mirrored(
+    remote: Location, local: Path, check_owner: Callable[[], None], on_error: Callable[[str], None]
+) -> Iterator[Path]:
     """Filled from the store, pushed back every few seconds, and once more at the end."""
-    mirror, ended = _Mirror(remote, local), threading.Event()
+    mirror, ended = _Mirror(remote, local, check_owner), threading.Event()
 
     def keep_pushing() -> None:
         while not ended.wait(_SCAN_SECONDS):

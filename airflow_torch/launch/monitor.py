@@ -90,6 +90,11 @@ class Monitor:
     def _host(self, node: int) -> str:
         return self._hosts.get(node, f"node {node}")
 
+    def _write_output(self, rank: int, lines: list[str]) -> None:
+        for line in lines:
+            write = self._log.warning if line.startswith("WARNING") else self._log.info
+            write("%s", f"[rank {rank}] {line}")
+
     def _handle(self, event: dict[str, Any]) -> None:
         node = event["node"]
         match event["type"]:
@@ -97,11 +102,11 @@ class Monitor:
                 self._hosts[node] = event["host"]
             case "output":
                 self._hangs.on_output(time.monotonic())
-                for line in event["lines"]:
-                    write = self._log.warning if line.startswith("WARNING") else self._log.info
-                    write("%s", f"[rank {event['rank']}] {line}")
+                self._write_output(event["rank"], event["lines"])
             case "pulse":
                 self._hangs.on_pulse(node, event["ranks"], time.monotonic())
+            case "finishing":
+                self._hangs.on_finishing(node)
             case "stacks":
                 self._stacks[node] = event["ranks"]
             case "note":

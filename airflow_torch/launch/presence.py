@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 _BEAT_SECONDS = 2.0
 _SILENCE_SECONDS = 15.0
+_UPLOAD_SECONDS = 900.0
 
 
 class Presence:
@@ -71,7 +72,7 @@ def has_begun(try_folder: "Location") -> bool:
 def stop_and_wait(try_folder: "Location", grace_period: float) -> None:
     """Ask a try's agents to stop, and wait until each has ended or gone silent."""
     (try_folder / "stop.json").write_json({"version": _VERSION}, durable=False)
-    deadline = time.monotonic() + grace_period + 2 * _SILENCE_SECONDS
+    deadline = time.monotonic() + grace_period + _UPLOAD_SECONDS
     seen, changed_at = _running(try_folder), time.monotonic()
     if seen:
         log.info("Waiting for the ranks of the last try to save and stop.")

@@ -15,6 +15,7 @@ from airflow_torch.storage.checksums import file_checksum
 
 # A script may write logs and data beside itself, which must not count as a change of its code.
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".gin")
+_LOG_FOLDERS = {"lightning_logs", "mlruns", "multirun", "outputs", "wandb"}
 
 
 def check_program(
@@ -61,12 +62,12 @@ def shipped(program: Program) -> tuple[Program, bytes]:
 
 def source_digests(program: Program) -> dict[str, Any]:
     file = Path(program.target) if program.kind == "script" else _module_file(program)
-    code = Path(program.code) if program.code else None
-    sources = [file for file in code_files(code) if file.suffix in _SOURCE_SUFFIXES] if code else []
-    return {
-        "script": file_checksum(file) if file else program.target,
-        "code": {str(source.relative_to(code or "")): file_checksum(source) for source in sources},
-    }
+    digests = {"script": file_checksum(file) if file else program.target}
+    for source in code_files(Path(program.code)) if program.code else ():
+        name = source.relative_to(program.code or "")
+        if source.suffix in _SOURCE_SUFFIXES and _LOG_FOLDERS.isdisjoint(name.parts):
+            digests[f"code/{name}"] = file_checksum(source)
+    return digests
 
 
 def _module_file(program: Program) -> Path | None:

@@ -4,12 +4,12 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import airflow_torch
-from airflow_torch.contracts.job import CHECKPOINTS, DATA_DIR, OUTPUT, Job, Node, Program
+from airflow_torch.contracts.job import CHECKPOINTS, DATA_DIR, OUTPUT, OWNER_NAME, Job, Node, Program
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.launch.command import rank_environment, torchrun_command
 
@@ -37,12 +37,7 @@ def prepared_site(
     with ExitStack() as stack:
         for name in (OUTPUT, CHECKPOINTS):
             if "://" in env[name]:
-                from airflow_torch.launch.mirror import mirrored
-                from airflow_torch.storage.access import locate
-
-                env[name] = str(
-                    stack.enter_context(mirrored(locate(env[name], job.storage), scratch / name, note))
-                )
+                env[name] = str(stack.enter_context(_mirrored(job, env[name], scratch / name, note)))
         if job.stage:
             env[DATA_DIR] = str(scratch / "data")
             _stage(job, node, scratch / "data", should_stop, note)
@@ -83,6 +78,19 @@ def _expose_package(scratch: Path) -> Path:
     (scratch / "lib").mkdir()
     (scratch / "lib" / package.name).symlink_to(package)
     return scratch / "lib"
+
+
+def _mirrored(job: Job, uri: str, local: Path, note: Callable[[str], None]) -> AbstractContextManager[Path]:
+    from airflow_torch.launch.mirror import mirrored
+    from airflow_torch.storage.access import locate
+
+    def check_owner() -> None:
+        if (locate(job.settings.folder, job.storage) / OWNER_NAME).read_json()[
+            "attempt"
+        ] != job.settings.attempt:
+            raise SignalError("A newer try of this task has taken over, so this one uploads nothing more.")
+
+    return mirrored(locate(uri, job.storage), local, check_owner, note)
 
 
 def _stage(

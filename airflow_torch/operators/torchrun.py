@@ -108,7 +108,7 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.task_process import secret_values
-        from airflow_torch.launch.folders import begin_try, task_folder
+        from airflow_torch.launch.folders import Tries, begin_try, task_folder
         from airflow_torch.launch.monitor import Monitor
         from airflow_torch.launch.program import shipped
         from airflow_torch.storage.access import secrets_in
@@ -131,7 +131,10 @@ class TorchrunOperator(WorkspaceOperator):
         ti = context["ti"]
         map_index = -1 if ti.map_index is None else ti.map_index
         task = task_folder(self._workspace(), ti.dag_id, ti.run_id, ti.task_id, map_index)
-        this = begin_try(task, inputs, shape["grace_period"])
+        most_tries = getattr(ti, "max_tries", None)
+        this = begin_try(
+            task, inputs, shape["grace_period"], Tries(ti.try_number, most_tries) if most_tries else None
+        )
         use_gpus, storage = shape["gpus_per_node"] > 0, self._credentials()
         job = Job(
             name=f"{ti.dag_id}.{ti.task_id}",
@@ -143,7 +146,7 @@ class TorchrunOperator(WorkspaceOperator):
             program=program,
             dataset=dataset.uri if dataset else None,
             storage=storage,
-            secrets=[*secret_values(program.env), *secrets_in(storage)],
+            secrets=[*secret_values(program.env, program.args), *secrets_in(storage)],
             **shape,
         )
 

@@ -37,8 +37,16 @@ class BarrierTask:
         mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
         peers = [json.loads(peer) for peer in context.allGather(json.dumps(mine))]
         address = network.choose_address(mine, peers)
-        first = context.allGather(f"{address}:{network.free_port()}" if index == 0 else "")[0]
-        return Node(index, first, address, network.interface_of(address), bundle=bundle, allocated_gpus=gpus)
+        offers = [
+            json.loads(offer)
+            for offer in context.allGather(json.dumps([address, network.free_port(), index]))
+        ]
+        # torch gives rank 0 to the first address. Its node tends to finish last, so it keeps the store.
+        host, port, keeper = min(offers)
+        interface = network.interface_of(address)
+        return Node(
+            index, f"{host}:{port}", address, keeper == index, interface, bundle=bundle, allocated_gpus=gpus
+        )
 
     def _allocated_gpus(self, context: BarrierTaskContext) -> list[str] | None:
         wanted = self.job.gpus_per_node

@@ -1,5 +1,6 @@
 """What one rank learns and all must act on at the same step: a request to stop, or a non-finite loss."""
 
+import os
 import signal
 import threading
 import time
@@ -31,9 +32,11 @@ class Agreement:
     def catch_sigterm(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self._former_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+            # Or a multiprocessing.Pool could never end its workers.
+            os.register_at_fork(after_in_child=self.release_sigterm)
 
     def release_sigterm(self) -> None:
-        if self._former_handler is not None:
+        if self._former_handler is not None and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, self._former_handler)
 
     def watch_loss(self, step: int, loss: torch.Tensor) -> None:

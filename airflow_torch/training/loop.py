@@ -43,9 +43,5 @@ class Loop:
         )
 
     @property
-    def is_after_last_batch(self) -> bool:
-        return (
-            self._trained is not None
-            and self.is_mid_epoch
-            and self._trained[1].step == self._trained[1].steps
-        )
+    def is_before_last_batch(self) -> bool:
+        return self._trained is not None and self._trained[1].step == self._trained[1].steps - 1

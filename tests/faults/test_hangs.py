@@ -79,3 +79,5 @@ def test_a_hang_is_declared_at_the_timeout(uses_library, timeout, limit):
     detector.on_pulse(0, ranks, now=20)
 
     assert (detector.is_hung(10 + limit), detector.is_hung(11 + limit)) == (False, True)
+    detector.on_finishing(0)
+    assert not detector.is_hung(1e9)

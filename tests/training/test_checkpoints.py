@@ -2,6 +2,8 @@
 
 import gc
 import json
+import multiprocessing
+import signal
 import threading
 
 import psutil
@@ -107,6 +109,29 @@ def test_an_old_try_saves_nothing_once_a_new_one_owns_the_run(tmp_path, folder, 
         train(9)
 
     assert saved_steps(folder) == [1, 2]
+
+
+def test_a_forked_worker_still_ends_on_sigterm():
+    with training.start() as run:
+        run.resume()
+        worker = multiprocessing.get_context("fork").Process(
+            target=signal.raise_signal, args=[signal.SIGTERM]
+        )
+        worker.start()
+        worker.join()
+
+    assert worker.exitcode == -signal.SIGTERM
+
+
+def test_a_long_epoch_saves_unasked_with_a_batch_to_go(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr("airflow_torch.training.checkpoints.checkpointer._EPOCH_END_SECONDS", 0)
+    with training.start() as run:
+        rows = run.loader(dataset=regression_dataset(tmp_path), batch_size=50)
+        run.resume(rows=rows)
+        for _ in rows:
+            run.step()
+
+    assert saved_steps(folder) == [3]
 
 
 def test_misuse_is_named():

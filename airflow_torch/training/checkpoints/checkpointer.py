@@ -4,15 +4,15 @@ import signal
 import time
 from typing import Any
 
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.training.agreement import Agreement
 from airflow_torch.training.checkpoints.keeper import Keeper
 from airflow_torch.training.checkpoints.resumable import Resumable
-from airflow_torch.training.console import say
+from airflow_torch.training.console import say, warn
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
 
-# A stop during validation cannot save, so an epoch's end does if the last checkpoint is this old.
+# A stop during validation cannot save, so the end of an epoch does if the last checkpoint is this old.
+# It leaves one batch to go, for code after the loop that expects the loop to have run.
 _EPOCH_END_SECONDS = 300
 
 
@@ -47,29 +47,33 @@ class Checkpointer:
     def request(self, every: int | None, keep: int | None, best: tuple[str, str] | None) -> None:
         self._keeper.keep = keep or self._keeper.keep
         self._best = best or self._best
+        if every is None and best and self._loop.has_gradients and self._is_speaker:
+            warn(
+                f"This checkpoint waits for run.step, so it gets no score of {best[0]}. Step before "
+                "validating."
+            )
         if every is None:
             self._is_due = True
         elif self._loop.step // every > self._periodic_step // every:
             self._is_due, self._periodic_step = True, self._loop.step
         self._save_if_due()
 
-    def restore_best(self) -> int:
-        best = self._keeper.best()
-        if best is None:
-            raise ConfigurationError(
-                "No checkpoint has a score. Call run.checkpoint(best=NAME) right after run.log has logged "
-                "NAME."
+    def restore_best(self) -> None:
+        if best := self._keeper.best():
+            self._state.restore_weights(self._keeper.load(best))
+            self._say(f"Restored the weights of the best checkpoint, of step {best.step}.")
+        elif self._is_speaker:
+            warn(
+                "No checkpoint has a score, so the model keeps its last weights. "
+                "Call run.checkpoint(best=NAME) right after run.log has logged NAME."
             )
-        self._state.restore_weights(self._keeper.load(best))
-        self._say(f"Restored the weights of the best checkpoint, of step {best.step}.")
-        return best.step
 
     def _between_batches(self, loader: object) -> None:
         if loader not in self._state.loaders:
             return
         self._state.enter_loop()
         self._keeper.raise_if_failed()
-        if self._loop.is_after_last_batch and not self._loop.has_gradients:
+        if self._loop.is_before_last_batch:
             self._agreement.confer()
             is_stale = self._agreement.now - (self._saved_at or 0) > _EPOCH_END_SECONDS
             self._is_due |= is_stale and self._loop.step != self._saved_step
