@@ -13,8 +13,8 @@ os.environ.update(
     AIRFLOW__CORE__LOAD_EXAMPLES="False",
     AWS_EC2_METADATA_DISABLED="true",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    # Short-lived JVMs start faster without the optimising compiler.
-    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    # Short-lived JVMs start faster without the optimising compiler and the verifier.
+    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-BytecodeVerificationRemote",
 )
 
 settings.register_profile(

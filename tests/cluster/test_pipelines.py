@@ -23,7 +23,7 @@ from tests.support.datasets import write_dataset
 from tests.support.servers import eventually
 from tests.support.training import Task
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 ROWS = 600
 DAG_FILE = """

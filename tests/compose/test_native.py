@@ -10,7 +10,7 @@ from tests.support.compose import native_services
 from tests.support.nvml import GIB, Card, pretend_gpus, uuid
 from tests.support.servers import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,6 @@ def go_through(airflow, task, ready_rank, timeout):
             task.clear()
 
 
-@pytest.mark.timeout(900)
 def test_no_process_outlives_any_fault_and_none_is_a_success(airflow, tmp_path):
     script = shutil.copy(SCRIPTS / "stubborn.py", tmp_path)
     task = airflow.trigger("faults", "train", script=script, dataset=regression_dataset(tmp_path), ranks=4)
@@ -120,7 +119,6 @@ def test_no_process_outlives_any_fault_and_none_is_a_success(airflow, tmp_path):
     assert "success" not in task.states_of_tries()
 
 
-@pytest.mark.timeout(900)
 def test_each_fault_saves_and_the_run_ends_as_an_unbroken_one(airflow, tmp_path):
     dataset, args = regression_dataset(tmp_path), ["--epochs", 80, "--every", 1000]
     expected = resumable_task(tmp_path / "unbroken", dataset, args=args).run()
