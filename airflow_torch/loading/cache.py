@@ -10,6 +10,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from airflow_torch.contracts.arguments import as_bytes
+from airflow_torch.loading import entries
+from airflow_torch.loading.compressor import Compressor
 from airflow_torch.loading.disk import DiskCache
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class NodeCache:
         self._key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._in_memory: dict[str, bytes] = {}
         self._memory_bytes = 0
+        self._compressor = Compressor(self._disk, self._overflow)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return NodeCache, ()
@@ -64,7 +67,7 @@ class NodeCache:
         return content
 
     def _fetch(self, key: str, fetch: Callable[[], bytes]) -> bytes:
-        claim, store = ExitStack(), None
+        claim, store, is_full = ExitStack(), None, False
         try:
             if self._uses_disk:
                 with self._tolerating_disk():
@@ -74,16 +77,26 @@ class NodeCache:
             content = fetch()
             if store is not None:
                 with self._tolerating_disk():
-                    if store(content):
+                    if store(entries.plain(content)):
                         return content
-                    self._warn(f"it has reached {CACHE_SIZE}, or its disk is nearly full")
-            self._remember(key, content)
-            return content
+                    is_full = True
         finally:
             with self._tolerating_disk():
                 claim.close()
+        if not is_full:
+            self._remember(key, content)
+        elif not self._compressor.offer(key, content):
+            self._overflow(key, content)
+        return content
+
+    def _overflow(self, key: str, content: bytes) -> None:
+        self._warn(f"it has reached {CACHE_SIZE}, or its disk is nearly full")
+        self._remember(key, content)
 
     def _recall(self, key: str) -> bytes | None:
+        # A block moves from the compressor to memory or the disk, so look in that order.
+        if (content := self._compressor.holding(key)) is not None:
+            return content
         with self._lock:
             if (content := self._in_memory.pop(key, None)) is not None:
                 self._in_memory[key] = content  # now the newest

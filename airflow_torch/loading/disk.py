@@ -1,7 +1,7 @@
 """The node's cache on disk, shared by every rank and run of one user.
 
-blocks-v1/<key>           a header (codec, checksum of the plain bytes), then the stored bytes
-blocks-v1/<key>.partial   locked by whoever is fetching that entry, and renamed to it when whole
+blocks-v1/<key>           an entry, plain or compressed (entries.py)
+blocks-v1/<key>.partial   locked by whoever is writing that entry, and renamed to it when whole
 blocks-v1/usage           the bytes taken, never too few; locked while it changes
 
 An entry is only ever replaced by a rename, and checked when read. So a kill or a power cut costs a fetch
@@ -12,19 +12,16 @@ import fcntl
 import os
 import re
 import shutil
-import struct
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from airflow_torch.storage.checksums import checksum
+from airflow_torch.loading import entries
 
 _FOLDER = "blocks-v1"
 _NAME = re.compile(r"[0-9a-f]+-\d+(\.partial)?")
-_HEADER = struct.Struct("8s16s")
-_PLAIN = b"plain   "
 _PAGE_BYTES = 4096
 _SPARED_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody else
 _LOCK_SECONDS = 15  # a holder may have been stopped
@@ -56,45 +53,81 @@ class DiskCache:
         """None if it is missing or damaged."""
         try:
             with (self.folder / key).open("rb", buffering=0) as stream:
-                header, content = stream.read(_HEADER.size), stream.read()
+                content = entries.content_of(stream.read(entries.HEADER_BYTES), stream.read())
         except FileNotFoundError:
             return None
-        if header != _header(content):
+        if content is None:
             (self.folder / key).unlink(missing_ok=True)
             return None
         with suppress(OSError):
             self.touch(key)
         return content
 
+    def read_plain(self, key: str) -> bytes | None:
+        """None if it is compressed, missing or damaged. This does not count as a use."""
+        with suppress(FileNotFoundError), (self.folder / key).open("rb", buffering=0) as stream:
+            if entries.is_plain(header := stream.read(entries.HEADER_BYTES)):
+                return entries.content_of(header, stream.read())
+        return None
+
+    def stored_keys(self) -> list[str]:
+        return [file.name for file in self._files() if not file.suffix]
+
     @contextmanager
-    def claim(self, key: str) -> Iterator[Callable[[bytes], bool]]:
+    def claim(self, key: str) -> Iterator[Callable[[entries.Entry], bool]]:
         """Wait for whoever is fetching this entry. The result stores it, and says whether there was room."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = self.folder / f"{key}.partial"
-        with _locked(draft, _LOCK_SECONDS) as stream:
+        with self._draft(key, _LOCK_SECONDS) as (draft, stream):
 
-            def store(content: bytes) -> bool:
-                if not self._reserve(_rounded(_HEADER.size + len(content))):
+            def store(entry: entries.Entry) -> bool:
+                if not self._reserve(stream, sum(map(len, entry))):
                     return False
-                stream.truncate(0)
-                stream.writelines([_header(content), content])
+                stream.writelines(entry)
                 stream.flush()
                 _mark_used(draft)
                 draft.replace(self.folder / key)
                 return True
 
+            yield store
+
+    def swap(self, key: str, entry: entries.Entry) -> bool:
+        """Put a smaller form in a plain entry's place. False if another process got there first."""
+        file, size = self.folder / key, sum(map(len, entry))
+        with (
+            suppress(TimeoutError, FileNotFoundError),
+            self._draft(key, 0) as (draft, stream),
+            _locked(self.folder / "usage", _LOCK_SECONDS) as ledger,  # so nobody evicts or counts meanwhile
+        ):
+            old = file.stat()
+            if old.st_size <= size:
+                return False
+            stream.writelines(entry)
+            stream.flush()
+            os.utime(draft, ns=(old.st_atime_ns, old.st_mtime_ns))
+            draft.replace(file)
+            if (used := _read_usage(ledger)) is not None:
+                _write_usage(ledger, max(0, used - _rounded(old.st_size) + _rounded(size)))
+            return True
+        return False
+
+    @contextmanager
+    def _draft(self, key: str, seconds: float) -> Iterator[tuple[Path, BinaryIO]]:
+        draft = self.folder / f"{key}.partial"
+        with _locked(draft, seconds) as stream:
             try:
-                yield store
+                if os.fstat(stream.fileno()).st_size:  # a killed writer's
+                    stream.truncate(0)
+                yield draft, stream
             finally:
                 if _is_at(stream, draft):
                     draft.unlink()
 
-    def _reserve(self, size: int) -> bool:
+    def _reserve(self, draft: BinaryIO, length: int) -> bool:
+        size = _rounded(length)
         if size > self._budget:
             return False
         with _locked(self.folder / "usage", _LOCK_SECONDS) as ledger:
-            count = ledger.read().strip()
-            used = int(count) if count.isdigit() else None
+            used = _read_usage(ledger)
             room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
             if used is None or (
                 size > min(self._budget - used, room) and time.monotonic() >= self._next_scan
@@ -102,36 +135,49 @@ class DiskCache:
                 used = self._evict(size, room)
                 room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
             fits = size <= min(self._budget - used, room)
-            ledger.seek(0)
-            ledger.write(b"%20d" % (used + size * fits))
+            _write_usage(ledger, used + size * fits)
+            if fits:
+                draft.truncate(length)  # a fresh count then sees the room that it has taken
             return fits
 
     def _evict(self, size: int, room: int) -> int:
         """Count afresh, and clear the longest unused, with a tenth to spare so that scans are rare."""
-        entries, used = [], 0
-        for file in self.folder.iterdir():
+        unused, sizes = [], {}
+        # Drafts come first, so that one which is renamed meanwhile is not missed.
+        for draft in self._files():
             with suppress(FileNotFoundError):
-                if _NAME.fullmatch(file.name) and not (file.suffix and _remove_if_abandoned(file)):
-                    stat = file.stat()
-                    # A draft may have its room and not yet its bytes; it is about as large as ours.
-                    used += max(_rounded(stat.st_size), size if file.suffix else 0)
-                    if not file.suffix and stat.st_mtime_ns < self._opened:
-                        entries.append((stat.st_mtime_ns, _rounded(stat.st_size), file))
-        used = max(0, used - size)  # our own draft
+                if draft.suffix and not _remove_if_abandoned(draft):
+                    sizes[draft.stem] = _rounded(draft.stat().st_size)
+        for key in self.stored_keys():
+            with suppress(FileNotFoundError):
+                stat = (self.folder / key).stat()
+                sizes[key] = _rounded(stat.st_size)
+                if stat.st_mtime_ns < self._opened:
+                    unused.append((stat.st_mtime_ns, key))
+        used = sum(sizes.values())
         limit = min(self._budget, used + room) - size
         target = limit - limit // 10 if used > limit else used
-        for _, taken, file in sorted(entries):
+        for _, key in sorted(unused):
             if used <= target:
                 break
-            file.unlink(missing_ok=True)
-            used -= taken
+            (self.folder / key).unlink(missing_ok=True)
+            used -= sizes[key]
         if used > target:
             self._next_scan = time.monotonic() + _RESCAN_SECONDS
         return used
 
+    def _files(self) -> list[Path]:
+        return [file for file in self.folder.iterdir() if _NAME.fullmatch(file.name)]
 
-def _header(content: bytes) -> bytes:
-    return _HEADER.pack(_PLAIN, checksum(content).encode())
+
+def _read_usage(ledger: BinaryIO) -> int | None:
+    count = ledger.read().strip()
+    return int(count) if count.isdigit() else None
+
+
+def _write_usage(ledger: BinaryIO, used: int) -> None:
+    ledger.seek(0)
+    ledger.write(b"%20d" % used)
 
 
 def _rounded(size: int) -> int:

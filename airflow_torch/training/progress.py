@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
+from airflow_torch.loading import compressor
 from airflow_torch.loading.handouts import Handout
 from airflow_torch.training.console import say
 
@@ -49,6 +50,8 @@ class Progress:
         ]
         if self._last:
             parts += self._pace(self._last, now - self._began)
+        if compressor.outcome:
+            parts.append(f"cache: {compressor.outcome}")
         say(" | ".join(parts))
         self._shown_at, self._due = now, now + _SECONDS
 
@@ -64,4 +67,5 @@ class Progress:
 
     def totals(self) -> dict[str, float]:
         seconds = time.monotonic() - self._began
-        return {"rows_per_second": round(self._rows / seconds, 1), "data_seconds": round(self._waited, 3)}
+        pace = {"rows_per_second": round(self._rows / seconds, 1), "data_seconds": round(self._waited, 3)}
+        return pace | compressor.outcome.stats() if compressor.outcome else pace

@@ -2,6 +2,7 @@ import uuid
 
 import pytest
 
+from airflow_torch.loading import compressor
 from airflow_torch.storage.location import Location
 from tests.support.stores import hdfs, minio
 
@@ -35,4 +36,5 @@ def bucket(s3):
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compressor, "outcome", compressor.Outcome())
     return tmp_path / "cache"

@@ -19,6 +19,7 @@ from tests.support.datasets import write_dataset
 
 ROWS = 48_000
 BLOCK = 60_000
+NOISE = np.random.default_rng(0).bytes(BLOCK)
 
 
 def table(seed=0):
@@ -127,9 +128,24 @@ def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, ca
     assert caplog.text.count("cannot keep every block") == (trouble != "off")
 
 
+def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, cache_folder, monkeypatch):
+    rows = table().set_column(1, "x", pa.FixedSizeListArray.from_arrays(np.arange(ROWS * 32), 32))
+    dataset = write_dataset(bucket.uri, {"train": rows}, options=bucket.options, block_bytes=200_000)
+    monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
+    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", 0)
+    monkeypatch.setattr("airflow_torch.loading.compressor._QUEUE_BYTES", 1)
+    batches = loader(dataset.uri, bucket)
+    ids(batches)
+    before = s3.sent_bytes()
+    second = np.concatenate([batch["x"].numpy() for batch in batches])
+    assert s3.sent_bytes() == before
+    assert (np.sort(second, axis=0).ravel() == np.arange(ROWS * 32)).all()
+    assert cached_bytes(cache_folder) <= rows.nbytes // 2
+
+
 def fill(cache, numbers):
     for number in numbers:
-        assert cache.get(f"{number:x}-1", lambda number=number: bytes([number]) * BLOCK)[0] == number
+        assert cache.get(f"{number:x}-1", lambda n=number: bytes([n]) + NOISE)[0] == number
 
 
 def test_earlier_runs_make_room_but_this_run_keeps_its_blocks(cache_folder, monkeypatch):
