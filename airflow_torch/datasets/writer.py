@@ -16,6 +16,10 @@ from airflow_torch.storage.location import Location
 # Bytes in memory. Parquet needs longer runs of a column to encode it well.
 BLOCK_BYTES: dict[Kind, int] = {"arrow": 1 << 20, "parquet": 4 << 20}
 
+# As a compression: zstd for a shard whose first block shrinks by a quarter, else none.
+IF_WORTH_IT = "auto"
+_LEAST_SAVING = 0.25
+
 _Extent = tuple[int, int, int]  # rows, offset, size
 
 
@@ -37,11 +41,18 @@ def write_shard(
     first = next(blocks, None)
     if first is None:
         return None
+    if compression == IF_WORTH_IT:
+        compression = "zstd" if _shrinks(first) else None
     path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
     write = _write_arrow if kind == "arrow" else _write_parquet
     with naming_full_disk(folder), (folder / path).staged() as draft:
         extents = write(draft, first.schema, chain([first], blocks), compression)
         return _describe(draft, path, extents)
+
+
+def _shrinks(block: pa.Table) -> bool:
+    plain = pa.concat_batches(block.to_batches()).serialize()
+    return pa.Codec("zstd", 1).compress(plain).size <= (1 - _LEAST_SAVING) * plain.size
 
 
 def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.Table]:

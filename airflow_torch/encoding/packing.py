@@ -50,16 +50,16 @@ def check_names(schema: pa.Schema) -> None:
 def unpacked_schema(schema: pa.Schema) -> pa.Schema:
     """The types that a dataset's columns stand for, where they are stored in narrower ones."""
     return pa.schema(
-        pa.field(field.name, _with_leaf(field.type, pa.type_for_alias(dtype)))
+        pa.field(field.name, with_leaf(field.type, pa.type_for_alias(dtype)))
         if (dtype := handed_dtype(field))
         else field
         for field in schema
     )
 
 
-def _with_leaf(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
+def with_leaf(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
     if is_list(kind):
-        return pa.list_(_with_leaf(kind.value_type, leaf), getattr(kind, "list_size", -1))
+        return pa.list_(with_leaf(kind.value_type, leaf), getattr(kind, "list_size", -1))
     return leaf
 
 

@@ -12,8 +12,10 @@ import pyarrow as pa
 from airflow_torch.datasets.commit import Attempt
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
+from airflow_torch.encoding.apply import apply_features
 from airflow_torch.encoding.fitted import Fitted, dump_features
 from airflow_torch.encoding.fitting import Tally
+from airflow_torch.encoding.narrowing import narrow_schema
 from airflow_torch.encoding.packing import unpacked_schema
 from airflow_torch.encoding.recipe import Recipe
 from airflow_torch.encoding.runs import Run, plan_runs
@@ -42,35 +44,46 @@ def check_input(dataset: Dataset, recipe: Recipe) -> None:
     """Refuse what can be refused without reading a row."""
     if empty := [split for split, rows in dataset.rows.items() if not rows]:
         raise DataError(f"Split {empty[0]!r} of {dataset.uri} has no rows. Check the task that wrote it.")
+    schema = recipe.files.schema_after(dataset.schema) if recipe.files else dataset.schema
     if recipe.transform is None:
-        _check_fittable(dataset.rows, Tally(recipe.features, dataset.schema))
+        _check_fittable(dataset.rows, Tally(recipe.features, schema))
+        if recipe.files and (unread := recipe.files.columns.keys() - set(columns_of(recipe.features))):
+            raise ConfigurationError(
+                f"prefetch_files fills {sorted(unread)}, which no feature reads. "
+                "Store the bytes with Column, or decode them in transform."
+            )
 
 
 def prepare(
     dataset: Dataset, recipe: Recipe, attempt: Attempt, mapper: Mapper, check_stop: Callable[[], None]
 ) -> Dataset:
-    output = Output(attempt.folder, recipe.compression)
+    output, files = Output(attempt.folder, recipe.compression), recipe.files
     schema = unpacked_schema(dataset.schema)
     splits = {split: dataset.readers(split) for split in dataset.rows}
     fitted: dict[str, Fitted] = {}
     if recipe.transform is not None:
         # Stored even when features follow: it may be slow or random, so it sees each row once.
         log.info("Applying %s to %s rows.", recipe.transform.name, f"{sum(dataset.rows.values()):,}")
-        task: Task = CallTransform(schema, recipe.transform, recipe.features, output)
-        written = _gather(mapper(task, plan_runs(splits)))
+        task: Task = CallTransform(schema, recipe.transform, recipe.features, output, files=files)
+        written = _gather(mapper(task, plan_runs(splits, has_files=bool(files))))
         _check_rows_left(dataset.rows, written)
-        schema = reduce(common_schema, (part.unpacked for part in written))
+        schema, files = reduce(common_schema, (part.unpacked for part in written)), None
         splits = {split: [_reader(output, p) for p in written if p.split == split] for split in splits}
     if recipe.features:
-        tally = Tally(recipe.features, schema)
+        seen = files.schema_after(schema) if files else schema
+        tally = Tally(recipe.features, seen)
         _check_fittable(splits, tally)
         fitted = _fit(tally, schema, splits.get("train", []), attempt.folder / "counts", mapper)
         log.info("Encoding %s.", ", ".join(fitted))
-        task = Encode(_select(schema, columns_of(recipe.features)), fitted, output)
-        written = _gather(mapper(task, plan_runs(splits)))
+        read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(recipe.features))
+        task = Encode(_select(schema, list(read)), fitted, output, files=files)
+        written = _gather(mapper(task, plan_runs(splits, has_files=bool(files))))
+        packed = apply_features(fitted, _no_rows(written[0].unpacked)).schema
     else:
-        packed = pack_outputs(pa.RecordBatch.from_pylist([], schema)).schema
-        written = _in_one_schema(written, packed, output, mapper)
+        packed = pack_outputs(_no_rows(schema)).schema
+    if output.narrows:
+        packed = narrow_schema(packed, [part.schema for part in written])
+    written = _in_one_schema(written, packed, output, mapper)
     check_stop()
     shards = {split: [part.shard for part in written if part.split == split] for split in splits}
     details = {
@@ -101,7 +114,7 @@ def _in_one_schema(
     odd = {
         number: Run.of_shard(part.split, number, _reader(output, part))
         for number, part in enumerate(written)
-        if part.schema != schema
+        if not part.schema.equals(schema, check_metadata=True)
     }
     if not odd:
         return written
@@ -133,6 +146,10 @@ def _gather(results: Iterable[list[Written]]) -> list[Written]:
 
 def _reader(output: Output, part: Written) -> ShardReader:
     return ShardReader(output.folder, part.shard, "arrow", part.schema)
+
+
+def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(0, field.type) for field in schema], names=schema.names)
 
 
 def _select(schema: pa.Schema, names: list[str]) -> pa.Schema:

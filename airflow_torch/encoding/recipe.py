@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 from airflow_torch.contracts.arguments import as_choice, is_unset
 from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.encoding.files import Files
+from airflow_torch.encoding.revisions import files_revision
 from airflow_torch.encoding.settings import Settings, check_features
 from airflow_torch.encoding.transform import Transform
 from airflow_torch.errors import ConfigurationError
@@ -19,25 +21,33 @@ log = logging.getLogger(__name__)
 
 # Raise it when the same arguments come to give other values, so that older datasets are not reused.
 _RULES_VERSION = 1
-_CODECS = ("none", "lz4", "zstd")
+_CODECS = ("auto", "none", "lz4", "zstd")
 
 
 @dataclass(frozen=True)
 class Recipe:
     features: Mapping[str, Settings]
     transform: Transform | None
-    compression: str | None
+    compression: str
+    files: Files | None = None
 
     @classmethod
-    def checked(cls, features: Any, transform: Any, transform_kwargs: Any, compression: Any) -> "Recipe":
+    def checked(
+        cls,
+        features: Any,
+        transform: Any,
+        transform_kwargs: Any,
+        compression: Any,
+        files: Files | None = None,
+    ) -> "Recipe":
         settings = {} if features is None else check_features(features)
         if not settings and transform is None:
             raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
-        codec = "none" if is_unset(compression) else as_choice("compression", compression, _CODECS)
-        return cls(settings, _transform(transform, transform_kwargs), None if codec == "none" else codec)
+        codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
+        return cls(settings, _transform(transform, transform_kwargs), codec, files)
 
-    def reuse_key(self, dataset: Dataset, code: Path | None) -> str | None:
-        """None if the transform cannot be told from another. Call it inside `importable(code)`."""
+    def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:
+        """None if a change of the transform or a file would go unseen. Call it inside `importable(code)`."""
         try:
             transform = self.transform and fingerprint_code((self.transform.function, self.transform.kwargs))
         except Unfingerprintable as error:
@@ -47,7 +57,11 @@ class Recipe:
         # Without a transform no code runs, so editing the training script beside it costs no rebuild.
         folder = fingerprint_folder(code) if code and self.transform else None
         source = dataset.manifest.fingerprint
-        return digest(["prepare", _RULES_VERSION, source, features, transform, folder, self.compression])
+        parts = ["prepare", _RULES_VERSION, source, features, transform, folder, self.compression]
+        if self.files is None:
+            return digest(parts)
+        revision = files_revision(self.files, dataset, check_stop)
+        return revision and digest([*parts, self.files.columns, revision])
 
 
 def _transform(function: Any, kwargs: Any) -> Transform | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.space import naming_full_disk
-from airflow_torch.datasets.writer import write_shard
+from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
 from airflow_torch.encoding.apply import apply_features
+from airflow_torch.encoding.files import Files
 from airflow_torch.encoding.fitted import Fitted
 from airflow_torch.encoding.fitting import Tally
+from airflow_torch.encoding.narrowing import Narrower
 from airflow_torch.encoding.packing import check_names, pack
 from airflow_torch.encoding.runs import Run
 from airflow_torch.encoding.settings import Settings
@@ -35,7 +37,24 @@ class Written(NamedTuple):
 @dataclass(frozen=True)
 class Output:
     folder: Location
-    compression: str | None
+    compression: str  # as the operator takes it
+
+    @property
+    def codec(self) -> str | None:
+        """Unpacking costs the loader more than a local disk does, and less than a network."""
+        if self.compression == "auto":
+            return None if self.folder.is_local else IF_WORTH_IT
+        return None if self.compression == "none" else self.compression
+
+    @property
+    def narrows(self) -> bool:
+        return self.compression != "none"
+
+    def write_packed(
+        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+    ) -> list[Written]:
+        narrow = Narrower()
+        return self.write(run, batches, (lambda batch: narrow(encode(batch))) if self.narrows else encode)
 
     def write(
         self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
@@ -44,7 +63,7 @@ class Output:
         for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
             encoded = (batch for _, batch in group)
             shard = write_shard(
-                self.folder, run.split, run.number, encoded, kind="arrow", compression=self.compression
+                self.folder, run.split, run.number, encoded, kind="arrow", compression=self.codec
             )
             if shard is not None:
                 written.append(Written(run.split, shard, schema, unpacked))
@@ -63,9 +82,10 @@ def _by_shard(
 
 @dataclass(frozen=True)
 class Task:
-    """Reads the columns of `schema`, in its types."""
+    """Reads the columns of `schema`, in its types, and then the files that they point to."""
 
     schema: pa.Schema
+    files: Files | None = field(default=None, kw_only=True)
 
     def __call__(self, run: Run, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
@@ -76,7 +96,8 @@ class Task:
         return self._work(run, batches())
 
     def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
-        return (conform(batch, self.schema) for batch in run.batches(self.schema.names))
+        batches = (conform(batch, self.schema) for batch in run.batches(self.schema.names))
+        return self.files.over(batches) if self.files else batches
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
@@ -103,7 +124,7 @@ class Encode(Task):
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         with naming(f"Split {run.split!r}"):
-            return self.output.write(run, batches, lambda batch: apply_features(self.features, batch))
+            return self.output.write_packed(run, batches, lambda batch: apply_features(self.features, batch))
 
 
 @dataclass(frozen=True)
@@ -113,7 +134,8 @@ class Rewrite(Task):
     output: Output
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
-        return self.output.write(run, batches, lambda batch: batch)
+        # Anew, because schemas that differ only in their metadata count as equal.
+        return self.output.write(run, batches, lambda b: pa.record_batch(b.columns, schema=self.schema))
 
 
 @dataclass(frozen=True)
@@ -129,7 +151,9 @@ class CallTransform(Task):
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         results = self._widening(batch for batch in batches if batch.num_rows)
-        return self.output.write(run, results, (lambda batch: batch) if self.features else pack_outputs)
+        if self.features:
+            return self.output.write(run, results, lambda batch: batch)
+        return self.output.write_packed(run, results, pack_outputs)
 
     def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         schema = None

@@ -32,7 +32,10 @@ class PrepareOperator(WorkspaceOperator):
     :param transform: a function from a `pyarrow.RecordBatch` to a dict of arrays, which may drop or add
         rows. With `features` too, it runs first, and the features read its output.
     :param transform_kwargs: keyword arguments for `transform`; these may be templates
-    :param compression: "lz4" or "zstd"; by default shards are not compressed
+    :param prefetch_files: a column of paths or URIs, or a list of such columns. `transform` and `features`
+        find the files' bytes in their place. `{"image": "image_uri"}` adds a column and keeps the URIs.
+    :param compression: "auto" is zstd on a remote workspace where that saves a quarter, and else no codec;
+        or "lz4", "zstd" or "none". All but "none" also store integers in the narrowest type that holds them.
     :param reuse: False builds the dataset again even if nothing has changed
     """
 
@@ -41,6 +44,7 @@ class PrepareOperator(WorkspaceOperator):
         "dataset",
         "features",
         "transform_kwargs",
+        "prefetch_files",
         "compression",
         "reuse",
     )
@@ -52,7 +56,8 @@ class PrepareOperator(WorkspaceOperator):
         features: Mapping[str, Feature] | None = None,
         transform: Callable[..., Any] | None = None,
         transform_kwargs: Mapping[str, Any] | None = None,
-        compression: str | None = None,
+        prefetch_files: str | Sequence[str] | Mapping[str, str] | None = None,
+        compression: str | None = "auto",
         reuse: bool | str = True,
         **kwargs: Any,
     ) -> None:
@@ -61,6 +66,7 @@ class PrepareOperator(WorkspaceOperator):
         self.features = features
         self.transform = transform
         self.transform_kwargs = transform_kwargs
+        self.prefetch_files = prefetch_files
         self.compression = compression
         self.reuse = reuse
         self._killed = False
@@ -79,17 +85,20 @@ class PrepareOperator(WorkspaceOperator):
 
     def _reuse_or_build(self) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable, new_attempt
+        from airflow_torch.encoding.files import Files
         from airflow_torch.encoding.prepare import check_input, prepare
         from airflow_torch.encoding.recipe import Recipe
         from airflow_torch.shipping.imports import importable
 
-        recipe = Recipe.checked(self.features, self.transform, self.transform_kwargs, self.compression)
+        files = Files.checked(self.prefetch_files, self._credentials)
+        recipe = Recipe.checked(self.features, self.transform, self.transform_kwargs, self.compression, files)
         reuse, code = as_bool("reuse", self.reuse), self._code_folder()
         workspace, source = self._workspace(), self._open_dataset(self.dataset)
         clear_leftovers(workspace)
         check_input(source, recipe)
         with importable(code):
-            key = recipe.reuse_key(source, code)
+            # Looking at every file is not free, so it is spared where nothing is to be reused.
+            key = recipe.reuse_key(source, code, self._check_stop) if reuse or not files else None
             if reuse and key and (found := find_reusable(workspace, key)):
                 self.log.info("Nothing has changed, so %s is reused.", found.uri)
                 return dataset_result(found, reused=True)

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 import fsspec
 
+from airflow_torch.contracts.digests import digest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.failures import is_passing, retried
 from airflow_torch.storage.ranges import RangeStream
@@ -139,6 +140,22 @@ class Location:
             FileEntry(Location(prefix + name, self.options), info["size"], _revision(info))
             for name, info in sorted({info["name"]: info for info in infos}.items())
         ]
+
+    def revision(self) -> str | None:
+        """It changes with a local file, or with the files directly in a remote folder. None if unknown."""
+        try:
+            if self.is_local:
+                entry = _local_entry(self.uri)
+                return f"{entry.size}-{entry.revision}"
+            if protocol_of(self.uri) in ("http", "https"):  # an index page is no listing
+                return None
+            infos = self._call(lambda store: store.inside(store.path))
+        except (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError):
+            return None
+        files = [info for info in infos if info["type"] != "directory"]
+        if not files or any(info["type"] != "file" for info in files):  # a link hides its target's changes
+            return None
+        return digest(sorted((info["name"], info["size"], _revision(info)) for info in files))
 
     def open(self) -> BinaryIO:
         """A seekable stream for reading."""

@@ -110,7 +110,9 @@ def test_an_empty_input_is_a_clear_error(workspace, tmp_path):
 def test_one_giant_row_group_becomes_bounded_shards_in_order(workspace, tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "SHARD_BYTES", 1 << 20)
     pq.write_table(pa.table({"id": np.arange(400_000)}), tmp_path / "giant.parquet")
-    dataset = open_dataset(run_prepare(workspace, tmp_path / "giant.parquet", features={"id": Column("id")}))
+    dataset = open_dataset(
+        run_prepare(workspace, tmp_path / "giant.parquet", features={"id": Column("id")}, compression="none")
+    )
     assert len(dataset.files()) == 4
     assert np.array_equal(dataset.to_arrow()["id"], np.arange(400_000))
 

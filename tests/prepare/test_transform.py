@@ -30,7 +30,7 @@ def test_every_kind_of_array_is_packed(workspace, source):
             "series": batch.to_pandas()["n"],
         }
 
-    result = run_prepare(workspace, source(train=numbers(0, 2)), transform=transform)
+    result = run_prepare(workspace, source(train=numbers(0, 2)), transform=transform, compression="none")
     assert open_dataset(result).schema.types == [
         pa.list_(pa.list_(pa.float32(), 3), 2),
         pa.float32(),

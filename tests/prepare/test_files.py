@@ -1,0 +1,104 @@
+import os
+import threading
+
+import pyarrow as pa
+import pytest
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_torch import open_dataset
+from airflow_torch.encoding import files, runs
+from airflow_torch.errors import DataError
+from airflow_torch.features import Column, Numeric
+from tests.support.prepare import files_under, run_prepare, stored
+
+AS_BYTES = {"features": {"image": Column("image")}, "prefetch_files": "image"}
+
+
+@pytest.fixture
+def images(tmp_path):
+    paths = [tmp_path / f"[{number}] é*.png" for number in range(50)]
+    for number, path in enumerate(paths):
+        path.write_bytes(bytes([number]) * number)
+    return paths
+
+
+def pointing(*paths):
+    return pa.table({"image": [path and str(path) for path in paths], "n": range(len(paths))})
+
+
+def test_features_get_the_bytes_in_order_from_several_tasks(workspace, source, images, monkeypatch):
+    monkeypatch.setattr(runs, "MIN_RUN_FILES", 16)
+    monkeypatch.setattr(files, "_BATCH_BYTES", 100)
+    features = {"image": Column("image"), "x": Numeric("n")}
+    dataset = source(train=pointing(*images, None, f"file://{images[1]}"))
+    result = run_prepare(workspace, dataset, features=features, prefetch_files=["image"])
+    assert stored(result)["image"] == [*([n] * n for n in range(50)), [], [1]]
+    assert len(open_dataset(result).files()) == 3
+
+
+def test_a_dict_keeps_the_uris_and_a_null_stays_null(workspace, source, images):
+    def transform(batch):
+        assert batch["image"].to_pylist() == [str(images[2]), None]
+        assert batch["content"].to_pylist() == [b"\2\2", None]
+        return {"n": batch["n"]}
+
+    dataset = source(train=pointing(images[2], None))
+    result = run_prepare(workspace, dataset, transform=transform, prefetch_files={"content": "image"})
+    assert stored(result) == {"n": [0, 1]}
+
+
+def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
+    together, read = threading.Barrier(8, timeout=30), []
+
+    def content(file):
+        read.append(file)
+        if len(read) <= 8:
+            together.wait()
+        return bytes(100)
+
+    monkeypatch.setattr(files, "_content", content)
+    monkeypatch.setattr(files, "_BATCH_BYTES", 1000)
+    batches = files.Files({"image": "image"}, {}).over(pointing(*images * 20).to_batches())
+    assert next(batches).num_rows == 10
+    batches.close()
+    assert len(read) <= 20 + files.THREADS
+
+
+def test_a_changed_or_lost_file_is_never_reused(workspace, source, images):
+    dataset = source(train=pointing(images[1]))
+    assert [run_prepare(workspace, dataset, **AS_BYTES)["reused"] for _ in range(2)] == [False, True]
+    before = images[1].stat()
+    images[1].write_bytes(b"\7")
+    os.utime(images[1], ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert stored(run_prepare(workspace, dataset, **AS_BYTES)) == {"image": [[7]]}
+    images[1].unlink()
+    with pytest.raises(DataError, match=r"'image' points to .*\[1\] é\*.png, which is missing"):
+        run_prepare(workspace, dataset, **AS_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("{}", "not a file"), ("a.png", "absolute"), ("", "absolute"), ("{}/big", "larger")]
+)
+def test_a_bad_path_is_named(workspace, source, tmp_path, monkeypatch, name, message):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 5)
+    (tmp_path / "big").write_bytes(bytes(6))
+    with pytest.raises(DataError, match=message):
+        run_prepare(workspace, source(train=pointing(name.format(tmp_path))), **AS_BYTES)
+    assert not files_under(workspace)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("imag", "Did you mean 'image'"),
+        ("n", "as text"),
+        ({"n": "image"}, "column of that name"),
+        ({"other": "image"}, "no feature reads"),
+        ([1], "must be a column's name"),
+    ],
+)
+def test_a_bad_argument_fails_without_retries(workspace, source, argument, message):
+    with pytest.raises(AirflowFailException, match=message):
+        run_prepare(
+            workspace, source(train=pointing("/a")), features={"n": Column("n")}, prefetch_files=argument
+        )
