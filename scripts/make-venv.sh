@@ -23,4 +23,4 @@ install --editable '.[dev]'
 
 # On all cores, unlike pip. Some packages ship samples that are not valid Python, so failures are expected.
 echo "Compiling bytecode"
-.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib airflow_torch || true
