@@ -7,6 +7,7 @@ import argparse
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -103,6 +104,13 @@ def epoch_digest(loader: Loader) -> str:
     return state.hexdigest()
 
 
+def finish_compressing() -> None:
+    """Or blocks that still wait in memory would pass for cached ones."""
+    for thread in threading.enumerate():
+        if thread.name == "airflow-torch-compress":
+            thread.join()
+
+
 def two_epochs(
     store: Minio, uri: str, size: int, folder: Path, budget: int
 ) -> tuple[list[str], dict[str, Any]]:
@@ -112,8 +120,10 @@ def two_epochs(
         for epoch in (1, 2):
             before, began = store.sent_bytes(), time.perf_counter()
             digests.append(epoch_digest(loader))
+            finish_compressing()
             figures[f"epoch {epoch} seconds"] = time.perf_counter() - began
             figures[f"epoch {epoch} fetched"] = (store.sent_bytes() - before) / size
+        figures["blocks on disk"] = len(list(cache.glob("*/*-*"))) / len(loader._split.blocks)
         figures["on disk"] = sum(file.stat().st_size for file in cache.glob("*/*")) / size
         return digests, figures | compressor.outcome.stats()
 

@@ -60,10 +60,12 @@ def content_of(header: bytes, body: bytes) -> bytes | None:
 
 
 def _pack(codec: bytes, content: bytes) -> bytes:
-    if codec == _ZSTD_PLANES:
-        padded = np.frombuffer(content + bytes(-len(content) % _PLANES), np.uint8)
-        content = np.ascontiguousarray(padded.reshape(-1, _PLANES).T).tobytes()
-    return pa.Codec("zstd", 1).compress(content, asbytes=True)
+    zstd = pa.Codec("zstd", 1)
+    if codec == _ZSTD:
+        return zstd.compress(content, asbytes=True)
+    padded = np.frombuffer(content + bytes(-len(content) % _PLANES), np.uint8)
+    # A frame for each plane, so that each gets a code table of its own.
+    return b"".join(zstd.compress(plane.tobytes()) for plane in padded.reshape(-1, _PLANES).T)
 
 
 def _unpack(codec: bytes, body: bytes, size: int) -> bytes:
