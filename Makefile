@@ -3,15 +3,16 @@ DEMO_HOME ?= .demo
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --durations 15
 
-.PHONY: help venv java demo test test-slow lint
+.PHONY: help venv java demo test test-slow lint bench
 
 help:
 	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
 	@echo "make test       run the tests, but for the slow ones"
 	@echo "make test-slow  run the slow tests"
 	@echo "make lint       check style, types and the import layers"
+	@echo "make bench      time the loader beside other loaders"
 	@echo "make venv       install into .venv; the targets above do this themselves"
 
 venv: java $(INSTALLED)
@@ -33,6 +34,9 @@ test: venv
 test-slow: venv
 	@scripts/install-test-tools.sh
 	$(PYTEST) -m slow
+
+bench: $(INSTALLED)
+	@benchmarks/run.sh $(BENCH)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

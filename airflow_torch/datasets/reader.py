@@ -1,6 +1,7 @@
 """Reads one shard a block at a time, and checks each block against the manifest."""
 
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -45,6 +46,7 @@ class ShardReader:
         self._kind = kind
         self._schema = schema
         self._footer: pq.FileMetaData | None = None
+        self._checked: tuple[tuple[int, ...], set[int]] = ((), set())  # a stamp, and its sound blocks
 
     def read(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
         """The rows of one block."""
@@ -88,15 +90,33 @@ class ShardReader:
         content = self.location.read_bytes(span.start, span.end)
         if span.checksum is None:
             self._check_size()
-        elif checksum(content) != span.checksum:
-            raise self._damaged(f"is damaged: {span.name} does not match its checksum")
+        else:
+            self._check(span, content)
         return content
+
+    def _check(self, span: Span, content: bytes) -> None:
+        if checksum(content) != span.checksum:
+            raise self._damaged(f"is damaged: {span.name} does not match its checksum")
 
     def _bytes(self, span: Span) -> bytes:
         return self.fetch(span) if self.cache is None else self.cache.get(span.key, partial(self.fetch, span))
 
     def _block_bytes(self, index: int) -> bytes:
-        return self._bytes(self.spans(index)[0])
+        span = self.spans(index)[0]
+        if self.cache is not None or not self.location.is_local:
+            return self._bytes(span)
+        with self.location.open() as stream:
+            stream.seek(span.start)
+            content = stream.read(span.end - span.start)
+            status = os.fstat(stream.fileno())
+        # A local block is checked once, and again whenever its file has been touched.
+        stamp, sound = self._checked
+        if stamp != (now := (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)):
+            self._checked = now, (sound := set())
+        if index not in sound:
+            self._check(span, content)
+            sound.add(index)
+        return content
 
     def _footer_span(self) -> Span:
         last = self.shard.blocks[-1]

@@ -1,19 +1,25 @@
 """A window's rows in memory that is used again and again, and the batches gathered from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.lib.stride_tricks import as_strided
 
 from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, is_ragged, to_numpy, uneven_inner_lists
+
+# Small batches are gathered several at a time: a call costs more than a few rows do.
+_BUNDLE_BYTES = 1 << 19
 
 
 class WindowBuffer:
     """`shapes` is shared by a loader's buffers, and remembers the shape of each column's items."""
 
     def __init__(self, fields: list[pa.Field], shapes: dict[str, tuple[int, ...]]) -> None:
+        self.shapes = shapes
+        self._row_bytes = 1
         self._columns = [
             (_RaggedColumn if is_ragged(field.type) else _Column)(field, shapes) for field in fields
         ]
@@ -28,13 +34,20 @@ class WindowBuffer:
                     column.append(to_numpy(column.field, chunk))
         for column in self._columns:
             column.finish()
+        self._row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
 
-    def gather(self, positions: np.ndarray) -> dict[str, np.ndarray]:
-        """The rows at these positions, in new arrays."""
-        batch: dict[str, np.ndarray] = {}
-        for column in self._columns:
-            column.gather(positions, batch)
-        return batch
+    def lengths(self, name: str) -> np.ndarray:
+        return next(c.lengths for c in self._columns if isinstance(c, _RaggedColumn) and c.field.name == name)
+
+    def gather(self, positions: np.ndarray) -> Iterator[dict[str, torch.Tensor]]:
+        """A batch for each row of `positions`, in new memory."""
+        together = max(1, _BUNDLE_BYTES // (positions.shape[1] * self._row_bytes))
+        for first in range(0, len(positions), together):
+            arrays: dict[str, Iterable[np.ndarray]] = {}
+            for column in self._columns:
+                column.gather(positions[first : first + together], arrays)
+            for tensors in zip(*(map(torch.from_numpy, steps) for steps in arrays.values()), strict=True):
+                yield dict(zip(arrays, tensors, strict=True))
 
 
 class _Column:
@@ -69,8 +82,12 @@ class _Column:
     def finish(self) -> None:
         pass
 
-    def gather(self, positions: np.ndarray, batch: dict[str, np.ndarray]) -> None:
-        batch[self._name] = self._values.take(positions, axis=0)
+    @property
+    def nbytes(self) -> int:
+        return self._values[: self._used].nbytes
+
+    def gather(self, positions: np.ndarray, arrays: dict[str, Iterable[np.ndarray]]) -> None:
+        arrays[self._name] = self._values.take(positions, axis=0)
 
     def _reserve(self, more: int) -> None:
         needed = self._used + more
@@ -94,9 +111,9 @@ class _RaggedColumn(_Column):
         self._parts.append(values.lengths)
 
     def finish(self) -> None:
-        self._lengths = np.concatenate(self._parts)
-        self._starts = np.cumsum(self._lengths) - self._lengths
-        longest = int(self._lengths.max())
+        self.lengths = np.concatenate(self._parts)
+        self._starts = np.cumsum(self.lengths) - self.lengths
+        longest = int(self.lengths.max())
         self._reserve(longest)  # the last row's run reaches past it
         self._runs = _runs(self._values, longest)
         # As integers, so that a mask also clears a neighbour's NaN.
@@ -104,14 +121,17 @@ class _RaggedColumn(_Column):
         edge[:longest] = -1
         self._masks = _runs(edge, longest)[::-1]  # row n keeps n items
 
-    def gather(self, positions: np.ndarray, batch: dict[str, np.ndarray]) -> None:
-        lengths = self._lengths.take(positions)
-        width = lengths[lengths.argmax()]
-        padded = self._runs[self._starts.take(positions), :width]
+    def gather(self, positions: np.ndarray, arrays: dict[str, Iterable[np.ndarray]]) -> None:
+        lengths = self.lengths.take(positions)
+        widths = lengths.max(axis=1).tolist()
+        arrays[self._name] = map(self._padded, self._starts.take(positions), lengths, widths)
+        arrays[self._name + LENGTHS_SUFFIX] = lengths.copy()  # the loop may change its own
+
+    def _padded(self, starts: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+        padded = self._runs[starts, :width]
         bits = padded.view(self._masks.dtype)
         bits &= self._masks[lengths, :width]
-        batch[self._name] = padded
-        batch[self._name + LENGTHS_SUFFIX] = lengths
+        return padded
 
 
 def _runs(values: np.ndarray, width: int) -> np.ndarray:

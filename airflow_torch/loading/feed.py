@@ -5,52 +5,70 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pyarrow as pa
 
 from airflow_torch.loading.buffers import WindowBuffer
-from airflow_torch.loading.plan import RankPlan, Window
+from airflow_torch.loading.devices import Batch
+from airflow_torch.loading.plan import RankPlan, Steps
 from airflow_torch.loading.source import LaneSource
 from airflow_torch.loading.split import Split
 
-_Filled = tuple[Window, WindowBuffer]
+_Filled = tuple[list[Steps], WindowBuffer]
 
 
 class Feed:
     """The thread hands over whole windows: a hand-over for each batch would fight the loop for the GIL."""
 
-    def __init__(self, split: Split, fields: list[pa.Field], plan: RankPlan, prefetch: int) -> None:
+    def __init__(
+        self, split: Split, fields: list[pa.Field], plan: RankPlan, prefetch: int, spare: list[WindowBuffer]
+    ) -> None:
+        """`spare` holds the last pass's buffers, and gets this one's: new memory is slow to touch."""
+        self._spare = spare
+        self._reusable = spare.copy()
+        self._buffers: list[WindowBuffer] = []
+        spare.clear()
         self._source = LaneSource(split, [field.name for field in fields], plan.pieces(), ahead=prefetch > 0)
+        self._plan = plan
         self._windows = plan.windows()
         self._fields = fields
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._shapes = self._reusable[0].shapes if self._reusable else {}
         self._windows_ahead = -(-min(prefetch, plan.steps_left) // plan.window_steps)
         self._pool = ThreadPoolExecutor(1, "airflow-torch-prefetch") if prefetch else None
         self._filler: int | None = None
         self.batches = self._gather()
 
-    def close(self) -> None:
-        """Release the thread, the files and the buffers."""
+    def close(self, *, ended: bool) -> None:
+        """Release the thread and the files, and the buffers unless the pass ran to its end."""
         self._source.stopped = True
         self.batches.close()
         if self._pool:
             # The garbage collector may close an abandoned pass from that very thread.
             self._pool.shutdown(wait=self._filler != threading.get_ident(), cancel_futures=True)
         self._source.close()
+        if ended:
+            self._spare[:] = self._buffers
 
-    def _gather(self) -> Generator[tuple[dict[str, np.ndarray], int, int]]:
+    def _new_buffer(self) -> WindowBuffer:
+        self._buffers.append(
+            self._reusable.pop(0) if self._reusable else WindowBuffer(self._fields, self._shapes)
+        )
+        return self._buffers[-1]
+
+    def _gather(self) -> Generator[tuple[Batch, int, int]]:
         """Each step's batch, its rows, and the rows on all ranks."""
-        for window, buffer in self._fill_ahead(self._pool) if self._pool else self._fill_in_turn():
-            for positions, global_rows in zip(window.batches, window.global_rows, strict=True):
-                yield buffer.gather(positions), len(positions), global_rows
+        for runs, buffer in self._fill_ahead(self._pool) if self._pool else self._fill_in_turn():
+            for table, global_rows in runs:
+                rows = table.shape[1]
+                for batch in buffer.gather(table):
+                    yield batch, rows, global_rows
 
     def _fill_in_turn(self) -> Iterator[_Filled]:
-        buffer = WindowBuffer(self._fields, self._shapes)
+        buffer = self._new_buffer()
         while filled := self._fill(buffer):
             yield filled
 
     def _fill_ahead(self, pool: ThreadPoolExecutor) -> Iterator[_Filled]:
-        buffers = (WindowBuffer(self._fields, self._shapes) for _ in range(self._windows_ahead + 1))
+        buffers = (self._new_buffer() for _ in range(self._windows_ahead + 1))
         queue = deque(pool.submit(self._fill, buffer) for buffer in buffers)
         while filled := queue.popleft().result():
             yield filled
@@ -65,4 +83,5 @@ class Feed:
             table for lane, rows in enumerate(window.lane_rows) for table in self._source.take(lane, rows)
         )
         buffer.fill(tables, sum(window.lane_rows))
-        return window, buffer
+        bucket_by = self._plan.bucket_by
+        return self._plan.steps(window, None if bucket_by is None else buffer.lengths(bucket_by)), buffer

@@ -8,7 +8,6 @@ from functools import cached_property
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from airflow_torch.contracts.arguments import as_bool, as_int
@@ -16,14 +15,14 @@ from airflow_torch.datasets.dataset import open_dataset
 from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import handouts, settings
+from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.devices import Batch, mover
 from airflow_torch.loading.feed import Feed
 from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
 from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
 
 log = logging.getLogger(__name__)
-
-Batch = dict[str, torch.Tensor]
 
 
 @dataclass
@@ -41,7 +40,7 @@ class _Pass:
     def close(self) -> None:
         feed, self.feed = self.feed, None
         if feed:
-            feed.close()
+            feed.close(ended=self.step == self.plan.steps)
 
 
 class Loader:
@@ -60,6 +59,7 @@ class Loader:
     :param columns: the columns to hand out; by default all
     :param storage_options: passed to fsspec
     :param device: where the tensors go; by default the CPU
+    :param bucket_by: a list column; a batch then gets rows of similar length in it, and needs less padding
     """
 
     def __init__(
@@ -77,22 +77,28 @@ class Loader:
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         device: torch.device | str | None = None,
+        bucket_by: str | None = None,
     ) -> None:
         self._rank, self._world_size = settings.place_in_world(rank, world_size)
         size = settings.global_size(batch_size, global_batch_size, self._world_size)
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
-        self._device = torch.device("cpu" if device is None else device)
-        self._on_cpu = self._device.type == "cpu"
+        device = torch.device("cpu" if device is None else device)
+        self._move = None if device.type == "cpu" else mover(device)
         self._dataset = open_dataset(dataset, storage_options)
         self._split_name = split
         self._split = Split(self._dataset, split)
         self._check_rows()
         self._fields = settings.chosen_fields(self._dataset.schema, columns)
         self._casts = settings.casts(self._fields)
-        self._pass = _Pass(
-            new_plan(self._split.layout, size, self._world_size, shuffle=shuffle, seed=seed), 0
-        )
+        bucket_by = settings.bucket_column(bucket_by, self._fields, shuffle=shuffle)
+        layout = self._split.layout
+        plan = new_plan(layout, size, self._world_size, shuffle=shuffle, seed=seed, bucket_by=bucket_by)
+        self._spare: list[WindowBuffer] = []
+        self._pass = _Pass(plan, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_spare": []}
 
     def __len__(self) -> int:
         """The batches in an epoch."""
@@ -133,7 +139,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, at any world size, with the saved seed and global batch size."""
         asked = self._pass.plan
-        plan, epoch, step = read_state(state, shuffle=asked.shuffle, **self._identity())
+        plan, epoch, step = read_state(state, asked=asked, **self._identity())
         self._move_to(_Pass(resized(plan, step, self._world_size), epoch, step, restored=True))
         saved = plan.schedule.global_batch_size, plan.seed
         if saved != (asked.schedule.global_batch_size, asked.seed):
@@ -171,9 +177,9 @@ class Loader:
             plan = RankPlan(
                 this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size
             )
-            this.feed = Feed(self._split, self._fields, plan, self._prefetch)
-        arrays, rows, global_rows = next(this.feed.batches)
-        batch = self._to_tensors(arrays)
+            this.feed = Feed(self._split, self._fields, plan, self._prefetch, self._spare)
+        batch, rows, global_rows = next(this.feed.batches)
+        batch = self._delivered(batch)
         this.step += 1
         if handouts.observers:
             waited = perf_counter() - began
@@ -189,10 +195,10 @@ class Loader:
         this.restored = False
         return batch
 
-    def _to_tensors(self, arrays: dict[str, np.ndarray]) -> Batch:
-        batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        if not self._on_cpu:
-            batch = {name: tensor.to(self._device) for name, tensor in batch.items()}
+    def _delivered(self, batch: Batch) -> Batch:
+        """Cast last, so that a narrow column travels narrow."""
+        if self._move:
+            batch = self._move(batch)
         for name, dtype in self._casts.items():
             batch[name] = batch[name].to(dtype)
         return batch

@@ -14,7 +14,7 @@ from airflow_torch.loading.schedule import LANES, Schedule, check_batch_size, ne
 LANE_WINDOW_BYTES = 3 << 19
 LANE_WINDOW_ROWS = 1 << 14
 
-_BLOCK_ORDER, _ROW_ORDER = range(2)
+_BLOCK_ORDER, _ROW_ORDER, _STEP_ORDER = range(3)
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Plan:
     window_steps: int
     # Unshuffled only: (world size, steps) of each earlier stretch of this epoch.
     stretches: tuple[tuple[int, int], ...] = ()
+    # Shuffled only: the list column by whose lengths the rows of a window are dealt to its steps.
+    bucket_by: str | None = None
 
     @property
     def first_step(self) -> int:
@@ -39,18 +41,32 @@ class Plan:
 
 
 class Window(NamedTuple):
-    """Some steps of one rank: the next rows of each of its lanes, end to end, and the batches in them."""
+    """What some steps of one rank draw on: the next rows of each of its lanes, end to end."""
 
+    start: int  # its first step
     lane_rows: list[int]
-    batches: list[np.ndarray]  # for each step, positions among the window's rows
-    global_rows: list[int]  # for each step
 
 
-def new_plan(layout: Layout, global_batch_size: int, world_size: int, *, shuffle: bool, seed: int) -> Plan:
+class Steps(NamedTuple):
+    """Neighbouring steps of one size."""
+
+    positions: np.ndarray  # (steps, the rank's rows), among the window's rows
+    global_rows: int
+
+
+def new_plan(
+    layout: Layout,
+    global_batch_size: int,
+    world_size: int,
+    *,
+    shuffle: bool,
+    seed: int,
+    bucket_by: str | None = None,
+) -> Plan:
     schedule = new_schedule(layout.rows, global_batch_size, world_size, shuffle=shuffle)
     lane_rows = min(LANE_WINDOW_BYTES // layout.row_bytes, LANE_WINDOW_ROWS)
     window_steps = max(1, lane_rows * max(LANES, schedule.lanes) // global_batch_size)
-    return Plan(shuffle, seed, schedule, window_steps)
+    return Plan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by)
 
 
 def restarted(plan: Plan, layout: Layout, world_size: int) -> Plan:
@@ -97,6 +113,7 @@ class RankPlan:
         owners = plan.schedule.owners(world_size)
         assert owners is not None, "new_plan and resized refuse such a world size"
         self.window_steps = plan.window_steps
+        self.bucket_by = plan.bucket_by
         self.steps_left = plan.steps - step
         self._plan = plan
         self._schedule = plan.schedule
@@ -116,9 +133,35 @@ class RankPlan:
 
     def windows(self) -> Iterator[Window]:
         for start in range(self._start, self._schedule.steps, self.window_steps):
-            window = self._window(start)
-            done = max(0, self._step - start)
-            yield Window(window.lane_rows, window.batches[done:], window.global_rows[done:])
+            runs = self._runs(start)
+            shares = (self._shares(lane, runs) for lane in self._lanes)
+            yield Window(start, [sum(steps * share for steps, share in lane) for lane in shares])
+
+    def steps(self, window: Window, lengths: np.ndarray | None = None) -> list[Steps]:
+        """The window's steps that are still to come. Given its rows' lengths, a step gets similar ones."""
+        runs = self._runs(window.start)
+        shapes = [(steps, self._schedule.share(size, self._lanes)) for steps, size in runs]
+        tables = [np.empty(shape, np.int64) for shape in shapes]
+        if lengths is not None:
+            # The same for every lane, so that a step is short or long on all ranks at once.
+            turns = self._random(_STEP_ORDER, window.start).permutation(sum(map(len, tables)))
+        first, filled = 0, [0] * len(runs)
+        for lane, rows in zip(self._lanes, window.lane_rows, strict=True):
+            shares = self._shares(lane, runs)
+            order = self._row_order(lane, window.start, rows) + first
+            if lengths is not None:
+                order = _bucketed(order, lengths, shares, turns)
+            for run, (steps, share) in enumerate(shares):
+                part, order = order[: steps * share], order[steps * share :]
+                tables[run][:, filled[run] : filled[run] + share] = part.reshape(steps, share)
+                filled[run] += share
+            first += rows
+        left, done = [], self._step - window.start
+        for table, (steps, size) in zip(tables, runs, strict=True):
+            if done < steps:
+                left.append(Steps(table[max(0, done) :], size))
+            done -= steps
+        return left
 
     def _lane_pieces(self, lane: int) -> list[Piece]:
         extent = self._schedule.extent(lane)
@@ -141,20 +184,12 @@ class RankPlan:
             unread = [part for rest in rests for part in slice_ranges(unread, rest.start, rest.stop)]
         return unread
 
-    def _window(self, start: int) -> Window:
-        runs = self._schedule.runs_between(start, start + self.window_steps)
-        lane_rows: list[int] = []
-        tables: list[list[np.ndarray]] = [[] for _ in runs]  # by run, then lane: (steps, the lane's share)
-        for lane in self._lanes:
-            shapes = [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in runs]
-            rows = sum(steps * share for steps, share in shapes)
-            order = self._row_order(lane, start, rows) + sum(lane_rows)
-            lane_rows.append(rows)
-            for table, (steps, share) in zip(tables, shapes, strict=True):
-                table.append(order[: steps * share].reshape(steps, share))
-                order = order[steps * share :]
-        batches = [batch for table in tables for batch in np.hstack(table)]
-        return Window(lane_rows, batches, [size for steps, size in runs for _ in range(steps)])
+    def _shares(self, lane: int, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """For each run, (steps, the rows that the lane gives to each)."""
+        return [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in runs]
+
+    def _runs(self, start: int) -> list[tuple[int, int]]:
+        return self._schedule.runs_between(start, start + self.window_steps)
 
     def _row_order(self, lane: int, start: int, rows: int) -> np.ndarray:
         return (
@@ -165,3 +200,17 @@ class RankPlan:
         # NumPy keeps RandomState's output the same in every release, as a resume needs; not so Generator's.
         seeds = np.random.SeedSequence(self._plan.seed % 2**64, spawn_key=(self._epoch, *purpose))
         return np.random.RandomState(np.random.PCG64(seeds))
+
+
+def _bucketed(
+    order: np.ndarray, lengths: np.ndarray, shares: list[tuple[int, int]], turns: np.ndarray
+) -> np.ndarray:
+    """Deal a lane's rows to its steps: the shortest to step `turns[0]`, the next to `turns[1]`, and so on."""
+    sizes = np.repeat([share for _, share in shares], [steps for steps, _ in shares])
+    firsts, dealt = (np.cumsum(sizes) - sizes)[turns], sizes[turns]
+    places = np.repeat(firsts - (np.cumsum(dealt) - dealt), dealt) + np.arange(len(order))
+    keys = lengths[order]
+    keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))  # 16 bits are sorted by radix
+    bucketed = np.empty_like(order)
+    bucketed[places] = order[keys.argsort(kind="stable")]
+    return bucketed

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from airflow_torch.contracts.arguments import as_int, nearest
-from airflow_torch.encoding.arrays import check_fields, handed_dtype
+from airflow_torch.encoding.arrays import check_fields, handed_dtype, is_ragged
 from airflow_torch.errors import ConfigurationError
 
 
@@ -53,6 +53,22 @@ def chosen_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.F
     fields = [schema.field(name) for name in dict.fromkeys(names)]
     check_fields(fields)
     return fields
+
+
+def bucket_column(name: object, fields: list[pa.Field], *, shuffle: bool) -> str | None:
+    if name is None:
+        return None
+    if not shuffle:
+        raise ConfigurationError(
+            "bucket_by changes the order of rows, and shuffle=False keeps the stored one. Leave one out."
+        )
+    lists = [field.name for field in fields if is_ragged(field.type)]
+    if name not in lists:
+        raise ConfigurationError(
+            f"bucket_by must name a column of lists that vary in length, not {name!r}. "
+            f"Among the columns that are handed out, those are: {', '.join(map(repr, lists)) or 'none'}."
+        )
+    return str(name)
 
 
 def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:

@@ -22,6 +22,7 @@ def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) 
         "epoch": epoch,
         "step": step,
         "shuffle": plan.shuffle,
+        "bucket_by": plan.bucket_by,
         "seed": plan.seed,
         "rows": plan.schedule.rows,
         "global_batch_size": plan.schedule.global_batch_size,
@@ -32,30 +33,31 @@ def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) 
     }
 
 
-def read_state(state: Any, *, dataset: str, split: str, shuffle: bool) -> tuple[Plan, int, int]:
+def read_state(state: Any, *, dataset: str, split: str, asked: Plan) -> tuple[Plan, int, int]:
     """The plan, the epoch and the step. A state of other data is refused."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise _not_a_state(f"a {type(state).__name__} with no version")
     check_version(dict(state), STATE_VERSION, "The loader's state")
     try:
-        _check_same_data(state, dataset, split, shuffle)
+        _check_same_data(state, dataset, split, asked)
         return _parse(state)
     except KeyError as error:
         raise _not_a_state(f"one without {error}") from None
 
 
-def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, shuffle: bool) -> None:
+def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: Plan) -> None:
     if (state["dataset"], state["split"]) != (dataset, split):
         raise ConfigurationError(
             f"The state was saved for split {state['split']!r} of dataset {state['dataset']}, but this "
             f"loader reads split {split!r} of dataset {dataset}. A position means nothing in other data: "
             "open the data that it was saved for, or start without this state."
         )
-    if state["shuffle"] != shuffle:
-        raise ConfigurationError(
-            f"The state was saved with shuffle={state['shuffle']}, but this loader has shuffle={shuffle}. "
-            "Set it as it was, or start without this state."
-        )
+    for name, saved in {"shuffle": state["shuffle"], "bucket_by": state.get("bucket_by")}.items():
+        if saved != (now := getattr(asked, name)):
+            raise ConfigurationError(
+                f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
+                "Set it as it was, or start without this state."
+            )
 
 
 def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
@@ -64,7 +66,9 @@ def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
             raise _not_a_state(f"one whose {name} is {state[name]!r}")
     schedule = Schedule(state["rows"], state["global_batch_size"], state["lanes"], state["steps"])
     stretches = tuple(zip(state["stretches"][::2], state["stretches"][1::2], strict=True))
-    plan = Plan(state["shuffle"], state["seed"], schedule, state["window_steps"], stretches)
+    plan = Plan(
+        state["shuffle"], state["seed"], schedule, state["window_steps"], stretches, state.get("bucket_by")
+    )
     if not plan.first_step <= state["step"] <= plan.steps:
         raise _not_a_state(f"one at step {state['step']} of {plan.steps}")
     return plan, state["epoch"], state["step"]

@@ -65,6 +65,22 @@ def test_each_row_comes_once_and_whole(shard_rows, block_bytes, kind, ranks, bat
         assert torch.equal(batch["copies"].sum(1), batch["id"] * (batch["id"] % 4))
 
 
+def test_a_batch_can_be_kept_over_epochs_or_changed_without_touching_another(tmp_path):
+    rows = pa.table({"id": range(300), "copies": [[i] * (1 + i % 4) for i in range(300)]})
+    loader = Loader(write_dataset(tmp_path, {"train": rows}), batch_size=16)
+    kept = []
+    for step, batch in enumerate(chain.from_iterable(loader for _ in range(3))):
+        if step % 2:
+            kept.append((batch, {name: tensor.clone() for name, tensor in batch.items()}))
+        else:
+            for tensor in batch.values():
+                tensor.fill_(-1)
+    for batch, copy in kept:
+        torch.testing.assert_close(batch, copy)
+        assert torch.equal(batch["copies"].sum(1), batch["id"] * (1 + batch["id"] % 4))
+        assert batch["id"].untyped_storage().nbytes() == batch["id"].nbytes
+
+
 def test_the_same_seed_gives_the_same_order_and_each_epoch_another(numbered):
     dataset = numbered(200)
     loader = Loader(dataset.uri, batch_size=32, seed=1)

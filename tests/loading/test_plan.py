@@ -17,9 +17,10 @@ worlds = st.integers(1, 8)
 
 
 class Case:
-    def __init__(self, blocks, size, world, shuffle, seed=0, window_steps=3, part_rows=1000):
+    def __init__(self, blocks, size, world, shuffle, seed=0, window_steps=3, part_rows=1000, lengths=None):
         self.starts = [0, *accumulate(blocks)]
         self.layout = Layout(blocks, PART_BYTES // part_rows)
+        self.lengths = lengths  # of each row, to bucket by
         self.rows, self.size, self.world = sum(blocks), size, world
         plan = new_plan(self.layout, size, world, shuffle=shuffle, seed=seed)
         self.plan = replace(plan, window_steps=window_steps)
@@ -41,7 +42,8 @@ class Case:
             rows = np.array(
                 [lane.pop(0) for lane, n in zip(lanes, window.lane_rows, strict=True) for _ in range(n)]
             )
-            yield from (rows[positions].tolist() for positions in window.batches)
+            for steps in rank.steps(window, None if self.lengths is None else self.lengths[rows]):
+                yield from rows[steps.positions].tolist()
         assert not any(lanes)
 
 
@@ -57,7 +59,9 @@ def cases(draw, shuffle=None, most_blocks=8):
         draw(st.integers(1, 6)),
         draw(st.integers(3, 60)),
     )
-    return Case(blocks, size, world, shuffle, seed, window_steps, part_rows)
+    longest = draw(st.sampled_from([None, None, 0, 3, 100_000])) if shuffle else None
+    lengths = None if longest is None else np.random.default_rng(0).integers(0, longest + 1, sum(blocks))
+    return Case(blocks, size, world, shuffle, seed, window_steps, part_rows, lengths)
 
 
 def joined(steps):
@@ -74,8 +78,17 @@ def test_each_row_comes_once_in_equal_steps_with_no_empty_batch(case):
     assert len(steps) == case.plan.steps
     assert sorted(flat(steps)) == list(range(case.rows))
     assert all(all(step) for step in steps)
-    windows = RankPlan(case.plan, case.layout, 0, 0, 0, case.world).windows()
-    assert [rows for window in windows for rows in window.global_rows] == list(map(len, joined(steps)))
+    rank = RankPlan(case.plan, case.layout, 0, 0, 0, case.world)
+    runs = [run for window in rank.windows() for run in rank.steps(window)]
+    assert [run.global_rows for run in runs for _ in run.positions] == list(map(len, joined(steps)))
+
+
+@given(st.integers(2, 9), st.integers(1, 4), st.integers(0, 99))
+def test_lanes_with_the_same_lengths_are_bucketed_with_no_padding(steps, share, seed):
+    lane = np.repeat(np.arange(steps), share)
+    lengths = np.concatenate([np.random.default_rng(number).permutation(lane) for number in range(16)])
+    case = Case([len(lengths)], 16 * share, 2, True, seed, window_steps=steps, lengths=lengths)
+    assert all(len(set(lengths[batch])) == 1 for batch in joined(case.steps()))
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

@@ -1,5 +1,6 @@
 """What the loader reads, and what it says when it cannot."""
 
+import os
 from itertools import islice
 from pathlib import Path
 
@@ -106,6 +107,18 @@ def test_a_damaged_or_missing_shard_is_named_in_the_loop(numbered, kind, prefetc
         list(loader)
     shard.write_bytes(whole)
     assert sorted(all_ids(loader)) == list(range(100))
+
+
+def test_a_shard_that_is_changed_after_a_sound_epoch_is_checked_again(numbered):
+    dataset = numbered(50)
+    shard, block = Path(dataset.files()[0]), dataset.shards("train")[0].blocks[2]
+    os.utime(shard, (0, 0))  # the kernel's stamps are coarser than this test is long
+    loader, content = Loader(dataset, batch_size=8), bytearray(shard.read_bytes())
+    list(loader)
+    content[block.offset + block.size - 1] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(DamagedDataError, match="block 2 does not match its checksum"):
+        list(loader)
 
 
 def test_fewer_rows_than_ranks_is_refused(numbered):
