@@ -121,6 +121,7 @@ def test_without_shuffling_each_rank_reads_one_range_in_order(case):
 def test_the_order_depends_on_the_seed_and_the_epoch_alone(case):
     assume(case.rows >= 100 and case.plan.window_steps >= 3)
     assert case.steps() == case.steps()
+    case.lengths = None  # a few steps that are sorted by length have too few orders to always differ
     assert case.steps() != case.steps(epoch=1)
     assert case.steps() != case.steps(replace(case.plan, seed=case.plan.seed + 1))
 
