@@ -14,7 +14,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     # Short-lived JVMs start faster without the optimising compiler and the verifier.
-    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-BytecodeVerificationRemote",
+    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none",
 )
 
 settings.register_profile(
