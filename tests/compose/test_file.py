@@ -18,6 +18,8 @@ from tests.support.nvml import Card, pretend_gpus, uuid
 WORKERS = ("spark-worker-1", "spark-worker-2")
 DOCKERFILE = (CHECKOUT / "docker/Dockerfile").read_text()
 
+pytestmark = pytest.mark.slow  # they need docker-compose
+
 
 @pytest.fixture(scope="module", params=[(), ("docker/compose.gpu.yml",)], ids=["cpu", "gpu"])
 def services(request):
