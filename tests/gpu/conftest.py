@@ -3,16 +3,7 @@
 They are collected only when named: pytest tests/gpu --confcutdir tests/gpu
 """
 
-from pathlib import Path
-
 import pytest
-
-HERE = Path(__file__).parent
-
-
-def pytest_ignore_collect(config):
-    named = (config.invocation_params.dir / argument.partition("::")[0] for argument in config.args)
-    return None if any(path.resolve().is_relative_to(HERE.resolve()) for path in named) else True
 
 
 @pytest.fixture(scope="session", autouse=True)
