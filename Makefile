@@ -5,12 +5,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --durations 15
 
-.PHONY: help venv java demo test test-slow lint bench
+.PHONY: help venv java demo test test-slow test-long lint bench
 
 help:
 	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
 	@echo "make test       run the tests, but for the slow ones"
 	@echo "make test-slow  run the slow tests"
+	@echo "make test-long  run the slow tests that CI has no time for"
 	@echo "make lint       check style, types and the import layers"
 	@echo "make bench      time the loader beside other loaders"
 	@echo "make venv       install into .venv; the targets above do this themselves"
@@ -33,7 +34,11 @@ test: venv
 
 test-slow: venv
 	@scripts/install-test-tools.sh
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not long"
+
+test-long: venv
+	@scripts/install-test-tools.sh
+	$(PYTEST) -m long
 
 bench: $(INSTALLED)
 	@benchmarks/run.sh $(BENCH)

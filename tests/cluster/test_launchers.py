@@ -58,7 +58,7 @@ def two_ranks(launcher):
     return {"launcher": "spark", "spark_conn_id": launcher, "nnodes": 2, "nproc_per_node": 1}
 
 
-@pytest.mark.parametrize("launcher", ["local", *ON_SPARK])
+@pytest.mark.parametrize("launcher", ["local", "classic", pytest.param("connect", marks=pytest.mark.long)])
 def test_a_failure_a_stop_and_a_hang_are_each_told_and_resumed(
     cluster, tmp_path, dataset, unbroken, launcher
 ):

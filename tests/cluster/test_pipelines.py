@@ -167,6 +167,7 @@ def test_from_minio_over_spark_connect(cluster, connect, minio, tmp_path_factory
     run_pipeline(cluster, tmp_path_factory, source, f"{minio.uri}/work", minio.options, **connections)
 
 
+@pytest.mark.long
 def test_from_a_postgresql_table(cluster, connect, tmp_path, tmp_path_factory):
     with stores.postgres(tmp_path, cluster.network.gateway) as database:
         database.sql("create table trips (a float8, b float8)")

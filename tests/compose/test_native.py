@@ -31,6 +31,7 @@ def api(services):
         yield api
 
 
+@pytest.mark.long
 def test_doctor_finds_the_cluster_sound(services):
     done = services.run("airflow-scheduler", "airflow-torch", "doctor", "--spark-conn-id", "spark_default")
 
@@ -54,6 +55,7 @@ except GpusBusyError as error:
 """
 
 
+@pytest.mark.long
 def test_the_hook_finds_gpus_that_only_executors_have_and_does_not_wait_for_ever(services, tmp_path):
     driver = pretend_gpus(tmp_path, [Card(used=30 * GIB), Card()])
 

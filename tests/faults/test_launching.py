@@ -33,6 +33,7 @@ SUM = """
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_restart_recovers_every_time_with_a_slow_rank(tmp_path):
     def recovers(number):
         task = Task(tmp_path / str(number), SUM, nproc_per_node=2, max_restarts=1, env={"SLOW": number % 2})

@@ -25,10 +25,10 @@ with DAG("own"):
 """
 
 SCRIPT = """
-import torch, airflow_torch
+import os, torch, airflow_torch
 from airflow_torch import training
 
-print("package at", airflow_torch.__file__)
+print("package at", os.path.realpath(airflow_torch.__file__))
 with training.start() as run:
     train, valid = run.loader("train", batch_size=8), run.loader("valid", batch_size=8)
     model = run.wrap(torch.nn.Linear(1, train.features["y"].num_classes))
@@ -46,7 +46,7 @@ def pip(python, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_install_runs_a_users_own_dag(tmp_path, tmp_path_factory, way):
     # The dependencies are borrowed through a .pth file, which does not pass on the editable install.
     venv.create(tmp_path / "venv")
