@@ -1,5 +1,6 @@
 """Restarts, neighbours, floods and leftovers."""
 
+import ctypes
 import subprocess
 import sys
 import tempfile
@@ -12,10 +13,10 @@ import psutil
 import pytest
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.launch.processes import wait_until
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.training import Task, survivors
 
+CLONE_NEWNS = 0x20000
 SUM = """
     import os, time
     first_life = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
@@ -117,16 +118,20 @@ def test_ten_runs_some_killed_leave_no_temporary_file(tmp_path, monkeypatch):
             time.sleep(600)
     """
     task = Task(tmp_path / "task", source, grace_period=1)
-    shared_before = set(Path("/dev/shm").iterdir())
 
-    for victim in ["nobody", "rank", "torchrun", "agent"] * 2 + ["agent", "nobody"]:
-        if victim == "nobody":
-            task.run(args=[victim])
-        else:
-            with pytest.raises(AirflowTorchError, match="killed by"):
+    def ten_runs():
+        # This thread and its children get a /dev/shm of their own, which other tests cannot write to.
+        assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0, "a mount namespace needs root"
+        subprocess.run("mount --make-rprivate / && mount -t tmpfs tmpfs /dev/shm", shell=True, check=True)
+        for victim in ["nobody", "rank", "torchrun", "agent"] * 2 + ["agent", "nobody"]:
+            if victim == "nobody":
                 task.run(args=[victim])
-        assert not survivors(task.folder)
+            else:
+                with pytest.raises(AirflowTorchError, match="killed by"):
+                    task.run(args=[victim])
+            assert not survivors(task.folder)
+        return list(Path("/dev/shm").iterdir())
 
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(ten_runs).result() == []
     assert not list(temp.iterdir())
-    # Other tests' processes may hold files there for a moment.
-    assert wait_until(lambda: set(Path("/dev/shm").iterdir()) <= shared_before, 30)
