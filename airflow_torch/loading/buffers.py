@@ -1,17 +1,13 @@
 """A window's rows in memory that is used again and again, and the batches gathered from it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.lib.stride_tricks import as_strided
 
 from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, is_ragged, to_numpy, uneven_inner_lists
-
-# Small batches are gathered several at a time: a call costs more than a few rows do.
-_BUNDLE_BYTES = 1 << 19
 
 
 class WindowBuffer:
@@ -19,7 +15,7 @@ class WindowBuffer:
 
     def __init__(self, fields: list[pa.Field], shapes: dict[str, tuple[int, ...]]) -> None:
         self.shapes = shapes
-        self._row_bytes = 1
+        self.row_bytes = 1
         self._columns = [
             (_RaggedColumn if is_ragged(field.type) else _Column)(field, shapes) for field in fields
         ]
@@ -34,20 +30,18 @@ class WindowBuffer:
                     column.append(to_numpy(column.field, chunk))
         for column in self._columns:
             column.finish()
-        self._row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
+        self.row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
 
     def lengths(self, name: str) -> np.ndarray:
         return next(c.lengths for c in self._columns if isinstance(c, _RaggedColumn) and c.field.name == name)
 
-    def gather(self, positions: np.ndarray) -> Iterator[dict[str, torch.Tensor]]:
+    def gather(self, positions: np.ndarray, dtypes: dict[str, np.dtype]) -> list[dict[str, torch.Tensor]]:
         """A batch for each row of `positions`, in new memory."""
-        together = max(1, _BUNDLE_BYTES // (positions.shape[1] * self._row_bytes))
-        for first in range(0, len(positions), together):
-            arrays: dict[str, Iterable[np.ndarray]] = {}
-            for column in self._columns:
-                column.gather(positions[first : first + together], arrays)
-            for tensors in zip(*(map(torch.from_numpy, steps) for steps in arrays.values()), strict=True):
-                yield dict(zip(arrays, tensors, strict=True))
+        arrays: dict[str, Iterable[np.ndarray]] = {}
+        for column in self._columns:
+            arrays |= column.gather(positions, dtypes.get(column.field.name))
+        steps = zip(*(map(torch.from_numpy, parts) for parts in arrays.values()), strict=True)
+        return [dict(zip(arrays, tensors, strict=True)) for tensors in steps]
 
 
 class _Column:
@@ -86,8 +80,9 @@ class _Column:
     def nbytes(self) -> int:
         return self._values[: self._used].nbytes
 
-    def gather(self, positions: np.ndarray, arrays: dict[str, Iterable[np.ndarray]]) -> None:
-        arrays[self._name] = self._values.take(positions, axis=0)
+    def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
+        rows = self._values.take(positions, axis=0)
+        return {self._name: rows if dtype is None else rows.astype(dtype, copy=False)}
 
     def _reserve(self, more: int) -> None:
         needed = self._used + more
@@ -115,26 +110,33 @@ class _RaggedColumn(_Column):
         self._starts = np.cumsum(self.lengths) - self.lengths
         longest = int(self.lengths.max())
         self._reserve(longest)  # the last row's run reaches past it
-        self._runs = _runs(self._values, longest)
         # As integers, so that a mask also clears a neighbour's NaN.
-        edge = np.zeros((2 * longest, *self._values.shape[1:]), f"i{self._values.itemsize}")
-        edge[:longest] = -1
-        self._masks = _runs(edge, longest)[::-1]  # row n keeps n items
+        self._edge = np.zeros((2 * longest, *self._values.shape[1:]), f"i{self._values.itemsize}")
+        self._edge[:longest] = -1
 
-    def gather(self, positions: np.ndarray, arrays: dict[str, Iterable[np.ndarray]]) -> None:
+    def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
         lengths = self.lengths.take(positions)
-        widths = lengths.max(axis=1).tolist()
-        arrays[self._name] = map(self._padded, self._starts.take(positions), lengths, widths)
-        arrays[self._name + LENGTHS_SUFFIX] = lengths.copy()  # the loop may change its own
+        starts, mask_starts = self._starts.take(positions), len(self._edge) // 2 - lengths
+        widths = lengths.max(axis=1)
+        padded: list[np.ndarray] = [self._values] * len(positions)
+        # Steps of one width are padded together: a call costs more than a few rows do.
+        for width in set(widths.tolist()):
+            (steps,) = (widths == width).nonzero()
+            rows = _runs(self._values, starts[steps], width)
+            bits = rows.view(self._edge.dtype)
+            bits &= _runs(self._edge, mask_starts[steps], width)
+            for step, batch in zip(
+                steps.tolist(), rows if dtype is None else rows.astype(dtype), strict=True
+            ):
+                padded[step] = batch
+        return {self._name: padded, self._name + LENGTHS_SUFFIX: lengths}
 
-    def _padded(self, starts: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
-        padded = self._runs[starts, :width]
-        bits = padded.view(self._masks.dtype)
-        bits &= self._masks[lengths, :width]
-        return padded
 
-
-def _runs(values: np.ndarray, width: int) -> np.ndarray:
-    """A view whose row i is `values[i : i + width]`."""
-    shape = (len(values) - width + 1, width, *values.shape[1:])
-    return as_strided(values, shape, (values.strides[0], *values.strides), writeable=False)
+def _runs(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+    """A copy of `values[start : start + width]` for each start."""
+    shape, stride = (*starts.shape, width, *values.shape[1:]), values.strides[0]
+    if 0 in shape:
+        return np.empty(shape, values.dtype)
+    # Each run as one opaque item, which numpy copies far faster than a slice.
+    runs = np.ndarray(len(values) - width + 1, f"V{width * stride}", values, strides=(stride,))
+    return runs[starts.ravel()].view(values.dtype).reshape(shape)

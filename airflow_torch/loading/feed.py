@@ -1,87 +1,81 @@
-"""One pass over a rank's plan: fills windows, ahead of the loop if asked, and gathers batches from them."""
+"""One pass over a rank's plan. Ahead of the loop, one thread fills windows and others gather batches."""
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice, repeat
+from typing import TypeVar
 
-import pyarrow as pa
+import numpy as np
 
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.devices import Batch
-from airflow_torch.loading.plan import RankPlan, Steps
-from airflow_torch.loading.source import LaneSource
-from airflow_torch.loading.split import Split
+from airflow_torch.loading.plan import RankPlan
+from airflow_torch.loading.windows import Filled, Held, Streamed
 
-_Filled = tuple[list[Steps], WindowBuffer]
+# Batches are gathered and handed over several at a time: each hand-over fights the loop for the GIL.
+BUNDLE_BYTES = 2 << 20
+
+_BUNDLES_AHEAD = 3
+_GATHERERS = 2
+_THREAD_NAME = "airflow-torch-prefetch"
+_Result = TypeVar("_Result")
+_Step = tuple[Batch, int, int]  # a batch, its rows, and the rows on all ranks
 
 
 class Feed:
-    """The thread hands over whole windows: a hand-over for each batch would fight the loop for the GIL."""
-
     def __init__(
-        self, split: Split, fields: list[pa.Field], plan: RankPlan, prefetch: int, spare: list[WindowBuffer]
+        self, windows: Streamed | Held, plan: RankPlan, prefetch: int, dtypes: dict[str, np.dtype]
     ) -> None:
-        """`spare` holds the last pass's buffers, and gets this one's: new memory is slow to touch."""
-        self._spare = spare
-        self._reusable = spare.copy()
-        self._buffers: list[WindowBuffer] = []
-        spare.clear()
-        self._source = LaneSource(split, [field.name for field in fields], plan.pieces(), ahead=prefetch > 0)
-        self._plan = plan
-        self._windows = plan.windows()
-        self._fields = fields
-        self._shapes = self._reusable[0].shapes if self._reusable else {}
+        """`dtypes` has the columns that are cast as they are gathered."""
+        self._windows = windows
+        self._dtypes = dtypes
+        self._filler = ThreadPoolExecutor(1, _THREAD_NAME) if prefetch else None
+        self._gatherers = ThreadPoolExecutor(_GATHERERS, _THREAD_NAME) if prefetch else None
         self._windows_ahead = -(-min(prefetch, plan.steps_left) // plan.window_steps)
-        self._pool = ThreadPoolExecutor(1, "airflow-torch-prefetch") if prefetch else None
-        self._filler: int | None = None
-        self.batches = self._gather()
+        self.batches = self._steps()
 
     def close(self, *, ended: bool) -> None:
-        """Release the thread and the files, and the buffers unless the pass ran to its end."""
-        self._source.stopped = True
+        """Release the threads and the files, and the buffers unless the pass ran to its end."""
+        self._windows.source.stopped = True
         self.batches.close()
-        if self._pool:
-            # The garbage collector may close an abandoned pass from that very thread.
-            self._pool.shutdown(wait=self._filler != threading.get_ident(), cancel_futures=True)
-        self._source.close()
+        # The garbage collector may close an abandoned pass from one of these very threads.
+        wait = not threading.current_thread().name.startswith(_THREAD_NAME)
+        for pool in filter(None, (self._gatherers, self._filler)):
+            pool.shutdown(wait=wait, cancel_futures=True)
+        self._windows.source.close()
         if ended:
-            self._spare[:] = self._buffers
+            self._windows.ended()
 
-    def _new_buffer(self) -> WindowBuffer:
-        self._buffers.append(
-            self._reusable.pop(0) if self._reusable else WindowBuffer(self._fields, self._shapes)
-        )
-        return self._buffers[-1]
+    def _steps(self) -> Generator[_Step]:
+        fills = repeat(self._windows.fill)
+        for window in _in_order(fills, self._filler, self._windows_ahead):
+            if window is None:
+                return
+            for bundle in _in_order(self._gathers(window), self._gatherers, _BUNDLES_AHEAD):
+                yield from bundle
+            self._windows.release(window.buffer)
 
-    def _gather(self) -> Generator[tuple[Batch, int, int]]:
-        """Each step's batch, its rows, and the rows on all ranks."""
-        for runs, buffer in self._fill_ahead(self._pool) if self._pool else self._fill_in_turn():
-            for table, global_rows in runs:
-                rows = table.shape[1]
-                for batch in buffer.gather(table):
-                    yield batch, rows, global_rows
+    def _gathers(self, window: Filled) -> Iterator[Callable[[], list[_Step]]]:
+        for table, global_rows in window.runs:
+            together = max(1, BUNDLE_BYTES // (table.shape[1] * window.buffer.row_bytes))
+            for first in range(0, len(table), together):
+                yield partial(self._gather, window.buffer, table[first : first + together], global_rows)
 
-    def _fill_in_turn(self) -> Iterator[_Filled]:
-        buffer = self._new_buffer()
-        while filled := self._fill(buffer):
-            yield filled
+    def _gather(self, buffer: WindowBuffer, positions: np.ndarray, global_rows: int) -> list[_Step]:
+        return [(batch, positions.shape[1], global_rows) for batch in buffer.gather(positions, self._dtypes)]
 
-    def _fill_ahead(self, pool: ThreadPoolExecutor) -> Iterator[_Filled]:
-        buffers = (self._new_buffer() for _ in range(self._windows_ahead + 1))
-        queue = deque(pool.submit(self._fill, buffer) for buffer in buffers)
-        while filled := queue.popleft().result():
-            yield filled
-            queue.append(pool.submit(self._fill, filled[1]))
 
-    def _fill(self, buffer: WindowBuffer) -> _Filled | None:
-        self._filler = threading.get_ident() if self._pool else None
-        window = next(self._windows, None)
-        if window is None:
-            return None
-        tables = (
-            table for lane, rows in enumerate(window.lane_rows) for table in self._source.take(lane, rows)
-        )
-        buffer.fill(tables, sum(window.lane_rows))
-        bucket_by = self._plan.bucket_by
-        return self._plan.steps(window, None if bucket_by is None else buffer.lengths(bucket_by)), buffer
+def _in_order(
+    calls: Iterator[Callable[[], _Result]], pool: ThreadPoolExecutor | None, ahead: int
+) -> Iterator[_Result]:
+    """The calls' results. While one is in use, the pool works on the next `ahead`."""
+    if pool is None:
+        yield from (call() for call in calls)
+        return
+    queue = deque(map(pool.submit, islice(calls, ahead + 1)))
+    while queue:
+        yield queue.popleft().result()
+        queue.extend(map(pool.submit, islice(calls, 1)))

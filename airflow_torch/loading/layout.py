@@ -35,6 +35,10 @@ class Layout:
             yield Piece(block, position - first, stop - first)
             position = stop
 
+    def rows_of(self, piece: Piece) -> range:
+        first = self._starts[piece.block]
+        return range(first + piece.start, first + piece.stop)
+
     def parts(self, piece: Piece) -> list[Piece]:
         """The piece, cut to a size that can be held in memory."""
         starts = range(piece.start, piece.stop, self.part_rows)

@@ -15,12 +15,12 @@ from airflow_torch.datasets.dataset import open_dataset
 from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import handouts, settings
-from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.devices import Batch, mover
 from airflow_torch.loading.feed import Feed
 from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
 from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
+from airflow_torch.loading.windows import Memory, open_windows
 
 log = logging.getLogger(__name__)
 
@@ -90,15 +90,15 @@ class Loader:
         self._split = Split(self._dataset, split)
         self._check_rows()
         self._fields = settings.chosen_fields(self._dataset.schema, columns)
-        self._casts = settings.casts(self._fields)
+        casts = settings.casts(self._fields)
+        # For another device the cast comes last, so that a narrow column travels narrow.
+        self._early_casts = {} if self._move else settings.numpy_casts(casts)
+        self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
         bucket_by = settings.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
         plan = new_plan(layout, size, self._world_size, shuffle=shuffle, seed=seed, bucket_by=bucket_by)
-        self._spare: list[WindowBuffer] = []
+        self._memory = Memory()
         self._pass = _Pass(plan, 0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_spare": []}
 
     def __len__(self) -> int:
         """The batches in an epoch."""
@@ -177,7 +177,8 @@ class Loader:
             plan = RankPlan(
                 this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size
             )
-            this.feed = Feed(self._split, self._fields, plan, self._prefetch, self._spare)
+            windows = open_windows(self._split, self._fields, plan, self._memory, ahead=self._prefetch > 0)
+            this.feed = Feed(windows, plan, self._prefetch, self._early_casts)
         batch, rows, global_rows = next(this.feed.batches)
         batch = self._delivered(batch)
         this.step += 1
@@ -196,10 +197,9 @@ class Loader:
         return batch
 
     def _delivered(self, batch: Batch) -> Batch:
-        """Cast last, so that a narrow column travels narrow."""
         if self._move:
             batch = self._move(batch)
-        for name, dtype in self._casts.items():
+        for name, dtype in self._late_casts.items():
             batch[name] = batch[name].to(dtype)
         return batch
 

@@ -1,5 +1,6 @@
 """The lane plan: which rows a rank hands out at each step. It is pure, and reads nothing."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -120,9 +121,19 @@ class RankPlan:
         self._layout = layout
         self._epoch = epoch
         self._lanes = owners[rank]
+        # NumPy keeps RandomState's output the same in every release, as a resume needs; not so Generator's.
+        self._bits = np.random.PCG64(0)
+        self._generator = np.random.RandomState(self._bits)
         self._step = step - plan.first_step
         # Rows are shuffled within a window, so reading begins where the step's window does.
         self._start = self._step - (self._step % plan.window_steps if plan.shuffle else 0)
+
+    @property
+    def share(self) -> range | None:
+        """The rank's rows in every epoch; None while earlier stretches have left holes in them."""
+        if self._plan.stretches:
+            return None
+        return range(self._schedule.extent(self._lanes[0]).start, self._schedule.extent(self._lanes[-1]).stop)
 
     def pieces(self) -> list[list[Piece]]:
         """For each of the rank's lanes, what it has yet to read, in order."""
@@ -197,9 +208,11 @@ class RankPlan:
         )
 
     def _random(self, *purpose: int) -> np.random.RandomState:
-        # NumPy keeps RandomState's output the same in every release, as a resume needs; not so Generator's.
-        seeds = np.random.SeedSequence(self._plan.seed % 2**64, spawn_key=(self._epoch, *purpose))
-        return np.random.RandomState(np.random.PCG64(seeds))
+        """Good until the next call. Setting a state takes a tenth of the time of making a generator."""
+        seed = hashlib.sha256(repr((self._plan.seed % 2**64, self._epoch, *purpose)).encode()).digest()
+        state = {"state": int.from_bytes(seed[:16]), "inc": int.from_bytes(seed[16:]) | 1}
+        self._bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+        return self._generator
 
 
 def _bucketed(

@@ -3,7 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import torch
 import torch.distributed as dist
@@ -84,3 +86,12 @@ def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
                 )
             dtypes[field.name] = dtype
     return dtypes
+
+
+def numpy_casts(dtypes: dict[str, torch.dtype]) -> dict[str, np.dtype]:
+    """Those of the casts that numpy can make: it has no bfloat16."""
+    known = {}
+    for name, dtype in dtypes.items():
+        with suppress(TypeError):
+            known[name] = torch.empty(0, dtype=dtype).numpy().dtype
+    return known

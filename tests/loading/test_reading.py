@@ -130,3 +130,27 @@ def test_an_empty_split_is_refused(tmp_path):
     pq.write_table(pa.table({"id": pa.array([], pa.int64())}), tmp_path / "empty.parquet")
     with pytest.raises(DataError, match=r"Split 'train' of .* is empty"):
         Loader(tmp_path, batch_size=1)
+
+
+@pytest.mark.usefixtures("small_windows")
+@pytest.mark.parametrize("settings", [{}, {"shuffle": False}, {"bucket_by": "items"}, {"prefetch": 0}])
+def test_a_small_share_is_read_twice_and_then_gives_the_same_batches_from_memory(
+    tmp_path, monkeypatch, reads, settings
+):
+    table = pa.table({"id": range(1001), "items": [[row] * (row % 7) for row in range(1001)]})
+    dataset = write_dataset(tmp_path, {"train": table}, block_bytes=400)
+
+    def four_epochs():
+        loader, batches = Loader(dataset, batch_size=12, rank=1, world_size=3, **settings), []
+        for _ in range(4):
+            reads.clear()
+            batches += islice(loader, 5)
+            loader.load_state_dict(loader.state_dict())
+            batches += loader
+        return [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
+
+    held = four_epochs()
+    assert not reads
+    monkeypatch.setattr("airflow_torch.loading.windows.HELD_BYTES", 1000)
+    assert four_epochs() == held
+    assert reads

@@ -1,0 +1,136 @@
+"""Where a pass gets its windows: read from the dataset, or picked from a small share that stays in memory."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.layout import Piece
+from airflow_torch.loading.plan import RankPlan, Steps, Window
+from airflow_torch.loading.source import LaneSource
+from airflow_torch.loading.split import Split
+
+# Little more than the two windows that streaming holds anyway.
+HELD_BYTES = 64 << 20
+
+
+class Filled(NamedTuple):
+    runs: list[Steps]
+    buffer: WindowBuffer
+
+
+class Memory:
+    """What a loader keeps from one pass to the next, as new memory is slow to touch."""
+
+    def __init__(self) -> None:
+        self.spare: list[WindowBuffer] = []
+        self.passed: set[range] = set()  # shares that a pass has gone through to its end
+        self.held: dict[range, WindowBuffer] = {}  # at most one
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Memory, ()
+
+
+def open_windows(
+    split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+) -> "Streamed | Held":
+    """A share is held from its second pass on, so that a first batch never waits for all of it."""
+    share = plan.share
+    fits = share is not None and len(share) * split.layout.row_bytes <= HELD_BYTES
+    if share in memory.held or (fits and share in memory.passed and not memory.held):
+        return Held(split, fields, plan, memory, ahead=ahead)
+    return Streamed(split, fields, plan, memory, ahead=ahead)
+
+
+class Streamed:
+    """One thread at a time may call `fill`."""
+
+    def __init__(
+        self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+    ) -> None:
+        self.source = LaneSource(split, [field.name for field in fields], plan.pieces(), ahead=ahead)
+        self._fields = fields
+        self._plan = plan
+        self._windows = plan.windows()
+        self._memory = memory
+        self._free, memory.spare = deque(memory.spare), []
+        self._shapes = self._free[0].shapes if self._free else {}
+
+    def fill(self) -> Filled | None:
+        window = next(self._windows, None)
+        if window is None:
+            return None
+        buffer = self._free.popleft() if self._free else WindowBuffer(self._fields, self._shapes)
+        tables = (
+            table for lane, rows in enumerate(window.lane_rows) for table in self.source.take(lane, rows)
+        )
+        buffer.fill(tables, sum(window.lane_rows))
+        by = self._plan.bucket_by
+        return Filled(self._plan.steps(window, None if by is None else buffer.lengths(by)), buffer)
+
+    def release(self, buffer: WindowBuffer) -> None:
+        self._free.append(buffer)
+
+    def ended(self) -> None:
+        self._memory.spare = list(self._free)
+        if self._plan.share is not None:
+            self._memory.passed.add(self._plan.share)
+
+
+class Held:
+    """The same windows, as row numbers in one buffer that has the rank's whole share."""
+
+    def __init__(
+        self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+    ) -> None:
+        assert plan.share is not None
+        self._share = plan.share
+        self._layout = layout = split.layout
+        unread = [] if self._share in memory.held else layout.pieces(self._share)
+        pieces = [part for piece in unread for part in layout.parts(piece)]
+        self.source = LaneSource(split, [field.name for field in fields], [pieces], ahead=ahead)
+        self._fields = fields
+        self._plan = plan
+        self._windows = plan.windows()
+        self._lanes = [deque(lane) for lane in plan.pieces()]
+        self._memory = memory
+
+    def fill(self) -> Filled | None:
+        window = next(self._windows, None)
+        if window is None:
+            return None
+        buffer, rows, by = self._buffer(), self._rows(window), self._plan.bucket_by
+        runs = self._plan.steps(window, None if by is None else buffer.lengths(by).take(rows))
+        return Filled([run._replace(positions=rows.take(run.positions)) for run in runs], buffer)
+
+    def release(self, buffer: WindowBuffer) -> None:
+        pass
+
+    def ended(self) -> None:
+        pass
+
+    def _buffer(self) -> WindowBuffer:
+        if self._share not in self._memory.held:
+            self._memory.spare = []
+            buffer, rows = WindowBuffer(self._fields, {}), len(self._share)
+            buffer.fill(self.source.take(0, rows), rows)
+            self._memory.held[self._share] = buffer
+        return self._memory.held[self._share]
+
+    def _rows(self, window: Window) -> np.ndarray:
+        lanes = zip(self._lanes, window.lane_rows, strict=True)
+        ranges = [self._layout.rows_of(piece) for lane, rows in lanes for piece in _take(lane, rows)]
+        return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges]) - self._share.start
+
+
+def _take(pieces: deque[Piece], rows: int) -> Iterator[Piece]:
+    while rows:
+        piece = pieces.popleft()
+        if piece.start + rows < piece.stop:
+            pieces.appendleft(piece._replace(start=piece.start + rows))
+            piece = piece._replace(stop=piece.start + rows)
+        rows -= piece.stop - piece.start
+        yield piece
