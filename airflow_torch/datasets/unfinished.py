@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from airflow_torch.contracts.host import boot_id
 from airflow_torch.datasets.manifest import ATTEMPT_NAME, MANIFEST_NAME
 from airflow_torch.storage.location import Location
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @contextmanager
@@ -23,7 +22,7 @@ def claimed(attempt: Location) -> Iterator[None]:
             if attempt.is_local:
                 claims = _claims(attempt.parent.parent)
                 claims.mkdir(parents=True, exist_ok=True)
-                claim = claims / f"{_boot()}~{attempt.parent.name}~{attempt.name}"
+                claim = claims / f"{boot_id()}~{attempt.parent.name}~{attempt.name}"
                 # It gets its name once it is locked, or it could be taken for a dead task's.
                 draft = claim.with_name(f".{claim.name}")
                 stream = stack.enter_context(draft.open("wb"))
@@ -34,9 +33,10 @@ def claimed(attempt: Location) -> Iterator[None]:
 
 
 def remove_unfinished(datasets: Location) -> None:
-    if not datasets.is_local or not _BOOT_ID.exists():
-        return
-    for claim in _claims(datasets).glob(f"{_boot()}~*~*"):
+    claims = []
+    with suppress(FileNotFoundError):  # a host without a boot id makes no claims
+        claims = list(_claims(datasets).glob(f"{boot_id()}~*~*")) if datasets.is_local else []
+    for claim in claims:
         # An error means that its task lives, or that another is clearing it.
         with suppress(OSError), claim.open("r+b") as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +57,3 @@ def discard(attempt: Location) -> None:
 
 def _claims(datasets: Location) -> Path:
     return Path(datasets.uri, ".unfinished")
-
-
-def _boot() -> str:
-    return _BOOT_ID.read_text().strip()

@@ -17,6 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from airflow_torch.contracts.host import try_exclusive
 from airflow_torch.errors import ConfigurationError
 
 FOLDER_VARIABLE = "AIRFLOW_TORCH_GPU_LOCKS"
@@ -38,7 +39,7 @@ def take(uuids: Sequence[str], holder: str) -> list[int] | None:
         for uuid in uuids:
             descriptors.append(_open(lock_path(uuid)))
             undo.callback(os.close, descriptors[-1])
-            if not _try_exclusive(descriptors[-1]):
+            if not try_exclusive(descriptors[-1]):
                 return None
         for descriptor in descriptors:
             os.ftruncate(descriptor, 0)
@@ -52,7 +53,7 @@ def holder_of(uuid: str) -> str | None:
     if not lock_path(uuid).exists():
         return None
     with _turn(), open(_open(lock_path(uuid)), "rb") as file:
-        if _try_exclusive(file.fileno()):
+        if try_exclusive(file.fileno()):
             return None
         with suppress(ValueError, KeyError, TypeError):
             return str(json.loads(file.read(8192))["holder"])
@@ -72,19 +73,11 @@ def _turn() -> Iterator[None]:
     """One process at a time: a look at a lock takes it for a moment, and sharing one lets it go."""
     path, deadline = lock_path("gpus"), time.monotonic() + _TURN_SECONDS
     with open(_open(path), "rb") as file:
-        while not _try_exclusive(file.fileno()):
+        while not try_exclusive(file.fileno()):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"A process has kept {path} locked for {_TURN_SECONDS} s. Is it stopped?")
             time.sleep(0.005)
         yield
-
-
-def _try_exclusive(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _open(path: Path) -> int:

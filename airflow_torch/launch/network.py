@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 
+from airflow_torch.contracts.host import boot_id
 from airflow_torch.errors import ConfigurationError
 
 LOOPBACK = "127.0.0.1"
@@ -15,8 +16,7 @@ LOOPBACK = "127.0.0.1"
 
 def identity() -> str:
     """The same for processes that share a loopback interface."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {Path('/proc/self/ns/net').readlink()}"
+    return f"{boot_id()} {Path('/proc/self/ns/net').readlink()}"
 
 
 def own_address(known_as: str, driver_host: str | None) -> str | None:

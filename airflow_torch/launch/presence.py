@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from airflow_torch.contracts.host import boot_id
 from airflow_torch.contracts.job import Job
 from airflow_torch.launch.processes import find_process, is_alive
 from airflow_torch.storage.failures import giving_up
@@ -101,5 +102,4 @@ def _is_known_dead(state: dict[str, Any]) -> bool:
 
 def _machine() -> str:
     """The same for processes that can see each other."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    return f"{boot_id()} {Path('/proc/self/ns/pid').readlink()}"

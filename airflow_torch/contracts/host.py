@@ -1,0 +1,21 @@
+"""What the kernel tells the processes of one host about each other.
+
+Ranks load this too, perhaps under an older Python that has none of our libraries.
+"""
+
+import fcntl
+from pathlib import Path
+
+
+def boot_id() -> str:
+    """The same for all processes under one running kernel."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def try_exclusive(descriptor: int) -> bool:
+    """Lock an open file, unless somebody else has."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
