@@ -12,7 +12,7 @@ from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch.contracts.arguments import is_unset
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -56,6 +56,7 @@ class WorkspaceOperator(BaseOperator):
         self.spark_conf = spark_conf
         self.storage_conn_id = storage_conn_id
         self.code = code
+        self._killed = False
 
     def execute(self, context: Context) -> dict[str, Any]:
         try:
@@ -65,6 +66,17 @@ class WorkspaceOperator(BaseOperator):
 
     @abstractmethod
     def _run(self, context: Context) -> dict[str, Any]: ...
+
+    def on_kill(self) -> None:
+        self._killed = True
+
+    def _check_stop(self) -> None:
+        """Airflow lets `execute` carry on after `on_kill`."""
+        if self._killed:
+            raise self._stop_error()
+
+    def _stop_error(self) -> AirflowTorchError:
+        return AirflowTorchError("The task was stopped, so no dataset is published.")
 
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         # Jinja drops a trailing line break, which would turn a line separator into nothing.

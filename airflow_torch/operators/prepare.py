@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.contracts.arguments import as_bool, is_unset
-from airflow_torch.errors import AirflowTorchError
 from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 
@@ -69,11 +68,10 @@ class PrepareOperator(WorkspaceOperator):
         self.prefetch_files = prefetch_files
         self.compression = compression
         self.reuse = reuse
-        self._killed = False
         self._spark: SparkTorchHook | None = None
 
     def on_kill(self) -> None:
-        self._killed = True
+        super().on_kill()
         if self._spark is not None:
             self._spark.cancel()
 
@@ -131,8 +129,3 @@ class PrepareOperator(WorkspaceOperator):
                 yield partial(map_on_spark, session, code=code)
         finally:
             self._spark = None
-
-    def _check_stop(self) -> None:
-        """Airflow lets `execute` carry on after `on_kill`."""
-        if self._killed:
-            raise AirflowTorchError("The task was stopped, so no dataset is published.")

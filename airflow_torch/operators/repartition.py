@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.contracts.arguments import as_bool, as_bytes, as_int, is_unset
-from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
 
 if TYPE_CHECKING:
@@ -92,11 +92,10 @@ class RepartitionOperator(WorkspaceOperator):
         self.shard_size = shard_size
         self.num_shards = num_shards
         self.reuse = reuse
-        self._killed = False
         self._running: SparkTorchHook | None = None
 
     def on_kill(self) -> None:
-        self._killed = True
+        super().on_kill()
         if self._running is not None:
             self._running.cancel()
 
@@ -138,11 +137,6 @@ class RepartitionOperator(WorkspaceOperator):
                     written = job.write(attempt.folder)
             self._check_stop()
             return attempt.commit("parquet", written.schema, written.shards, details=written.details)
-
-    def _check_stop(self) -> None:
-        """Airflow lets `execute` carry on after `on_kill`."""
-        if self._killed:
-            raise AirflowTorchError("The task was stopped, so no dataset is published.")
 
     def _plan(self) -> Plan:
         from airflow_torch.spark.repartition.plan import Plan, parse_key

@@ -99,10 +99,9 @@ class TorchrunOperator(WorkspaceOperator):
         self.hang_timeout = hang_timeout
         self._per_try = _mentioning_try_number(args) | _mentioning_try_number(env)
         self._monitor: Monitor | None = None
-        self._killed = False
 
     def on_kill(self) -> None:
-        self._killed = True
+        super().on_kill()
         if self._monitor:
             self._monitor.cancel()
 
@@ -192,10 +191,8 @@ class TorchrunOperator(WorkspaceOperator):
                 check_stop=self._check_stop,
             )
 
-    def _check_stop(self) -> None:
-        """Airflow lets `execute` carry on after `on_kill`."""
-        if self._killed:
-            raise SignalError("The task was killed before training began.")
+    def _stop_error(self) -> SignalError:
+        return SignalError("The task was killed before training began.")
 
     def _program(self) -> Program:
         from airflow_torch.launch.command import placeholders
