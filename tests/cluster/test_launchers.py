@@ -17,10 +17,10 @@ from tests.support.training import (
     Task,
     assert_same_training,
     plant,
-    regression_dataset,
     resumable_task,
     survivors,
 )
+from tests.support.unbroken import FIXTURES
 
 pytestmark = pytest.mark.slow
 
@@ -42,14 +42,7 @@ def cluster(tmp_path_factory):
             yield running
 
 
-@pytest.fixture(scope="module")
-def dataset(tmp_path_factory):
-    return regression_dataset(tmp_path_factory.mktemp("data"))
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, dataset):
-    return resumable_task(tmp_path_factory.mktemp("unbroken"), dataset).run()
+dataset, unbroken = FIXTURES
 
 
 def two_ranks(launcher):

@@ -13,21 +13,14 @@ from tests.support.training import (
     Task,
     assert_same_training,
     plant,
-    regression_dataset,
     resumable_task,
 )
+from tests.support.unbroken import FIXTURES
 
 KILL = "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)"
 
 
-@pytest.fixture(scope="module")
-def dataset(tmp_path_factory):
-    return regression_dataset(tmp_path_factory.mktemp("data"))
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, dataset):
-    return resumable_task(tmp_path_factory.mktemp("unbroken"), dataset).run()
+dataset, unbroken = FIXTURES
 
 
 def test_retries_end_bit_for_bit_where_an_unbroken_run_does(tmp_path, dataset, unbroken):
