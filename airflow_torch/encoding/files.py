@@ -16,13 +16,14 @@ from airflow_torch.encoding.runs import one_ahead
 from airflow_torch.encoding.values import decoded, is_text
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.storage.access import Credentials, locate
-from airflow_torch.storage.failures import RefusedError, giving_up
+from airflow_torch.storage.failures import RefusedError, UnreachableError, giving_up
 from airflow_torch.storage.location import Location
 
 MAX_FILE_BYTES = 256 << 20
 THREADS = 32
 _FIRST_AT_ONCE = 8  # until a file has told its size
 _FLYING_BYTES = 64 << 20
+_RECENT_FILES = 64
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1024
 
@@ -74,8 +75,8 @@ class Files:
     def locate(self, column: str, uri: str) -> Location:
         if "://" not in uri and not uri.startswith(("/", "file:")):
             raise DataError(
-                f"Column {column!r} holds {uri!r:.300}, and prefetch_files needs an absolute path or a URI. "
-                "Put the folder in front of it in refine, or make it null."
+                f"Column {column!r} holds {uri.partition('?')[0]!r:.300}, and prefetch_files needs an "
+                "absolute path or a URI. Put the folder in front of it in refine, or make it null."
             )
         return locate(uri, self.credentials)
 
@@ -105,13 +106,13 @@ class Files:
 
 
 class _Fetcher:
-    """The larger the files turn out to be, the fewer are under way at once."""
+    """The larger the latest files were, the fewer are under way at once."""
 
     def __init__(self, files: Files, stopped: threading.Event) -> None:
         self._files = files
         self._stopped = stopped
         self._pool = ThreadPoolExecutor(THREADS, "prepare-files")
-        self._largest = 0
+        self._sizes: deque[int] = deque(maxlen=_RECENT_FILES)
 
     def rows(self, batch: pa.RecordBatch) -> Iterator[dict[str, bytes | None]]:
         sources = self._files.sources
@@ -136,7 +137,8 @@ class _Fetcher:
             yield flying.popleft().result()
 
     def _at_once(self) -> int:
-        return min(THREADS, max(2, _FLYING_BYTES // self._largest)) if self._largest else _FIRST_AT_ONCE
+        largest = max(self._sizes.copy(), default=0)
+        return min(THREADS, max(2, _FLYING_BYTES // largest)) if largest else _FIRST_AT_ONCE
 
     def _read(self, column: str, uri: str | None) -> bytes | None:
         if uri is None:
@@ -145,20 +147,28 @@ class _Fetcher:
         try:
             with giving_up(self._stopped.is_set):
                 content = _content(file)
-        except RefusedError:
-            raise
-        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-            what = "may not be read" if isinstance(error, PermissionError) else "is missing, or is not a file"
+        except (RefusedError, UnreachableError) as error:
+            raise type(error)(f"Column {column!r} points to a file that cannot be read. {error}") from None
+        except OSError as error:
             raise DataError(
-                f"Column {column!r} points to {file}, which {what}. Restore it, or drop that row in refine."
+                f"Column {column!r} points to {file}, which {_trouble(error)}. "
+                "Restore it, or drop that row in refine."
             ) from None
         if content is None:
             raise DataError(
                 f"Column {column!r} points to {file}, which is larger than the {MAX_FILE_BYTES >> 20} MiB "
                 "that prefetch_files takes. Read such files in transform."
             )
-        self._largest = max(self._largest, len(content))
+        self._sizes.append(len(content))
         return content
+
+
+def _trouble(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return "is missing, or is not a file"
+    if isinstance(error, PermissionError):
+        return "may not be read"
+    return f"cannot be read ({error.strerror or type(error).__name__})"
 
 
 def _content(file: Location) -> bytes | None:

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ _NETWORK_CLASSES = {
     *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ResponseParserError"),
 }
+_QUERY = re.compile(r"(https?://[^\s?]*)\?\S+", re.I)
 _gives_up: ContextVar[Callable[[], bool]] = ContextVar("gives_up", default=lambda: False)
 
 
@@ -49,7 +51,7 @@ def giving_up(when: Callable[[], bool]) -> Iterator[None]:
 
 def retried(call: Callable[[], Result], uri: str, explain: Callable[[Exception], Exception | None]) -> Result:
     """`explain` gives the error to raise for a lasting failure, and None for a passing one."""
-    failed_at, pause = None, 0.1
+    uri, failed_at, pause = shown(uri), None, 0.1
     while True:
         try:
             return call()
@@ -58,7 +60,7 @@ def retried(call: Callable[[], Result], uri: str, explain: Callable[[Exception],
                 raise
             if lasting is not None:
                 raise lasting from None
-            reason = f"{type(error).__name__}: {str(error)[:300]}"
+            reason = f"{type(error).__name__}: {_without_queries(str(error))[:300]}"
         if failed_at is None:
             failed_at = time.monotonic()
         waited = time.monotonic() - failed_at
@@ -73,12 +75,18 @@ def retried(call: Callable[[], Result], uri: str, explain: Callable[[Exception],
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
+def shown(uri: str) -> str:
+    """For messages. The query of a presigned URL is a secret; on other stores, "?" is part of a name."""
+    address, mark, _ = uri.partition("?")
+    return f"{address}?..." if mark and uri.lower().startswith(("http://", "https://")) else uri
+
+
 def is_passing(error: BaseException | None) -> bool:
     """Causes count too: some file systems report a lost connection as a missing file."""
     while error is not None and "CERTIFICATE_VERIFY_FAILED" not in str(error):
         if _NETWORK_CLASSES & class_names(error) or getattr(error, "errno", None) in _NETWORK_ERRNOS:
             return True
-        if (status := _http_status(error)) in (408, 429) or (500 <= status < 600 and status != 501):
+        if (status := http_status(error)) in (408, 429) or (500 <= status < 600 and status != 501):
             return True
         error = error.__cause__
     return False
@@ -88,11 +96,15 @@ def class_names(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def _http_status(error: BaseException) -> int:
+def http_status(error: BaseException) -> int:
     if isinstance(response := getattr(error, "response", None), dict):
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((status for status in statuses if isinstance(status, int)), 0)
+
+
+def _without_queries(text: str) -> str:
+    return _QUERY.sub(r"\1?...", text)
 
 
 def _patience() -> float:

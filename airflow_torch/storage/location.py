@@ -17,17 +17,19 @@ import fsspec
 
 from airflow_torch.contracts.digests import digest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.storage.failures import is_passing, retried
+from airflow_torch.storage.failures import is_passing, retried, shown
 from airflow_torch.storage.ranges import RangeStream
 from airflow_torch.storage.scratch import scratch_folder
 from airflow_torch.storage.stores.generic import DRAFT_NAME, Info, Store, draft_name, has_wildcard
 from airflow_torch.storage.stores.hdfs import HdfsStore
+from airflow_torch.storage.stores.http import HttpStore
 from airflow_torch.storage.stores.s3 import S3Store
 
 Result = TypeVar("Result")
 
-_STORES = {"s3": S3Store, "hdfs": HdfsStore, "viewfs": HdfsStore}
+_STORES = {"s3": S3Store, "hdfs": HdfsStore, "viewfs": HdfsStore, "http": HttpStore, "https": HttpStore}
 _EXTRAS = {"s3": "s3", "hdfs": "hdfs", "viewfs": "hdfs"}
+_UNMARKED = "unmarked-"
 _DOWNLOAD_BYTES = 8 << 20
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gs": "gcs", "az": "abfs", "abfss": "abfs", "ssh": "sftp"}
 
@@ -75,7 +77,7 @@ class Location:
         return Location(f"{self.uri.rstrip('/')}/{relative}", self.options)
 
     def __str__(self) -> str:
-        return self.uri
+        return shown(self.uri)
 
     @property
     def name(self) -> str:
@@ -113,6 +115,15 @@ class Location:
         if self.is_local:
             return Path(self.uri).stat().st_size
         return self._call(lambda store: store.info(store.path))["size"]
+
+    def has_changed(self, size: int, revision: str | None) -> bool:
+        """Since a listing gave these. Only a remote store's own mark counts: a chmod moves a local one."""
+        if self.is_local:
+            return self.size() != size
+        info = self._call(lambda store: store.info(store.path))
+        # Some stores quote an ETag in one reply and not in another.
+        marks = {mark.strip('"') for mark in (revision, _revision(info)) if mark}
+        return info["size"] != size or len({mark for mark in marks if not mark.startswith(_UNMARKED)}) > 1
 
     def children(self) -> list["Location"]:
         """What lies directly in this folder, by name, but for drafts. A missing folder is empty."""
@@ -299,4 +310,4 @@ def _local_entry(name: str) -> FileEntry:
 def _revision(info: Info) -> str:
     marks = ("ETag", "etag", "generation", "LastModified", "last_modified", "modification_time", "mtime")
     # A store that tells no change time never looks unchanged.
-    return str(next((info[mark] for mark in marks if info.get(mark)), None) or uuid.uuid4().hex)
+    return str(next((info[mark] for mark in marks if info.get(mark)), None) or _UNMARKED + uuid.uuid4().hex)

@@ -1,5 +1,7 @@
 import os
 import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pytest
@@ -7,7 +9,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
 from airflow_torch.encoding import files, runs
-from airflow_torch.errors import DataError
+from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Column, Numeric
 from tests.support.prepare import files_under, run_prepare, stored
 
@@ -62,6 +64,58 @@ def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
     assert next(batches).num_rows == 10
     batches.close()
     assert len(read) <= 20 + files.THREADS
+
+
+def test_one_large_file_slows_only_its_neighbours(images, monkeypatch):
+    monkeypatch.setattr(files, "_FLYING_BYTES", 64)
+    fetcher = files._Fetcher(files.Files({"image": "image"}, {}), threading.Event())
+    at_once = []
+    for path in [images[40], *[images[1]] * 64]:
+        fetcher._read("image", str(path))
+        at_once.append(fetcher._at_once())
+    assert at_once == [2] * 64 + [files.THREADS]
+
+
+@pytest.fixture(scope="module")
+def presigned():
+    """Fetches a URL that the server answers with this status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(int(self.path[1:4]))
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    def fetch(status):
+        rows = pointing(f"http://127.0.0.1:{server.server_port}/{status}.png?Signature=s3cret")
+        [batch] = files.Files({"image": "image"}, {}).over(rows.to_batches())
+        return batch["image"][0].as_py()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield fetch
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "message"),
+    [
+        (403, ConfigurationError, "sign it again"),
+        (404, DataError, "is missing"),
+        (410, DataError, "HTTP 410"),
+        (503, ConnectionError, "Cannot reach"),
+    ],
+)
+def test_a_failing_url_is_named_without_its_query(presigned, monkeypatch, status, kind, message):
+    monkeypatch.setenv("AIRFLOW_TORCH_RETRY_SECONDS", "0")
+    with pytest.raises(kind, match=rf"Column 'image' .*/{status}\.png") as caught:
+        presigned(status)
+    assert message in str(caught.value)
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_empty_file_over_http_is_empty(presigned):
+    assert presigned(416) == b""
 
 
 def test_a_changed_or_lost_file_is_never_reused(workspace, source, images):

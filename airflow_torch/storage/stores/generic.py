@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.utils import glob_translate
 
-from airflow_torch.storage.failures import RefusedError, is_passing
+from airflow_torch.storage.failures import RefusedError, is_passing, shown
 
 # As fsspec has it: "name", "type", "size", and whatever the store tells of changes.
 Info = Mapping[str, Any]
@@ -133,6 +133,6 @@ class Store:
 
     def _refused(self, reason: object) -> RefusedError:
         return RefusedError(
-            f"Access to {self.uri} is refused: {str(reason).rstrip('.')}. Check the credentials in "
+            f"Access to {shown(self.uri)} is refused: {str(reason).rstrip('.')}. Check the credentials in "
             "storage_conn_id, or this host's own where there is none, and what they may read and write."
         )
