@@ -74,9 +74,11 @@ class ShardReader:
             for batch in file.iter_batches(rows, [index], self._stored(names), use_threads=False):
                 yield self._conform(pa.Table.from_batches([batch]), names)
 
-    def spans(self, index: int) -> list[Span]:
-        """What `read` asks of the cache for all columns of a block."""
+    def spans(self, index: int, columns: Sequence[str] | None = None) -> list[Span]:
+        """What `read` asks of the cache. Our own blocks are checked whole, whatever the columns."""
         block = self.shard.blocks[index]
+        if columns is not None and self._skips_columns(columns):
+            return self._column_pages(index, self._stored(list(columns)))
         if self.shard.checksum is None:
             return self._pages(block.offset, block.offset + block.size)
         footer = [self._footer_span()] if self._kind == "parquet" and self._footer is None else []
@@ -85,13 +87,19 @@ class ShardReader:
             *footer,
         ]
 
+    def needs_footer(self, columns: Sequence[str]) -> bool:
+        """Whether `spans` would have to wait for the store."""
+        return self._footer is None and self._skips_columns(columns)
+
     def fetch(self, span: Span) -> bytes:
         """From the store, and checked."""
         content = self.location.read_bytes(span.start, span.end)
-        if span.checksum is None:
-            self._check_size()
-        else:
+        if span.checksum is not None:
             self._check(span, content)
+            return content
+        self._check_unchanged()  # afterwards, so that it covers these bytes
+        if len(content) != (wanted := span.end - span.start):
+            raise self._damaged(f"cannot be read: the store sent {len(content):,} bytes for {wanted:,}")
         return content
 
     def _check(self, span: Span, content: bytes) -> None:
@@ -136,18 +144,33 @@ class ShardReader:
         starts = range(start - start % _PAGE_BYTES, end, _PAGE_BYTES)
         return [Span(f"{file}-{at}", at, min(at + _PAGE_BYTES, size)) for at in starts]
 
+    def _skips_columns(self, columns: Sequence[str]) -> bool:
+        return self.shard.checksum is None and not set(self._stored(self._schema.names)) <= set(columns)
+
+    def _column_pages(self, index: int, names: list[str]) -> list[Span]:
+        if (footer := self._footer) is None:
+            with self._open_plain() as file:
+                footer = file.metadata
+        group, pages = footer.row_group(index), set()
+        prefixes = tuple(f"{name}." for name in names)  # a nested column has a chunk for each leaf
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                pages.update(self._pages(start, start + chunk.total_compressed_size))
+        return sorted(pages, key=lambda page: page.start)
+
     def _paged_bytes(self, start: int, end: int) -> bytes:
         pages = self._pages(start, end)
         return b"".join(memoryview(self._bytes(p))[max(0, start - p.start) : end - p.start] for p in pages)
 
-    def _check_size(self) -> None:
-        if self.location.size() != self.shard.size:
+    def _check_unchanged(self) -> None:
+        if self.location.has_changed(self.shard.size, self.shard.revision):
             raise self._damaged("has changed since the dataset was opened")
 
     def _plain_stream(self) -> BinaryIO | RangeStream:
         if self.cache is not None:
             return RangeStream(self.shard.size, self._paged_bytes)
-        self._check_size()
+        self._check_unchanged()
         return self.location.open()
 
     @contextmanager
@@ -162,6 +185,8 @@ class ShardReader:
             )
             self._footer = file.metadata
             yield file
+        if self.cache is None:
+            self._check_unchanged()
 
     def _stored(self, names: list[str]) -> list[str]:
         return [name for name in names if name not in self.shard.partition]

@@ -35,8 +35,8 @@ class LaneSource:
         self._held: dict[int, _InMemory | _OnDisk] = {}
         self.stopped = False
         self._ahead = None
-        if ahead and split.cache and split.reads_whole_blocks(len(columns)):
-            self._ahead = ReadAhead(split, split.cache, pieces, lambda: self.stopped)
+        if ahead and split.cache:
+            self._ahead = ReadAhead(split, split.cache, columns, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""

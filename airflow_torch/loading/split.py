@@ -22,15 +22,9 @@ class Split:
         self.cache = None if dataset.folder.is_local else NodeCache()
         for reader in readers:
             reader.cache = self.cache
-        self._is_plain = any(reader.shard.checksum is None for reader in readers)
-        self._column_count = len(dataset.schema)
         self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
         rows = [block.rows for reader in readers for block in reader.shard.blocks]
         self.layout = Layout(rows, max(_row_bytes(dataset, readers, rows), 1) if any(rows) else 1)
-
-    def reads_whole_blocks(self, column_count: int) -> bool:
-        """Our own blocks are checked whole. Of plain Parquet, only the wanted columns are read."""
-        return not self._is_plain or column_count == self._column_count
 
 
 def _row_bytes(dataset: Dataset, readers: list[ShardReader], block_rows: list[int]) -> int:
