@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from airflow_torch.contracts.arguments import as_bytes
 from airflow_torch.loading import entries
@@ -23,6 +23,8 @@ MEMORY_BYTES = 96 << 20
 
 _DEFAULT_SIZE = "50GiB"
 
+_caches: "WeakSet[NodeCache]" = WeakSet()
+
 
 class NodeCache:
     """A key names content, so an entry is never stale. Threads may share it."""
@@ -32,11 +34,17 @@ class NodeCache:
         self._disk = DiskCache(_folder(), 0 if size == "0" else as_bytes(CACHE_SIZE, size))
         self._uses_disk = size != "0"
         self._has_warned = False
+        self.is_overflowing = False  # whether the disk turned the latest block away
+        self._in_memory: dict[str, bytes] = {}
+        self._renew()
+        _caches.add(self)
+
+    def _renew(self) -> None:
+        """All that another thread may be holding, or changing, at a fork."""
         self._lock = threading.Lock()
         self._key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
-        self._in_memory: dict[str, bytes] = {}
-        self._memory_bytes = 0
-        self._compressor = Compressor(self._disk, self._overflow)
+        self._memory_bytes = sum(map(len, self._in_memory.values()))
+        self._compressor = Compressor(self._disk, self._settle)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return NodeCache, ()
@@ -49,15 +57,11 @@ class NodeCache:
     def warm(self, key: str, fetch: Callable[[], bytes]) -> None:
         """Make sure that `get` will not wait for the store."""
         with self._key_lock(key):
+            self._keep_longer(key)
             with self._tolerating_disk():
                 if self._recall(key) is not None or (self._uses_disk and self._disk.touch(key)):
                     return
             self._fetch(key, fetch)
-
-    @property
-    def is_overflowing(self) -> bool:
-        """Whether the disk has turned something away."""
-        return bool(self._in_memory)
 
     def _find(self, key: str) -> bytes | None:
         content = self._recall(key)
@@ -78,6 +82,7 @@ class NodeCache:
             if store is not None:
                 with self._tolerating_disk():
                     if store(entries.plain(content)):
+                        self.is_overflowing = False
                         return content
                     is_full = True
         finally:
@@ -86,24 +91,32 @@ class NodeCache:
         if not is_full:
             self._remember(key, content)
         elif not self._compressor.offer(key, content):
-            self._overflow(key, content)
+            self._settle(key, content, False)
         return content
 
-    def _overflow(self, key: str, content: bytes) -> None:
-        self._warn(f"it has reached {CACHE_SIZE}, or its disk is nearly full")
-        self._remember(key, content)
+    def _settle(self, key: str, content: bytes, is_stored: bool) -> None:
+        if is_stored:
+            self.is_overflowing = False
+        else:
+            self._warn(f"it has reached {CACHE_SIZE}, or its disk is nearly full")
+            self._remember(key, content)
 
     def _recall(self, key: str) -> bytes | None:
         # A block moves from the compressor to memory or the disk, so look in that order.
         if (content := self._compressor.holding(key)) is not None:
             return content
         with self._lock:
-            if (content := self._in_memory.pop(key, None)) is not None:
-                self._in_memory[key] = content  # now the newest
-            return content
+            return self._in_memory.get(key)
+
+    def _keep_longer(self, key: str) -> None:
+        """Only for a block that is yet to be read. One that has been would push out those that wait."""
+        with self._lock:
+            if key in self._in_memory:
+                self._in_memory[key] = self._in_memory.pop(key)
 
     def _remember(self, key: str, content: bytes) -> None:
         with self._lock:
+            self.is_overflowing = True
             self._in_memory[key] = content
             self._memory_bytes += len(content)
             while self._memory_bytes > MEMORY_BYTES:
@@ -130,6 +143,14 @@ class NodeCache:
                 self._disk.folder,
                 reason,
             )
+
+
+def _renew_all() -> None:
+    for cache in _caches:
+        cache._renew()
+
+
+os.register_at_fork(after_in_child=_renew_all)
 
 
 def _folder() -> Path:

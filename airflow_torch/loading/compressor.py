@@ -1,5 +1,6 @@
 """Makes room in a full cache by compressing its blocks, in a thread behind the reader."""
 
+import atexit
 import logging
 import threading
 import time
@@ -16,8 +17,12 @@ _STALLED_SECONDS = 2.0
 _LANDING_SECONDS = 0.1
 _REST_SECONDS = 30.0
 _REPORT_SECONDS = 60.0
-# After so many blocks in a row that do not shrink, only one in as many is tried.
+_EXIT_SECONDS = 1.0
+# After so many stored blocks in a row that do not shrink, it rests.
 _PATIENCE = 16
+_THREAD = "airflow-torch-compress"
+
+_exiting = threading.Event()
 
 
 @dataclass
@@ -56,36 +61,32 @@ outcome = Outcome()
 class Compressor:
     """Takes the blocks that the disk turned away, and compresses only as many others as they need room.
 
-    :param give_back: receives each block that it took and could not store
+    :param done: receives each block that it took, and whether that is now on the disk
     """
 
-    def __init__(self, disk: DiskCache, give_back: Callable[[str, bytes], None]) -> None:
+    def __init__(self, disk: DiskCache, done: Callable[[str, bytes, bool], None]) -> None:
         self._disk = disk
-        self._give_back = give_back
+        self._done = done
         self._changed = threading.Condition()
         self._queue: dict[str, bytes] = {}
         self._thread: threading.Thread | None = None
         self._candidates: list[str] = []
         self._tried: set[str] = set()
-        self._misses = 0
         self._rests_until = self._next_report = 0.0
         self._has_warned = False
 
     def offer(self, key: str, content: bytes) -> bool:
         """Whether it takes the block. A full queue holds the fetcher up, which beats fetching twice."""
         with self._changed:
-            if time.monotonic() < self._rests_until:
-                return False
-            if self._misses >= _PATIENCE and self._misses % _PATIENCE:
-                self._misses += 1
+            if self._is_resting():
                 return False
             while sum(map(len, self._queue.values())) >= _QUEUE_BYTES:
                 if not self._changed.wait(_STALLED_SECONDS):
                     self._rests_until = time.monotonic() + _REST_SECONDS
                     return False
             self._queue[key] = content
-            if self._thread is None or not self._thread.is_alive():  # a fork has no threads
-                self._thread = threading.Thread(target=self._work, name="airflow-torch-compress")
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name=_THREAD, daemon=True)
                 self._thread.start()
             return True
 
@@ -96,12 +97,12 @@ class Compressor:
     def _work(self) -> None:
         while block := self._next():
             try:
-                is_stored = time.monotonic() >= self._rests_until and self._store(*block)
+                is_stored = not self._is_resting() and self._store(*block)
             except Exception as error:
                 is_stored = False
                 self._rest_after(error)
-            if not is_stored:
-                self._give_back(*block)
+            if not _exiting.is_set():
+                self._done(*block, is_stored)
             if time.monotonic() >= self._next_report:
                 self._next_report = time.monotonic() + _REPORT_SECONDS
                 log.info("The cache in %s is at its budget: %s.", self._disk.folder, outcome)
@@ -115,17 +116,19 @@ class Compressor:
                 self._thread = None
             return next(iter(self._queue.items()), None)
 
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until or _exiting.is_set()
+
     def _store(self, key: str, content: bytes) -> bool:
         if (entry := entries.compressed(content)) is None:
             outcome.skipped += 1
-            self._misses += 1
-            return False
-        self._misses = 0
+            self._tried.add(key)
+            entry = entries.plain(content)
         has_waited = False
         while not self._put(key, content, entry):
             if self._shrink_another():
                 has_waited = False
-            elif has_waited:
+            elif has_waited or self._is_resting():
                 self._rests_until = time.monotonic() + _REST_SECONDS
                 return False
             else:
@@ -137,23 +140,32 @@ class Compressor:
         with self._disk.claim(key) as store:
             if self._disk.touch(key):
                 return True
-            if fits := store(entry):
+            if (fits := store(entry)) and not entries.is_plain(entry[0]):
                 _count(content, entry)
             return fits
 
     def _shrink_another(self) -> bool:
-        """False once every entry has been tried. Those of other processes count too."""
+        """Whether there may be room now. The entries of other processes count too."""
+        misses = 0
+        while not self._is_resting() and (key := self._next_candidate()):
+            if (content := self._disk.read_plain(key)) is None:
+                return True  # a neighbour may have just shrunk it
+            if (entry := entries.compressed(content)) is not None:
+                if self._disk.swap(key, entry):
+                    _count(content, entry)
+                return True
+            outcome.skipped += 1
+            if (misses := misses + 1) == _PATIENCE:
+                self._rests_until = time.monotonic() + _REST_SECONDS
+        return False
+
+    def _next_candidate(self) -> str | None:
         if not self._candidates:
             self._candidates = [key for key in self._disk.stored_keys() if key not in self._tried]
             if not self._candidates:
-                return False
+                return None
         self._tried.add(key := self._candidates.pop())
-        if (content := self._disk.read_plain(key)) is not None:
-            if (entry := entries.compressed(content)) is None:
-                outcome.skipped += 1
-            elif self._disk.swap(key, entry):
-                _count(content, entry)
-        return True
+        return key
 
     def _rest_after(self, error: Exception) -> None:
         outcome.errors += 1
@@ -161,6 +173,16 @@ class Compressor:
         if not self._has_warned:
             self._has_warned = True
             log.warning("Cannot compress a block in %s (%r). It stays as it was.", self._disk.folder, error)
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that is cut off inside Arrow can abort the process, so each may finish its block."""
+    _exiting.set()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 def _count(content: bytes, entry: entries.Entry) -> None:

@@ -3,6 +3,7 @@
 blocks-v1/<key>           an entry, plain or compressed (entries.py)
 blocks-v1/<key>.partial   locked by whoever is writing that entry, and renamed to it when whole
 blocks-v1/usage           the bytes taken, never too few; locked while it changes
+blocks-v1/runs/<ns>.<pid> locked while the process that started at that time lives
 
 An entry is only ever replaced by a rename, and checked when read. So a kill or a power cut costs a fetch
 at most, and an entry can be swapped for one with another codec under its readers.
@@ -18,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from airflow_torch.contracts.host import try_exclusive
 from airflow_torch.loading import entries
 
 _FOLDER = "blocks-v1"
@@ -26,19 +28,20 @@ _PAGE_BYTES = 4096
 _SPARED_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody else
 _LOCK_SECONDS = 15  # a holder may have been stopped
 _RESCAN_SECONDS = 60
+_STARTED = time.time_ns()
+_RUN = f"{_STARTED}.{os.getpid()}"  # a forked child shares it, and its lock
 
 
 class DiskCache:
     """Any call may raise OSError.
 
-    It evicts only what has not been used since it was opened. An epoch reads everything once, so pushing
-    out this run's own blocks would lose each of them just before its turn.
+    It evicts only what has not been used since the oldest live process began. An epoch reads everything
+    once, so pushing out a live run's blocks would lose each of them just before its turn.
     """
 
     def __init__(self, folder: Path, budget: int) -> None:
         self.folder = folder / _FOLDER
         self._budget = budget
-        self._opened = time.time_ns()
         self._next_scan = 0.0
 
     def touch(self, key: str) -> bool:
@@ -47,6 +50,7 @@ class DiskCache:
             _mark_used(self.folder / key)
         except FileNotFoundError:
             return False
+        self._announce()
         return True
 
     def read(self, key: str) -> bytes | None:
@@ -77,6 +81,7 @@ class DiskCache:
     def claim(self, key: str) -> Iterator[Callable[[entries.Entry], bool]]:
         """Wait for whoever is fetching this entry. The result stores it, and says whether there was room."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._announce()
         with self._draft(key, _LOCK_SECONDS) as (draft, stream):
 
             def store(entry: entries.Entry) -> bool:
@@ -142,7 +147,7 @@ class DiskCache:
 
     def _evict(self, size: int, room: int) -> int:
         """Count afresh, and clear the longest unused, with a tenth to spare so that scans are rare."""
-        unused, sizes = [], {}
+        unused, sizes, oldest_start = [], {}, self._sweep_runs()
         # Drafts come first, so that one which is renamed meanwhile is not missed.
         for draft in self._files():
             with suppress(FileNotFoundError):
@@ -152,7 +157,7 @@ class DiskCache:
             with suppress(FileNotFoundError):
                 stat = (self.folder / key).stat()
                 sizes[key] = _rounded(stat.st_size)
-                if stat.st_mtime_ns < self._opened:
+                if stat.st_mtime_ns < oldest_start:
                     unused.append((stat.st_mtime_ns, key))
         used = sum(sizes.values())
         limit = min(self._budget, used + room) - size
@@ -165,6 +170,25 @@ class DiskCache:
         if used > target:
             self._next_scan = time.monotonic() + _RESCAN_SECONDS
         return used
+
+    def _announce(self) -> None:
+        """Tell the others that this process lives. Each use checks, as the folder may be deleted."""
+        marker = self.folder / "runs" / _RUN
+        with suppress(OSError):
+            if not marker.exists():
+                marker.parent.mkdir(exist_ok=True)
+                self._sweep_runs()
+                descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                if not try_exclusive(descriptor):  # else it stays open until the process ends
+                    os.close(descriptor)
+
+    def _sweep_runs(self) -> int:
+        """Forget the processes that have ended. The result is when the oldest of the others began."""
+        starts = [_STARTED]
+        for marker in (self.folder / "runs").glob("*.*"):
+            if marker.name != _RUN and marker.stem.isdigit() and not _remove_if_abandoned(marker):
+                starts.append(int(marker.stem))
+        return min(starts)
 
     def _files(self) -> list[Path]:
         return [file for file in self.folder.iterdir() if _NAME.fullmatch(file.name)]
@@ -195,7 +219,7 @@ def _locked(file: Path, seconds: float) -> Iterator[BinaryIO]:
     deadline = time.monotonic() + seconds
     while True:
         with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as stream:
-            while not _try_lock(stream):
+            while not try_exclusive(stream.fileno()):
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"Another process holds {file}")
                 time.sleep(0.002)
@@ -208,14 +232,6 @@ def _locked(file: Path, seconds: float) -> Iterator[BinaryIO]:
                 return
 
 
-def _try_lock(stream: BinaryIO) -> bool:
-    try:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _is_at(stream: BinaryIO, file: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(stream.fileno()), file.stat())
@@ -223,8 +239,8 @@ def _is_at(stream: BinaryIO, file: Path) -> bool:
         return False
 
 
-def _remove_if_abandoned(draft: Path) -> bool:
-    with suppress(TimeoutError), _locked(draft, 0):
-        draft.unlink()
+def _remove_if_abandoned(file: Path) -> bool:
+    with suppress(TimeoutError), _locked(file, 0):
+        file.unlink()
         return True
     return False

@@ -1,6 +1,7 @@
 """The loader on a remote store, with bytes counted by the store itself."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.loading.cache import NodeCache
+from airflow_torch.loading import ahead, disk, layout, plan
+from airflow_torch.loading.cache import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -27,7 +29,7 @@ def table(seed=0):
     return pa.table({"id": np.arange(ROWS), "x": pa.FixedSizeListArray.from_arrays(values, 32)})
 
 
-def stored(bucket, kind="arrow", seed=0):
+def stored(bucket, kind="arrow", seed=0, block_bytes=200_000):
     """The URI and the size of a new dataset."""
     rows = table(seed)
     if kind == "plain":
@@ -35,7 +37,7 @@ def stored(bucket, kind="arrow", seed=0):
             pq.write_table(rows, draft, row_group_size=3000)
         return bucket.uri, (bucket / "rows.parquet").size()
     shards = {"train": [rows.slice(start, ROWS // 3) for start in range(0, ROWS, ROWS // 3)]}
-    dataset = write_dataset(bucket.uri, shards, kind=kind, options=bucket.options, block_bytes=200_000)
+    dataset = write_dataset(bucket.uri, shards, kind=kind, options=bucket.options, block_bytes=block_bytes)
     return dataset.uri, sum(shard.size for shard in dataset.shards("train"))
 
 
@@ -116,7 +118,11 @@ def test_a_damaged_shard_is_named_and_not_cached(bucket):
 
 @pytest.mark.parametrize("trouble", ["small", "off", "unwritable"])
 def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
-    uri, size = stored(bucket)
+    scale = 32  # the dataset is then four times the memory
+    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", MEMORY_BYTES // scale)
+    for module, name in [(ahead, "_AHEAD_BYTES"), (plan, "LANE_WINDOW_BYTES"), (layout, "PART_BYTES")]:
+        monkeypatch.setattr(module, name, getattr(module, name) // scale)
+    uri, size = stored(bucket, block_bytes=(1 << 20) // scale)
     if trouble == "unwritable":
         cache_folder.write_text("a file")
     else:
@@ -134,6 +140,7 @@ def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, ca
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
     monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", 0)
     monkeypatch.setattr("airflow_torch.loading.compressor._QUEUE_BYTES", 1)
+    monkeypatch.setattr("airflow_torch.loading.windows.HELD_BYTES", 0)
     batches = loader(dataset.uri, bucket)
     ids(batches)
     before = s3.sent_bytes()
@@ -148,14 +155,80 @@ def fill(cache, numbers):
         assert cache.get(f"{number:x}-1", lambda n=number: bytes([n]) + NOISE)[0] == number
 
 
+def kept(folder):
+    return {int(file.name[:-2], 16) for file in folder.glob("*/*-1")}
+
+
+def last_used(folder, nanoseconds):
+    for file in folder.glob("*/*-1"):
+        os.utime(file, ns=(nanoseconds, nanoseconds))
+
+
 def test_earlier_runs_make_room_but_this_run_keeps_its_blocks(cache_folder, monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "640KB")
     fill(NodeCache(), range(10))
+    last_used(cache_folder, 1)
     (cache_folder / "blocks-v1/notes.txt").write_text("not ours")
     fill(NodeCache(), [0, *range(20, 40)])
-    kept = {int(file.name[:-2], 16) for file in cache_folder.glob("*/*-1")}
-    assert kept == {0, *range(20, 29)}
+    assert kept(cache_folder) == {0, *range(20, 29)}
     assert (cache_folder / "blocks-v1/notes.txt").exists()
+
+
+def test_a_later_loader_leaves_the_blocks_of_its_process(cache_folder, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "640KB")
+    fill(NodeCache(), range(10))
+    fill(NodeCache(), [20])
+    assert kept(cache_folder) == set(range(10))
+
+
+def test_an_older_run_keeps_its_blocks_while_it_lives(cache_folder):
+    fill(NodeCache(), range(10))
+    last_used(cache_folder, 5)
+    [ours] = (cache_folder / "blocks-v1/runs").iterdir()
+    older = ours.rename(ours.with_name("4.1"))  # with its lock
+
+    def stores(key):
+        with disk.DiskCache(cache_folder, 640_000).claim(key) as store:
+            return store((b"", NOISE))
+
+    assert not stores("aa-1")
+    older.unlink()
+    older.touch()  # as its end leaves it
+    assert stores("aa-1")
+    assert list(ours.parent.iterdir()) == [ours]
+
+
+def test_memory_drops_what_was_read_before_what_waits(monkeypatch):
+    monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "0")
+    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", 2)
+    cache, fetched = NodeCache(), []
+    for step in ["warm a", "warm b", "get a", "warm c", "get b", "warm b", "warm d", "get b"]:
+        call, key = step.split()
+        getattr(cache, call)(key, lambda key=key: fetched.append(key) or b"x")
+    assert fetched == list("abcd")
+
+
+def test_overflow_ends_when_the_disk_takes_a_block_again(cache_folder):
+    cache_folder.write_text("a file")
+    fill(cache := NodeCache(), [1])
+    assert cache.is_overflowing
+    cache_folder.unlink()
+    fill(cache, [2])
+    assert not cache.is_overflowing
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    cache = NodeCache()
+    with cache._key_lock("ab-1"), cache._lock:
+        if not (child := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(10)
+                os._exit(cache.get("ab-1", lambda: b"\7")[0])
+            finally:
+                os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_a_rank_waits_for_its_neighbours_fetch_until_that_is_killed(cache_folder):
@@ -173,7 +246,7 @@ def test_a_rank_waits_for_its_neighbours_fetch_until_that_is_killed(cache_folder
         waited = not result.done()
         neighbour.kill()
         assert (waited, result.result()) == (True, b"mine")
-    assert sorted(os.listdir(cache_folder / "blocks-v1")) == ["ab-1", "usage"]  # noqa: PTH208
+    assert sorted(os.listdir(cache_folder / "blocks-v1")) == ["ab-1", "runs", "usage"]  # noqa: PTH208
 
 
 def test_settings(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from airflow_torch.training.progress import Progress
 BLOCK = 80_000
 COUNT = 40
 BUDGET = int(0.65 * COUNT * BLOCK)
+FITTING = 25  # plain blocks
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +83,37 @@ def test_random_floats_are_left_alone(cache_folder):
     epoch(NodeCache(), floats)
     assert min(sizes(cache_folder)) > BLOCK
     assert compressor.outcome.blocks == 0 < compressor.outcome.skipped
+
+
+def test_one_block_that_shrinks_starts_no_sweep_of_those_that_do_not(monkeypatch):
+    monkeypatch.setattr(compressor, "_PATIENCE", 4)
+    epoch(cache := NodeCache(), floats, range(FITTING))
+    epoch(cache, integers, [98, 99])
+    assert compressor.outcome.skipped == 4
+
+
+def test_room_is_made_for_a_block_that_does_not_shrink(cache_folder):
+    epoch(cache := NodeCache(), integers, range(FITTING))
+    epoch(cache, floats, [99])
+    assert DiskCache(cache_folder, BUDGET).read_plain("63-1") == floats(99)
+    assert not cache.is_overflowing
+
+
+def test_the_end_of_the_process_stops_a_sweep(monkeypatch):
+    def slow(content):
+        assert threading.current_thread().daemon
+        began.set()
+        compressor._exiting.wait(10)
+
+    began = threading.Event()
+    monkeypatch.setattr(compressor, "_exiting", threading.Event())
+    monkeypatch.setattr(entries, "compressed", slow)
+    epoch(cache := NodeCache(), floats, range(FITTING))
+    cache.get("63-1", lambda: floats(99))
+    assert began.wait(10)
+    compressor._stop()
+    settle()
+    assert compressor.outcome == compressor.Outcome(skipped=1)
 
 
 def test_the_reader_does_not_wait_and_an_error_is_reported(monkeypatch, caplog):
