@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -118,19 +119,24 @@ def test_a_damaged_shard_is_named_and_not_cached(bucket):
 
 @pytest.mark.parametrize("trouble", ["small", "off", "unwritable"])
 def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
-    scale = 32  # the dataset is then four times the memory
+    scale = 64  # a rank's share is then twice the memory
     monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", MEMORY_BYTES // scale)
     for module, name in [(ahead, "_AHEAD_BYTES"), (plan, "LANE_WINDOW_BYTES"), (layout, "PART_BYTES")]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)
+    # As beside a slow loop, the fetches are always as far ahead as they may be.
+    at_once = SimpleNamespace(submit=lambda call, *arguments: call(*arguments), shutdown=lambda **_: None)
+    monkeypatch.setattr(ahead, "ThreadPoolExecutor", lambda *_: at_once)
     uri, size = stored(bucket, block_bytes=(1 << 20) // scale)
     if trouble == "unwritable":
         cache_folder.write_text("a file")
     else:
-        monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "2MB" if trouble == "small" else "0")
+        monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "500KB" if trouble == "small" else "0")
+    batches = loader(uri, bucket, rank=0, world_size=4)
     before = s3.sent_bytes()
-    assert sorted(ids(loader(uri, bucket))) == list(range(ROWS))
-    assert s3.sent_bytes() - before < 1.05 * size
-    assert cached_bytes(cache_folder) <= (2_000_000 if trouble == "small" else 0)
+    seen = ids(batches)
+    assert len(set(seen)) == len(seen) == ROWS // 4
+    assert s3.sent_bytes() - before < 1.05 * size / 4
+    assert cached_bytes(cache_folder) <= (500_000 if trouble == "small" else 0)
     assert caplog.text.count("cannot keep every block") == (trouble != "off")
 
 
