@@ -1,24 +1,29 @@
 """The operators beside their stock counterparts, as ratios of medians within one run.
 
-python -m benchmarks.pipeline [launch repartition scale whole] [--rounds 5] [--rows 2000000]
+python -m benchmarks.pipeline [launch repartition scale driver whole] [--rounds 5] [--rows 2000000]
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
+
+import psutil
 
 from benchmarks.workloads import WORKLOADS, write_parquet
 from scripts.airflow_home import AirflowHome
@@ -46,13 +51,33 @@ def in_new_process(function: Callable[..., float], *arguments: Any) -> Timed:
     return run
 
 
-def our_repartition(source: Path) -> float:
+def our_repartition(source: Path, **arguments: Any) -> float:
     from airflow_torch import RepartitionOperator
 
     with tempfile.TemporaryDirectory() as workspace:
         splits = {"train": 0.95, "valid": 0.05}
-        operator = RepartitionOperator(task_id="rows", source=str(source), splits=splits, workspace=workspace)
+        operator = RepartitionOperator(
+            task_id="rows", source=str(source), splits=splits, workspace=workspace, **arguments
+        )
         return seconds(lambda: operator.execute({}))
+
+
+def driver_memory(source: Path) -> float:
+    """Peak resident bytes of the task and its JVM. The executor is another process, as on a cluster."""
+    peaks: dict[int, int] = {}
+
+    def watch() -> None:
+        while True:
+            for process in (psutil.Process(), *psutil.Process().children()):
+                with suppress(OSError, IndexError):
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    peaks[process.pid] = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
+            time.sleep(0.2)
+
+    threading.Thread(target=watch, daemon=True).start()
+    cluster = {"spark.master": "local-cluster[1,2,2048]", "spark.executor.memory": "2g"}
+    our_repartition(source, spark_conf=cluster)
+    return sum(peaks.values())
 
 
 def stock_repartition(source: Path) -> float:
@@ -110,6 +135,14 @@ def scale(folder: Path, rows: int, rounds: int) -> list[str]:
     return lines
 
 
+def driver(folder: Path, rows: int, rounds: int) -> list[str]:
+    sources = [write_parquet("table", folder, count, files=1) for count in (rows, rows // 10)]
+    large, small = interleaved(rounds, *(in_new_process(driver_memory, source) for source in sources))
+    return [
+        f"driver memory, 10x the rows | {large / 1e6:.0f} MB | {small / 1e6:.0f} MB | {large / small:.2f}x"
+    ]
+
+
 def whole(folder: Path, rows: int, rounds: int) -> list[str]:
     home = AirflowHome(folder / "airflow", Path(__file__).with_name("pipeline_dags").absolute())
     home.migrate()
@@ -128,7 +161,7 @@ def whole(folder: Path, rows: int, rounds: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (launch, repartition, scale, whole)}
+    measures = {measure.__name__: measure for measure in (launch, repartition, scale, driver, whole)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(measures))
     parser.add_argument("--rounds", type=int, default=5)

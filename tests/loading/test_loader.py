@@ -284,4 +284,4 @@ def test_tensors_go_to_the_device(numbered):
 def test_the_order_of_a_saved_state_is_the_same_in_every_release(numbered):
     """If this fails, old checkpoints would repeat and miss rows: raise STATE_VERSION."""
     first = next(iter(Loader(numbered(400), batch_size=8, seed=7)))
-    assert first["id"].tolist() == 
+    assert first["id"].tolist() == [21, 63, 142, 150, 236, 277, 310, 370]
