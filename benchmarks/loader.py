@@ -53,13 +53,15 @@ def print_costs(folder: Path) -> None:
     table, tokens = WORKLOADS["table"], WORKLOADS["tokens"]
     packed, sequences = write_packed("table", folder), write_packed("tokens", folder)
     sizes = [write_packed("table", folder, rows) for rows in (10 * MEMORY_ROWS, MEMORY_ROWS)]
-    step = measures.beside_a_step(packed, table.batch_size)
+    in_memory = baselines.index_select(table, write_parquet("table", folder))
+    step = measures.beside_a_step(packed, table.batch_size, in_memory)
     first = measures.first_batch(packed, table.batch_size)
     large, small = (measures.memory(dataset, table.batch_size) for dataset in sizes)
     bucketed, mixed = (measures.padding(sequences, tokens.batch_size, by) for by in ("tokens", None))
     print("\n| Measure | Found | Against | Ratio |\n|---|--:|--:|--:|")
     for name, found, against, scale, unit in [
         ("A training step with the loader, against without", step["with"], step["without"], 1e3, " ms"),
+        ("The same with in-memory `index_select`", step["index_select"], step["without"], 1e3, " ms"),
         (
             "First batch after a resume at 90%, against a fresh one",
             first["resumed"],

@@ -1,6 +1,6 @@
 """The operators beside their stock counterparts, as ratios of medians within one run.
 
-python -m benchmarks.pipeline [launch repartition scale driver whole] [--rounds 5] [--rows 2000000]
+python -m benchmarks.pipeline [launch repartition scale whole] [--rounds 5] [--rows 2000000]
 """
 
 import argparse
@@ -19,16 +19,14 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import psutil
 
 from benchmarks.workloads import WORKLOADS, write_parquet
 from scripts.airflow_home import AirflowHome
-
-Timed = Callable[[], float]
 
 
 def seconds(action: Callable[[], Any]) -> float:
@@ -37,14 +35,17 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def interleaved(rounds: int, *contestants: Timed) -> list[float]:
-    return [
-        median(times) for times in zip(*([one() for one in contestants] for _ in range(rounds)), strict=True)
-    ]
+def interleaved(rounds: int, *contestants: Callable[[], Any]) -> list[Any]:
+    """Each contestant's median, of every figure that it gives."""
+    found = []
+    for _ in range(rounds):
+        found.append([one() for one in contestants])
+        print(np.round(found[-1], 2).tolist(), file=sys.stderr, flush=True)
+    return np.median(found, axis=0).tolist()
 
 
-def in_new_process(function: Callable[..., float], *arguments: Any) -> Timed:
-    def run() -> float:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    def run() -> Any:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(function, *arguments).result()
 
@@ -62,8 +63,8 @@ def our_repartition(source: Path, **arguments: Any) -> float:
         return seconds(lambda: operator.execute({}))
 
 
-def driver_memory(source: Path) -> float:
-    """Peak resident bytes of the task and its JVM. The executor is another process, as on a cluster."""
+def with_an_executor(source: Path) -> tuple[float, float]:
+    """Repartition's seconds, and the peak MB of the task and its JVM. The executor runs apart from them."""
     peaks: dict[int, int] = {}
 
     def watch() -> None:
@@ -76,8 +77,7 @@ def driver_memory(source: Path) -> float:
 
     threading.Thread(target=watch, daemon=True).start()
     cluster = {"spark.master": "local-cluster[1,2,2048]", "spark.executor.memory": "2g"}
-    our_repartition(source, spark_conf=cluster)
-    return sum(peaks.values())
+    return our_repartition(source, spark_conf=cluster), sum(peaks.values()) / 1e6
 
 
 def stock_repartition(source: Path) -> float:
@@ -128,18 +128,17 @@ def repartition(folder: Path, rows: int, rounds: int) -> list[str]:
 
 
 def scale(folder: Path, rows: int, rounds: int) -> list[str]:
-    sources, lines = [write_parquet("table", folder, count, files=1) for count in (rows, rows // 10)], []
-    for name, function in (("repartition", our_repartition), ("prepare", our_prepare)):
-        large, small = interleaved(rounds, *(in_new_process(function, source) for source in sources))
-        lines.append(f"{name}, 10x the rows | {large:.1f} s | {small:.1f} s | {large / small:.1f}x the time")
-    return lines
-
-
-def driver(folder: Path, rows: int, rounds: int) -> list[str]:
     sources = [write_parquet("table", folder, count, files=1) for count in (rows, rows // 10)]
-    large, small = interleaved(rounds, *(in_new_process(driver_memory, source) for source in sources))
+    large, small = interleaved(rounds, *(in_new_process(with_an_executor, source) for source in sources))
+    prepared = interleaved(rounds, *(in_new_process(our_prepare, source) for source in sources))
+    measures = [
+        ("repartition", large[0], small[0], "s"),
+        ("its driver's memory", large[1], small[1], "MB"),
+        ("prepare", *prepared, "s"),
+    ]
     return [
-        f"driver memory, 10x the rows | {large / 1e6:.0f} MB | {small / 1e6:.0f} MB | {large / small:.2f}x"
+        f"{name}, 10x the rows | {a:.1f} {unit} | {b:.1f} {unit} | {a / b:.2f}x"
+        for name, a, b, unit in measures
     ]
 
 
@@ -161,7 +160,7 @@ def whole(folder: Path, rows: int, rounds: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (launch, repartition, scale, driver, whole)}
+    measures = {measure.__name__: measure for measure in (launch, repartition, scale, whole)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(measures))
     parser.add_argument("--rounds", type=int, default=5)

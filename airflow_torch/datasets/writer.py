@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +20,7 @@ BLOCK_BYTES: dict[Kind, int] = {"arrow": 1 << 20, "parquet": 4 << 20}
 # As a compression: zstd for a shard whose first block shrinks by a quarter, else none.
 IF_WORTH_IT = "auto"
 _LEAST_SAVING = 0.25
+_SAMPLE_ROWS = 4096
 
 _Extent = tuple[int, int, int]  # rows, offset, size
 
@@ -46,7 +48,7 @@ def write_shard(
     path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
     write = _write_arrow if kind == "arrow" else _write_parquet
     with naming_full_disk(folder), (folder / path).staged() as draft:
-        extents = write(draft, first.schema, chain([first], blocks), compression)
+        extents = write(draft, chain([first], blocks), compression)
         return _describe(draft, path, extents)
 
 
@@ -73,13 +75,11 @@ def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator
         yield pa.Table.from_batches(held)
 
 
-def _write_arrow(
-    path: Path, schema: pa.Schema, blocks: Iterable[pa.Table], compression: str | None
-) -> list[_Extent]:
-    extents = []
+def _write_arrow(path: Path, blocks: Iterator[pa.Table], compression: str | None) -> list[_Extent]:
+    extents, first = [], next(blocks)
     options = pa.ipc.IpcWriteOptions(compression=compression)
-    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, schema, options=options) as writer:
-        for block in blocks:
+    with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_file(sink, first.schema, options=options) as writer:
+        for block in chain([first], blocks):
             start = sink.tell()
             writer.write_batch(pa.concat_batches(block.to_batches()))
             extents.append((block.num_rows, start, sink.tell() - start))
@@ -92,11 +92,27 @@ def _write_arrow(
     return extents
 
 
-def _write_parquet(
-    path: Path, schema: pa.Schema, blocks: Iterable[pa.Table], compression: str | None
-) -> list[_Extent]:
-    with pq.ParquetWriter(path, schema, compression=compression or "none") as writer:
-        for block in blocks:
+def parquet_writer(sink: Any, sample: pa.Table, compression: str | None) -> pq.ParquetWriter:
+    """A dictionary of values that seldom repeat takes five times as long to write, and more room."""
+    head = sample.slice(0, _SAMPLE_ROWS)
+    varied = {
+        field.name
+        for field, column in zip(head.schema, head.columns, strict=True)
+        if (pa.types.is_primitive(field.type) or pa.types.is_string(field.type))
+        and not pa.types.is_null(field.type)
+        and 2 * len(column.unique()) > len(column)
+    }
+    # Nested columns go by their leaves' paths, which only Parquet knows.
+    pq.write_table(sample.slice(0, 0), empty := pa.BufferOutputStream())
+    leaves = [leaf.path for leaf in pq.read_metadata(pa.BufferReader(empty.getvalue())).schema]
+    repeating = [path for path in leaves if path not in varied]
+    return pq.ParquetWriter(sink, sample.schema, compression=compression or "none", use_dictionary=repeating)
+
+
+def _write_parquet(path: Path, blocks: Iterator[pa.Table], compression: str | None) -> list[_Extent]:
+    first = next(blocks)
+    with parquet_writer(path, first, compression) as writer:
+        for block in chain([first], blocks):
             writer.write_table(block, row_group_size=block.num_rows)
     return row_group_extents(pq.read_metadata(path))
 

@@ -1,5 +1,8 @@
 """Turns Arrow columns into numpy arrays, without a copy where the layouts agree."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +68,27 @@ def to_numpy(field: pa.Field, array: pa.Array) -> np.ndarray | Ragged:
         return _dense(field, array)
     array = _stored(array)
     return Ragged(_dense(field, _items(array)), _lengths(array))
+
+
+def converter(field: pa.Field) -> Callable[[pa.Array], np.ndarray | Ragged]:
+    """`to_numpy` for many arrays of one field. Packed numbers skip its Python, which holds the GIL."""
+    general = partial(to_numpy, field)
+    is_packed = pa.types.is_fixed_size_list(field.type)
+    leaf, shape = (field.type.value_type, (field.type.list_size,)) if is_packed else (field.type, ())
+    if not (pa.types.is_integer(leaf) or pa.types.is_floating(leaf)) or shape == (0,):
+        return general
+    dtype = _leaf_dtype(leaf)
+    assert dtype is not None
+    row_bytes = dtype.itemsize * math.prod(shape)
+
+    def convert(array: pa.Array) -> np.ndarray | Ragged:
+        *masks, values = array.buffers()
+        if any(mask is not None for mask in masks) or not len(array):
+            return general(array)
+        skipped = array.values.offset * dtype.itemsize if is_packed else 0
+        return np.ndarray((len(array), *shape), dtype, values, skipped + array.offset * row_bytes)
+
+    return convert
 
 
 def _dense(field: pa.Field, array: pa.Array) -> np.ndarray:

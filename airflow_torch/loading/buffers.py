@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, is_ragged, to_numpy, uneven_inner_lists
+from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, converter, is_ragged, uneven_inner_lists
 
 
 class WindowBuffer:
@@ -27,7 +27,7 @@ class WindowBuffer:
         for table in tables:
             for column, chunks in zip(self._columns, table.columns, strict=True):
                 for chunk in chunks.chunks:
-                    column.append(to_numpy(column.field, chunk))
+                    column.append(column.convert(chunk))
         for column in self._columns:
             column.finish()
         self.row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
@@ -47,6 +47,7 @@ class WindowBuffer:
 class _Column:
     def __init__(self, field: pa.Field, shapes: dict[str, tuple[int, ...]]) -> None:
         self.field = field
+        self.convert = converter(field)
         self._name = field.name
         self._shapes = shapes
         self._values = np.empty(0)

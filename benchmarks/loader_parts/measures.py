@@ -13,48 +13,47 @@ from typing import Any
 import torch
 
 from airflow_torch.training import Loader
+from benchmarks.loader_parts.baselines import Epochs
 from benchmarks.loader_parts.timing import ROUNDS, interleaved
 
 STEP_SECONDS = 0.0005
 
 
 class Step:
-    """Forward, backward and update of a small network on one thread, on as many rows as take 0.5 ms."""
+    """Forward, backward and update of a linear model on one thread, as wide as takes 0.5 ms."""
 
-    def __init__(self) -> None:
-        layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64), torch.nn.ReLU()
-        self._model = torch.nn.Sequential(*layers, torch.nn.Linear(64, 1))
-        self._optimizer = torch.optim.SGD(self._model.parameters(), lr=0.01)
-        self.rows = 0
+    def __init__(self, width: int) -> None:
+        self._weights = torch.zeros(32, width, requires_grad=True)
 
-    def seconds(self, batches: Iterable[dict[str, torch.Tensor]], rows: int | None = None) -> float:
+    def seconds(self, batches: Iterable[dict[str, torch.Tensor]]) -> float:
         """For each step, waiting for its batch included."""
-        began, steps, rows = perf_counter(), 0, rows or self.rows
+        began, steps = perf_counter(), 0
         for batch in batches:
-            guess = self._model(batch["x"][:rows]).squeeze(1)
-            torch.nn.functional.mse_loss(guess, batch["y"][:rows]).backward()
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            torch.nn.functional.mse_loss((batch["x"] @ self._weights).mean(1), batch["y"]).backward()
+            with torch.no_grad():
+                self._weights.sub_(self._weights.grad, alpha=0.01)
+            self._weights.grad = None
             steps += 1
         return (perf_counter() - began) / steps
 
-    def calibrate(self, batch: dict[str, torch.Tensor]) -> None:
-        def miss(rows: int) -> float:
-            return abs(median(self.seconds(repeat(batch, 20), rows) for _ in range(5)) - STEP_SECONDS)
 
-        self.rows = min(range(64, len(batch["y"]) + 1, 64), key=miss)
+def calibrated(batch: dict[str, torch.Tensor]) -> Step:
+    steps = [Step(width) for width in (1, *range(4, 257, 4))]
+    seconds = {step: median(step.seconds(repeat(batch, 10)) for _ in range(5)) for step in steps}
+    return min(steps, key=lambda step: abs(seconds[step] - STEP_SECONDS))
 
 
-def beside_a_step(packed: str, batch_size: int) -> dict[str, float]:
-    """Seconds for each step of an epoch of the table, with the loader and with one batch over and over."""
-    threads, step, loader = torch.get_num_threads(), Step(), Loader(packed, batch_size=batch_size)
+def beside_a_step(packed: str, batch_size: int, in_memory: Epochs) -> dict[str, float]:
+    """Seconds for each step of an epoch of the table, by where its batches come from."""
+    threads, loader = torch.get_num_threads(), Loader(packed, batch_size=batch_size)
     batch = next(iter(Loader(packed, batch_size=batch_size)))
     torch.set_num_threads(1)
     try:
-        step.calibrate(batch)
+        step = calibrated(batch)
         return interleaved(
             {
                 "with": lambda: step.seconds(loader),
+                "index_select": lambda: step.seconds(in_memory()),
                 "without": lambda: step.seconds(repeat(batch, len(loader))),
             }
         )

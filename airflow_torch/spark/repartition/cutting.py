@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from airflow_torch.datasets.writer import BLOCK_BYTES
+from airflow_torch.datasets.writer import BLOCK_BYTES, parquet_writer
 
 COMPRESSION = "snappy"
 
@@ -88,7 +87,7 @@ def _memory_bytes(block: list[pa.RecordBatch]) -> int:
 
 def _stored_bytes(block: list[pa.RecordBatch]) -> int:
     """Without the footer, which a shard has only once."""
-    sink = pa.MockOutputStream()
-    with pq.ParquetWriter(sink, block[0].schema, compression=COMPRESSION) as writer:
-        writer.write_table(pa.Table.from_batches(block))
+    sink, table = pa.MockOutputStream(), pa.Table.from_batches(block)
+    with parquet_writer(sink, table, COMPRESSION) as writer:
+        writer.write_table(table)
         return sink.size()
