@@ -52,7 +52,7 @@ class Loader:
     :param global_batch_size: rows in a step on all ranks together; pass this or `batch_size`
     :param shuffle: whether each epoch has an order of its own; if not, a rank reads one range, in order
     :param seed: decides the order; the same on every rank
-    :param prefetch: batches to read ahead in a thread, rounded up to whole windows; 0 for no thread,
+    :param prefetch: batches to read ahead in threads, rounded up to whole windows; 0 for no thread,
         and no fetching ahead from a remote store
     :param rank: by default torch.distributed's, else `RANK`, else 0
     :param world_size: by default torch.distributed's, else `WORLD_SIZE`, else 1
