@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from airflow_torch import errors, features, training
+    from airflow_torch.contracts.strategies import ParameterAveraging, ParameterSharing
     from airflow_torch.datasets.dataset import open_dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.operators.prepare import PrepareOperator
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GpuSensor",
+    "ParameterAveraging",
+    "ParameterSharing",
     "PrepareOperator",
     "RepartitionOperator",
     "SparkTorchHook",
@@ -31,6 +34,8 @@ __all__ = [
 
 _HOMES = {
     "GpuSensor": "sensors.gpu",
+    "ParameterAveraging": "contracts.strategies",
+    "ParameterSharing": "contracts.strategies",
     "PrepareOperator": "operators.prepare",
     "RepartitionOperator": "operators.repartition",
     "SparkTorchHook": "hooks.spark_torch",

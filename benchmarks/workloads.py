@@ -53,7 +53,7 @@ def _table(start: int, stop: int) -> pa.Table:
 
 def _images(start: int, stop: int) -> pa.Table:
     """Past 60,000 rows, the images repeat."""
-    pixels, labels = _fashion_mnist()
+    pixels, labels = fashion_mnist("train")
     rows = np.arange(start, stop) % len(labels)
     images = pa.FixedSizeListArray.from_arrays(pixels[rows].ravel(), 784)
     return pa.table({"image": images, "label": labels[rows].astype(np.int64)})
@@ -67,11 +67,12 @@ def _tokens(start: int, stop: int) -> pa.Table:
 
 
 @cache
-def _fashion_mnist() -> tuple[np.ndarray, np.ndarray]:
+def fashion_mnist(part: str) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels and labels of "train" or "t10k"."""
     if not _FASHION.exists():
-        raise SystemExit(f"The images workload reads {_FASHION}. Run: apt-get install dataset-fashion-mnist")
-    pixels = gzip.decompress((_FASHION / "train-images-idx3-ubyte.gz").read_bytes())
-    labels = gzip.decompress((_FASHION / "train-labels-idx1-ubyte.gz").read_bytes())
+        raise SystemExit(f"This benchmark reads {_FASHION}. Run: apt-get install dataset-fashion-mnist")
+    pixels = gzip.decompress((_FASHION / f"{part}-images-idx3-ubyte.gz").read_bytes())
+    labels = gzip.decompress((_FASHION / f"{part}-labels-idx1-ubyte.gz").read_bytes())
     images = np.frombuffer(pixels, np.uint8, offset=16).reshape(-1, 784)
     return images, np.frombuffer(labels, np.uint8, offset=8)
 

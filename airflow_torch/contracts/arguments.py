@@ -17,6 +17,13 @@ def is_unset(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
 
 
+def is_template(value: Any) -> bool:
+    """Whether Airflow has yet to render it: text with Jinja in it, a Param, or another task's output."""
+    if isinstance(value, str):
+        return any(marker in value for marker in ("{{", "{%", "{#"))
+    return hasattr(value, "resolve")
+
+
 def as_int(name: str, value: Any, *, minimum: int | None = None, maximum: int | None = None) -> int:
     try:
         number = int(re.sub(r"\.0*$", "", str(value).strip()))

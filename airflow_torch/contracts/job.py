@@ -28,6 +28,8 @@ class RunSettings:
     attempt: int = 0  # counts the tries of a task, clears included; 0 outside Airflow
     use_gpus: bool | None = None  # None takes a GPU if there is one
     start_from: str | None = None
+    strategy: dict[str, Any] | None = None  # from `as_strategy`; None leaves the choice to the script
+    collect_stats: bool = False
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

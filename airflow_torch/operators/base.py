@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_torch.contracts.arguments import is_unset
+from airflow_torch.contracts.arguments import is_template, is_unset
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 
 if TYPE_CHECKING:
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.storage.access import Credentials
     from airflow_torch.storage.location import Location
-
-_JINJA_MARKERS = ("{{", "{%", "{#")
 
 
 class WorkspaceOperator(BaseOperator):
@@ -80,7 +78,7 @@ class WorkspaceOperator(BaseOperator):
 
     def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
         # Jinja drops a trailing line break, which would turn a line separator into nothing.
-        if isinstance(content, str) and not any(marker in content for marker in _JINJA_MARKERS):
+        if isinstance(content, str) and not is_template(content):
             return content
         return super().render_template(content, *args, **kwargs)
 

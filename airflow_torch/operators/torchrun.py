@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
+from airflow_torch.contracts.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_template, is_unset
 from airflow_torch.contracts.job import DATA_DIR, DATASET, MODEL_NAME, Job, Node, Program, RunSettings
+from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.operators.base import WorkspaceOperator
 
@@ -42,6 +43,9 @@ class TorchrunOperator(WorkspaceOperator):
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
     :param slot_timeout: seconds to wait for Spark to have a slot for each node; by default 20 on a
         standalone cluster, and 600 on one that can grow
+    :param strategy: how `run.wrap` keeps the ranks in step: "ddp", "fsdp", "powersgd", "averaging",
+        "sharing", a `ParameterAveraging` or a `ParameterSharing`; by default the script's choice, else "ddp"
+    :param collect_stats: also write each rank's timeline, which Perfetto opens
     :param max_restarts: how often torchrun may restart the ranks inside one try
     :param grace_period: seconds that the ranks get to save once they are asked to stop
     :param hang_timeout: seconds without progress that fail the task; 0 for never. By default 1800
@@ -51,7 +55,7 @@ class TorchrunOperator(WorkspaceOperator):
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
         *("script", "module", "args", "env", "python", "dataset", "start_from", "stage", "launcher"),
-        *("gpus_per_node", "min_gpu_memory", "slot_timeout"),
+        *("gpus_per_node", "min_gpu_memory", "slot_timeout", "strategy", "collect_stats"),
         *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout"),
     )
     template_fields_renderers = {"args": "json", "env": "json"}  # noqa: RUF012
@@ -74,6 +78,8 @@ class TorchrunOperator(WorkspaceOperator):
         gpus_per_node: int | str | None = None,
         min_gpu_memory: int | str | None = None,
         slot_timeout: float | str | None = None,
+        strategy: Strategy | None = None,
+        collect_stats: bool | str = False,
         max_restarts: int | str = 0,
         grace_period: float | str = 30,
         hang_timeout: float | str | None = None,
@@ -94,11 +100,15 @@ class TorchrunOperator(WorkspaceOperator):
         self.gpus_per_node = gpus_per_node
         self.min_gpu_memory = min_gpu_memory
         self.slot_timeout = slot_timeout
+        self.strategy = strategy
+        self.collect_stats = collect_stats
         self.max_restarts = max_restarts
         self.grace_period = grace_period
         self.hang_timeout = hang_timeout
         self._per_try = _mentioning_try_number(args) | _mentioning_try_number(env)
         self._monitor: Monitor | None = None
+        if isinstance(strategy, str) and not is_template(strategy):
+            as_strategy(strategy)  # a misspelt name fails when the DAG is parsed
 
     def on_kill(self) -> None:
         super().on_kill()
@@ -118,11 +128,13 @@ class TorchrunOperator(WorkspaceOperator):
             _seconds("hang_timeout", self.hang_timeout),
             _seconds("slot_timeout", self.slot_timeout),
         )
+        strategy, collect_stats = as_strategy(self.strategy), as_bool("collect_stats", self.collect_stats)
         dataset = None if self.dataset is None else self._open_dataset(self.dataset)
         start_from = self._first_model()
         inputs = {
             "dataset": dataset and dataset.manifest.fingerprint,
             "start_from": start_from,
+            "strategy": strategy,
             **self._program_inputs(program),
         }
         program, bundle = shipped(program) if on_spark else (program, b"")
@@ -140,7 +152,7 @@ class TorchrunOperator(WorkspaceOperator):
             token=this.token,
             try_folder=this.folder.uri,
             settings=RunSettings(
-                this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus, start_from
+                this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus, start_from, strategy, collect_stats
             ),
             program=program,
             dataset=dataset.uri if dataset else None,
@@ -156,6 +168,8 @@ class TorchrunOperator(WorkspaceOperator):
         with self._on_spark(job, bundle, seen, slot_timeout) if on_spark else self._locally(job) as agents:
             reported = self._monitor.follow(agents)
         result = _result(this, job, reported)
+        if (collect_stats or (strategy and strategy["name"] != "ddp")) and not result["stats"]:
+            self.log.warning("strategy and collect_stats had no effect: the script never called training.start.")
         this.mark_succeeded()
         return result
 

@@ -1,19 +1,27 @@
 """Where the user's loop stands, as far as the loaders and the run's own calls tell."""
 
 from collections.abc import Callable
+from time import perf_counter
 
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.loading.handouts import Handout
+from airflow_torch.training.clock import Clock
+from airflow_torch.training.strategies.replica import Step
 
 
 class Loop:
-    def __init__(self, on_trained: Callable[[Handout], None]) -> None:
+    def __init__(
+        self, clock: Clock, on_trained: Callable[[Handout], None], on_validation: Callable[[Handout], None]
+    ) -> None:
         self.step = 0
         self.has_gradients = False  # between a backward and its step, where no state is whole
         self.between_batches: Callable[[object], None] | None = None
+        self._clock = clock
         self._on_trained = on_trained
+        self._on_validation = on_validation
         self._handed: tuple[object, Handout] | None = None
         self._trained: tuple[object, Handout] | None = None
+        self._rows = 0  # in the step under way
 
     def before_batch(self, loader: object) -> None:
         pulse.beats += 1
@@ -21,17 +29,32 @@ class Loop:
             self.between_batches(loader)
 
     def on_batch(self, loader: object, handout: Handout) -> None:
+        self._clock.ended("data", perf_counter() - handout.waited)
         self._handed = loader, handout
+        is_other = self._trained is not None and loader is not self._trained[0]
+        if is_other and handout.step == 1:
+            self._on_validation(handout)
 
     def train_on_latest(self) -> float:
         """Count the latest batch as trained on, and give the weight of this rank's mean loss on it."""
+        self._clock.begin()
         if self._handed and self._handed is not self._trained:
             self._trained = self._handed
+            self._rows += self._trained[1].rows
             self._on_trained(self._trained[1])
         if self._trained is None:
             return 1.0
         handout = self._trained[1]
         return handout.rows * handout.world_size / handout.global_rows
+
+    def end_step(self) -> Step:
+        """Without our loader, every rank's step counts as one row."""
+        self.train_on_latest()
+        rows, self._rows = self._rows, 0
+        self.has_gradients = False
+        self.step += 1
+        ends_epoch = bool(rows and self._trained and self._trained[1].step == self._trained[1].steps)
+        return Step(self.step, rows or 1, ends_epoch)
 
     def forget_untrained(self) -> None:
         self._handed = self._trained

@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
@@ -17,10 +18,21 @@ FEATURES_NAME = "features.json"
 _VERSION_KEY = "airflow_torch_version"
 
 
+class Wrapped(nn.Module):
+    """Holds the user's model as `module`, as DDP does, so that a script suits every strategy."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's own module, inside what `run.wrap` and `torch.compile` put around it."""
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel):
+        if isinstance(model, nn.parallel.DistributedDataParallel | Wrapped):
             model = model.module
         elif isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
             model = inner
@@ -28,10 +40,30 @@ def unwrap(model: nn.Module) -> nn.Module:
             return model
 
 
+def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
+    """For a sharded model every rank must call this. Only one that `keep`s the weights needs room for them."""
+    state = {}
+    for name, value in unwrap(model).state_dict().items():
+        whole = value.full_tensor().cpu() if hasattr(value, "device_mesh") else value
+        if keep:
+            state[name] = whole
+    return state
+
+
+def _sharded_like(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, torch.Tensor]:
+    for name, own in model.state_dict().items():
+        if hasattr(own, "device_mesh") and name in state:
+            from torch.distributed.tensor import distribute_tensor  # slow, and FSDP has imported it
+
+            state[name] = distribute_tensor(state[name], own.device_mesh, own.placements, src_data_rank=None)
+    return state
+
+
 def refuse_nan(state: Mapping[str, Any], saving: str) -> None:
     """An infinity may be a mask, but a NaN is never meant."""
     for name, value in state.items():
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.isnan().any():
+        parts = (part for part in tree_leaves(value) if isinstance(part, torch.Tensor))
+        if any(part.is_floating_point() and part.isnan().any() for part in parts):
             raise NonFiniteLossError(
                 f"The weights {name!r} hold NaN, so {saving} was not saved. "
                 "Lower the learning rate, clip the gradients, or check the inputs."
@@ -82,7 +114,7 @@ def load_model(
     file = Location.parse(uri, storage_options)
     state = _read_weights(file)
     try:
-        unwrap(model).load_state_dict(state)
+        unwrap(model).load_state_dict(_sharded_like(state, unwrap(model)))
     except RuntimeError as error:
         raise ConfigurationError(
             f"{file} is not of this model's shape. Build the same model. {error}"

@@ -67,5 +67,5 @@ class Progress:
 
     def totals(self) -> dict[str, float]:
         seconds = time.monotonic() - self._began
-        pace = {"rows_per_second": round(self._rows / seconds, 1), "data_seconds": round(self._waited, 3)}
+        pace = {"rows_per_second": round(self._rows / seconds, 1)}
         return pace | compressor.outcome.stats() if compressor.outcome else pace

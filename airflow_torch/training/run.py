@@ -10,13 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from airflow_torch.contracts.arguments import as_choice, as_int
+from airflow_torch.contracts.arguments import as_bool, as_choice, as_int
 from airflow_torch.contracts.job import MODEL_NAME
 from airflow_torch.contracts.pulse import pulse
+from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading import handouts
 from airflow_torch.loading.loader import Batch, Loader
-from airflow_torch.training import randomness
+from airflow_torch.training import randomness, stats
 from airflow_torch.training.agreement import Agreement
 from airflow_torch.training.checkpoints.checkpointer import Checkpointer
 from airflow_torch.training.checkpoints.keeper import Keeper
@@ -25,27 +26,35 @@ from airflow_torch.training.console import say, warn
 from airflow_torch.training.evaluation import evaluating, mean_over_rows
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
-from airflow_torch.training.models import load_model, stored_features, unwrap, write_model
+from airflow_torch.training.models import load_model, stored_features, whole_state, write_model
 from airflow_torch.training.progress import Progress
+from airflow_torch.training.strategies.replicas import Replicas
 from airflow_torch.training.surroundings import Surroundings
 from airflow_torch.training.world import World
 
 
-def start(*, seed: int = 0, epochs: int | None = None) -> "Run":
+def start(
+    *, seed: int = 0, epochs: int | None = None, strategy: Strategy = "ddp", collect_stats: bool = False
+) -> "Run":
     """Join the other ranks, take this rank's device and seed the generators. Use it in a `with`.
 
     :param seed: for Python, numpy, torch and the loaders
     :param epochs: how many the loop will run; only the progress line uses it, for the time left
+    :param strategy: as the operator's, which wins where it is given
+    :param collect_stats: write each rank's timeline, even if the operator does not ask for it
     """
     return Run(
-        as_int("seed", seed, minimum=0), None if epochs is None else as_int("epochs", epochs, minimum=0)
+        as_int("seed", seed, minimum=0),
+        None if epochs is None else as_int("epochs", epochs, minimum=0),
+        as_strategy(strategy) or {"name": "ddp"},
+        as_bool("collect_stats", collect_stats),
     )
 
 
 class Run:
     """Every rank makes the same calls in the same order. `log` and `heartbeat` are free of that rule."""
 
-    def __init__(self, seed: int, epochs: int | None) -> None:
+    def __init__(self, seed: int, epochs: int | None, strategy: dict[str, Any], collect_stats: bool) -> None:
         pulse.uses_library = True
         self._seed = seed
         self._around = Surroundings()
@@ -59,9 +68,12 @@ class Run:
             self._around.folder if self.rank == 0 else None, settings.attempt, self._background
         )
         self._progress = Progress(epochs, self._metrics.latest)
-        self._loop = Loop(self._progress.count)
+        self._loop = Loop(self._world.clock, self._progress.count, self._before_validation)
         self._agreement = Agreement(self._world)
-        self._models: list[nn.Module] = []
+        self._replicas = Replicas(settings.strategy or strategy, self._world)
+        self._collects_stats = settings.collect_stats or collect_stats
+        if self._collects_stats:
+            self._world.clock.keep_spans(stats.MOST_SPANS // self.world_size, self.device)
         self._has_resumed = False
         self._keeper: Keeper | None = None
         self._checkpointer: Checkpointer | None = None
@@ -80,15 +92,17 @@ class Run:
         return Loader(dataset, split, **{"seed": self._seed, "device": self.device, **settings})
 
     def wrap(self, model: nn.Module, **options: Any) -> nn.Module:
-        """Move the model to the device, and keep it in step across the ranks. `options` go to DDP."""
-        if not self._models:
+        """Move the model to the device, and keep it in step across the ranks, by the run's strategy.
+
+        `options` go to DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored.
+        """
+        if self._has_resumed and self._replicas.name != "ddp":
+            raise ConfigurationError("Call run.wrap before run.resume: the strategy has state to restore.")
+        if not self._replicas:
             self._load_first_weights(model)
             if self.rank:
                 randomness.seed_apart(self._seed, self.rank, 0)
-        # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
-        options = {"find_unused_parameters": True, **options}
-        self._models.append(nn.parallel.DistributedDataParallel(model.to(self.device), **options))
-        return self._models[-1]
+        return self._replicas.wrap(model, options)
 
     def resume(self, **objects: Any) -> int | None:
         """Name what checkpoints hold, and restore it from the newest. Return that one's step, if any."""
@@ -97,7 +111,7 @@ class Run:
                 "Call run.resume once, with all the objects that checkpoints should hold."
             )
         self._has_resumed = True
-        state = Resumable(objects, self._world, self._seed)
+        state = Resumable(objects, self._replicas, self._world, self._seed)
         if self._around.checkpoints is None:
             return None
         attempt = self._around.settings.attempt
@@ -105,7 +119,7 @@ class Run:
             self._around.checkpoints, self._around.folder, attempt, self._world, self._background
         )
         self._checkpointer = Checkpointer(
-            state, self._keeper, self._agreement, self._loop, self._metrics, self.rank
+            state, self._keeper, self._agreement, self._loop, self._metrics, self._world
         )
         self._checkpointer.resume()
         return self._checkpointer.resumed_from
@@ -114,20 +128,22 @@ class Run:
         """Back-propagate this rank's mean loss, weighted so that every row of the step counts alike."""
         weight = self._loop.train_on_latest()
         self._loop.has_gradients = True
-        weighted = loss if weight == 1 else loss * weight
+        weighted = loss * weight if weight != 1 and self._replicas.kind.weighs_loss else loss
         if scaler is not None and scaler.is_enabled():
             # The scaler expects an overflow now and then, and skips that step.
             scaler.scale(weighted).backward()
         else:
             weighted.backward()
             self._agreement.watch_loss(self.global_step + 1, loss)
+        for replica in self._replicas:
+            replica.after_backward()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Around the forward and backward of all but the last batch of a step, to exchange gradients once."""
         with ExitStack() as stack:
-            for model in self._models:
-                stack.enter_context(model.no_sync())  # type: ignore[operator]
+            for replica in self._replicas:
+                stack.enter_context(replica.no_sync())
             yield
 
     def step(
@@ -136,7 +152,10 @@ class Run:
         clip_grad_norm: float | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        """Clip if asked, step each optimizer, and zero its gradients."""
+        """Clip if asked, step each optimizer, zero its gradients, and exchange what the strategy calls for."""
+        for replica in self._replicas:
+            replica.after_backward()  # for a loop that calls loss.backward() itself
+            replica.before_step(optimizers)
         if clip_grad_norm is not None:
             for optimizer in optimizers if scaler else ():
                 scaler.unscale_(optimizer)  # type: ignore[union-attr]
@@ -147,9 +166,9 @@ class Run:
             optimizer.zero_grad()
         if scaler:
             scaler.update()
-        self._loop.train_on_latest()
-        self._loop.has_gradients = False
-        self._loop.step += 1
+        step = self._loop.end_step()
+        for replica in self._replicas:
+            replica.after_step(step)
         pulse.beats += 1
         self._agreement.after_step()
         if self.rank == 0:
@@ -195,9 +214,10 @@ class Run:
 
         `metric` returns its batch's mean, or a value for each row; or a dict of those, for a dict of means.
         """
+        self._replicas.settle()
         hook, self._loop.between_batches = self._loop.between_batches, None
         try:
-            with evaluating(self._models):
+            with evaluating([replica.wrapped for replica in self._replicas]):
                 return mean_over_rows(loader._whole_pass(), metric, self._world)
         finally:
             self._loop.between_batches = hook
@@ -214,9 +234,11 @@ class Run:
     def save_model(self, model: nn.Module) -> str:
         """Write the weights as safetensors, with the fitted features beside them. Return the file's URI."""
         file = self._around.output / MODEL_NAME
+        self._replicas.settle()
+        state = whole_state(model, keep=self.rank == 0)
         if self.rank == 0:
             with pulse.saving():
-                write_model(file, unwrap(model).state_dict(), self._features())
+                write_model(file, state, self._features())
             say(f"Saved the model to {file}")
         return file.uri
 
@@ -238,14 +260,26 @@ class Run:
                 self._background.shutdown()
             self._agreement.release_sigterm()
 
+    def _before_validation(self, handout: handouts.Handout) -> None:
+        if handout.world_size == self.world_size:  # otherwise the other ranks are not here
+            self._replicas.settle()
+
     def _finish(self) -> None:
+        self._replicas.settle()
         if self._keeper:
-            self._keeper.wait()
+            with self._world.clock.phase("checkpoint"):
+                self._keeper.wait()
         self._agreement.confer()
         if self._keeper:
             self._keeper.prune()
+        measured = {"strategy": self._replicas.name, **stats.phase_stats(self._world)}
+        if self._collects_stats:
+            measured |= stats.write_timeline(self._world, self._around.folder)
         if self.rank == 0:
             self._progress.show(self.global_step)
+            say(stats.describe(measured, self.world_size))
+            if timeline := measured.get("timeline_uri"):
+                say(f"Perfetto opens the ranks' timeline: {timeline}")
             if self._loop.has_gradients and not self.global_step:
                 warn("The loop never called run.step(optimizer), so no step was counted or saved.")
         pulse.result = {
@@ -255,10 +289,10 @@ class Run:
             "stats": {
                 "seconds": round(time.monotonic() - self._began, 3),
                 **self._progress.totals(),
-                "checkpoint_seconds": round(self._checkpointer.seconds if self._checkpointer else 0, 3),
+                **measured,
             },
         }
-        self._models.clear()
+        self._replicas.clear()
         self._world.close()
 
     def _features(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""This rank's place among the others: its device and its process groups."""
+"""This rank's place among the others: its device, its process groups and its clock."""
 
 import os
 from datetime import timedelta
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.training.clock import Clock
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ _NEVER = timedelta(days=7)
 class World:
     def __init__(self, use_gpus: bool | None, *, supervised: bool) -> None:
         self.device = _take_device(use_gpus)
+        self.clock = Clock()
         timeout = _NEVER if supervised else None
         self._owns_group = not dist.is_initialized()
         if self._owns_group:
@@ -36,14 +38,16 @@ class World:
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
+        with self.clock.phase("exchange"):
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
         return tensor.tolist()
 
     def from_all(self, value: T) -> list[T]:
         """Each rank's value, in the order of the ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._control)
+            with self.clock.phase("exchange"):
+                dist.all_gather_object(values, value, group=self._control)
         return values
 
     def concatenate(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +68,8 @@ class World:
         if len(tensor):
             padded[: len(tensor)] = tensor
         parts = [torch.empty_like(padded) for _ in forms]
-        dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
+        with self.clock.phase("exchange"):
+            dist.all_gather([part.view(torch.uint8) for part in parts], padded.view(torch.uint8))
         joined = torch.cat([part[: shape[0]] for part, (shape, _) in zip(parts, forms, strict=True)])
         return joined.to(tensor.device)
 

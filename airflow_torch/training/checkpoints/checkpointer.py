@@ -1,7 +1,6 @@
 """Decides when a checkpoint is taken. Every rank decides alike, from the step and from what they agreed."""
 
 import signal
-import time
 from typing import Any
 
 from airflow_torch.training.agreement import Agreement
@@ -10,6 +9,7 @@ from airflow_torch.training.checkpoints.resumable import Resumable
 from airflow_torch.training.console import say, warn
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
+from airflow_torch.training.world import World
 
 # A stop during validation cannot save, so the end of an epoch does if the last checkpoint is this old.
 # It leaves one batch to go, for code after the loop that expects the loop to have run.
@@ -18,16 +18,16 @@ _EPOCH_END_SECONDS = 300
 
 class Checkpointer:
     def __init__(
-        self, state: Resumable, keeper: Keeper, agreement: Agreement, loop: Loop, metrics: Metrics, rank: int
+        self, state: Resumable, keeper: Keeper, agreement: Agreement, loop: Loop, metrics: Metrics, world: World
     ) -> None:
         self.resumed_from: int | None = None
-        self.seconds = 0.0  # that training stood still for
         self._state = state
         self._keeper = keeper
         self._agreement = agreement
         self._loop = loop
         self._metrics = metrics
-        self._is_speaker = rank == 0
+        self._clock = world.clock
+        self._is_speaker = world.rank == 0
         self._saved_step = self._periodic_step = 0
         self._saved_at: float | None = None
         self._is_due = False
@@ -36,10 +36,12 @@ class Checkpointer:
     def resume(self) -> None:
         self._agreement.catch_sigterm()
         if loaded := self._keeper.load_newest():
-            self._state.restore(loaded)
+            folded = self._state.restore(loaded)
             self._loop.step = self._saved_step = self._periodic_step = self.resumed_from = loaded.step
             self._metrics.resume(loaded.step, loaded.shared["metrics"])
             self._say(f"Resumed from the checkpoint of step {loaded.step}, saved by {loaded.ranks} ranks.")
+            for sentence in folded:
+                self._say(sentence)
         self._agreement.confer()
         self._saved_at = self._agreement.now
         self._loop.between_batches = self._between_batches
@@ -82,16 +84,15 @@ class Checkpointer:
     def _save_if_due(self) -> None:
         if self._loop.has_gradients or not (self._is_due or self._agreement.must_stop):
             return
-        began = time.monotonic()
         self._agreement.confer()
         step = self._loop.step
         if self._is_due or step != self._saved_step:
-            self._keeper.wait()
-            self._metrics.flush()
-            snapshot = self._state.capture(self._metrics.latest(), mid_epoch=self._loop.is_mid_epoch)
-            self._keeper.save(step, snapshot, self._score(step))
+            with self._clock.phase("checkpoint"):
+                self._keeper.wait()
+                self._metrics.flush()
+                snapshot = self._state.capture(self._metrics.latest(), mid_epoch=self._loop.is_mid_epoch)
+                self._keeper.save(step, snapshot, self._score(step))
         self._is_due, self._saved_step, self._saved_at = False, step, self._agreement.now
-        self.seconds += time.monotonic() - began
         if self._agreement.must_stop:
             self._keeper.wait()
             self._say(f"Asked to stop: saved a last checkpoint at step {step}.")

@@ -30,6 +30,7 @@ class Loaded:
     ranks: int  # the world size that saved it
     shared: dict[str, Any]
     own: dict[str, Any]  # a rank that is new gets an old rank's
+    everyone: list[dict[str, Any]]  # each old rank's own, where another world size must fold them
 
 
 class Keeper:
@@ -112,9 +113,11 @@ class Keeper:
             raise DamagedDataError(f"{self._store.folder / checkpoint.name} lacks a rank's receipt.")
         twin = self._world.rank % ranks
         shared = self._store.read(checkpoint, SHARED, 0, ranks)
-        return Loaded(
-            checkpoint.step, ranks, shared, self._store.read(checkpoint, own_file(twin), twin, ranks)
-        )
+        own = self._store.read(checkpoint, own_file(twin), twin, ranks)
+        folded = range(ranks) if ranks != self._world.size and shared.get("strategy", "ddp") != "ddp" else ()
+        # Mapped, so that only what a rank takes from them is ever in its memory.
+        everyone = [self._store.read(checkpoint, own_file(rank), rank, ranks, mapped=True) for rank in folded]
+        return Loaded(checkpoint.step, ranks, shared, own, everyone)
 
     def _write(self, checkpoint: Checkpoint, files: dict[str, Any], score: dict[str, Any] | None) -> None:
         with pulse.saving():

@@ -10,15 +10,17 @@ from airflow_torch.loading.loader import Loader
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoints.keeper import Loaded, Snapshot
 from airflow_torch.training.checkpoints.objects import check_stateful, get_state, set_state
+from airflow_torch.training.strategies.replicas import Replicas
 from airflow_torch.training.world import World
 
 
 class Resumable:
-    def __init__(self, objects: dict[str, Any], world: World, seed: int) -> None:
+    def __init__(self, objects: dict[str, Any], replicas: Replicas, world: World, seed: int) -> None:
         for name, value in objects.items():
             check_stateful(name, value)
         self.loaders = [value for value in objects.values() if isinstance(value, Loader)]
         self._objects = objects
+        self._replicas = replicas
         self._world = world
         self._seed = seed
         self._generators_due: dict[str, Any] | None = None
@@ -26,16 +28,31 @@ class Resumable:
     def capture(self, metrics: dict[str, Any], *, mid_epoch: bool) -> Snapshot:
         shared: dict[str, Any] = {"weights": {}, "objects": {}, "metrics": metrics, "mid_epoch": mid_epoch}
         generators = self._generators_due or randomness.capture(self._world.device)
-        own: dict[str, Any] = {"objects": {}, "generators": generators}
+        own: dict[str, Any] = {"weights": {}, "objects": {}, "generators": generators}
+        kind = self._replicas.kind
         for name, value in self._objects.items():
             if isinstance(value, nn.Module):
-                shared["weights"][name] = get_state(value)
+                (own if kind.is_sharded else shared)["weights"][name] = get_state(value)
             else:
-                (shared if isinstance(value, Optimizer) else own)["objects"][name] = get_state(value)
+                is_shared = isinstance(value, Optimizer) and not kind.has_own_optimizer
+                (shared if is_shared else own)["objects"][name] = get_state(value)
+        states = [replica.capture() for replica in self._replicas]
+        shared |= {"strategy": self._replicas.name, "replicas": [state for state, _ in states]}
+        own["replicas"] = [state for _, state in states]
+        if kind.is_sharded:
+            from airflow_torch.training.checkpoints.shards import to_plain  # slow, so only under FSDP
+
+            own |= {part: to_plain(own[part]) for part in ("weights", "objects")}
         return Snapshot(shared, own)
 
-    def restore(self, loaded: Loaded) -> None:
-        states = {**loaded.shared["weights"], **loaded.shared["objects"], **loaded.own["objects"]}
+    def restore(self, loaded: Loaded) -> list[str]:
+        """Gives sentences on what another world size has changed."""
+        if (strategy := loaded.shared.get("strategy", "ddp")) != self._replicas.name:
+            raise ConfigurationError(
+                f"The checkpoint of step {loaded.step} was saved under strategy {strategy!r}, and this run "
+                f"uses {self._replicas.name!r}. Go back to that, or remove the checkpoints to start afresh."
+            )
+        states = self._states(loaded, "weights") | self._states(loaded, "objects")
         if states.keys() != self._objects.keys():
             raise ConfigurationError(
                 f"The checkpoint of step {loaded.step} holds {sorted(states)}, and run.resume was given "
@@ -49,9 +66,11 @@ class Resumable:
             randomness.seed_apart(self._seed, self._world.rank, loaded.step)
         if loaded.shared["mid_epoch"]:
             self._generators_due = randomness.capture(self._world.device)
+        return [] if strategy == "ddp" else self._restore_replicas(loaded)
 
     def restore_weights(self, loaded: Loaded) -> None:
-        for name, weights in loaded.shared["weights"].items():
+        self._replicas.settle()
+        for name, weights in self._states(loaded, "weights").items():
             set_state(self._objects[name], weights)
 
     def enter_loop(self) -> None:
@@ -59,3 +78,23 @@ class Resumable:
         if self._generators_due:
             randomness.restore(self._generators_due, self._world.device)
             self._generators_due = None
+
+    def _states(self, loaded: Loaded, part: str) -> dict[str, Any]:
+        own = loaded.own.get(part, {})
+        if self._replicas.kind.is_sharded:
+            from airflow_torch.training.checkpoints.shards import from_plain
+
+            ranks = [rank[part] for rank in loaded.everyone or [loaded.own]]
+            own = {name: from_plain(own[name], [rank[name] for rank in ranks], self._world) for name in own}
+        return loaded.shared[part] | own
+
+    def _restore_replicas(self, loaded: Loaded) -> list[str]:
+        sentences = []
+        for index, (replica, shared) in enumerate(zip(self._replicas, loaded.shared["replicas"], strict=True)):
+            if loaded.everyone:
+                sentences.append(replica.fold(shared, [rank["replicas"][index] for rank in loaded.everyone]))
+            else:
+                replica.restore(shared, loaded.own["replicas"][index])
+        if sentences and self._replicas.kind.has_own_optimizer and not self._replicas.kind.is_sharded:
+            sentences.append(f"Rank r goes on with the optimizer state of the old rank r mod {loaded.ranks}.")
+        return list(dict.fromkeys(filter(None, sentences)))

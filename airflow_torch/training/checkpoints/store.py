@@ -72,7 +72,7 @@ class Store:
         file = self._receipt_file(checkpoint, rank, ranks)
         return check_version(file.read_json(), FORMAT_VERSION, file.uri)
 
-    def read(self, checkpoint: Checkpoint, name: str, rank: int, ranks: int) -> Any:
+    def read(self, checkpoint: Checkpoint, name: str, rank: int, ranks: int, *, mapped: bool = False) -> Any:
         """A file that `rank` wrote. It is unpickled, so the workspace must be trusted."""
         file = self.folder / checkpoint.name / name
         try:
@@ -80,7 +80,7 @@ class Store:
             with file.local_copy() as path:
                 if file_checksum(path) != expected:
                     raise DamagedDataError(f"{file} does not match its checksum.")
-                return torch.load(path, map_location="cpu", weights_only=False)
+                return torch.load(path, map_location="cpu", weights_only=False, mmap=mapped)
         except FileNotFoundError:
             raise DamagedDataError(f"{file} is missing.") from None
 

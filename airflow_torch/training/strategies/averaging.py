@@ -1,0 +1,105 @@
+"""Parameter averaging: each rank takes some steps alone, then all take the mean, weighted by rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from airflow_torch.training.models import Wrapped
+from airflow_torch.training.strategies import tensors
+from airflow_torch.training.strategies.replica import Replica, State, Step
+from airflow_torch.training.world import World
+
+
+class Averaging(Replica):
+    """It averages how far the weights have moved, so one that no rank has touched stays as it is."""
+
+    weighs_loss = False  # the average is weighted instead
+    has_own_optimizer = True
+
+    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+        self.wrapped = Wrapped(model.to(world.device))
+        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        self._model = model
+        self._world = world
+        self._frequency = settings["averaging_frequency"]
+        self._with_optimizers = settings["average_optimizer_state"]
+        self._optimizers: dict[Optimizer, None] = {}
+        # Since the last average:
+        self._moving: dict[str, nn.Parameter] = {}
+        self._origin: torch.Tensor | None = None
+        self._rows = 0
+
+    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
+        self._optimizers |= dict.fromkeys(optimizers)
+        trained = tensors.trained(self._model)
+        if trained.keys() - self._moving.keys():  # a parameter was unfrozen
+            self.settle()
+        if self._origin is None:
+            self._moving, self._origin = trained, tensors.flatten(trained.values())
+
+    def after_step(self, step: Step) -> None:
+        self._rows += step.rows
+        if step.number % self._frequency == 0 or step.ends_epoch:
+            self.settle()
+
+    def settle(self) -> None:
+        if self._origin is None:
+            return
+        world, moving = self._world, self._moving.values()
+        with world.clock.phase("exchange"):
+            moved = tensors.flatten(moving).sub_(self._origin).mul_(self._rows)
+            # The rows ride along, which saves a collective.
+            total = tensors.add_up(torch.cat([moved, moved.new_tensor([self._rows])]), world)
+            tensors.unflatten(self._origin.addcdiv_(total[:-1], total[-1]), moving)
+            share = self._rows / total[-1].item()
+            tensors.average_buffers(self._model, share, world)
+            if self._with_optimizers:
+                self._average_optimizers(share)
+        self._origin, self._rows = None, 0
+
+    def capture(self) -> tuple[State, State]:
+        if self._origin is None:
+            return {}, {}
+        own = {"rows": self._rows, "moving": tensors.flatten(self._moving.values())}
+        shared = {"names": list(self._moving), "origin": self._origin}
+        return shared, {**own, "buffers": tensors.stored_buffers(self._model)}
+
+    def restore(self, shared: State, own: State) -> None:
+        if shared:
+            self._take(shared["names"], own["moving"], own["buffers"])
+            self._origin, self._rows = shared["origin"].to(self._world.device), own["rows"]
+
+    def fold(self, shared: State, ranks: list[State]) -> str:
+        if not shared:
+            return f"The weights of {len(ranks)} ranks had just been averaged, so nothing was folded in."
+        rows, origin = sum(rank["rows"] for rank in ranks), shared["origin"]
+        moved = sum((rank["moving"] - origin) * (rank["rows"] / rows) for rank in ranks)
+        buffers = {
+            name: sum(rank["buffers"][name].double() * (rank["rows"] / rows) for rank in ranks)
+            for name, buffer in ranks[0]["buffers"].items()
+            if buffer.is_floating_point()
+        }
+        self._take(shared["names"], origin + moved, buffers)
+        return f"Folded in the weights of {len(ranks)} ranks, averaged over their last {rows:,} rows."
+
+    def _take(self, names: list[str], weights: torch.Tensor, buffers: dict[str, torch.Tensor]) -> None:
+        self._moving = {name: self._model.get_parameter(name) for name in names}
+        tensors.unflatten(weights, self._moving.values())
+        own = tensors.stored_buffers(self._model)
+        for name, value in buffers.items():
+            own[name].copy_(value)
+
+    def _average_optimizers(self, share: float) -> None:
+        states = {
+            (number, name, key): value
+            for number, optimizer in enumerate(self._optimizers)
+            for name, parameter in self._moving.items()
+            for key, value in optimizer.state.get(parameter, {}).items()
+            if key != "step" and isinstance(value, torch.Tensor) and value.is_floating_point()
+        }
+        # A parameter that some rank has never used has no state there.
+        everywhere = sorted(set.intersection(*self._world.from_all(set(states))))
+        chosen = [states[key] for key in everywhere]
+        tensors.unflatten(tensors.add_up(tensors.flatten(chosen).mul_(share), self._world), chosen)

@@ -1,0 +1,105 @@
+"""FSDP2: each rank holds a slice of every weight, of its gradient and of its optimizer state."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.training.clock import Clock
+from airflow_torch.training.models import Wrapped
+from airflow_torch.training.strategies import tensors
+from airflow_torch.training.strategies.replica import Replica, State, Step
+from airflow_torch.training.world import World
+
+# A smaller layer stays with its parent: gathering it alone would cost more time than it saves memory.
+BLOCK_PARAMETERS = 1 << 20
+
+
+class Fsdp(Replica):
+    has_own_optimizer = True
+    is_sharded = True
+
+    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+        if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+            raise ConfigurationError(
+                f"FSDP cannot shard {scalars[0]!r}, a parameter with no dimension. Give it the shape (1,)."
+            )
+        if any(isinstance(module, FSDPModule) for module in model.modules()):
+            raise ConfigurationError("run.wrap calls fully_shard itself. Give it the model unsharded.")
+        self._model = model
+        self._world = world
+        self._replaced = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
+        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        options = {"mesh": init_device_mesh(world.device.type, (world.size,)), **options}
+        uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._units: list[Any] = [fully_shard(unit, **options) for unit in [*_blocks(model, uses), model]]
+        for unit in self._units:
+            unit.set_custom_all_gather(_Measured(DefaultAllGather(), world.clock))
+            unit.set_custom_reduce_scatter(_Measured(DefaultReduceScatter(), world.clock))
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in older releases of torch
+                unit.set_reduce_scatter_unused_params(True)
+        self.wrapped = Wrapped(model)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self._units[-1].set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._units[-1].set_requires_gradient_sync(True)
+
+    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        if self._replaced and any(p in self._replaced for group in groups for p in group["params"]):
+            raise ConfigurationError(
+                "FSDP replaces the model's parameters, and this optimizer has the old ones, so it would "
+                "train nothing. Make the optimizer after run.wrap."
+            )
+        self.settle()
+
+    def after_step(self, step: Step) -> None:
+        with self._world.clock.phase("exchange"):
+            tensors.average_buffers(self._model, 1 / self._world.size, self._world)
+
+    def settle(self) -> None:
+        """A forward pass with no backward leaves whole weights behind, which a step would not update."""
+        for unit in self._units:
+            unit.reshard()
+
+    def fold(self, shared: State, ranks: list[State]) -> str:
+        return f"Cut the shards of {len(ranks)} ranks anew for {self._world.size}, with nothing lost."
+
+
+def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
+    """The large layers in a ModuleList or Sequential, inner ones first, that share no weight with others."""
+    for child in module.children():
+        yield from _blocks(child, uses)
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or type(child).forward is nn.Module.forward:
+            continue
+        inside = Counter(id(parameter) for _, parameter in child.named_parameters(remove_duplicate=False))
+        is_large = sum(parameter.numel() for parameter in child.parameters()) >= BLOCK_PARAMETERS
+        if is_large and all(uses[key] == count for key, count in inside.items()):
+            yield child
+
+
+class _Measured:
+    """One of FSDP's collectives, timed and counted."""
+
+    def __init__(self, collective: Any, clock: Clock) -> None:
+        self.allocate = collective.allocate
+        self._collective = collective
+        self._clock = clock
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
+        self._clock.bytes_sent += input_tensor.nbytes
+        with self._clock.phase("exchange"):
+            return self._collective(output_tensor, input_tensor, **options)

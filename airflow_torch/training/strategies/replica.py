@@ -1,0 +1,62 @@
+"""What every strategy is: one rank's copy of one model, with a say at the points of the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from airflow_torch.training.world import World
+
+State = dict[str, Any]
+
+
+class Step(NamedTuple):
+    number: int  # from 1
+    rows: int  # that this rank trained on in it
+    ends_epoch: bool
+
+
+class Replica(ABC):
+    """Every rank makes the same calls. A checkpoint must leave the course of training as it is."""
+
+    # Whether a rank's loss is scaled by its share of the step's rows.
+    weighs_loss: ClassVar[bool] = True
+    # Whether optimizers, and weights, differ from rank to rank, so that each rank must store its own.
+    has_own_optimizer: ClassVar[bool] = False
+    is_sharded: ClassVar[bool] = False
+
+    wrapped: nn.Module  # what the loop calls; its `module` is the user's
+
+    @abstractmethod
+    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None: ...
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def after_backward(self) -> None:
+        return None
+
+    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
+        return None
+
+    def after_step(self, step: Step) -> None:
+        return None
+
+    def settle(self) -> None:
+        """Make the model the same on every rank, as validating and saving need."""
+        return None
+
+    def capture(self) -> tuple[State, State]:
+        """What a checkpoint holds besides the model: the part that all ranks share, and this rank's own."""
+        return {}, {}
+
+    def restore(self, shared: State, own: State) -> None:
+        """At the world size that saved it, after the model has its weights."""
+        return None
+
+    def fold(self, shared: State, ranks: list[State]) -> str | None:
+        """At another world size, from every old rank's state. Say what became of it."""
+        return None

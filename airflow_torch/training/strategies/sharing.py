@@ -1,0 +1,106 @@
+"""Parameter sharing: the optimizer's updates add up in a residual, and only large ones are sent."""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from airflow_torch.errors import NonFiniteLossError
+from airflow_torch.training.models import Wrapped
+from airflow_torch.training.strategies import codec, tensors
+from airflow_torch.training.strategies.replica import Replica, State, Step
+from airflow_torch.training.strategies.threshold import Threshold
+from airflow_torch.training.world import World
+
+
+class Sharing(Replica):
+    """A rank takes its own update back, and applies all messages in rank order. So all stay identical."""
+
+    has_own_optimizer = True
+
+    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+        self.wrapped = Wrapped(model.to(world.device))
+        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        self._model = model
+        self._world = world
+        self._takes_mean = settings["reduce"] == "mean"
+        self._threshold = Threshold(settings, settings["update_threshold"])
+        self._lay_out(tensors.trained(model), {})
+        self._before = torch.empty(0)
+
+    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
+        trained = tensors.trained(self._model)
+        if trained.keys() != self._trained.keys():  # a parameter was frozen or unfrozen
+            self._lay_out(trained, self._residuals())
+        self._before = tensors.flatten(trained.values())
+
+    def after_step(self, step: Step) -> None:
+        world, weights = self._world, self._before
+        with world.clock.phase("exchange"):
+            if len(weights):
+                self._residual += tensors.flatten(self._trained.values()).sub_(weights)
+                for message, threshold in self._exchange(step.number):
+                    codec.add_decoded(weights, message, threshold / (world.size if self._takes_mean else 1))
+                tensors.unflatten(weights, self._trained.values())
+            tensors.average_buffers(self._model, 1 / world.size, world)
+        self._before = torch.empty(0)
+
+    def capture(self) -> tuple[State, State]:
+        threshold = self._threshold
+        return {}, {"residuals": self._residuals(), "threshold": threshold.value, "waited": threshold.waited}
+
+    def restore(self, shared: State, own: State) -> None:
+        self._lay_out({name: self._model.get_parameter(name) for name in own["residuals"]}, own["residuals"])
+        self._threshold.value, self._threshold.waited = own["threshold"], own["waited"]
+
+    def fold(self, shared: State, ranks: list[State]) -> str:
+        """What the old ranks still owed the weights is what the new ones owe."""
+        parts = len(ranks) if self._takes_mean else self._world.size
+        residuals = {name: sum(r["residuals"][name] for r in ranks) / parts for name in ranks[0]["residuals"]}
+        threshold = fmean(rank["threshold"] for rank in ranks)
+        self.restore(shared, {"residuals": residuals, "threshold": threshold, "waited": ranks[0]["waited"]})
+        return (
+            f"Folded in the residuals of {len(ranks)} ranks, spread evenly so that no update is lost. "
+            f"The threshold is their mean, {threshold:.3g}."
+        )
+
+    def _exchange(self, step: int) -> list[tuple[torch.Tensor, float]]:
+        """Every rank's message, with its threshold."""
+        world, threshold = self._world, self._threshold.at(step)
+        signs = codec.take(self._residual, threshold)
+        count = int(signs.count_nonzero())
+        message = codec.encode(signs, count)
+        self._threshold.observe(step, count / len(signs))
+        # A NaN never reaches the threshold, so its weight would stop learning without a word.
+        is_finite = bool(self._residual.sum().isfinite())
+        header = torch.tensor([len(message), threshold if is_finite else math.nan], dtype=torch.float64)
+        headers = _to_all(header, [2] * world.size)
+        sizes, thresholds = [int(size) for size, _ in headers], [float(value) for _, value in headers]
+        if broken := [rank for rank, value in enumerate(thresholds) if math.isnan(value)]:
+            raise NonFiniteLossError(
+                f"The update of step {step} on rank {broken[0]} is not finite: NaN or infinite. "
+                "Lower the learning rate, clip the gradients, or check the inputs."
+            )
+        world.clock.bytes_sent += header.nbytes + len(message)
+        return list(zip(_to_all(message, sizes), thresholds, strict=True)) if any(sizes) else []
+
+    def _lay_out(self, trained: dict[str, nn.Parameter], residuals: dict[str, torch.Tensor]) -> None:
+        self._trained, self._residual = trained, tensors.flatten(trained.values()).zero_()
+        for name, view in self._residuals().items():
+            if name in residuals:
+                view.copy_(residuals[name])
+
+    def _residuals(self) -> dict[str, torch.Tensor]:
+        views = tensors.views(self._residual, list(self._trained.values()))
+        return dict(zip(self._trained, views, strict=True))
+
+
+def _to_all(mine: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+    """An all-gather in one hop, which unlike gloo's takes unequal sizes without padding."""
+    theirs = mine.new_empty(sum(sizes))
+    dist.all_to_all_single(theirs, mine.repeat(len(sizes)), sizes, [len(mine)] * len(sizes))
+    return list(theirs.split(sizes))

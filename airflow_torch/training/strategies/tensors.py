@@ -1,0 +1,80 @@
+"""A model's tensors laid end to end, since one collective is far cheaper than one for each."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.training.world import World
+
+
+def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Tied parameters count once."""
+    found = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if odd := [name for name, parameter in found.items() if not parameter.is_floating_point()]:
+        raise ConfigurationError(
+            f'This strategy takes real floating-point parameters, and {odd[0]!r} is not one. Use "ddp".'
+        )
+    return found
+
+
+def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those in the model's state. The others are caches and constants."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+@torch.no_grad()
+def flatten(tensors: Iterable[torch.Tensor], least: torch.dtype = torch.float32) -> torch.Tensor:
+    """A copy, in the widest of their dtypes and `least`."""
+    parts = [tensor.reshape(-1) for tensor in tensors]
+    dtype = reduce(torch.promote_types, (part.dtype for part in parts), least)
+    return torch.cat(parts).to(dtype) if parts else torch.empty(0, dtype=dtype)
+
+
+def views(flat: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+@torch.no_grad()
+def unflatten(flat: torch.Tensor, tensors: Iterable[torch.Tensor]) -> None:
+    targets = list(tensors)
+    for target, part in zip(targets, views(flat, targets), strict=True):
+        target.copy_(part)
+
+
+@torch.no_grad()
+def take_rank_zeros(tensors: Iterable[torch.Tensor]) -> None:
+    """One at a time, so that a large model needs no second copy."""
+    for tensor in tensors:
+        dense = tensor.detach().contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), 0)
+        tensor.copy_(dense)
+
+
+def add_up(flat: torch.Tensor, world: World) -> torch.Tensor:
+    """Replace it with the sum over all ranks."""
+    if len(flat):
+        dist.all_reduce(flat)
+        world.clock.bytes_sent += flat.nbytes
+    return flat
+
+
+def average_buffers(model: nn.Module, share: float, world: World) -> None:
+    """`share` is this rank's weight. Counts and flags take the largest value."""
+    buffers = stored_buffers(model).values()
+    if floats := [buffer for buffer in buffers if buffer.is_floating_point()]:
+        # In float64, so that a constant comes back as it was.
+        unflatten(add_up(flatten(floats, torch.float64).mul_(share), world), floats)
+    if counts := [b for b in buffers if not b.is_floating_point() and not b.is_complex()]:
+        dist.all_reduce(flat := flatten(counts, torch.int64), dist.ReduceOp.MAX)
+        world.clock.bytes_sent += flat.nbytes
+        unflatten(flat, counts)
