@@ -76,7 +76,10 @@ def print_table(runs: Runs, *, whole: bool) -> None:
         if whole:
             cells.append(f"{mean(found, 'accuracy'):.2%}")
             for key in ("payload", "wire"):
-                cells += [f"{mean(found, key) / 1e6:,.1f} MB", f"{mean(runs['ddp'], key) / mean(found, key):.2f}x"]
+                cells += [
+                    f"{mean(found, key) / 1e6:,.1f} MB",
+                    f"{mean(runs['ddp'], key) / mean(found, key):.2f}x",
+                ]
             cells.append(f"{mean(found, 'seconds'):.1f}")
         seconds = mean(found, "goal_seconds")
         cells += [f"{mean(found, 'goal_step'):.0f}", f"{seconds:.1f}"]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -210,7 +210,7 @@ class RankPlan:
     def _random(self, *purpose: int) -> np.random.RandomState:
         """Good until the next call. Setting a state takes a tenth of the time of making a generator."""
         seed = hashlib.sha256(repr((self._plan.seed % 2**64, self._epoch, *purpose)).encode()).digest()
-        state = {"state": int.from_bytes(seed[:16]), "inc": int.from_bytes(seed[16:]) | 1}
+        state: Any = {"state": int.from_bytes(seed[:16]), "inc": int.from_bytes(seed[16:]) | 1}
         self._bits.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
         return self._generator
 

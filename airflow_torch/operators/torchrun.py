@@ -7,7 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_template, is_unset
+from airflow_torch.contracts.arguments import (
+    as_bool,
+    as_bytes,
+    as_choice,
+    as_float,
+    as_int,
+    is_template,
+    is_unset,
+)
 from airflow_torch.contracts.job import DATA_DIR, DATASET, MODEL_NAME, Job, Node, Program, RunSettings
 from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError, SignalError
@@ -152,7 +160,14 @@ class TorchrunOperator(WorkspaceOperator):
             token=this.token,
             try_folder=this.folder.uri,
             settings=RunSettings(
-                this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus, start_from, strategy, collect_stats
+                this.run.uri,
+                this.output.uri,
+                this.checkpoints.uri,
+                this.attempt,
+                use_gpus,
+                start_from,
+                strategy,
+                collect_stats,
             ),
             program=program,
             dataset=dataset.uri if dataset else None,
@@ -169,7 +184,9 @@ class TorchrunOperator(WorkspaceOperator):
             reported = self._monitor.follow(agents)
         result = _result(this, job, reported)
         if (collect_stats or (strategy and strategy["name"] != "ddp")) and not result["stats"]:
-            self.log.warning("strategy and collect_stats had no effect: the script never called training.start.")
+            self.log.warning(
+                "strategy and collect_stats had no effect: the script never called training.start."
+            )
         this.mark_succeeded()
         return result
 

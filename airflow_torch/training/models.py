@@ -41,7 +41,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
-    """For a sharded model every rank must call this. Only one that `keep`s the weights needs room for them."""
+    """For a sharded model every rank must call this. Only one that keeps the weights needs the room."""
     state = {}
     for name, value in unwrap(model).state_dict().items():
         whole = value.full_tensor().cpu() if hasattr(value, "device_mesh") else value

@@ -152,7 +152,7 @@ class Run:
         clip_grad_norm: float | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        """Clip if asked, step each optimizer, zero its gradients, and exchange what the strategy calls for."""
+        """Clip if asked, step each optimizer, zero its gradients, and exchange by the strategy."""
         for replica in self._replicas:
             replica.after_backward()  # for a loop that calls loss.backward() itself
             replica.before_step(optimizers)

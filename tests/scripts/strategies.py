@@ -37,7 +37,7 @@ class Awkward(nn.Module):
         self.block = nn.Sequential(nn.Linear(24, 24))
         self.noise = nn.Sequential(nn.BatchNorm1d(24), nn.Dropout(0.2)) if noisy else nn.Identity()
         self.rare = nn.Parameter(torch.zeros(1)) if noisy else None
-        self.register_buffer("constant", torch.tensor([0.5, -torch.inf]))
+        self.register_buffer("constant", torch.tensor([0.1, -torch.inf]))
 
     def forward(self, x):
         hidden = self.noise(self.frozen(self.first(x).tanh()))
@@ -55,8 +55,27 @@ def chosen(strategy):
 
 def flat(model):
     """As it is on this rank, where that is the whole model."""
-    tensors = [value.flatten().double() for value in model.state_dict().values()]
-    return None if any(hasattr(tensor, "device_mesh") for tensor in tensors) else torch.cat(tensors)
+    values = model.state_dict().values()
+    is_sharded = any(hasattr(value, "device_mesh") for value in values)
+    return None if is_sharded else torch.cat([value.flatten().double() for value in values])
+
+
+def before_step(run, module, odd):
+    if (run.rank, run.global_step) == (1, odd.get("nan_at")):
+        module.last.bias.grad.fill_(torch.nan)
+    if run.rank == odd.get("slow_rank"):
+        time.sleep(0.05)
+
+
+def break_if_due(run, odd, has_resumed):
+    if run.global_step in (odd.get("break_at"), odd.get("kill_at")):
+        run.checkpoint()
+    if run.global_step == odd.get("break_at"):
+        raise Break
+    if run.global_step - 2 == odd.get("kill_at") and not has_resumed:
+        run._keeper.wait()
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumulate=1, **odd):
@@ -66,7 +85,9 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
         seen["first"] = {name: value.clone() for name, value in module.state_dict().items()}
         early = torch.optim.SGD(module.parameters())
         model = run.wrap(module, start_powerSGD_iter=2, bucket_cap_mb=0.002)
-        optimizer = early if odd.get("early") else getattr(torch.optim, optimizer)(model.parameters(), lr=0.01)
+        optimizer = (
+            early if odd.get("early") else getattr(torch.optim, optimizer)(model.parameters(), lr=0.01)
+        )
         if odd.get("watch_updates"):
             watch_updates(seen, optimizer, model)
         seen["resumed_from"] = run.resume(model=model, optimizer=optimizer, rows=rows)
@@ -84,10 +105,7 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
                     run.backward(error(batch))
                 if not steps:
                     continue
-                if (run.rank, run.global_step) == (1, odd.get("nan_at")):
-                    module.last.bias.grad.fill_(torch.nan)
-                if run.rank == odd.get("slow_rank"):
-                    time.sleep(0.05)
+                before_step(run, module, odd)
                 run.step(optimizer, clip_grad_norm=odd.get("clip"))
                 seen["after_step"][run.global_step] = flat(module)
                 if run.global_step == odd.get("validate_at"):
@@ -96,14 +114,7 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
                 if run.global_step == odd.get("evaluate_at"):
                     run.evaluate(valid, error)
                     seen["validated"]["evaluate"] = flat(module)
-                if run.global_step in (odd.get("break_at"), odd.get("kill_at")):
-                    run.checkpoint()
-                if run.global_step == odd.get("break_at"):
-                    raise Break
-                if run.global_step == odd.get("kill_at", -9) + 2 and not seen["resumed_from"]:
-                    run._keeper.wait()
-                    dist.barrier()
-                    os.kill(os.getpid(), signal.SIGKILL)
+                break_if_due(run, odd, seen["resumed_from"])
             run.log(valid=run.evaluate(valid, error))
         seen["valid"] = run.evaluate(valid, error)
         seen["optimizer"] = [s["exp_avg"] for s in optimizer.state.values() if odd.get("momenta")]
@@ -134,7 +145,6 @@ def train_each(root, trainings):
     for name, settings in trainings:
         folder, seen = root / name, {}
         os.environ.update(AIRFLOW_TORCH_OUTPUT=str(folder), AIRFLOW_TORCH_CHECKPOINTS=f"{folder}/checkpoints")
-        print("training", name)
         try:
             with suppress(Break):
                 train(seen, **settings)

@@ -18,7 +18,13 @@ _EPOCH_END_SECONDS = 300
 
 class Checkpointer:
     def __init__(
-        self, state: Resumable, keeper: Keeper, agreement: Agreement, loop: Loop, metrics: Metrics, world: World
+        self,
+        state: Resumable,
+        keeper: Keeper,
+        agreement: Agreement,
+        loop: Loop,
+        metrics: Metrics,
+        world: World,
     ) -> None:
         self.resumed_from: int | None = None
         self._state = state

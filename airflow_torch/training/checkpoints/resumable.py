@@ -90,7 +90,9 @@ class Resumable:
 
     def _restore_replicas(self, loaded: Loaded) -> list[str]:
         sentences = []
-        for index, (replica, shared) in enumerate(zip(self._replicas, loaded.shared["replicas"], strict=True)):
+        for index, (replica, shared) in enumerate(
+            zip(self._replicas, loaded.shared["replicas"], strict=True)
+        ):
             if loaded.everyone:
                 sentences.append(replica.fold(shared, [rank["replicas"][index] for rank in loaded.everyone]))
             else:

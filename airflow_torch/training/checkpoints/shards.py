@@ -17,7 +17,7 @@ def to_plain(state: Any) -> Any:
 
 
 def from_plain(own: Any, ranks: list[Any], world: World) -> Any:
-    """`own`, with its shards cut from `ranks`: itself alone, or at another world size all old ranks' states."""
+    """`own`, with its shards cut from `ranks`: itself alone, or after a resize all old ranks' states."""
     if not any(map(_is_plain, tree_leaves(own, is_leaf=_is_plain))):
         return own
     mesh = init_device_mesh(world.device.type, (world.size,))

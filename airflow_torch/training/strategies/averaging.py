@@ -53,10 +53,10 @@ class Averaging(Replica):
             # The rows ride along, which saves a collective.
             total = tensors.add_up(torch.cat([moved, moved.new_tensor([self._rows])]), world)
             tensors.unflatten(self._origin.addcdiv_(total[:-1], total[-1]), moving)
-            share = self._rows / total[-1].item()
-            tensors.average_buffers(self._model, share, world)
+            all_rows = total[-1].item()
+            tensors.average_buffers(self._model, self._rows, all_rows, world)
             if self._with_optimizers:
-                self._average_optimizers(share)
+                self._average_optimizers(self._rows / all_rows)
         self._origin, self._rows = None, 0
 
     def capture(self) -> tuple[State, State]:
@@ -76,7 +76,7 @@ class Averaging(Replica):
             return f"The weights of {len(ranks)} ranks had just been averaged, so nothing was folded in."
         rows, origin = sum(rank["rows"] for rank in ranks), shared["origin"]
         moved = sum((rank["moving"] - origin) * (rank["rows"] / rows) for rank in ranks)
-        buffers = {
+        buffers: State = {
             name: sum(rank["buffers"][name].double() * (rank["rows"] / rows) for rank in ranks)
             for name, buffer in ranks[0]["buffers"].items()
             if buffer.is_floating_point()

@@ -68,7 +68,7 @@ class Fsdp(Replica):
 
     def after_step(self, step: Step) -> None:
         with self._world.clock.phase("exchange"):
-            tensors.average_buffers(self._model, 1 / self._world.size, self._world)
+            tensors.average_buffers(self._model, 1, self._world.size, self._world)
 
     def settle(self) -> None:
         """A forward pass with no backward leaves whole weights behind, which a step would not update."""

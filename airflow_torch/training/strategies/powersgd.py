@@ -1,5 +1,6 @@
 """DDP with torch's PowerSGD hook: each matrix of gradients travels as two thin factors."""
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -26,7 +27,7 @@ class PowerSgd(Ddp):
     def capture(self) -> tuple[State, State]:
         state = self._state
         _, keys, *rest = state.rng.get_state()
-        generator = ("MT19937", keys.tolist(), *rest)
+        generator = ("MT19937", np.asarray(keys).tolist(), *rest)
         shared = {"iter": state.iter, "rng": generator, "p": state.p_memory_dict, "q": state.q_memory_dict}
         return shared, {"errors": state.error_dict}
 

@@ -47,7 +47,7 @@ class Replica(ABC):
 
     def settle(self) -> None:
         """Make the model the same on every rank, as validating and saving need."""
-        return None
+        return
 
     def capture(self) -> tuple[State, State]:
         """What a checkpoint holds besides the model: the part that all ranks share, and this rank's own."""
@@ -55,7 +55,7 @@ class Replica(ABC):
 
     def restore(self, shared: State, own: State) -> None:
         """At the world size that saved it, after the model has its weights."""
-        return None
+        return
 
     def fold(self, shared: State, ranks: list[State]) -> str | None:
         """At another world size, from every old rank's state. Say what became of it."""

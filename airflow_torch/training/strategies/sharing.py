@@ -46,7 +46,7 @@ class Sharing(Replica):
                 for message, threshold in self._exchange(step.number):
                     codec.add_decoded(weights, message, threshold / (world.size if self._takes_mean else 1))
                 tensors.unflatten(weights, self._trained.values())
-            tensors.average_buffers(self._model, 1 / world.size, world)
+            tensors.average_buffers(self._model, 1, world.size, world)
         self._before = torch.empty(0)
 
     def capture(self) -> tuple[State, State]:

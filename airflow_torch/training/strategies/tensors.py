@@ -68,12 +68,12 @@ def add_up(flat: torch.Tensor, world: World) -> torch.Tensor:
     return flat
 
 
-def average_buffers(model: nn.Module, share: float, world: World) -> None:
-    """`share` is this rank's weight. Counts and flags take the largest value."""
+def average_buffers(model: nn.Module, weight: float, total: float, world: World) -> None:
+    """This rank has `weight` of the `total`. Counts and flags take the largest value."""
     buffers = stored_buffers(model).values()
     if floats := [buffer for buffer in buffers if buffer.is_floating_point()]:
-        # In float64, so that a constant comes back as it was.
-        unflatten(add_up(flatten(floats, torch.float64).mul_(share), world), floats)
+        # In float64 and by whole numbers, so that a constant comes back as it was.
+        unflatten(add_up(flatten(floats, torch.float64).mul_(weight), world).div_(total), floats)
     if counts := [b for b in buffers if not b.is_floating_point() and not b.is_complex()]:
         dist.all_reduce(flat := flatten(counts, torch.int64), dist.ReduceOp.MAX)
         world.clock.bytes_sent += flat.nbytes
