@@ -102,8 +102,7 @@ def main() -> None:
             for host in hosts.hosts:  # both directions of each link
                 host.run("tc", "qdisc", "add", "dev", "eth0", *SLOW_LINK)
                 subprocess.run(["tc", "qdisc", "add", "dev", host.namespace, *SLOW_LINK], check=True)
-            savers = [name for name in names if name != "fsdp"]
-            print_table(train(hosts, folder, dataset, [*savers, *arguments, "--stop-at-goal"]), whole=False)
+            print_table(train(hosts, folder, dataset, [*names, *arguments, "--stop-at-goal"]), whole=False)
 
 
 if __name__ == "__main__":

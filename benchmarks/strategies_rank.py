@@ -12,17 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from airflow_torch import ParameterSharing, training
+from airflow_torch import ParameterAveraging, ParameterSharing, training
 from airflow_torch.contracts.pulse import pulse
 
 STRATEGIES: dict[str, Any] = {
     "ddp": "ddp",
     "averaging": "averaging",
+    "averaging-20": ParameterAveraging(averaging_frequency=20),
     "sharing": "sharing",
     "steered": ParameterSharing(target_density=0.008),
     "powersgd": "powersgd",
-    "fsdp": "fsdp",
 }
+PIXEL_MEAN, PIXEL_DEVIATION = 72.9, 90.0
 EPOCHS = 3
 GOAL = 0.84
 CHECK_EVERY = 20  # steps; a multiple of the averaging frequency, so that checking adds no average
@@ -41,7 +42,7 @@ def train(name: str, seed: int, stop_at_goal: bool) -> dict[str, Any]:
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps := EPOCHS * len(rows))
 
         def scores(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-            return model(batch["pixels"] / 127.5 - 1)
+            return model((batch["pixels"] - PIXEL_MEAN) / PIXEL_DEVIATION)
 
         dist.barrier()
         began, before = perf_counter(), sent()
