@@ -22,6 +22,7 @@ class Loop:
         self._handed: tuple[object, Handout] | None = None
         self._trained: tuple[object, Handout] | None = None
         self._rows = 0  # in the step under way
+        self._step_rows = 1
 
     def before_batch(self, loader: object) -> None:
         pulse.beats += 1
@@ -50,11 +51,11 @@ class Loop:
     def end_step(self) -> Step:
         """Without our loader, every rank's step counts as one row."""
         self.train_on_latest()
-        rows, self._rows = self._rows, 0
+        # A second model's step on the same batch has the same rows.
+        self._step_rows, self._rows = self._rows or self._step_rows, 0
         self.has_gradients = False
         self.step += 1
-        ends_epoch = bool(rows and self._trained and self._trained[1].step == self._trained[1].steps)
-        return Step(self.step, rows or 1, ends_epoch)
+        return Step(self._step_rows, bool(self._trained and self._trained[1].step == self._trained[1].steps))
 
     def forget_untrained(self) -> None:
         self._handed = self._trained

@@ -1,7 +1,8 @@
 """Stores a model as safetensors, with the features that it was trained on beside it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import safetensors.torch
@@ -21,9 +22,10 @@ _VERSION_KEY = "airflow_torch_version"
 class Wrapped(nn.Module):
     """Holds the user's model as `module`, as DDP does, so that a script suits every strategy."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, no_sync: Callable[[], Any] = nullcontext) -> None:
         super().__init__()
         self.module = module
+        self.no_sync = no_sync
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -153,22 +153,17 @@ class Run:
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         """Clip if asked, step each optimizer, zero its gradients, and exchange by the strategy."""
-        for replica in self._replicas:
-            replica.after_backward()  # for a loop that calls loss.backward() itself
-            replica.before_step(optimizers)
-        if clip_grad_norm is not None:
-            for optimizer in optimizers if scaler else ():
-                scaler.unscale_(optimizer)  # type: ignore[union-attr]
-            parameters = [p for optimizer in optimizers for g in optimizer.param_groups for p in g["params"]]
-            nn.utils.clip_grad_norm_(parameters, clip_grad_norm)
-        for optimizer in optimizers:
-            scaler.step(optimizer) if scaler else optimizer.step()
-            optimizer.zero_grad()
-        if scaler:
-            scaler.update()
-        step = self._loop.end_step()
-        for replica in self._replicas:
-            replica.after_step(step)
+        with self._replicas.stepping(optimizers, self._loop.end_step):
+            if clip_grad_norm is not None:
+                for optimizer in optimizers if scaler else ():
+                    scaler.unscale_(optimizer)  # type: ignore[union-attr]
+                groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+                nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip_grad_norm)
+            for optimizer in optimizers:
+                scaler.step(optimizer) if scaler else optimizer.step()
+                optimizer.zero_grad()
+            if scaler:
+                scaler.update()
         pulse.beats += 1
         self._agreement.after_step()
         if self.rank == 0:
@@ -255,6 +250,7 @@ class Run:
                 with suppress(Exception):
                     self._keeper.wait()
         finally:
+            self._replicas.close()
             self._metrics.close()
             with pulse.saving():
                 self._background.shutdown()
@@ -292,7 +288,7 @@ class Run:
                 **measured,
             },
         }
-        self._replicas.clear()
+        self._replicas.close()  # before the group, which DDP holds
         self._world.close()
 
     def _features(self) -> dict[str, Any]:

@@ -42,6 +42,15 @@ class World:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
         return tensor.tolist()
 
+    def floats_from_all(self, values: list[float]) -> list[list[float]]:
+        """As `from_all`, in one hop and with no pickle."""
+        if self.size == 1:
+            return [values]
+        mine = torch.tensor([values] * self.size, dtype=torch.float64, device="cpu")
+        with self.clock.phase("exchange"):
+            dist.all_to_all_single(theirs := torch.empty_like(mine), mine, group=self._control)
+        return theirs.tolist()
+
     def from_all(self, value: T) -> list[T]:
         """Each rank's value, in the order of the ranks."""
         values: list[Any] = [value] * self.size

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import nullcontext, suppress
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -96,7 +97,8 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
         def error(batch):
             return (model(batch["x"]) - batch["y"]).square().mean()
 
-        if seen["resumed_from"] and odd.get("save_again"):
+        seen["valid_before"] = None if seen["resumed_from"] else run.evaluate(valid, error)
+        if odd.get("save_again"):
             run.checkpoint()
         for _ in range(rows.epoch, epochs):
             for index, batch in enumerate(rows, 1):
@@ -127,6 +129,23 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
     seen["stats"] = pulse.result["stats"]
 
 
+def stop_between_averages(seen, best):
+    """Saves three steps into an epoch: the last weights, or the best checkpoint's."""
+    with training.start(strategy="averaging") as run:
+        rows, model = run.loader("train", batch_size=8), run.wrap(nn.Linear(3, 1).double())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        run.resume(model=model, optimizer=optimizer, rows=rows)
+        for batch in islice(rows, 3):
+            run.backward((model(batch["x"]).squeeze(1) - batch["y"]).square().mean())
+            run.step(optimizer)
+            seen[run.global_step] = model.module.weight.detach().clone()
+            run.log(distance=abs(run.global_step - 2))
+            run.checkpoint(best="distance")
+        if best:
+            run.restore_best()
+        run.save_model(model)
+
+
 def watch_updates(seen, optimizer, model):
     """Adds up what the optimizer itself does to each weight."""
     sums = seen["updates"] = {name: torch.zeros_like(p) for name, p in model.module.named_parameters()}
@@ -147,7 +166,7 @@ def train_each(root, trainings):
         os.environ.update(AIRFLOW_TORCH_OUTPUT=str(folder), AIRFLOW_TORCH_CHECKPOINTS=f"{folder}/checkpoints")
         try:
             with suppress(Break):
-                train(seen, **settings)
+                (stop_between_averages if "best" in settings else train)(seen, **settings)
         except AirflowTorchError as error:
             seen["error"] = f"{type(error).__name__}: {error}"
         folder.mkdir(parents=True, exist_ok=True)

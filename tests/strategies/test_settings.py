@@ -1,15 +1,12 @@
 """Strategies as arguments: refused when the DAG is parsed, or once rendered."""
 
 import gzip
-import os
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-import torch
 from airflow.sdk import DAG
 
-from airflow_torch import ParameterAveraging, ParameterSharing, TorchrunOperator, training
+from airflow_torch import ParameterAveraging, ParameterSharing, TorchrunOperator
 from airflow_torch.contracts.strategies import as_strategy
 from airflow_torch.errors import ConfigurationError
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
@@ -59,25 +56,6 @@ def test_a_script_that_cannot_take_a_strategy_is_told_so(tmp_path):
     task = Task(tmp_path, "print('unchanged')", strategy="sharing")
     task.run()
     assert "had no effect" in task.log
-
-
-@pytest.mark.parametrize("strategy", ["averaging", "sharing", "powersgd"])
-def test_a_plain_script_with_a_scalar_and_a_late_thaw(tmp_path, strategy):
-    model = torch.nn.Linear(2, 1)
-    model.scale = torch.nn.Parameter(torch.tensor(1.0))
-    model.bias.requires_grad = strategy == "powersgd"
-    with patch.dict(os.environ, AIRFLOW_TORCH_OUTPUT=str(tmp_path)), training.start(strategy=strategy) as run:
-        with pytest.raises(ConfigurationError, match="Did you mean 'bucket_cap_mb'"):
-            run.wrap(model, bucket_cap=1)
-        wrapped, bias = run.wrap(model, start_powerSGD_iter=2), model.bias.item()
-        model.register_forward_hook(lambda module, _, output: output * module.scale)
-        optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
-        for step in range(6):
-            model.bias.requires_grad |= step == 2
-            run.backward((wrapped(torch.ones(2)) - 5).square().sum())
-            run.step(optimizer)
-    assert model.bias.item() != bias
-    assert model.scale.item() != 1
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from airflow_torch.errors import SignalError
 from tests.support.training import SCRIPTS, Task, regression_dataset
 
 STRATEGIES = ["ddp", "averaging", "sharing", "powersgd", "fsdp"]
+LONG = pytest.mark.long
 BREAKS = [1, 7, 9]
 UNTRAINED = ("frozen", "constant", "running", "tracked", "tied.1.weight")
 PLAIN = {"optimizer": "SGD", "noisy": False}
@@ -39,6 +40,8 @@ ON_THREE = [
         for name in ("ddp", "fsdp")
     ),
     ("validated", {"strategy": "averaging", "validate_at": 2, "evaluate_at": 4, "epochs": 1}),
+    ("last", {"best": False}),
+    ("best", {"best": True}),
     ("watched-mean", {"strategy": "sharing", "watch_updates": True, "epochs": 1}),
     ("watched-sum", {"strategy": {"reduce": "sum"}, "watch_updates": True, "epochs": 1}),
     ("slow", {"strategy": "sharing", "slow_rank": 1, "timeline": True, "epochs": 2}),
@@ -123,6 +126,13 @@ def test_averaging_meets_before_a_validation(three, how, step):
     assert are_identical(rank["validated"][how] for rank in ranks)
 
 
+@pytest.mark.parametrize(("name", "step"), [("last", 3), ("best", 2)])
+def test_a_model_that_is_saved_between_two_averages_is_an_average(three, name, step):
+    apart = [rank[step] for rank in three.seen(name)]
+    assert not are_identical(apart)
+    assert_close(three.model(name)["weight"], torch.stack(apart).mean(0), 1e-12)
+
+
 def test_optimizer_state_is_averaged_only_on_request(three):
     for name, is_averaged in (("averaging", False), ("with-state", True)):
         assert are_identical(rank["optimizer"][-1] for rank in three.seen(name)) == is_averaged
@@ -153,9 +163,7 @@ def test_frozen_unused_and_tied_parameters_and_batch_norm(three, name):
     assert unchanged == {"constant", "frozen.weight", "frozen.bias", "unused.weight", "unused.bias"}
     assert torch.equal(model["tied.0.weight"], model["tied.1.weight"])
     assert model["noise.0.num_batches_tracked"] == 21
-    history = (three.root / name / "metrics.jsonl").read_text().splitlines()
-    errors = [json.loads(line)["metrics"]["valid"] for line in history]
-    assert errors[-1] < errors[0]
+    assert three.seen(name)[0]["valid"] < three.seen(name)[0]["valid_before"]
 
 
 @pytest.mark.parametrize("name", RESUMED)
@@ -166,7 +174,14 @@ def test_a_run_that_is_resumed_three_times_equals_the_unbroken_one(three, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "strategy", [ParameterAveraging(), ParameterSharing(), "powersgd", "fsdp"], ids=STRATEGIES[1:]
+    "strategy",
+    [
+        ParameterAveraging(),
+        pytest.param(ParameterSharing(), marks=LONG),
+        pytest.param("powersgd", marks=LONG),
+        "fsdp",
+    ],
+    ids=STRATEGIES[1:],
 )
 def test_a_killed_task_ends_as_the_unbroken_run(tmp_path, dataset, three, strategy):
     arguments = {"args": ["--kill-at", 9], "dataset": dataset, "nproc_per_node": 3, "strategy": strategy}

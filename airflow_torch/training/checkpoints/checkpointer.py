@@ -68,7 +68,7 @@ class Checkpointer:
 
     def restore_best(self) -> None:
         if best := self._keeper.best():
-            self._state.restore_weights(self._keeper.load(best))
+            self._state.restore_weights(self._keeper.load(best, of_everyone=self._state.weights_may_differ))
             self._say(f"Restored the weights of the best checkpoint, of step {best.step}.")
         elif self._is_speaker:
             warn(

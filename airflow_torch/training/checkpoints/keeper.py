@@ -30,7 +30,7 @@ class Loaded:
     ranks: int  # the world size that saved it
     shared: dict[str, Any]
     own: dict[str, Any]  # a rank that is new gets an old rank's
-    everyone: list[dict[str, Any]]  # each old rank's own, where another world size must fold them
+    everyone: list[dict[str, Any]]  # each old rank's own, where they must be folded
 
 
 class Keeper:
@@ -63,12 +63,12 @@ class Keeper:
                     )
         return None
 
-    def load(self, checkpoint: Checkpoint) -> Loaded:
+    def load(self, checkpoint: Checkpoint, *, of_everyone: bool = False) -> Loaded:
         """All ranks get it, or all get the error."""
         loaded, problem = None, None
         try:
             with pulse.saving():
-                loaded = self._read(checkpoint)
+                loaded = self._read(checkpoint, of_everyone)
         except DamagedDataError as error:
             problem = str(error)
         if problem := next(filter(None, self._world.from_all(problem)), None):
@@ -107,14 +107,15 @@ class Keeper:
         if self._world.rank == 0 and self._is_owner():
             self._retention.prune(self.keep)
 
-    def _read(self, checkpoint: Checkpoint) -> Loaded:
+    def _read(self, checkpoint: Checkpoint, of_everyone: bool) -> Loaded:
         ranks = self._store.committed_ranks(checkpoint)
         if not ranks:
             raise DamagedDataError(f"{self._store.folder / checkpoint.name} lacks a rank's receipt.")
         twin = self._world.rank % ranks
         shared = self._store.read(checkpoint, SHARED, 0, ranks)
         own = self._store.read(checkpoint, own_file(twin), twin, ranks)
-        folded = range(ranks) if ranks != self._world.size and shared.get("strategy", "ddp") != "ddp" else ()
+        must_fold = ranks != self._world.size and shared.get("strategy", "ddp") != "ddp"
+        folded = range(ranks if must_fold or of_everyone else 0)
         # Mapped, so that only what a rank takes from them is ever in its memory.
         everyone = [self._store.read(checkpoint, own_file(rank), rank, ranks, mapped=True) for rank in folded]
         return Loaded(checkpoint.step, ranks, shared, own, everyone)

@@ -20,6 +20,7 @@ class Resumable:
             check_stateful(name, value)
         self.loaders = [value for value in objects.values() if isinstance(value, Loader)]
         self._objects = objects
+        self.weights_may_differ = replicas.name == "averaging"  # between the ranks
         self._replicas = replicas
         self._world = world
         self._seed = seed
@@ -38,6 +39,7 @@ class Resumable:
                 (shared if is_shared else own)["objects"][name] = get_state(value)
         states = [replica.capture() for replica in self._replicas]
         shared |= {"strategy": self._replicas.name, "replicas": [state for state, _ in states]}
+        shared["replica_steps"] = [replica.steps for replica in self._replicas]
         own["replicas"] = [state for _, state in states]
         if kind.is_sharded:
             from airflow_torch.training.checkpoints.shards import to_plain  # slow, so only under FSDP
@@ -72,6 +74,10 @@ class Resumable:
         self._replicas.settle()
         for name, weights in self._states(loaded, "weights").items():
             set_state(self._objects[name], weights)
+        for index, replica in enumerate(self._replicas if self.weights_may_differ else ()):
+            replica.fold(
+                loaded.shared["replicas"][index], [rank["replicas"][index] for rank in loaded.everyone]
+            )
 
     def enter_loop(self) -> None:
         """The code at the top of an epoch has run a second time, and may have drawn numbers."""
@@ -93,6 +99,7 @@ class Resumable:
         for index, (replica, shared) in enumerate(
             zip(self._replicas, loaded.shared["replicas"], strict=True)
         ):
+            replica.steps = loaded.shared["replica_steps"][index]
             if loaded.everyone:
                 sentences.append(replica.fold(shared, [rank["replicas"][index] for rank in loaded.everyone]))
             else:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from airflow_torch.training.models import Wrapped
 from airflow_torch.training.strategies import tensors
+from airflow_torch.training.strategies.buffers import Buffers
 from airflow_torch.training.strategies.replica import Replica, State, Step
 from airflow_torch.training.world import World
 
@@ -17,10 +18,12 @@ class Averaging(Replica):
 
     weighs_loss = False  # the average is weighted instead
     has_own_optimizer = True
+    exchanges_in_step = True
 
     def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
         self.wrapped = Wrapped(model.to(world.device))
-        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        tensors.take_rank_zeros(model, world.device)
+        self._buffers = Buffers(model, world)
         self._model = model
         self._world = world
         self._frequency = settings["averaging_frequency"]
@@ -41,7 +44,7 @@ class Averaging(Replica):
 
     def after_step(self, step: Step) -> None:
         self._rows += step.rows
-        if step.number % self._frequency == 0 or step.ends_epoch:
+        if self.steps % self._frequency == 0 or step.ends_epoch:
             self.settle()
 
     def settle(self) -> None:
@@ -54,7 +57,7 @@ class Averaging(Replica):
             total = tensors.add_up(torch.cat([moved, moved.new_tensor([self._rows])]), world)
             tensors.unflatten(self._origin.addcdiv_(total[:-1], total[-1]), moving)
             all_rows = total[-1].item()
-            tensors.average_buffers(self._model, self._rows, all_rows, world)
+            self._buffers.average(self._rows, all_rows)
             if self._with_optimizers:
                 self._average_optimizers(self._rows / all_rows)
         self._origin, self._rows = None, 0
@@ -64,7 +67,7 @@ class Averaging(Replica):
             return {}, {}
         own = {"rows": self._rows, "moving": tensors.flatten(self._moving.values())}
         shared = {"names": list(self._moving), "origin": self._origin}
-        return shared, {**own, "buffers": tensors.stored_buffers(self._model)}
+        return shared, {**own, "buffers": self._buffers.stored()}
 
     def restore(self, shared: State, own: State) -> None:
         if shared:
@@ -87,7 +90,7 @@ class Averaging(Replica):
     def _take(self, names: list[str], weights: torch.Tensor, buffers: dict[str, torch.Tensor]) -> None:
         self._moving = {name: self._model.get_parameter(name) for name in names}
         tensors.unflatten(weights, self._moving.values())
-        own = tensors.stored_buffers(self._model)
+        own = self._buffers.stored()
         for name, value in buffers.items():
             own[name].copy_(value)
 

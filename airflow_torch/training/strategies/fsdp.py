@@ -11,12 +11,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.training.clock import Clock
 from airflow_torch.training.models import Wrapped
 from airflow_torch.training.strategies import tensors
+from airflow_torch.training.strategies.buffers import Buffers
 from airflow_torch.training.strategies.replica import Replica, State, Step
 from airflow_torch.training.world import World
 
@@ -35,19 +37,22 @@ class Fsdp(Replica):
             )
         if any(isinstance(module, FSDPModule) for module in model.modules()):
             raise ConfigurationError("run.wrap calls fully_shard itself. Give it the model unsharded.")
-        self._model = model
         self._world = world
         self._replaced = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
-        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        tensors.take_rank_zeros(model, world.device)
         options = {"mesh": init_device_mesh(world.device.type, (world.size,)), **options}
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-        self._units: list[Any] = [fully_shard(unit, **options) for unit in [*_blocks(model, uses), model]]
+        self._units: list[Any] = [*_blocks(model, uses), model]
         for unit in self._units:
+            unit.register_forward_hook(_without_views)
+            fully_shard(unit, **options)
             unit.set_custom_all_gather(_Measured(DefaultAllGather(), world.clock))
             unit.set_custom_reduce_scatter(_Measured(DefaultReduceScatter(), world.clock))
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in older releases of torch
                 unit.set_reduce_scatter_unused_params(True)
-        self.wrapped = Wrapped(model)
+        self._buffers = Buffers(model, world)
+        self.wrapped = Wrapped(model, self.no_sync)
+        self._parameter_ids = set(map(id, model.parameters()))  # now: a forward pass swaps in whole ones
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -57,18 +62,21 @@ class Fsdp(Replica):
         finally:
             self._units[-1].set_requires_gradient_sync(True)
 
-    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
-        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        groups = optimizer.param_groups
         if self._replaced and any(p in self._replaced for group in groups for p in group["params"]):
             raise ConfigurationError(
                 "FSDP replaces the model's parameters, and this optimizer has the old ones, so it would "
                 "train nothing. Make the optimizer after run.wrap."
             )
+        return super().is_trained_by(optimizer)
+
+    def before_step(self, optimizers: Iterable[Optimizer]) -> None:
         self.settle()
 
     def after_step(self, step: Step) -> None:
         with self._world.clock.phase("exchange"):
-            tensors.average_buffers(self._model, 1, self._world.size, self._world)
+            self._buffers.average(1, self._world.size)
 
     def settle(self) -> None:
         """A forward pass with no backward leaves whole weights behind, which a step would not update."""
@@ -89,6 +97,12 @@ def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
         is_large = sum(parameter.numel() for parameter in child.parameters()) >= BLOCK_PARAMETERS
         if is_large and all(uses[key] == count for key, count in inside.items()):
             yield child
+
+
+def _without_views(_: nn.Module, __: Any, output: Any) -> Any:
+    """Changing a view in place, as ReLU(inplace=True) may, would drop the hook that FSDP puts on it."""
+    views = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf._is_view()]
+    return tree_map_only(torch.Tensor, torch.clone, output) if any(v.requires_grad for v in views) else output
 
 
 class _Measured:

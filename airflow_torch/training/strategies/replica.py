@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
@@ -14,7 +15,6 @@ State = dict[str, Any]
 
 
 class Step(NamedTuple):
-    number: int  # from 1
     rows: int  # that this rank trained on in it
     ends_epoch: bool
 
@@ -28,10 +28,21 @@ class Replica(ABC):
     has_own_optimizer: ClassVar[bool] = False
     is_sharded: ClassVar[bool] = False
 
+    # Whether an optimizer's step that bypasses `run.step` would let the ranks drift apart.
+    exchanges_in_step: ClassVar[bool] = False
+
     wrapped: nn.Module  # what the loop calls; its `module` is the user's
+    steps = 0  # of this model, the one under way included
 
     @abstractmethod
     def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None: ...
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(p) in self._parameter_ids for group in optimizer.param_groups for p in group["params"])
+
+    @cached_property
+    def _parameter_ids(self) -> set[int]:
+        return set(map(id, self.wrapped.parameters()))
 
     def no_sync(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -1,16 +1,18 @@
 """The run's wrapped models, all under its one strategy."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from airflow_torch.contracts.arguments import nearest
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.training.strategies import powersgd
-from airflow_torch.training.strategies.replica import Replica, State
+from airflow_torch.training.strategies.replica import Replica, State, Step
 from airflow_torch.training.world import World
 
 # Each in the module of its name, which is imported on use: FSDP's takes a second.
@@ -36,6 +38,10 @@ class Replicas:
         self._settings = strategy
         self._world = world
         self._all: list[Replica] = []
+        self._is_stepping = False
+        self._guard = (
+            register_optimizer_step_pre_hook(self._check_step) if self.kind.exchanges_in_step else None
+        )
 
     def __iter__(self) -> Iterator[Replica]:
         return iter(self._all)
@@ -56,5 +62,32 @@ class Replicas:
         for replica in self._all:
             replica.settle()
 
-    def clear(self) -> None:
+    @contextmanager
+    def stepping(self, optimizers: Sequence[Optimizer], end_step: Callable[[], Step]) -> Iterator[None]:
+        """Around the optimizers' steps. Another model is left alone: its graph may still be needed."""
+        for replica in self._all:
+            replica.after_backward()  # for a loop that calls loss.backward() itself
+        stepped = [replica for replica in self._all if any(map(replica.is_trained_by, optimizers))]
+        for replica in stepped:
+            replica.steps += 1
+            replica.before_step(optimizers)
+        self._is_stepping = True
+        try:
+            yield
+        finally:
+            self._is_stepping = False
+        step = end_step()
+        for replica in stepped:
+            replica.after_step(step)
+
+    def close(self) -> None:
         self._all.clear()
+        if self._guard:
+            self._guard.remove()
+
+    def _check_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._is_stepping and any(replica.is_trained_by(optimizer) for replica in self._all):
+            raise ConfigurationError(
+                f"Under strategy {self.name!r} the ranks exchange in run.step, so with optimizer.step() each "
+                "would train a model of its own. Call run.step(optimizer) in its place."
+            )

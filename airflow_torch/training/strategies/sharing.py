@@ -9,22 +9,27 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from airflow_torch.errors import NonFiniteLossError
+from airflow_torch.errors import ConfigurationError, NonFiniteLossError
 from airflow_torch.training.models import Wrapped
 from airflow_torch.training.strategies import codec, tensors
+from airflow_torch.training.strategies.buffers import Buffers
 from airflow_torch.training.strategies.replica import Replica, State, Step
 from airflow_torch.training.strategies.threshold import Threshold
 from airflow_torch.training.world import World
+
+_HEADER_BYTES = 16
 
 
 class Sharing(Replica):
     """A rank takes its own update back, and applies all messages in rank order. So all stay identical."""
 
     has_own_optimizer = True
+    exchanges_in_step = True
 
     def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
         self.wrapped = Wrapped(model.to(world.device))
-        tensors.take_rank_zeros([*model.parameters(), *model.buffers()])
+        tensors.take_rank_zeros(model, world.device)
+        self._buffers = Buffers(model, world)
         self._model = model
         self._world = world
         self._takes_mean = settings["reduce"] == "mean"
@@ -43,10 +48,10 @@ class Sharing(Replica):
         with world.clock.phase("exchange"):
             if len(weights):
                 self._residual += tensors.flatten(self._trained.values()).sub_(weights)
-                for message, threshold in self._exchange(step.number):
+                for message, threshold in self._exchange(self.steps):
                     codec.add_decoded(weights, message, threshold / (world.size if self._takes_mean else 1))
                 tensors.unflatten(weights, self._trained.values())
-            tensors.average_buffers(self._model, 1, world.size, world)
+            self._buffers.average(1, world.size)
         self._before = torch.empty(0)
 
     def capture(self) -> tuple[State, State]:
@@ -54,7 +59,7 @@ class Sharing(Replica):
         return {}, {"residuals": self._residuals(), "threshold": threshold.value, "waited": threshold.waited}
 
     def restore(self, shared: State, own: State) -> None:
-        self._lay_out({name: self._model.get_parameter(name) for name in own["residuals"]}, own["residuals"])
+        self._lay_out(tensors.trained(self._model), own["residuals"])
         self._threshold.value, self._threshold.waited = own["threshold"], own["waited"]
 
     def fold(self, shared: State, ranks: list[State]) -> str:
@@ -77,26 +82,32 @@ class Sharing(Replica):
         self._threshold.observe(step, count / len(signs))
         # A NaN never reaches the threshold, so its weight would stop learning without a word.
         is_finite = bool(self._residual.sum().isfinite())
-        header = torch.tensor([len(message), threshold if is_finite else math.nan], dtype=torch.float64)
-        headers = _to_all(header, [2] * world.size)
-        sizes, thresholds = [int(size) for size, _ in headers], [float(value) for _, value in headers]
+        headers = world.floats_from_all([len(message), threshold if is_finite else math.nan])
+        sizes, thresholds = [int(size) for size, _ in headers], [value for _, value in headers]
         if broken := [rank for rank, value in enumerate(thresholds) if math.isnan(value)]:
             raise NonFiniteLossError(
                 f"The update of step {step} on rank {broken[0]} is not finite: NaN or infinite. "
                 "Lower the learning rate, clip the gradients, or check the inputs."
             )
-        world.clock.bytes_sent += header.nbytes + len(message)
+        world.clock.bytes_sent += _HEADER_BYTES + len(message)
         return list(zip(_to_all(message, sizes), thresholds, strict=True)) if any(sizes) else []
 
     def _lay_out(self, trained: dict[str, nn.Parameter], residuals: dict[str, torch.Tensor]) -> None:
+        if narrow := [name for name, parameter in trained.items() if parameter.element_size() < 4]:
+            raise ConfigurationError(
+                f"Sharing adds thresholds to the weights, which {trained[narrow[0]].dtype} in {narrow[0]!r} "
+                "would round away. Keep the weights in float32, and use torch.autocast."
+            )
+        # A frozen parameter's residual waits for its thaw.
+        self._waiting = {name: value.clone() for name, value in residuals.items() if name not in trained}
         self._trained, self._residual = trained, tensors.flatten(trained.values()).zero_()
         for name, view in self._residuals().items():
-            if name in residuals:
+            if name in residuals and name in trained:
                 view.copy_(residuals[name])
 
     def _residuals(self) -> dict[str, torch.Tensor]:
         views = tensors.views(self._residual, list(self._trained.values()))
-        return dict(zip(self._trained, views, strict=True))
+        return self._waiting | dict(zip(self._trained, views, strict=True))
 
 
 def _to_all(mine: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:

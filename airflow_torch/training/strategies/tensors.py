@@ -21,16 +21,6 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
-def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Those in the model's state. The others are caches and constants."""
-    return {
-        f"{path}.{name}": buffer
-        for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    }
-
-
 @torch.no_grad()
 def flatten(tensors: Iterable[torch.Tensor], least: torch.dtype = torch.float32) -> torch.Tensor:
     """A copy, in the widest of their dtypes and `least`."""
@@ -52,10 +42,10 @@ def unflatten(flat: torch.Tensor, tensors: Iterable[torch.Tensor]) -> None:
 
 
 @torch.no_grad()
-def take_rank_zeros(tensors: Iterable[torch.Tensor]) -> None:
-    """One at a time, so that a large model needs no second copy."""
-    for tensor in tensors:
-        dense = tensor.detach().contiguous()
+def take_rank_zeros(model: nn.Module, device: torch.device) -> None:
+    """One tensor at a time, so that a large model needs no second copy."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        dense = tensor.detach().to(device).contiguous()
         dist.broadcast(dense.view(-1).view(torch.uint8), 0)
         tensor.copy_(dense)
 
@@ -66,15 +56,3 @@ def add_up(flat: torch.Tensor, world: World) -> torch.Tensor:
         dist.all_reduce(flat)
         world.clock.bytes_sent += flat.nbytes
     return flat
-
-
-def average_buffers(model: nn.Module, weight: float, total: float, world: World) -> None:
-    """This rank has `weight` of the `total`. Counts and flags take the largest value."""
-    buffers = stored_buffers(model).values()
-    if floats := [buffer for buffer in buffers if buffer.is_floating_point()]:
-        # In float64 and by whole numbers, so that a constant comes back as it was.
-        unflatten(add_up(flatten(floats, torch.float64).mul_(weight), world).div_(total), floats)
-    if counts := [b for b in buffers if not b.is_floating_point() and not b.is_complex()]:
-        dist.all_reduce(flat := flatten(counts, torch.int64), dist.ReduceOp.MAX)
-        world.clock.bytes_sent += flat.nbytes
-        unflatten(flat, counts)
