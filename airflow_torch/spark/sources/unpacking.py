@@ -1,0 +1,142 @@
+"""Unpacks gzip, bzip2, zip and zstd. The first bytes tell which it is, since names are often wrong."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
+
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
+from airflow_torch.storage.location import Location
+
+MOST_UNPACKED_BYTES = 64 << 30
+ANY_RATIO_BYTES = 1 << 30  # up to here, a file may be packed however tightly
+HIGHEST_RATIO = 500
+
+_HEAD_BYTES = 10
+_FETCH_BYTES = 1 << 20  # the unpackers ask for a few kilobytes at a time, too little for a remote store
+_PACKINGS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "zip": rb"PK(\x03\x04|\x05\x06|\x07\x08)",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+_WORKBOOK_PARTS = {
+    "xl/workbook.xml": "an Excel workbook (.xlsx)",
+    "xl/workbook.bin": "an Excel workbook (.xlsb)",
+    "META-INF/manifest.xml": "an OpenDocument workbook (.ods)",
+    "Index/Document.iwa": "a Numbers workbook",
+}
+WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
+
+
+def packing_of(file: Location) -> str | None:
+    """One of "gzip", "bz2", "zip" and "zstd", or None."""
+    return packing_in(file.read_bytes(0, _HEAD_BYTES))
+
+
+def packing_in(head: bytes) -> str | None:
+    return next((name for name, magic in _PACKINGS.items() if re.match(magic, head)), None)
+
+
+@contextmanager
+def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
+    """The content of `file`, from its start. If it is not packed, that is `stream` itself."""
+    stream.seek(0)
+    packing = packing_in(stream.read(_HEAD_BYTES))
+    size = stream.seek(0, io.SEEK_END) if packing else 0
+    stream.seek(0)
+    if packing is None:
+        yield stream
+        return
+    limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
+    with ExitStack() as stack:
+        packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)  # type: ignore[type-var]
+        with _naming(file, packing):
+            content = stack.enter_context(_open(packed, packing, file, limit))
+        yield io.BufferedReader(_Limited(content, file, packing, limit), 1 << 16)
+
+
+def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
+    if packing == "gzip":
+        return gzip.GzipFile(fileobj=stream, mode="rb")
+    if packing == "bz2":
+        return bz2.BZ2File(stream)
+    if packing == "zstd":
+        import pyarrow as pa
+
+        return pa.CompressedInputStream(pa.PythonFile(stream, mode="r"), "zstd")
+    archive = zipfile.ZipFile(stream)
+    member = _only_member(archive, file)
+    if member.file_size > limit:
+        raise _too_large(file, limit)
+    return archive.open(member)
+
+
+def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
+    members = [member for member in archive.infolist() if not _is_litter(member.filename)]
+    names = [member.filename for member in members]
+    for part, kind in _WORKBOOK_PARTS.items():
+        if part in names:
+            raise ConfigurationError(f"{file} is {kind}, which cannot be a source. {WORKBOOK_CURE}")
+    if len(members) != 1:
+        shown = f" ({', '.join(names[:5])}{', ...' * (len(names) > 5)})" if names else ""
+        raise DataError(
+            f"A zip must hold one file, and {file} holds {len(names)}{shown}. "
+            "Unpack it, and name the folder or a glob as the source."
+        )
+    if members[0].flag_bits & 1:
+        raise DataError(f"{file} is locked with a password. Unpack it first.")
+    return members[0]
+
+
+def _is_litter(name: str) -> bool:
+    """Folders, and what macOS and Windows add."""
+    parts = name.split("/")
+    return "__MACOSX" in parts or parts[-1] in ("", ".DS_Store", "Thumbs.db") or parts[-1].startswith("._")
+
+
+class _Limited(io.RawIOBase):
+    def __init__(self, content: Any, file: Location, packing: str, limit: int) -> None:
+        self._content, self._file, self._packing, self._limit = content, file, packing, limit
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with _naming(self._file, self._packing):
+            chunk = self._content.read(len(buffer))
+        self._position += len(chunk)
+        if self._position > self._limit:
+            raise _too_large(self._file, self._limit)
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+def _too_large(file: Location, limit: int) -> DataError:
+    return DataError(
+        f"{file} unpacks to more than {limit:,} bytes. The limit is {MOST_UNPACKED_BYTES >> 30} GiB, and "
+        f"above {ANY_RATIO_BYTES >> 30} GiB, {HIGHEST_RATIO} times the packed size. Unpack it first."
+    )
+
+
+@contextmanager
+def _naming(file: Location, packing: str) -> Iterator[None]:
+    damage = (EOFError, OSError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError)
+    try:
+        yield
+    except (*damage, zipfile.BadZipFile) as error:
+        # The unpackers report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
+        is_the_stores = getattr(error, "errno", None) not in (None, 22)
+        if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
+            raise
+        raise DataError(f"{file} cannot be unpacked as {packing}: {error}. Restore or remove it.") from error
