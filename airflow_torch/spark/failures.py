@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException, PySparkException
+from pyspark.sql import Column
+from pyspark.sql import functions as F
 
 from airflow_torch import errors
 
@@ -41,6 +43,12 @@ def carrying_errors() -> Iterator[None]:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])[:_LONGEST_MESSAGE]
         content = base64.b64encode(json.dumps([kind.__name__, message]).encode()).decode()
         raise RuntimeError(f"airflow-torch-error:{content}:") from None
+
+
+def data_error(message: Column) -> Column:
+    """An expression that fails its query. `clean_errors` raises it as a DataError with this message."""
+    content = F.base64(F.to_json(F.array(F.lit("DataError"), message)).cast("binary"))
+    return F.raise_error(F.format_string("airflow-torch-error:%s:", F.translate(content, "\r\n", "")))
 
 
 @contextmanager

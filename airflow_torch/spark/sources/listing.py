@@ -2,31 +2,30 @@
 
 import logging
 import os
-import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.spark.sources.formats import (
+    BINARY,
+    BY_EXTENSION,
+    COLUMNAR,
+    TEXT,
+    extension,
+    format_of,
+    named_format,
+)
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
 log = logging.getLogger(__name__)
 
 _SMALL_BYTES = 128 << 20
-_FORMATS = {
-    "parquet": "parquet",
-    "parq": "parquet",
-    "pq": "parquet",
-    "orc": "orc",
-    "csv": "csv",
-    "tsv": "csv",
-    "json": "json",
-    "jsonl": "json",
-    "ndjson": "json",
-}
-_MAGIC = {b"PAR1": "parquet", b"ORC": "orc"}
-_COMPRESSION = re.compile(r"\.(gz|bz2|zst|zstd|lz4|snappy|deflate)$")
+_SAMPLED_FILES = 16  # of each extension
 # Formats that keep their own list of files, so Spark must be given the folder.
 TABLE_FORMATS = ("delta", "iceberg", "hudi")
 _TABLE_LOGS = {"_delta_log": "delta", ".hoodie": "hudi"}
@@ -45,7 +44,7 @@ class Listing:
     @property
     def can_be_fetched(self) -> bool:
         """Whether Python can read it for Spark."""
-        return self.files is not None and self.format in _FORMATS.values()
+        return self.files is not None and self.format in (*COLUMNAR, *TEXT)
 
     @property
     def must_be_fetched(self) -> bool:
@@ -62,6 +61,7 @@ class Source:
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
+    inferred: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # schemas, by format
 
     @property
     def is_listed(self) -> bool:
@@ -84,8 +84,9 @@ def list_source(
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names:
         raise DataError("The source is empty: it is a list that names no file.")
-    if format_name and format_name.lower() in (*_FORMATS.values(), *TABLE_FORMATS):
-        format_name = format_name.lower()
+    if format_name:
+        is_table = format_name.lower() in TABLE_FORMATS
+        format_name = format_name.lower() if is_table else named_format(format_name)
     listings = [_list(_locate(name, start, credentials), format_name) for name in names]
     seen = set()
     for entry in (entry for listing in listings for entry in listing.files or ()):
@@ -93,12 +94,6 @@ def list_source(
             raise ConfigurationError(f"source names {entry.location} twice, which would repeat its rows.")
         seen.add(entry.location)
     return listings
-
-
-def extension(location: Location) -> str:
-    """In lower case, and without that of a compression."""
-    name = _COMPRESSION.sub("", location.name.lower())
-    return name.rpartition(".")[2] if "." in name else ""
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
@@ -118,20 +113,27 @@ def _list(location: Location, format_name: str | None) -> Listing:
         if location.options:  # Spark would read it under another identity
             raise
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
-        return Listing(location, location, format_name or _FORMATS.get(extension(location), "parquet"), None)
+        format_name = format_name or BY_EXTENSION.get(extension(location), "parquet")
+        return Listing(location, location, format_name, None)
     entries = location.files()
     folder = _folder(location, entries)
     if format_name in TABLE_FORMATS:
         return Listing(location, folder, format_name, entries or None)
-    files = [entry for entry in entries if entry.location == location or _is_data(entry, folder)]
+    # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
+    usual = (e.location for e in entries if format_name == BINARY or not e.location.name.startswith("_"))
+    endings = {*BY_EXTENSION, *map(extension, usual)} - {""}
+    files = [entry for entry in entries if entry.location == location or _is_data(entry, folder, endings)]
     if not (filled := [entry for entry in files if entry.size]):
         found = "no file that has content" if files else "no data file" if location.exists() else "nothing"
         raise DataError(
             f"The source is empty: there is {found} at {location}. Check the path and what fills it."
         )
-    format_name = format_name or _common_format(location, filled)
+    if format_name is None or format_name in TEXT:
+        format_name = _common_format(location, filled, format_name)
+    if format_name == BINARY and (empty := [entry.location for entry in files if not entry.size]):
+        log.warning("%s files have 0 bytes and give no row, such as %s.", f"{len(empty):,}", empty[0])
     for entry in files:
-        if not entry.size and format_name in _MAGIC.values() and _FORMATS.get(extension(entry.location)):
+        if not entry.size and format_name in COLUMNAR and extension(entry.location) in BY_EXTENSION:
             raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
     return Listing(location, folder, format_name, filled)
 
@@ -145,7 +147,7 @@ def _folder(location: Location, entries: list[FileEntry]) -> Location:
     return folder
 
 
-def _is_data(entry: FileEntry, folder: Location) -> bool:
+def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
     """_SUCCESS, .crc files and _temporary folders are not data. Spark would skip _x.csv too; we do not."""
     *folders, name = entry.location.relative_to(folder).split("/")
     for part in folders:
@@ -158,26 +160,19 @@ def _is_data(entry: FileEntry, folder: Location) -> bool:
         return False
     if name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):
         return False
-    return not name.startswith("_") or extension(entry.location) in _FORMATS
+    return not name.startswith("_") or extension(entry.location) in endings
 
 
-def _common_format(location: Location, files: list[FileEntry]) -> str:
-    examples = {extension(entry.location): entry.location for entry in files}
-    formats = {_FORMATS.get(ending) or _format_by_content(file): file for ending, file in examples.items()}
+def _common_format(location: Location, files: list[FileEntry], given: str | None) -> str:
+    by_ending = defaultdict(list)
+    for entry in files:
+        by_ending[extension(entry.location)].append(entry.location)
+    sample = [file for alike in by_ending.values() for file in alike[:_SAMPLED_FILES]]
+    with ThreadPoolExecutor(16) as pool:
+        formats = dict(zip(pool.map(partial(format_of, given=given), sample), sample, strict=True))
     if len(formats) > 1:
         found = " and ".join(f"{name} ({file.name})" for name, file in formats.items())
         raise ConfigurationError(
             f"A source must have one format, and {location} holds {found}. Narrow it with a glob."
         )
     return next(iter(formats))
-
-
-def _format_by_content(file: Location) -> str:
-    head = file.read_bytes(0, 4)
-    for magic, format_name in _MAGIC.items():
-        if head.startswith(magic):
-            return format_name
-    raise ConfigurationError(
-        f"Cannot tell the format of {file} from its name. Pass format ('parquet', 'orc', 'csv' or 'json'), "
-        "or leave the file out with a glob."
-    )

@@ -1,0 +1,119 @@
+"""Tells a file's format from its name and first bytes, and refuses by name what cannot be a source."""
+
+import json
+import re
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.spark.sources.conll_columns import looks_like_conll
+from airflow_torch.spark.sources.unpacking import WORKBOOK_CURE, packing_in, unpacked
+from airflow_torch.storage.location import Location
+
+COLUMNAR = ("parquet", "orc")
+TEXT = ("csv", "json", "conll")
+BINARY = "binaryFile"
+HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
+BY_EXTENSION = {
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    "orc": "orc",
+    **dict.fromkeys(("csv", "tsv", "psv"), "csv"),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("conll", "conllu"), "conll"),
+}
+
+_HEAD_BYTES = 1 << 13
+_PACKED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
+_CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive separates by \x01
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("(\\.|[^"\\])*"\s*:|\})|\s*\[\s*\]\s*\Z')
+_CONVERT = "Convert it to Parquet, CSV or JSON."
+_UNPACK = "Unpack it, and name the folder or a glob as the source."
+_AS_BYTES = f"Pass format={BINARY!r} for a row for each file, with its bytes."
+_WORKBOOKS = "xlsx xlsm xlsb xls ods numbers"
+# What it is, its extensions, its first bytes, and the cure.
+_UNSUPPORTED = (
+    ("a workbook (.{})", _WORKBOOKS, None, WORKBOOK_CURE),
+    ("an Excel workbook (.xls) or another Office file", "", rb"\xd0\xcf\x11\xe0", WORKBOOK_CURE),
+    ("an Avro file", "avro", rb"Obj\x01", f"{_CONVERT} Or add Spark's Avro package, and pass format='avro'."),
+    ("an Arrow (Feather) file", "arrow feather", rb"ARROW1\0|FEA1\0", _CONVERT),
+    ("an SQLite database", "sqlite sqlite3", rb"SQLite format 3\0", _CONVERT),
+    ("an HDF5 file", "h5 hdf5", rb"\x89HDF", _CONVERT),
+    ("a NumPy file", "npy npz", rb"\x93NUMPY", _CONVERT),
+    ("a pickle", "pkl pickle", rb"\x80[\x04\x05]\x95", _CONVERT),
+    ("a SAS, SPSS, Stata or R file", "sas7bdat sav dta rds rdata", rb"\$FL2@|<stata_dta>", _CONVERT),
+    (
+        "XML or HTML",
+        "xml html htm",
+        rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|html|!doctype html)",
+        f"{_CONVERT} For XML, you can also pass format='xml' and options={{'rowTag': ...}}.",
+    ),
+    ("a PDF", "pdf", rb"%PDF-\d", _AS_BYTES),
+    ("an image", "png jpg jpeg gif bmp tif tiff webp", rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", _AS_BYTES),
+    ("a tar archive", "tar tgz", rb"(?s).{257}ustar(\0|  \0)", _UNPACK),
+    ("an xz, 7z or RAR archive", "xz lzma 7z rar", rb"\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", _UNPACK),
+)
+
+
+def extension(location: Location) -> str:
+    """In lower case, and without that of a compression."""
+    name = _PACKED.sub("", location.name.lower())
+    return name.rpartition(".")[2] if "." in name else ""
+
+
+def named_format(name: str) -> str:
+    """What the user's `format` stands for. One that we do not know is left to Spark."""
+    plain = name.lower().removeprefix(".")
+    if plain in _WORKBOOKS.split():
+        raise ConfigurationError(f"format={name!r} is a workbook, which cannot be a source. {WORKBOOK_CURE}")
+    return BINARY if plain == BINARY.lower() else BY_EXTENSION.get(plain, name)
+
+
+def format_of(file: Location, given: str | None = None) -> str:
+    """`given` is one of TEXT. It wins, unless the file is plainly no text."""
+    ending = extension(file)
+    named = given or BY_EXTENSION.get(ending)
+    for kind, endings, _, cure in _UNSUPPORTED:
+        if not given and ending in endings.split():
+            raise _refusal(file, kind.format(ending), cure)
+    if named in COLUMNAR and not _PACKED.search(file.name.lower()):
+        return str(named)  # its reader says what is wrong with it
+    if named and file.name.endswith(HADOOP_CODECS):
+        return named
+    with file.open() as stream, unpacked(stream, file) as content:
+        head, is_packed = content.read(_HEAD_BYTES), content is not stream
+    for kind, _, magic, cure in _UNSUPPORTED:
+        if magic and re.match(magic, head):
+            raise _refusal(file, kind, cure)
+    if packing_in(head):
+        raise _refusal(file, "packed twice", "Unpack it once.")
+    if columnar := _columnar_format(head):
+        if is_packed:
+            raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
+        if given:
+            raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
+        return columnar
+    return given or _text_format(file, head, named)
+
+
+def _columnar_format(head: bytes) -> str | None:
+    """A CSV header may begin with the same letters."""
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    return "orc" if head.startswith(b"ORC") and re.search(rb"[\x00\x02-\x08]", head) else None
+
+
+def _text_format(file: Location, head: bytes, named: str | None) -> str:
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    if named in (None, "csv") and _JSON_START.match(text):
+        return "json"
+    if named:
+        return named
+    if len(_CONTROL.findall(text)) > len(text) // 100 or file.name.endswith(HADOOP_CODECS):
+        raise ConfigurationError(
+            f"Cannot tell the format of {file}: it is not text, Parquet or ORC. {_AS_BYTES} "
+            "Or name its format, or leave it out with a glob."
+        )
+    lines = re.split(r"\r\n|\r|\n", text)
+    return "conll" if looks_like_conll(lines[:-1] if len(head) == _HEAD_BYTES else lines) else "csv"
+
+
+def _refusal(file: Location, kind: str, cure: str) -> ConfigurationError:
+    return ConfigurationError(f"{file} is {kind}, which cannot be read as a table. {cure}")

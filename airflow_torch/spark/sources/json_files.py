@@ -1,0 +1,158 @@
+"""Reads JSON files. Python tasks cut them into checked records, and Spark turns those into columns."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from airflow_torch.contracts.arguments import as_choice, nearest
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.spark.failures import data_error
+from airflow_torch.spark.mapping import map_on_spark
+from airflow_torch.spark.sources.json_records import JsonReader
+from airflow_torch.spark.sources.json_types import Survey, survey_of
+from airflow_torch.spark.sources.listing import Listing, Source
+from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.spark.sources.task_frames import files_of, in_batches, partitions_of, task_frame
+from airflow_torch.spark.sources.unicode_text import given_encoding
+
+log = logging.getLogger(__name__)
+
+_RECORDS = T.StructType([T.StructField(name, T.StringType()) for name in ("record", "file")])
+_BAD = "__airflow_torch_bad_record"
+_FOR_FILES = ("basepath", "ignoredpathsegmentregex", "encoding", "charset", "linesep", "multiline")
+_FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dropfieldifallnull")
+_DESCRIBED_FILES = 10
+_SMALLEST_CUT_BYTES = 1 << 20
+_DRIVER_BYTES = 1 << 18  # so little is surveyed sooner than a job starts
+_SAMPLE_RECORDS = 1000
+
+
+def json_frame(session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool) -> DataFrame:
+    """The rows are in the order of the listing, whether or not that is asked for."""
+    options, files = source.options, files_of(listings)
+    mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
+    reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
+    for piece in files[:_DESCRIBED_FILES]:
+        log.info("%s is JSON: %s.", piece.file, reader.layout(piece))
+    given = None if source.schema is None else _given_schema(source.schema)
+    partitions = partitions_of(files, given)
+    skipped = {name.lower() for name in partitions}
+    schema = _inferred(session, source, reader) if given is None else given
+    stored = T.StructType([field for field in schema if field.name.lower() not in skipped])
+    if given is not None:
+        _check_names(stored.names, reader, files[0])
+    column = _rows(stored, _parser_options(options), mode)
+
+    def parse(records: DataFrame, kept: Sequence[str]) -> DataFrame:
+        return records.select(F.inline(column), *kept).drop(_BAD)
+
+    tasks, read = _tasks(files, reader, options), partial(_records, reader)
+    return task_frame(session, tasks, read, _RECORDS, partitions=partitions, parse=parse)
+
+
+def _is_on(options: Mapping[str, str], name: str) -> bool:
+    return options.get(name, "").lower() == "true"
+
+
+def _parser_options(options: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in options.items() if name not in _FOR_FILES}
+
+
+def _tasks(files: list[Piece], reader: JsonReader, options: Mapping[str, str]) -> list[list[Piece]]:
+    large = [] if _is_on(options, "multiline") else [p for p in files if p.size > _SMALLEST_CUT_BYTES]
+    with ThreadPoolExecutor(16) as pool:
+        layouts = list(pool.map(reader.layout, large))
+    cut = {piece.file for piece, layout in zip(large, layouts, strict=True) if layout.can_cut}
+    return into_tasks(files, cut.__contains__)
+
+
+def _records(reader: JsonReader, piece: Piece) -> Iterator[list[pa.Array]]:
+    for batch in in_batches((text for text, _ in reader.records(piece)), lambda text: len(text) + 100):
+        yield [pa.array(batch, pa.string()), pa.repeat(str(piece.file), len(batch))]
+
+
+def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
+    """An array of at most one row. The check is inside it, so that no filter or select can pass it by."""
+    if mode == "permissive":
+        return F.array(F.from_json("record", schema, options | {"mode": mode}))
+    marked = T.StructType([*schema, T.StructField(_BAD, T.StringType())])
+    marking = {"mode": "permissive", "columnnameofcorruptrecord": _BAD}
+    parsed = F.array(F.from_json("record", marked, options | marking))
+    if mode == "dropmalformed":
+        return F.filter(parsed, lambda row: row[_BAD].isNull())
+    message = F.format_string(
+        "A JSON record in %s does not fit the columns %s: %s. Repair it, or change source_schema or options.",
+        "file",
+        F.lit(schema.simpleString()[len("struct<") : -1][:1000]),
+        F.substring("record", 1, 500),
+    )
+    return F.transform(parsed, lambda row: F.when(row[_BAD].isNull(), row).otherwise(data_error(message)))
+
+
+def _given_schema(ddl: str) -> T.StructType:
+    schema = T.DataType.fromDDL(ddl)
+    if not isinstance(schema, T.StructType):
+        raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {ddl!r}.")
+    return schema
+
+
+def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
+    """Spark fills a column with nulls unless a key has exactly its name."""
+    keys = {key for _, record in islice(reader.records(piece), _SAMPLE_RECORDS) for key in record or ()}
+    spellings = {key.lower(): key for key in keys - set(names)}
+    for name in (name for name in names if keys and name not in keys):
+        if name.lower() in spellings:
+            raise DataError(
+                f"source_schema has the column {name!r}, and {piece.file} spells it "
+                f"{spellings[name.lower()]!r}. JSON keys must match in case."
+            )
+        log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
+
+
+def _inferred(session: SparkSession, source: Source, reader: JsonReader) -> T.StructType:
+    """From every record of every split, since all splits need the same columns."""
+    if "json" not in source.inferred:
+        listings = (listing for part in source.listings.values() for listing in part)
+        files = list({p.file: p for p in files_of(li for li in listings if li.format == "json")}.values())
+        tasks = _tasks(files, reader, source.options)
+        if any(_is_on(source.options, name) for name in _FOR_INFERENCE):
+            records = task_frame(session, tasks, partial(_records, reader), _RECORDS, partitions={})
+            options = {"mode": "failfast"} | _parser_options(source.options)
+            schema = session.read.options(**options).json(records.select("record")).schema
+        else:
+            schema = _surveyed(session, tasks, reader, source.options)
+        if not len(schema):
+            raise DataError(f"The source is empty: {files[0].file} has no JSON record with a key. Check it.")
+        source.inferred["json"] = schema
+        log.info("The JSON records have the columns %s.", schema.simpleString()[:2000])
+    return source.inferred["json"]
+
+
+def _surveyed(
+    session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
+) -> T.StructType:
+    sizes = [piece.size for task in tasks for piece in task]
+    if sum(sizes) < _DRIVER_BYTES and len(sizes) <= 100:
+        surveys = [survey_of(reader, task) for task in tasks]
+    else:
+        surveys = map_on_spark(session, partial(survey_of, reader), tasks, code=None)
+    survey = Survey()
+    for part in surveys:
+        survey.merge(part)
+    if mixed := survey.mixed():
+        log.warning("These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20]))
+    schema = from_arrow_schema(survey.schema())
+    if survey.bad_lines:
+        log.warning("%s lines are not JSON records (mode is %s).", f"{survey.bad_lines:,}", options["mode"])
+        name = options.get("columnnameofcorruptrecord", "_corrupt_record")
+        if options["mode"].lower() == "permissive" and name not in schema.names:
+            schema.add(name, T.StringType())
+    return schema

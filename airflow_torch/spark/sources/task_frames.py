@@ -1,0 +1,57 @@
+"""A frame of the rows that Python tasks read from a split's files, with its partition columns."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from airflow_torch.spark.sources.fetching import run_tasks
+from airflow_torch.spark.sources.listing import Listing
+from airflow_torch.spark.sources.pieces import Piece, partition_types, whole_file
+
+Row = TypeVar("Row")
+
+_BATCH_BYTES = 4 << 20
+
+
+def files_of(listings: Iterable[Listing]) -> list[Piece]:
+    return [whole_file(entry, listing.folder) for listing in listings for entry in listing.files or ()]
+
+
+def in_batches(rows: Iterable[Row], size_of: Callable[[Row], int]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        if (size := size + size_of(row)) > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def task_frame(
+    session: SparkSession,
+    tasks: list[list[Piece]],
+    read: Callable[[Piece], Iterator[list[pa.Array]]],
+    schema: T.StructType,
+    *,
+    partitions: dict[str, T.DataType | str],
+    parse: Callable[[DataFrame, Sequence[str]], DataFrame] = lambda frame, _: frame,
+) -> DataFrame:
+    """`read` gives the columns of `schema`. `parse` makes others of them, and keeps those it is named."""
+    frame = run_tasks(session, tasks, read, schema, list(partitions))
+    carriers = frame.columns[len(schema) :]
+    values = {
+        name: F.col(carrier).cast(kind)
+        for (name, kind), carrier in zip(partitions.items(), carriers, strict=True)
+    }
+    frame = parse(frame, carriers)
+    return frame.withColumns(values).drop(*carriers) if values else frame
+
+
+def partitions_of(files: Sequence[Piece], given: T.StructType | None = None) -> dict[str, T.DataType | str]:
+    types = {field.name.lower(): field.dataType for field in given or ()}
+    return {name: types.get(name.lower(), kind) for name, kind in partition_types(files).items()}

@@ -1,0 +1,34 @@
+"""Fuzzes the CoNLL reader. From the repository's root: python -m benchmarks.fuzz_conll --seconds 600"""
+
+import argparse
+import itertools
+import random
+import sys
+import time
+from collections import Counter
+
+from tests.support.conll import CHECKS
+
+
+def main(seconds: float, first_seed: int) -> int:
+    outcomes: Counter[tuple[str, str]] = Counter()
+    faults, end = 0, time.monotonic() + seconds
+    for seed in itertools.takewhile(lambda _: time.monotonic() < end and faults < 10, itertools.count(first_seed)):
+        for check in CHECKS:
+            try:
+                outcomes[check.__name__, check(random.Random(seed))] += 1
+            except Exception as error:
+                faults += 1
+                print(f"{check.__name__}, seed {seed}: {error!r:.1500}", flush=True)
+    for (name, outcome), count in sorted(outcomes.items()):
+        print(f"{name}: {count:,} {outcome}")
+    print(f"{faults} faults, in {time.process_time():.0f} processor seconds")
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    sys.exit(main(arguments.seconds, arguments.seed))

@@ -1,0 +1,93 @@
+"""The CoNLL parser, without Spark."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.spark.sources import conll
+from tests.support.conll import CHECKS, parse
+
+CLEAN = "Ana\tB-PER\n#\tO\nran\tO\n\n#fun\tO\nin\tO\nÅs\tB-LOC\n"
+SENTENCES = [(["Ana", "#", "ran"], ["B-PER", "O", "O"]), (["#fun", "in", "Ås"], ["O", "O", "B-LOC"])]
+FORMS = {
+    "clean": CLEAN,
+    "spaces": CLEAN.replace("\t", " "),
+    "aligned": CLEAN.replace("\t", "    "),
+    "one line with spaces": CLEAN.replace("ran\t", "ran "),
+    "columns before the tag": CLEAN.replace("\t", " NN B-NP "),
+    "a column after the tag": "".join(f"{line}\t0.9\n" if line else "\n" for line in CLEAN.splitlines()),
+    "numbered": "# id = 1\n1\tAna\tB-PER\n2\t#\tO\n3\tran\tO\n\n1-2\t#funin\t_\n1\t#fun\tO\n2\tin\tO\n3\tÅs\tB-LOC",
+    "documents": "-DOCSTART- -X- -X- O\n\n" + CLEAN.replace("\n\n", "\n-DOCSTART-\tO\n"),
+    "comments": "# id 4\tdomain=en\n#made by me\n" + CLEAN.replace("\n\n", "\n# end\n\n#####\n# text = O\n"),
+    "comments among spaces": "# first\n" + CLEAN.replace("\t", " ").replace("\n\n", "\n\n# text = O\n"),
+    "a tab for a break": CLEAN.replace("\n\n", "\n\t\n"),
+    "many breaks": "\n \n" + CLEAN.replace("\n\n", "\n \n\n\t \n") + "\n\n",
+    "a header": "token\ttag\n" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "joined files": "\ufeff" + CLEAN.replace("\n\n", "\n\n\ufeff"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_clean_files_sentences(form):
+    assert parse(FORMS[form].encode()) == SENTENCES
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@settings(max_examples=150)
+@given(random=st.randoms(use_true_random=True))
+def test_random_files(check, random):
+    check(random)
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "sentence"),
+    [
+        ("a B-X O\nb O B-Y", r"columns \[1, 2\] could each", {"tagColumn": 1}, (["a", "b"], ["B-X", "O"])),
+        ("a x NN\nb y VB", "no column has tags.*tagColumn", {"tagColumn": -1}, (["a", "b"], ["NN", "VB"])),
+        ("B-X a\nO b", "tags before its tokens", {"tokenColumn": 1}, (["a", "b"], ["B-X", "O"])),
+        ("#x HT\na NN", "Line 1 .*a comment or a token", {"comment": ""}, (["#x", "a"], ["HT", "NN"])),
+        ("#x\na NN", "Line 1 .*a comment or a token", {"comment": "#"}, (["a"], ["NN"])),
+        ("a B-X\nb I-X\nc ?", "Line 3 .*'\\?' is not", {"tagColumn": 1}, (list("abc"), ["B-X", "I-X", "?"])),
+        ("café\tO", "is not utf-8.*encoding", {"encoding": "cp1252"}, (["café"], ["O"])),
+    ],
+)
+def test_what_is_unclear_names_the_option_that_settles_it(text, message, options, sentence):
+    with pytest.raises(DataError, match=message):
+        parse(text.encode("cp1252"))
+    assert parse(text.encode("cp1252"), **options) == [sentence]
+
+
+def test_a_token_may_hold_spaces_where_tabs_separate():
+    assert parse(b"New York\tNNP\n#\tSYM\n") == [(["New York", "#"], ["NNP", "SYM"])]
+
+
+@pytest.mark.parametrize("line", ["New York", "a\tNN\tO", "\tO", "#tag", "x" * 100_001 + "\tO"], ids=len)
+def test_a_bad_line_is_shown_with_its_file_and_number(line):
+    with pytest.raises(DataError) as raised:
+        parse(f"{CLEAN}{line}\n".encode())
+    assert f"Line 8 of /x.conll is {line[:200]!r}" in str(raised.value)
+
+
+def test_a_file_without_breaks_is_refused_at_the_limit(monkeypatch):
+    monkeypatch.setattr(conll, "MOST_TOKENS", 5)
+    assert len(parse(b"a O\n" * 5)) == 1
+    with pytest.raises(DataError, match=r"Line 6 .*may have 5 tokens"):
+        parse(b"a O\n" * 9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tag_column": 1}, "Did you mean 'tagColumn'"),
+        ({"tagColumn": 2}, "columns 0 to 1"),
+        ({"tagColumn": 0}, "both tokens and tags"),
+        ({"sep": ","}, "a tab or a space"),
+        ({"encoding": "nope"}, "encoding must be"),
+    ],
+)
+def test_a_wrong_option(options, message):
+    with pytest.raises(ConfigurationError, match=message):
+        parse(CLEAN.encode(), **options)

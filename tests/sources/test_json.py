@@ -1,0 +1,138 @@
+"""Cutting JSON into records and inferring its columns, without Spark."""
+
+import json
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_torch.errors import DataError
+from airflow_torch.spark.sources import json_records
+from airflow_torch.spark.sources.json_records import JsonReader
+from airflow_torch.spark.sources.json_types import survey_of
+from airflow_torch.spark.sources.pieces import Piece
+from airflow_torch.storage.location import Location
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('é😀"\\{}[],\n\u2028'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab}", max_size=2), inner, max_size=3),
+    max_leaves=5,
+)
+RECORDS = st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("json") / "x.json"
+
+    def store(content):
+        size = path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return Piece(Location.parse(path), size, {})
+
+    return store
+
+
+def values(*pieces):
+    return [json.loads(text) for piece in pieces for text, _ in JsonReader().records(piece)]
+
+
+def cut(piece, count):
+    return [replace(piece, index=index, count=count) for index in range(count)]
+
+
+@settings(max_examples=80)
+@given(RECORDS, st.data())
+def test_any_layout_in_chunks_of_any_size(stored, records, data):
+    style = {"indent": data.draw(st.sampled_from([None, 2])), "ensure_ascii": data.draw(st.booleans())}
+    gap = data.draw(st.sampled_from([None, "", "\n", "\n\n "]))
+    text = json.dumps(records, **style) if gap is None else gap.join(json.dumps(r, **style) for r in records)
+    text = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n", "\r"])))
+    piece = stored(text.encode(data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_CHUNK", data.draw(st.integers(1, 30)))
+        assert values(piece) == records
+
+
+@settings(max_examples=40)
+@given(RECORDS, st.integers(2, 9), st.sampled_from(["\n", "\r\n"]))
+def test_lines_can_be_cut_anywhere(stored, records, count, ending):
+    piece = stored("\ufeff" + ending.join(json.dumps(record, ensure_ascii=False) for record in records))
+    assert JsonReader().layout(piece).can_cut
+    assert values(*cut(piece, count)) == records
+
+
+def test_records_that_span_lines_are_not_cut_and_never_misread(stored):
+    piece = stored('{"a": [\n{"b": 1}\n]}\n' * 3)
+    assert not JsonReader().layout(piece).can_cut
+    with pytest.raises(DataError, match="multiLine"):
+        values(*cut(piece, 7))
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ('{"a": 2,}', r"Expecting property name|trailing comma"),
+        ('{"a": ', "Expecting value"),
+        ('{"a": 1, "a": 2}', "'a' is there twice"),
+        ("oops", "must be an object"),
+        ('[{"a": 1}, 3]', "must be an object"),
+        ('[{"a": 1}', "ends inside an array"),
+        ('{"a": ' + "[" * 100_000, "nests more than 32"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_bad_record_is_shown_with_its_file_and_line(stored, bad, message):
+    with pytest.raises(DataError, match=message) as raised:
+        values(stored('{"a": 1}\n\n' + bad))
+    assert "x.json at line 3" in str(raised.value)
+    assert bad.startswith("[") or bad[:5] in str(raised.value)
+
+
+def test_a_record_that_never_ends_is_refused_at_the_limit(stored, monkeypatch):
+    monkeypatch.setattr(json_records, "LONGEST_RECORD", 100)
+    assert len(values(stored(json.dumps([{"a": 1}] * 100)))) == 100
+    with pytest.raises(DataError, match="record or line of over"):
+        values(stored('{"a": "' + "x" * 200))
+
+
+def schema_of(stored, *records):
+    """Each record is surveyed apart, as by another task."""
+    first, *others = (survey_of(JsonReader(), [stored(json.dumps(record))]) for record in records)
+    for other in others:
+        first.merge(other)
+    return first.schema()
+
+
+@pytest.mark.parametrize(
+    ("found", "kind"),
+    [
+        ([1, None, 2**53 + 1], pa.int64()),
+        ([1, 2**64 - 1], pa.decimal128(38, 0)),
+        ([0.5, 2**53, 10**20], pa.float64()),
+        ([[], [1], None, [0.5, None]], pa.list_(pa.float64())),
+        ([{"y": True}, {"x": [[1]]}], pa.struct({"x": pa.list_(pa.list_(pa.int64())), "y": pa.bool_()})),
+        ([1, "00123"], pa.string()),
+        ([None], pa.string()),
+        ([{}], pa.string()),
+    ],
+)
+def test_a_column_gets_a_type_that_holds_every_value(stored, found, kind):
+    assert schema_of(stored, *({"a": value} for value in found)) == pa.schema({"a": kind})
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ([{"a": 0.5}, {"a": 2**53 + 1}], r"'a' has the integer 9007199254740993 .*x.json.*source_schema"),
+        ([{"a": {"b": [-(2**53) - 1, 0.5]}}], r"'a.b\[\]' has the integer -9007199254740993"),
+        ([{"a": 10**400}], "over 38 digits"),
+        ([{"id": 1}, {"ID": 2}], "differ only in case"),
+        ([{"a": json.loads("[" * 40 + "]" * 40)}], "may nest 32 levels"),
+        ([{"a": dict.fromkeys(map(str, range(10_001)))}], "10,000 different keys.*MAP"),
+    ],
+)
+def test_what_fits_no_type_is_refused_by_name(stored, records, message):
+    with pytest.raises(DataError, match=message):
+        schema_of(stored, *records)
