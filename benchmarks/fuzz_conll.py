@@ -13,7 +13,9 @@ from tests.support.conll import CHECKS
 def main(seconds: float, first_seed: int) -> int:
     outcomes: Counter[tuple[str, str]] = Counter()
     faults, end = 0, time.monotonic() + seconds
-    for seed in itertools.takewhile(lambda _: time.monotonic() < end and faults < 10, itertools.count(first_seed)):
+    for seed in itertools.count(first_seed):
+        if time.monotonic() > end or faults >= 10:
+            break
         for check in CHECKS:
             try:
                 outcomes[check.__name__, check(random.Random(seed))] += 1

@@ -17,7 +17,7 @@ FORMS = {
     "one line with spaces": CLEAN.replace("ran\t", "ran "),
     "columns before the tag": CLEAN.replace("\t", " NN B-NP "),
     "a column after the tag": "".join(f"{line}\t0.9\n" if line else "\n" for line in CLEAN.splitlines()),
-    "numbered": "# id = 1\n1\tAna\tB-PER\n2\t#\tO\n3\tran\tO\n\n1-2\t#funin\t_\n1\t#fun\tO\n2\tin\tO\n3\tÅs\tB-LOC",
+    "numbered": "# id = 1\n1 Ana B-PER\n2 # O\n3 ran O\n\n1-2 #funin _\n1 #fun O\n2 in O\n3 Ås B-LOC",
     "documents": "-DOCSTART- -X- -X- O\n\n" + CLEAN.replace("\n\n", "\n-DOCSTART-\tO\n"),
     "comments": "# id 4\tdomain=en\n#made by me\n" + CLEAN.replace("\n\n", "\n# end\n\n#####\n# text = O\n"),
     "comments among spaces": "# first\n" + CLEAN.replace("\t", " ").replace("\n\n", "\n\n# text = O\n"),

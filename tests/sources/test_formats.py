@@ -108,7 +108,9 @@ def test_the_format_is_told_whatever_the_name(tmp_path, name, content, found):
     assert listed(tmp_path, {name: content}).format == found
 
 
-@pytest.mark.parametrize(("given", "found"), [("CSV", "csv"), ("jsonl", "json"), ("BINARYFILE", "binaryFile")])
+@pytest.mark.parametrize(
+    ("given", "found"), [("CSV", "csv"), ("jsonl", "json"), ("BINARYFILE", "binaryFile")]
+)
 def test_a_given_format_wins(tmp_path, given, found):
     assert listed(tmp_path, {"x": CONLL}, given).format == found
 

@@ -51,7 +51,9 @@ def read(spark, tmp_path):  # noqa: F811
     def frame(files, schema=None, format_name=None, **options):
         listings = list_source(written(tmp_path, files), start=tmp_path, format_name=format_name)
         options = {name.lower(): value for name, value in options.items()}
-        return read_source(spark, Source({None: listings}, options=options, schema=schema), ordered=True)[None]
+        return read_source(spark, Source({None: listings}, options=options, schema=schema), ordered=True)[
+            None
+        ]
 
     return frame
 
@@ -117,6 +119,10 @@ def test_conll_gives_a_row_for_each_sentence(tmp_path):
         "lang=no/b.CONLL.GZ": gzip.compress("# id = 1\r\n#Ås\tB-LOC\r\nja\tO".encode("utf-16")),
     }
     result = repartition(tmp_path / "w", source=written(tmp_path, files), shuffle=False)
+    assert [*open_dataset(result).manifest.details["layouts"].values()] == [
+        "CoNLL: 4 columns separated by spaces, tokenColumn 0, tagColumn 3",
+        "CoNLL: 2 columns separated by tabs, tokenColumn 0, tagColumn 1",
+    ]
     assert open_dataset(result).to_arrow().to_pydict() == {
         "tokens": [["Ana", "#"], ["ran"], ["#Ås", "ja"]],
         "tags": [["B-PER", "O"], ["O"], ["B-LOC", "O"]],
@@ -130,4 +136,7 @@ def test_binary_files_arrive_byte_for_byte(tmp_path):
     source = written(tmp_path, files | {"_SUCCESS": b"{}"})
     result = repartition(tmp_path / "w", source=source, format="binaryFile", shuffle=False)
     table = open_dataset(result).to_arrow()
-    assert table.select(["content", "kind"]).to_pydict() == {"content": [*files.values()], "kind": ["cat", "dog"]}
+    assert table.select(["content", "kind"]).to_pydict() == {
+        "content": [*files.values()],
+        "kind": ["cat", "dog"],
+    }

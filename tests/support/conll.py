@@ -61,7 +61,9 @@ def sample(random):
             lines.append(separator.join([token, *extra, tag]) + random.choice(["", "", "", " ", "\t"]))
         lines += random.choices(BREAKS, k=random.randint(1, 3))
     lines = lines[: random.randint(token_lines[-1] + 1, len(lines))]
-    return Sample(sentences, lines, token_lines, random.choice(["\n", "\r\n", "\r"]), random.choice(ENCODINGS))
+    return Sample(
+        sentences, lines, token_lines, random.choice(["\n", "\r\n", "\r"]), random.choice(ENCODINGS)
+    )
 
 
 def packed(content, random):

@@ -1,4 +1,4 @@
-"""Gives the rows of Spark's binaryFile source for a store that Spark has no jar for."""
+"""A row for each file, from Spark's binaryFile source. Python fetches where Spark has no jar."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,8 @@ from pyspark.sql import types as T
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.sources.task_frames import files_of, partitions_of, task_frame
+from airflow_torch.spark.sources.spark_readers import spark_frame
+from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
 
 LARGEST_FILE = 1 << 30
 
@@ -25,7 +26,8 @@ _SCHEMA = (
 def binary_frame(
     session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
 ) -> DataFrame:
-    """The rows are in the order of the listing. Not every store tells a time, so that column is null."""
+    if not all(listing.must_be_fetched for listing in listings):
+        return spark_frame(session, listings, source, given_schema(source), ordered=ordered)
     files = files_of(listings)
     is_flat = source.options.get("recursivefilelookup", "").lower() == "true"
     unused = sorted(source.options.keys() - {"recursivefilelookup"})
@@ -46,5 +48,5 @@ def binary_frame(
 def _row(piece: Piece) -> Iterator[list[pa.Array]]:
     with piece.open() as stream:
         content = stream.read()
-    time = pa.nulls(1, pa.timestamp("us", "UTC"))
+    time = pa.nulls(1, pa.timestamp("us", "UTC"))  # not every store tells it
     yield [pa.array([str(piece.file)]), time, pa.array([len(content)]), pa.array([content], pa.binary())]

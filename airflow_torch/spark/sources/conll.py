@@ -94,10 +94,10 @@ class Parser:
                 raise self._error(number, line, f"it may be a comment or a token. Repair it. {_SETTLE}")
             if is_comment:
                 return None
-        if problem := self._problem(cells, columns):
-            raise self._error(number, line, problem)
         if columns.is_numbered and re.fullmatch(r"\d+[-.]\d+", cells[0]):
             return None
+        if problem := self._problem(cells, columns):
+            raise self._error(number, line, problem)
         return cells[columns.token], cells[columns.tag]
 
     def _problem(self, cells: list[str], columns: Columns) -> str | None:

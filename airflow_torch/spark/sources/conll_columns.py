@@ -101,7 +101,11 @@ def find_columns(lines: Sequence[str], choices: Choices, file: str) -> Columns |
     rows = [row for table in tables for row in table if len(row) == width]
     is_numbered = width > 2 and _is_numbered(tables)
     token = int(is_numbered) if choices.token is None else _index("tokenColumn", choices.token, rows, file)
-    tag = _tag_column(rows, token, file) if choices.tag is None else _index("tagColumn", choices.tag, rows, file)
+    tag = (
+        _tag_column(rows, token, file)
+        if choices.tag is None
+        else _index("tagColumn", choices.tag, rows, file)
+    )
     if tag == token:
         raise ConfigurationError(f"Column {tag} of {file} cannot hold both tokens and tags. {_CHOOSE}")
     if choices.token is None and _has_entities(rows, token) and not _has_spans(rows, tag):
@@ -152,7 +156,9 @@ def _tag_column(rows: Rows, token: int, file: str) -> int:
     if found[-1:] == [width - 1]:  # CoNLL-2003 has phrase chunks before its entities
         found = [index for index in found[:-1] if not _has_chunks(rows, index)] + found[-1:]
     if len(found) != 1:
-        could = f"the columns {found} could each hold them" if found else "no column has tags like O and B-PER"
+        could = (
+            f"the columns {found} could each hold them" if found else "no column has tags like O and B-PER"
+        )
         raise DataError(f"Cannot tell where the tags are in {file}: {could}. A line has {rows[0]}. {_CHOOSE}")
     return found[0]
 

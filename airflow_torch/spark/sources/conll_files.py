@@ -26,7 +26,7 @@ def conll_frame(
     """The rows are in the order of the listing, whether or not that is asked for."""
     if source.schema is not None:
         raise ConfigurationError(
-            "CoNLL always gives the columns tokens and tags. Leave source_schema out, and change them in refine."
+            "CoNLL gives the columns tokens and tags. Leave source_schema out, and change them in refine."
         )
     for listing in listings:
         if listing.files is None:
@@ -37,7 +37,8 @@ def conll_frame(
     files = files_of(listings)
     for piece in files[:_DESCRIBED_FILES]:  # this also refuses a wrong option before any job runs
         with piece.open() as stream, open_conll(stream, piece.file, source.options) as parser:
-            log.info("%s is CoNLL: %s.", piece.file, parser.columns or "no tokens")
+            layout = source.layouts[str(piece.file)] = f"CoNLL: {parser.columns or 'no tokens'}"
+        log.info("%s is %s.", piece.file, layout)
     tasks, read = into_tasks(files, lambda _: False), partial(_sentences, source.options)
     return task_frame(session, tasks, read, _SCHEMA, partitions=partitions_of(files))
 

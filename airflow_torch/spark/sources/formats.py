@@ -79,11 +79,7 @@ def format_of(file: Location, given: str | None = None) -> str:
         return named
     with file.open() as stream, unpacked(stream, file) as content:
         head, is_packed = content.read(_HEAD_BYTES), content is not stream
-    for kind, _, magic, cure in _UNSUPPORTED:
-        if magic and re.match(magic, head):
-            raise _refusal(file, kind, cure)
-    if packing_in(head):
-        raise _refusal(file, "packed twice", "Unpack it once.")
+    _check_supported(file, head)
     if columnar := _columnar_format(head):
         if is_packed:
             raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
@@ -91,6 +87,14 @@ def format_of(file: Location, given: str | None = None) -> str:
             raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
         return columnar
     return given or _text_format(file, head, named)
+
+
+def _check_supported(file: Location, head: bytes) -> None:
+    for kind, _, magic, cure in _UNSUPPORTED:
+        if magic and re.match(magic, head):
+            raise _refusal(file, kind, cure)
+    if packing_in(head):
+        raise _refusal(file, "packed twice", "Unpack it once.")
 
 
 def _columnar_format(head: bytes) -> str | None:
@@ -106,7 +110,9 @@ def _text_format(file: Location, head: bytes, named: str | None) -> str:
         return "json"
     if named:
         return named
-    if len(_CONTROL.findall(text)) > len(text) // 100 or file.name.endswith(HADOOP_CODECS):
+    # Any bytes are some UTF-16, but hardly a table's with no line end and no mark.
+    is_noise = b"\0" in head[:2] and not re.search(r"[\r\n]", text)
+    if is_noise or len(_CONTROL.findall(text)) > len(text) // 100 or file.name.endswith(HADOOP_CODECS):
         raise ConfigurationError(
             f"Cannot tell the format of {file}: it is not text, Parquet or ORC. {_AS_BYTES} "
             "Or name its format, or leave it out with a glob."

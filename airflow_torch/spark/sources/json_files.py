@@ -16,11 +16,19 @@ from airflow_torch.contracts.arguments import as_choice, nearest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.spark.failures import data_error
 from airflow_torch.spark.mapping import map_on_spark
+from airflow_torch.spark.sources.formats import HADOOP_CODECS
 from airflow_torch.spark.sources.json_records import JsonReader
 from airflow_torch.spark.sources.json_types import Survey, survey_of
 from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.sources.task_frames import files_of, in_batches, partitions_of, task_frame
+from airflow_torch.spark.sources.spark_readers import spark_frame
+from airflow_torch.spark.sources.task_frames import (
+    files_of,
+    given_schema,
+    in_batches,
+    partitions_of,
+    task_frame,
+)
 from airflow_torch.spark.sources.unicode_text import given_encoding
 
 log = logging.getLogger(__name__)
@@ -28,6 +36,7 @@ log = logging.getLogger(__name__)
 _RECORDS = T.StructType([T.StructField(name, T.StringType()) for name in ("record", "file")])
 _BAD = "__airflow_torch_bad_record"
 _FOR_FILES = ("basepath", "ignoredpathsegmentregex", "encoding", "charset", "linesep", "multiline")
+_FOR_LISTING = ("pathglobfilter", "recursivefilelookup", "modifiedbefore", "modifiedafter")
 _FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dropfieldifallnull")
 _DESCRIBED_FILES = 10
 _SMALLEST_CUT_BYTES = 1 << 20
@@ -36,13 +45,24 @@ _SAMPLE_RECORDS = 1000
 
 
 def json_frame(session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool) -> DataFrame:
-    """The rows are in the order of the listing, whether or not that is asked for."""
-    options, files = source.options, files_of(listings)
+    options, files, given = source.options, files_of(listings), given_schema(source)
+    if reason := _why_sparks_reader(listings, options):
+        if any(listing.must_be_fetched for listing in listings):
+            raise ConfigurationError(
+                f"Only Spark's own reader takes {reason}, and it has no jar for {listings[0].location}. "
+                "Do without it, or copy the files to HDFS or a shared disk."
+            )
+        log.warning(
+            "Only Spark's own reader takes %s. It reads a record to a line, or with multiLine only the "
+            "first record or array of a file, and it rounds large integers beside floats.",
+            reason,
+        )
+        return spark_frame(session, listings, source, given, ordered=ordered)
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
     reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
     for piece in files[:_DESCRIBED_FILES]:
-        log.info("%s is JSON: %s.", piece.file, reader.layout(piece))
-    given = None if source.schema is None else _given_schema(source.schema)
+        layout = source.layouts[str(piece.file)] = f"JSON: {reader.layout(piece)}"
+        log.info("%s is %s.", piece.file, layout)
     partitions = partitions_of(files, given)
     skipped = {name.lower() for name in partitions}
     schema = _inferred(session, source, reader) if given is None else given
@@ -56,6 +76,17 @@ def json_frame(session: SparkSession, listings: list[Listing], source: Source, *
 
     tasks, read = _tasks(files, reader, options), partial(_records, reader)
     return task_frame(session, tasks, read, _RECORDS, partitions=partitions, parse=parse)
+
+
+def _why_sparks_reader(listings: list[Listing], options: Mapping[str, str]) -> str | None:
+    for name, value in options.items():
+        is_lenient = name.startswith("allow") and name != "allownonnumericnumbers" and _is_on(options, name)
+        if is_lenient or name in _FOR_LISTING or (name == "linesep" and value.strip("\r\n")):
+            return f"the option {name}"
+    if unlisted := [listing.location for listing in listings if listing.files is None]:
+        return f"the store of {unlisted[0]}"
+    packed = (piece.file for piece in files_of(listings) if piece.file.name.endswith(HADOOP_CODECS))
+    return next((f"the packing of {file}" for file in packed), None)
 
 
 def _is_on(options: Mapping[str, str], name: str) -> bool:
@@ -97,13 +128,6 @@ def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
     return F.transform(parsed, lambda row: F.when(row[_BAD].isNull(), row).otherwise(data_error(message)))
 
 
-def _given_schema(ddl: str) -> T.StructType:
-    schema = T.DataType.fromDDL(ddl)
-    if not isinstance(schema, T.StructType):
-        raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {ddl!r}.")
-    return schema
-
-
 def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
     """Spark fills a column with nulls unless a key has exactly its name."""
     keys = {key for _, record in islice(reader.records(piece), _SAMPLE_RECORDS) for key in record or ()}
@@ -121,7 +145,8 @@ def _inferred(session: SparkSession, source: Source, reader: JsonReader) -> T.St
     """From every record of every split, since all splits need the same columns."""
     if "json" not in source.inferred:
         listings = (listing for part in source.listings.values() for listing in part)
-        files = list({p.file: p for p in files_of(li for li in listings if li.format == "json")}.values())
+        ours = [one for one in listings if one.format == "json" and not _why_sparks_reader([one], {})]
+        files = list({piece.file: piece for piece in files_of(ours)}.values())
         tasks = _tasks(files, reader, source.options)
         if any(_is_on(source.options, name) for name in _FOR_INFERENCE):
             records = task_frame(session, tasks, partial(_records, reader), _RECORDS, partitions={})
@@ -148,7 +173,9 @@ def _surveyed(
     for part in surveys:
         survey.merge(part)
     if mixed := survey.mixed():
-        log.warning("These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20]))
+        log.warning(
+            "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20])
+        )
     schema = from_arrow_schema(survey.schema())
     if survey.bad_lines:
         log.warning("%s lines are not JSON records (mode is %s).", f"{survey.bad_lines:,}", options["mode"])

@@ -205,5 +205,5 @@ class _Scanner:
             shown = f"{shown[:100]} ... {shown[near : near + 200]}"
         spans = " If its records span lines, pass options={'multiLine': True}." if piece.count > 1 else ""
         return DataError(
-            f"Malformed JSON in {piece.file}{place}. {problem}: {shown!r}. Repair or remove the record.{spans}"
+            f"Malformed JSON in {piece.file}{place}. {problem}: {shown!r}. Repair or remove it.{spans}"
         )

@@ -44,7 +44,7 @@ class Listing:
     @property
     def can_be_fetched(self) -> bool:
         """Whether Python can read it for Spark."""
-        return self.files is not None and self.format in (*COLUMNAR, *TEXT)
+        return self.files is not None and self.format in (*COLUMNAR, *TEXT, BINARY)
 
     @property
     def must_be_fetched(self) -> bool:
@@ -61,7 +61,9 @@ class Source:
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
+    # Reading fills these in.
     inferred: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # schemas, by format
+    layouts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # of the first files
 
     @property
     def is_listed(self) -> bool:

@@ -8,8 +8,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.sources.fetching import run_tasks
-from airflow_torch.spark.sources.listing import Listing
+from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.pieces import Piece, partition_types, whole_file
 
 Row = TypeVar("Row")
@@ -19,6 +20,13 @@ _BATCH_BYTES = 4 << 20
 
 def files_of(listings: Iterable[Listing]) -> list[Piece]:
     return [whole_file(entry, listing.folder) for listing in listings for entry in listing.files or ()]
+
+
+def given_schema(source: Source) -> T.StructType | None:
+    schema = None if source.schema is None else T.DataType.fromDDL(source.schema)
+    if schema is None or isinstance(schema, T.StructType):
+        return schema
+    raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {source.schema!r}.")
 
 
 def in_batches(rows: Iterable[Row], size_of: Callable[[Row], int]) -> Iterator[list[Row]]:
