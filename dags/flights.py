@@ -52,7 +52,6 @@ with DAG(
     rows = RepartitionOperator(
         task_id="repartition",
         source=unzip(),
-        options={"header": True, "inferSchema": True, "nullValue": "NA"},
         refine=known_before_takeoff,
         refine_kwargs={"late_minutes": "{{ params.late_minutes }}"},
         splits={"train": 0.9, "valid": 0.1},

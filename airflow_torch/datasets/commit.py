@@ -18,7 +18,7 @@ from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.integrity import check_listing, check_whole
-from airflow_torch.datasets.manifest import ATTEMPT_NAME, FORMAT_VERSION, Kind, Manifest, Shard
+from airflow_torch.datasets.manifest import ATTEMPT_NAME, BAD_ROWS_NAME, FORMAT_VERSION, Kind, Manifest, Shard
 from airflow_torch.datasets.space import is_full_disk, naming_full_disk
 from airflow_torch.datasets.unfinished import claimed, discard, remove_unfinished
 from airflow_torch.errors import DamagedDataError
@@ -49,7 +49,11 @@ class Attempt:
         details: dict[str, Any] | None = None,
     ) -> Dataset:
         """Publish the shards that successful tasks returned, and drop what failed tasks left."""
-        listed = {ATTEMPT_NAME, *(shard.path for shards in splits.values() for shard in shards)}
+        listed = {
+            ATTEMPT_NAME,
+            BAD_ROWS_NAME,
+            *(shard.path for shards in splits.values() for shard in shards),
+        }
         for entry in self.folder.files():
             if entry.location.relative_to(self.folder) not in listed:
                 entry.location.remove()

@@ -17,6 +17,8 @@ MANIFEST_NAME = "manifest.json"
 ATTEMPT_NAME = "attempt.json"
 # Left by a reader that met damage, so that every shard is read before the dataset is reused.
 SUSPECT_NAME = "suspect.json"
+# The rows of a CSV source that were left out, for people to read.
+BAD_ROWS_NAME = "bad_rows.json"
 
 Kind = Literal["parquet", "arrow"]
 

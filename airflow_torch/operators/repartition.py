@@ -30,8 +30,9 @@ class RepartitionOperator(WorkspaceOperator):
     :param table: a table in Spark's catalog, instead of `source`
     :param sql: a Spark SQL query, instead of `source`
     :param format: "parquet", "orc", "csv", "json" or another Spark format; by default from the file names
-    :param options: options of Spark's reader
+    :param options: options of Spark's reader; for CSV, they win over what is detected
     :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"
+    :param max_bad_rows: how many bad rows of CSV are set aside before the task fails
     :param source_version: names the state of data that cannot be listed, so that the result can be reused
     :param refine: a function from a Spark DataFrame to a DataFrame, applied before the split
     :param refine_kwargs: keyword arguments for `refine`
@@ -48,6 +49,7 @@ class RepartitionOperator(WorkspaceOperator):
         *WorkspaceOperator.template_fields,
         *("source", "source_conn_id", "table", "sql", "format", "options", "source_schema", "source_version"),
         *("refine_kwargs", "splits", "key", "seed", "shuffle", "shard_size", "num_shards", "reuse"),
+        "max_bad_rows",
     )
     template_fields_renderers = {"sql": "sql"}  # noqa: RUF012
     ui_color = "#fde0c5"
@@ -62,6 +64,7 @@ class RepartitionOperator(WorkspaceOperator):
         format: str | None = None,  # noqa: A002
         options: Mapping[str, Any] | None = None,
         source_schema: str | None = None,
+        max_bad_rows: int | str = 0,
         source_version: Any = None,
         refine: Callable[..., Any] | None = None,
         refine_kwargs: Mapping[str, Any] | None = None,
@@ -82,6 +85,7 @@ class RepartitionOperator(WorkspaceOperator):
         self.format = format
         self.options = options
         self.source_schema = source_schema
+        self.max_bad_rows = max_bad_rows
         self.source_version = source_version
         self.refine = refine
         self.refine_kwargs = refine_kwargs
@@ -154,8 +158,16 @@ class RepartitionOperator(WorkspaceOperator):
             refine_kwargs=self._refine_kwargs(),
             source_version=_text(self.source_version),
             code=self._code_folder(),
+            max_bad_rows=self._max_bad_rows(),
             source=self._source(),
         )
+
+    def _max_bad_rows(self) -> int:
+        from airflow_torch.spark.sources.delimited.options import MOST_BAD_ROWS
+
+        if is_unset(self.max_bad_rows):
+            return 0
+        return as_int("max_bad_rows", self.max_bad_rows, minimum=0, maximum=MOST_BAD_ROWS)
 
     def _shard_layout(self) -> tuple[int | None, int | None]:
         from airflow_torch.spark.repartition.plan import MOST_SHARDS, SMALLEST_SHARD_BYTES

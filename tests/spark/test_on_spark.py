@@ -1,6 +1,8 @@
 """What needs a running Spark. It is one module so that it shares one JVM."""
 
+import json
 import threading
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -292,3 +294,44 @@ def test_cancel_ends_the_jobs_and_leaves_a_borrowed_session_as_it_was(spark):  #
 
 def test_the_unnamed_index_column_of_a_pandas_csv_is_read(tmp_path):
     assert rows_of(tmp_path, source=written(tmp_path, {"x.csv": ",a\n0,5\n"})) == [{"_c0": 0, "a": 5}]
+
+
+def test_csv_dialects_and_bad_rows_reach_the_manifest(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "airflow_torch.spark.sources.csv_files.SMALL_BYTES", 0
+    )  # so that Spark's tasks survey
+    files = {
+        "zip=00123/A.CSV": "Sales\n\nid;a.b;at\n1;1.234,5;31.01.2024 10:00\n2;oops\n",
+        "zip=7/noextension": f"AT,ID,a.b\nNA,{2**63},2\n",
+    }
+    with caplog.at_level("INFO"):
+        result = repartition(tmp_path / "w", source=written(tmp_path, files), shuffle=False, max_bad_rows="1")
+
+    dataset = open_dataset(result)
+    assert dataset.to_arrow().to_pylist() == [
+        {"id": 1, "a.b": 1234.5, "at": datetime(2024, 1, 31, 10), "zip": "00123"},
+        {"id": 2**63, "a.b": 2.0, "at": None, "zip": "7"},
+    ]
+    details = dataset.manifest.details
+    assert [(one["sep"], one["title_rows"]) for one in details["csv"]["dialects"]] == [
+        (";", ["Sales"]),
+        (",", []),
+    ]
+    (kept,) = json.loads(Path(result["uri"], "bad_rows.json").read_text())["rows"]
+    assert (details["bad_rows"], kept["line"], kept["content"]) == (1, 5, "2;oops")
+    assert "decimal comma" in caplog.text
+    assert "1 bad rows" in caplog.text
+
+
+def test_partition_values_keep_their_zeros_in_sparks_own_readers(tmp_path):
+    source = written(tmp_path, {"zip=00123/n=1/x.csv": "a\n-\n"})
+    (source / "zip=7/n=2").mkdir(parents=True)
+    stored(source, {"a": [0.5]}, "zip=7/n=2/x.parquet")
+    (row,) = rows_of(tmp_path, source=source / "*/*/*.csv", options={"nanValue": "-"})
+    assert np.isnan(row["a"])
+    (source / "zip=00123/n=1/x.csv").unlink()
+    stored(source, {"a": [1.5]}, "zip=00123/n=1/x.parquet")
+    assert rows_of(tmp_path, source=source) == [
+        {"a": 1.5, "zip": "00123", "n": 1},
+        {"a": 0.5, "zip": "7", "n": 2},
+    ]

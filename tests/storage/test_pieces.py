@@ -2,28 +2,14 @@
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from airflow_torch.spark.sources import columnar
 from airflow_torch.spark.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.sources.records import TextFormat
 from airflow_torch.storage.location import Location
 
 
 def pieces(path, count):
     return [Piece(Location.parse(path), path.stat().st_size, {}, index, count) for index in range(count)]
-
-
-@settings(max_examples=60)
-@given(
-    st.lists(st.text("aé,", min_size=1), min_size=1), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9)
-)
-def test_lines(tmp_path_factory, lines, ending, count):
-    path = tmp_path_factory.getbasetemp() / "lines.csv"
-    path.write_bytes(ending.join(lines).encode("utf-8-sig"))
-    text = TextFormat("csv", {})
-    assert [line for piece in pieces(path, count) for part in text.records(piece) for line in part] == lines
 
 
 def test_row_groups(tmp_path):

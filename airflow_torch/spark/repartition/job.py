@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.errors import DataError
 from airflow_torch.shipping.imports import importable
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
@@ -22,6 +22,7 @@ from airflow_torch.spark.repartition.plan import DEFAULT_SHARD_BYTES, Plan
 from airflow_torch.spark.repartition.refining import apply_refine
 from airflow_torch.spark.repartition.writing import REPORT_SCHEMA, PartitionWriter, Report
 from airflow_torch.spark.session import overridden
+from airflow_torch.spark.sources.delimited.report import CsvReport
 from airflow_torch.spark.sources.reading import READ_CONF, read_source
 from airflow_torch.storage.location import Location
 
@@ -44,6 +45,7 @@ class Job:
     plan: Plan
     rows: DataFrame
     is_reusable: bool  # False where refine brought in data that the reuse key does not cover
+    csv: CsvReport
 
     def write(self, folder: Location) -> Written:
         plan = self.plan
@@ -57,7 +59,15 @@ class Job:
         if unmatched:
             log.warning("%s rows match no predicate of splits, and are left out.", f"{unmatched:,}")
         details = {"seed": plan.seed, "shuffle": plan.shuffle, "key": plan.key, "unmatched_rows": unmatched}
-        return Written(reports[0].schema, shards, details)
+        details |= {"layouts": plan.source.layouts} if plan.source.layouts else {}
+        return Written(reports[0].schema, shards, details | self._csv_details(folder))
+
+    def _csv_details(self, folder: Location) -> dict[str, Any]:
+        if bad_rows := self.csv.bad_rows:
+            file = folder / BAD_ROWS_NAME
+            file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
+            log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
+        return {"csv": self.csv.detected, "bad_rows": len(bad_rows)} if self.csv.detected else {}
 
 
 @contextmanager
@@ -71,7 +81,8 @@ def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str])
         clean_errors("repartition the source"),
     ):
         ship_package(session)
-        frames = read_source(session, plan.source, ordered=not plan.shuffle)
+        csv = CsvReport(plan.max_bad_rows)
+        frames = read_source(session, plan.source, ordered=not plan.shuffle, report=csv)
         other_reads = []
         if plan.refine is not None:
             for split, frame in frames.items():
@@ -83,7 +94,7 @@ def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str])
                 "refine reads other data (%s), so it runs every time. Set source_version to reuse.",
                 other_reads[0],
             )
-        yield Job(plan, draw(frames, plan), is_reusable)
+        yield Job(plan, draw(frames, plan), is_reusable, csv)
 
 
 def _conf(plan: Plan) -> dict[str, str]:

@@ -41,6 +41,7 @@ class Plan:
     refine_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     source_version: str | None = None
     code: Path | None = None
+    max_bad_rows: int = 0
 
 
 def parse_splits(splits: Any) -> Splits:

@@ -12,6 +12,8 @@ from airflow_torch.spark.sources.listing import Listing
 
 log = logging.getLogger(__name__)
 
+_READING_VERSION = 2  # raise it when the same files come to give other values
+
 
 def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
@@ -27,7 +29,8 @@ def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
         return None
     return digest(
         {
-            "made_by": ["repartition", __version__],
+            "made_by": ["repartition", __version__, _READING_VERSION],
+            "max_bad_rows": plan.max_bad_rows,
             "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
             "source": [source.table, source.sql, source.options, source.schema, plan.source_version],
             **({"jdbc": [[k, v] for k, v in source.jdbc.items() if k != "password"]} if source.jdbc else {}),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 from urllib.parse import unquote
 
@@ -15,10 +15,10 @@ _FEWEST_TASKS = 8  # not the number of cores, with which the same seed would giv
 _OPENING_BYTES = 1 << 20  # what a request's delay is worth
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION_TYPES = {
-    "int": r"-?\d{1,9}",
-    "bigint": r"-?\d{1,18}",
-    "double": r"-?\d{1,15}(\.\d+)?",
-    "date": r"\d{4}-\d\d-\d\d",
+    "int": r"0|-?[1-9][0-9]{0,8}",  # 00123 stays text
+    "bigint": r"0|-?[1-9][0-9]{0,17}",
+    "double": r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?",
+    "date": r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])",
 }
 
 
@@ -52,18 +52,19 @@ def whole_file(entry: FileEntry, folder: Location) -> Piece:
 
 
 def into_tasks(files: Sequence[Piece], can_cut: Callable[[Location], bool]) -> list[list[Piece]]:
-    total = sum(file.size + _OPENING_BYTES for file in files)
+    """A piece that is cut already stays as it is."""
+    total = sum(file.size // file.count + _OPENING_BYTES for file in files)
     limit = min(max(total // _FEWEST_TASKS, _SMALLEST_TASK_BYTES), _LARGEST_TASK_BYTES)
     tasks: list[list[Piece]] = []
     room = 0
     for file in files:
-        count = -(-file.size // limit) if can_cut(file.file) else 1
-        for index in range(count):
-            if file.size // count > room:
+        count = -(-file.size // limit) if file.count == 1 and can_cut(file.file) else 1
+        for piece in [replace(file, index=at, count=count) for at in range(count)] if count > 1 else [file]:
+            if not tasks or piece.size // piece.count > room:
                 tasks.append([])
                 room = limit
-            tasks[-1].append(Piece(file.file, file.size, file.partition, index, count))
-            room -= file.size // count + _OPENING_BYTES
+            tasks[-1].append(piece)
+            room -= piece.size // piece.count + _OPENING_BYTES
     return tasks
 
 

@@ -1,0 +1,1 @@
+"""Delimited text, from bytes to typed Arrow columns. Nothing here imports pyspark."""

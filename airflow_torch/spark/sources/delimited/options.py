@@ -1,0 +1,124 @@
+"""What the user has said about CSV files. Whatever is None here is detected."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from airflow_torch.contracts.arguments import as_bool, as_choice, as_int, nearest
+from airflow_torch.errors import ConfigurationError
+
+MOST_BAD_ROWS = 1_000_000
+
+_OURS = ("decimal", "skipRows")
+_SHARED = (
+    *("sep", "delimiter", "encoding", "charset", "quote", "escape", "comment", "header", "multiLine"),
+    *("lineSep", "ignoreLeadingWhiteSpace", "ignoreTrailingWhiteSpace", "inferSchema", "enforceSchema"),
+    *(
+        "samplingRatio",
+        "nullValue",
+        "dateFormat",
+        "timestampFormat",
+        "timestampNTZFormat",
+        "timeZone",
+        "mode",
+    ),
+)
+_SPARKS = (
+    *("nanValue", "positiveInf", "negativeInf", "emptyValue", "locale", "preferDate", "timeFormat"),
+    *("maxColumns", "maxCharsPerColumn", "charToEscapeQuoteEscaping", "unescapedQuoteHandling"),
+    *("columnNameOfCorruptRecord", "enableDateTimeParsingFallback", "singleVariantColumn", "inputBufferSize"),
+    *("basePath", "pathGlobFilter", "recursiveFileLookup", "modifiedBefore", "modifiedAfter"),
+    *("ignoreCorruptFiles", "ignoreMissingFiles", "ignoredPathSegmentRegex", "compression", "columnPruning"),
+)
+_MODES = ("failfast", "dropmalformed", "permissive")
+
+
+@dataclass(frozen=True)
+class CsvOptions:
+    encoding: str | None = None
+    sep: str | None = None
+    quote: str = '"'
+    escape: str | None = None
+    comment: str = ""
+    multiline: bool = True
+    trim_left: bool | None = None
+    trim_right: bool | None = None
+    skip_rows: int | None = None
+    header: bool | None = None
+    by_position: bool = False
+    infer: bool = True
+    null_value: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    timestamp_formats: tuple[str, ...] = ()
+    time_zone: str | None = None
+    session_zone: str = "UTC"
+    is_permissive: bool = False
+    max_bad_rows: int = 0
+    # From source_schema. It is left out of the hash, which is taken for each column.
+    declared: tuple[tuple[str, pa.DataType], ...] | None = field(default=None, compare=False)
+
+
+def needs_spark(given: Mapping[str, str]) -> str | None:
+    """An option that only Spark's own reader knows."""
+    known = {name.lower(): name for name in (*_OURS, *_SHARED, *_SPARKS)}
+    if unknown := [name for name in given if name not in known]:
+        raise ConfigurationError(f"CSV has no option {unknown[0]!r}. {nearest(unknown[0], known.values())}")
+    found = [name for name in _SPARKS if name.lower() in given]
+    found += ["lineSep"] if given.get("linesep", "\n") not in ("\n", "\r", "\r\n") else []
+    return found[0] if found else None
+
+
+def own_option(given: Mapping[str, str]) -> str | None:
+    """An option that Spark's own reader would ignore."""
+    return next((name for name in _OURS if name.lower() in given), None)
+
+
+def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions:
+    """`given` has its names in lower case."""
+
+    def switch(name: str) -> bool | None:
+        return as_bool(f"The option {name}", given[name.lower()]) if name.lower() in given else None
+
+    mode = as_choice("The option mode", given.get("mode", "failfast"), _MODES)
+    skipped, decimal = given.get("skiprows"), given.get("decimal")
+    quote = _character(given, "quote")
+    return CsvOptions(
+        encoding=given.get("encoding", given.get("charset")),
+        sep=_separator(given.get("sep", given.get("delimiter"))),
+        quote='"' if quote is None else quote,
+        escape=_character(given, "escape"),
+        comment=_character(given, "comment") or "",
+        multiline=switch("multiLine") is not False,
+        trim_left=switch("ignoreLeadingWhiteSpace"),
+        trim_right=switch("ignoreTrailingWhiteSpace"),
+        skip_rows=None if skipped is None else as_int("The option skipRows", skipped, minimum=0),
+        header=switch("header"),
+        by_position=bool(switch("enforceSchema")),
+        infer=switch("inferSchema") is not False,
+        null_value=given.get("nullvalue"),
+        decimal=None if decimal is None else as_choice("The option decimal", decimal, (".", ",")),
+        date_format=given.get("dateformat"),
+        timestamp_formats=tuple(given[n] for n in ("timestampformat", "timestampntzformat") if n in given),
+        time_zone=given.get("timezone"),
+        is_permissive=mode == "permissive",
+        max_bad_rows=max_bad_rows or (MOST_BAD_ROWS if mode == "dropmalformed" else 0),
+    )
+
+
+def _separator(sep: str | None) -> str | None:
+    if sep is None:
+        return None
+    for written, meant in (("\\t", "\t"), ("\\u0000", "\0"), ("\\u0001", "\1"), ("\\\\", "\\")):
+        sep = sep.replace(written, meant)
+    if not sep or {"\r", "\n"} & set(sep):
+        raise ConfigurationError(f"The option sep must be some text other than a line break, not {sep!r}.")
+    return sep
+
+
+def _character(given: Mapping[str, str], name: str) -> str | None:
+    value = given.get(name)
+    if value is not None and len(value) > 1:
+        raise ConfigurationError(f"The option {name} must be one character, or empty, not {value!r}.")
+    return value and value.replace("\0", "")

@@ -1,0 +1,114 @@
+"""Cuts text into records and cells, strictly: a quote that does not close its cell is a fault."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from airflow_torch.datasets.limits import MAX_COLUMNS
+
+LONGEST_ROW = 32 << 20  # in characters
+
+LINE = re.compile(r"([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
+BLANKS = " \t\x1a"  # the last is the end-of-file mark of DOS
+
+
+class Record(NamedTuple):
+    start: int
+    end: int  # after its line break
+    cells: list[str]  # empty where its quotes are faulty
+
+
+@dataclass(frozen=True)
+class Syntax:
+    sep: str
+    quote: str = '"'
+    escape: str = ""  # besides the doubled quote
+    comment: str = ""
+    multiline: bool = True
+    trim_left: bool = False
+    trim_right: bool = False
+
+    def records(self, text: str, *, is_whole: bool) -> Iterator[Record]:
+        """Without blank rows and comments. If more text may close a quote, the last record has no length."""
+        at = 0
+        while at < len(text) and (line := LINE.match(text, at)):
+            start, at, content = at, line.end(), line[1]
+            if not content.strip(BLANKS) or (self.comment and content.startswith(self.comment)):
+                continue
+            if self.quote and self.quote in content:
+                cells, end = self._quoted_cells(text, start)
+                if not cells and not is_whole and self._unclosed.match(text, end):
+                    yield Record(start, start, [])
+                    return
+                # After a fault, only its first line is lost: a stray quote must not swallow good rows.
+                at = end if cells else at
+            else:
+                cells = content.split(self.sep, MAX_COLUMNS)
+                cells = list(map(self._trimmed, cells)) if self.trim_left or self.trim_right else cells
+            if len(cells) < 2 or any(cell.strip(" \t") for cell in cells):
+                yield Record(start, at, cells)
+
+    @property
+    def padding(self) -> str:
+        return "".join(blank for blank in " \t" if blank not in self.sep)
+
+    def _trimmed(self, cell: str) -> str:
+        cell = cell.lstrip(self.padding) if self.trim_left else cell
+        return cell.rstrip(self.padding) if self.trim_right else cell
+
+    def _quoted_cells(self, text: str, at: int) -> tuple[list[str], int]:
+        """The cells and their end, or no cells and the start of the faulty one."""
+        cells: list[str] = []
+        while cell := self._cell.match(text, at):
+            quoted, plain, sep = cell.groups()
+            if len(cells) <= MAX_COLUMNS:
+                cells.append(self._trimmed(plain) if quoted is None else self._unescaped(quoted))
+            at = cell.end()
+            if sep is None:
+                return cells, at
+        return [], at
+
+    def _unescaped(self, quoted: str) -> str:
+        if not self.escape:
+            return quoted.replace(self.quote * 2, self.quote)
+        quote, escape = re.escape(self.quote), re.escape(self.escape)
+        return re.sub(f"{escape}([{quote}{escape}])|{quote}({quote})", r"\1\2", quoted)
+
+    @cached_property
+    def _parts(self) -> tuple[str, str, str]:
+        """Patterns of padding, of an opening quote, and of what stands between quotes."""
+        quote, escape = re.escape(self.quote), re.escape(self.escape)
+        breaks = "" if self.multiline else r"\r\n"
+        padding = f"[{self.padding}]*+" if self.padding else ""
+        escaped = f"|{escape}[{quote}{escape}]?+" if escape else ""
+        inside = f"(?:[^{quote}{escape}{breaks}]++|{quote}{quote}{escaped})*+"
+        return padding, (padding if self.trim_left else "") + quote, inside
+
+    @cached_property
+    def _cell(self) -> re.Pattern[str]:
+        padding, opening, inside = self._parts
+        sep = re.escape(self.sep)
+        plain = rf"[^{sep}\r\n]*+" if len(self.sep) == 1 else rf"(?:(?!{sep})[^\r\n])*+"
+        quoted = f"{opening}({inside}){re.escape(self.quote)}{padding}"
+        return re.compile(rf"(?:{quoted}|(?!{opening})({plain}))(?:({sep})|\r\n|\r|\n|\Z)")
+
+    @cached_property
+    def _unclosed(self) -> re.Pattern[str]:
+        _, opening, inside = self._parts
+        return re.compile(rf"{opening}{inside}\Z")
+
+
+def whole_lines(text: str) -> int:
+    """The length up to the last line break. A final CR may be half of one."""
+    return max(text.rfind("\n"), text.rfind("\r", 0, len(text) - 1)) + 1
+
+
+def count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def excerpt(text: str) -> str:
+    text = text.rstrip("\r\n")
+    return repr(text[:300]) + "..." * (len(text) > 300)

@@ -1,0 +1,189 @@
+"""The ways in which a column may spell its values. Each is a pattern, and the type that it gives."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.spark.sources.delimited.dates import TIME, ZONE, as_regex, read_times
+from airflow_torch.spark.sources.delimited.options import CsvOptions
+
+MISSING_IN_TEXT = frozenset(("", "\\N", "NULL", "null", "N/A", "n/a", "#N/A", "<NA>"))
+# These may be a country, a name or a grade, so they are missing only among numbers, dates and booleans.
+MISSING = MISSING_IN_TEXT | {"NA", "na", "n.a.", "NaN", "nan", "NAN", "NaT", "None", "none", "Null"}
+MISSING |= {"nil", "-", "--", "\u2013", "\u2014", "?", "."}
+
+POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
+LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
+
+_SPACES = " '\xa0\u202f\u2009\u2019"
+_MARKS = {"": ("", _SPACES), POINT: (".", f",{_SPACES}"), COMMA: (",", f".{_SPACES}")}
+_EXPONENT = r"(?:[eE](?:[-+]?(?:[0-2]?\d?\d|30[0-8])|-3[0-2]\d))?"
+_INFINITY = "[-+]?(?i:inf|infinity)"
+_DATES = {
+    "": ("yyyy-M-d", "yyyy/M/d", "yyyy.M.d", "d MMM yyyy", "d-MMM-yyyy", "MMM d[,] yyyy"),
+    DAY_FIRST: ("d/M/yyyy", "d-M-yyyy", "d.M.yyyy"),
+    MONTH_FIRST: ("M/d/yyyy", "M-d-yyyy", "M.d.yyyy"),
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    name: str
+    family: str  # "time", "number" or "boolean"
+    type: pa.DataType
+    pattern: str
+    convention: str = ""  # one of two rival ways to read the same text
+    implies: tuple[str, ...] = ()  # the spellings that read whatever this one does
+    zone: str = "UTC"
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern, re.ASCII)
+
+    def matches(self, values: pa.Array) -> pa.Array:
+        return pc.match_substring_regex(values, f"^(?:{self.pattern})$")
+
+    def read(self, values: pa.Array) -> pa.Array:
+        """Null where a value is not spelt this way, or the type cannot hold it."""
+        if self.family == "time":
+            return read_times(values, self.pattern, self.type, self.zone)
+        values = pc.if_else(self.matches(values), values, None)
+        if self.family == "boolean":
+            return pc.equal(pc.utf8_lower(values), "true")
+        if self.convention == COMMA:
+            values = pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
+        try:
+            return values.cast(self.type)
+        except pa.ArrowInvalid:
+            return _cast(pc.replace_substring_regex(values, rf"^\+|[,{_SPACES}]", ""), self.type)
+
+
+def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return values.cast(kind)
+    except pa.ArrowInvalid:
+        if len(values) == 1:
+            return pa.nulls(1, kind)
+        half = len(values) // 2
+        return pa.concat_arrays([_cast(values[:half], kind), _cast(values[half:], kind)])
+
+
+@lru_cache(256)
+def candidates(options: CsvOptions, declared: pa.DataType | None, sep: str) -> dict[str, Spelling]:
+    """By name, the narrowest first. Empty for a column that is text whatever it holds."""
+    boolean = Spelling("boolean", "boolean", pa.bool_(), "(?i:true|false)")
+    if declared is None:
+        kinds = (pa.date32(), *(() if options.time_zone else (LOCAL_TIME,)), INSTANT)
+        times = [one for kind in kinds for one in _times(options, kind, needs_zone=not options.time_zone)]
+        found = [*times, *_inferred_numbers(options), boolean] if options.infer else []
+    elif pa.types.is_date(declared) or pa.types.is_timestamp(declared):
+        found = _times(options, declared, needs_zone=False)
+    elif pa.types.is_integer(declared) or pa.types.is_floating(declared) or pa.types.is_decimal(declared):
+        found = _declared_numbers(options, declared, sep)
+    elif declared in (pa.bool_(), pa.string(), pa.binary()):
+        found = [boolean] if declared == pa.bool_() else []
+    else:
+        raise ConfigurationError(
+            f"CSV cannot hold the type {declared} of source_schema. Read it as STRING, and use refine."
+        )
+    return {spelling.name: spelling for spelling in found}
+
+
+def _conventions(options: CsvOptions) -> list[str]:
+    return ["", *(name for name in (POINT, COMMA) if options.decimal in (None, _MARKS[name][0]))]
+
+
+def _grouped(marks: str, most: int) -> str:
+    return "|".join(rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}}){{1,{most}}}" for mark in marks)
+
+
+def _up_to(limit: int) -> str:
+    """The numbers that have as many digits as `limit`, and are no larger."""
+    digits = str(limit)
+    lower = (
+        rf"{digits[:at]}[{int(at == 0)}-{int(digit) - 1}]\d{{{len(digits) - at - 1}}}"
+        for at, digit in enumerate(digits)
+        if digit != "0"
+    )
+    return "|".join([*lower, digits])
+
+
+def _inferred_numbers(options: CsvOptions) -> list[Spelling]:
+    """Leading zeros, and the plus of a telephone number, make text. So do digits that a double would lose."""
+    found, conventions = [], _conventions(options)
+    for convention in conventions:
+        mark, groups = _MARKS[convention]
+
+        def whole(digits: int, more: str = "", groups: str = groups) -> str:
+            plain = rf"0|[1-9]\d{{0,{digits - 1}}}{more}|{_grouped(groups, digits // 3 - 1)}"
+            return rf"-?(?:{plain})|\+(?:0|[1-9]\d{{0,5}})"
+
+        fraction = rf"|[-+]?(?:(?:0|[1-9]\d{{0,15}}|{_grouped(groups, 4)})[{mark}]\d*|[{mark}]\d+){_EXPONENT}"
+        patterns = {
+            pa.int32(): whole(9),
+            pa.int64(): whole(18, f"|{_up_to(2**63 - 1)}") + f"|{-(2**63)}",
+            pa.decimal128(38, 0): whole(38),
+            pa.float64(): f"(?:{whole(15, f'|{_up_to(2**53)}')}){_EXPONENT}|{_INFINITY}"
+            + fraction * bool(mark),
+        }
+        kinds = list(patterns)
+        for kind, wider in zip(kinds, (kinds, kinds[1:3], kinds[2:3], kinds[3:]), strict=True):
+            rivals = [convention] if convention else conventions
+            implies = tuple(_number_name(one, rival) for one in wider for rival in rivals)
+            found.append(
+                Spelling(_number_name(kind, convention), "number", kind, patterns[kind], convention, implies)
+            )
+    return found
+
+
+def _number_name(kind: pa.DataType, convention: str) -> str:
+    return f"{kind}, {convention}".removesuffix(", ")
+
+
+def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[Spelling]:
+    conventions = _conventions(options)
+    if pa.types.is_integer(kind) and options.decimal is None:
+        # Among commas, 1.500 is more likely a wrong value than fifteen hundred.
+        conventions.remove(POINT if sep == ";" else COMMA)
+    found = []
+    for convention in conventions:
+        mark, groups = _MARKS[convention]
+        number = rf"(?:\d+|{_grouped(groups, 12)})"
+        if not pa.types.is_integer(kind):
+            number = rf"(?:{number}(?:[{mark}]\d*)?|[{mark}]\d+)" if mark else number
+            number += _EXPONENT
+        pattern = f"[-+]?{number}" + f"|{_INFINITY}" * pa.types.is_floating(kind)
+        implies = () if convention else tuple(_number_name(kind, rival) for rival in conventions)
+        found.append(Spelling(_number_name(kind, convention), "number", kind, pattern, convention, implies))
+    return found
+
+
+def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[Spelling]:
+    zone = options.time_zone or options.session_zone
+    if kind == pa.date32():
+        label, suffix = "", ""
+    elif kind == LOCAL_TIME:
+        label, suffix = " and time", f"(?:{TIME})?"
+    else:
+        label, suffix = (
+            " and time with zone",
+            f"{TIME} ?{ZONE}" if needs_zone else f"(?:{TIME}(?: ?{ZONE})?)?",
+        )
+    found = []
+    for form in options.timestamp_formats if label else ():
+        regex = as_regex(form)
+        if (ZONE in regex) == (kind == INSTANT) or (kind == INSTANT and not needs_zone):
+            found.append(Spelling(f"{form} as {kind}", "time", kind, regex, zone=zone))
+    given = () if options.date_format is None else (options.date_format,)
+    dates = {"": (*given, *_DATES[""])} if given or (label and options.timestamp_formats) else _DATES
+    for convention, forms in dates.items():
+        for form in forms:
+            regex = as_regex(form)
+            if "<hour>" not in regex or not label:
+                implies = () if label else (f"{form} and time",)
+                found.append(Spelling(form + label, "time", kind, regex + suffix, convention, implies, zone))
+    return found

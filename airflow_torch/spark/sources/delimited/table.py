@@ -1,0 +1,83 @@
+"""The second pass: typed columns from any piece of the surveyed files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from airflow_torch.errors import DataError
+from airflow_torch.spark.sources.delimited.blocks import BlockReader, CutInQuotesError
+from airflow_torch.spark.sources.delimited.cells import present
+from airflow_torch.spark.sources.delimited.columns import Column
+from airflow_torch.spark.sources.delimited.dialect import Dialect
+from airflow_torch.spark.sources.delimited.options import CsvOptions
+from airflow_torch.spark.sources.delimited.spellings import Spelling
+from airflow_torch.spark.sources.delimited.survey import Surveyed
+from airflow_torch.spark.sources.pieces import Piece, into_tasks
+
+
+@dataclass(frozen=True)
+class _Layout:
+    dialect: Dialect
+    columns: tuple[tuple[int | None, Spelling | None], ...]
+    bad_rows: int
+    cuts: int
+
+
+class TableReader:
+    """It travels to the executors, so files that are written alike share one layout."""
+
+    def __init__(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
+        self.schema = pa.schema([(column.name, column.type) for column in columns])
+        self._options = options
+        self._layouts: dict[str, _Layout] = {}
+        shared: dict[_Layout, _Layout] = {}
+        for index, file in enumerate(files):
+            chosen = tuple((column.places[index], column.spellings[index]) for column in columns)
+            layout = _Layout(file.dialect, chosen, len(file.findings.bad_rows), file.cuts)
+            self._layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
+
+    def tasks(self, files: Sequence[Piece]) -> list[list[Piece]]:
+        counts = [layout.cuts if (layout := self._layouts.get(file.file.uri)) else 0 for file in files]
+        pieces = [
+            replace(file, index=index, count=count)
+            for file, count in zip(files, counts, strict=True)
+            for index in range(count)
+        ]
+        return into_tasks(pieces, lambda _: False) or [[]]
+
+    def read(self, piece: Piece) -> Iterator[list[pa.Array]]:
+        layout, bad_rows = self._layouts[piece.file.uri], 0
+        try:
+            for block in BlockReader(layout.dialect, self._options).blocks(piece):
+                if (bad_rows := bad_rows + len(block.bad_rows)) > layout.bad_rows:
+                    raise _changed(piece)
+                if block.columns:
+                    yield [
+                        self._typed(block.columns, place, spelling, kind, piece)
+                        for (place, spelling), kind in zip(layout.columns, self.schema.types, strict=True)
+                    ]
+        except CutInQuotesError:
+            raise _changed(piece) from None
+
+    def _typed(
+        self,
+        texts: list[pa.Array],
+        place: int | None,
+        spelling: Spelling | None,
+        kind: pa.DataType,
+        piece: Piece,
+    ) -> pa.Array:
+        if place is None:
+            return pa.nulls(len(texts[0]), kind)
+        if kind in (pa.string(), pa.binary()):
+            return present(texts[place], self._options, is_text=True).cast(kind)
+        values = present(texts[place], self._options)
+        typed = spelling.read(values) if spelling else pa.nulls(len(values), kind)
+        if typed.null_count > values.null_count and not self._options.is_permissive:
+            raise _changed(piece)
+        return typed
+
+
+def _changed(piece: Piece) -> DataError:
+    return DataError(f"{piece.file} was changed while it was being read. Run the task again.")

@@ -1,0 +1,41 @@
+"""Fuzzes the CSV reader. From the repository's root: python -m benchmarks.fuzz_csv --seconds 600"""
+
+import argparse
+import itertools
+import logging
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support.csv_forms import CHECKS
+
+
+def main(seconds: float, first_seed: int, path: Path) -> int:
+    outcomes: Counter[tuple[str, str]] = Counter()
+    faults, end = 0, time.monotonic() + seconds
+    for seed in itertools.count(first_seed):
+        if time.monotonic() > end or faults >= 10:
+            break
+        for check in CHECKS:
+            try:
+                outcomes[check.__name__, check(random.Random(seed), path)] += 1
+            except Exception as error:
+                faults += 1
+                print(f"{check.__name__}, seed {seed}: {error!r:.1500}", flush=True)
+    for (name, outcome), count in sorted(outcomes.items()):
+        print(f"{name}: {count:,} {outcome}")
+    print(f"{faults} faults, in {time.process_time():.0f} processor seconds")
+    return int(faults > 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(arguments.seconds, arguments.seed, Path(folder, "fuzzed.csv")))

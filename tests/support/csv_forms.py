@@ -1,0 +1,159 @@
+"""Random tables, written in random dialects, and the checks that the tests and the fuzzer share."""
+
+import bz2
+import gzip
+import io
+import zipfile
+from dataclasses import replace
+from datetime import date, datetime, timedelta
+from unittest.mock import patch
+
+import pyarrow as pa
+
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.spark.sources import pieces
+from airflow_torch.spark.sources.delimited import blocks, dialect
+from airflow_torch.spark.sources.delimited.columns import choose_columns
+from airflow_torch.spark.sources.delimited.options import parse_options
+from airflow_torch.spark.sources.delimited.report import CsvReport
+from airflow_torch.spark.sources.delimited.survey import survey
+from airflow_torch.spark.sources.delimited.table import TableReader
+from airflow_torch.storage.location import Location
+
+WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")
+WORDS += ("back\\", "00123", "€ 5", "one, two", "#tag", "it's", '"')
+TITLES = ("Sales report", "Exported 2024-01-31", "# made by hand", "Report for Q1, final")
+
+
+def read_csv(paths, options=None, *, declared=None, max_bad_rows=0):
+    """Both passes, without Spark: the table, and the report."""
+    given = {name.lower(): str(value) for name, value in (options or {}).items()}
+    parsed = replace(parse_options(given, max_bad_rows), declared=declared and tuple(declared.items()))
+    files = [pieces.Piece(Location.parse(path), path.stat().st_size, {}) for path in paths]
+    surveyed, report = survey(files, parsed), CsvReport()
+    columns = choose_columns(surveyed, parsed) if surveyed else []
+    report.record(surveyed, columns, parsed)
+    reader = TableReader(surveyed, columns, parsed)
+    parts = (part for task in reader.tasks(files) for piece in task for part in reader.read(piece))
+    batches = [pa.record_batch(part, schema=reader.schema) for part in parts]
+    return pa.Table.from_batches(batches, reader.schema), report
+
+
+def zipped(content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("inner.csv", content)
+    return buffer.getvalue()
+
+
+def random_table(rng):
+    makers = {
+        "count": lambda: rng.randint(-(10 ** rng.randint(1, 12)), 10 ** rng.randint(1, 12)),
+        "price": lambda: rng.randint(-(10**8), 10**8) / 100 + 0.0,
+        "note": lambda: rng.choice(WORDS),
+        "zip": lambda: f"{rng.randint(0, 9999):05}",
+        "day": lambda: date(1990, 1, 1) + timedelta(rng.randint(0, 20_000)),
+        "seen at": lambda: datetime(2020, 1, 1) + timedelta(seconds=rng.randint(0, 10**8)),
+        "paid": lambda: rng.random() < 0.5,
+    }
+    names = rng.sample(list(makers), rng.randint(2, len(makers)))
+    rows = [{name: makers[name]() for name in names} for _ in range(rng.choice((2, 3, 10, 40, 150)))]
+    for row in rows[1:]:
+        if rng.random() < 0.2:
+            row[rng.choice(names)] = None
+    return rows
+
+
+def random_text(rng, rows):
+    """The rows as some program might write them."""
+    sep, end = rng.choice(",;\t|"), rng.choice(("\n", "\r\n", "\r"))
+    mark, groups = rng.choice(((".", ""), (".", ""), (".", ","), (",", ""), (",", "."), (",", "\xa0")))
+    day = rng.choice(("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d"))
+    clock = rng.choice((" %H:%M:%S", "T%H:%M:%S", " %I:%M:%S %p"))
+    missing, quotes_all = rng.choice(("", "", "NA", "NULL", "\\N", "NaN")), rng.random() < 0.2
+    joint = sep + " " * (rng.random() < 0.2)
+
+    def cell(name, value):
+        if value is None:
+            return "" if name in ("note", "zip") else missing
+        if isinstance(value, date):
+            value = value.strftime(day + clock * isinstance(value, datetime))
+        elif not isinstance(value, str | bool):
+            value = format(value, ",.2f" if name == "price" else ",").translate({44: groups, 46: mark})
+        text = str(value)
+        return '"' + text.replace('"', '""') + '"' if quotes_all or set(text) & {sep, *'"\r\n'} else text
+
+    lines = [joint.join(cell("", name) for name in rows[0])]
+    lines += [joint.join(cell(*item) for item in row.items()) for row in rows]
+    blank = rng.choice(("", sep * (len(rows[0]) - 1)))
+    for _ in range(rng.choice((0, 0, 1, 3))):
+        lines.insert(rng.randint(2, len(lines)), blank)
+    titles = [cell("", title) + blank for title in rng.sample(TITLES, rng.choice((0, 0, 1, 2)))]
+    above = [f"sep={sep}"] * (rng.random() < 0.1) + titles + [blank] * (rng.random() < 0.5)
+    return end.join(above + lines) + end * rng.randint(0, 2)
+
+
+def random_bytes(rng, text):
+    encoding = rng.choice(("utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"))
+    return rng.choice((*[bytes] * 6, gzip.compress, bz2.compress, zipped))(text.encode(encoding))
+
+
+def outcome(path, rng=None, **arguments):
+    """With `rng`, pieces, blocks and the sample are so small that a short file has several."""
+    sizes = (rng.randint(30, 900), rng.randint(60, 2000)) if rng else (blocks.CHUNK_BYTES, 1 << 27)
+    samples = {512: 30, 1 << 20: 0} if rng else dialect._SAMPLES
+    with (
+        patch.object(blocks, "CHUNK_BYTES", sizes[0]),
+        patch.object(pieces, "_LARGEST_TASK_BYTES", sizes[1]),
+        patch.object(dialect, "_SAMPLES", samples),
+    ):
+        try:
+            table, report = read_csv([path], **arguments)
+        except AirflowTorchError as error:
+            if str(path) not in str(error):
+                raise
+            return error
+    return table.to_pylist(), report.bad_rows
+
+
+def check_written_table(rng, path):
+    """A well-formed file gives its values, or an error that names an option."""
+    rows = random_table(rng)
+    text = random_text(rng, rows)
+    path.write_bytes(random_bytes(rng, text))
+    found = outcome(path, rng if rng.random() < 0.3 else None)
+    if isinstance(found, AirflowTorchError):
+        assert "option" in str(found), found
+        return "refused"
+    assert found == (rows, []), (text[:600], found[0][:2], rows[:2])
+    return "right"
+
+
+def damaged(rng, content):
+    content = bytearray(content)
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randint(0, len(content))
+        added = rng.choice((b"", b'"', b",", b";", b"\n", b"\r", b"\0", b" ", b"\\", rng.randbytes(2)))
+        content[at : at + rng.choice((0, 0, 1, 20))] = added
+    return bytes(content)
+
+
+def check_damaged_file(rng, path):
+    """Damage gives rows or this package's error, and never another exception."""
+    path.write_bytes(damaged(rng, random_bytes(rng, random_text(rng, random_table(rng)))))
+    return "refused" if isinstance(outcome(path, max_bad_rows=rng.choice((0, 5))), Exception) else "read"
+
+
+def check_cuts_change_nothing(rng, path):
+    """Whole and by the strict parser alone, or in pieces and with Arrow's: the rows and bad rows agree."""
+    cells = ("1", "22", "x", "é", "", " ", '"q,r"', '"a\nb"', '"1,2\n3,4\n5,6"', '"d""e"')
+    body = "".join(f"{rng.choice(cells)},{rng.choice(cells)}\n" for _ in range(rng.randint(1, 120))).encode()
+    path.write_bytes(b"a,b\n" + b"0,y\n" * 130 + (damaged(rng, body) if rng.random() < 0.5 else body))
+    arguments = {"options": {"sep": ",", "encoding": "latin-1"}, "max_bad_rows": 1000}
+    with patch.object(blocks, "_is_regular", return_value=False):
+        whole = outcome(path, **arguments)
+    assert outcome(path, rng, **arguments) == whole, path.read_bytes()[524:]
+    return "same"
+
+
+CHECKS = (check_written_table, check_damaged_file, check_cuts_change_nothing)
