@@ -1,5 +1,6 @@
 """What `PrepareOperator(features=...)` makes of a table's columns. B is the number of rows in a batch.
 
+A column's name may also be a struct's field, as in "address.zip".
 These are settings only. Column names and numbers may be templates, so they are checked when the task runs.
 """
 
@@ -22,7 +23,7 @@ class Numeric(Feature):
 
     Nulls, NaN and infinities take no part in the fit, and become the mean.
 
-    :param columns: numbers, booleans, decimals, dates, timestamps, or lists of numbers of one length
+    :param columns: numbers, booleans, decimals, dates, timestamps, Spark ML vectors, or lists of one length
     :param standardize: False keeps the scale of the values
     """
 

@@ -1,13 +1,16 @@
 """Describes Parquet files that we did not write as a dataset with one split, `train`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.contracts.digests import digest
+from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.manifest import Block, Manifest, Shard
+from airflow_torch.datasets.reader import INT96_UNIT
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.storage.location import FileEntry, Location
@@ -55,7 +58,8 @@ def _is_hidden(entry: FileEntry, folder: Location) -> bool:
 def _read_footer(entry: FileEntry) -> tuple[pa.Schema, tuple[Block, ...]]:
     try:
         with entry.location.open() as stream:
-            file = pq.ParquetFile(stream)
+            file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
+            check_schema(file.schema_arrow, str(entry.location))
             blocks = tuple(Block(*extent, None) for extent in row_group_extents(file.metadata))
             return file.schema_arrow, blocks
     except pa.ArrowInvalid as error:
@@ -80,20 +84,21 @@ def _common_schema(entries: list[FileEntry], schemas: list[pa.Schema]) -> pa.Sch
 
 
 def _partition_columns(paths: list[str], stored: list[str]) -> dict[str, pa.Array]:
-    """One value per file for each `name=value` folder; integers where that loses nothing, else text."""
+    """A value per file for each `name=value` folder: integers or dates if that loses nothing, else text."""
     by_file = [dict(part.split("=", 1) for part in path.split("/")[:-1] if "=" in part) for path in paths]
     columns = {}
     for name in dict.fromkeys(name for parts in by_file for name in parts):
         raw = [parts.get(name, _HIVE_NULL) for parts in by_file]
         values = pa.array([None if text == _HIVE_NULL else unquote(text) for text in raw], pa.string())
         if unquote(name) not in stored:
-            columns[unquote(name)] = _as_integers_if_exact(values)
+            columns[unquote(name)] = _typed_if_exact(values)
     return columns
 
 
-def _as_integers_if_exact(values: pa.Array) -> pa.Array:
-    try:
-        integers = values.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return values
-    return integers if integers.cast(pa.string()).equals(values) else values
+def _typed_if_exact(values: pa.Array) -> pa.Array:
+    for kind in pa.int64(), pa.date32():
+        with suppress(pa.ArrowInvalid, OverflowError, ValueError):  # Python has no year 0
+            typed = values.cast(kind)
+            if [None if value is None else str(value) for value in typed.to_pylist()] == values.to_pylist():
+                return typed
+    return values

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.contracts.digests import digest
+from airflow_torch.datasets.fields import select, select_schema, top_columns
 from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import checksum
@@ -19,6 +20,8 @@ from airflow_torch.storage.ranges import RangeStream
 
 # Plain Parquet is cached in pages, since a foreign row group can be of any size.
 _PAGE_BYTES = 1 << 20
+# As Spark reads them. In Arrow's nanoseconds, a date such as 9999-12-31 wraps around without a word.
+INT96_UNIT = "us"
 
 
 class Span(NamedTuple):
@@ -49,8 +52,11 @@ class ShardReader:
         self._checked: tuple[tuple[int, ...], set[int]] = ((), set())  # a stamp, and its sound blocks
 
     def read(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """The rows of one block."""
-        names = self._schema.names if columns is None else list(columns)
+        """The rows of one block. `columns` may name the fields of structs, here and below."""
+        names = self._top(columns)
+        return _selected(self._read(index, names), names, columns)
+
+    def _read(self, index: int, names: list[str]) -> pa.Table:
         with self._naming_damage():
             if self._kind == "arrow":
                 batch = pa.ipc.read_record_batch(pa.py_buffer(self._block_bytes(index)), self._schema)
@@ -67,18 +73,18 @@ class ShardReader:
         if self.shard.checksum is not None:
             yield self.read(index, columns)
             return
-        names = self._schema.names if columns is None else list(columns)
+        names = self._top(columns)
         with self._naming_damage(), self._open_plain() as file:
             group = file.metadata.row_group(index)
             rows = max(1, min(65_536, (4 << 20) * group.num_rows // max(group.total_byte_size, 1)))
             for batch in file.iter_batches(rows, [index], self._stored(names), use_threads=False):
-                yield self._conform(pa.Table.from_batches([batch]), names)
+                yield _selected(self._conform(pa.Table.from_batches([batch]), names), names, columns)
 
     def spans(self, index: int, columns: Sequence[str] | None = None) -> list[Span]:
         """What `read` asks of the cache. Our own blocks are checked whole, whatever the columns."""
         block = self.shard.blocks[index]
         if columns is not None and self._skips_columns(columns):
-            return self._column_pages(index, self._stored(list(columns)))
+            return self._column_pages(index, self._stored(self._top(columns)))
         if self.shard.checksum is None:
             return self._pages(block.offset, block.offset + block.size)
         footer = [self._footer_span()] if self._kind == "parquet" and self._footer is None else []
@@ -145,7 +151,8 @@ class ShardReader:
         return [Span(f"{file}-{at}", at, min(at + _PAGE_BYTES, size)) for at in starts]
 
     def _skips_columns(self, columns: Sequence[str]) -> bool:
-        return self.shard.checksum is None and not set(self._stored(self._schema.names)) <= set(columns)
+        is_plain = self.shard.checksum is None
+        return is_plain and not set(self._stored(self._schema.names)) <= set(self._top(columns))
 
     def _column_pages(self, index: int, names: list[str]) -> list[Span]:
         if (footer := self._footer) is None:
@@ -182,11 +189,15 @@ class ShardReader:
                 buffer_size=1 << 20,
                 pre_buffer=False,
                 page_checksum_verification=True,
+                coerce_int96_timestamp_unit=INT96_UNIT,
             )
             self._footer = file.metadata
             yield file
         if self.cache is None:
             self._check_unchanged()
+
+    def _top(self, columns: Sequence[str] | None) -> list[str]:
+        return self._schema.names if columns is None else top_columns(self._schema, columns)
 
     def _stored(self, names: list[str]) -> list[str]:
         return [name for name in names if name not in self.shard.partition]
@@ -222,6 +233,13 @@ class ShardReader:
         return DamagedDataError(
             f"Shard {self.location} {what}. Restore it, or run the task that wrote it again."
         )
+
+
+def _selected(table: pa.Table, names: list[str], columns: Sequence[str] | None) -> pa.Table:
+    if columns is None or list(columns) == names:
+        return table
+    batches = [select(batch, columns) for batch in table.to_batches()]
+    return pa.Table.from_batches(batches, select_schema(table.schema, columns))
 
 
 def _checked_span(start: int, end: int, expected: str | None, name: str) -> Span:

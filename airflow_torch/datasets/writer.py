@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.datasets.limits import check_rows, check_schema
 from airflow_torch.datasets.manifest import Block, Kind, Shard
 from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.storage.checksums import checksum, file_checksum
@@ -43,6 +44,7 @@ def write_shard(
     first = next(blocks, None)
     if first is None:
         return None
+    check_schema(first.schema, "The output")
     if compression == IF_WORTH_IT:
         compression = "zstd" if _shrinks(first) else None
     path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
@@ -61,7 +63,9 @@ def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator
     held: list[pa.RecordBatch] = []
     room = float(block_bytes)
     for batch in batches:
-        row_bytes = max(batch.nbytes / max(batch.num_rows, 1), 0.125)
+        size = batch.nbytes
+        check_rows(batch, size)
+        row_bytes = max(size / max(batch.num_rows, 1), 0.125)
         start = 0
         while start < batch.num_rows:
             piece = batch.slice(start, max(int(room / row_bytes), 1))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.datasets.fields import values_of
 from airflow_torch.encoding.arrays import DTYPE_KEY
 from airflow_torch.encoding.fitted import (
     NULL_ID,
@@ -31,6 +32,7 @@ from airflow_torch.encoding.values import (
     nest,
     uneven_lists,
 )
+from airflow_torch.encoding.vectors import as_lists, is_vector
 from airflow_torch.errors import DataError
 
 _NOT_A_CLASS = -1
@@ -38,7 +40,7 @@ _NOT_A_CLASS = -1
 
 def apply_features(features: Mapping[str, Fitted], batch: pa.RecordBatch) -> pa.RecordBatch:
     """One packed column for each feature."""
-    check_columns({name: fitted.columns for name, fitted in features.items()}, batch.schema.names)
+    check_columns({name: fitted.columns for name, fitted in features.items()}, batch.schema)
     fields, columns = [], []
     for name, fitted in features.items():
         columns.append(_encode(fitted, name, batch))
@@ -59,7 +61,7 @@ def _numeric(fitted: FittedNumeric, name: str, batch: pa.RecordBatch) -> pa.Arra
     for column, width in zip(fitted.columns, fitted.widths, strict=True):
         part = slice(start, start + width)
         with naming(subject(name, column)):
-            rows[:, part] = _scaled(as_floats(batch.column(column)), fitted, part)
+            rows[:, part] = _scaled(as_floats(values_of(batch, column)), fitted, part)
         start += width
     return nest(pa.array(rows.ravel()), [fitted.width])
 
@@ -83,14 +85,14 @@ def _categorical(fitted: FittedCategorical, name: str, batch: pa.RecordBatch) ->
     rows = np.empty((batch.num_rows, len(fitted.columns)), _id_type(max(fitted.cardinalities)))
     for index, (column, ids) in enumerate(zip(fitted.columns, fitted.ids, strict=True)):
         with naming(subject(name, column)):
-            rows[:, index] = _look_up(as_categories(batch.column(column)), ids, UNKNOWN_ID, NULL_ID)
+            rows[:, index] = _look_up(as_categories(values_of(batch, column)), ids, UNKNOWN_ID, NULL_ID)
     return nest(pa.array(rows.ravel()), [len(fitted.columns)])
 
 
 @_encode.register
 def _label(fitted: FittedLabel, name: str, batch: pa.RecordBatch) -> pa.Array:
     with naming(subject(name, fitted.columns[0])):
-        lengths, labels = as_labels(batch.column(fitted.columns[0]))
+        lengths, labels = as_labels(values_of(batch, fitted.columns[0]))
         ids = _look_up(labels, fitted.ids, _NOT_A_CLASS, _NOT_A_CLASS)
         if unseen := labels.filter(pa.array(ids == _NOT_A_CLASS)).unique().to_pylist():
             raise DataError(
@@ -104,7 +106,7 @@ def _label(fitted: FittedLabel, name: str, batch: pa.RecordBatch) -> pa.Array:
 @_encode.register
 def _tokens(fitted: FittedTokens, name: str, batch: pa.RecordBatch) -> pa.Array:
     with naming(subject(name, fitted.columns[0])):
-        values = batch.column(fitted.columns[0])
+        values = values_of(batch, fitted.columns[0])
         lengths, tokens = as_tokens(values, max_length=fitted.max_length, lowercase=fitted.lowercase)
         if fitted.vocabulary is not None:
             ids = _look_up(tokens, fitted.ids, UNKNOWN_ID, UNKNOWN_ID)
@@ -117,7 +119,10 @@ def _tokens(fitted: FittedTokens, name: str, batch: pa.RecordBatch) -> pa.Array:
 @_encode.register
 def _column(fitted: FittedColumn, name: str, batch: pa.RecordBatch) -> pa.Array:
     with naming(subject(name, fitted.columns[0])):
-        return pack(batch.column(fitted.columns[0]), fitted.dtype, fitted.fill)
+        values = values_of(batch, fitted.columns[0])
+        if is_vector(values.type):
+            values = as_lists(values, fitted.size or 0)
+        return pack(values, fitted.dtype, fitted.fill)
 
 
 def _look_up(values: pa.Array, ids: Mapping[Any, int], unknown: int, null: int) -> np.ndarray:

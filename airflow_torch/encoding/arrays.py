@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from airflow_torch.encoding.scalars import from_decimals, has_unit, microseconds
+from airflow_torch.encoding.vectors import is_vector
 from airflow_torch.errors import ConfigurationError, DataError
 
 DTYPE_KEY = b"dtype"
@@ -32,6 +34,15 @@ def is_ragged(kind: pa.DataType) -> bool:
     return _is_list(kind) and not pa.types.is_fixed_size_list(kind)
 
 
+def length_names(field: pa.Field) -> list[str]:
+    """What a batch holds beside the column: the lengths of each level of its outer lists that can vary."""
+    kind, names = field.type, list[str]()
+    while is_ragged(kind):
+        names.append(field.name + LENGTHS_SUFFIX + (f"_{len(names) + 1}" if names else ""))
+        kind = _stored_type(kind).value_type
+    return names
+
+
 def has_fixed_size(kind: pa.DataType) -> bool:
     """Whether no list in this type can vary in length."""
     kind = _stored_type(kind)
@@ -40,7 +51,8 @@ def has_fixed_size(kind: pa.DataType) -> bool:
 
 def check_fields(fields: list[pa.Field]) -> None:
     """Refuse columns that cannot become tensors, all in one error."""
-    if refused := [f"{field.name!r} ({field.type})" for field in fields if _leaf_dtype(field.type) is None]:
+    others = [field for field in fields if _leaf_dtype(field.type) is None and not is_vector(field.type)]
+    if refused := [f"{field.name!r} ({field.type})" for field in others]:
         more = f" and {len(refused) - 20} more" if len(refused) > 20 else ""
         raise ConfigurationError(
             "A tensor holds numbers, booleans, dates, times or lists of them, so these columns cannot become "
@@ -49,10 +61,10 @@ def check_fields(fields: list[pa.Field]) -> None:
         )
     names = {field.name for field in fields}
     for field in fields:
-        if is_ragged(field.type) and field.name + LENGTHS_SUFFIX in names:
+        if taken := sorted(names.intersection(length_names(field))):
             raise ConfigurationError(
                 f"The lengths of the list column {field.name!r} are handed out as "
-                f"{field.name + LENGTHS_SUFFIX!r}, but another column has that name. "
+                f"{taken[0]!r}, but another column has that name. "
                 "Rename it, or leave it out with columns=[...]."
             )
 
@@ -68,6 +80,16 @@ def to_numpy(field: pa.Field, array: pa.Array) -> np.ndarray | Ragged:
         return _dense(field, array)
     array = _stored(array)
     return Ragged(_dense(field, _items(array)), _lengths(array))
+
+
+def to_nested(field: pa.Field, array: pa.Array) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The innermost items of lists of lists, end to end, and the lengths at each level."""
+    levels = []
+    while is_ragged(array.type):
+        array = _stored(array)
+        levels.append(_lengths(array))
+        array = _items(array)
+    return _dense(field, array), levels
 
 
 def converter(field: pa.Field) -> Callable[[pa.Array], np.ndarray | Ragged]:
@@ -111,13 +133,13 @@ def _dense(field: pa.Field, array: pa.Array) -> np.ndarray:
 
 
 def _leaf(field: pa.Field, array: pa.Array) -> np.ndarray:
+    if pa.types.is_decimal(array.type) or (has_unit(array.type) and array.type.unit != "us"):
+        array = _as_numbers(field, array)
     dtype = _leaf_dtype(array.type)
     assert dtype is not None, "check_fields refuses such a column"
     if not len(array):
         return np.empty(0, dtype)
-    if pa.types.is_decimal(array.type):
-        array = array.cast(pa.float64())
-    elif pa.types.is_date64(array.type):
+    if pa.types.is_date64(array.type):
         array = array.cast(pa.date32())
     if pa.types.is_boolean(array.type):
         values = _bits(array.buffers()[1], array)
@@ -127,6 +149,13 @@ def _leaf(field: pa.Field, array: pa.Array) -> np.ndarray:
         values = values.astype(_dtype_with_nan(field, dtype))
         values[~_valid(array)] = np.nan
     return values
+
+
+def _as_numbers(field: pa.Field, array: pa.Array) -> pa.Array:
+    try:
+        return microseconds(array) if has_unit(array.type) else from_decimals(array, handed_dtype(field))
+    except DataError as error:
+        raise DataError(f"Column {field.name!r}: {error}") from None
 
 
 def _dtype_with_nan(field: pa.Field, stored: np.dtype) -> np.dtype:
@@ -150,7 +179,7 @@ def _one_length(field: pa.Field, array: pa.Array) -> int:
 
 def uneven_inner_lists(field: pa.Field, one: object, other: object) -> DataError:
     return DataError(
-        f"Only the outermost list of column {field.name!r} may vary in length, but inner lists have sizes "
+        f"Lists inside the fixed-size lists of column {field.name!r} need one size, and have the sizes "
         f"{one} and {other}. Give them one size with a transform in PrepareOperator, "
         "or leave the column out with columns=[...]."
     )

@@ -15,6 +15,7 @@ from airflow_torch.errors import DataError
 from airflow_torch.storage.location import Location
 
 MAX_VOCABULARY = 1_000_000
+MAX_VOCABULARY_BYTES = 512 << 20
 
 _SMALL_BYTES = 64 << 10
 
@@ -29,6 +30,7 @@ class Counts:
         self._refusal = refusal
         self._parts: list[pa.Table] = []
         self._held = 0
+        self._new_bytes = 0
         self._compacted = 0
         self._parked: Location | None = None
         self._candidates: pa.Array | None = None
@@ -83,8 +85,10 @@ class Counts:
     def _hold(self, part: pa.Table) -> None:
         self._parts.append(part)
         self._held += part.num_rows
+        self._new_bytes += part.nbytes
+        is_large = len(self._parts) > 1000 or self._new_bytes > MAX_VOCABULARY_BYTES // 2
         # Waiting until the rows have doubled keeps the work linear.
-        if self._held > max(2 * self._compacted, self._limit // 8) or len(self._parts) > 1000:
+        if self._held > max(2 * self._compacted, self._limit // 8) or is_large:
             self._compact()
 
     def _compact(self) -> None:
@@ -97,7 +101,12 @@ class Counts:
         table = pa.table({"value": sums["value"], "count": sums["count_sum"]})
         if table.num_rows > self._limit:
             table = self._thinned(table)
-        self._parts = [table]
+        if table["value"].nbytes > MAX_VOCABULARY_BYTES:
+            raise DataError(
+                f"its distinct values take over {MAX_VOCABULARY_BYTES:,} bytes. Use Tokens for long texts, "
+                "or hash the column in transform."
+            )
+        self._parts, self._new_bytes = [table], 0
         self._held = self._compacted = table.num_rows
 
     def _thinned(self, table: pa.Table) -> pa.Table:

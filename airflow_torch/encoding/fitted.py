@@ -1,7 +1,7 @@
 """What each feature learned from `train`, and its stored form. A loader's `.features` holds these."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -99,6 +99,7 @@ class FittedColumn(Fitted):
 
     dtype: str | None = None
     fill: str | None = None  # as text, because JSON has no NaN or infinity
+    size: int | None = None  # of Spark ML vectors
 
 
 _KINDS: dict[str, type[Fitted]] = {
@@ -119,7 +120,8 @@ def _load(what: str, entry: Any) -> Fitted:
     state = check_version(entry, STATE_VERSION, what)
     try:
         cls = _KINDS[state["kind"]]
-        return cls(**{part.name: state[part.name] for part in fields(cls)})
+        names = [part.name for part in fields(cls) if part.name in state or part.default is MISSING]
+        return cls(**{name: state[name] for name in names})
     except KeyError as error:
         raise DamagedDataError(f"{what} is damaged at {error}. Prepare the dataset again.") from error
 

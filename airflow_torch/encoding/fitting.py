@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.datasets.fields import field_of, values_of
 from airflow_torch.encoding import counts
 from airflow_torch.encoding.counts import Counts
 from airflow_torch.encoding.fitted import (
@@ -22,8 +23,17 @@ from airflow_torch.encoding.fitted import (
 from airflow_torch.encoding.moments import Moments
 from airflow_torch.encoding.packing import check_names, pack
 from airflow_torch.encoding.settings import Settings, check_columns, subject
-from airflow_torch.encoding.values import as_categories, as_floats, as_labels, as_tokens, naming
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.encoding.values import (
+    as_categories,
+    as_floats,
+    as_labels,
+    as_tokens,
+    decoded,
+    is_list,
+    naming,
+)
+from airflow_torch.encoding.vectors import as_lists, is_vector, one_size, size_of
+from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -35,36 +45,40 @@ class Tally:
     """What the features have seen so far. Making one checks them against the schema."""
 
     def __init__(self, features: Mapping[str, Settings], schema: pa.Schema) -> None:
-        check_columns({name: settings.columns for name, settings in features.items()}, schema.names)
+        check_columns({name: settings.columns for name, settings in features.items()}, schema)
         self._features = features
         self._moments: dict[_Key, Moments] = {}
         self._counts: dict[_Key, Counts] = {}
         self._largest_ids: dict[_Key, int] = {}
         self._classes: dict[str, list[Any]] = {}
-        ragged = set()
+        self._vector_sizes: dict[_Key, int] = {}
+        outputs = {}
         for name, settings in features.items():
             for column in settings.columns:
                 with naming(subject(name, column)):
-                    if self._start((name, column), pa.nulls(0, schema.field(column).type)):
-                        ragged.add(name)
-        check_names(pa.schema((n, pa.list_(pa.null()) if n in ragged else pa.null()) for n in features))
+                    outputs[name] = self._start((name, column), pa.nulls(0, field_of(schema, column).type))
+        check_names(pa.schema(outputs))
 
     @property
     def columns(self) -> list[str]:
         """The columns that must be read."""
-        return list(dict.fromkeys(key[1] for key in (*self._moments, *self._counts, *self._largest_ids)))
+        keys = (*self._moments, *self._counts, *self._largest_ids, *self._vector_sizes)
+        return list(dict.fromkeys(column for _, column in keys))
 
     def add(self, batch: pa.RecordBatch) -> None:
         for key, moments in self._moments.items():
             with naming(subject(*key)):
-                self._moments[key] = moments.merged(Moments.of(as_floats(batch.column(key[1]))))
+                self._moments[key] = moments.merged(Moments.of(as_floats(values_of(batch, key[1]))))
         for key, counted in self._counts.items():
             with naming(subject(*key)):
-                counted.add(self._items(key, batch.column(key[1])))
+                counted.add(self._items(key, values_of(batch, key[1])))
         for key, largest in self._largest_ids.items():
             with naming(subject(*key)):
-                found = pc.max(self._items(key, batch.column(key[1]))).as_py()
+                found = pc.max(self._items(key, values_of(batch, key[1]))).as_py()
                 self._largest_ids[key] = max(largest, found or 0)
+        for key, size in self._vector_sizes.items():
+            with naming(subject(*key)):
+                self._vector_sizes[key] = one_size(size, size_of(values_of(batch, key[1])))
 
     def park(self, folder: Location) -> None:
         for key, counted in self._counts.items():
@@ -81,11 +95,14 @@ class Tally:
                     self._counts[key].merge(counted)
             for key, largest in other._largest_ids.items():
                 self._largest_ids[key] = max(self._largest_ids[key], largest)
+            for key, size in other._vector_sizes.items():
+                with naming(subject(*key)):
+                    self._vector_sizes[key] = one_size(self._vector_sizes[key], size)
 
     def start_recount(self) -> "Tally":
         """Forget the counts that are not exact, and return an empty tally for just those."""
         again = copy.copy(self)
-        again._moments, again._counts, again._largest_ids = {}, {}, {}
+        again._moments, again._counts, again._largest_ids, again._vector_sizes = {}, {}, {}, {}
         for key, counted in self._counts.items():
             with naming(subject(*key)):
                 if recount := counted.recount():
@@ -95,14 +112,16 @@ class Tally:
     def fitted(self) -> dict[str, Fitted]:
         return {name: self._fit(name, settings) for name, settings in self._features.items()}
 
-    def _start(self, key: _Key, empty: pa.Array) -> bool:
-        """Set up one column, and tell whether its output is ragged."""
+    def _start(self, key: _Key, empty: pa.Array) -> pa.DataType:
+        """Set up one column. Returns a type with the lists of varying length that its output has."""
         settings = self._features[key[0]]
         if settings.kind == "column":
-            return pa.types.is_list(pack(empty, settings.dtype, settings.fill).type)
+            if is_vector(empty.type):
+                self._vector_sizes[key], empty = 0, as_lists(empty, 1)
+            return pack(empty, settings.dtype, settings.fill).type
         if settings.kind == "numeric":
             self._moments[key] = Moments.of(as_floats(empty))
-            return False
+            return pa.null()
         items = self._items(key, empty)
         if settings.classes is not None:
             self._classes[key[0]] = _typed_classes(settings.classes, items.type)
@@ -110,7 +129,8 @@ class Tally:
             self._largest_ids[key] = 0
         else:
             self._counts[key] = Counts(counts.MAX_VOCABULARY, refusal=_refusal(settings))
-        return settings.kind == "tokens" or (settings.kind == "label" and as_labels(empty)[0] is not None)
+        is_ragged = settings.kind == "tokens" or (settings.kind == "label" and is_list(decoded(empty).type))
+        return pa.list_(pa.null()) if is_ragged else pa.null()
 
     def _items(self, key: _Key, values: pa.Array) -> pa.Array:
         settings = self._features[key[0]]
@@ -133,7 +153,9 @@ class Tally:
                 words = self._vocabulary(keys[0]) if keys[0] in self._counts else None
                 size = self._largest_ids[keys[0]] + 1 if words is None else len(words) + RESERVED_IDS
                 return FittedTokens(columns, words, size, settings.max_length, settings.lowercase)
-        return FittedColumn(columns, settings.dtype, settings.fill)
+        if (vector_size := self._vector_sizes.get(keys[0])) == 0:
+            raise DataError(f"{subject(*keys[0])}: all its vectors in 'train' are null. Leave it out.")
+        return FittedColumn(columns, settings.dtype, settings.fill, vector_size)
 
     def _scale(self, key: _Key) -> tuple[list[float], list[float]]:
         if not self._moments[key].count.all():

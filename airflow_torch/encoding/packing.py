@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, handed_dtype
+from airflow_torch.encoding.arrays import handed_dtype, length_names
+from airflow_torch.encoding.scalars import from_decimals, has_unit, microseconds
 from airflow_torch.encoding.values import (
     decoded,
     fixed_items,
@@ -20,18 +21,26 @@ from airflow_torch.encoding.values import (
 )
 from airflow_torch.errors import ConfigurationError, DataError
 
+_EXACT_INTEGERS = 2**53  # in a float64
+_BINARY = (
+    pa.types.is_binary,
+    pa.types.is_large_binary,
+    pa.types.is_fixed_size_binary,
+    pa.types.is_binary_view,
+)
+
 
 def pack(values: pa.Array, dtype: str | None = None, fill: str | None = None) -> pa.Array:
     """Apply the rules of `features.Column`."""
     values = decoded(values)
     if pa.types.is_fixed_size_list(values.type):
         return nest(pack(fixed_items(values), dtype, fill), [values.type.list_size])
-    if pa.types.is_binary(values.type) or pa.types.is_large_binary(values.type):
-        values = _byte_lists(values)
+    if any(is_kind(values.type) for is_kind in _BINARY):
+        values = _byte_lists(values.cast(pa.large_binary()))
     if is_list(values.type):
         lengths, items = split_lists(values)
         return join_lists(lengths, pack(items, dtype, fill))
-    numbers = _numbers(values)
+    numbers = _numbers(values, dtype)
     if dtype is not None:
         numbers = _cast(numbers, pa.from_numpy_dtype(np.dtype(dtype)))
     return _without_nulls(numbers, fill)
@@ -39,10 +48,11 @@ def pack(values: pa.Array, dtype: str | None = None, fill: str | None = None) ->
 
 def check_names(schema: pa.Schema) -> None:
     """The loader adds `<name>_lengths` beside each ragged column."""
+    names = set(schema.names)
     for field in schema:
-        if pa.types.is_list(field.type) and field.name + LENGTHS_SUFFIX in schema.names:
+        if taken := sorted(names.intersection(length_names(field))):
             raise ConfigurationError(
-                f"The output {field.name + LENGTHS_SUFFIX!r} clashes with the lengths that the loader adds "
+                f"The output {taken[0]!r} clashes with the lengths that the loader adds "
                 f"to the ragged output {field.name!r}. Rename one of them."
             )
 
@@ -68,20 +78,18 @@ def _byte_lists(values: pa.Array) -> pa.Array:
     return join_lists(pc.binary_length(values).fill_null(0).to_numpy(), content)
 
 
-def _numbers(values: pa.Array) -> pa.Array:
+def _numbers(values: pa.Array, dtype: str | None) -> pa.Array:
     kind = values.type
     if is_number(kind):
         return values
     if pa.types.is_null(kind):
         return values.cast(pa.float32())
     if pa.types.is_decimal(kind):
-        # By way of text, which gives the nearest float: the direct cast can be one step off.
-        return _cast(values, pa.int64()) if kind.scale <= 0 else values.cast(pa.string()).cast(pa.float64())
+        return from_decimals(values, dtype)
     if pa.types.is_date(kind):
         return values.cast(pa.date32(), safe=False).cast(pa.int32()).cast(pa.int64())
-    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
-        micros = pa.timestamp("us", kind.tz) if pa.types.is_timestamp(kind) else pa.duration("us")
-        return _cast(values, micros).cast(pa.int64())
+    if has_unit(kind):
+        return microseconds(values)
     raise ConfigurationError(
         f"{kind} cannot become a tensor. Encode it with Categorical, Label or Tokens, "
         "or turn it into numbers in transform."
@@ -92,6 +100,8 @@ def _cast(values: pa.Array, target: pa.DataType) -> pa.Array:
     """Floats may round. Any other loss is an error."""
     if values.type == target:
         return values
+    if pa.types.is_integer(values.type) and pa.types.is_floating(target):
+        _check_no_ids(values)
     if pa.types.is_float16(values.type) or pa.types.is_float16(target):
         values = values.cast(pa.float64(), safe=False)
     try:
@@ -110,6 +120,16 @@ def _cast(values: pa.Array, target: pa.DataType) -> pa.Array:
         dtype = np.dtype(target.to_pandas_dtype())
         raise DataError(f"the value {lost[0].as_py()} does not fit {dtype}. Choose a dtype that holds it.")
     return result
+
+
+def _check_no_ids(integers: pa.Array) -> None:
+    """Integers this large are nearly always ids, which rounding would merge."""
+    for value in pc.min_max(integers).as_py().values():
+        if abs(value or 0) > _EXACT_INTEGERS:
+            raise DataError(
+                f"the integer {value} is beyond 2**53, where no float tells neighbours apart. Keep it an "
+                "integer, with fill= for nulls, or use Numeric to have it rounded."
+            )
 
 
 def _without_nulls(values: pa.Array, fill: str | None) -> pa.Array:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.commit import Attempt
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.fields import select_schema
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.encoding.apply import apply_features
 from airflow_torch.encoding.fitted import Fitted, dump_features
@@ -76,7 +77,7 @@ def prepare(
         fitted = _fit(tally, schema, splits.get("train", []), attempt.folder / "counts", mapper)
         log.info("Encoding %s.", ", ".join(fitted))
         read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(recipe.features))
-        task = Encode(_select(schema, list(read)), fitted, output, files=files)
+        task = Encode(select_schema(schema, list(read)), fitted, output, files=files)
         written = _gather(mapper(task, plan_runs(splits, has_files=bool(files))))
         packed = apply_features(fitted, _no_rows(written[0].unpacked)).schema
     else:
@@ -100,7 +101,7 @@ def _fit(
     def count(empty: Tally) -> None:
         if empty.columns:
             log.info("Fitting on %d columns of 'train'.", len(empty.columns))
-            tally.merge(mapper(Fit(_select(schema, empty.columns), empty, folder), runs))
+            tally.merge(mapper(Fit(select_schema(schema, empty.columns), empty, folder), runs))
 
     runs = plan_runs({"train": train})
     count(copy.deepcopy(tally))
@@ -150,7 +151,3 @@ def _reader(output: Output, part: Written) -> ShardReader:
 
 def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
     return pa.record_batch([pa.nulls(0, field.type) for field in schema], names=schema.names)
-
-
-def _select(schema: pa.Schema, names: list[str]) -> pa.Schema:
-    return pa.schema(map(schema.field, names))

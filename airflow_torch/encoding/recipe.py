@@ -20,7 +20,7 @@ from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_co
 log = logging.getLogger(__name__)
 
 # Raise it when the same arguments come to give other values, so that older datasets are not reused.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 _CODECS = ("auto", "none", "lz4", "zstd")
 
 

@@ -1,15 +1,19 @@
 """Checks the user's features, whose fields may have come from templates."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from airflow_torch import features
-from airflow_torch.contracts.arguments import as_bool, as_choice, as_int, is_unset, nearest
+from airflow_torch.contracts.arguments import as_bool, as_choice, as_int, is_unset
+from airflow_torch.datasets.fields import children, field_of, has_field, innermost, nearest_fields
 from airflow_torch.encoding.counts import MAX_VOCABULARY
 from airflow_torch.encoding.values import naming
+from airflow_torch.encoding.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 
 _KINDS = (features.Numeric, features.Categorical, features.Label, features.Tokens, features.Column)
@@ -45,17 +49,26 @@ def check_features(given: Any) -> dict[str, Settings]:
     return checked
 
 
-def check_columns(wanted: Mapping[str, Iterable[str]], present: Sequence[str]) -> None:
+def check_columns(wanted: Mapping[str, Iterable[str]], schema: pa.Schema) -> None:
     """`wanted` holds the columns of each feature."""
-    known = set(present)
-    problems = [
-        f"Feature {name!r} needs the column {column!r}, which is not there. {nearest(column, present)}"
+    problems = (
+        f"Feature {name!r} needs the column {column!r}, {problem}"
         for name, columns in wanted.items()
         for column in columns
-        if column not in known
-    ]
-    if problems:
-        raise ConfigurationError(" ".join(problems[:10]))
+        if (problem := _problem(column, schema))
+    )
+    if message := " ".join(islice(problems, 10)):
+        raise ConfigurationError(message)
+
+
+def _problem(column: str, schema: pa.Schema) -> str | None:
+    if not has_field(schema, column):
+        return f"which is not there. {nearest_fields(column, schema)}"
+    field = field_of(schema, column)
+    if (members := children(field)) and not is_vector(innermost(field.type)):
+        names = ", ".join(repr(member.name) for member in members[:20])
+        return f"a struct, which cannot become a tensor as a whole. Name its fields: {names}."
+    return None
 
 
 def subject(name: str, column: str) -> str:

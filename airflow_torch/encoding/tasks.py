@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from airflow_torch.datasets.fields import has_field, select
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
@@ -21,6 +23,7 @@ from airflow_torch.encoding.runs import Run
 from airflow_torch.encoding.settings import Settings
 from airflow_torch.encoding.transform import Transform, common_schema, conform, output_subject
 from airflow_torch.encoding.values import naming
+from airflow_torch.encoding.vectors import as_lists, in_slices, is_vector
 from airflow_torch.storage.location import Location
 
 # Bytes in memory. A run that gives more, such as one giant row group, is written as several shards.
@@ -110,7 +113,7 @@ class Fit(Task):
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Tally:
         tally = copy.deepcopy(self.empty)
-        for batch in batches:
+        for batch in in_slices(batches):
             tally.add(batch)
         with naming_full_disk(self.folder):
             tally.park(self.folder)
@@ -124,7 +127,7 @@ class Encode(Task):
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         with naming(f"Split {run.split!r}"):
-            return self.output.write_packed(run, batches, lambda batch: apply_features(self.features, batch))
+            return self.output.write_packed(run, in_slices(batches), partial(apply_features, self.features))
 
 
 @dataclass(frozen=True)
@@ -150,10 +153,11 @@ class CallTransform(Task):
         return self.transform.over(super()._batches(run))
 
     def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
-        results = self._widening(batch for batch in batches if batch.num_rows)
+        results = (batch for batch in batches if batch.num_rows)
         if self.features:
-            return self.output.write(run, results, lambda batch: batch)
-        return self.output.write_packed(run, results, pack_outputs)
+            return self.output.write(run, self._widening(results), lambda batch: batch)
+        dense = map(_with_dense_vectors, in_slices(results))
+        return self.output.write_packed(run, self._widening(dense), pack_outputs)
 
     def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         schema = None
@@ -161,10 +165,17 @@ class CallTransform(Task):
             if self.features:
                 if schema is None:
                     Tally(self.features, result.schema)  # a misspelt column fails on the first batch
-                needed = set(columns_of(self.features))
-                result = result.select([name for name in result.schema.names if name in needed])
+                result = select(result, [c for c in columns_of(self.features) if has_field(result.schema, c)])
             schema = result.schema if schema is None else common_schema(schema, result.schema)
             yield conform(result, schema)
+
+
+def _with_dense_vectors(batch: pa.RecordBatch) -> pa.RecordBatch:
+    for index, output in enumerate(batch.schema):
+        if is_vector(output.type):
+            with naming(output_subject(output.name)):
+                batch = batch.set_column(index, output.name, as_lists(batch.column(index)))
+    return batch
 
 
 def columns_of(features: Mapping[str, Settings]) -> list[str]:

@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.encoding.scalars import has_unit, ticks
+from airflow_torch.encoding.vectors import Vectors, is_vector
 from airflow_torch.errors import ConfigurationError, DataError
 
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -85,6 +87,8 @@ def null_mask(values: pa.Array) -> np.ndarray:
 def as_floats(values: pa.Array) -> np.ndarray:
     """float64 (B, n), with NaN for a null. n is 0 where no row of a list column tells its length."""
     values = decoded(values)
+    if is_vector(values.type):
+        return Vectors.of(values).dense()
     if not is_list(values.type):
         return _scalar_floats(values)[:, None]
     lengths, items = split_lists(values)
@@ -107,8 +111,8 @@ def _scalar_floats(values: pa.Array) -> np.ndarray:
     kind = values.type
     if pa.types.is_date(kind):
         return _scalar_floats(values.cast(pa.date32(), safe=False).cast(pa.int32()))
-    if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
-        return _scalar_floats(values.cast(pa.int64())) / _TICKS_PER_SECOND[kind.unit]
+    if has_unit(kind):
+        return _scalar_floats(ticks(values)) / _TICKS_PER_SECOND[kind.unit]
     if not (is_number(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind)):
         raise ConfigurationError(
             f"Numeric needs numbers, and found {kind}. Use Categorical or Tokens, or convert it in transform."

@@ -7,7 +7,17 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.encoding.arrays import LENGTHS_SUFFIX, Ragged, converter, is_ragged, uneven_inner_lists
+from airflow_torch.datasets.limits import check_row_bytes
+from airflow_torch.encoding.arrays import (
+    LENGTHS_SUFFIX,
+    Ragged,
+    converter,
+    length_names,
+    to_nested,
+    uneven_inner_lists,
+)
+from airflow_torch.encoding.vectors import Vectors, is_vector, one_size
+from airflow_torch.errors import DataError
 
 
 class WindowBuffer:
@@ -16,9 +26,7 @@ class WindowBuffer:
     def __init__(self, fields: list[pa.Field], shapes: dict[str, tuple[int, ...]]) -> None:
         self.shapes = shapes
         self.row_bytes = 1
-        self._columns = [
-            (_RaggedColumn if is_ragged(field.type) else _Column)(field, shapes) for field in fields
-        ]
+        self._columns = [_holder(field)(field, shapes) for field in fields]
 
     def fill(self, tables: Iterable[pa.Table], rows: int) -> None:
         """Copy the tables in, each while it is still in the processor's cache."""
@@ -27,13 +35,13 @@ class WindowBuffer:
         for table in tables:
             for column, chunks in zip(self._columns, table.columns, strict=True):
                 for chunk in chunks.chunks:
-                    column.append(column.convert(chunk))
+                    column.append(chunk)
         for column in self._columns:
             column.finish()
         self.row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
 
     def lengths(self, name: str) -> np.ndarray:
-        return next(c.lengths for c in self._columns if isinstance(c, _RaggedColumn) and c.field.name == name)
+        return next(column.lengths for column in self._columns if column.field.name == name)
 
     def gather(self, positions: np.ndarray, dtypes: dict[str, np.dtype]) -> list[dict[str, torch.Tensor]]:
         """A batch for each row of `positions`, in new memory."""
@@ -44,10 +52,18 @@ class WindowBuffer:
         return [dict(zip(arrays, tensors, strict=True)) for tensors in steps]
 
 
+def _holder(field: pa.Field) -> type["_Column"]:
+    if is_vector(field.type):
+        return _VectorColumn
+    return {0: _Column, 1: _RaggedColumn}.get(len(length_names(field)), _NestedColumn)
+
+
 class _Column:
+    lengths: np.ndarray  # of each row, in a column of lists
+
     def __init__(self, field: pa.Field, shapes: dict[str, tuple[int, ...]]) -> None:
         self.field = field
-        self.convert = converter(field)
+        self._convert = converter(field)
         self._name = field.name
         self._shapes = shapes
         self._values = np.empty(0)
@@ -57,7 +73,10 @@ class _Column:
     def clear(self, rows: int) -> None:
         self._used, self._expected = 0, rows
 
-    def append(self, values: np.ndarray | Ragged) -> None:
+    def append(self, chunk: pa.Array) -> None:
+        self._extend(self._convert(chunk))
+
+    def _extend(self, values: np.ndarray | Ragged) -> None:
         assert isinstance(values, np.ndarray)
         shape = self._shapes.setdefault(self._name, values.shape[1:]) if len(values) else None
         if shape is not None and shape != values.shape[1:]:
@@ -101,15 +120,17 @@ class _RaggedColumn(_Column):
         super().clear(0)
         self._parts: list[np.ndarray] = []
 
-    def append(self, values: np.ndarray | Ragged) -> None:
+    def append(self, chunk: pa.Array) -> None:
+        values = self._convert(chunk)
         assert isinstance(values, Ragged)
-        super().append(values.values)
+        self._extend(values.values)
         self._parts.append(values.lengths)
 
     def finish(self) -> None:
         self.lengths = np.concatenate(self._parts)
         self._starts = np.cumsum(self.lengths) - self.lengths
         longest = int(self.lengths.max())
+        check_row_bytes(self._values[:longest].nbytes, f"A row of column {self._name!r}")
         self._reserve(longest)  # the last row's run reaches past it
         # As integers, so that a mask also clears a neighbour's NaN.
         self._edge = np.zeros((2 * longest, *self._values.shape[1:]), f"i{self._values.itemsize}")
@@ -131,6 +152,80 @@ class _RaggedColumn(_Column):
             ):
                 padded[step] = batch
         return {self._name: padded, self._name + LENGTHS_SUFFIX: lengths}
+
+
+class _NestedColumn(_Column):
+    """Lists of lists. Each level is padded to its longest list in the batch."""
+
+    def clear(self, rows: int) -> None:
+        super().clear(0)
+        self._parts: list[list[np.ndarray]] = []
+
+    def append(self, chunk: pa.Array) -> None:
+        values, levels = to_nested(self.field, chunk)
+        self._extend(values)
+        self._parts.append(levels)
+
+    def finish(self) -> None:
+        levels = [np.concatenate(parts) for parts in zip(*self._parts, strict=True)]
+        self.lengths, self._names = levels[0], length_names(self.field)
+        # Inner lists of one size, as in an image, are taken whole.
+        self._items = self._values[: self._used]
+        while len(levels) > 1 and len(last := levels[-1]) and last.min() == last.max():
+            self._items = self._items.reshape(len(last), levels.pop()[0], *self._items.shape[1:])
+        self._levels = [(lengths, np.cumsum(lengths) - lengths) for lengths in levels]
+
+    def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
+        steps = [self._padded(rows, dtype) for rows in positions]
+        return dict(zip([self._name, *self._names], zip(*steps, strict=True), strict=True))
+
+    def _padded(self, at: np.ndarray, dtype: np.dtype | None) -> list[np.ndarray]:
+        """The values, then the lengths at each level."""
+        is_real, found = np.ones(len(at), np.bool_), []
+        item_bytes = self._items.itemsize * math.prod(self._items.shape[1:])
+        for lengths, starts in self._levels:
+            found.append(lengths.take(at, mode="clip") * is_real)
+            places = np.arange(found[-1].max(initial=0))
+            row_items = math.prod(at.shape[1:]) * len(places)
+            check_row_bytes(row_items * item_bytes, f"A padded row of column {self._name!r}")
+            at, is_real = starts.take(at, mode="clip")[..., None] + places, places < found[-1][..., None]
+        rows = self._items.take(at, axis=0, mode="clip")
+        rows[~is_real] = 0
+        for size in self._items.shape[1 : 1 + len(self._names) - len(self._levels)]:
+            found.append(is_real * np.int64(size))
+            is_real = is_real[..., None].repeat(size, axis=-1)
+        return [rows if dtype is None else rows.astype(dtype, copy=False), *found]
+
+
+class _VectorColumn(_Column):
+    """Spark ML vectors. Sparse ones are written out only for a batch."""
+
+    def clear(self, rows: int) -> None:
+        self._parts: list[Vectors] = []
+
+    def append(self, chunk: pa.Array) -> None:
+        try:
+            self._parts.append(part := Vectors.of(chunk))
+            self._shapes[self._name] = (one_size(self._shapes.get(self._name, (0,))[0], part.size),)
+        except DataError as error:
+            raise DataError(f"Column {self._name!r}: {error}") from None
+
+    def finish(self) -> None:
+        if not (size := self._shapes[self._name][0]):
+            raise DataError(
+                f"Column {self._name!r} starts with null vectors only, so their size is unknown. "
+                "Filter them, or encode the column with PrepareOperator."
+            )
+        self._vectors, self._parts = Vectors.joined(self._parts, size), []
+
+    @property
+    def nbytes(self) -> int:
+        """When written out, since it decides how many batches are gathered at once."""
+        return len(self._vectors.lengths) * self._vectors.size * 8
+
+    def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
+        rows = self._vectors.dense(positions.ravel()).reshape(*positions.shape, -1)
+        return {self._name: rows if dtype is None else rows.astype(dtype, copy=False)}
 
 
 def _runs(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,8 +10,10 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 
-from airflow_torch.contracts.arguments import as_int, nearest
+from airflow_torch.contracts.arguments import as_int
+from airflow_torch.datasets.fields import all_names, children, field_of, has_field, innermost, nearest_fields
 from airflow_torch.encoding.arrays import check_fields, handed_dtype, is_ragged
+from airflow_torch.encoding.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 
 
@@ -48,13 +50,30 @@ def chosen_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.F
         raise ConfigurationError("columns must name at least one column. Leave it out to get them all.")
     known = Counter(schema.names)
     for name in names:
-        if name not in known:
-            raise ConfigurationError(f"The dataset has no column {name!r}. {nearest(str(name), known)}")
         if known[name] > 1:
             raise ConfigurationError(f"The dataset has {known[name]} columns named {name!r}. Rename them.")
-    fields = [schema.field(name) for name in dict.fromkeys(names)]
-    check_fields(fields)
+        if not isinstance(name, str) or not has_field(schema, name):
+            raise ConfigurationError(
+                f"The dataset has no column {name!r}. {nearest_fields(str(name), schema)}"
+            )
+    uses = Counter(all_names(schema))
+    leaves = {leaf.name: leaf for name in names for leaf in _leaves(field_of(schema, name), uses)}
+    check_fields(fields := list(leaves.values()))
     return fields
+
+
+def _leaves(field: pa.Field, uses: Counter[str]) -> Iterator[pa.Field]:
+    """A struct is handed out field by field."""
+    if is_vector(innermost(field.type)) or not (members := children(field)):
+        yield field
+        return
+    for member in members:
+        if uses[member.name] > 1:
+            raise ConfigurationError(
+                f"A field of the struct {field.name!r} would be handed out as {member.name!r}, and another "
+                "column has that name. Rename one, or name the fields that you want with columns=[...]."
+            )
+        yield from _leaves(member, uses)
 
 
 def bucket_column(name: object, fields: list[pa.Field], *, shuffle: bool) -> str | None:

@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from airflow_torch.encoding.arrays import to_numpy
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -116,17 +117,59 @@ def test_a_null_that_is_no_float_is_refused(load, values):
 
 
 @pytest.mark.parametrize("values", [[[[1, 2], [3]]], [[[1, 2]], [[3]]]])
-def test_inner_lists_of_two_sizes_are_refused(load, values):
-    with pytest.raises(DataError, match="outermost list of column 'v'"):
-        load(values)
+def test_lists_of_two_sizes_inside_a_fixed_size_list_are_refused(load, values):
+    with pytest.raises(DataError, match="fixed-size lists of column 'v' need one size"):
+        load(values, pa.list_(pa.list_(pa.int64()), len(values[0])))
+
+
+def lists_of(items):
+    """Often of one length, which takes another path."""
+    return st.lists(items, min_size=2, max_size=2) | st.lists(items, max_size=3)
+
+
+@given(rows=st.lists(lists_of(lists_of(lists_of(st.integers(1, 9)))), min_size=1, max_size=4))
+@example(rows=[[[[1, 2]]], [[[3, 4]], [[5, 6]]], []])
+@example(rows=[[[[1, 2]], []], [[[3, 4], [5, 6]]]])
+@example(rows=[[[[]]], []])
+def test_the_lengths_of_nested_lists_give_the_rows_back(rows):
+    table = pa.table({"v": pa.array(rows, pa.list_(pa.list_(pa.list_(pa.int8()))))})
+    buffer = WindowBuffer(list(table.schema), {})
+    buffer.fill([table[:1], table[1:]], len(rows))
+    [batch] = buffer.gather(np.arange(len(rows))[None, ::-1], {})
+
+    values, *levels = (batch[name] for name in ("v", "v_lengths", "v_lengths_2", "v_lengths_3"))
+
+    def unpadded(*at):
+        if len(at) > len(levels):
+            return values[at].item()
+        return [unpadded(*at, index) for index in range(levels[len(at) - 1][at])]
+
+    assert [unpadded(row) for row in range(len(rows))] == rows[::-1]
+    assert values.count_nonzero() == levels[-1].sum()
+    assert [level.shape for level in levels] == [values.shape[:rank] for rank in (1, 2, 3)]
+
+
+def test_a_struct_is_handed_out_field_by_field(load):
+    batch = load([{"x": 1, "y": {"z": [0.5]}}, {"x": 2, "y": None}])
+    assert {name: tensor.tolist() for name, tensor in batch.items()} == {
+        "v.x": [1, 2],
+        "v.y.z": [[0.5], [0]],
+        "v.y.z_lengths": [1, 0],
+    }
+
+
+def test_a_field_is_not_lost_to_a_column_of_its_name(tmp_path):
+    pq.write_table(pa.table({"v": [{"x": 1}], "v.x": [2]}), tmp_path / "clash.parquet")
+    with pytest.raises(ConfigurationError, match=r"struct 'v' would be handed out as 'v\.x'"):
+        Loader(tmp_path, batch_size=1)
 
 
 def test_columns_that_cannot_become_tensors_are_named_with_the_cure(tmp_path):
     tags = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
-    table = pa.table({"n": [1], "city": ["Oslo"], "words": [["a"]], "point": [{"x": 1}], "tags": tags})
+    table = pa.table({"n": [1], "city": ["Oslo"], "words": [["a"]], "point": [{"x": "a"}], "tags": tags})
     pq.write_table(table, tmp_path / "mixed.parquet")
     with pytest.raises(
-        ConfigurationError, match=r"'city'.*'words'.*'point'.*'tags'.*columns=.*PrepareOperator"
+        ConfigurationError, match=r"'city'.*'words'.*'point.x'.*'tags'.*columns=.*PrepareOperator"
     ):
         Loader(tmp_path, batch_size=1)
     assert [list(batch) for batch in Loader(tmp_path, batch_size=1, columns=["n"])] == [["n"]]

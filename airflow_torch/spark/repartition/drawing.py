@@ -4,15 +4,14 @@ Nothing here is random. Each draw is a hash of the seed and of what identifies t
 task that runs again sends every row where it went before.
 """
 
-from collections import Counter
 from functools import reduce
 from itertools import accumulate
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_torch.contracts.arguments import nearest
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.errors import DataError
+from airflow_torch.spark.repartition.columns import check_columns
 from airflow_torch.spark.repartition.plan import Plan
 
 SPLIT = "__airflow_torch_split"  # an index into the plan's names; one past them where no predicate holds
@@ -37,7 +36,7 @@ def _column(name: str) -> Column:
 
 
 def _draw(frame: DataFrame, split: str | None, plan: Plan) -> DataFrame:
-    _check_names(frame.columns, plan)
+    check_columns(frame, plan)
     if plan.shuffle and (plan.refine is not None or not plan.source.listings):
         # After a join or a grouping, the same rows reach a task in any order.
         frame = frame.sortWithinPartitions(_content_hash(frame))
@@ -76,20 +75,6 @@ def _split_index(plan: Plan) -> Column:
     for number, condition in enumerate(conditions[1:], start=1):
         index = index.when(condition, number)
     return index.otherwise(len(conditions))
-
-
-def _check_names(columns: list[str], plan: Plan) -> None:
-    if not columns:
-        raise DataError("The source is empty: it has no columns. Check the source, and what refine selects.")
-    counts = Counter(name.lower() for name in columns)
-    if repeated := [name for name in columns if counts[name.lower()] > 1]:
-        raise ConfigurationError(
-            f"Each column needs a name of its own, and {repeated[0]!r} is used {counts[repeated[0].lower()]} "
-            "times. Rename or drop the others in refine."
-        )
-    for name in plan.key:
-        if name.lower() not in counts:
-            raise ConfigurationError(f"key names {name!r}, which is not a column. {nearest(name, columns)}")
 
 
 def _check_alike(frames: dict[str | None, DataFrame]) -> None:

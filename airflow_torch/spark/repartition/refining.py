@@ -11,6 +11,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+from airflow_torch.contracts.arguments import nearest
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, UserCodeError
 from airflow_torch.shipping.imports import is_user_module
 from airflow_torch.spark.failures import SPARK_ERRORS, reasons
@@ -85,4 +86,15 @@ def _describe(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     users = traceback.StackSummary.extract(step for step in frames if is_user_module(_module(step[0])))
     message = reasons(error) if isinstance(error, SPARK_ERRORS) else error
-    return f"refine raised {type(error).__name__}: {message}\n{''.join(users.format())}".rstrip()
+    return (
+        f"refine raised {type(error).__name__}: {message}{_hint(error)}\n{''.join(users.format())}".rstrip()
+    )
+
+
+def _hint(error: Exception) -> str:
+    """Spark offers the nearest names for `rows["idd"]`, but not for `rows.idd`."""
+    *_, (last, _) = traceback.walk_tb(error.__traceback__)
+    rows, name = last.f_locals.get("self"), last.f_locals.get("name")
+    if last.f_code.co_name == "__getattr__" and isinstance(rows, DataFrame) and isinstance(name, str):
+        return f" It is no column either. {nearest(name, rows.columns)}"
+    return ""

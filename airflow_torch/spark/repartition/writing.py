@@ -60,8 +60,7 @@ class PartitionWriter:
         return report
 
     def _schema(self, received: pa.Schema) -> pa.Schema:
-        fields = [pa.field(name, kind) for name, kind in zip(self.columns, received.types[:-1], strict=True)]
-        return pa.schema(fields)
+        return pa.schema(zip(self.columns, map(_storable, received.types[:-1]), strict=True))
 
     def _shards(self, split: str, number: int, rows: Iterator[pa.RecordBatch]) -> Iterator[Shard]:
         parts = (
@@ -77,6 +76,21 @@ class PartitionWriter:
             raise ConfigurationError(
                 f"A column has a type that Parquet cannot store ({error}). Cast or drop it in refine."
             ) from error
+
+
+def _storable(kind: pa.DataType) -> pa.DataType:
+    """In UTC, whatever the session's zone, and nullable: Spark puts nulls in the fields of a null struct."""
+    if pa.types.is_timestamp(kind) and kind.tz:
+        return pa.timestamp(kind.unit, "UTC")
+    if pa.types.is_struct(kind):
+        return pa.struct([_storable_field(member) for member in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_storable(kind.key_type), _storable_field(kind.item_field))
+    return pa.list_(_storable_field(kind.value_field)) if pa.types.is_list(kind) else kind
+
+
+def _storable_field(member: pa.Field) -> pa.Field:
+    return member.with_type(_storable(member.type)).with_nullable(True)
 
 
 def _runs(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[tuple[int, pa.RecordBatch]]:
