@@ -134,7 +134,7 @@ class RepartitionOperator(WorkspaceOperator):
                 from airflow_torch.spark.repartition.job import repartition_job
 
                 listings = [listing for part in plan.source.listings.values() for listing in part]
-                fetched = [listing.folder for listing in listings if listing.must_be_fetched]
+                fetched = [listing.folder for listing in listings if listing.needs_client]
                 check_nodes(session, workspace, fetched[:1])
                 with repartition_job(session, plan, keep=hook.settings().conf) as job:
                     attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))

@@ -16,6 +16,7 @@ from airflow_torch.errors import DataError
 from airflow_torch.spark.sources.listing import Source, list_source
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.storage.location import Location
+from tests.support.conll import zipped
 from tests.support.spark import repartition
 from tests.support.stores import POSTGRES_DRIVER, SECRET, SECRET_CORE, postgres
 
@@ -103,6 +104,27 @@ def test_s3_gives_what_sparks_own_reader_gives_from_disk(spark, bucket, tmp_path
     assert remote.dtypes == local.dtypes
     assert sorted(map(str, remote.collect())) == sorted(map(str, local.collect()))
     assert_no_secret(remote._jdf.queryExecution().toString())
+
+
+@pytest.mark.parametrize("name", ["s3", "hadoop"])
+def test_json_conll_and_binary_files_on_a_store(spark, request, name):
+    store = request.getfixturevalue(name)
+    root = Location.parse(f"{store.uri}/formats", store.options)
+
+    def frame(format_name, file, content):
+        (root / format_name / "n=1" / file).write_bytes(content)
+        credentials = {root.uri.partition(":")[0]: store.options}
+        listings = list_source(
+            (root / format_name).uri, start=Path(), format_name=format_name, credentials=credentials
+        )
+        return read_source(spark, Source({None: listings}), ordered=True)[None]
+
+    array = zipped(json.dumps([{"id": 2**53 + 1}, {}], indent=1).encode("utf-16"))
+    assert frame("json", "a", array).collect() == [(2**53 + 1, 1), (None, 1)]
+    assert frame("conll", "a", gzip.compress(b"#a\tO\n")).collect() == [(["#a"], ["O"], 1)]
+    files = frame("binaryFile", "a.png", b"\x89PNG")
+    assert files.columns == ["path", "modificationTime", "length", "content", "n"]
+    assert files.select("length", "content", "n").collect() == [(4, b"\x89PNG", 1)]
 
 
 def test_a_ragged_row_on_s3_is_an_error(spark, s3, bucket, tmp_path, monkeypatch):

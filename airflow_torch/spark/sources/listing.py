@@ -50,6 +50,12 @@ class Listing:
     def must_be_fetched(self) -> bool:
         return self.can_be_fetched and protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
 
+    @property
+    def needs_client(self) -> bool:
+        """Whether the executors' Python must reach its store. Text is read in Python, from HDFS too."""
+        is_remote_text = self.can_be_fetched and self.format in TEXT and not self.location.is_local
+        return is_remote_text or self.must_be_fetched
+
 
 @dataclass(frozen=True)
 class Source:

@@ -12,11 +12,12 @@ from airflow_torch.spark.sources.binary_files import binary_frame
 from airflow_torch.spark.sources.conll_files import conll_frame
 from airflow_torch.spark.sources.csv_files import CsvFiles, why_sparks_reader
 from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.formats import BINARY, HADOOP_CODECS
+from airflow_torch.spark.sources.formats import BINARY
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import json_frame
 from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.spark_readers import spark_frame
+from airflow_torch.spark.sources.task_frames import given_schema
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def read_source(
         return {None: session.read.options(**source.options).table(source.table)}
     if source.sql is not None:
         return {None: session.sql(source.sql)}
-    schema = _schema(source.schema)
+    schema = given_schema(source)
     csv = _csv_files(session, tables, source, schema, report)
 
     def frame(reader: str | None, listings: list[Listing]) -> DataFrame:
@@ -61,20 +62,8 @@ def read_source(
 
 
 def _reader(listing: Listing) -> str | None:
-    """None for the formats, stores and codecs that are left to Spark."""
-    names = (entry.location.name for entry in listing.files or ())
-    if listing.format == "json" and (listing.files is None or any(n.endswith(HADOOP_CODECS) for n in names)):
-        return None
-    if listing.format == BINARY and not listing.must_be_fetched:
-        return None
+    """None for the formats that are left to Spark."""
     return listing.format if listing.format in ("csv", *_READERS) else None
-
-
-def _schema(ddl: str | None) -> T.StructType | None:
-    schema = None if ddl is None else T.DataType.fromDDL(ddl)
-    if schema is None or isinstance(schema, T.StructType):
-        return schema
-    raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {ddl!r}.")
 
 
 def _csv_files(

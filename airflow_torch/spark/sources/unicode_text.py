@@ -36,6 +36,8 @@ def open_text(stream: BinaryIO, file: Location, encoding: str | None) -> Iterato
 def strictly_decoded(file: Location) -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError:
+        raise
     except UnicodeError as error:
         found = _around(error) if isinstance(error, UnicodeDecodeError) else error
         raise DataError(
