@@ -68,6 +68,8 @@ def random_text(rng, rows):
     """The rows as some program might write them."""
     sep, end = rng.choice(",;\t|"), rng.choice(("\n", "\r\n", "\r"))
     mark, groups = rng.choice(((".", ""), (".", ""), (".", ","), (",", ""), (",", "."), (",", "\xa0")))
+    if groups == "." and sep != ";" and "price" not in rows[0]:
+        groups = ""  # 1.234 alone is a fraction there, as the guide says
     day = rng.choice(("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d"))
     clock = rng.choice((" %H:%M:%S", "T%H:%M:%S", " %I:%M:%S %p"))
     missing, quotes_all = rng.choice(("", "", "NA", "NULL", "\\N", "NaN")), rng.random() < 0.2
