@@ -4,7 +4,9 @@ import time
 from datetime import date
 from math import nan
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 from pyspark.ml.linalg import VectorUDT
@@ -108,6 +110,31 @@ def test_every_type_arrives(spark, tmp_path):
         assert loaded(dataset, columns=list(TENSORS)) == as_text(TENSORS | LENGTHS)
         prepared = run_prepare(tmp_path / "w", dataset, features=features)
         assert loaded(prepared) == as_text(TENSORS | LENGTHS | encoded)
+
+
+def test_parquet_types_that_spark_lacks(tmp_path):
+    (source := tmp_path / "in" / "zip=00123").mkdir(parents=True)
+    columns = {
+        "half": np.array([0.5], "f2"),
+        "u": np.array([2**64 - 1], "u8"),
+        "t": np.array([2000], "M8[ns]"),
+    }
+    for name in "ab":
+        pq.write_table(pa.table(columns), source / f"{name}.parquet")
+
+    result = repartition(tmp_path / "w", source=source.parent, num_shards=1)
+
+    features = {"half": Column("half"), "u": Column("u", dtype="uint64"), "t": Column("t")}
+    prepared = run_prepare(tmp_path / "w", result, features=features)
+    assert loaded(prepared) == as_text({"half": [0.5] * 2, "u": [2**64 - 1] * 2, "t": [2] * 2})
+    assert open_dataset(result).to_arrow()["zip"].to_pylist() == ["00123"] * 2
+
+
+def test_nanoseconds_are_not_cut_without_a_word(tmp_path):
+    pq.write_table(pa.table({"t": np.array([2001], "M8[ns]")}), source := tmp_path / "a.parquet")
+    with pytest.raises(DataError, match=r"Column 't' of .*a\.parquet .* BIGINT"):
+        repartition(tmp_path / "w", source=source, num_shards=1)
+    assert loaded(repartition(tmp_path / "w", source=source, source_schema="t BIGINT")) == {"t": "[2001]"}
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,22 @@ def batches(format_name: str, piece: Piece, schema: pa.Schema) -> Iterator[list[
                 name.lower(): column for name, column in zip(batch.schema.names, batch.columns, strict=True)
             }
             yield [
-                pc.cast(
-                    found[field.name.lower()], options=pc.CastOptions(field.type, allow_time_truncate=True)
-                )
+                _cast(found[field.name.lower()], field, piece, truncates=format_name == "orc")
                 if field.name.lower() in found
                 else pa.nulls(batch.num_rows, field.type)
                 for field in schema
             ]
+
+
+def _cast(values: pa.Array, field: pa.Field, piece: Piece, *, truncates: bool) -> pa.Array:
+    """Spark's own reader cuts ORC's nanoseconds, and takes none from Parquet."""
+    try:
+        return pc.cast(values, options=pc.CastOptions(field.type, allow_time_truncate=truncates))
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"Column {field.name!r} of {piece.file} has a value that {field.type} cannot hold ({error}). "
+            "Give it another type in source_schema, such as BIGINT for nanoseconds."
+        ) from None
 
 
 def _parquet_batches(stream: Any, piece: Piece, wanted: set[str]) -> Iterator[pa.RecordBatch]:

@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.spark.failures import SPARK_ERRORS, reasons
 from airflow_torch.spark.sources.fetching import fetched_frame
 from airflow_torch.spark.sources.formats import COLUMNAR
 from airflow_torch.spark.sources.listing import TABLE_FORMATS, Listing, Source
@@ -68,9 +69,19 @@ def spark_frame(
     is_fetched = any(listing.must_be_fetched for listing in listings)
     plain = (one for part in source.listings.values() for one in part if one.format not in TABLE_FORMATS)
     texts = {name.lower() for name, kind in partition_types(files_of(plain)).items() if kind == "string"}
-    groups = _groups(listings, source.options, is_fetched=is_fetched, ordered=ordered)
-    frames = [group.load(session, schema, texts) for group in groups]
-    return _join(frames, _files_to_order(listings) if ordered and not is_fetched else [])
+
+    def read(*, is_fetched: bool) -> DataFrame:
+        groups = _groups(listings, source.options, is_fetched=is_fetched, ordered=ordered)
+        frames = [group.load(session, schema, texts) for group in groups]
+        return _join(frames, _files_to_order(listings) if ordered and not is_fetched else [])
+
+    try:
+        return read(is_fetched=is_fetched)
+    except SPARK_ERRORS as error:
+        if "PARQUET_TYPE_ILLEGAL" not in reasons(error) or not all(one.can_be_fetched for one in listings):
+            raise
+    # Arrow reads what Spark refuses: float16, and the nanosecond timestamps that pandas writes.
+    return read(is_fetched=True)
 
 
 def _groups(
