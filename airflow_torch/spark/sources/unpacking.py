@@ -56,7 +56,7 @@ def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
         return
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     with ExitStack() as stack:
-        packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)  # type: ignore[type-var]
+        packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
         with _naming(file, packing):
             content = stack.enter_context(_open(packed, packing, file, limit))
         yield io.BufferedReader(_Limited(content, file, packing, limit), 1 << 16)
