@@ -169,15 +169,24 @@ class _NestedColumn(_Column):
     def finish(self) -> None:
         levels = [np.concatenate(parts) for parts in zip(*self._parts, strict=True)]
         self.lengths, self._names = levels[0], length_names(self.field)
-        # Inner lists of one size, as in an image, are taken whole.
+        # Lists of one size, as in an image, are taken whole.
         self._items = self._values[: self._used]
-        while len(levels) > 1 and len(last := levels[-1]) and last.min() == last.max():
+        while levels and len(last := levels[-1]) and last.min() == last.max():
             self._items = self._items.reshape(len(last), levels.pop()[0], *self._items.shape[1:])
         self._levels = [(lengths, np.cumsum(lengths) - lengths) for lengths in levels]
+        if not levels:
+            check_row_bytes(self._items[0].nbytes, f"A row of column {self._name!r}")
 
     def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
-        steps = [self._padded(rows, dtype) for rows in positions]
-        return dict(zip([self._name, *self._names], zip(*steps, strict=True), strict=True))
+        if self._levels:
+            steps = [self._padded(rows, dtype) for rows in positions]
+            return dict(zip([self._name, *self._names], zip(*steps, strict=True), strict=True))
+        rows = self._items.take(positions, axis=0)
+        lengths = {
+            name: np.full(rows.shape[:axis], rows.shape[axis], np.int64)
+            for axis, name in enumerate(self._names, 2)
+        }
+        return {self._name: rows if dtype is None else rows.astype(dtype, copy=False), **lengths}
 
     def _padded(self, at: np.ndarray, dtype: np.dtype | None) -> list[np.ndarray]:
         """The values, then the lengths at each level."""
