@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.errors import DataError
@@ -29,6 +30,8 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 _BUCKETS = "spark.sql.adaptive.coalescePartitions.initialPartitionNum"
+_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+_NARROW_COLUMNS = 1000
 _SHARDS_PER_TASK = 4  # a task's last shard is short
 _SMALLEST_TASK_BYTES = 8 << 20
 
@@ -94,7 +97,17 @@ def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str])
                 "refine reads other data (%s), so it runs every time. Set source_version to reuse.",
                 other_reads[0],
             )
-        yield Job(plan, draw(frames, plan), is_reusable, csv)
+        rows = draw(frames, plan)
+        with overridden(session, {} if _BATCH_BYTES in keep else _unmeasured_batches(rows)):
+            yield Job(plan, rows, is_reusable, csv)
+
+
+def _unmeasured_batches(rows: DataFrame) -> dict[str, str]:
+    """Spark adds up a batch's bytes after every row, unless this says no limit. Numbers need none."""
+    kinds = [field.dataType for field in rows.schema]
+    fixed = T.NumericType | T.BooleanType | T.DateType | T.TimestampType | T.TimestampNTZType
+    is_narrow = len(kinds) <= _NARROW_COLUMNS and all(isinstance(kind, fixed) for kind in kinds)
+    return {_BATCH_BYTES: str(2**31 - 1)} if is_narrow else {}
 
 
 def _conf(plan: Plan) -> dict[str, str]:

@@ -24,7 +24,7 @@ from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
 log = logging.getLogger(__name__)
 
-_SMALL_BYTES = 128 << 20
+_SMALL_BYTES = 512 << 20
 _SAMPLED_FILES = 16  # of each extension
 # Formats that keep their own list of files, so Spark must be given the folder.
 TABLE_FORMATS = ("delta", "iceberg", "hudi")
