@@ -10,8 +10,11 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.spark.sources.csv_files import why_sparks_reader
 from airflow_torch.spark.sources.delimited import blocks
 from airflow_torch.spark.sources.delimited.options import needs_spark
+from airflow_torch.spark.sources.delimited.report import CsvReport
+from airflow_torch.spark.sources.listing import Source
 from tests.support.csv_forms import read_csv, zipped
 
 ROWS = [
@@ -229,3 +232,72 @@ def test_a_misspelt_option_is_refused_and_a_rare_one_is_left_to_spark():
     with pytest.raises(ConfigurationError, match="Did you mean 'delimiter'"):
         needs_spark({"delimeter": ";"})
     assert (needs_spark({"sep": ";"}), needs_spark({"nanvalue": "x"})) == (None, "nanValue")
+
+
+STRAY_QUOTES = 'id\tv\tlabel\n1\t"Hi\t0\n2\tfine\t1\n3\t6"\t1\n4\tok\t0\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options", "rows"),
+    [
+        (STRAY_QUOTES, "join 3 lines.*'quote': ''", {"quote": ""}, 4),
+        (STRAY_QUOTES, "'multiLine': True", {"multiLine": True}, 2),
+        ("name,age\n\nBob,unknown\nAl,3\nCy,4\n", "skipRows", {"skipRows": 0}, 3),
+        ("#id,temp\nx,degC\n1,2\n3,4\n", "skipRows", {"skipRows": 0}, 3),
+        ("id,1,2\nunknown,x,y\na,1,2\nb,3,4\n", "skipRows", {"skipRows": 1}, 2),
+        ("doc\tlabels\tscore\na\t1,5\t1.234\nb\t2,17\t2.500\n", "'score'.*'decimal'", {"decimal": "."}, 2),
+        ("good movie,pos\nbad film,neg\nmeh,neg\nfine,pos\n", "no header", {"header": True}, 3),
+    ],
+)
+def test_a_guess_that_would_lose_rows_or_values_is_left_to_an_option(read, content, message, options, rows):
+    with pytest.raises((ConfigurationError, DataError), match=message):
+        read(content)
+    assert len(read(content, options=options)) == rows
+
+
+def test_a_repeated_header_in_a_table_of_text_is_a_bad_row(read):
+    assert len(read("a,b\nx,y\na,b\nz,u\n", max_bad_rows=1)) == 2
+
+
+def test_a_header_is_told_from_data_whatever_its_marks(read):
+    with pytest.raises(DataError, match="enforceSchema"):
+        read("user id,zip code\nu1,AB1\n", declared={"user_id": pa.string(), "zip_code": pa.string()})
+    with pytest.raises(DataError, match="enforceSchema"):
+        read("id,2019\nx,1\n", declared={"id": pa.string(), "sales": pa.int32()})
+    assert read("39, a\n50, b\n", declared={"a": pa.int32(), "w": pa.string()})["w"].to_pylist() == ["a", "b"]
+
+
+def test_two_columns_lose_their_padding(read):
+    assert read("id,t\n1, hello\n2, x\n")["t"].to_pylist() == ["hello", "x"]
+
+
+def test_a_date_format_keeps_its_time_and_mm_is_no_month(read):
+    table = read("d,v\n01/02/2024 10:00,1\n", options={"dateFormat": "dd/MM/yyyy HH:mm"})
+    assert table["d"].to_pylist() == [datetime(2024, 2, 1, 10)]
+    with pytest.raises(ConfigurationError, match="mm is minutes"):
+        read("d,v\n01/02/2024,1\n", options={"dateFormat": "dd/mm/yyyy"})
+
+
+@pytest.mark.parametrize(
+    ("kind", "sep", "good", "bad", "values"),
+    [
+        (pa.float32(), ",", ["1.5", "-inf", ""], "1e60", [1.5, -math.inf, None]),
+        (pa.int32(), ",", ["1.0", "-20.00", "100"], "1.000", [1, -20, 100]),
+        (pa.int32(), ";", ["1.0", "2,00", "1.000"], "1,5", [1, 2, 1000]),
+        (pa.bool_(), ",", ["1", "0", "TRUE", ""], "2", [True, False, True, None]),
+    ],
+)
+def test_what_a_declared_type_holds(read, kind, sep, good, bad, values):
+    content = "".join(f"{cell}{sep}w{at or ''}\n" for at, cell in enumerate(["v", *good, bad]))
+    assert read(content, declared={"v": kind, "w": pa.string()}, max_bad_rows=1)["v"].to_pylist() == values
+
+
+def test_sparks_own_reader_guesses_types_only_when_asked():
+    options = {"pathglobfilter": "*.csv"}
+    with pytest.raises(ConfigurationError, match=r"pathGlobFilter.*00123.*source_schema.*inferSchema"):
+        why_sparks_reader([], Source(options=options), CsvReport())
+    for source in (
+        Source(options=options, schema="a INT"),
+        Source(options=options | {"inferschema": "true"}),
+    ):
+        assert why_sparks_reader([], source, CsvReport())

@@ -48,6 +48,7 @@ def test_random_files(check, random):
         ("a B-X O\nb O B-Y", r"columns \[1, 2\] could each", {"tagColumn": 1}, (["a", "b"], ["B-X", "O"])),
         ("a x NN\nb y VB", "no column has tags.*tagColumn", {"tagColumn": -1}, (["a", "b"], ["NN", "VB"])),
         ("B-X a\nO b", "tags before its tokens", {"tokenColumn": 1}, (["a", "b"], ["B-X", "O"])),
+        ("7 a O\n7 b B-X", "may hold ids.*tokenColumn", {"tokenColumn": 1}, (["a", "b"], ["O", "B-X"])),
         ("#x HT\na NN", "Line 1 .*a comment or a token", {"comment": ""}, (["#x", "a"], ["HT", "NN"])),
         ("#x\na NN", "Line 1 .*a comment or a token", {"comment": "#"}, (["a"], ["NN"])),
         ("a B-X\nb I-X\nc ?", "Line 3 .*'\\?' is not", {"tagColumn": 1}, (list("abc"), ["B-X", "I-X", "?"])),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import DataError
 from airflow_torch.spark.sources import json_records
+from airflow_torch.spark.sources.json_files import _check_names
 from airflow_torch.spark.sources.json_records import JsonReader
 from airflow_torch.spark.sources.json_types import survey_of
 from airflow_torch.spark.sources.pieces import Piece
@@ -138,3 +139,10 @@ def test_a_column_gets_a_type_that_holds_every_value(stored, found, kind):
 def test_what_fits_no_type_is_refused_by_name(stored, records, message):
     with pytest.raises(DataError, match=message):
         schema_of(stored, *records)
+
+
+def test_a_misspelt_name_in_source_schema_is_refused_and_a_rare_key_is_not(stored):
+    piece = stored('{"label": 1, "text": "a"}')
+    with pytest.raises(DataError, match=r"'lable', .*x.json have only 'label'"):
+        _check_names(["lable"], JsonReader(), piece)
+    _check_names(["label", "label2", "comment"], JsonReader(), piece)

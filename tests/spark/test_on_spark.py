@@ -327,7 +327,7 @@ def test_partition_values_keep_their_zeros_in_sparks_own_readers(tmp_path):
     source = written(tmp_path, {"zip=00123/n=1/x.csv": "a\n-\n"})
     (source / "zip=7/n=2").mkdir(parents=True)
     stored(source, {"a": [0.5]}, "zip=7/n=2/x.parquet")
-    (row,) = rows_of(tmp_path, source=source / "*/*/*.csv", options={"nanValue": "-"})
+    (row,) = rows_of(tmp_path, source=source / "*/*/*.csv", options={"nanValue": "-", "inferSchema": "true"})
     assert np.isnan(row["a"])
     (source / "zip=00123/n=1/x.csv").unlink()
     stored(source, {"a": [1.5]}, "zip=00123/n=1/x.parquet")

@@ -100,6 +100,10 @@ def find_columns(lines: Sequence[str], choices: Choices, file: str) -> Columns |
         )
     rows = [row for table in tables for row in table if len(row) == width]
     is_numbered = width > 2 and _is_numbered(tables)
+    if width > 2 and not is_numbered and choices.token is None and all(row[0].isdigit() for row in rows):
+        raise DataError(
+            f"The first column of {file} may hold ids, and not tokens, as in {rows[0]}. {_CHOOSE}"
+        )
     token = int(is_numbered) if choices.token is None else _index("tokenColumn", choices.token, rows, file)
     tag = (
         _tag_column(rows, token, file)

@@ -43,6 +43,11 @@ def why_sparks_reader(listings: Sequence[Listing], source: Source, report: CsvRe
         )
     if ours := own_option(source.options) or (report.max_bad_rows and "max_bad_rows"):
         raise ConfigurationError(f"{ours} cannot be used here, since {reason}. Leave it out.")
+    if source.schema is None and "inferschema" not in source.options:
+        raise ConfigurationError(
+            f"Spark's own reader must take the CSV files, since {reason}, and it would read 00123 as 123. "
+            "State the types in source_schema, or pass options={'inferSchema': True} to accept its guesses."
+        )
     return reason
 
 

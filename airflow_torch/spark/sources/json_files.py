@@ -1,5 +1,6 @@
 """Reads JSON files. Python tasks cut them into checked records, and Spark turns those into columns."""
 
+import difflib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -137,6 +138,11 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
             raise DataError(
                 f"source_schema has the column {name!r}, and {piece.file} spells it "
                 f"{spellings[name.lower()]!r}. JSON keys must match in case."
+            )
+        if near := difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.75):
+            raise DataError(
+                f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
+                f"{spellings[near[0]]!r}. Correct the name, or list both if they are different keys."
             )
         log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
 

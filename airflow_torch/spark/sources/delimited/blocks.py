@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from airflow_torch.errors import DataError
 from airflow_torch.spark.sources.delimited.cells import misfits
 from airflow_torch.spark.sources.delimited.decoding import decoded
 from airflow_torch.spark.sources.delimited.dialect import Dialect, too_long
@@ -57,12 +58,12 @@ class BlockReader:
         with piece.open() as stream:
             for text in decoded(self._chunks(piece, stream), self.dialect.encoding, file):
                 text = rest + text
-                block, used = self._block(text[: whole_lines(text)], lines, is_whole=False)
+                block, used = self._block(text[: whole_lines(text)], file, lines, is_whole=False)
                 rest, lines = text[used:], lines + block.lines
                 yield block
                 if len(rest) > LONGEST_ROW:
                     raise too_long(file, rest)
-        block, used = self._block(rest, lines, is_whole=piece.index + 1 == piece.count)
+        block, used = self._block(rest, file, lines, is_whole=piece.index + 1 == piece.count)
         yield block
         if used < len(rest):
             raise CutInQuotesError
@@ -87,7 +88,7 @@ class BlockReader:
             raise too_long(str(piece.file), line[:400].decode(errors="replace"))
         return stream.tell()
 
-    def _block(self, text: str, lines_before: int, *, is_whole: bool) -> tuple[Block, int]:
+    def _block(self, text: str, file: str, lines_before: int, *, is_whole: bool) -> tuple[Block, int]:
         """The block, and how much of the text it has used."""
         if not text:
             return Block([], [], 0), 0
@@ -96,6 +97,8 @@ class BlockReader:
             return Block(columns, [], count_lines(text)), len(text)
         records = list(self.dialect.syntax.records(text, is_whole=is_whole))
         used = records.pop().start if records and records[-1].start == records[-1].end else len(text)
+        if self._doubts_quotes(text):
+            self._check_joined_rows(records, text, file)
         if self.options.is_permissive:
             width = len(self.dialect.names)
             records = [r._replace(cells=(r.cells + [""] * width)[:width]) if r.cells else r for r in records]
@@ -114,6 +117,24 @@ class BlockReader:
             line, at = line + count_lines(text[at:start]), start
             bad_rows.append(BadRow(line, faults[index], text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS]))
         return Block(columns, bad_rows, count_lines(text[:used])), used
+
+    def _doubts_quotes(self, text: str) -> bool:
+        """Many programs write tab-separated text without quoting, so a quote may be part of a value."""
+        is_table = self.dialect.syntax.sep == "\t" and len(self.dialect.names) > 1
+        return is_table and not self.options.trusts_quotes and '"' in text
+
+    def _check_joined_rows(self, records: Sequence[Record], text: str, file: str) -> None:
+        tabs = len(self.dialect.names) - 1
+        for start, end, _ in records:
+            if text.count("\t", start, end) <= tabs:
+                continue
+            lines = re.findall(r"[^\r\n]+", text[start:end])
+            if len(lines) > 1 and all(line.count("\t") == tabs for line in lines):
+                raise DataError(
+                    f"In {file}, quotes join {len(lines):,} lines that each look like a whole row: "
+                    f"{excerpt(text[start:end])}. Pass options={{'quote': ''}} if quotes are plain text, or "
+                    "{'multiLine': True} if this is one row."
+                )
 
     def _fault(self, record: Record) -> str | None:
         cells, header, width = record.cells, self.dialect.header, len(self.dialect.names)
@@ -157,6 +178,8 @@ class BlockReader:
             return None
         columns = [column.combine_chunks() for column in table.columns]
         if _has_row(columns, [""] * len(names)) or (header and _has_row(columns, header)):
+            return None
+        if self._doubts_quotes(text) and any(pc.match_substring(one, "\t").true_count for one in columns):
             return None
         if syntax.trim_left:
             columns = [pc.utf8_ltrim(column, syntax.padding) for column in columns]

@@ -137,8 +137,8 @@ def _convention(part: _Part, evidence: dict[object, set[str]]) -> str:
         return min(conventions)
     shown = next(filter(None, (evidence.get((scope, family)) for scope in part.scopes)), set())
     usual = _usual(part)
-    # Between commas, a quoted "1,5" in another column is too weak to turn 1.234 into a thousand.
-    is_overruled = usual == POINT and part.file.dialect.syntax.sep == "," and COMMA in shown
+    # Except between semicolons, 1,5 in another column is too weak to turn 1.234 into a thousand.
+    is_overruled = usual == POINT and COMMA in shown
     if len(shown) == 1 and not is_overruled:
         return min(shown)
     if usual and not shown:

@@ -53,6 +53,8 @@ def as_regex(pattern: str) -> str:
                 "'dd/MM/yyyy HH:mm:ss', or read the column as STRING and convert it in refine."
             )
         regex += (runs_together and _TWO_DIGITS.get(token)) or known or re.escape(token.strip("'"))
+    if regex.count("<minute>") > ("<hour>" in regex):
+        raise ConfigurationError(f"In the date pattern {pattern!r}, mm is minutes. Write MM for the month.")
     try:
         re.compile(regex)
     except re.error:

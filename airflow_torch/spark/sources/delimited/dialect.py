@@ -238,7 +238,7 @@ def _with_padding(reading: _Reading, text: str, options: CsvOptions) -> Syntax:
     def is_padded(cells_of: slice, has_space: Callable[[str, str], bool]) -> bool:
         head = [has_space(cell, " ") for cell in rows[0][cells_of] if cell]
         body = [has_space(cell, " ") for row in rows[1:] for cell in row[cells_of] if cell]
-        return all(head) if head and all(head) else len(head) > 1 and len(body) > 1 and all(body)
+        return all(head) if head and all(head) else bool(head) and len(body) > 1 and all(body)
 
     left = is_padded(slice(1, None), str.startswith) if options.trim_left is None else options.trim_left
     right = is_padded(slice(-1), str.endswith) if options.trim_right is None else options.trim_right
@@ -264,7 +264,7 @@ def _has_header(
     if options.header is False or (options.by_position and options.declared is not None):
         return options.header is not False
     if options.declared is None:
-        if options.header is None and headers.is_data(reading.table):
+        if options.header is None and (headers.is_data(reading.table) or headers.recurs_below(reading.table)):
             raise ConfigurationError(
                 f"{file} seems to have no header: it starts with {excerpt(text[first.start : first.end])}. "
                 "Name its columns in source_schema, or pass options={'header': True} if these are names."
@@ -272,13 +272,20 @@ def _has_header(
         return True
     if _agree(first, wanted, partitions):
         return True
-    is_named = {cell.strip().lower() for cell in first.cells} & set(map(str.lower, wanted))
-    if options.header or is_named or headers.has_names(reading.table):
+    if options.header or _is_named(reading.table, wanted) or headers.has_names(reading.table):
         raise DataError(
             f"source_schema has the columns {wanted}, and {file} has {first.cells[:50]}. Make them "
             "agree, or pass options={'enforceSchema': True} to go by position, or {'header': False}."
         )
     return False
+
+
+def _is_named(table: list[Record], wanted: list[str]) -> bool:
+    """Whether the first row has a wanted name, give or take marks. Among data, only in the name's place."""
+    cells, names = ([re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (table[0].cells, wanted))
+    if headers.is_data(table):
+        return any(name and name == cell for name, cell in zip(names, cells, strict=False))
+    return any(set(cells) & set(names))
 
 
 def _names(header: Collection[str]) -> tuple[str, ...]:

@@ -41,6 +41,14 @@ def is_data(rows: Sequence[Record]) -> bool:
     return bool(heads) and all(map(is_value, heads))
 
 
+def recurs_below(rows: Sequence[Record]) -> bool:
+    """Whether, in a table of text, a cell of the first row is also in its column, as a label would be."""
+    head, *body = ([cell.strip(" \t\ufeff") for cell in row.cells] for row in rows)
+    others = (row for row in body if len(row) == len(head) and row != head)
+    pairs = (pair for row in others for pair in zip(head, row, strict=True))
+    return not _above_values(rows) and any(name == cell and name not in MISSING for name, cell in pairs)
+
+
 def has_names(rows: Sequence[Record]) -> bool:
     """Whether the first row has words, and no value, where the rows below it have values."""
     return bool(_names_of(rows)) and not any(map(is_value, rows[0].cells))
@@ -56,12 +64,13 @@ def header_index(rows: Sequence[Record], text: str) -> tuple[int, bool]:
     # A title may happen to have as many cells as the table.
     while first < MOST_TITLE_ROWS and (heads := _names_above_values(rows[first + 1 :])):
         row = rows[first]
-        if not (
-            _has_gap(rows, first + 1) or text.startswith("#", row.start) or any(map(is_value, row.cells))
-        ):
-            is_prose = ", " in text[row.start : row.end] and ", " not in text[row.end : rows[first + 1].end]
-            if not is_prose:
+        is_prose = ", " in text[row.start : row.end] and ", " not in text[row.end : rows[first + 1].end]
+        if not is_prose:
+            is_marked = _has_gap(rows, first + 1) or text.startswith("#", row.start)
+            if not (is_marked or any(map(is_value, row.cells))):
                 return (first, True) if heads < 2 else (first + 1, False)
+            if 1 < len(row.cells) == len(rows[first + 1].cells) and all(map(str.strip, row.cells)):
+                return first + 1, False
         first += 1
     is_one_text_column = len(rows) > 2 and all(len(row.cells) == 1 for row in rows) and not first
     if is_one_text_column and _has_gap(rows, 1) and not is_value(rows[1].cells[0]):

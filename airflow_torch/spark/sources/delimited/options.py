@@ -42,6 +42,7 @@ class CsvOptions:
     escape: str | None = None
     comment: str = ""
     multiline: bool = True
+    trusts_quotes: bool = False  # quote or multiLine was given
     trim_left: bool | None = None
     trim_right: bool | None = None
     skip_rows: int | None = None
@@ -91,6 +92,7 @@ def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions
         escape=_character(given, "escape"),
         comment=_character(given, "comment") or "",
         multiline=switch("multiLine") is not False,
+        trusts_quotes=quote is not None or "multiline" in given,
         trim_left=switch("ignoreLeadingWhiteSpace"),
         trim_right=switch("ignoreTrailingWhiteSpace"),
         skip_rows=None if skipped is None else as_int("The option skipRows", skipped, minimum=0),

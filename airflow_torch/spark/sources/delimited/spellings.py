@@ -39,6 +39,7 @@ class Spelling:
     convention: str = ""  # one of two rival ways to read the same text
     implies: tuple[str, ...] = ()  # the spellings that read whatever this one does
     zone: str = "UTC"
+    drops_zeros: bool = False  # 1.0 is the whole number 1
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -53,13 +54,19 @@ class Spelling:
             return read_times(values, self.pattern, self.type, self.zone)
         values = pc.if_else(self.matches(values), values, None)
         if self.family == "boolean":
-            return pc.equal(pc.utf8_lower(values), "true")
+            return pc.match_substring_regex(values, "^(?i:true|1)$")
+        if self.drops_zeros:
+            values = pc.replace_substring_regex(values, "[.,]00?$", "")
         if self.convention == COMMA:
             values = pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
         try:
-            return values.cast(self.type)
+            numbers = values.cast(self.type)
         except pa.ArrowInvalid:
-            return _cast(pc.replace_substring_regex(values, rf"^\+|[,{_SPACES}]", ""), self.type)
+            numbers = _cast(pc.replace_substring_regex(values, rf"^\+|[,{_SPACES}]", ""), self.type)
+        if self.type != pa.float32():
+            return numbers
+        overflows = pc.and_(pc.is_inf(numbers), pc.match_substring_regex(values, r"\d"))
+        return pc.if_else(overflows, None, numbers)
 
 
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -75,10 +82,11 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 @lru_cache(256)
 def candidates(options: CsvOptions, declared: pa.DataType | None, sep: str) -> dict[str, Spelling]:
     """By name, the narrowest first. Empty for a column that is text whatever it holds."""
-    boolean = Spelling("boolean", "boolean", pa.bool_(), "(?i:true|false)")
+    boolean = Spelling("boolean", "boolean", pa.bool_(), "(?i:true|false)" + "|[01]" * (declared is not None))
     if declared is None:
         kinds = (pa.date32(), *(() if options.time_zone else (LOCAL_TIME,)), INSTANT)
         times = [one for kind in kinds for one in _times(options, kind, needs_zone=not options.time_zone)]
+        times = [one for one in times if one.type != pa.date32() or "<hour>" not in one.pattern]
         found = [*times, *_inferred_numbers(options), boolean] if options.infer else []
     elif pa.types.is_date(declared) or pa.types.is_timestamp(declared):
         found = _times(options, declared, needs_zone=False)
@@ -145,20 +153,24 @@ def _number_name(kind: pa.DataType, convention: str) -> str:
 
 
 def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[Spelling]:
-    conventions = _conventions(options)
-    if pa.types.is_integer(kind) and options.decimal is None:
+    conventions, is_whole = _conventions(options), pa.types.is_integer(kind)
+    if is_whole and options.decimal is None:
         # Among commas, 1.500 is more likely a wrong value than fifteen hundred.
         conventions.remove(POINT if sep == ";" else COMMA)
     found = []
     for convention in conventions:
         mark, groups = _MARKS[convention]
         number = rf"(?:\d+|{_grouped(groups, 12)})"
-        if not pa.types.is_integer(kind):
+        if is_whole:  # not three zeros, which may be a thousand
+            number += f"(?:[{mark}]00?)?" * bool(mark)
+            number = number if options.decimal == "," else rf"(?:{number}|\d+\.00?)"
+        else:
             number = rf"(?:{number}(?:[{mark}]\d*)?|[{mark}]\d+)" if mark else number
             number += _EXPONENT
         pattern = f"[-+]?{number}" + f"|{_INFINITY}" * pa.types.is_floating(kind)
         implies = () if convention else tuple(_number_name(kind, rival) for rival in conventions)
-        found.append(Spelling(_number_name(kind, convention), "number", kind, pattern, convention, implies))
+        name = _number_name(kind, convention)
+        found.append(Spelling(name, "number", kind, pattern, convention, implies, drops_zeros=is_whole))
     return found
 
 
@@ -174,11 +186,12 @@ def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[
             f"{TIME} ?{ZONE}" if needs_zone else f"(?:{TIME}(?: ?{ZONE})?)?",
         )
     found = []
-    for form in options.timestamp_formats if label else ():
+    given = () if options.date_format is None else (options.date_format,)
+    with_time = (*options.timestamp_formats, *(form for form in given if "<hour>" in as_regex(form)))
+    for form in with_time if label else ():
         regex = as_regex(form)
         if (ZONE in regex) == (kind == INSTANT) or (kind == INSTANT and not needs_zone):
             found.append(Spelling(f"{form} as {kind}", "time", kind, regex, zone=zone))
-    given = () if options.date_format is None else (options.date_format,)
     dates = {"": (*given, *_DATES[""])} if given or (label and options.timestamp_formats) else _DATES
     for convention, forms in dates.items():
         for form in forms:
