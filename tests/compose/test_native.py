@@ -10,7 +10,7 @@ from tests.support.compose import native_services
 from tests.support.nvml import GIB, Card, pretend_gpus, uuid
 from tests.support.servers import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,6 @@ def api(services):
         yield api
 
 
-@pytest.mark.long
 def test_doctor_finds_the_cluster_sound(services):
     done = services.run("airflow-scheduler", "airflow-torch", "doctor", "--spark-conn-id", "spark_default")
 
@@ -55,7 +54,6 @@ except GpusBusyError as error:
 """
 
 
-@pytest.mark.long
 def test_the_hook_finds_gpus_that_only_executors_have_and_does_not_wait_for_ever(services, tmp_path):
     driver = pretend_gpus(tmp_path, [Card(used=30 * GIB), Card()])
 
