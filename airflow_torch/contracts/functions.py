@@ -1,12 +1,30 @@
 """Checks the functions that users pass, and reports their failures."""
 
 import inspect
+import logging
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from airflow_torch.contracts.arguments import as_bool, is_unset
 from airflow_torch.errors import ConfigurationError, UserCodeError
+
+log = logging.getLogger(__name__)
+
+
+def may_reuse(reuse: Any, **functions: Any) -> bool:
+    """A function can read the clock, a file or a package unseen, so only its author can vouch for it."""
+    if not is_unset(reuse):
+        return as_bool("reuse", reuse)
+    given = [name for name, function in functions.items() if function is not None]
+    if given:
+        log.info(
+            "Building again, since %s may depend on more than its arguments and code. If it does not, "
+            "pass reuse=True.",
+            " or ".join(given),
+        )
+    return not given
 
 
 def checked_kwargs(name: str, function: Any, kwargs: Any, purpose: str, *takes: str) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Pulse:
     def __init__(self) -> None:
         self.beats = 0  # moves whenever the rank gets something done
         self.uses_library = False
+        self.has_loaded_start_from = False
         self.result: dict[str, Any] | None = None
         self.saves: list[None] = []  # one for each save in progress; threads can append and pop safely
         self.gauges: Callable[[], dict[str, Any]] = dict

@@ -255,7 +255,7 @@ class TorchrunOperator(WorkspaceOperator):
 
         hook = self._hook()
         chosen = hook.settings()
-        hook.spark_conf = {**(self.spark_conf or {}), **training_conf(chosen, job.nnodes, job.gpus_per_node)}
+        hook.spark_conf = {**(self.spark_conf or {}), **training_conf(chosen, job)}
         with hook.session(short_job=True) as session:
             # Only now: the hook has checked that pyspark can be imported.
             from airflow_torch.spark.barrier import SparkAgents

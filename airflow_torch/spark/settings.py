@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from airflow_torch.contracts.job import Job
 from airflow_torch.errors import ConfigurationError
 
 DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"
@@ -45,13 +46,13 @@ def as_settings(name: str, values: Any) -> dict[str, str]:
     }
 
 
-def training_conf(settings: SparkSettings, nodes: int, gpus_per_node: int) -> dict[str, str]:
+def training_conf(settings: SparkSettings, job: Job) -> dict[str, str]:
     """The settings of an application that is started to train. A Connect server has its own."""
     if settings.is_connect or settings.is_local:
         return dict(settings.conf)
-    conf = {"spark.executor.instances": str(nodes)}
-    if gpus_per_node:
-        conf |= {f"spark.{level}.resource.gpu.amount": str(gpus_per_node) for level in ("executor", "task")}
+    conf = {"spark.executor.instances": str(job.nnodes)}
+    if gpus := job.gpus_per_node:
+        conf |= {f"spark.{level}.resource.gpu.amount": str(gpus) for level in ("executor", "task")}
     # Spark refuses a barrier stage under dynamic allocation. A fixed request grows a cluster too.
     return {**conf, **settings.conf, DYNAMIC_ALLOCATION: "false"}
 
