@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.contracts.arguments import is_unset, nearest
+from airflow_torch.encoding.allowed import checked_folders, is_allowed
 from airflow_torch.encoding.runs import one_ahead
 from airflow_torch.encoding.values import decoded, is_text
 from airflow_torch.errors import ConfigurationError, DataError
@@ -32,9 +33,18 @@ _BATCH_ROWS = 1024
 class Files:
     columns: Mapping[str, str]  # for each column of bytes, the column of its URIs
     credentials: Credentials = field(repr=False)
+    folders: tuple[Location, ...] | None = None  # where local files may lie; None for anywhere
 
     @classmethod
-    def checked(cls, argument: Any, credentials: Callable[[], Credentials]) -> "Files | None":
+    def checked(
+        cls,
+        argument: Any,
+        credentials: Callable[[], Credentials],
+        folders: Any = None,
+        *,
+        remote: bool = False,
+    ) -> "Files | None":
+        """`folders` is `prefetch_folders`. `remote` says that the rows come from another host."""
         if is_unset(argument):
             return None
         names = [argument] if isinstance(argument, str) else argument
@@ -45,7 +55,8 @@ class Files:
                 "prefetch_files must be a column's name, a list of names, or a dict from a new column to "
                 f"the column of its URIs, not {argument!r}."
             )
-        return cls(dict(names), credentials()) if names else None
+        allowed = checked_folders(folders)
+        return cls(dict(names), credentials(), allowed if allowed or remote else None) if names else None
 
     @property
     def sources(self) -> list[str]:
@@ -78,7 +89,14 @@ class Files:
                 f"Column {column!r} holds {uri.partition('?')[0]!r:.300}, and prefetch_files needs an "
                 "absolute path or a URI. Put the folder in front of it in refine, or make it null."
             )
-        return locate(uri, self.credentials)
+        file = locate(uri, self.credentials)
+        if self.folders is not None and not is_allowed(file, self.folders):
+            raise ConfigurationError(
+                f"Column {column!r} points to {file}, which is neither on a known network store nor in "
+                "prefetch_folders. If rows may name files there, add its folder to prefetch_folders; for a "
+                "link, the folder of its target."
+            )
+        return file
 
     def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The same rows with their files. The next batch is fetched while the caller works on this one."""

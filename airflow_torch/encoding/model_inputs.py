@@ -9,6 +9,8 @@ import pyarrow as pa
 from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.manifest import Manifest, schema_as_text, schema_from_text
+from airflow_torch.encoding.earlier import changed_meanings
+from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.encoding.transform import Transform
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.location import Location
@@ -72,6 +74,20 @@ class ModelInputs:
         document = {"version": FORMAT_VERSION, "features": self.features, "schema": schema, **details}
         (model.parent / FEATURES_NAME).write_json(document)
         return _digest(document)
+
+
+def trained_features(model: Location) -> dict[str, Fitted]:
+    """Empty for a model that has no record of them."""
+    if (inputs := ModelInputs.beside(model)) is None:
+        return {}
+    inputs.check_saved_with(model)
+    return load_features(inputs.features)
+
+
+def check_warm_start(model: Location, manifest: Manifest) -> None:
+    """Refuse a dataset in which an id or a column means something else than the model has learnt."""
+    if change := next(changed_meanings(trained_features(model), load_features(manifest.features)), None):
+        raise ConfigurationError(f"The model in start_from, {model}, would misread this dataset. {change}")
 
 
 def _digest(document: Any) -> str:
