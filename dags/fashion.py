@@ -71,7 +71,7 @@ with DAG(
         ),
     },
 ):
-    reuse = "{{ not params.start_afresh }}"
+    reuse = "{{ not params.start_afresh }}"  # True says that decode depends only on its batch
     rows = RepartitionOperator(task_id="repartition", source=to_parquet(), reuse=reuse)
     shards = PrepareOperator(task_id="prepare", dataset=rows.output, transform=decode, reuse=reuse)
     TorchrunOperator(

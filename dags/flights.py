@@ -66,6 +66,7 @@ FORM = {
         description="Build the datasets again, even if nothing has changed",
     ),
 }
+# True says that the functions below depend only on their arguments and code.
 REUSE = "{{ not params.start_afresh }}"
 
 
@@ -171,5 +172,6 @@ with DAG(
         source=find_table(),
         refine=new_flights,
         keys=["date", "carrier", "flight", "origin"],
+        reuse=True,
         gpus_per_node="{{ params.gpus_per_node }}",
     )

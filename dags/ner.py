@@ -84,6 +84,8 @@ with DAG(
             # Not Label, which would refuse a type that only the dev or test file has.
             "types": features.Tokens("types"),
         },
+        # True for a name on the Hub. A folder's tokenizer may have been edited.
+        reuse="{{ not params.encoder.startswith('/') }}",
     )
     TorchrunOperator(
         task_id="train",

@@ -14,12 +14,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.integrity import check_listing, check_whole
-from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Kind, Manifest, Shard
+from airflow_torch.datasets.manifest import (
+    BAD_ROWS_NAME,
+    FORMAT_VERSION,
+    Kind,
+    Manifest,
+    Shard,
+    content_fingerprint,
+)
 from airflow_torch.datasets.space import is_full_disk, naming_full_disk
 from airflow_torch.datasets.unfinished import claimed, discard, remove_unfinished
 from airflow_torch.errors import DamagedDataError
@@ -36,7 +42,6 @@ class Attempt:
     """A new folder for shards. Readers see nothing of it before `commit`."""
 
     def __init__(self, workspace: Location, key: str) -> None:
-        self._key = key
         self.folder = _home(workspace, key) / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
         self.may_be_published = False
 
@@ -58,8 +63,10 @@ class Attempt:
         for entry in self.folder.files():
             if entry.location.relative_to(self.folder) not in listed:
                 entry.location.remove()
-        content = {split: [shard.checksum for shard in shards] for split, shards in splits.items()}
-        manifest = Manifest(kind, digest([self._key, content]), schema, splits, features or {}, details or {})
+        features = features or {}
+        manifest = Manifest(
+            kind, content_fingerprint(splits, features), schema, splits, features, details or {}
+        )
         dataset = Dataset(self.folder.uri, self.folder, manifest)
         listing = check_listing(dataset)
         manifest.write(self.folder)

@@ -4,12 +4,15 @@ Every store replaces one file in one step, which none does for a folder. The fil
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.space import naming_full_disk
@@ -20,6 +23,9 @@ from airflow_torch.usage.marks import Use
 
 FORMAT_VERSION = 1
 _MARK = b"airflow_torch"
+_OWN_DESTINATION = (
+    "Give each task and map index a destination of its own, such as one that ends in {{ ti.map_index }}."
+)
 
 
 def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
@@ -38,8 +44,7 @@ def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
         index = f", map index {other['map_index']}," if other["map_index"] >= 0 else ""
         raise ConfigurationError(
             f"The task {other['task_id']!r}{index} of this DAG run wrote {file}, and replacing it would lose "
-            "those rows. Give each task and map index a destination of its own, such as one that ends in "
-            "{{ ti.map_index }}. If those rows are not wanted, delete the file."
+            f"those rows. {_OWN_DESTINATION} If those rows are not wanted, delete the file."
         )
     return found
 
@@ -52,12 +57,31 @@ def export(dataset: Dataset, file: Location, user: Use) -> None:
     readers = (reader for split in dataset.rows for reader in dataset.readers(split))
     blocks = (reader.read(index) for reader in readers for index in range(len(reader.shard.blocks)))
     first = next(blocks)
-    with naming_full_disk(file), file.staged(durable=True) as draft:
+    with naming_full_disk(file), ExitStack() as until_replaced, file.staged(durable=True) as draft:
         with parquet_writer(draft, first, "snappy") as writer:
             for block in chain([first], blocks):
                 writer.write_table(block, row_group_size=block.num_rows)
             writer.add_key_value_metadata({_MARK: json.dumps(mark)})
+        until_replaced.enter_context(_alone(file, user))
         check_replaceable(file, user)  # another task may have ended during the copy
+
+
+@contextmanager
+def _alone(file: Location, user: Use) -> Iterator[None]:
+    """Each task shows itself before it looks for others of its DAG run, so of two, one sees the other."""
+    prefix = f".writing-{digest([user.dag_id, user.run_id])}-"
+    claim = file.parent / f"{prefix}{digest(_writer(user))}"
+    claim.write_bytes(b"", durable=False)
+    try:
+        for other in file.parent.children():
+            if other.name.startswith(prefix) and other.name != claim.name:
+                raise ConfigurationError(
+                    f"Another task of this DAG run is writing {file}, so the rows of one would be lost. "
+                    f"{_OWN_DESTINATION} If that task was killed and is not wanted, delete {other}."
+                )
+        yield
+    finally:
+        claim.remove()
 
 
 def _writer(user: Use) -> dict[str, Any] | None:

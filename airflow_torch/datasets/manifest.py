@@ -73,6 +73,11 @@ class Manifest:
     def rows(self) -> dict[str, int]:
         return {split: sum(shard.rows for shard in shards) for split, shards in self.splits.items()}
 
+    @property
+    def goes_by_content(self) -> bool:
+        """False where the fingerprint also covers the reuse key. Stored runs know such a dataset by that."""
+        return self.fingerprint == content_fingerprint(self.splits, self.features)
+
     def write(self, folder: Location) -> None:
         document = {
             "version": FORMAT_VERSION,
@@ -101,6 +106,13 @@ class Manifest:
             features=document["features"],
             details=document["details"],
         )
+
+
+def content_fingerprint(splits: dict[str, list[Shard]], features: dict[str, Any]) -> str:
+    """The same for an identical rebuild, whatever led to it. The files hold the schema."""
+    return digest(
+        [{split: [shard.checksum for shard in shards] for split, shards in splits.items()}, features]
+    )
 
 
 def schema_as_text(schema: pa.Schema) -> str:

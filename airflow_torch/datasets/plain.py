@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from operator import attrgetter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,8 +13,9 @@ from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.manifest import Block, Manifest, Shard
 from airflow_torch.datasets.reader import INT96_UNIT
 from airflow_torch.datasets.writer import row_group_extents
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
 from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.usage.holding import ours_around
 
 
 def describe_plain(source: Location) -> tuple[Location, Manifest]:
@@ -37,8 +39,24 @@ def describe_plain(source: Location) -> tuple[Location, Manifest]:
         if any(block.rows for block in blocks)
     ]
     schema = pa.schema([*schema, *(pa.field(name, values.type) for name, values in partitions.items())])
-    fingerprint = digest([[entry.location.uri, entry.size, entry.revision] for entry in entries])
+    listing = [[entry.location.uri, entry.size, entry.revision] for entry in entries]
+    fingerprint = split_fingerprint(source, entries) or digest(listing)
     return folder, Manifest("parquet", fingerprint, schema, {"train": shards})
+
+
+def split_fingerprint(folder: Location, entries: list[FileEntry]) -> str | None:
+    """By content, if the files are one whole split of an operator's dataset, as predictions are."""
+    if folder.parent not in (dataset for _, dataset in ours_around(folder)):
+        return None
+    try:
+        manifest = Manifest.read(folder.parent)
+    except (FileNotFoundError, DamagedDataError):
+        return None
+    shards = sorted(manifest.splits.get(folder.name, ()), key=attrgetter("path"))
+    is_whole = [(entry.location, entry.size) for entry in entries] == [
+        (folder.parent / shard.path, shard.size) for shard in shards
+    ]
+    return digest([shard.checksum for shard in shards]) if is_whole and manifest.goes_by_content else None
 
 
 def _row(columns: dict[str, pa.Array], index: int) -> dict[str, object]:

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.encoding.model_inputs import ModelInputs
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.scoring.job import Scoring
     from airflow_torch.spark.predict.job import Job
@@ -44,7 +43,7 @@ class PredictOperator(SourceOperator):
     :param predict_kwargs: keyword arguments for `predict`
     :param transform: as PrepareOperator's, for a model that was prepared with one. It must keep the rows
         and their order
-    :param transform_kwargs: keyword arguments for `transform`
+    :param transform_kwargs: keyword arguments for `transform`, the same as in training
     :param prefetch_files: as PrepareOperator's
     :param keys: a column, or several, to store beside the predictions; by default all
     :param batch_size: the most rows that the model gets at once
@@ -122,6 +121,13 @@ class PredictOperator(SourceOperator):
             hook.spark_conf = {**(self.spark_conf or {}), **scoring_conf(hook.settings(), gpus)}
         return hook
 
+    def _functions(self) -> dict[str, Any]:
+        return super()._functions() | {
+            "transform": self.transform,
+            "build": self.build,
+            "predict": self.predict,
+        }
+
     def _reuse_key(self, plan: Plan, settings: SparkSettings) -> str | None:
         from airflow_torch.spark.predict.plan import reuse_key
 
@@ -165,6 +171,7 @@ class PredictOperator(SourceOperator):
         }
 
     def _plan(self) -> Plan:
+        from airflow_torch.scoring.inputs import checked_inputs
         from airflow_torch.spark.predict.plan import Plan, model_files
 
         if self._names_splits():
@@ -175,7 +182,7 @@ class PredictOperator(SourceOperator):
         plan = Plan(
             scoring=scoring,
             model_files=model_files(scoring.model),
-            inputs=self._inputs(scoring),
+            inputs=checked_inputs(scoring),
             keys=self._keys(),
             gpus_per_node=self._gpus(),
             min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
@@ -206,35 +213,6 @@ class PredictOperator(SourceOperator):
             batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MOST_BATCH_ROWS),
             model=self._model_file("model", self.model),
         )
-
-    def _inputs(self, scoring: Scoring) -> ModelInputs:
-        from airflow_torch.encoding.model_inputs import FEATURES_NAME, ModelInputs
-
-        inputs = ModelInputs.beside(scoring.model)
-        if inputs is not None:
-            inputs.check_saved_with(scoring.model)
-        if inputs is None:
-            self.log.warning(
-                "The model has no %s beside it, so it gets the columns as they are.", FEATURES_NAME
-            )
-        elif inputs.transform and scoring.transform is None:
-            raise ConfigurationError(
-                f"The model was trained on rows that went through the transform {inputs.transform}, so new "
-                "rows must too. Pass it as transform, with its transform_kwargs."
-            )
-        elif not inputs.features and inputs.schema is None:
-            self.log.warning(
-                "The model was saved with no record of its dataset, so it gets the columns as they are. If "
-                "it was trained on encoded rows, the predictions are wrong: train it on a run.loader."
-            )
-        elif scoring.transform and (other := inputs.other_than(scoring.transform)):
-            self.log.warning(
-                "New rows go through the transform %s, and the model's dataset was prepared with %s. Unless "
-                "both give the model the same inputs, the predictions are wrong.",
-                scoring.transform.name,
-                other,
-            )
-        return inputs or ModelInputs()
 
     def _keys(self) -> tuple[str, ...] | None:
         if is_unset(self.keys):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bool, as_int, is_unset
-from airflow_torch.contracts.functions import checked_kwargs
+from airflow_torch.contracts.arguments import as_int, is_unset
+from airflow_torch.contracts.functions import checked_kwargs, may_reuse
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
@@ -38,10 +38,12 @@ class SourceOperator(WorkspaceOperator):
     :param options: options of Spark's reader; for CSV, they win over what is detected
     :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"
     :param max_bad_rows: how many bad rows of CSV are set aside before the task fails
-    :param source_version: names the state of data that cannot be listed, so that the result can be reused
+    :param source_version: names the state of data that cannot be listed, such as a table or what `refine`
+        joins, so that the result can be reused
     :param refine: a function from a Spark DataFrame to a DataFrame, applied to the source first
     :param refine_kwargs: keyword arguments for `refine`
-    :param reuse: with False, the dataset is built even if nothing has changed
+    :param reuse: True says that your functions depend only on their arguments and code, so that a stored
+        result may be returned. By default, a task that has a function builds again; with False, any does
     """
 
     template_fields: Sequence[str] = (
@@ -66,7 +68,7 @@ class SourceOperator(WorkspaceOperator):
         source_version: Any = None,
         refine: Callable[..., Any] | None = None,
         refine_kwargs: Mapping[str, Any] | None = None,
-        reuse: bool | str = True,
+        reuse: bool | str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -101,6 +103,10 @@ class SourceOperator(WorkspaceOperator):
         self, session: SparkSession, plan: Any, settings: SparkSettings, workspace: Location
     ) -> AbstractContextManager[Job]: ...
 
+    def _functions(self) -> dict[str, Any]:
+        """The user's, by the name of the argument."""
+        return {"refine": self.refine}
+
     def _new_report(self, try_number: int) -> DatasetReport:
         return DatasetReport(try_number)
 
@@ -111,10 +117,11 @@ class SourceOperator(WorkspaceOperator):
         self._running = hook = self._hook()
         try:
             with naming_full_disk():
-                reuse, settings = as_bool("reuse", self.reuse), hook.settings()
+                reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
                 workspace, plan = self._workspace(), self._plan()
                 clear_leftovers(workspace)
-                key = self._reuse_key(plan, settings)
+                # What nobody vouched for is stored under no key. With False, it replaces what is stored.
+                key = self._reuse_key(plan, settings) if reuse or not is_unset(self.reuse) else None
                 stored = find_reusable(workspace, key) if reuse and key else None
                 dataset = stored or self._build(hook, plan, workspace, key)
         finally:
@@ -146,7 +153,8 @@ class SourceOperator(WorkspaceOperator):
                     following_tasks(session, self._report.advance),
                     self._job(session, plan, hook.settings(), workspace) as job,
                 ):
-                    attempt = attempts.enter_context(new_attempt(workspace, key if job.is_reusable else None))
+                    key = key if key and job.is_reusable else None
+                    attempt = attempts.enter_context(new_attempt(workspace, key))
                     written = job.write(attempt.folder)
             self._check_stop()
             return attempt.commit("parquet", written.schema, written.shards, details=written.details)

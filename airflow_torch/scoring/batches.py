@@ -4,9 +4,9 @@ Nothing tells an input from a target, which new rows lack. So a label that canno
 an entry whose columns are absent or have no value. Its error is raised only if the model asks for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +34,48 @@ class _NoSuchEntry(ConfigurationError, KeyError):
 
 
 class NewBatch(dict[str, torch.Tensor]):
+    """To ask for an entry that was left out is an error, and so is to do without an input unawares."""
+
     left_out: dict[str, _Reason]
+    targets: set[str]  # the entries that may be one
+    options: Sequence[str] = ()  # the optional parameters of the model's forward
+
+    def why_left_out(self, name: str) -> _Reason | None:
+        return self.left_out.get(_entry_of(name, self.left_out))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if self._lacks_input(name) else super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        self._check_whole()
+        return super().keys()
+
+    def items(self) -> Any:
+        self._check_whole()
+        return super().items()
+
+    def _check_whole(self) -> None:
+        """In `model(**batch)`, forward would take its default for an input that it had in training."""
+        for name in filter(self._lacks_input, self.options):
+            self.__missing__(name)
+
+    def _lacks_input(self, name: str) -> bool:
+        return _entry_of(name, self.left_out) in self.left_out.keys() - self.targets
 
     def __missing__(self, name: str) -> NoReturn:
-        if reason := self.left_out.get(name) or self.left_out.get(str(name).partition(LENGTHS_SUFFIX)[0]):
+        if reason := self.why_left_out(name):
             raise type(reason)(f"The model asked for {name!r}. {reason}")
-        known = nearest(str(name), self) if self else "It has none: was the model saved by run.save_model?"
+        names = list(super().keys())
+        known = nearest(str(name), names) if names else "It has none: was the model saved by run.save_model?"
         raise _NoSuchEntry(f"The model asked for {name!r}, which is no entry of a batch. {known}")
+
+
+def _entry_of(name: str, entries: dict[str, _Reason]) -> str:
+    """`words_lengths` comes with `words`."""
+    return name if name in entries else str(name).partition(LENGTHS_SUFFIX)[0]
 
 
 class Batcher:
@@ -66,7 +101,7 @@ class Batcher:
             try:
                 tensors |= _tensors(entry, entry.encode(rows))
             except (ConfigurationError, DataError) as error:
-                # `model(**batch)`, `get` and `in` would never see the error.
+                # `in` would never see the error, nor would `get` or `model(**batch)` for a Column.
                 if entry.name not in self.labels and entry.has_values(rows):
                     raise type(error)(f"{error} If the model does not read it, drop it in refine.") from None
                 left_out[entry.name] = error
@@ -74,7 +109,7 @@ class Batcher:
                 _count_unseen(entry, tensors[entry.name], findings)
         findings.left_out |= {name: str(reason) for name, reason in left_out.items()} | self._notes
         batch = NewBatch(self._move(tensors) if self._move else tensors)
-        batch.left_out = left_out
+        batch.left_out, batch.targets = left_out, self.labels | self.columns
         return batch
 
     def _look_at(self, schema: pa.Schema) -> None:
@@ -97,7 +132,8 @@ class Batcher:
     @property
     def columns(self) -> set[str]:
         """The entries that are columns as they are, as a regression's target is."""
-        return {entry.name for entry in self._present if isinstance(entry.fitted, FittedColumn)}
+        entries = self._known or self._present
+        return {entry.name for entry in entries if isinstance(entry.fitted, FittedColumn)}
 
 
 def _tensors(entry: Entry, packed: pa.Array) -> dict[str, torch.Tensor]:

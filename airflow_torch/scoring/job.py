@@ -30,11 +30,25 @@ class Findings:
     left_out: dict[str, str] = field(default_factory=dict)  # why batches lacked an entry
     unseen: Counter[str] = field(default_factory=Counter)  # rows outside the vocabulary, by column
     non_finite: Counter[str] = field(default_factory=Counter)  # rows with NaN or infinity, by output
+    finite: set[str] = field(default_factory=set)  # the outputs that have a finite number somewhere
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {"left_out": self.left_out, "unseen": self.unseen, "non_finite": self.non_finite}
 
     def add(self, other: "Findings") -> None:
         self.left_out |= other.left_out
         self.unseen += other.unseen
         self.non_finite += other.non_finite
+        self.finite |= other.finite
+
+    def check_numbers(self, rows: int) -> None:
+        for name, count in self.non_finite.items():
+            if count == rows and name not in self.finite:
+                raise DataError(
+                    f"The output {name!r} is NaN or infinite in all {rows:,} rows, so nothing is published. "
+                    "Check whether the training diverged, and whether a Column has nulls or NaN."
+                )
 
 
 def check_same_outputs(one: pa.Schema, other: pa.Schema) -> None:

@@ -26,7 +26,7 @@ def output_columns(result: Any, rows: int, findings: Findings) -> dict[str, pa.A
     for name, values in (result if isinstance(result, Mapping) else {DEFAULT_NAME: result}).items():
         with naming(f"The output {name!r}"):
             columns[str(name)] = _column(values, rows)
-        findings.non_finite[str(name)] += _non_finite_rows(columns[str(name)])
+        _note_non_finite(str(name), columns[str(name)], findings)
     return columns
 
 
@@ -57,10 +57,12 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return pa.float32() if pa.types.is_float16(kind) else kind
 
 
-def _non_finite_rows(values: pa.Array) -> int:
+def _note_non_finite(name: str, values: pa.Array, findings: Findings) -> None:
     owners = np.arange(len(values))
     while is_list(values.type):
         owners, values = np.repeat(owners, values.value_lengths().fill_null(0).to_numpy()), values.flatten()
-    if not pa.types.is_floating(values.type):
-        return 0
-    return len(np.unique(owners[~np.isfinite(values.fill_null(0).to_numpy())]))
+    if pa.types.is_floating(values.type):
+        is_finite = np.isfinite(values.fill_null(0).to_numpy())
+        findings.non_finite[name] += len(np.unique(owners[~is_finite]))
+        if is_finite.any():
+            findings.finite.add(name)

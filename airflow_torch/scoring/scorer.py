@@ -73,6 +73,7 @@ class Scorer:
                 f"rows of {count}. Keep the rows and their order; drop or add rows in refine."
             )
         batch = self._batcher(rows, findings)
+        batch.options = [name for name, is_required in self._is_required.items() if not is_required]
         with torch.inference_mode():
             if job.predict:
                 result = _call("predict", job.predict, self._model, batch, **job.predict_kwargs)
@@ -82,19 +83,19 @@ class Scorer:
 
     def _forward(self, batch: NewBatch) -> Any:
         """By name where `forward` names entries, else with the whole batch."""
-        known = (batch.keys() | batch.left_out.keys()) - self._batcher.labels
+        known = {name for name in self._is_required if name in batch or batch.why_left_out(name)}
+        known -= self._batcher.labels
         names = [name for name, is_required in self._is_required.items() if is_required or name in known]
         required = [name for name in names if self._is_required[name]]
         if not names or (len(required) == 1 and required[0] not in known):
             return self._model(batch)
-        optional = [name for name in names if name in batch and name not in required]
-        if unclear := [name for name in optional if name in self._batcher.columns]:
+        if unclear := [name for name in names if name not in required and name in self._batcher.columns]:
             raise ConfigurationError(
                 f"The model's forward takes {unclear[0]!r} as an option, and nothing tells whether that "
-                "column is an input or a target. Pass predict, a function that calls the model on a batch."
+                "column is an input or a target. Pass predict, a function that calls the model on a batch. "
+                f"{batch.why_left_out(unclear[0]) or ''}".rstrip()
             )
-        # With nothing to pass, the error tells why the first entry is absent.
-        return self._model(**{name: batch[name] for name in required + optional or names})
+        return self._model(**{name: batch[name] for name in names})
 
 
 def _call(subject: str, function: Callable[..., Any], /, *arguments: Any, **kwargs: Any) -> Any:

@@ -143,7 +143,16 @@ def _parts(value: Any, run_imports: bool) -> tuple[Any, ...]:
         return "array", str(value.dtype), value.shape, content
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
         return "tensor", value.numpy(force=True)
+    if (pandas := sys.modules.get("pandas")) and kind is pandas.DataFrame:
+        columns = (value.columns, value.index, *(column for _, column in value.items()))
+        return "frame", value.columns.names, value.index.names, value.attrs, *map(_pandas_values, columns)
     return "instance", _instance(value)
+
+
+def _pandas_values(column: Any) -> tuple[Any, ...]:
+    """Not its recipe, which also tells how it is laid out in memory."""
+    is_numpy = isinstance(column.dtype, sys.modules["numpy"].dtype)
+    return column.dtype, column.to_numpy() if is_numpy else column.tolist()
 
 
 def _function(function: FunctionType, run_imports: bool) -> tuple[Any, ...]:
@@ -202,6 +211,9 @@ def _code(code: CodeType) -> tuple[Any, ...]:
 
 
 def _class(cls: type) -> tuple[Any, ...]:
+    # The types that Cython makes for its functions lie in no real module.
+    if not isinstance(cls.__module__, str) or cls.__module__.startswith("_cython_"):
+        return (cls.__qualname__,)
     if not is_user_module(cls.__module__):
         return _library(cls.__module__), cls.__qualname__
     members = (_Named(name, member) for name, member in vars(cls).items() if name not in _CLASS_BOOKKEEPING)

@@ -66,7 +66,12 @@ def test_weights_beside_the_features_of_another_model(tmp_path, arguments):
     newer.replace(model)
     with pytest.raises(AirflowFailException, match=r"saved with another features\.json.*Copy both"):
         predict(tmp_path / "w", **arguments)
+    file.rename(aside := tmp_path / "aside")
+    with pytest.raises(AirflowFailException, match=r"none lies beside it. Copy both"):
+        predict(tmp_path / "w", **arguments)
     save_file(weights, model)  # with no digest
+    assert operator._plan().inputs == ModelInputs()
+    aside.rename(file)
     assert operator._plan().inputs.schema == NEW.schema
 
 
@@ -80,23 +85,27 @@ def test_equal_models_have_equal_bytes(tmp_path):
     assert load_file(file) == weights
 
 
-def test_inputs_that_may_not_be_trainings_get_a_warning(arguments, monkeypatch):
-    def scale(batch, **_):
+def test_other_transform_kwargs_than_trainings_are_refused(arguments):
+    def scale(batch, a=0, b=0):
         return batch
 
-    def warning(inputs, transform=None, **kwargs):
+    def unlabelled(batch, a=0, b=0):
+        return batch
+
+    def plan(inputs, transform, **kwargs):
         inputs.write_beside(Location.parse(arguments["model"]))
-        monkeypatch.setattr(PredictOperator, "log", log := Mock())
-        PredictOperator(task_id="t", transform=transform, transform_kwargs=kwargs, **arguments)._plan()
-        return "".join(call.args[0] % call.args[1:] for call in log.warning.call_args_list)
+        operator = PredictOperator(task_id="t", transform=transform, transform_kwargs=kwargs, **arguments)
+        return operator._plan().inputs
 
     scaled = ModelInputs({}, NEW.schema, "scale", Transform(scale, {"a": 1, "b": {2}}).kwargs_digest)
-    assert warning(scaled, scale, b={2}, a=1) == ""
-    assert warning(ModelInputs({}, NEW.schema, "scale"), scale, a=5) == ""  # stored with no digest
-    assert "prepared with other transform_kwargs" in warning(scaled, scale, a=1, b={3})
-    assert "prepared with the transform scale" in warning(scaled, lambda batch: batch)
-    assert "prepared with no transform" in warning(ModelInputs({}, NEW.schema), scale)
-    assert "no record of its dataset" in warning(ModelInputs())
+    for function in (scale, unlabelled):
+        assert plan(scaled, function, b={2}, a=1) == scaled
+        for kwargs in ({"a": 1, "b": {3}}, {"a": 1}, {}):
+            with pytest.raises(ConfigurationError, match="prepared by scale with other transform_kwargs"):
+                plan(scaled, function, **kwargs)
+    assert plan(scaled, lambda batch: scale(batch, a=2)) == scaled
+    for unknown in (ModelInputs({}, NEW.schema, "scale"), ModelInputs({}, NEW.schema)):
+        assert plan(unknown, scale, a=5) == unknown
 
 
 def test_a_destination_that_a_glob_would_find(tmp_path, arguments):

@@ -1,5 +1,6 @@
 """Who may write where. Stored predictions stand in for scoring, so Spark never starts."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -63,6 +64,24 @@ def test_a_task_that_ends_during_the_copy_keeps_its_file(run, tmp_path, monkeypa
     with pytest.raises(AirflowFailException, match="map index 1, of this DAG run"):
         run("slow")
     assert [pq.read_table(file)["v"].to_pylist() for file in (tmp_path / "out").iterdir()] == [["quick"]]
+
+
+def test_of_two_tasks_at_the_last_step_only_one_succeeds(run, tmp_path, monkeypatch):
+    real, refused = Path.replace, []
+
+    def overtaken(draft, target):
+        if Path(target).name == "predictions.parquet":
+            monkeypatch.setattr(Path, "replace", real)
+            with pytest.raises(
+                AirflowFailException, match="Another task of this DAG run is writing"
+            ) as error:
+                run("second", map_index=1)
+            refused.append(error)
+        return real(draft, target)
+
+    monkeypatch.setattr(Path, "replace", overtaken)
+    assert (run("first"), len(refused)) == (["first"], 1)
+    assert [file.name for file in (tmp_path / "out").iterdir()] == ["predictions.parquet"]
 
 
 def test_a_link_does_not_hide_that_it_lies_in_the_source(run, tmp_path):

@@ -14,11 +14,13 @@ import torch
 from airflow.sdk.exceptions import AirflowFailException
 from pyspark import TaskContext
 
-from airflow_torch import SparkTorchHook, open_dataset
+from airflow_torch import SparkTorchHook, features, open_dataset
 from airflow_torch.datasets.commit import dataset_result
 from airflow_torch.errors import DataError, UserCodeError
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict
+from tests.support.prepare import run_prepare
+from tests.support.spark import repartition
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
@@ -65,6 +67,7 @@ def test_101_rows_give_the_models_own_101_predictions(spark, fares, tmp_path):
         "build_kwargs": {"notes": tmp_path / "built"},
         "keys": ["id", "at", "a.price", "zone"],
         "batch_size": 8,
+        "reuse": True,
     }
 
     result = predict(tmp_path / "w", **arguments)
@@ -85,7 +88,7 @@ def test_csv_and_a_destination(spark, fares, tmp_path):
     pyarrow.csv.write_csv(NEW.set_column(4, "month", padded(NEW["month"])), source := tmp_path / "new.csv")
     (destination := tmp_path / "scores").mkdir()
     (destination / "_README").write_text("theirs")
-    arguments = arguments | {"source": source, "keys": None, "destination": destination}
+    arguments = arguments | {"source": source, "keys": None, "destination": destination, "reuse": True}
 
     predict(tmp_path / "w", **arguments | {"refine": lambda rows: rows.where("id < 5")})
     result = predict(tmp_path / "w", **arguments)
@@ -101,6 +104,26 @@ def test_csv_and_a_destination(spark, fares, tmp_path):
     pq.write_table(pq.read_table(file), file)  # now it is someone else's
     with pytest.raises(AirflowFailException, match="not written by airflow-torch"):
         predict(tmp_path / "w", **arguments)
+
+
+def test_by_default_rows_are_scored_again_and_the_same_scores_are_the_same_input(fares, tmp_path):
+    def shifted(model, batch):
+        return batch["stops"] + int((tmp_path / "shift").read_text())
+
+    def run(shift):
+        (tmp_path / "shift").write_text(shift)
+        result = predict(tmp_path / "w", **fares[0], predict=shifted)
+        prepared = run_prepare(tmp_path / "w", result, features={"p": features.Numeric("prediction")})
+        reused = [one["reused"] for one in (result, prepared, repartition(tmp_path / "w", source=result))]
+        return min(pq.read_table(result["uri"])["prediction"].to_pylist()), reused
+
+    assert [run("1"), run("2"), run("2")] == [(1, [False] * 3), (2, [False] * 3), (2, [False, True, True])]
+
+
+def test_an_output_with_no_finite_number_is_not_published(fares, tmp_path):
+    with pytest.raises(DataError, match="'prediction' is NaN or infinite in all 101 rows"):
+        predict(tmp_path, **fares[0], predict=lambda _, batch: batch["x"] * torch.nan)
+    assert not list(tmp_path.rglob("*.parquet"))
 
 
 def padded(months):

@@ -157,6 +157,7 @@ def test_outputs_of_any_shape_and_what_is_noticed(fares):
     assert [len(scored["padded"][row]) for row in (0, 100)] == [5, 3]
     assert scored["grid"][2].as_py() == [[0.5] * 3] * 2
     assert (+findings.non_finite, findings.unseen["zone"]) == ({"grid": 26}, 25)
+    assert findings.finite == {"grid"}
     assert set(findings.left_out) == {"fare", "kind"}
     assert all("usual for a target" in reason for reason in findings.left_out.values())
 
@@ -170,15 +171,46 @@ def test_a_forward_that_names_no_entry_gets_the_whole_batch(fares):
 
 
 def test_an_optional_parameter_never_gets_what_may_be_a_target(fares):
-    class Optional(FareNet):
-        def forward(self, stops, fare=None, kind=None, words=None):
-            assert (fare, kind) == (None, None)
+    class Labelled(FareNet):
+        def forward(self, stops, kind=None):
+            return stops + (kind is not None)
+
+    class Priced(FareNet):
+        def forward(self, stops, fare=None, **_):
+            return stops + (fare is not None)
+
+    for rows in (NEW, changed(kind=["cab"] * 101)):
+        assert score(fares[0], rows, Labelled)["prediction"].equals(NEW["stops"])
+    for rows in (NEW, changed(fare=[1.0] * 101)):
+        with pytest.raises(ConfigurationError, match=r"takes 'fare' as an option.*Pass predict"):
+            score(fares[0], rows, Priced)
+    scored = score(fares[0], NEW, Priced, predict=lambda model, batch: model(**batch))
+    assert scored["prediction"].equals(NEW["stops"])
+
+
+def test_an_optional_parameter_does_not_hide_a_missing_input(fares):
+    class Words(FareNet):
+        def forward(self, stops, words=None, **_):
             return stops + (words is None)
 
-    assert score(fares[0], changed(kind=["cab"] * 101), Optional)["prediction"].equals(NEW["stops"])
-    assert score(fares[0], NEW.drop_columns("note"), Optional)["prediction"][0].as_py() == 1
-    with pytest.raises(ConfigurationError, match=r"takes 'fare' as an option.*Pass predict"):
-        score(fares[0], changed(fare=[1.0] * 101), Optional)
+    class Lengths(FareNet):
+        def forward(self, stops, words_lengths=None):
+            return stops + (words_lengths is None)
+
+    ways = [
+        {"build": Words},
+        {"build": Lengths},
+        {"build": Words, "predict": lambda model, batch: model(**batch)},
+        {"build": Words, "predict": lambda model, batch: model(**{k: v.long() for k, v in batch.items()})},
+        {"build": Words, "predict": lambda model, batch: model(batch["stops"], batch.get("words"))},
+    ]
+    rows = NEW.drop_columns("note")
+    for way in ways:
+        assert score(fares[0], **way)["prediction"].equals(NEW["stops"])
+        with pytest.raises(ConfigurationError, match=r"asked for 'words.*the column 'note'"):
+            score(fares[0], rows, **way)
+    on_purpose = score(fares[0], rows, Words, predict=lambda model, batch: model(batch["stops"]))
+    assert on_purpose["prediction"][0].as_py() == 1
 
 
 def test_only_a_label_or_a_column_with_no_value_is_left_out(fares):

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
@@ -84,6 +86,24 @@ def test_only_a_change_of_behaviour_changes_the_fingerprint(tmp_path):
 def test_equal_values_of_other_types_differ():
     values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: None}, [[1], 2], [[1, 2]], None]
     assert len({fingerprint_code(value) for value in values}) == len(values)
+
+
+def test_a_frame_counts_by_its_content_however_it_was_made():
+    def made():
+        days = pd.to_datetime(["2024-01-01", None], utc=True)
+        return pd.DataFrame({"a": [1, 2], "b": [3, 4], "name": ["x", None], "day": days})
+
+    frame, grown = made(), made()[["a"]]
+    for name in ("b", "name", "day"):
+        grown[name] = frame[name]
+    same = [frame, made(), grown, pd.concat([frame, frame], ignore_index=True).head(2)]
+    others = [
+        *(frame.assign(b=[3, 5]), frame.assign(name=["x", "y"]), frame.astype({"a": "Int64"})),
+        *(frame.astype({"name": "category"}), frame.rename(columns={"a": "c"}), frame.set_axis([5, 6])),
+        *(frame["name"], frame["day"], pa.table({"a": ["x"]}), pa.table({"a": ["y"]})),
+    ]
+    assert len({fingerprint_code(value) for value in same}) == 1
+    assert len({fingerprint_code(value) for value in [frame, *others]}) == len(others) + 1
 
 
 def test_an_unreadable_value_is_named(tmp_path):

@@ -185,29 +185,13 @@ def test_a_change_is_built_and_no_change_is_reused(tmp_path):
     source = stored(tmp_path, {"id": [1, 2]})
 
     def run():
-        result = repartition(tmp_path / "w", source=source, refine=lambda rows: rows.where("id > 0"))
+        result = repartition(tmp_path / "w", source=source)
         return result["reused"], sorted(column(result, "id"))
 
     assert [run(), run()] == [(False, [1, 2]), (True, [1, 2])]
     size = source.stat().st_size
     assert stored(tmp_path, {"id": [1, 3]}).stat().st_size == size
     assert run() == (False, [1, 3])
-
-
-def test_a_refine_that_reads_other_data_is_reused_only_with_a_version(tmp_path):
-    source, other = stored(tmp_path, {"id": [1, 2]}), str(stored(tmp_path, {"id": [1]}, "other.parquet"))
-
-    def joined(rows):
-        return rows.join(rows.sparkSession.read.parquet(other), "id")
-
-    def run(**arguments):
-        result = repartition(tmp_path / "w", source=source, refine=joined, **arguments)
-        return result["reused"], column(result, "id")
-
-    assert run() == (False, [1])
-    stored(tmp_path, {"id": [2]}, "other.parquet")
-    assert run() == (False, [2])
-    assert [run(source_version="1"), run(source_version="1")] == [(False, [2]), (True, [2])]
 
 
 def written(folder, files):

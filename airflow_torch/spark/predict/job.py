@@ -36,7 +36,7 @@ class Job:
 
     @property
     def is_reusable(self) -> bool:
-        return self.read.is_reusable
+        return self.read.is_all_in_key(self.read.frames[None])
 
     def write(self, folder: Location) -> Written:
         reports = self._score(self.read.frames[None], folder)
@@ -51,8 +51,10 @@ class Job:
         for report in reports:
             check_same_outputs(reports[0].schema, report.schema)
             findings.add(report.findings)
-        _tell(findings, sum(report.shard.rows for report in reports))
-        details = {"model": self.plan.scoring.model.uri, **vars(findings), **self.read.record(folder)}
+        rows = sum(report.shard.rows for report in reports)
+        findings.check_numbers(rows)
+        _tell(findings, rows)
+        details = {"model": self.plan.scoring.model.uri, **findings.details, **self.read.record(folder)}
         return Written(reports[0].schema, {SPLIT: [report.shard for report in reports]}, details)
 
     def _score(self, frame: DataFrame, folder: Location) -> list[Report]:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 SPLIT = "train"  # as in any dataset that is not split
 MOST_BATCH_ROWS = 10_000_000
 
-_RULES_VERSION = 1  # raise it when the same rows and model come to give other values
+_RULES_VERSION = 2  # raise it when the same rows and model come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,7 +40,7 @@ class Job:
 
     @property
     def is_reusable(self) -> bool:
-        return self.read.is_reusable
+        return self.read.is_all_in_key(self.rows)
 
     def write(self, folder: Location) -> Written:
         plan = self.plan
@@ -92,6 +92,9 @@ def _conf(plan: Plan) -> dict[str, str]:
         "spark.sql.adaptive.coalescePartitions.minPartitionNum": "1" if plan.shard_bytes else "8",
         "spark.sql.adaptive.coalescePartitions.minPartitionSize": str(_SMALLEST_TASK_BYTES),
         _BUCKETS: "1024",
+        # Without shuffle, shards are cut by a sample whose seed differs within a session. It holds all rows
+        # of a small table, which is thus cut alike each time.
+        "spark.sql.execution.rangeExchange.sampleSizePerPartition": str(102_400 // (plan.num_shards or 1024)),
         "spark.sql.files.minPartitionNum": "8",
         # Above this many paths, Spark starts a task for each just to look it up.
         "spark.sql.sources.parallelPartitionDiscovery.threshold": "1000000" if _is_local(plan) else "32",

@@ -37,6 +37,10 @@ class Plan(Reading):
     shard_bytes: int | None = None
     num_shards: int | None = None
 
+    @property
+    def sql_texts(self) -> list[str]:
+        return [*super().sql_texts, *self.splits.predicates]
+
 
 def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""

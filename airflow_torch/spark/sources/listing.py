@@ -17,6 +17,7 @@ from airflow_torch.datasets.hive import common_folder, is_hidden
 from airflow_torch.datasets.integrity import check_listing
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.datasets.places import is_inside, resolved
+from airflow_torch.datasets.plain import split_fingerprint
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.spark.sources.formats import (
     BINARY,
@@ -49,6 +50,7 @@ class Listing:
     folder: Location  # what the names of Hive partitions start from
     format: str
     files: list[FileEntry] | None
+    fingerprint: str | None = None  # of the content, where an operator wrote it
 
     @property
     def can_be_fetched(self) -> bool:
@@ -170,7 +172,7 @@ def _list(location: Location, format_name: str | None) -> Listing:
         return Listing(location, location, format_name, None)
     entries = location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
-        return Listing(location, location, "parquet", _shards(location, entries))
+        return _of_dataset(location, entries)
     folder = common_folder(location, entries)
     if format_name in TABLE_FORMATS:
         return Listing(location, folder, format_name, entries or None)
@@ -190,10 +192,10 @@ def _list(location: Location, format_name: str | None) -> Listing:
     for entry in files:
         if not entry.size and format_name in COLUMNAR and extension(entry.location) in BY_EXTENSION:
             raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
-    return Listing(location, folder, format_name, filled)
+    return Listing(location, folder, format_name, filled, split_fingerprint(location, filled))
 
 
-def _shards(folder: Location, entries: list[FileEntry]) -> list[FileEntry]:
+def _of_dataset(folder: Location, entries: list[FileEntry]) -> Listing:
     """The files of every split of a dataset that an operator wrote."""
     manifest = Manifest.read(folder)
     if manifest.kind != "parquet":
@@ -202,7 +204,10 @@ def _shards(folder: Location, entries: list[FileEntry]) -> list[FileEntry]:
         )
     check_listing(Dataset(folder.uri, folder, manifest))
     listed = {entry.location: entry for entry in entries}
-    return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards]
+    files = [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards]
+    return Listing(
+        folder, folder, "parquet", files, manifest.fingerprint if manifest.goes_by_content else None
+    )
 
 
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:

@@ -27,6 +27,16 @@ class Reading:
     code: Path | None = None
     max_bad_rows: int = 0
 
+    @property
+    def sql_texts(self) -> list[str]:
+        source = self.source
+        return [text for text in (source.table, source.sql, source.jdbc.get("dbtable")) if text]
+
+    @property
+    def has_expressions(self) -> bool:
+        """Whether the user has a part in Spark's plan, which may then read more than the source."""
+        return self.refine is not None or bool(self.sql_texts)
+
     def reuse_key(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
         """None where a change of the inputs could go unseen. `own` is what else the result depends on."""
         source = self.source
@@ -46,6 +56,8 @@ class Reading:
                 "source": [source.table, source.sql, source.options, source.schema, self.source_version],
                 **({"jdbc": jdbc} if source.jdbc else {}),
                 "refine": [refine, self.code and fingerprint_folder(self.code)],
+                # What was stored with no look at the plan may hold the time of its making.
+                **({"plan": "checked"} if self.has_expressions else {}),
                 **own,
                 # A Spark Connect URL ends in credentials, which may change while the data does not.
                 "spark": [(settings.master or "").partition(";")[0], sorted(settings.conf.items())],
@@ -64,5 +76,7 @@ class Reading:
 
 
 def _describe(listing: Listing) -> list[object]:
+    if listing.fingerprint:  # an identical rebuild lies in another folder
+        return [listing.fingerprint]
     files = [[entry.location.uri, entry.size, entry.revision] for entry in listing.files or ()]
     return [listing.location.uri, listing.format, files]

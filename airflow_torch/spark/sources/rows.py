@@ -13,7 +13,7 @@ from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.shipping.imports import importable
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
 from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.listing import Source
+from airflow_torch.spark.sources.dependencies import marked, other_input
 from airflow_torch.spark.sources.plan import Reading
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.spark.sources.refining import apply_refine
@@ -39,13 +39,23 @@ class Job(Protocol):
 @dataclass(frozen=True)
 class Rows:
     frames: dict[str | None, DataFrame]
-    is_reusable: bool  # False where refine brought in data that the reuse key does not cover
-    source: Source
+    reading: Reading
     csv: CsvReport
+
+    def is_all_in_key(self, result: DataFrame) -> bool:
+        """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
+        reading = self.reading
+        if not reading.has_expressions:
+            return True
+        sql, sources_count = "\n".join(reading.sql_texts), reading.source_version is None
+        if other := other_input(result, sql, sources_count=sources_count):
+            log.info("This dataset is built every time, since Spark's plan reads %s.", other)
+        return other is None
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        details: dict[str, Any] = {"layouts": self.source.layouts} if self.source.layouts else {}
+        layouts = self.reading.source.layouts
+        details: dict[str, Any] = {"layouts": layouts} if layouts else {}
         if bad_rows := self.csv.bad_rows:
             file = folder / BAD_ROWS_NAME
             file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
@@ -60,15 +70,10 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
         ship_package(session)
         csv = CsvReport(reading.max_bad_rows)
         frames = read_source(session, reading.source, ordered=ordered, report=csv)
-        other_reads = []
-        if reading.refine is not None:
-            for split, frame in frames.items():
-                frames[split], reads = apply_refine(reading.refine, frame, reading.refine_kwargs)
-                other_reads += reads
-        is_reusable = not other_reads or reading.source_version is not None
-        if not is_reusable:
-            log.info(
-                "refine reads other data (%s), so it runs every time. Set source_version to reuse.",
-                other_reads[0],
-            )
-        yield Rows(frames, is_reusable, reading.source, csv)
+        if reading.has_expressions and reading.source.listings:  # a table keeps its own name
+            frames = {split: marked(frame) for split, frame in frames.items()}
+        if (refine := reading.refine) is not None:
+            frames = {
+                split: apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()
+            }
+        yield Rows(frames, reading, csv)

@@ -1,0 +1,69 @@
+"""Finds in Spark's plan what the rows depend on besides the source: other data, the clock or chance.
+
+The analyzed plan has views, subqueries and SQL text resolved, and the clock not yet replaced by its time.
+Its text is the only form that Spark Connect gives too. A false match only costs a rebuild.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from itertools import pairwise
+
+from pyspark.sql import DataFrame
+
+from airflow_torch.spark.session import overridden
+
+_SOURCE = "airflow_torch_source"
+_WHOLE_PLAN = {
+    "spark.sql.debug.maxToStringFields": "2000000000",
+    "spark.sql.maxPlanStringLength": "2000000000",
+}
+_ANALYZED = re.compile(r"^== Analyzed Logical Plan ==\n(.*)^== Optimized Logical Plan ==$", re.M | re.S)
+_NODE = re.compile(r"^([ :]*[+:]- )(.*)", re.M)
+# Leaves whose rows come from the program.
+_MADE_UP = ("LocalRelation", "LogicalRDD", "OneRowRelation", "Range", "CTERelationRef", "UnionLoopRef")
+_DAY = "(now|today|tomorrow|yesterday)"
+_CLOCK = re.compile(
+    r"\b(current_(date|time|timestamp)|localtimestamp)\b(?![#:])|\b(now|curdate|getdate)\("
+    rf"|\b(cast|\w*to_date|\w*to_timestamp\w*)\({_DAY}[ ,]|\b(date|timestamp\w*)\s*['\"]{_DAY}",
+    re.I,
+)
+# Where the user gave no seed, Spark has drawn one of 63 or 64 bits.
+_CHANCE = re.compile(
+    r"\b(?:(rand|randn|random|randstr|uniform|uuid|shuffle|stratified_sample)\(|(Sample) )"
+    r"[^\n]*?(?<![\d.#])\d{12,}(?![\d.])"
+)
+
+
+def marked(source: DataFrame) -> DataFrame:
+    """So that `other_input` knows it, however often the plan uses it."""
+    return source.alias(_SOURCE)
+
+
+def other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None:
+    """The first that is found, in words. `sql` is the user's text: a parsed DATE 'today' is a plain date."""
+    with overridden(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
+        rows.explain(extended=True)
+    if (found := _ANALYZED.search(printed.getvalue())) is None:
+        return "what this Spark does not show"
+    plan = found[1]
+    if clock := _CLOCK.search(f"{plan}\n{sql}"):
+        return f"the clock ({clock[0].rstrip('( ,')})"
+    if chance := _CHANCE.search(plan):
+        return f"random numbers without a seed ({chance[1] or chance[2]})"
+    if sources_count and any(not leaf.startswith(_MADE_UP) for leaf in _other_leaves(plan)):
+        return "another source, whose state source_version could name"
+    return None
+
+
+def _other_leaves(plan: str) -> Iterator[str]:
+    """The line before the first branch is the root."""
+    root = plan[: branch.start() if (branch := _NODE.search(plan)) else None].splitlines()[-1]
+    nodes = [(0, root), *((len(indent), text) for indent, text in _NODE.findall(plan)), (0, "")]
+    source_depth = None
+    for (depth, text), (next_depth, _) in pairwise(nodes):
+        if source_depth is None or depth <= source_depth:
+            source_depth = depth if text == f"SubqueryAlias {_SOURCE}" else None
+        if source_depth is None and next_depth <= depth:
+            yield text
