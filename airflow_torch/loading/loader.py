@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
@@ -69,6 +69,8 @@ class Loader(IterableDataset[Batch]):
     :param storage_options: passed to fsspec; for the task's own dataset, by default the task's
     :param device: where the tensors go; by default the CPU
     :param bucket_by: a list column; a batch then gets rows of similar length in it, and needs less padding
+    :param drop_last: whether to hand out only full batches. The rows that fill none are the last ones, or
+        when shuffling others in each epoch. `run.evaluate` still sees every row
     """
 
     batch_sampler = None  # Lightning expects it beside `sampler`
@@ -89,20 +91,24 @@ class Loader(IterableDataset[Batch]):
         storage_options: Mapping[str, Any] | None = None,
         device: torch.device | str | None = None,
         bucket_by: str | None = None,
+        drop_last: bool = False,
+        **kwargs: Never,
     ) -> None:
+        settings.refuse_others(kwargs)
         self._rank, self._world_size = settings.place_in_world(rank, world_size)
         self._found_itself_alone = world_size is None and self._world_size == 1
         # One that a worker makes, with a rank of its choice, is that worker's share already.
         self._divides_among_workers = rank is None or get_worker_info() is None
         size = settings.global_size(batch_size, global_batch_size, self._world_size)
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
+        drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         device = torch.device("cpu" if device is None else device)
         self._move = None if device.type == "cpu" else mover(device)
         self._dataset = open_dataset(dataset, settings.storage_options(dataset, storage_options))
         self._split_name = split
         self._split = Split(self._dataset, split)
-        self._check_rows()
+        self._check_rows(size if drop_last else 1)
         self._fields = settings.chosen_fields(self._dataset.schema, columns)
         casts = settings.casts(self._fields)
         # For another device the cast comes last, so that a narrow column travels narrow.
@@ -110,7 +116,15 @@ class Loader(IterableDataset[Batch]):
         self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
         bucket_by = settings.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
-        plan = new_plan(layout, size, self._world_size, shuffle=shuffle, seed=seed, bucket_by=bucket_by)
+        plan = new_plan(
+            layout,
+            size,
+            self._world_size,
+            shuffle=shuffle,
+            seed=seed,
+            bucket_by=bucket_by,
+            drop_last=drop_last,
+        )
         self._memory = Memory()
         self._roster = Roster()
         self._pass = _Pass(plan, 0)
@@ -177,7 +191,7 @@ class Loader(IterableDataset[Batch]):
     @property
     def rows(self) -> int:
         """The rows in an epoch, on all ranks together."""
-        return self._split.layout.rows
+        return self._split.layout.rows - self._pass.plan.left_out(self._split.layout.rows)
 
     @cached_property
     def features(self) -> dict[str, Fitted]:
@@ -293,14 +307,19 @@ class Loader(IterableDataset[Batch]):
     def _identity(self) -> dict[str, Any]:
         return {"dataset": self._dataset.manifest.fingerprint, "split": self._split_name}
 
-    def _check_rows(self) -> None:
-        where = f"Split {self._split_name!r} of {self._dataset.uri}"
-        if not self.rows:
+    def _check_rows(self, least_batch: int) -> None:
+        where, rows = f"Split {self._split_name!r} of {self._dataset.uri}", self._split.layout.rows
+        if not rows:
             raise DataError(f"{where} is empty: it has no rows. Check its source, its filter and the splits.")
-        if self.rows < self._world_size:
+        if rows < self._world_size:
             raise DataError(
-                f"{where} has fewer rows ({self.rows}) than there are ranks ({self._world_size}), and each "
-                f"needs one. Use at most {self.rows} ranks, or give the split more rows."
+                f"{where} has fewer rows ({rows}) than there are ranks ({self._world_size}), and each "
+                f"needs one. Use at most {rows} ranks, or give the split more rows."
+            )
+        if rows < least_batch:
+            raise DataError(
+                f"{where} has fewer rows ({rows}) than a global batch ({least_batch}), so drop_last would "
+                "leave no batch. Leave it out, or use a smaller batch."
             )
 
 

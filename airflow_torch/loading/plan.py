@@ -9,13 +9,21 @@ import numpy as np
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.layout import Layout, Piece, skip_rows, slice_ranges
-from airflow_torch.loading.schedule import LANES, Schedule, check_batch_size, new_schedule
+from airflow_torch.loading.schedule import LANES, Schedule, check_batch_size, new_schedule, unpaired_schedule
 
 # What one lane adds to a window. Sixteen of them still fit a server's L3 cache, where gathering is fast.
 LANE_WINDOW_BYTES = 3 << 19
 LANE_WINDOW_ROWS = 1 << 14
 
-_BLOCK_ORDER, _ROW_ORDER, _STEP_ORDER = range(3)
+_BLOCK_ORDER, _ROW_ORDER, _STEP_ORDER, _LEFT_OUT = range(4)
+
+
+class Stretch(NamedTuple):
+    """An earlier part of an unshuffled epoch, after which the rest was cut anew."""
+
+    world_size: int
+    steps: int
+    is_paired: bool  # whether its schedule had a tail
 
 
 @dataclass(frozen=True)
@@ -26,15 +34,19 @@ class Plan:
     seed: int
     schedule: Schedule
     window_steps: int
-    # Unshuffled only: (world size, steps) of each earlier stretch of this epoch.
-    stretches: tuple[tuple[int, int], ...] = ()
+    stretches: tuple[Stretch, ...] = ()
     # Shuffled only: the list column by whose lengths the rows of a window are dealt to its steps.
     bucket_by: str | None = None
+    drop_last: bool = False
+
+    def left_out(self, rows: int) -> int:
+        """How many of a split's rows an epoch goes without."""
+        return rows % self.schedule.global_batch_size if self.drop_last else 0
 
     @property
     def first_step(self) -> int:
         """The step of the epoch at which `schedule` begins."""
-        return sum(steps for _, steps in self.stretches)
+        return sum(stretch.steps for stretch in self.stretches)
 
     @property
     def steps(self) -> int:
@@ -45,6 +57,7 @@ class Window(NamedTuple):
     """What some steps of one rank draw on: the next rows of each of its lanes, end to end."""
 
     start: int  # its first step
+    stop: int
     lane_rows: list[int]
 
 
@@ -63,18 +76,21 @@ def new_plan(
     shuffle: bool,
     seed: int,
     bucket_by: str | None = None,
+    drop_last: bool = False,
 ) -> Plan:
-    schedule = new_schedule(layout.rows, global_batch_size, world_size, shuffle=shuffle)
+    rows = layout.rows - (layout.rows % global_batch_size if drop_last else 0)
+    schedule = new_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
     lane_rows = min(LANE_WINDOW_BYTES // layout.row_bytes, LANE_WINDOW_ROWS)
     window_steps = max(1, lane_rows * max(LANES, schedule.lanes) // global_batch_size)
-    return Plan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by)
+    return Plan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by, drop_last=drop_last)
 
 
 def restarted(plan: Plan, layout: Layout, world_size: int) -> Plan:
     """The plan for an epoch that begins at its top."""
     if plan.shuffle:
-        return plan
-    return new_plan(layout, plan.schedule.global_batch_size, world_size, shuffle=False, seed=plan.seed)
+        return _shuffled_from(plan, 0, world_size)
+    size = plan.schedule.global_batch_size
+    return new_plan(layout, size, world_size, shuffle=False, seed=plan.seed, drop_last=plan.drop_last)
 
 
 def resized(plan: Plan, step: int, world_size: int) -> Plan:
@@ -88,23 +104,33 @@ def resized(plan: Plan, step: int, world_size: int) -> Plan:
                 f"smallest global batch has {min(size for _, size in schedule.runs)} rows. "
                 f"Resume with at most {most} ranks, or start a new run."
             )
-        return plan
+        return _shuffled_from(plan, step, world_size)
     check_batch_size(schedule.global_batch_size, world_size)
-    if world_size == schedule.lanes or step == plan.steps:
+    done, is_same = step - plan.first_step, world_size == schedule.lanes
+    if step == plan.steps or (is_same and not schedule.has_lone_row(world_size, done)):
         return plan
     # Each rank reads in order, so what is left must be cut anew.
-    done = step - plan.first_step
     left = schedule.rows - schedule.taken(range(schedule.lanes), done)
     if left < world_size:
         raise ConfigurationError(
             f"The saved epoch has {left} rows left, too few to give a batch to each of {world_size} ranks. "
             f"Resume with at most {left} ranks, or from another checkpoint."
         )
-    return replace(
-        plan,
-        schedule=new_schedule(left, schedule.global_batch_size, world_size, shuffle=False),
-        stretches=(*plan.stretches, (schedule.lanes, done)) if done else plan.stretches,
-    )
+    rest = new_schedule(left, schedule.global_batch_size, world_size, shuffle=False)
+    if is_same and rest.has_lone_row(world_size):
+        return plan
+    stretch = Stretch(schedule.lanes, done, bool(schedule.tail))
+    return replace(plan, schedule=rest, stretches=(*plan.stretches, stretch) if done else plan.stretches)
+
+
+def _shuffled_from(plan: Plan, step: int, world_size: int) -> Plan:
+    """The same order of rows, with no batch of one row where that can be had."""
+    # A row from every lane at a time, so that each lane keeps its rows.
+    schedule = plan.schedule.paired(world_size, step, unit=plan.schedule.lanes)
+    if step == 0 and schedule.has_lone_row(world_size):  # before an epoch begins, the lanes may change
+        anew = new_schedule(schedule.rows, schedule.global_batch_size, world_size, shuffle=True)
+        schedule = schedule if anew.has_lone_row(world_size) else anew
+    return replace(plan, schedule=schedule)
 
 
 class RankPlan:
@@ -118,6 +144,12 @@ class RankPlan:
         self.steps_left = plan.steps - step
         self._plan = plan
         self._schedule = plan.schedule
+        # A tail moves only the cuts between steps: rows are put in order as if there were none.
+        self._ordering = replace(plan.schedule, tail=()) if plan.shuffle else plan.schedule
+        # So the windows that it spans are read as one, and rows may move between them.
+        last_cut = plan.schedule.steps - max(1, len(plan.schedule.tail))
+        self._last_window = last_cut - last_cut % plan.window_steps
+        self._left_out = plan.left_out(layout.rows)
         self._layout = layout
         self._epoch = epoch
         self._lanes = owners[rank]
@@ -126,14 +158,16 @@ class RankPlan:
         self._generator = np.random.RandomState(self._bits)
         self._step = step - plan.first_step
         # Rows are shuffled within a window, so reading begins where the step's window does.
-        self._start = self._step - (self._step % plan.window_steps if plan.shuffle else 0)
+        window = min(self._step - self._step % plan.window_steps, self._last_window)
+        self._start = window if plan.shuffle else self._step
 
     @property
     def share(self) -> range | None:
-        """The rank's rows in every epoch; None while earlier stretches have left holes in them."""
+        """Where the rank's rows lie in every epoch; None while earlier stretches have left holes in them."""
         if self._plan.stretches:
             return None
-        return range(self._schedule.extent(self._lanes[0]).start, self._schedule.extent(self._lanes[-1]).stop)
+        first, last = self._schedule.extent(self._lanes[0]), self._schedule.extent(self._lanes[-1])
+        return range(first.start, last.stop + self._left_out)
 
     def pieces(self) -> list[list[Piece]]:
         """For each of the rank's lanes, what it has yet to read, in order."""
@@ -143,36 +177,51 @@ class RankPlan:
         ]
 
     def windows(self) -> Iterator[Window]:
-        for start in range(self._start, self._schedule.steps, self.window_steps):
-            runs = self._runs(start)
+        start = self._start
+        while start < self._schedule.steps:
+            is_last = self._plan.shuffle and start == self._last_window
+            stop = self._schedule.steps if is_last else start + self.window_steps
+            runs = self._schedule.runs_between(start, stop)
             shares = (self._shares(lane, runs) for lane in self._lanes)
-            yield Window(start, [sum(steps * share for steps, share in lane) for lane in shares])
+            yield Window(start, stop, [sum(steps * share for steps, share in lane) for lane in shares])
+            start = stop
 
     def steps(self, window: Window, lengths: np.ndarray | None = None) -> list[Steps]:
         """The window's steps that are still to come. Given its rows' lengths, a step gets similar ones."""
-        runs = self._runs(window.start)
+        runs = self._schedule.runs_between(window.start, window.stop)
         shapes = [(steps, self._schedule.share(size, self._lanes)) for steps, size in runs]
         tables = [np.empty(shape, np.int64) for shape in shapes]
-        if lengths is not None:
-            # The same for every lane, so that a step is short or long on all ranks at once.
-            turns = self._random(_STEP_ORDER, window.start).permutation(sum(map(len, tables)))
-        first, filled = 0, [0] * len(runs)
-        for lane, rows in zip(self._lanes, window.lane_rows, strict=True):
-            shares = self._shares(lane, runs)
-            order = self._row_order(lane, window.start, rows) + first
-            if lengths is not None:
-                order = _bucketed(order, lengths, shares, turns)
-            for run, (steps, share) in enumerate(shares):
+        filled = [0] * len(runs)
+        for lane, order in zip(self._lanes, self._orders(window, lengths), strict=True):
+            for run, (steps, share) in enumerate(self._shares(lane, runs)):
                 part, order = order[: steps * share], order[steps * share :]
                 tables[run][:, filled[run] : filled[run] + share] = part.reshape(steps, share)
                 filled[run] += share
-            first += rows
         left, done = [], self._step - window.start
         for table, (steps, size) in zip(tables, runs, strict=True):
             if done < steps:
                 left.append(Steps(table[max(0, done) :], size))
             done -= steps
         return left
+
+    def _orders(self, window: Window, lengths: np.ndarray | None) -> Iterator[np.ndarray]:
+        """For each lane, its positions among the window's rows, in the order in which steps take them."""
+        starts = range(window.start, window.stop, self.window_steps)
+        runs = {start: self._ordering.runs_between(start, start + self.window_steps) for start in starts}
+        # The same for every lane, so that a step is short or long on all ranks at once.
+        turns = {
+            start: self._random(_STEP_ORDER, start).permutation(sum(steps for steps, _ in runs[start]))
+            for start in (starts if lengths is not None else ())
+        }
+        first = 0
+        for lane in self._lanes:
+            parts = []
+            for start in starts:
+                shares = self._shares(lane, runs[start])
+                order = self._row_order(lane, start, sum(steps * share for steps, share in shares)) + first
+                parts.append(order if lengths is None else _bucketed(order, lengths, shares, turns[start]))
+                first += len(order)
+            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _lane_pieces(self, lane: int) -> list[Piece]:
         extent = self._schedule.extent(lane)
@@ -186,21 +235,27 @@ class RankPlan:
         return [part for parts in blocks for part in parts]
 
     def _unread(self) -> list[range]:
-        """The rows that earlier stretches of this epoch left."""
-        unread = [range(self._layout.rows)]
-        for world_size, steps in self._plan.stretches:
-            rows = sum(map(len, unread))
-            earlier = new_schedule(rows, self._schedule.global_batch_size, world_size, shuffle=False)
+        """The rows of this epoch that its earlier stretches left."""
+        unread = self._kept()
+        for world_size, steps, is_paired in self._plan.stretches:
+            rows, make = sum(map(len, unread)), new_schedule if is_paired else unpaired_schedule
+            earlier = make(rows, self._schedule.global_batch_size, world_size, shuffle=False)
             rests = [earlier.extent(i)[earlier.taken(range(i, i + 1), steps) :] for i in range(world_size)]
             unread = [part for rest in rests for part in slice_ranges(unread, rest.start, rest.stop)]
         return unread
 
+    def _kept(self) -> list[range]:
+        """All rows but those that `drop_last` leaves out: the last, or when shuffling others each epoch."""
+        rows, left_out = self._layout.rows, self._left_out
+        if not (left_out and self._plan.shuffle):
+            return [range(rows - left_out)]
+        # The gap may wrap around the end, so every row is as likely to be in it.
+        gap = int(self._random(_LEFT_OUT).randint(rows, dtype=np.int64))
+        return [range(max(0, gap + left_out - rows), gap), range(gap + left_out, rows)]
+
     def _shares(self, lane: int, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """For each run, (steps, the rows that the lane gives to each)."""
         return [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in runs]
-
-    def _runs(self, start: int) -> list[tuple[int, int]]:
-        return self._schedule.runs_between(start, start + self.window_steps)
 
     def _row_order(self, lane: int, start: int, rows: int) -> np.ndarray:
         return (

@@ -1,8 +1,8 @@
 """The arithmetic of the lane plan: how many rows each lane gives to each step, and who owns the lanes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from airflow_torch.errors import ConfigurationError
 
@@ -17,10 +17,14 @@ class Schedule:
     global_batch_size: int
     lanes: int
     steps: int
+    tail: tuple[int, ...] = ()  # the rows in each of the last steps, where `paired` has cut them anew
 
     @cached_property
     def runs(self) -> list[tuple[int, int]]:
         """The epoch as (steps, rows in each of them), in order."""
+        if self.tail:
+            head = replace(self, tail=()).runs_between(0, self.steps - len(self.tail))
+            return head + [(len(list(same)), size) for size, same in groupby(self.tail)]
         full, steps = self.global_batch_size, self.steps
         lack = steps * full - self.rows
         if lack <= 0 or full - lack >= self.lanes:
@@ -55,28 +59,72 @@ class Schedule:
         return range(self.taken(range(lane), self.steps), self.taken(range(lane + 1), self.steps))
 
     def owners(self, world_size: int) -> list[range] | None:
-        """A run of lanes for each rank, as even as can be with no batch empty; None if there is none."""
+        """A run of lanes for each rank, with two rows in every batch or else one; None if there is none."""
+        return self._owners(world_size, 2) or self._owners(world_size, 1)
+
+    def has_lone_row(self, world_size: int, step: int = 0) -> bool:
+        """Whether, from this step on, some rank gets a batch of one row. BatchNorm fails on that."""
+        sizes = [size for _, size in self.runs_between(step, self.steps)]
+        return any(self.share(size, lanes) < 2 for lanes in self.owners(world_size) or () for size in sizes)
+
+    def paired(self, world_size: int, step: int, unit: int) -> "Schedule":
+        """The steps from this one on, cut so that no batch has one row. Unchanged if that cannot be.
+
+        Short steps take rows from the latest ones that can spare them, `unit` rows at a time.
+        """
+        if not self.has_lone_row(world_size, step):
+            return self
+        enough = -(-2 * self.lanes // (self.lanes // world_size))
+        runs = [(n, size, (size - enough) // unit) for n, size in self.runs_between(step, self.steps)]
+        if sum(steps * spare for steps, _, spare in runs) < 0:
+            return self
+        lacking = owed = -sum(steps * spare for steps, _, spare in runs if spare < 0)
+        backwards = ((size, spare) for steps, size, spare in reversed(runs) for _ in range(steps))
+        tail: tuple[int, ...] = ()
+        while lacking or owed:
+            size, spare = next(backwards)
+            given = min(spare, owed)
+            lacking, owed = lacking + min(given, 0), owed - max(given, 0)
+            tail = (size - given * unit, *tail)
+        cut = replace(self, tail=self.tail[: -len(tail)] + tail)
+        return self if max(tail) > self.global_batch_size or cut.has_lone_row(world_size, step) else cut
+
+    def _owners(self, world_size: int, least: int) -> list[range] | None:
+        """As even as can be with `least` rows in every batch."""
+
+        def feeds(start: int, stop: int) -> bool:
+            return all(self.share(size, range(start, stop)) >= least for _, size in self.runs)
+
         # Cutting from the right, as late as possible, leaves the most for the ranks before.
         latest = [self.lanes]
         for _ in range(world_size):
-            starts = (lane for lane in reversed(range(latest[-1])) if self._feeds(range(lane, latest[-1])))
+            starts = (lane for lane in reversed(range(latest[-1])) if feeds(lane, latest[-1]))
             if (start := next(starts, None)) is None:
                 return None
             latest.append(start)
         cuts = [0]
         for rank in range(1, world_size):
             cut = min(rank * self.lanes // world_size, latest[world_size - rank])
-            while not self._feeds(range(cuts[-1], max(cut, cuts[-1]))):
+            while not feeds(cuts[-1], cut):
                 cut += 1
             cuts.append(cut)
         return [range(start, stop) for start, stop in pairwise([*cuts, self.lanes])]
 
-    def _feeds(self, lanes: range) -> bool:
-        return all(self.share(size, lanes) for _, size in self.runs)
-
 
 def new_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
     """The schedule of a run that starts at this world size. There must be a row for each rank."""
+    schedule = unpaired_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
+    if not shuffle:
+        return schedule.paired(world_size, 0, unit=1)
+    schedule, least = schedule.paired(world_size, 0, unit=schedule.lanes), rows // schedule.steps
+    if least >= 2 * world_size and schedule.has_lone_row(world_size):
+        # Every lane gives to every step, and each rank has two.
+        return replace(schedule, lanes=min(max(schedule.lanes, 2 * world_size), least))
+    return schedule
+
+
+def unpaired_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
+    """With no batch empty, but perhaps some of one row."""
     check_batch_size(global_batch_size, world_size)
     steps = min(-(-rows // global_batch_size), rows // world_size)
     lanes = min(-(-LANES // world_size) * world_size, global_batch_size) if shuffle else world_size

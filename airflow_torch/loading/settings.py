@@ -19,6 +19,34 @@ from airflow_torch.encoding.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.access import locate
 
+_INSTEAD = {
+    (
+        "num_workers",
+        "persistent_workers",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "timeout",
+        "in_order",
+    ): (
+        "It reads ahead in threads of its own. For costly work on each batch, use "
+        "DataLoader(loader, batch_size=None, num_workers=...)."
+    ),
+    ("pin_memory", "pin_memory_device"): "With a CUDA device=, it pins and copies each batch itself.",
+    ("prefetch_factor",): "Use prefetch=, the batches to read ahead.",
+    ("sampler", "batch_sampler"): "It shuffles, and divides the rows among the ranks itself.",
+    ("generator",): "Use seed=.",
+    ("collate_fn",): "It makes batches itself. Use DataLoader(loader, batch_size=None, collate_fn=...).",
+}
+
+
+def refuse_others(arguments: Mapping[str, object]) -> None:
+    """Those of a DataLoader come out of habit, so each gets an answer."""
+    for name in arguments:
+        for names, answer in _INSTEAD.items():
+            if name in names:
+                raise ConfigurationError(f"A Loader takes no {name}: leave it out. {answer}")
+        raise TypeError(f"Loader got an unexpected keyword argument {name!r}")
+
 
 def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size: as given, else torch.distributed's, else torchrun's, else alone."""

@@ -5,11 +5,11 @@ from typing import Any
 
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.plan import Plan
+from airflow_torch.loading.plan import Plan, Stretch
 from airflow_torch.loading.schedule import Schedule
 
 # A state is a position in an order. Any change to the order that a plan gives needs a new version.
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 _COUNTS = ("rows", "global_batch_size", "lanes", "steps", "window_steps")
 
@@ -23,13 +23,15 @@ def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) 
         "step": step,
         "shuffle": plan.shuffle,
         "bucket_by": plan.bucket_by,
+        "drop_last": plan.drop_last,
         "seed": plan.seed,
         "rows": plan.schedule.rows,
         "global_batch_size": plan.schedule.global_batch_size,
         "lanes": plan.schedule.lanes,
         "steps": plan.schedule.steps,
+        "tail": list(plan.schedule.tail),
         "window_steps": plan.window_steps,
-        "stretches": [number for stretch in plan.stretches for number in stretch],
+        "stretches": [int(number) for stretch in plan.stretches for number in stretch],
     }
 
 
@@ -39,10 +41,18 @@ def read_state(state: Any, *, dataset: str, split: str, asked: Plan) -> tuple[Pl
         raise _not_a_state(f"a {type(state).__name__} with no version")
     check_version(dict(state), STATE_VERSION, "The loader's state")
     try:
+        state = _from_version_1(state) if state["version"] == 1 else state
         _check_same_data(state, dataset, split, asked)
         return _parse(state)
     except KeyError as error:
         raise _not_a_state(f"one without {error}") from None
+
+
+def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """No schedule had a tail then, so a stretch was two numbers."""
+    stretches = zip(state["stretches"][::2], state["stretches"][1::2], strict=True)
+    numbers = [number for stretch in stretches for number in (*stretch, 0)]
+    return {"bucket_by": None, **state, "drop_last": False, "tail": [], "stretches": numbers}
 
 
 def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: Plan) -> None:
@@ -52,8 +62,8 @@ def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: 
             f"loader reads split {split!r} of dataset {dataset}. A position means nothing in other data: "
             "open the data that it was saved for, or start without this state."
         )
-    for name, saved in {"shuffle": state["shuffle"], "bucket_by": state.get("bucket_by")}.items():
-        if saved != (now := getattr(asked, name)):
+    for name in ("shuffle", "bucket_by", "drop_last"):
+        if (saved := state[name]) != (now := getattr(asked, name)):
             raise ConfigurationError(
                 f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
                 "Set it as it was, or start without this state."
@@ -64,10 +74,18 @@ def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
     for name in (*_COUNTS, "epoch", "step"):
         if not isinstance(state[name], int) or state[name] < (name in _COUNTS):
             raise _not_a_state(f"one whose {name} is {state[name]!r}")
-    schedule = Schedule(state["rows"], state["global_batch_size"], state["lanes"], state["steps"])
-    stretches = tuple(zip(state["stretches"][::2], state["stretches"][1::2], strict=True))
+    schedule = Schedule(
+        state["rows"], state["global_batch_size"], state["lanes"], state["steps"], tuple(state["tail"])
+    )
+    triples = zip(*(state["stretches"][first::3] for first in range(3)), strict=True)
     plan = Plan(
-        state["shuffle"], state["seed"], schedule, state["window_steps"], stretches, state.get("bucket_by")
+        state["shuffle"],
+        state["seed"],
+        schedule,
+        state["window_steps"],
+        tuple(Stretch(world_size, steps, bool(is_paired)) for world_size, steps, is_paired in triples),
+        state["bucket_by"],
+        state["drop_last"],
     )
     if not plan.first_step <= state["step"] <= plan.steps:
         raise _not_a_state(f"one at step {state['step']} of {plan.steps}")

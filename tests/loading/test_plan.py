@@ -155,8 +155,59 @@ def test_another_world_size_gives_the_same_global_batches(case, world, data):
             resized(case.plan, step, world)
         return
     rest = case.steps(resized(case.plan, step, world), world, step)
-    assert joined(rest) == whole[step:]
+    if not case.plan.schedule.has_lone_row(world, step):
+        assert joined(rest) == whole[step:]
+    assert sorted(flat(rest)) == sorted(chain(*whole[step:]))
     assert all(all(batches) for batches in rest)
+
+
+@st.composite
+def short_ends(draw):
+    """A few rows more than some full steps."""
+    world = draw(st.sampled_from([1, 2, 3, 5, 7, 12, 16, 20]))
+    size = draw(st.integers(2, 5).map(lambda rows: rows * world) | st.integers(2 * world, 5 * world))
+    rows = draw(st.integers(1, 7)) * size + draw(st.integers(1, 2 * world))
+    shuffle = draw(st.booleans())
+    lengths = np.random.default_rng(0).integers(0, 9, rows) if shuffle and draw(st.booleans()) else None
+    return Case([rows], size, world, shuffle, window_steps=draw(st.integers(1, 9)), lengths=lengths)
+
+
+def smallest(steps):
+    return min(len(batch) for step in steps for batch in step)
+
+
+@settings(max_examples=300)
+@given(short_ends() | cases())
+def test_no_batch_has_one_row_unless_arithmetic_forces_it(case):
+    steps = case.steps()
+    assert sorted(flat(steps)) == list(range(case.rows))
+    assert (smallest(steps) > 1) == (case.rows >= 2 * case.world * len(steps))
+    if smallest(steps) > 1:
+        assert len(steps) == -(-case.rows // case.size)
+        assert max(map(len, joined(steps))) <= case.size
+        assert case.size % case.world or max(map(len, chain(*steps))) <= case.size // case.world
+
+
+@settings(max_examples=150)
+@given(short_ends(), st.lists(st.sampled_from([1, 2, 3, 8, 12, 16]), min_size=1, max_size=3), st.data())
+def test_resumes_at_other_world_sizes_have_no_batch_of_one_row_where_that_can_be_had(case, worlds, data):
+    plan, step, seen, rest = case.plan, 0, [], case.steps()
+    for world in worlds:
+        done = data.draw(st.integers(0, len(rest) - 1))
+        step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
+        if world > min(plan.schedule.lanes, *(size for _, size in plan.schedule.runs)) and plan.shuffle:
+            continue
+        if world > min(case.size, len(flat(rest))):
+            continue
+        plan = resized(plan, step, world)
+        rest, lanes = case.steps(plan, world, step), plan.schedule.lanes
+        # Within a shuffled epoch the lanes are fixed, and a step is sure to have two rows from each.
+        is_free = not plan.shuffle or step == 0
+        is_even = lanes % world == case.size % lanes == 0
+        if (is_free or is_even) and len(flat(rest)) >= 2 * (world if is_free else lanes) * len(rest):
+            assert smallest(rest) > 1
+        assert smallest(rest) == 1 or max(map(len, joined(rest))) <= case.size
+    assert sorted(seen + flat(rest)) == list(range(case.rows))
 
 
 def test_a_last_step_of_one_row_does_not_stop_a_larger_world():
