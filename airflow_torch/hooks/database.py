@@ -30,6 +30,7 @@ _DRIVERS = {
     "oracle": "oracle.jdbc.OracleDriver",
 }
 _PASSWORD_IN_URL = re.compile(r"[?&;:](\w*password|pwd)=|//[^/@;?]*:[^/@;?]*@|:thin:[^@/]+/", re.IGNORECASE)
+_SERVERS = re.compile(r"(?://|@(?!//))([^/;?]+)")
 # Without it, some drivers hold the whole result in memory.
 _DEFAULTS = {"fetchsize": "10000"}
 
@@ -45,6 +46,8 @@ def jdbc_options(
     options = _DEFAULTS | (_settings(connection) if connection else {}) | dict(given)
     hide({"jdbc": options})
     options["url"] = _checked(url or options.get("url") or (_url(connection) if connection else None))
+    if connection:
+        _check_server(connection, options["url"])
     if driver := _DRIVERS.get(options["url"].split(":")[1]):
         options.setdefault("driver", driver)
     rows = {"table": table, "sql": sql, **{name: options.pop(name, None) for name in ("dbtable", "query")}}
@@ -78,6 +81,26 @@ def _url(connection: Connection) -> str | None:
         return None
     address = f"{host}:{connection.port}" if connection.port else host
     return _URLS[connection.conn_type].format(address=address, database=quote(connection.schema or ""))
+
+
+def _check_server(connection: Connection, url: str) -> None:
+    """A URL may choose another database or other settings, but the login stays with its server."""
+    host = connection.host or ""
+    own = host if host.startswith("jdbc:") else f"//{host}:{connection.port or ''}"
+    (name, port), (asked_name, asked_port) = _server(own), _server(url)
+    if host and (name != asked_name or (port and asked_port and port != asked_port)):
+        raise ConfigurationError(
+            f"The JDBC URL names the server {asked_name}{asked_port and ':'}{asked_port}, and the login of "
+            f"connection {connection.conn_id!r} is for another. Use a connection for that server, or one "
+            "with no host."
+        )
+
+
+def _server(url: str) -> tuple[str, str]:
+    """The host and the port, which may be empty."""
+    found = _SERVERS.search(url)
+    address = re.match(r"(\[.*?\]|[^:]*):?(.*)", found[1].lower() if found else "")
+    return (address[1], address[2]) if address else ("", "")
 
 
 def _checked(url: str | None) -> str:

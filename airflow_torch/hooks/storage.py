@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 import fsspec
 from airflow.sdk import Connection
@@ -11,6 +12,7 @@ from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import extras_of, find_connection
 from airflow_torch.storage.access import ANY_PROTOCOL, Credentials, secrets_in
+from airflow_torch.storage.hosts import HOSTS, WEB
 from airflow_torch.storage.location import protocol_of
 
 _DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
@@ -43,7 +45,7 @@ def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
         return {"s3": _s3_options(connection, extras)}
     protocols = fsspec.available_protocols()
     if extras and all(name in protocols and isinstance(part, dict) for name, part in extras.items()):
-        return {protocol_of(f"{name}://"): options for name, options in extras.items()}
+        return {protocol_of(f"{name}://"): _with_hosts(connection, part) for name, part in extras.items()}
     protocol = protocol_of(f"{extras.pop('protocol', kind)}://")
     if protocol == "s3" or (protocol == "generic" and _S3_HINTS & extras.keys()):
         return {"s3": _s3_options(connection, extras)}
@@ -52,8 +54,33 @@ def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
             f"The connection {connection.conn_id!r} is for {protocol!r}, and storage_conn_id needs one of "
             "type 'aws', or of type 'generic' with the store's fsspec options as its extra."
         )
-    options = _login(connection, protocol) | extras
+    options = _with_hosts(connection, _login(connection, protocol) | extras)
     return {ANY_PROTOCOL if protocol == "generic" else protocol: options}
+
+
+def _with_hosts(connection: Connection, options: dict[str, Any]) -> dict[str, Any]:
+    """The servers that the options may go to: those that they name, or else the connection's host."""
+    hosts = options.get(HOSTS) or (
+        [_address(connection)] if connection.host and "host" not in options else []
+    )
+    hosts = hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+    if not isinstance(hosts, list) or not all(isinstance(host, str) for host in hosts):
+        raise ConfigurationError(
+            f'In the extra of connection {connection.conn_id!r}, "{HOSTS}" must be a list of addresses, '
+            'as in ["https://files.example:8443"].'
+        )
+    return options | {HOSTS: hosts} if hosts else options
+
+
+def _address(connection: Connection) -> str:
+    """Airflow's form has the scheme in the host or in the schema, and the port in the host or on its own."""
+    host = connection.host or ""
+    parts = urlsplit(host if "://" in host else f"//{host}")
+    scheme = parts.scheme or (connection.schema if connection.schema in WEB else "")
+    address = parts.netloc.rpartition("@")[2]
+    if connection.port and not address.rpartition(":")[2].isdigit():
+        address += f":{connection.port}"
+    return f"{scheme}://{address}" if scheme else address
 
 
 def _login(connection: Connection, protocol: str) -> dict[str, Any]:

@@ -101,6 +101,18 @@ def test_a_database_is_never_sent_the_keys_of_s3(connect):
 
 
 @pytest.mark.parametrize(
+    "connection",
+    [{"conn_type": "postgres", "host": "127.0.0.1", "port": 9}, {"conn_type": "jdbc", "host": URL}],
+)
+def test_a_databases_login_stays_with_its_server(connect, connection):
+    arguments = {"source_conn_id": connect(connection | KEYS), "table": "trips"}
+    assert source(source="jdbc:postgresql://127.0.0.1:9/other?ssl=true", **arguments).jdbc["user"] == "id"
+    for server in ("127.0.0.2:9", "127.0.0.1:10", "127.0.0.1:9,127.0.0.2:9"):
+        with pytest.raises(ConfigurationError, match=f"names the server {server}.*is for another"):
+            source(source=f"jdbc:postgresql://{server}/shop", **arguments)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"source": f"{URL}?password={QUOTED}", "table": "t"}, "must not hold a password"),

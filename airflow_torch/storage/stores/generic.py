@@ -138,5 +138,6 @@ class Store:
     def _refused(self, reason: object) -> RefusedError:
         return RefusedError(
             f"Access to {shown(self.uri)} is refused: {str(reason).rstrip('.')}. Check the credentials in "
-            "storage_conn_id, or this host's own where there is none, and what they may read and write."
+            "storage_conn_id, or this host's own where that names no connection to this server, and what "
+            "they may read and write."
         )
