@@ -38,9 +38,11 @@ class Numeric(Feature):
 class Categorical(Feature):
     """int64 (B, n). Id 0 is a null, 1 a value outside the vocabulary; the rest follow in sorted order.
 
+    With `fitted_from`, its values come first.
+
     :param columns: text, numbers, booleans, dates or timestamps; each column has its own vocabulary
     :param min_count: values that `train` holds fewer times are left out of the vocabulary
-    :param max_size: keep only this many of each column's most frequent values
+    :param max_size: keep only this many of each column's most frequent values; those of `fitted_from` stay
     """
 
     template_fields: ClassVar[Sequence[str]] = ("columns", "min_count", "max_size")
@@ -55,7 +57,7 @@ class Categorical(Feature):
 class Label(Feature):
     """Class ids from 0 in sorted order, int64 (B,). A list of labels in each row is padded with 0.
 
-    A null, or a label that is not among the classes, is an error.
+    With `fitted_from`, its classes come first. A null, or a label outside the classes, is an error.
 
     :param column: a label, or a list of labels, in each row
     :param classes: all classes in the order of their ids, in place of those found in `train`
@@ -74,7 +76,7 @@ class Tokens(Feature):
 
     :param column: text, which is split at white space; lists of tokens; or lists of ids, which are kept
     :param min_count: tokens that `train` holds fewer times are left out of the vocabulary
-    :param max_size: keep only this many of the most frequent tokens
+    :param max_size: keep only this many of the most frequent tokens; those of `fitted_from` stay
     :param max_length: cut longer rows to this many tokens
     :param lowercase: ignore case
     """

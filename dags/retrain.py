@@ -57,10 +57,12 @@ with DAG("retrain", schedule=[TABLE], max_active_runs=1, doc_md=__doc__):
         task_id="repartition",
         source={"train": f"{LAKE}/month-*.parquet", "valid": f"{LAKE}/held-back.parquet"},
         refine=label,
+        reuse=True,  # label depends on nothing but its argument
     )
     shards = PrepareOperator(
         task_id="prepare",
         dataset=rows.output,
+        fitted_from=MODEL,  # ids and scales stay those of the published model
         features={
             "numbers": features.Numeric(["distance"]),
             "categories": features.Categorical(["carrier", "origin", "dest", "hour"]),

@@ -130,7 +130,7 @@ def _look_up(values: pa.Array, ids: Ids, unknown: int, null: int) -> np.ndarray:
     """Looks up each distinct value once, so that the cost does not grow with the vocabulary."""
     encoded = pc.dictionary_encode(values)
     distinct = encoded.dictionary.to_pylist()
-    found = (ids[value] if value in ids else ids.respelt(value, unknown, null) for value in distinct)
+    found = (ids.find(value, unknown, null) for value in distinct)
     table = np.array([*found, null], np.int32)
     return table[encoded.indices.fill_null(len(distinct)).to_numpy()]
 

@@ -6,6 +6,8 @@ on the order, so its values are counted again, exactly, and the rarer ones are l
 """
 
 import uuid
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -72,12 +74,16 @@ class Counts:
         """How often a value must occur to be sure of a place."""
         return 1 if self._candidates is None else self.total // (self._limit + 1) + 1
 
-    def vocabulary(self, min_count: int = 1, max_size: int | None = None) -> list:
+    def vocabulary(
+        self, min_count: int = 1, max_size: int | None = None, only: Callable[[Any], bool] | None = None
+    ) -> list:
         """The most frequent values, sorted. Among equally frequent ones, the smaller are kept."""
         self._compact()
         if not self._parts:
             return []
         table = self._parts[0].filter(pc.field("count") >= max(min_count, self.least_count))
+        if only is not None:
+            table = table.filter(pa.array(map(only, table["value"].to_pylist()), pa.bool_()))
         if max_size is not None:
             table = table.sort_by([("count", "descending"), ("value", "ascending")]).slice(0, max_size)
         return table.sort_by("value")["value"].to_pylist()

@@ -52,6 +52,20 @@ def vocabularies(fitted: Fitted) -> list[list[Any]]:
     return []
 
 
+def vocabulary_of(fitted: Fitted | None, column: str) -> list[Any]:
+    """Empty if it has none for that column."""
+    return dict(zip(fitted.columns, vocabularies(fitted), strict=False)).get(column, []) if fitted else []
+
+
+def scale_of(fitted: Fitted | None, column: str) -> tuple[list[float], list[float]]:
+    """The means and the spreads. Empty if it has none for that column."""
+    if not isinstance(fitted, FittedNumeric) or column not in fitted.columns:
+        return [], []
+    index = fitted.columns.index(column)
+    part = slice(sum(fitted.widths[:index]), sum(fitted.widths[: index + 1]))
+    return fitted.mean[part], fitted.std[part]
+
+
 def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> Iterator[str]:
     """Each way in which weights that were trained on `earlier` would misread `today`, with its cure."""
     for name, old in counterparts(earlier, today).items():

@@ -58,7 +58,7 @@ class FittedCategorical(Fitted):
 
     @cached_property
     def ids(self) -> list[Ids]:
-        return [_numbered(vocabulary, RESERVED_IDS) for vocabulary in self.vocabularies]
+        return [Ids.of(vocabulary, RESERVED_IDS) for vocabulary in self.vocabularies]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class FittedLabel(Fitted):
 
     @cached_property
     def ids(self) -> Ids:
-        return _numbered(self.classes, 0)
+        return Ids.of(self.classes)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class FittedTokens(Fitted):
 
     @cached_property
     def ids(self) -> Ids:
-        return _numbered(self.vocabulary or [], RESERVED_IDS)
+        return Ids.of(self.vocabulary or [], RESERVED_IDS)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,3 @@ def _load(what: str, entry: Any) -> Fitted:
         return cls(**{name: state[name] for name in names})
     except KeyError as error:
         raise DamagedDataError(f"{what} is damaged at {error}. Prepare the dataset again.") from error
-
-
-def _numbered(values: list[Any], first: int) -> Ids:
-    return Ids((value, number) for number, value in enumerate(values, first))

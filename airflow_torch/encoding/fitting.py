@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from airflow_torch.datasets.fields import field_of, values_of
 from airflow_torch.encoding import counts
 from airflow_torch.encoding.counts import Counts
+from airflow_torch.encoding.earlier import scale_of, vocabulary_of
 from airflow_torch.encoding.fitted import (
     RESERVED_IDS,
     Fitted,
@@ -20,7 +21,8 @@ from airflow_torch.encoding.fitted import (
     FittedNumeric,
     FittedTokens,
 )
-from airflow_torch.encoding.moments import Moments
+from airflow_torch.encoding.ids import Ids
+from airflow_torch.encoding.moments import Moments, rounding_of
 from airflow_torch.encoding.packing import check_names, pack
 from airflow_torch.encoding.settings import Settings, check_columns, subject
 from airflow_torch.encoding.values import (
@@ -48,6 +50,7 @@ class Tally:
         check_columns({name: settings.columns for name, settings in features.items()}, schema)
         self._features = features
         self._moments: dict[_Key, Moments] = {}
+        self._rounding: dict[_Key, float] = {}
         self._counts: dict[_Key, Counts] = {}
         self._largest_ids: dict[_Key, int] = {}
         self._classes: dict[str, list[Any]] = {}
@@ -109,8 +112,9 @@ class Tally:
                     self._counts[key], again._counts[key] = recount, copy.deepcopy(recount)
         return again
 
-    def fitted(self) -> dict[str, Fitted]:
-        return {name: self._fit(name, settings) for name, settings in self._features.items()}
+    def fitted(self, earlier: Mapping[str, Fitted] | None = None) -> dict[str, Fitted]:
+        """`earlier` holds the features whose scales and ids are kept, each of the same name and kind."""
+        return {name: self._fit(name, (earlier or {}).get(name)) for name in self._features}
 
     def _start(self, key: _Key, empty: pa.Array) -> pa.DataType:
         """Set up one column. Returns a type with the lists of varying length that its output has."""
@@ -120,7 +124,7 @@ class Tally:
                 self._vector_sizes[key], empty = 0, as_lists(empty, 1)
             return pack(empty, settings.dtype, settings.fill).type
         if settings.kind == "numeric":
-            self._moments[key] = Moments.of(as_floats(empty))
+            self._moments[key], self._rounding[key] = Moments.of(as_floats(empty)), rounding_of(empty)
             return pa.null()
         items = self._items(key, empty)
         if settings.classes is not None:
@@ -138,42 +142,74 @@ class Tally:
             return as_tokens(values, max_length=settings.max_length, lowercase=settings.lowercase)[1]
         return as_labels(values)[1] if settings.kind == "label" else as_categories(values)
 
-    def _fit(self, name: str, settings: Settings) -> Fitted:
+    def _fit(self, name: str, old: Fitted | None) -> Fitted:
+        settings = self._features[name]
         columns, keys = settings.columns, [(name, column) for column in settings.columns]
         match settings.kind:
             case "numeric":
-                means, stds = zip(*map(self._scale, keys), strict=True)
+                means, stds = zip(*(self._scale(key, old) for key in keys), strict=True)
                 mean, std = ([value for part in parts for value in part] for parts in (means, stds))
                 return FittedNumeric(columns, list(map(len, means)), mean, std, settings.standardize)
             case "categorical":
-                return FittedCategorical(columns, list(map(self._vocabulary, keys)))
+                return FittedCategorical(columns, [self._vocabulary(key, old) for key in keys])
             case "label":
-                return FittedLabel(columns, self._classes.get(name) or self._vocabulary(keys[0]))
+                return FittedLabel(
+                    columns, self._given_classes(keys[0], old) or self._vocabulary(keys[0], old)
+                )
             case "tokens":
-                words = self._vocabulary(keys[0]) if keys[0] in self._counts else None
-                size = self._largest_ids[keys[0]] + 1 if words is None else len(words) + RESERVED_IDS
+                words = self._vocabulary(keys[0], old) if keys[0] in self._counts else None
+                size = self._id_count(keys[0], old) if words is None else len(words) + RESERVED_IDS
                 return FittedTokens(columns, words, size, settings.max_length, settings.lowercase)
         if (vector_size := self._vector_sizes.get(keys[0])) == 0:
             raise DataError(f"{subject(*keys[0])}: all its vectors in 'train' are null. Leave it out.")
         return FittedColumn(columns, settings.dtype, settings.fill, vector_size)
 
-    def _scale(self, key: _Key) -> tuple[list[float], list[float]]:
-        if not self._moments[key].count.all():
+    def _scale(self, key: _Key, old: Fitted | None) -> tuple[list[float], list[float]]:
+        moments, rounding = self._moments[key], self._rounding[key]
+        mean, std = scale_of(old, key[1])
+        if mean and moments.width in (0, len(mean)):
+            return mean, std
+        if not moments.count.all():
             log.warning("%s has no finite value in 'train', so it gets mean 0 and std 1.", subject(*key))
         with naming(subject(*key)):
-            return self._moments[key].mean_and_std()
+            return moments.mean_and_std(rounding)
 
-    def _vocabulary(self, key: _Key) -> list[Any]:
-        settings, counted = self._features[key[0]], self._counts[key]
-        vocabulary = counted.vocabulary(settings.min_count, settings.max_size)
-        if counted.least_count > settings.min_count and len(vocabulary) != settings.max_size:
+    def _id_count(self, key: _Key, old: Fitted | None) -> int:
+        before = old.vocab_size if isinstance(old, FittedTokens) and old.vocabulary is None else 0
+        return max(before, self._largest_ids[key] + 1)
+
+    def _given_classes(self, key: _Key, old: Fitted | None) -> list[Any] | None:
+        if (classes := self._classes.get(key[0])) is None:
+            return None
+        kept = vocabulary_of(old, key[1])
+        ids = Ids.of(kept)
+        if [ids.find(value, -1, -1) for value in classes[: len(kept)]] != list(range(len(kept))):
+            raise ConfigurationError(
+                f"{subject(*key)}: classes must begin with those of fitted_from, {kept!r:.500}, so that "
+                "they keep their ids. List new ones after them."
+            )
+        return kept + classes[len(kept) :]
+
+    def _vocabulary(self, key: _Key, old: Fitted | None) -> list[Any]:
+        settings, counted, kept = self._features[key[0]], self._counts[key], vocabulary_of(old, key[1])
+        room = None if settings.max_size is None else max(0, settings.max_size - len(kept))
+        added = counted.vocabulary(settings.min_count, room, Ids.of(kept).lacks if kept else None)
+        if len(kept) + len(added) > counts.MAX_VOCABULARY:
+            raise DataError(
+                f"{subject(*key)}: with those of fitted_from it has over {counts.MAX_VOCABULARY:,} values. "
+                "Set max_size, or fit afresh."
+            )
+        if kept:
+            full = " It has reached max_size, so other values get id 1." if len(added) == room else ""
+            log.info("%s keeps %d values and gains %d.%s", subject(*key), len(kept), len(added), full)
+        if counted.least_count > settings.min_count and len(added) != room:
             log.warning(
                 "%s has too many distinct values to count, so those seen under %d times are left out.",
                 *(subject(*key), counted.least_count),
             )
-        elif not vocabulary:
+        elif not kept and not added:
             log.warning("%s has an empty vocabulary, so it tells a model nothing.", subject(*key))
-        return vocabulary
+        return kept + added
 
 
 def _refusal(settings: Settings) -> str | None:

@@ -15,16 +15,36 @@ _LARGEST_FRACTION = 2**23  # of a float32
 
 
 class Ids(dict[Any, int]):
-    def respelt(self, value: Any, unknown: int, null: int) -> int:
+    @classmethod
+    def of(cls, values: list[Any], first: int = 0) -> "Ids":
+        return cls((value, number) for number, value in enumerate(values, first))
+
+    def find(self, value: Any, unknown: int, null: int) -> int:
+        return self[value] if value in self else self._respelt(value, unknown, null)
+
+    def _respelt(self, value: Any, unknown: int, null: int) -> int:
         """For a value that is no key. One CSV file gives the number 7 where another gave the text "7"."""
-        known = next(iter(self), None)
-        if known is None or (type(value) is type(known) and not isinstance(value, float)):
+        if not self or (self._types == {type(value)} and not isinstance(value, float)):
             return unknown
         if (meaning := _meaning(value)) is not None:
             return self._by_meaning.get(meaning, unknown)
         if value.strip() in MISSING:
             return null
-        raise DataError(f"it was fitted on values like {known!r}, and found {value!r}. Cast it.")
+        if str in self._types:
+            return unknown
+        raise DataError(f"it was fitted on values like {next(iter(self))!r}, and found {value!r}. Cast it.")
+
+    def lacks(self, value: Any) -> bool:
+        """Whether it is neither among the values, in any spelling, nor a null."""
+        try:
+            return self.find(value, unknown=-1, null=0) == -1
+        except DataError:  # the first text among numbers
+            return True
+
+    @cached_property
+    def _types(self) -> set[type]:
+        """Several, where values were appended after the column's type had changed."""
+        return set(map(type, self))
 
     @cached_property
     def _by_meaning(self) -> dict[float | None, int]:

@@ -3,9 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from airflow_torch.encoding.values import uneven_lists
+from airflow_torch.encoding.values import decoded, is_list, split_lists, uneven_lists
+from airflow_torch.encoding.vectors import is_vector
 from airflow_torch.errors import DataError
+
+# How far a few operations may leave equal floats apart, relative to their size, by the bits of their type.
+_ROUNDING = {16: 2.0**-10, 32: 2.0**-20, 64: 2.0**-46}
+
+
+def rounding_of(values: pa.Array) -> float:
+    """0 for a type that holds its values exactly."""
+    values = decoded(values)
+    if is_vector(values.type):
+        return _ROUNDING[64]
+    if is_list(values.type):
+        return rounding_of(split_lists(values)[1])
+    return _ROUNDING[values.type.bit_width] if pa.types.is_floating(values.type) else 0
+
+
+def is_noise(spread: np.ndarray, size: np.ndarray, rounding: float) -> np.ndarray:
+    """Dividing by such a spread would blow up other values. One of 1 or more cannot, so it counts as real."""
+    return (spread <= rounding * np.abs(size)) & (spread < 1)
 
 
 @dataclass(frozen=True)
@@ -48,11 +68,11 @@ class Moments:
             count, mean, squares, np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         )
 
-    def mean_and_std(self) -> tuple[list[float], list[float]]:
+    def mean_and_std(self, rounding: float) -> tuple[list[float], list[float]]:
         if not self.width:
             raise DataError("no row of 'train' holds a list, so its length is unknown. Leave the column out.")
-        # Rounding gives a constant column a tiny spread, and dividing by that would blow up other values.
-        constant = self.low == self.high
+        with np.errstate(over="ignore", invalid="ignore"):
+            constant = (self.count > 0) & is_noise(self.high - self.low, self.low, rounding)
         mean = np.where(constant, self.low, self.mean)
         std = np.where(constant, 0, np.sqrt(self.squares / np.maximum(self.count, 1)))
         if not np.isfinite([mean, std]).all():

@@ -75,7 +75,8 @@ def prepare(
         seen = files.schema_after(schema) if files else schema
         tally = Tally(recipe.features, seen)
         _check_fittable(splits, tally)
-        fitted = _fit(tally, schema, splits.get("train", []), attempt.folder / "counts", mapper)
+        _count(tally, schema, splits.get("train", []), attempt.folder / "counts", mapper)
+        fitted = tally.fitted(recipe.earlier)
         log.info("Encoding %s.", ", ".join(fitted))
         read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(recipe.features))
         task = Encode(select_schema(schema, list(read)), fitted, output, files=files)
@@ -100,9 +101,9 @@ def prepare(
     return attempt.commit("arrow", written[0].schema, shards, features=dump_features(fitted), details=details)
 
 
-def _fit(
+def _count(
     tally: Tally, schema: pa.Schema, train: list[ShardReader], folder: Location, mapper: Mapper
-) -> dict[str, Fitted]:
+) -> None:
     def count(empty: Tally) -> None:
         if empty.columns:
             log.info("Fitting on %d columns of 'train'.", len(empty.columns))
@@ -111,7 +112,6 @@ def _fit(
     runs = plan_runs({"train": train})
     count(copy.deepcopy(tally))
     count(tally.start_recount())
-    return tally.fitted()
 
 
 def _in_one_schema(

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.contracts.arguments import as_choice, is_unset
 from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.encoding.earlier import counterparts
 from airflow_torch.encoding.files import Files
+from airflow_torch.encoding.fitted import Fitted, dump_features
 from airflow_torch.encoding.revisions import files_revision
 from airflow_torch.encoding.settings import Settings, check_features
 from airflow_torch.encoding.transform import Transform
@@ -19,7 +21,7 @@ from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_co
 log = logging.getLogger(__name__)
 
 # Raise it when the same arguments come to give other values, so that older datasets are not reused.
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 _CODECS = ("auto", "none", "lz4", "zstd")
 
 
@@ -29,6 +31,7 @@ class Recipe:
     transform: Transform | None
     compression: str
     files: Files | None = None
+    earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
 
     @classmethod
     def checked(
@@ -45,6 +48,16 @@ class Recipe:
         codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
         return cls(settings, Transform.checked(transform, transform_kwargs), codec, files)
 
+    def keeping(self, fitted: Mapping[str, Fitted]) -> "Recipe":
+        """With the scales and ids of these features."""
+        found = counterparts(fitted, self.features)
+        earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}
+        for name, settings in self.features.items():
+            known = earlier[name].columns if name in earlier else []
+            if settings.kind != "column" and (new := [c for c in settings.columns if c not in known]):
+                log.info("fitted_from has nothing for %s in feature %r, so that is fitted afresh.", new, name)
+        return replace(self, earlier=earlier)
+
     def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:
         """None if a change of the transform or a file would go unseen. Call it inside `importable(code)`."""
         try:
@@ -56,7 +69,8 @@ class Recipe:
         # Without a transform no code runs, so editing the training script beside it costs no rebuild.
         folder = fingerprint_folder(code) if code and self.transform else None
         source = dataset.manifest.fingerprint
-        parts = ["prepare", _RULES_VERSION, source, features, transform, folder, self.compression]
+        earlier = dump_features(self.earlier)
+        parts = ["prepare", _RULES_VERSION, source, features, earlier, transform, folder, self.compression]
         if self.files is None:
             return digest(parts)
         revision = files_revision(self.files, dataset, check_stop)

@@ -12,10 +12,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from airflow_torch.contracts.versions import check_version
+from airflow_torch.encoding.earlier import Growth
 from airflow_torch.encoding.model_inputs import DIGEST_KEY, ModelInputs
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
 from airflow_torch.storage.location import Location
-from airflow_torch.training.wrapping import unwrap
+from airflow_torch.training.growing import grown
+from airflow_torch.training.wrapping import uncompiled_name, unwrap
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "airflow_torch_version"
@@ -31,8 +33,8 @@ def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     return state
 
 
-def _sharded_like(state: dict[str, torch.Tensor], model: nn.Module) -> dict[str, torch.Tensor]:
-    for name, own in model.state_dict().items():
+def _sharded_like(state: dict[str, torch.Tensor], like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    for name, own in like.items():
         if hasattr(own, "device_mesh") and name in state:
             from torch.distributed.tensor import distribute_tensor  # slow, and FSDP has imported it
 
@@ -59,9 +61,7 @@ def write_model(file: Location, state: Mapping[str, Any], inputs: ModelInputs) -
         )
     # Tied weights are stored under each name, so that a plain load_state_dict takes the file.
     tensors = {
-        name.replace("_orig_mod.", ""): value.detach().to(
-            "cpu", memory_format=torch.contiguous_format, copy=True
-        )
+        uncompiled_name(name): value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, value in state.items()
     }
     refuse_nan(tensors, "the model")
@@ -90,17 +90,26 @@ def load_model(
 ) -> None:
     """Load saved weights into a model of the same shape.
 
-    :param model: built as it was for training; it is changed in place
+    :param model: built as it was for training, with any parts compiled or not; it is changed in place
     :param result_or_uri: a training task's result, or its `model_uri`
     :param storage_options: passed to fsspec
     """
     uri = result_or_uri.get("model_uri") if isinstance(result_or_uri, Mapping) else result_or_uri
     if not isinstance(uri, str | os.PathLike):
         raise ConfigurationError(f"Expected a training result with a model, or its model_uri, not {uri!r}.")
-    file = Location.parse(uri, storage_options)
-    state = _read_weights(file)
+    load_weights(model, Location.parse(uri, storage_options))
+
+
+def load_weights(model: nn.Module, file: Location, growths: list[Growth] | None = None) -> None:
+    """With `growths`, a weight may have more rows than in the file."""
+    module = unwrap(model)
+    own = module.state_dict()
+    names = {uncompiled_name(name): name for name in own}
+    state = {names.get(uncompiled_name(name), name): value for name, value in _read_weights(file).items()}
+    if growths is not None:
+        state = grown(state, own, growths)
     try:
-        unwrap(model).load_state_dict(_sharded_like(state, unwrap(model)))
+        module.load_state_dict(_sharded_like(state, own))
     except RuntimeError as error:
         raise ConfigurationError(
             f"{file} is not of this model's shape. Build the same model. {error}"

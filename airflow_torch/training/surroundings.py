@@ -12,13 +12,16 @@ from airflow_torch.contracts import job
 from airflow_torch.contracts.layout import MODEL_NAME
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.datasets.dataset import Dataset, open_dataset
-from airflow_torch.encoding.model_inputs import ModelInputs
+from airflow_torch.datasets.manifest import Manifest
+from airflow_torch.encoding.earlier import growths
+from airflow_torch.encoding.fitted import load_features
+from airflow_torch.encoding.model_inputs import ModelInputs, check_warm_start, trained_features
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Loader
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.location import Location
-from airflow_torch.training.console import say, warn
-from airflow_torch.training.models import load_model, write_model
+from airflow_torch.training.console import say
+from airflow_torch.training.models import load_weights, write_model
 
 _DEFAULT_OUTPUT = "airflow-torch-output"
 
@@ -34,7 +37,19 @@ class Surroundings:
         self.model_file = _locate(self.settings.output) / MODEL_NAME
         # A script under a debugger should not resume from its last session unasked.
         self.checkpoints = _locate(self.settings.checkpoints) if self.settings.checkpoints else None
-        self.training_loader: Loader | None = None
+        self._training_loader: Loader | None = None
+        self._started_from: Location | None = None
+
+    @property
+    def training_loader(self) -> Loader | None:
+        return self._training_loader
+
+    @training_loader.setter
+    def training_loader(self, loader: Loader | None) -> None:
+        """One that comes after the first weights may be of another dataset than they were checked against."""
+        if self._started_from and loader is not None and loader._dataset.manifest is not self._manifest:
+            check_warm_start(self._started_from, loader._dataset.manifest)
+        self._training_loader = loader
 
     @property
     def is_supervised(self) -> bool:
@@ -55,26 +70,29 @@ class Surroundings:
         return open_dataset(location.uri, location.options)
 
     @property
-    def _model_inputs(self) -> ModelInputs:
+    def _manifest(self) -> Manifest | None:
         """Of the dataset that is trained on, which need not be the operator's."""
         if self.training_loader is not None:
-            return ModelInputs.of(self.training_loader._dataset.manifest)
-        return ModelInputs.of(self.dataset.manifest) if self._has_dataset else ModelInputs()
+            return self.training_loader._dataset.manifest
+        return self.dataset.manifest if self._has_dataset else None
 
     def load_first_weights(self, model: nn.Module, *, speaks: bool) -> None:
         """Those of the operator's `start_from`, if it has one."""
-        if uri := self.settings.start_from:
-            file = _locate(uri)
-            load_model(model, file.uri, file.options)
-            if speaks:
-                say(f"Starting from the weights in {file}")
-                stored, features = ModelInputs.beside(file), self._model_inputs.features
-                if stored is not None and stored.features != features:
-                    warn("That model was trained on other fitted features: ids and scales may have moved.")
+        if not self.settings.start_from:
+            return
+        file, manifest = _locate(self.settings.start_from), self._manifest
+        if manifest:
+            check_warm_start(file, manifest)
+        today = load_features(manifest.features) if manifest else {}
+        load_weights(model, file, growths(trained_features(file), today))
+        self._started_from, pulse.has_loaded_start_from = file, True
+        if speaks:
+            say(f"Starting from the weights in {file}")
 
     def save_model(self, state: Mapping[str, Any]) -> None:
+        inputs = ModelInputs.of(self._manifest) if self._manifest else ModelInputs()
         with pulse.saving():
-            write_model(self.model_file, state, self._model_inputs)
+            write_model(self.model_file, state, inputs)
         say(f"Saved the model to {self.model_file}")
 
 

@@ -28,3 +28,8 @@ def unwrap(model: nn.Module) -> nn.Module:
             model = inner
         else:
             return model
+
+
+def uncompiled_name(name: str) -> str:
+    """A key of a `state_dict`, as it would be if `torch.compile` had wrapped no part of the model."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

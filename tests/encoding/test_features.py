@@ -48,6 +48,36 @@ def test_numeric_on_an_all_null_or_constant_column_gives_zeros(train):
     assert fit_and_encode(Numeric("c"), train) == [[0.0]] * len(train)
 
 
+@pytest.mark.parametrize(
+    "train",
+    [
+        [0.3, 0.1 + 0.2] * 3,
+        [[0.3], [0.1 + 0.2]],
+        np.array([0.3, np.nextafter(np.float32(0.3), np.float32(0))], np.float32),
+    ],
+)
+def test_rounding_noise_is_a_constant_column(train):
+    fitted = fit(Numeric("c"), train)
+    assert fitted.std == [1.0]
+    assert encode(fitted, [0.31]) == [[pytest.approx(0.01, rel=1e-4)]]
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        [1e-12, 3e-12],
+        np.array([1e-12, 3e-12], np.float32),
+        [1.7e9, 1.7e9 + 0.001],
+        [1e6, 1e6 + 0.5],
+        [2**52, 2**52 + 4],
+        np.array([2**30, 2**30 + 256], np.float32),
+        [datetime(2026, 1, 1, microsecond=n) for n in (0, 20)],
+    ],
+)
+def test_a_small_spread_that_is_real_is_scaled(train):
+    assert fit_and_encode(Numeric("c"), train) == [[pytest.approx(n, abs=0.02)] for n in (-1, 1)]
+
+
 def test_numeric_is_accurate_far_from_zero():
     values = np.random.default_rng(0).normal(1e12, 1, 200)
     assert fit(Numeric("c"), values).std == pytest.approx([values.std()], rel=1e-3)

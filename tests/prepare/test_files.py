@@ -1,6 +1,7 @@
 import os
 import threading
 import traceback
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
@@ -8,9 +9,11 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
+from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.encoding import files, runs
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Column, Numeric
+from airflow_torch.storage.location import Location
 from tests.support.prepare import files_under, run_prepare, stored
 
 AS_BYTES = {"features": {"image": Column("image")}, "prefetch_files": "image"}
@@ -128,6 +131,23 @@ def test_a_changed_or_lost_file_is_never_reused(workspace, source, images):
     images[1].unlink()
     with pytest.raises(DataError, match=r"'image' points to .*\[1\] é\*.png, which is missing"):
         run_prepare(workspace, dataset, **AS_BYTES)
+
+
+def test_rows_that_came_from_a_remote_source_name_no_local_file(workspace, source, images):
+    folder = Location.parse(source(train=pointing(images[1])))
+    replace(Manifest.read(folder), details={"remote_source": True}).write(folder)
+    with pytest.raises(AirflowFailException, match="prefetch_folders"):
+        run_prepare(workspace, folder.uri, **AS_BYTES)
+    allowed = run_prepare(workspace, folder.uri, prefetch_folders=images[1].parent, **AS_BYTES)
+    assert stored(allowed) == {"image": [[1]]}
+
+
+def test_an_identical_rebuild_from_files_has_the_same_fingerprint(workspace, source, images):
+    dataset = source(train=pointing(images[1]))
+    first, same = (run_prepare(workspace, dataset, reuse=False, **AS_BYTES) for _ in range(2))
+    images[1].write_bytes(b"\7")
+    other = run_prepare(workspace, dataset, reuse=False, **AS_BYTES)
+    assert first["fingerprint"] == same["fingerprint"] != other["fingerprint"]
 
 
 @pytest.mark.parametrize(

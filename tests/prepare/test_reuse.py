@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pyarrow as pa
@@ -5,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
+from airflow_torch import open_dataset
 from airflow_torch.encoding import pool
 from airflow_torch.features import Categorical, Column
 from tests.support.prepare import run_prepare, stored
@@ -21,10 +23,10 @@ def scaled_by(factor):
 
 
 def test_reuse_starts_neither_a_pool_nor_spark(workspace, file, monkeypatch):
-    first = run_prepare(workspace, file, transform=scaled_by(2))
+    first = run_prepare(workspace, file, transform=scaled_by(2), reuse=True)
     monkeypatch.delattr(pool, "LocalPool")
     for conn_id in (None, "never_looked_up"):
-        again = run_prepare(workspace, file, transform=scaled_by(2), spark_conn_id=conn_id)
+        again = run_prepare(workspace, file, transform=scaled_by(2), reuse=True, spark_conn_id=conn_id)
         assert again == {**first, "reused": True}
 
 
@@ -43,15 +45,31 @@ def test_no_change_is_served_from_reuse(workspace, file):
         {"features": {"n": Categorical("n")}},
         {"features": {"n": Categorical("n", max_size=1)}},
     ]
-    assert [variant for variant in variants if run_prepare(workspace, file, **variant)["reused"]] == []
+    assert [one for one in variants if run_prepare(workspace, file, **{"reuse": True, **one})["reused"]] == []
+
+
+def test_a_transform_runs_again_and_only_other_rows_change_the_fingerprint(workspace, file, monkeypatch):
+    def transform(batch):
+        return {"n": batch["n"].to_numpy() + int(os.environ["SHIFT"])}
+
+    results = []
+    for shift in "112":
+        monkeypatch.setenv("SHIFT", shift)
+        results.append(run_prepare(workspace, file, transform=transform, features={"n": Categorical("n")}))
+    first, same, other = results
+    assert not any(result["reused"] for result in results)
+    assert open_dataset(other).manifest.features["n"]["vocabularies"] == [[3, 4]]
+    assert first["fingerprint"] == same["fingerprint"] != other["fingerprint"]
+    after = [run_prepare(workspace, result, features={"n": Column("n")}) for result in (first, same)]
+    assert [result["reused"] for result in after] == [False, True]
 
 
 def test_a_changed_file_of_the_same_size_is_read_again(workspace, file):
-    run_prepare(workspace, file, transform=scaled_by(1))
+    run_prepare(workspace, file, transform=scaled_by(1), reuse=True)
     size = file.stat().st_size
     pq.write_table(pa.table({"n": [1, 3]}), file)
     assert file.stat().st_size == size
-    assert stored(run_prepare(workspace, file, transform=scaled_by(1))) == {"n": [1, 3]}
+    assert stored(run_prepare(workspace, file, transform=scaled_by(1), reuse=True)) == {"n": [1, 3]}
 
 
 def test_a_changed_code_folder_is_not_reused(workspace, file, tmp_path):
@@ -63,7 +81,8 @@ def test_a_changed_code_folder_is_not_reused(workspace, file, tmp_path):
 
     for factor in (2, 3):
         table.write_text(str(factor))
-        assert stored(run_prepare(workspace, file, transform=transform, code=table.parent))["n"][0] == factor
+        result = run_prepare(workspace, file, transform=transform, code=table.parent, reuse=True)
+        assert stored(result)["n"][0] == factor
 
 
 def test_a_value_that_cannot_travel_is_named_even_on_small_data(workspace, file):

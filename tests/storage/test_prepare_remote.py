@@ -1,9 +1,12 @@
 """Prepare, with its workspace or its rows' files on S3."""
 
+import zipfile
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
 from airflow_torch.errors import DataError
@@ -15,7 +18,8 @@ from tests.support.prepare import run_prepare, stored
 def prepare(s3, tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_STORE", s3.connection)
     arguments = {"features": {"x": Column("x")}, "storage_conn_id": "store"}
-    return lambda workspace, **more: run_prepare(workspace, tmp_path / "in.parquet", **arguments, **more)
+    arguments["dataset"] = tmp_path / "in.parquet"
+    return lambda workspace, **more: run_prepare(workspace, **arguments | more)
 
 
 def test_files_come_with_the_tasks_credentials_and_changes_are_seen(bucket, tmp_path, prepare):
@@ -30,6 +34,35 @@ def test_files_come_with_the_tasks_credentials_and_changes_are_seen(bucket, tmp_
     files[1].remove()
     with pytest.raises(DataError, match="a/empty, which is missing"):
         prepare(tmp_path / "w", prefetch_files="x")
+
+
+def test_a_remote_row_names_local_files_only_in_the_allowed_folders(bucket, tmp_path, prepare):
+    def fetch(uri, **more):
+        pq.write_table(pa.table({"x": [str(uri)]}), tmp_path / "in.parquet")
+        (rows := bucket / "rows.parquet").upload(tmp_path / "in.parquet")
+        return stored(prepare(tmp_path / "w", dataset=rows.uri, prefetch_files="x", **more))["x"]
+
+    (photos := tmp_path / "photos").mkdir()
+    (photo := photos / "one").write_bytes(b"\1")
+    (private := tmp_path / "photos-private").write_bytes(b"\2")
+    (photos / "link").symlink_to(private)
+    (tmp_path / "mount").symlink_to(photos)
+    with zipfile.ZipFile(tmp_path / "private.zip", "w") as archive:
+        archive.writestr("one", b"\2")
+    (remote := bucket / "one").write_bytes(b"\3")
+
+    assert fetch(remote.uri) == [[3]]
+    assert fetch(f"file://{photo}", prefetch_folders=[tmp_path / "mount"]) == [[1]]
+    assert fetch(photo, prefetch_folders=str(photos)) == [[1]]
+    with pytest.raises(AirflowFailException, match=r"'x' points to .*photos/one.*prefetch_folders"):
+        fetch(photo)  # although the same rows have just been prepared
+    spellings = ["{}", "file:{}", "FILE://{}", "local://{}", "simplecache::file://{}"]
+    outside = [photos / "link", photos / ".." / private.name, f"zip://one::{tmp_path}/private.zip"]
+    for uri in outside + [spelling.format(private) for spelling in spellings]:
+        with pytest.raises(AirflowFailException, match="prefetch_folders"):
+            fetch(uri, prefetch_folders=photos)
+    with pytest.raises(AirflowFailException, match="must be an absolute path"):
+        fetch(photo, prefetch_folders="photos")
 
 
 @pytest.mark.parametrize("is_random", [False, True])
