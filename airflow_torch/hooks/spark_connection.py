@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -11,7 +13,7 @@ from airflow.sdk.log import mask_secret
 from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import extras_of
-from airflow_torch.spark.settings import IGNORE_SSL, as_settings
+from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_settings, site_defaults
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
@@ -25,7 +27,7 @@ _CONNECT_EXTRAS = ("user_id", "token", "use_ssl", "user_agent", "grpc_max_messag
 _FORM_FIELDS = {
     "queue": "spark.yarn.queue",
     "namespace": "spark.kubernetes.namespace",
-    "principal": "spark.kerberos.principal",
+    "principal": PRINCIPAL,
 }
 
 
@@ -45,8 +47,37 @@ def read_connection(connection: Connection) -> tuple[str, dict[str, str]]:
         )
     if connection.conn_type in _CONNECT_TYPES or host.startswith("sc://"):
         conf.pop("spark.master", None)  # the server has chosen its own
+        conf.pop(PRINCIPAL, None)
         return _connect_url(connection, host, extras), conf
     return _master_url(host.rstrip("/"), connection.port), conf
+
+
+def read_keytab(connection: Connection | None, conf: Mapping[str, str]) -> bytes | None:
+    """The connection's, which the Spark provider keeps in base64. A file that `conf` names wins."""
+
+    def has(settings: Mapping[str, str], key: str) -> bool:
+        return key in settings or key.replace("kerberos", "yarn") in settings  # its older name
+
+    typed = "" if connection is None else str(_extras(connection).get("keytab") or "")
+    packed = "".join(typed.split())
+    for form in {typed, packed} - {""}:
+        _hide(form)
+    if has(conf, KEYTAB) or not (packed or has(conf, PRINCIPAL)):
+        return None
+    known = {**site_defaults(), **conf}
+    if not has(known, PRINCIPAL) or not (packed or has(known, KEYTAB)):
+        raise ConfigurationError(
+            "Spark needs both a Kerberos principal and its keytab, and has only one. Fill in the Spark "
+            f"connection's principal and keytab, or name a keytab file in {KEYTAB}. To use this host's "
+            "ticket cache, give neither."
+        )
+    try:
+        return base64.b64decode(packed, validate=True) or None
+    except ValueError:
+        raise ConfigurationError(
+            "The keytab of the Spark connection must be the output of `base64 <the keytab file>`. "
+            f"A file's path goes in the extra {KEYTAB}."
+        ) from None
 
 
 def _check_type(connection: Connection) -> None:

@@ -17,7 +17,7 @@ from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
 from airflow_torch.gpu.inventory import take_inventory
 from airflow_torch.hooks.connections import find_connection
-from airflow_torch.hooks.spark_connection import read_connection
+from airflow_torch.hooks.spark_connection import read_connection, read_keytab
 from airflow_torch.spark.prerequisites import check_pyspark
 from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_settings
 
@@ -76,7 +76,7 @@ class SparkTorchHook(BaseHook):
 
     def settings(self) -> SparkSettings:
         """The master and the settings that a session would get. It starts nothing."""
-        master, conf = None, dict[str, str]()
+        found, master, conf = None, None, dict[str, str]()
         if self.spark_conn_id is not None:
             found = find_connection(
                 "spark_conn_id", self.spark_conn_id, without="to run Spark inside the task"
@@ -88,7 +88,8 @@ class SparkTorchHook(BaseHook):
                 f"Names in spark_conf must start with 'spark.', and {stray[0]!r} does not. "
                 "A Hadoop setting takes the prefix 'spark.hadoop.'."
             )
-        return SparkSettings(conf.pop("spark.master", master), conf)
+        settings = SparkSettings(conf.pop("spark.master", master), conf)
+        return settings if settings.is_connect else replace(settings, keytab=read_keytab(found, conf))
 
     def gpus(self, *, timeout: float | str = PROBE_SECONDS) -> list[Gpu]:
         """Every GPU, with its memory, health and holders. For a host that has none, the log says why.

@@ -15,7 +15,7 @@ from airflow_torch.launch.mailbox import Mailbox
 from airflow_torch.launch.presence import stop_and_wait
 from airflow_torch.spark import capacity, nodes
 from airflow_torch.spark.artifacts import is_on_this_host, ship_package
-from airflow_torch.spark.barrier_task import BarrierTask
+from airflow_torch.spark.barrier_task import THREADS, BarrierTask
 from airflow_torch.spark.failures import clean_errors
 from airflow_torch.spark.session import job_tags
 from airflow_torch.spark.settings import IGNORE_SSL
@@ -53,11 +53,12 @@ class SparkAgents:
             capacity.wait_for_slots(session, job.nnodes, self._patience, check_stop)
             self._check_nodes(inputs)
             driver = session.conf.get("spark.driver.host", None)
+            keeps_threads = session.conf.get(f"spark.executorEnv.{THREADS}", None) is not None
         self._failure: AirflowTorchError | None = None
         self._running = set(range(job.nnodes))
         self._start_by: float | None = time.monotonic() + self._patience + _START_SECONDS
         self._mailbox = Mailbox(self._folder, job.nnodes, supervisor)
-        task = BarrierTask(job, bundle, driver, is_on_this_host(session))
+        task = BarrierTask(job, bundle, driver, is_on_this_host(session), keeps_threads)
         self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
         self._stage.start()
 

@@ -1,8 +1,10 @@
 """One barrier task: meets the other nodes, and runs an agent as its child."""
 
 import json
+import os
 import socket
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -14,7 +16,10 @@ from airflow_torch.launch import network
 from airflow_torch.launch.local import LocalAgent
 from airflow_torch.launch.mailbox import relay
 from airflow_torch.launch.site import bundle_file
+from airflow_torch.spark.embedded import machine_limits
 from airflow_torch.spark.failures import carrying_errors
+
+THREADS = "OMP_NUM_THREADS"
 
 
 @dataclass(frozen=True)
@@ -23,12 +28,27 @@ class BarrierTask:
     bundle: bytes = field(repr=False)
     driver_host: str | None
     leases_gpus: bool  # where Spark runs inside the task, and so allocates none
+    keeps_threads: bool  # the user has set the executors' OMP_NUM_THREADS
 
     def run(self, _: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with carrying_errors(), bundle_file(self.bundle) as bundle:
-            node = self._meet(BarrierTaskContext.get(), bundle)
-            relay(LocalAgent(self.job, node), self.job, node.index)
+            context = BarrierTaskContext.get()
+            node = self._meet(context, bundle)
+            with _threads_set(self._threads(context)):
+                agent = LocalAgent(self.job, node)
+            relay(agent, self.job, node.index)
         yield pa.record_batch({"node": [node.index]})
+
+    def _threads(self, context: BarrierTaskContext) -> str | None:
+        """For each rank, or None to choose as on any host. PySpark's own value is meant for one process."""
+        if self.keeps_threads:
+            return os.environ.get(THREADS)
+        ranks = self.job.nproc_per_node
+        if context.cpus() > 1:
+            return str(max(1, context.cpus() // ranks))
+        hosts = [task.address.rpartition(":")[0] for task in context.getTaskInfos()]
+        neighbours = hosts.count(hosts[context.partitionId()])
+        return str(max(1, machine_limits()[0] // neighbours)) if neighbours > 1 and ranks == 1 else None
 
     def _meet(self, context: BarrierTaskContext, bundle: str | None) -> Node:
         index, gpus = context.partitionId(), self._allocated_gpus(context)
@@ -60,3 +80,15 @@ class BarrierTask:
                 f"spark.executor.resource.gpu.amount to {wanted}; with Spark Connect, on its server."
             )
         return addresses[:wanted]
+
+
+@contextmanager
+def _threads_set(threads: str | None) -> Iterator[None]:
+    """Only for the block, as Spark gives this process other tasks afterwards."""
+    before = os.environ.pop(THREADS, None)
+    os.environ.update({THREADS: threads} if threads else {})
+    try:
+        yield
+    finally:
+        os.environ.pop(THREADS, None)
+        os.environ.update({THREADS: before} if before else {})

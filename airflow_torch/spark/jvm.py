@@ -22,7 +22,7 @@ from airflow_torch.errors import AirflowTorchError
 from airflow_torch.spark.embedded import local_defaults, machine_limits
 from airflow_torch.spark.failures import freeze_messages, reasons
 from airflow_torch.spark.prerequisites import check_java
-from airflow_torch.spark.settings import SparkSettings
+from airflow_torch.spark.settings import KEYTAB, SparkSettings
 from airflow_torch.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,10 @@ def _full_conf(settings: SparkSettings, scratch: Path) -> dict[str, str]:
             conf["spark.sql.warehouse.dir"] = str(scratch / "warehouse")
     if settings.master:
         conf["spark.master"] = settings.master
+    if settings.keytab:
+        (keytab := scratch / "connection.keytab").touch(mode=0o600)
+        keytab.write_bytes(settings.keytab)
+        conf[KEYTAB] = str(keytab)
     return conf | dict(settings.conf)
 
 

@@ -14,7 +14,7 @@ from pyspark.errors import AnalysisException
 from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
-from airflow_torch.errors import AirflowTorchError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.spark.jvm import driver_session
 from airflow_torch.spark.settings import SparkSettings
 
@@ -94,10 +94,13 @@ def _connected(settings: SparkSettings) -> Iterator[SparkSession]:
 
 @contextmanager
 def _borrowed(session: SparkSession, settings: SparkSettings) -> Iterator[SparkSession]:
-    master = session.conf.get("spark.master", None)
-    if settings.master not in (None, master):
-        log.warning(
-            "This process already runs Spark on %s, which is used instead of %s.", master, settings.master
+    running = SparkSettings(session.conf.get("spark.master", None))
+    # Spark adds the scheme to the address of Kubernetes.
+    masters = {str(one.master).replace("https://", "") for one in (running, settings)}
+    if settings.master and len(masters) > 1 and not (running.is_local and settings.is_local):
+        raise ConfigurationError(
+            f"This process already runs Spark on {running.master}, so it cannot use {settings.master}. "
+            "Stop that session first, and start none while the DAG file is read."
         )
     with overridden(session, settings.conf):
         yield session
