@@ -16,12 +16,12 @@ def attach_result(result: Mapping[str, Any], outlets: Iterable[Any], context: Ma
             event.extra = {**result, **event.extra}
 
 
-def latest_extras(asset: Asset, most: int) -> list[Mapping[str, Any]]:
-    """What its last events carry, the newest first.
+def latest_extras(asset: Asset, most: int | None) -> list[Mapping[str, Any]]:
+    """What its last events carry, the newest first. With `most=None`, all of them.
 
     The asset is not made an inlet of the task, which would draw a loop in Airflow's graph.
     """
     events = InletEventsAccessors([asset])[asset]
-    # Airflow 3.1 has fetched them all by now.
-    latest = events[::-1][:most] if isinstance(events, list) else events.ascending(False).limit(most)
-    return [event.extra or {} for event in latest]
+    if isinstance(events, list) or most is None:  # Airflow 3.1 has fetched them all by now
+        return [event.extra or {} for event in list(events)[::-1][:most]]
+    return [event.extra or {} for event in events.ascending(False).limit(most)]

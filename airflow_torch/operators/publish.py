@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import Asset
 
-from airflow_torch.contracts.arguments import as_choice, as_float, nearest
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.contracts.arguments import as_choice, as_float, is_unset, nearest
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.hooks.compatibility import AirflowSkipException
 from airflow_torch.operators.base import WorkspaceOperator
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-_EVENTS_TO_SEARCH = 100
+_EVENTS_AT_FIRST = 100
 
 
 class PublishOperator(WorkspaceOperator):
     """Sends a training result out as an event of the asset in `outlets`, if it beats that asset's last.
 
-    Otherwise the task is skipped, so the asset keeps its model and nothing downstream runs.
+    Otherwise the task is skipped, so the asset keeps its model and nothing downstream runs. Tasks that
+    publish to one asset wait for each other in their `workspace`, which by default is the model's.
 
     :param model: a training task's result
     :param metric: the name of a metric that the run logged; its last value is compared
@@ -42,33 +44,56 @@ class PublishOperator(WorkspaceOperator):
             raise ConfigurationError('PublishOperator needs one asset, as in outlets=[Asset("my-model")].')
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.hooks.assets import latest_extras
         from airflow_torch.launch.folders import mark_published
 
-        if (
-            getattr(context.get("ti"), "map_index", -1) not in (None, -1)
-            and self.max_active_tis_per_dagrun != 1
-        ):
-            raise ConfigurationError(
-                "Mapped PublishOperators would all compare with the same last model. "
-                "Set max_active_tis_per_dagrun=1, or pick the best result first."
-            )
         sign = 1 if as_choice("mode", self.mode, ("min", "max")) == "max" else -1
         margin, value = as_float("margin", self.margin, minimum=0), self._value()
-        # An event that someone made by hand may have no metrics.
-        earlier = (_score(extra, self.metric) for extra in latest_extras(self.outlets[0], _EVENTS_TO_SEARCH))
-        last = next((score for score in earlier if score is not None), None)
         if value is None:
             self._skip(f"{self.metric} is not finite.")
-        if last is not None and sign * (value - last) <= margin:
-            by = f" by over {margin:g}" if margin else ""
-            self._skip(f"{self.metric} {value:g} does not beat {last:g}{by}.")
-        if not self._locate(self.model["model_uri"] or self.model["output_uri"]).exists():
-            raise DataError(f"The model of the run {self.model['uri']} is not there. Train it again.")
-        mark_published(self._locate(self.model["uri"]))
+        with self._claimed(context):
+            last = self._last_score()
+            if last is not None and sign * (value - last) <= margin:
+                by = f" by over {margin:g}" if margin else ""
+                self._skip(f"{self.metric} {value:g} does not beat {last:g}{by}.")
+            if not self._locate(self.model["model_uri"] or self.model["output_uri"]).exists():
+                raise DataError(f"The model of the run {self.model['uri']} is not there. Train it again.")
+            mark_published(self._locate(self.model["uri"]))
         against = "it is the first with that metric" if last is None else f"the last model had {last:g}"
         self.log.info("Published with %s %g; %s.", self.metric, value, against)
         return dict(self.model)
+
+    def _claimed(self, context: Context) -> AbstractContextManager[None]:
+        """From here until Airflow has recorded this task's event, no other task compares."""
+        from airflow_torch.contracts.digests import digest
+        from airflow_torch.hooks.task_process import supervisor_pid
+        from airflow_torch.usage.claims import CLAIMS, Claimant, claimed
+        from airflow_torch.usage.holding import workspace_around
+
+        count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
+
+        def is_running(who: Claimant) -> bool:
+            task = {"run_ids": [who.run_id], "task_ids": [who.task_id], "map_index": who.map_index}
+            return bool(count and count(who.dag_id, states=["running"], **task))
+
+        of_model = workspace_around(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
+        folder = (of_model or self._workspace()) / CLAIMS / digest(self.outlets[0].name)
+        user, tries = self._user(context), getattr(context.get("ti"), "try_number", 0)
+        me = Claimant(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
+        return claimed(folder, me, is_running, self._check_stop)
+
+    def _last_score(self) -> float | None:
+        from airflow_torch.hooks.assets import latest_extras
+
+        for most in (_EVENTS_AT_FIRST, None):
+            extras = latest_extras(self.outlets[0], most)
+            # An event that someone made by hand may have no metrics.
+            scores = [score for extra in extras if (score := _score(extra, self.metric)) is not None]
+            if scores or len(extras) < _EVENTS_AT_FIRST:
+                break
+        return scores[0] if scores else None
+
+    def _stop_error(self) -> AirflowTorchError:
+        return AirflowTorchError("The task was stopped, so the model is not published.")
 
     def _skip(self, reason: str) -> NoReturn:
         self.log.info("Not published: %s", reason)  # Airflow's own line says only that it skips

@@ -159,6 +159,12 @@ def hold_around(location: Location) -> None:
             )
 
 
+def workspace_around(location: Location) -> Location | None:
+    """That of the dataset or training run in which this lies."""
+    homes = (_HOME.fullmatch(home.uri) for home, _ in ours_around(location))
+    return next((Location(match[1] or "/", location.options) for match in homes if match), None)
+
+
 def is_removed(folder: Location) -> bool:
     """Whether a cleanup has begun to delete this dataset or run folder."""
     return (folder / REMOVED_NAME).exists()
