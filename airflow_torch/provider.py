@@ -35,7 +35,8 @@ def get_provider_info() -> dict[str, Any]:
                     "workspace": {
                         "description": (
                             "The path or URI that datasets, checkpoints and models go under, for tasks\n"
-                            "that name no workspace. If empty, the folder airflow-torch in AIRFLOW_HOME.\n"
+                            "that name no workspace. If empty, the folder airflow-torch in AIRFLOW_HOME,\n"
+                            "which is refused under an executor whose disk ends with the task.\n"
                         ),
                         "version_added": "0.1.0",
                         "type": "string",

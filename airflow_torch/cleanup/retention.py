@@ -104,7 +104,7 @@ def _results(items: list[Item]) -> Iterator[_Placed]:
         if item.kind == "run":
             _, dag, _, task = item.home.path.split("/")
             began = max((mark.use.began for mark in makers), default=item.written)
-            yield (dag, task), (began, int(item.folder.name)), item
+            yield (dag, task), (began, item.attempt), item
         elif makers:
             yield from (_placed(mark, item) for mark in makers)
         else:

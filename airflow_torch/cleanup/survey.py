@@ -41,6 +41,7 @@ class Item:
     state: State
     written: float
     is_published: bool = False  # of a run
+    attempt: int = 0  # of a run: the last try that worked in it
 
     @property
     def proof(self) -> Location:
@@ -116,15 +117,16 @@ def _runs(home: Home, marks: list[Mark]) -> list[Item]:
 def _run(folder: Location, home: Home, marks: list[Mark], current: dict[str, Any]) -> Item | None:
     inside = entries(folder)
     files = _files(inside)
+    attempt = 0
     if OWNER_NAME in files:
-        _read(files[OWNER_NAME], folders.FORMAT_VERSION)
+        attempt = _read(files[OWNER_NAME], folders.FORMAT_VERSION).get("attempt", 0)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return None
     is_current = folder.name == current["run"]
     succeeded = bool(current.get("succeeded")) if is_current else ABANDONED_NAME not in files
     state = _state(files, is_finished=succeeded and OWNER_NAME in files)
     is_published = any(entry.name == PUBLISHED_NAME for entry in inside)
-    return Item("run", folder, home, marks, state, _written(folder, inside, state), is_published)
+    return Item("run", folder, home, marks, state, _written(folder, inside, state), is_published, attempt)
 
 
 def _files(inside: list[Entry]) -> dict[str, Entry]:

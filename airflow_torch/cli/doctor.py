@@ -23,7 +23,7 @@ def doctor(workspace: str | None, spark_conn_id: str | None, storage_conn_id: st
         report("pyspark", _check_pyspark_loads),
         report("torch", _check_torch),
         report("gpus", _check_gpus),
-        writable := report("workspace", lambda: _check_workspace(locate())),
+        writable := report("workspace", lambda: _check_workspace(locate()) + _remark(workspace)),
     ]
     if spark_conn_id is not None:
         from airflow_torch.cli.cluster import check_cluster
@@ -84,6 +84,15 @@ def _check_workspace(workspace: Location) -> str:
             "Check that it can be reached and has room, or set [airflow_torch] workspace to another."
         ) from error
     return f"{workspace} is writable"
+
+
+def _remark(uri: str | None) -> str:
+    from airflow_torch.hooks.executors import temporary_executors
+    from airflow_torch.hooks.workspace import configured_workspace
+
+    if uri or configured_workspace() or not (names := temporary_executors()):
+        return ""
+    return f". Tasks under {' or '.join(names)} lose their disk and refuse it: set [airflow_torch] workspace"
 
 
 def _load(module: str, cure: str) -> ModuleType:

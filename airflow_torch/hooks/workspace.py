@@ -5,12 +5,27 @@ from pathlib import Path
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.compatibility import conf
+from airflow_torch.hooks.executors import temporary_executor
 from airflow_torch.storage.location import Location
 
 
-def default_workspace() -> str:
-    home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser()
-    return conf.get("airflow_torch", "workspace", fallback=None) or str(home / "airflow-torch")
+def configured_workspace() -> str:
+    """Empty if there is none."""
+    return conf.get("airflow_torch", "workspace", fallback=None) or ""
+
+
+def default_workspace(executor: str | None = None) -> str:
+    """`executor` is the task's own, if it names one."""
+    if configured := configured_workspace():
+        return configured
+    folder = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser() / "airflow-torch"
+    if temporary := temporary_executor(executor):
+        raise ConfigurationError(
+            f"Under {temporary} a task's disk ends with the task, so the default workspace {folder} would "
+            "lose every dataset and model. Set workspace, or [airflow_torch] workspace in Airflow's "
+            "configuration, to a bucket or to a volume that every task mounts."
+        )
+    return str(folder)
 
 
 def check_writable(workspace: Location) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,8 @@ class WorkspaceOperator(BaseOperator):
     """The base of this package's operators.
 
     :param workspace: the path or URI that results go under; by default `[airflow_torch] workspace`
-        in Airflow's configuration, else `airflow-torch` under `AIRFLOW_HOME`
+        in Airflow's configuration, else `airflow-torch` under `AIRFLOW_HOME`, which is refused
+        under an executor whose disk ends with the task
     :param spark_conn_id: a Spark connection; with None, Spark runs inside the task
     :param spark_conf: Spark settings, which win over the connection's
     :param storage_conn_id: a connection with the credentials of the workspace and the source; with None,
@@ -66,6 +68,7 @@ class WorkspaceOperator(BaseOperator):
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
             with stored(self._report, context), holding(self._user(context)) as holder:
+                self._hold_named([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
                 holder.succeed(result.get("uri", ""), is_published=bool(self.outlets))
                 self._report.succeed(result)
@@ -125,10 +128,25 @@ class WorkspaceOperator(BaseOperator):
         hold_around(location)
         return location
 
+    def _hold_named(self, arguments: Any) -> None:
+        """Keep cleanup off each dataset and training run whose path is anywhere in these."""
+        from airflow_torch.hooks.workspace import configured_workspace
+        from airflow_torch.storage.access import locate
+        from airflow_torch.usage.holding import hold_around
+        from airflow_torch.usage.mentions import paths_in
+
+        workspace = configured_workspace() if is_unset(self.workspace) else str(self.workspace)
+        paths = paths_in(arguments, workspace)
+        credentials = self._credentials() if any("://" in path for path in paths) else {}
+        for path in sorted(paths):
+            with suppress(PermissionError):  # the script may have credentials of its own
+                hold_around(locate(path, credentials))
+
     def _workspace(self) -> Location:
         from airflow_torch.hooks.workspace import check_writable, default_workspace
 
-        workspace = self._locate(default_workspace() if is_unset(self.workspace) else self.workspace or "")
+        uri = default_workspace(self.executor) if is_unset(self.workspace) else self.workspace
+        workspace = self._locate(uri or "")
         check_writable(workspace)
         return workspace
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,8 @@ class CleanupOperator(WorkspaceOperator):
     :param keep_failed_days: keep a training run that never succeeded, and what a failed task read, for
         that many days, so that a clear can resume
     :param grace_hours: keep anything at all that was used in that many hours
-    :param dag_ids: remove only what these DAGs, and no others, have used; by default, any DAG's work
+    :param dag_ids: remove only what these DAGs, and no others, have used; by default, any DAG's work.
+        An empty value, or a template that renders as None, is refused
     :param dry_run: list what would be removed, and remove nothing
     """
 
@@ -54,6 +56,7 @@ class CleanupOperator(WorkspaceOperator):
         self.keep_failed_days = keep_failed_days
         self.grace_hours = grace_hours
         self.dag_ids = dag_ids
+        self._is_for_all_dags = dag_ids is None  # before rendering, which can give None too
         # A template field must have its argument's name. Airflow does not call the method that this hides.
         self.dry_run: Any = dry_run
 
@@ -86,14 +89,10 @@ class CleanupOperator(WorkspaceOperator):
         return result
 
     def _dag_ids(self) -> frozenset[str] | None:
-        if is_unset(self.dag_ids):
+        if self._is_for_all_dags and self.dag_ids is None:
             return None
         names = [self.dag_ids] if isinstance(self.dag_ids, str) else self.dag_ids
-        if (
-            not isinstance(names, list | tuple | set)
-            or not names
-            or not all(isinstance(n, str) for n in names)
-        ):
+        if not isinstance(names, list | tuple | set) or not names or not all(map(_is_dag_id, names)):
             raise ConfigurationError(
                 f"dag_ids must be a DAG's id or a list of them, not {self.dag_ids!r}. Leave it out for all."
             )
@@ -101,3 +100,7 @@ class CleanupOperator(WorkspaceOperator):
 
     def _stop_error(self) -> AirflowTorchError:
         return AirflowTorchError("The cleanup was stopped. The next one finishes what it began.")
+
+
+def _is_dag_id(name: Any) -> bool:
+    return isinstance(name, str) and not is_unset(name) and bool(re.fullmatch(r"[\w.-]+", name.strip()))

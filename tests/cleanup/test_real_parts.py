@@ -48,10 +48,12 @@ with DAG("tidy", params={"keep": 0}, default_args={"workspace": os.environ["WORK
 
 
 @pytest.mark.slow
-def test_cleanup_leaves_the_old_dataset_that_a_training_task_reads(workspace, tmp_path):
-    old, unused = workspace.prepare(0), workspace.prepare(1)
+def test_cleanup_leaves_the_old_work_that_a_training_task_is_given(workspace, tmp_path):
+    old, unused, in_env = (workspace.prepare(number) for number in range(3))
+    in_args = workspace.train("yesterday")
     workspace.age(100)
-    task = Task(tmp_path, SCRIPT, dataset=old, collect_stats=True, tensorboard=True)
+    named = {"args": [f"--init={in_args}/try-1/output/model.safetensors"], "env": {"MORE": in_env["uri"]}}
+    task = Task(tmp_path, SCRIPT, dataset=old, collect_stats=True, tensorboard=True, **named)
 
     with ThreadPoolExecutor(1) as pool:
         training = pool.submit(task.run)
@@ -63,10 +65,10 @@ def test_cleanup_leaves_the_old_dataset_that_a_training_task_reads(workspace, tm
     result = training.result()
 
     assert removed(during) == {unused["uri"]}
-    assert during["kept"]["in_use"] == 2
+    assert during["kept"]["in_use"] == 4
     assert result["metrics"]["seen"] == 16
     assert Path(result["model_uri"]).exists()
-    assert removed(workspace.clean(**EVERYTHING)) == {old["uri"], result["uri"]}
+    assert removed(workspace.clean(**EVERYTHING)) == {old["uri"], in_env["uri"], str(in_args), result["uri"]}
     # So cleanup knows the name of every file that training writes.
     assert not workspace.files()
 
@@ -84,7 +86,6 @@ def test_on_a_remote_store(tmp_path, monkeypatch, server):
         assert workspace.clean(keep_last=0, keep_failed_days=0)["kept"]["grace"] == 5
 
         def work(task):
-            task._open_dataset(read)
             settings, before = {**EVERYTHING, "keep_last": 1}, root.files()
             listed = workspace.clean(**settings, dry_run=True)
             assert root.files() == before
@@ -92,7 +93,7 @@ def test_on_a_remote_store(tmp_path, monkeypatch, server):
             assert removed(listed) == {old, failed.uri}
             assert open_dataset(read, store.options).to_arrow()
 
-        workspace.run(Doing, "read", work=work)
+        workspace.run(Doing, "read", work=work, given=[f"--rows={read}/train"])
         assert removed(workspace.clean(**EVERYTHING)) == {read, latest, published.uri}
 
         assert notes.read_bytes() == b"mine"

@@ -5,10 +5,10 @@ import time
 from pathlib import Path
 
 import pytest
-from airflow.sdk import Asset
+from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_torch import open_dataset
+from airflow_torch import CleanupOperator, open_dataset
 from airflow_torch.cleanup import sweep
 from airflow_torch.errors import DamagedDataError
 from tests.cleanup.workspaces import EVERYTHING, Doing, files_in, removed
@@ -210,8 +210,21 @@ def test_marks_do_not_pile_up(workspace):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"keep_last": -1}, {"keep_days": "a week"}, {"grace_hours": None}, {"dag_ids": []}, {"dry_run": ""}],
+    [{"keep_last": -1}, {"keep_days": "a week"}, {"grace_hours": None}, {"dry_run": ""}],
 )
 def test_a_wrong_argument_is_named(workspace, wrong):
     with pytest.raises(AirflowFailException, match=f"^{next(iter(wrong))} must be"):
         workspace.clean(**wrong)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("empty", ["", " ", None, [], [""], [None]], ids=repr)
+def test_an_empty_template_in_dag_ids_cleans_nothing(workspace, empty, is_native):
+    dataset = workspace.prepare(0)
+    with DAG("tidy", render_template_as_native_obj=is_native):
+        task = CleanupOperator(task_id="clean", workspace=workspace.uri, dag_ids="{{ dags }}", **EVERYTHING)
+    task.render_template_fields({"dags": empty})
+
+    with pytest.raises(AirflowFailException, match=r"^dag_ids must be"):
+        CleanupOperator.execute.__wrapped__(task, {})
+    assert Path(dataset["uri"]).exists()

@@ -25,9 +25,11 @@ _RUN_FILES = (
 class Doing(WorkspaceOperator):
     """A task that calls a function with itself."""
 
-    def __init__(self, *, work, **kwargs):
+    template_fields = (*WorkspaceOperator.template_fields, "given")
+
+    def __init__(self, *, work, given=None, **kwargs):
         super().__init__(**kwargs)
-        self.work = work
+        self.work, self.given = work, given
 
     def _run(self, context):
         return self.work(self) or {}

@@ -28,6 +28,16 @@ def test_doctor_passes_here(tmp_path, capsys):
     assert "FAIL" not in capsys.readouterr().out
 
 
+def test_doctor_knows_the_executors_that_lose_the_default_workspace(capsys, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", "KubernetesExecutor")
+    assert main(["doctor"]) == 1
+    assert "FAIL  workspace  Under KubernetesExecutor a task's disk ends" in capsys.readouterr().out
+
+    monkeypatch.setenv("AIRFLOW__CORE__EXECUTOR", "LocalExecutor,KubernetesExecutor")
+    assert main(["doctor"]) == 0
+    assert "Tasks under KubernetesExecutor lose their disk" in capsys.readouterr().out
+
+
 def test_doctor_gives_each_failure_its_cure(tmp_path, capsys, monkeypatch):
     (tmp_path / "file").touch()
     (tmp_path / "pyspark_client-4.0.1.dist-info").mkdir()
