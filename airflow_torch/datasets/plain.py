@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.hive import common_folder, is_hidden, partition_values
 from airflow_torch.datasets.limits import check_schema
-from airflow_torch.datasets.manifest import Block, Manifest, Shard
+from airflow_torch.datasets.manifest import Block, Manifest, Shard, content_fingerprint
 from airflow_torch.datasets.reader import INT96_UNIT
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
@@ -40,12 +41,13 @@ def describe_plain(source: Location) -> tuple[Location, Manifest]:
     ]
     schema = pa.schema([*schema, *(pa.field(name, values.type) for name, values in partitions.items())])
     listing = [[entry.location.uri, entry.size, entry.revision] for entry in entries]
-    fingerprint = split_fingerprint(source, entries) or digest(listing)
-    return folder, Manifest("parquet", fingerprint, schema, {"train": shards})
+    own = as_own_split(source, entries)
+    fingerprint, details = (own.fingerprint, own.details) if own else (digest(listing), {})
+    return folder, Manifest("parquet", fingerprint, schema, {"train": shards}, details=details)
 
 
-def split_fingerprint(folder: Location, entries: list[FileEntry]) -> str | None:
-    """By content, if the files are one whole split of an operator's dataset, as predictions are."""
+def as_own_split(folder: Location, entries: list[FileEntry]) -> Manifest | None:
+    """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
     if folder.parent not in (dataset for _, dataset in ours_around(folder)):
         return None
     try:
@@ -56,7 +58,10 @@ def split_fingerprint(folder: Location, entries: list[FileEntry]) -> str | None:
     is_whole = [(entry.location, entry.size) for entry in entries] == [
         (folder.parent / shard.path, shard.size) for shard in shards
     ]
-    return digest([shard.checksum for shard in shards]) if is_whole and manifest.goes_by_content else None
+    if not (is_whole and manifest.goes_by_content):
+        return None
+    splits = {"train": shards}
+    return replace(manifest, fingerprint=content_fingerprint(splits, {}), splits=splits)
 
 
 def _row(columns: dict[str, pa.Array], index: int) -> dict[str, object]:

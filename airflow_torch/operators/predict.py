@@ -45,6 +45,7 @@ class PredictOperator(SourceOperator):
         and their order
     :param transform_kwargs: keyword arguments for `transform`, the same as in training
     :param prefetch_files: as PrepareOperator's
+    :param prefetch_folders: as PrepareOperator's. The rows of a table, a query or a database count as remote
     :param keys: a column, or several, to store beside the predictions; by default all
     :param batch_size: the most rows that the model gets at once
     :param gpus_per_node: the GPUs to take on each executor, or on this host; each serves one task at a time
@@ -56,7 +57,7 @@ class PredictOperator(SourceOperator):
     template_fields: Sequence[str] = (
         *SourceOperator.template_fields,
         *("model", "build_kwargs", "predict_kwargs", "transform_kwargs", "prefetch_files", "keys"),
-        *("batch_size", "gpus_per_node", "min_gpu_memory", "destination"),
+        *("prefetch_folders", "batch_size", "gpus_per_node", "min_gpu_memory", "destination"),
     )
     ui_color = "#d0e3f7"
 
@@ -71,6 +72,7 @@ class PredictOperator(SourceOperator):
         transform: Callable[..., Any] | None = None,
         transform_kwargs: Mapping[str, Any] | None = None,
         prefetch_files: str | Sequence[str] | Mapping[str, str] | None = None,
+        prefetch_folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         keys: str | Sequence[str] | None = None,
         batch_size: int | str = 1024,
         gpus_per_node: int | str | None = None,
@@ -87,6 +89,7 @@ class PredictOperator(SourceOperator):
         self.transform = transform
         self.transform_kwargs = transform_kwargs
         self.prefetch_files = prefetch_files
+        self.prefetch_folders = prefetch_folders
         self.keys = keys
         self.batch_size = batch_size
         self.gpus_per_node = gpus_per_node
@@ -178,7 +181,8 @@ class PredictOperator(SourceOperator):
             raise ConfigurationError(
                 "source must be a path, a result or a list of them: there are no splits."
             )
-        scoring, memory = self._scoring(), self.min_gpu_memory
+        reading, memory = self._reading(), self.min_gpu_memory
+        scoring = self._scoring(remote=reading["source"].is_remote)
         plan = Plan(
             scoring=scoring,
             model_files=model_files(scoring.model),
@@ -186,12 +190,12 @@ class PredictOperator(SourceOperator):
             keys=self._keys(),
             gpus_per_node=self._gpus(),
             min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
-            **self._reading(),
+            **reading,
         )
         self._check_destination(plan)
         return plan
 
-    def _scoring(self) -> Scoring:
+    def _scoring(self, *, remote: bool) -> Scoring:
         from airflow_torch.encoding.files import Files
         from airflow_torch.encoding.transform import Transform
         from airflow_torch.scoring.job import Scoring
@@ -209,7 +213,7 @@ class PredictOperator(SourceOperator):
                 "predict", self.predict, self.predict_kwargs, "that gives tensors", "the model", "a batch"
             ),
             transform=Transform.checked(self.transform, self.transform_kwargs),
-            files=Files.checked(self.prefetch_files, self._credentials),
+            files=Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote),
             batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MOST_BATCH_ROWS),
             model=self._model_file("model", self.model),
         )

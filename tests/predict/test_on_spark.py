@@ -16,6 +16,7 @@ from pyspark import TaskContext
 
 from airflow_torch import SparkTorchHook, features, open_dataset
 from airflow_torch.datasets.commit import dataset_result
+from airflow_torch.encoding.allowed import has_remote_rows
 from airflow_torch.errors import DataError, UserCodeError
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict
@@ -124,6 +125,23 @@ def test_an_output_with_no_finite_number_is_not_published(fares, tmp_path):
     with pytest.raises(DataError, match="'prediction' is NaN or infinite in all 101 rows"):
         predict(tmp_path, **fares[0], predict=lambda _, batch: batch["x"] * torch.nan)
     assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_rows_from_elsewhere_name_local_files_only_in_prefetch_folders(fares, tmp_path):
+    (tmp_path / "file").write_bytes(b"abc")
+    arguments = fares[0] | {
+        "source": None,
+        "sql": f"SELECT 1 AS id, '{tmp_path}/file' AS file",
+        "prefetch_files": "file",
+        "transform": lambda batch: {"stops": [len(file) for file in batch["file"].to_pylist()]},
+        "predict": lambda _, batch: batch["stops"],
+    }
+    with pytest.raises(AirflowFailException, match="add its folder to prefetch_folders"):
+        predict(tmp_path / "w", **arguments)
+    result = predict(tmp_path / "w", prefetch_folders=tmp_path, **arguments)
+
+    assert pq.read_table(result["uri"])["prediction"].to_pylist() == [3]
+    assert has_remote_rows(open_dataset(result))
 
 
 def padded(months):

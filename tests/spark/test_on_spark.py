@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch import SparkTorchHook, open_dataset
+from airflow_torch.encoding.allowed import has_remote_rows
 from airflow_torch.errors import AirflowTorchError, DamagedDataError, DataError, UserCodeError
 from airflow_torch.spark.mapping import map_on_spark
 from airflow_torch.spark.repartition.writing import PartitionWriter
@@ -242,7 +243,11 @@ def test_splits_by_source_from_json_and_orc(tmp_path):
 
 def test_tables_and_queries(tmp_path, spark):  # noqa: F811
     spark.sql("SELECT id, map('k', id) AS m FROM range(3)").createOrReplaceTempView("things")
-    assert sorted(column(repartition(tmp_path, table="things"), "m")) == [[("k", n)] for n in range(3)]
+    first = repartition(tmp_path, table="things")
+    assert sorted(column(first, "m")) == [[("k", n)] for n in range(3)]
+    for result in (first, repartition(tmp_path, source=first)):
+        assert has_remote_rows(open_dataset(result))
+    assert not has_remote_rows(open_dataset(repartition(tmp_path, source=stored(tmp_path, {"id": [1]}))))
     assert rows_of(tmp_path, sql="SELECT id FROM things ORDER BY id DESC") == [{"id": n} for n in (2, 1, 0)]
 
 

@@ -58,6 +58,7 @@ def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
         "model": [[entry.location.uri, entry.size, entry.revision] for entry in job.model.files()],
         "inputs": digest([inputs.features, str(inputs.schema)]),
         "scoring": [_RULES_VERSION, code, job.files and job.files.columns, job.batch_size, plan.keys],
+        "folders": job.files and [folder.uri for folder in job.files.folders or ()],
         "on_gpus": plan.gpus_per_node > 0,
     }
     return plan.reuse_key("predict", settings, own)

@@ -17,7 +17,7 @@ from airflow_torch.datasets.hive import common_folder, is_hidden
 from airflow_torch.datasets.integrity import check_listing
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.datasets.places import is_inside, resolved
-from airflow_torch.datasets.plain import split_fingerprint
+from airflow_torch.datasets.plain import as_own_split
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.spark.sources.formats import (
     BINARY,
@@ -50,7 +50,14 @@ class Listing:
     folder: Location  # what the names of Hive partitions start from
     format: str
     files: list[FileEntry] | None
-    fingerprint: str | None = None  # of the content, where an operator wrote it
+    manifest: Manifest | None = field(default=None, repr=False)  # where an operator wrote them
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its rows lie on another host, or came from one."""
+        return not self.location.is_local or bool(
+            self.manifest and self.manifest.details.get("remote_source")
+        )
 
     @property
     def can_be_fetched(self) -> bool:
@@ -104,6 +111,11 @@ class Source:
         """Whether a change of the data would show in the listing."""
         listings = self.all_listings
         return bool(listings) and all(listing.files is not None for listing in listings)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its rows may come from another host, as those of a table or a query may."""
+        return not self.listings or any(listing.is_remote for listing in self.all_listings)
 
     @property
     def fetched_folders(self) -> list[Location]:
@@ -192,7 +204,7 @@ def _list(location: Location, format_name: str | None) -> Listing:
     for entry in files:
         if not entry.size and format_name in COLUMNAR and extension(entry.location) in BY_EXTENSION:
             raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
-    return Listing(location, folder, format_name, filled, split_fingerprint(location, filled))
+    return Listing(location, folder, format_name, filled, as_own_split(location, filled))
 
 
 def _of_dataset(folder: Location, entries: list[FileEntry]) -> Listing:
@@ -205,9 +217,7 @@ def _of_dataset(folder: Location, entries: list[FileEntry]) -> Listing:
     check_listing(Dataset(folder.uri, folder, manifest))
     listed = {entry.location: entry for entry in entries}
     files = [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards]
-    return Listing(
-        folder, folder, "parquet", files, manifest.fingerprint if manifest.goes_by_content else None
-    )
+    return Listing(folder, folder, "parquet", files, manifest)
 
 
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:

@@ -58,6 +58,7 @@ class Reading:
                 "refine": [refine, self.code and fingerprint_folder(self.code)],
                 # What was stored with no look at the plan may hold the time of its making.
                 **({"plan": "checked"} if self.has_expressions else {}),
+                **({"remote": True} if source.is_remote else {}),  # the manifest must tell of it
                 **own,
                 # A Spark Connect URL ends in credentials, which may change while the data does not.
                 "spark": [(settings.master or "").partition(";")[0], sorted(settings.conf.items())],
@@ -76,7 +77,7 @@ class Reading:
 
 
 def _describe(listing: Listing) -> list[object]:
-    if listing.fingerprint:  # an identical rebuild lies in another folder
-        return [listing.fingerprint]
+    if listing.manifest and listing.manifest.goes_by_content:  # an identical rebuild lies in another folder
+        return [listing.manifest.fingerprint]
     files = [[entry.location.uri, entry.size, entry.revision] for entry in listing.files or ()]
     return [listing.location.uri, listing.format, files]

@@ -54,8 +54,10 @@ class Rows:
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        layouts = self.reading.source.layouts
-        details: dict[str, Any] = {"layouts": layouts} if layouts else {}
+        source = self.reading.source
+        details: dict[str, Any] = {"layouts": source.layouts} if source.layouts else {}
+        if source.is_remote:
+            details["remote_source"] = True
         if bad_rows := self.csv.bad_rows:
             file = folder / BAD_ROWS_NAME
             file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
