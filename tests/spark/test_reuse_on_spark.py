@@ -1,10 +1,7 @@
 """What is built again and what is reused, on one JVM that is also a Spark Connect server."""
 
-import importlib
 import os
 import socket
-import sys
-from datetime import UTC, datetime
 
 import pandas as pd
 import pyarrow as pa
@@ -15,6 +12,7 @@ from pyspark.sql import functions as F
 
 from airflow_torch import SparkTorchHook, features, open_dataset, training
 from airflow_torch.spark.sources.dependencies import marked, other_input
+from tests.support.changes import unseen  # noqa: F401
 from tests.support.prepare import run_prepare
 from tests.support.spark import repartition
 
@@ -46,36 +44,16 @@ def values(result, name="id"):
     return sorted(open_dataset(result).to_arrow()[name].to_pylist())
 
 
-def test_by_default_a_refine_sees_whatever_has_changed(tmp_path, source, monkeypatch, caplog):
+def test_by_default_a_refine_sees_the_change(tmp_path, source, unseen, caplog):  # noqa: F811
+    read, change = unseen
+
     def refine(rows):
-        import installed_rules
+        return rows.where(rows.id == read())
 
-        found = {
-            "variable": int(os.environ["RULE"]),
-            "lookup": pyarrow.csv.read_csv(tmp_path / "lookup.csv")["rule"][0].as_py(),
-            "package": installed_rules.RULE,
-            "module": importlib.import_module("loaded_rules").RULE,
-        }
-        columns = {name: F.lit(value) for name, value in found.items()}
-        return rows.withColumns({**columns, "clock": F.current_timestamp()})
-
-    (site := tmp_path / "site-packages").mkdir()
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-
-    for rule in (1, 2):
-        monkeypatch.setenv("RULE", str(rule))
-        (tmp_path / "lookup.csv").write_text(f"rule\n{rule}\n")
-        for name in ("installed_rules", "loaded_rules"):
-            (site / f"{name}.py").write_text(f"RULE = {rule}")
-            sys.modules.pop(name, None)
-        start = datetime.now(UTC)
+    for number in (1, 2):
+        change(number)
         with caplog.at_level("INFO"):
-            result = repartition(tmp_path / "w", source=source, refine=refine)
-
-        row = open_dataset(result).to_arrow().drop_columns("id").to_pylist()[0]
-        assert row.pop("clock") > start
-        assert row == dict.fromkeys(("variable", "lookup", "package", "module"), rule)
+            assert values(repartition(tmp_path / "w", source=source, refine=refine)) == [number]
     assert "pass reuse=True" in caplog.text
 
 
