@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal, InvalidOperation
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +13,14 @@ from airflow_torch.contracts.missing import MISSING
 from airflow_torch.datasets.fields import children, innermost, values_of
 from airflow_torch.encoding.apply import apply_features
 from airflow_torch.encoding.arrays import check_fields, handed_dtype, to_nested
-from airflow_torch.encoding.fitted import Fitted, FittedColumn, FittedNumeric, FittedTokens, load_features
+from airflow_torch.encoding.fitted import (
+    Fitted,
+    FittedCategorical,
+    FittedColumn,
+    FittedNumeric,
+    FittedTokens,
+    load_features,
+)
 from airflow_torch.encoding.model_inputs import ModelInputs
 from airflow_torch.encoding.packing import with_leaf
 from airflow_torch.encoding.settings import subject
@@ -51,6 +60,8 @@ class Entry:
             return _parsed(values, pa.list_(pa.float64()) if is_wide else pa.float64())
         if isinstance(self.fitted, FittedTokens) and pa.types.is_primitive(values.type):
             return values if self.fitted.vocabulary is None else values.cast(pa.string())
+        if isinstance(self.fitted, FittedCategorical) and pa.types.is_decimal(values.type):
+            return _in_trainings_scale(values, self.fitted.vocabularies[index])
         if self.trained is None:
             return values
         return _shaped(_parsed(values, self.trained), self.trained)
@@ -125,6 +136,18 @@ def _parsed(values: pa.Array, trained: pa.DataType) -> pa.Array:
         f"it was no text in training, and now holds {(odd if len(odd) else found)[0].as_py()!r:.100}. "
         "State its type in source_schema, or cast it in refine."
     )
+
+
+def _in_trainings_scale(values: pa.Array, vocabulary: list[Any]) -> pa.Array:
+    """A decimal category is known by its text, and 1.50 is 1.5."""
+    spellings = {}
+    for text in reversed(vocabulary):
+        with suppress(InvalidOperation, TypeError):
+            if isinstance(text, str):
+                spellings[Decimal(text)] = text
+    found = pc.dictionary_encode(values)
+    texts = [spellings.get(value, str(value)) for value in found.dictionary.to_pylist()]
+    return pa.array(texts, pa.string()).take(found.indices)
 
 
 def _shaped(values: pa.Array, trained: pa.DataType) -> pa.Array:

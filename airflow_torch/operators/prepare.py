@@ -123,8 +123,10 @@ class PrepareOperator(WorkspaceOperator):
         clear_leftovers(workspace)
         check_input(source, recipe)
         with importable(code):
-            # Looking at every file is not free, so it is spared where nothing is to be reused.
-            key = recipe.reuse_key(source, code, self._check_stop) if reuse or not files else None
+            # What nobody vouched for is stored under no key. False replaces what is stored, unless that
+            # would take a look at every file.
+            is_keyed = reuse or not (files or is_unset(self.reuse))
+            key = recipe.reuse_key(source, code, self._check_stop) if is_keyed else None
             if reuse and key and (found := find_reusable(workspace, key)):
                 self.log.info("Nothing has changed, so %s is reused.", found.uri)
                 self._report.show(found)

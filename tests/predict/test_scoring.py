@@ -76,6 +76,7 @@ def test_columns_with_no_value_and_labels_that_are_still_null(fares, nothing):
         (["007", "7"], ["7", "07", "NA"], [3, 1, 1]),
         ([7, 2**62 + 1], ["007", str(2**62 + 1), str(2**62), "NA"], [2, 3, 1, 0]),
         (["1.50", "2.00"], [1.5, 2.0, 2.5], [2, 3, 1]),
+        (["1.5", "2.0"], [Decimal("1.50"), Decimal("2.00"), Decimal("1.51"), None], [2, 3, 1, 0]),
         ([float(np.float32(0.1))], [0.1, 0.2], [2, 1]),
         ([0.1], pa.array([0.1], pa.float32()), [2]),
         ([False, True], ["TRUE", "false"], [3, 2]),

@@ -15,3 +15,6 @@ def test_by_default_a_transform_sees_the_change(tmp_path, unseen):  # noqa: F811
         change(number)
         result = run_prepare(tmp_path / "w", source, transform=lambda batch: {"n": [read()]})
         assert stored(result) == {"n": [number]}
+    change(3)  # what nobody vouched for is not kept for reuse
+    result = run_prepare(tmp_path / "w", source, transform=lambda batch: {"n": [read()]}, reuse=True)
+    assert stored(result) == {"n": [3]}
