@@ -75,6 +75,20 @@ def rows_between(folder: Location, after: int, until: int, most_bytes: int) -> l
     return list(map(json.loads, reversed(lines)))
 
 
+def metrics_of_step(folder: Location, step: int) -> dict[str, float | None]:
+    """What holds for this step's weights: its own values, and earlier ones that no later one replaced."""
+    values: dict[str, float | None] = {}
+    its_own: set[str] = set()
+    for row in map(json.loads, _surviving_lines(folder)):
+        if row["step"] > step:
+            for name in row["metrics"].keys() - its_own:
+                values.pop(name, None)
+        else:
+            values |= row["metrics"]
+            its_own.update(row["metrics"] if row["step"] == step else ())
+    return values
+
+
 def _text(numbers: pa.Array) -> pa.Array:
     return numbers.cast(pa.string())
 

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from time import perf_counter
 
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.loading.handouts import Handout
 from airflow_torch.loading.loader import Loader, was_left
@@ -16,6 +19,8 @@ class Loop:
     ) -> None:
         self.step = 0
         self.has_gradients = False  # between a backward and its step, where no state is whole
+        self.has_optimized = False  # whether a watched optimizer has stepped, through the run or not
+        self._hooks: list[RemovableHandle] = []
         self.between_batches: Callable[[object], None] | None = None
         self._clock = clock
         self._on_trained = on_trained
@@ -24,6 +29,18 @@ class Loop:
         self._trained: tuple[object, Handout] | None = None
         self._rows = 0  # in the step under way
         self._step_rows = 1
+
+    def watch(self, optimizers: list[Optimizer]) -> None:
+        def note(*_: object) -> None:
+            self.has_optimized = True
+
+        # A subclass that only wraps another, as Accelerate's does, takes no hook.
+        hooked = [one for one in optimizers if hasattr(one, "_optimizer_step_post_hooks")]
+        self._hooks += [one.register_step_post_hook(note) for one in hooked]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def before_batch(self, loader: object) -> None:
         pulse.beats += 1

@@ -15,6 +15,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
 from airflow_torch.training.sketch import Sketch
+from airflow_torch.training.space import needing_room
 
 MOST_METRICS = 1000
 _STORE_SECONDS = 30.0
@@ -80,6 +81,14 @@ class Metrics:
     def latest(self) -> dict[str, float | None]:
         return {name: _plain(value) for name, value in self._latest.items()}
 
+    def go_back_to(self, step: int) -> None:
+        """The model has the weights of that step again, so what was logged of later ones no longer counts."""
+        if self._folder:
+            self._hand_over()
+            with pulse.saving(), needing_room("the metrics", self._folder):
+                self._thread.submit(self._write_part, self._first_step).result()
+                self._latest, self._of_step = history.metrics_of_step(self._folder, step), {}
+
     def value_at(self, step: int, name: str) -> float | None:
         """None unless the metric was logged at this very step."""
         return _plain(self._of_step[name]) if step == self._step and name in self._of_step else None
@@ -91,7 +100,7 @@ class Metrics:
         return self._behind("store metrics", self._write_part, self._first_step)
 
     def close(self) -> None:
-        if self._folder and self._latest:
+        if self._folder and (self._latest or self._parts):
             self.flush()
             self._behind("store the metric history", history.write_history, self._folder)
         with pulse.saving():
@@ -151,12 +160,12 @@ class Metrics:
     def _write_part(self, first_step: int) -> None:
         assert self._folder
         content = b"".join(self._lines)
-        self._lines.clear()
         # An empty first part still marks where this leg began.
         if content or first_step != self._marked_step:
-            self._parts, self._marked_step = self._parts + 1, first_step
-            file = history.part_file(self._folder, self._leg, first_step, self._parts - 1)
+            file = history.part_file(self._folder, self._leg, first_step, self._parts)
             file.write_bytes(content, durable=False)
+            self._parts, self._marked_step = self._parts + 1, first_step
+        self._lines.clear()  # only now, so that the next part makes up for a write that failed
 
 
 def _off_the_device(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """The run: what a training loop calls."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,9 +18,10 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.history import fit_folder
 from airflow_torch.loading import handouts
 from airflow_torch.loading.loader import Batch, Loader, whole_pass
-from airflow_torch.training import randomness, stats
+from airflow_torch.storage.location import Location
+from airflow_torch.training import randomness, saving, stats
 from airflow_torch.training.agreement import Agreement
-from airflow_torch.training.checkpoints.checkpointer import Checkpointer
+from airflow_torch.training.checkpoints.checkpointer import Checkpointer, no_best
 from airflow_torch.training.checkpoints.keeper import Keeper
 from airflow_torch.training.checkpoints.resumable import Resumable
 from airflow_torch.training.console import say, warn
@@ -79,7 +81,10 @@ class Run:
         self._collects_stats = settings.collect_stats or collect_stats
         if self._collects_stats:
             self._world.clock.keep_spans(stats.MOST_SPANS // self.world_size, self.device)
-        self._has_resumed = False
+        self._state: Resumable | None = None
+        self._scratch: Location | None = None
+        self._saved_step: int | None = None
+        self._metrics_of_saved: dict[str, float | None] = {}
         self._checkpointed_models: list[nn.Module] = []
         self._keeper: Keeper | None = None
         self._checkpointer: Checkpointer | None = None
@@ -111,7 +116,7 @@ class Run:
         :param model: your module, which is then the `.module` of what is returned
         :param options: for DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored
         """
-        if self._has_resumed and self._replicas.kind.has_state:
+        if self._state and self._replicas.kind.has_state:
             raise ConfigurationError("Call run.wrap before run.resume: the strategy has state to restore.")
         is_new = note_model(model)
         if not self._replicas:
@@ -127,22 +132,15 @@ class Run:
         :param objects: by any names: what has `state_dict` and `load_state_dict`, a `torch.Generator`, or
             a dict of plain values, which is refilled in place
         """
-        if self._has_resumed:
+        if self._state:
             raise ConfigurationError(
                 "Call run.resume once, with all the objects that checkpoints should hold."
             )
-        self._has_resumed = True
         self._checkpointed_models = [one for one in objects.values() if isinstance(one, nn.Module)]
-        state = Resumable(objects, self._replicas, self._world, self._seed)
+        self._state = Resumable(objects, self._replicas, self._world, self._seed)
         if self._around.checkpoints is None:
             return None
-        attempt, folder = self._around.settings.attempt, fit_folder(self._around.checkpoints, self._fit)
-        self._keeper = Keeper(folder, self._around.folder, attempt, self._world, self._background)
-        self._checkpointer = Checkpointer(
-            state, self._keeper, self._agreement, self._loop, self._metrics, self._world
-        )
-        self._checkpointer.resume()
-        return self._checkpointer.resumed_from
+        return self._keep_checkpoints(self._state, fit_folder(self._around.checkpoints, self._fit))
 
     def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
         """Back-propagate this rank's mean loss, weighted so that every row of the step counts alike.
@@ -224,8 +222,12 @@ class Run:
         :param best: also keep the best one by this metric, among those saved at a step that logged it
         :param mode: "min" if a lower value of `best` is better, "max" if a higher one is
         """
-        if not self._has_resumed:
+        if not self._state:
             raise ConfigurationError("Call run.resume(model=..., ...) first: it names what checkpoints hold.")
+        if best is not None and not self._checkpointer:
+            # Nothing is to be resumed, but the best must last until restore_best.
+            self._scratch = self._folder / f"checkpoints-{self._world.from_all(uuid.uuid4().hex)[0]}"
+            self._keep_checkpoints(self._state, self._scratch)
         if self._checkpointer:
             self._checkpointer.request(
                 None if every is None else as_int("every", every, minimum=1),
@@ -234,11 +236,15 @@ class Run:
             )
 
     def restore_best(self) -> None:
-        """Put the best checkpoint's weights into the models, as before `save_model`."""
-        if self._checkpointer:
-            self._checkpointer.restore_best()
-        else:
-            warn("There is no checkpoint folder, so the model keeps its last weights.")
+        """Put the best checkpoint's weights into the models, as before `save_model`.
+
+        The result's metrics go back to that step too. What is logged afterwards is added to them.
+        """
+        if not self._checkpointer:
+            raise no_best()
+        if self._saved_step == self.global_step:  # unless it is saved again, the model is not the best one
+            self._metrics_of_saved = self._metrics_of_saved or self._metrics.latest()
+        self._checkpointer.restore_best()
 
     def evaluate(self, loader: Loader, metric: Callable[[Batch], Any]) -> Any:
         """The mean of `metric` over every row, the same on all ranks, without gradients.
@@ -279,7 +285,8 @@ class Run:
         if isinstance(trained := self._loop.trained_loader, Loader):
             self._around.training_loader = trained
         if self.rank == 0:
-            self._around.save_model(state)
+            saving.save_model(self._around, state, self._fit)
+        self._saved_step, self._metrics_of_saved = self.global_step, {}
         return self._around.model_file.uri
 
     def __enter__(self) -> Self:
@@ -300,6 +307,18 @@ class Run:
             with pulse.saving():
                 self._background.shutdown()
             self._agreement.release_sigterm()
+            self._loop.close()
+            if self._scratch and self.rank == 0:
+                self._scratch.remove()
+
+    def _keep_checkpoints(self, state: Resumable, folder: Location) -> int | None:
+        attempt = self._around.settings.attempt
+        self._keeper = Keeper(folder, self._around.folder, attempt, self._world, self._background)
+        self._checkpointer = Checkpointer(
+            state, self._keeper, self._agreement, self._loop, self._metrics, self._world
+        )
+        self._checkpointer.resume()
+        return self._checkpointer.resumed_from
 
     def _gauges(self) -> dict[str, Any]:
         return self._progress.gauges(self.global_step, self._world)
@@ -325,9 +344,9 @@ class Run:
             if timeline := measured.get("timeline_uri"):
                 say(f"Perfetto opens the ranks' timeline: {timeline}")
             if self._loop.has_gradients and not self.global_step:
-                warn("The loop never called run.step(optimizer), so no step was counted or saved.")
+                warn("The loop never called run.step(optimizer), so no step was counted.")
         pulse.result = {
-            "metrics": self._metrics.latest(),
+            "metrics": self._metrics.latest() | self._metrics_of_saved,
             "steps": self.global_step,
             "resumed_from": self._checkpointer.resumed_from if self._checkpointer else None,
             "stats": {

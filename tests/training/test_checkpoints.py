@@ -1,19 +1,24 @@
 """The rules of checkpoints, on one rank in this process."""
 
+import collections
 import gc
 import itertools
 import json
 import multiprocessing
+import os
 import signal
 import threading
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from airflow_torch import training
 from airflow_torch.contracts.job import RunSettings
-from airflow_torch.errors import ConfigurationError, NonFiniteLossError, SignalError
+from airflow_torch.contracts.pulse import pulse
+from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError, SignalError
+from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.training import fits
 from tests.support.training import regression_dataset
 
@@ -88,6 +93,143 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, capsys, name, 
 
     assert train(0) == (3, 3.0)
     assert "WARNING: The checkpoint of step 4 is damaged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["shared.pt", "rank-0.pt", "rank-0-of-1.json"])
+@pytest.mark.parametrize("steps", [2, 5])
+def test_if_none_loads_it_fails_and_deletes_nothing(folder, name, steps):
+    train(steps)
+    for file in folder.glob(f"*/{name}"):
+        file.unlink()
+    before = set(folder.rglob("*"))
+
+    with pytest.raises(DamagedDataError, match=rf'{folder}, and none of them loads. Step {steps}.*"never"'):
+        train(9)
+
+    assert set(folder.rglob("*")) == before
+
+
+def test_a_first_save_that_was_cut_off_is_no_checkpoint(folder):
+    for _ in range(2):
+        assert train(1) == (None, 1.0)
+        next(folder.glob("*/rank-0-of-1.json")).unlink()
+
+
+class Planted:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_a_resume_runs_no_code_from_a_checkpoint(tmp_path, folder):
+    train(1)
+    [file] = folder.glob("*/shared.pt")
+    torch.save(torch.load(file) | {"metrics": {"loss": Planted(tmp_path / "ran")}}, file)
+    receipt = json.loads(file.with_name("rank-0-of-1.json").read_text())
+    receipt["checksums"][file.name] = file_checksum(file)
+    file.with_name("rank-0-of-1.json").write_text(json.dumps(receipt))
+
+    with pytest.raises(DamagedDataError, match=r"shared\.pt cannot be loaded .*mkdir"):
+        train(0)
+
+    assert not (tmp_path / "ran").exists()
+
+
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ([1, Tally()], r"notes\['odd'\]\[1\] is a \S*Tally.*add_safe_globals"),
+        (collections.defaultdict(Tally), r"the default of notes\['odd'\] is \S*Tally"),
+        (lambda: 0, "notes cannot be stored"),
+    ],
+)
+def test_the_first_save_refuses_what_a_resume_could_not_load(folder, value, message):
+    with training.start() as run:
+        run.resume(notes={"odd": value})
+        with pytest.raises(ConfigurationError, match=message):
+            run.checkpoint()
+
+    assert saved_steps(folder) == []
+
+
+def test_plain_containers_and_a_class_that_is_vouched_for_come_back():
+    for tries in (1, 2):
+        notes = {"own": Tally(), "last": collections.deque(maxlen=1), "lists": collections.defaultdict(list)}
+        with torch.serialization.safe_globals([Tally]), training.start() as run:
+            run.resume(notes=notes)
+            notes["own"].count += 1
+            notes["last"].append(tries)
+            notes["lists"][tries].append(tries)
+            run.checkpoint()
+
+    assert (notes["own"].count, list(notes["last"]), notes["lists"]) == (2, [2], {1: [1], 2: [2]})
+
+
+@pytest.mark.parametrize("has_folder", [True, False])
+@pytest.mark.parametrize(("order", "step"), [(["restore", "save"], 2), (["save", "restore"], 4)])
+def test_the_metrics_are_those_of_the_saved_weights(tmp_path, monkeypatch, has_folder, order, step):
+    def score(run, model):
+        run.log(error=abs(run.global_step - 2), weight=run.global_step)
+        run.checkpoint(best="error", keep=1)
+        for call in order if run.global_step == 4 else ():
+            run.restore_best() if call == "restore" else run.save_model(model)
+            run.log(afterwards=7)
+
+    if not has_folder:
+        monkeypatch.delenv("AIRFLOW_TORCH_CHECKPOINTS")
+
+    train(4, score)
+
+    assert load_file(tmp_path / "model.safetensors")["weight"].item() == step
+    assert pulse.result["metrics"] == {"error": step - 2, "weight": step, "afterwards": 7}
+    assert not list(tmp_path.glob("checkpoints-*"))
+
+
+def test_a_retry_reports_the_best_of_the_try_before():
+    def score(run, model):
+        run.log(error=abs(run.global_step - 2))
+        run.checkpoint(best="error")
+        if run.global_step == 6:
+            run.restore_best()
+
+    train(4, score)
+
+    assert train(6, score) == (4, 2.0)
+    assert pulse.result["metrics"] == {"error": 0}
+
+
+def test_a_later_training_keeps_the_model_of_an_earlier_one(tmp_path, folder, monkeypatch):
+    settings = RunSettings(str(tmp_path), str(tmp_path), str(folder), attempt=1, use_gpus=False)
+    monkeypatch.setenv("AIRFLOW_TORCH_SETTINGS", settings.to_json())
+    monkeypatch.setattr(fits, "_numbers", itertools.count(1))
+    (tmp_path / "owner.json").write_text(json.dumps({"attempt": 1}))
+
+    for steps in (1, 2, 3):
+        train(steps, lambda run, model: run.save_model(model))
+
+    saved = [load_file(tmp_path / name / "model.safetensors") for name in ("fit-1", "fit-2", "")]
+    assert [weights["weight"].item() for weights in saved] == [1, 2, 3]
+
+
+def test_a_loop_that_could_keep_no_checkpoint_or_no_best_is_refused():
+    with training.start() as run:
+        model = run.wrap(torch.nn.Linear(1, 1))
+        run.resume(model=model, optimizer=(optimizer := torch.optim.SGD(model.parameters())))
+        with pytest.raises(ConfigurationError, match="no checkpoint with a score"):
+            run.restore_best()
+        run.backward(model(torch.ones(1)).sum())
+        with pytest.raises(ConfigurationError, match=r"Call run\.step before validating"):
+            run.checkpoint(best="error")
+        optimizer.step()
+        with pytest.raises(ConfigurationError, match=r"never run\.step"):
+            run.checkpoint(every=10)
 
 
 def test_a_checkpoint_holds_the_state_of_its_step_though_training_goes_on():

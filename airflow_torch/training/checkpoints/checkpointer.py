@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Loader, leave_empty_loops
 from airflow_torch.training.agreement import Agreement
 from airflow_torch.training.checkpoints.keeper import Keeper
 from airflow_torch.training.checkpoints.resumable import Resumable
-from airflow_torch.training.console import warn
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
 from airflow_torch.training.world import World
@@ -14,6 +14,13 @@ from airflow_torch.training.world import World
 # A stop during validation cannot save, so the end of an epoch does if the last checkpoint is this old.
 # It leaves one batch to go, for code after the loop that expects the loop to have run.
 _EPOCH_END_SECONDS = 300
+
+
+def no_best() -> ConfigurationError:
+    return ConfigurationError(
+        "run.restore_best found no checkpoint with a score. Call run.checkpoint(best=NAME) right after "
+        "run.log has logged a finite NAME."
+    )
 
 
 class Checkpointer:
@@ -52,14 +59,20 @@ class Checkpointer:
         self._agreement.confer()
         self._saved_at = self._agreement.now
         self._loop.between_batches = self._between_batches
+        self._loop.watch(self._state.optimizers)
 
     def request(self, every: int | None, keep: int | None, best: tuple[str, str] | None) -> None:
         self._keeper.keep = keep or self._keeper.keep
         self._best = best or self._best
-        if every is None and best and self._loop.has_gradients and self._world.rank == 0:
-            warn(
-                f"This checkpoint waits for run.step, so it gets no score of {best[0]}. Step before "
-                "validating."
+        if self._loop.has_optimized and not self._loop.step and (every or self._loop.has_gradients):
+            raise ConfigurationError(
+                "The loop calls optimizer.step() and never run.step, so no checkpoint would ever be saved. "
+                "Call run.step(optimizer) in its place."
+            )
+        if every is None and best and self._loop.has_gradients:
+            raise ConfigurationError(
+                f"Between run.backward and run.step no checkpoint can be saved, so this {best[0]} could "
+                "never count as the best. Call run.step before validating, also after an epoch's last batch."
             )
         if every is None:
             self._is_due = True
@@ -68,16 +81,13 @@ class Checkpointer:
         self._save_if_due()
 
     def restore_best(self) -> None:
-        if best := self._keeper.best():
-            kind = self._state.kind
-            loaded = self._keeper.load(best, folds=kind.has_state, of_everyone=kind.weights_may_differ)
-            self._state.restore_weights(loaded)
-            self._world.say_once(f"Restored the weights of the best checkpoint, of step {best.step}.")
-        elif self._world.rank == 0:
-            warn(
-                "No checkpoint has a score, so the model keeps its last weights. "
-                "Call run.checkpoint(best=NAME) right after run.log has logged NAME."
-            )
+        if not (best := self._keeper.best()):
+            raise no_best()
+        kind = self._state.kind
+        loaded = self._keeper.load(best, folds=kind.has_state, of_everyone=kind.weights_may_differ)
+        self._state.restore_weights(loaded)
+        self._metrics.go_back_to(best.step)
+        self._world.say_once(f"Restored the weights of the best checkpoint, of step {best.step}.")
 
     def _between_batches(self, loader: object) -> None:
         if not isinstance(loader, Loader) or loader not in self._state.loaders:

@@ -1,6 +1,6 @@
 """What the ranks do when any of them finds a checkpoint damaged."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from airflow_torch.contracts.pulse import pulse
@@ -24,7 +24,25 @@ def read_together(world: World, read: Callable[[], _Content]) -> _Content:
     return cast(_Content, content)
 
 
-def warn_of_damage(world: World, step: int, error: DamagedDataError, *, is_oldest: bool) -> None:
-    if world.rank == 0:
-        instead = "Starting from zero" if is_oldest else "Trying the one before"
-        warn(f"The checkpoint of step {step} is damaged or unfinished: {error} {instead}.")
+def first_whole(
+    world: World, folder: object, candidates: Iterable[tuple[int, Callable[[], _Content]]]
+) -> _Content:
+    """What the first of these steps' checkpoints gives that every rank can read."""
+    problems: list[tuple[int, DamagedDataError]] = []
+    for step, read in candidates:
+        try:
+            content = read_together(world, read)
+        except DamagedDataError as error:
+            problems.append((step, error))
+            continue
+        for damaged, problem in problems if world.rank == 0 else ():
+            warn(
+                f"The checkpoint of step {damaged} is damaged or unfinished: {problem} Trying the one before."
+            )
+        return content
+    raise DamagedDataError(
+        f"There are checkpoints in {folder}, and none of them loads. "
+        + "".join(f"Step {step}: {problem} " for step, problem in problems)
+        + "Nothing was deleted. Put the files right and run the task again. To start from zero, move that "
+        'folder away, or clear the task with resume="never" on its operator.'
+    )

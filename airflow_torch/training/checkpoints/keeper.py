@@ -2,17 +2,20 @@
 
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from airflow_torch.contracts.layout import OWNER_NAME
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import DamagedDataError, SignalError
 from airflow_torch.storage.location import Location
-from airflow_torch.training.checkpoints.damage import read_together, warn_of_damage
+from airflow_torch.training.checkpoints.damage import first_whole, read_together
 from airflow_torch.training.checkpoints.objects import frozen_copy
 from airflow_torch.training.checkpoints.retention import Retention
+from airflow_torch.training.checkpoints.shards import has_stored_shards, sharded_in
 from airflow_torch.training.checkpoints.store import SHARED, Checkpoint, Store, own_file
 from airflow_torch.training.models import refuse_nan
+from airflow_torch.training.space import needing_room
 from airflow_torch.training.world import World
 
 
@@ -26,11 +29,15 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Loaded:
-    step: int
+    checkpoint: Checkpoint
     ranks: int  # the world size that saved it
     shared: dict[str, Any]
     own: dict[str, Any]  # a rank that is new gets an old rank's
     everyone: list[dict[str, Any]]  # each old rank's own, where they must be folded
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step
 
 
 class Keeper:
@@ -48,20 +55,20 @@ class Keeper:
         self._saving: Future[None] | None = None
 
     def load_newest(self, *, folds: bool) -> Loaded | None:
-        found = self._world.from_all(self._store.newest_first() if self._world.rank == 0 else [])[0]
+        """None if no checkpoint was ever committed."""
+        found, is_fresh = self._world.from_all(self._survey() if self._world.rank == 0 else ([], True))[0]
         self._serial = max((checkpoint.serial for checkpoint in found), default=0)
-        for checkpoint in found:
-            try:
-                return self.load(checkpoint, folds=folds)
-            except DamagedDataError as error:
-                self._retention.damaged.add(checkpoint)
-                warn_of_damage(self._world, checkpoint.step, error, is_oldest=checkpoint == found[-1])
-        return None
+        if is_fresh:
+            return None
+        candidates = [(one.step, partial(self._read, one, folds, of_everyone=False)) for one in found]
+        loaded = first_whole(self._world, self._store.folder, candidates)
+        self._retention.damaged.update(one for one in found if one > loaded.checkpoint)
+        return loaded
 
     def load(self, checkpoint: Checkpoint, *, folds: bool, of_everyone: bool = False) -> Loaded:
         """All ranks get it, or all get the error.
 
-        :param folds: whether another world size needs every old rank's state
+        :param folds: whether another world size needs every old rank's state, even where nothing is sharded
         :param of_everyone: whether any world size does
         """
         return read_together(self._world, lambda: self._read(checkpoint, folds, of_everyone))
@@ -100,6 +107,10 @@ class Keeper:
         if self._world.rank == 0 and self._is_owner():
             self._retention.prune(self.keep)
 
+    def _survey(self) -> tuple[list[Checkpoint], bool]:
+        found = self._store.newest_first()
+        return found, self._store.were_never_committed(found)
+
     def _read(self, checkpoint: Checkpoint, folds: bool, of_everyone: bool) -> Loaded:
         ranks = self._store.committed_ranks(checkpoint)
         if not ranks:
@@ -107,11 +118,13 @@ class Keeper:
         twin = self._world.rank % ranks
         shared = self._store.read(checkpoint, SHARED, 0, ranks)
         own = self._store.read(checkpoint, own_file(twin), twin, ranks)
-        must_fold = folds and ranks != self._world.size
+        if ranks > 1 and sharded_in(shared):
+            raise DamagedDataError(f"{self._store.folder / checkpoint.name} holds only rank 0's shards.")
+        must_fold = ranks != self._world.size and (folds or has_stored_shards(own))
         folded = range(ranks if must_fold or of_everyone else 0)
         # Mapped, so that only what a rank takes from them is ever in its memory.
         everyone = [self._store.read(checkpoint, own_file(rank), rank, ranks, mapped=True) for rank in folded]
-        return Loaded(checkpoint.step, ranks, shared, own, everyone)
+        return Loaded(checkpoint, ranks, shared, own, everyone)
 
     def _write(
         self,
@@ -120,7 +133,7 @@ class Keeper:
         score: dict[str, Any] | None,
         after: Future[None],
     ) -> None:
-        with pulse.saving():
+        with pulse.saving(), needing_room(f"the checkpoint of step {checkpoint.step}", self._store.folder):
             after.result()
             for content in files.values():
                 for weights in content.get("weights", {}).values():

@@ -10,6 +10,8 @@ from airflow_torch.loading.loader import Loader, state_past_spent_loop
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoints.keeper import Loaded, Snapshot
 from airflow_torch.training.checkpoints.objects import check_stateful, get_state, set_state
+from airflow_torch.training.checkpoints.pickles import refuse_unloadable
+from airflow_torch.training.checkpoints.shards import from_plain, has_stored_shards, sharded_in, to_plain
 from airflow_torch.training.strategies.replicas import Replicas
 from airflow_torch.training.world import World
 
@@ -19,6 +21,7 @@ class Resumable:
         for name, value in objects.items():
             check_stateful(name, value)
         self.loaders = [value for value in objects.values() if isinstance(value, Loader)]
+        self.optimizers = [value for value in objects.values() if isinstance(value, Optimizer)]
         self._objects = objects
         self.kind = replicas.kind
         self._replicas = replicas
@@ -31,21 +34,17 @@ class Resumable:
         generators = self._generators_due or randomness.capture(self._world.device)
         own: dict[str, Any] = {"weights": {}, "objects": {}, "generators": generators}
         for name, value in self._objects.items():
-            if isinstance(value, nn.Module):
-                (own if self.kind.is_sharded else shared)["weights"][name] = get_state(value)
-            elif isinstance(value, Loader) and (state := state_past_spent_loop(value)):
-                own["objects"][name] = state
-            else:
-                is_shared = isinstance(value, Optimizer) and not self.kind.has_own_optimizer
-                (shared if is_shared else own)["objects"][name] = get_state(value)
+            state = (isinstance(value, Loader) and state_past_spent_loop(value)) or get_state(value)
+            is_model = isinstance(value, nn.Module)
+            is_shared = is_model or (isinstance(value, Optimizer) and not self.kind.has_own_optimizer)
+            if sharded_in(state):
+                state, is_shared = to_plain(state), False
+            refuse_unloadable(name, state)
+            (shared if is_shared else own)["weights" if is_model else "objects"][name] = state
         states = [replica.capture() for replica in self._replicas]
         shared |= {"strategy": self._replicas.name, "replicas": [state for state, _ in states]}
         shared["replica_steps"] = [replica.steps for replica in self._replicas]
         own["replicas"] = [state for _, state in states]
-        if self.kind.is_sharded:
-            from airflow_torch.training.checkpoints.shards import to_plain  # slow, so only under FSDP
-
-            own |= {part: to_plain(own[part]) for part in ("weights", "objects")}
         return Snapshot(shared, own)
 
     def restore(self, loaded: Loaded) -> list[str]:
@@ -87,13 +86,17 @@ class Resumable:
             self._generators_due = None
 
     def _states(self, loaded: Loaded, part: str) -> dict[str, Any]:
-        own = loaded.own.get(part, {})
-        if self.kind.is_sharded:
-            from airflow_torch.training.checkpoints.shards import from_plain
-
-            ranks = [rank[part] for rank in loaded.everyone or [loaded.own]]
-            own = {name: from_plain(own[name], [rank[name] for rank in ranks], self._world) for name in own}
+        own = dict(loaded.own.get(part, {}))
+        sharded = [name for name, state in own.items() if has_stored_shards(state)]
+        live = self._sharded_now() if sharded else []
+        for name in sharded:
+            parts = [rank[part][name] for rank in loaded.everyone or [loaded.own]]
+            own[name] = from_plain(own[name], parts, live)
         return loaded.shared[part] | own
+
+    def _sharded_now(self) -> list[Any]:
+        holders = [value for value in self._objects.values() if isinstance(value, nn.Module | dict)]
+        return sharded_in([*map(get_state, holders), *(one.param_groups for one in self.optimizers)])
 
     def _restore_replicas(self, loaded: Loaded) -> list[str]:
         sentences = []

@@ -16,10 +16,15 @@ class Retention:
     def prune(self, keep: int) -> None:
         everything = self._store.newest_first()
         committed = self._committed(everything)
-        spared = {*committed[:keep], self._best(committed)}
-        # One that is newer than every committed one may be waiting for another rank's receipt.
+        if not committed:
+            return
+        newest = committed[0]
+        reached = [checkpoint for checkpoint in committed if checkpoint.step <= newest.step]
+        spared = {*reached[:keep], self._best(committed)}
+        # A newer one may be waiting for another rank's receipt. An older one of a later step did not load,
+        # and is worth repairing until training has got that far again.
         for checkpoint in everything:
-            if committed and checkpoint < committed[0] and checkpoint not in spared:
+            if checkpoint < newest and checkpoint.step <= newest.step and checkpoint not in spared:
                 self._store.remove(checkpoint)
                 self._losses.pop(checkpoint, None)
 

@@ -9,8 +9,10 @@ A checkpoint is committed once it has all n receipts, so no rank waits for anoth
 first, so whatever an old try still writes never counts as the newest.
 """
 
+import itertools
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +21,13 @@ from airflow_torch.contracts.versions import check_version
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
+from airflow_torch.training.checkpoints import pickles
 
 FORMAT_VERSION = 1
 SHARED = "shared.pt"
 _NAME = re.compile(r"try-(\d+)-(\d+)-step-(\d+)")
-_RECEIPT = re.compile(r"rank-\d+-of-(\d+)\.json")
+_RECEIPT = re.compile(r"rank-(\d+)-of-(\d+)\.json")
+_OWN = re.compile(r"rank-(\d+)\.pt")
 
 
 @dataclass(frozen=True, order=True)
@@ -53,8 +57,20 @@ class Store:
     def committed_ranks(self, checkpoint: Checkpoint) -> int:
         """The world size that it was saved at, or 0 if a receipt is missing."""
         matches = (_RECEIPT.fullmatch(file.name) for file in (self.folder / checkpoint.name).children())
-        sizes = [int(match[1]) for match in matches if match]
+        sizes = [int(match[2]) for match in matches if match]
         return len(sizes) if sizes and sizes[0] == len(sizes) else 0
+
+    def were_never_committed(self, checkpoints: list[Checkpoint]) -> bool:
+        """Whether all are first saves that were cut off, as against checkpoints that have lost a receipt."""
+        # Only a commit prunes.
+        if any(map(self.committed_ranks, checkpoints)) or min((c.serial for c in checkpoints), default=1) > 1:
+            return False
+        # A rank writes its receipt before it begins the next save.
+        return not any(
+            self._ranks_with(later, _OWN) - self._ranks_with(earlier, _RECEIPT)
+            for later, earlier in itertools.pairwise(checkpoints)
+            if later.attempt == earlier.attempt and later.step > earlier.step
+        )
 
     def write(self, checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, str]:
         checksums = {}
@@ -73,19 +89,26 @@ class Store:
         return check_version(file.read_json(), FORMAT_VERSION, file.uri)
 
     def read(self, checkpoint: Checkpoint, name: str, rank: int, ranks: int, *, mapped: bool = False) -> Any:
-        """A file that `rank` wrote. It is unpickled, so the workspace must be trusted."""
+        """A file that `rank` wrote."""
         file = self.folder / checkpoint.name / name
         try:
             expected = self.receipt(checkpoint, rank, ranks).get("checksums", {}).get(name)
             with file.local_copy() as path:
                 if file_checksum(path) != expected:
                     raise DamagedDataError(f"{file} does not match its checksum.")
-                return torch.load(path, map_location="cpu", weights_only=False, mmap=mapped)
+                read = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mapped)
+                return pickles.load(path, read=read)
+        except pickles.UnloadableError as error:
+            raise pickles.UnloadableError(file, error.found) from None
         except FileNotFoundError:
             raise DamagedDataError(f"{file} is missing.") from None
 
     def remove(self, checkpoint: Checkpoint) -> None:
         (self.folder / checkpoint.name).remove()
+
+    def _ranks_with(self, checkpoint: Checkpoint, pattern: re.Pattern[str]) -> set[str]:
+        matches = (pattern.fullmatch(file.name) for file in (self.folder / checkpoint.name).children())
+        return {match[1] for match in matches if match}
 
     def _receipt_file(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Location:
         return self.folder / checkpoint.name / f"rank-{rank}-of-{ranks}.json"

@@ -20,7 +20,7 @@ from airflow_torch.contracts.versions import check_version
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
-from airflow_torch.training.checkpoints.damage import read_together, warn_of_damage
+from airflow_torch.training.checkpoints.damage import first_whole
 from airflow_torch.training.world import World
 
 FORMAT_VERSION = 1
@@ -46,16 +46,17 @@ class Shelf:
         return self.root / f"checkpoint-{step}"
 
     def newest(self) -> Saved | None:
+        """None if no checkpoint was ever committed."""
         steps = self._world.from_all(self._steps())[0]
-        for step in steps:
-            try:
-                receipt = read_together(self._world, partial(self._verified, step))
-            except DamagedDataError as error:
-                warn_of_damage(self._world, step, error, is_oldest=step == steps[-1])
-            else:
-                self._check_ranks(step, receipt["ranks"])
-                return Saved(step, self.folder(step), receipt["metrics"])
-        return None
+        is_unfinished = len(steps) == 1 and not (self.folder(steps[0]) / RECEIPT_NAME).exists()
+        if self._world.from_all(is_unfinished or not steps)[0]:
+            # A first save was cut off. Left there, it and a second would look like two lost receipts.
+            self.prune((), max(steps, default=0) + 1)
+            return None
+        candidates = [(step, partial(self._verified, step)) for step in steps]
+        step, receipt = first_whole(self._world, self.root, candidates)
+        self._check_ranks(step, receipt["ranks"])
+        return Saved(step, self.folder(step), receipt["metrics"])
 
     def commit(self, step: int, metrics: dict[str, Any]) -> None:
         world, folder = self._world, self.folder(step)
@@ -87,7 +88,7 @@ class Shelf:
         matches = (_NAME.fullmatch(folder.name) for folder in self.root.glob("checkpoint-*"))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def _verified(self, step: int) -> dict[str, Any]:
+    def _verified(self, step: int) -> tuple[int, dict[str, Any]]:
         """The ranks share out the checksums."""
         file = self.folder(step) / RECEIPT_NAME
         if not file.exists():
@@ -98,7 +99,7 @@ class Shelf:
                 raise DamagedDataError(f"{path} is missing.")
             if number % self._world.size == self._world.rank and file_checksum(path) != checksum:
                 raise DamagedDataError(f"{path} does not match its checksum.")
-        return receipt
+        return step, receipt
 
     def _check_ranks(self, step: int, ranks: int) -> None:
         if ranks != self._world.size:

@@ -27,22 +27,38 @@ BLOCK_PARAMETERS = 1 << 20
 
 
 class Fsdp(Replica):
+    """A model that the script has sharded itself is taken as it is."""
+
     has_own_optimizer = True
     is_sharded = True
 
     def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+        self._world = world
+        self._replaced = WeakIdKeyDictionary()
+        self._units: list[Any] = [unit for unit in model.modules() if isinstance(unit, FSDPModule)][::-1]
+        if not self._units:
+            self._shard(model, options)
+        elif self._units[-1] is not model:
+            raise ConfigurationError(
+                "Only parts of this model are sharded, so its other weights would differ from rank to rank. "
+                "Call fully_shard on the whole model too."
+            )
+        self.settle()
+        self._buffers = Buffers(model, world)
+        self.wrapped = Wrapped(model, self.no_sync)
+        self._parameter_ids = set(map(id, model.parameters()))  # now: a forward pass swaps in whole ones
+
+    def _shard(self, model: nn.Module, options: State) -> None:
         if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
             raise ConfigurationError(
                 f"FSDP cannot shard {scalars[0]!r}, a parameter with no dimension. Give it the shape (1,)."
             )
-        if any(isinstance(module, FSDPModule) for module in model.modules()):
-            raise ConfigurationError("run.wrap calls fully_shard itself. Give it the model unsharded.")
-        self._world = world
-        self._replaced = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
+        world = self._world
+        self._replaced.update(dict.fromkeys(model.parameters()))
         tensors.take_rank_zeros(model, world.device)
         options = {"mesh": init_device_mesh(world.device.type, (world.size,)), **options}
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-        self._units: list[Any] = [*_blocks(model, uses), model]
+        self._units = [*_blocks(model, uses), model]
         for unit in self._units:
             unit.register_forward_hook(_without_views)
             fully_shard(unit, **options)
@@ -50,9 +66,6 @@ class Fsdp(Replica):
             unit.set_custom_reduce_scatter(_Measured(DefaultReduceScatter(), world.clock))
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in older releases of torch
                 unit.set_reduce_scatter_unused_params(True)
-        self._buffers = Buffers(model, world)
-        self.wrapped = Wrapped(model, self.no_sync)
-        self._parameter_ids = set(map(id, model.parameters()))  # now: a forward pass swaps in whole ones
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from airflow_torch.contracts.arguments import nearest
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.training.checkpoints.shards import sharded_in
 from airflow_torch.training.strategies import powersgd
 from airflow_torch.training.strategies.replica import Replica, State, Step
 from airflow_torch.training.world import World
@@ -31,10 +32,14 @@ _OPTIONS = {
 }
 
 
+def _kind_of(name: str) -> type[Replica]:
+    return getattr(import_module(f"{__package__}.{name}"), _CLASSES[name])
+
+
 class Replicas:
     def __init__(self, strategy: State, world: World) -> None:
         self.name: str = strategy["name"]
-        self.kind: type[Replica] = getattr(import_module(f"{__package__}.{self.name}"), _CLASSES[self.name])
+        self.kind = _kind_of(self.name)
         self._settings = strategy
         self._world = world
         self._all: list[Replica] = []
@@ -55,7 +60,7 @@ class Replicas:
         for name in options.keys() - known:
             raise ConfigurationError(f"run.wrap has no option {name!r}. {nearest(name, sorted(known))}")
         own = {name: value for name, value in options.items() if name in _OPTIONS.get(self.name, ())}
-        self._all.append(self.kind(model, self._world, self._settings, own))
+        self._all.append(self._kind_for(model)(model, self._world, self._settings, own))
         return self._all[-1].wrapped
 
     def settle(self) -> None:
@@ -84,6 +89,18 @@ class Replicas:
         self._all.clear()
         if self._guard:
             self._guard.remove()
+
+    def _kind_for(self, model: nn.Module) -> type[Replica]:
+        if not sharded_in(list(model.parameters())):
+            return self.kind
+        from torch.distributed.fsdp import FSDPModule
+
+        if self.name in ("ddp", "fsdp") and any(isinstance(one, FSDPModule) for one in model.modules()):
+            return _kind_of("fsdp")
+        raise ConfigurationError(
+            f"This model is sharded already, and strategy {self.name!r} needs a whole one on each rank. Give "
+            "it to run.wrap unsharded, or leave run.wrap out."
+        )
 
     def _check_step(self, optimizer: Optimizer, *_: Any) -> None:
         if not self._is_stepping and any(replica.is_trained_by(optimizer) for replica in self._all):
