@@ -54,7 +54,7 @@ def _mismatch(name: str, before: tuple[int, ...], after: tuple[int, ...], growth
     if not sizes:
         return (
             f"{found} Build the same model. If it is sized for another dataset than the task's, make that "
-            "loader before run.wrap."
+            "loader before run.wrap, or under Lightning give it to fit."
         )
     return (
         f"{found} Only a first dimension may grow, and just as the ids of one column did: "

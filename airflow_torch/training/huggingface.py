@@ -5,13 +5,16 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from traceback import walk_stack
 from typing import Any
 
+from torch.serialization import get_unsafe_globals_in_checkpoint
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.training.checkpoints import pickles
 from airflow_torch.training.frameworks import escort
 from airflow_torch.training.frameworks.batches import Batches
 from airflow_torch.training.frameworks.seating import accept_loaders, overriding
@@ -19,7 +22,8 @@ from airflow_torch.training.frameworks.seating import accept_loaders, overriding
 __all__ = ["AirflowCallback"]
 
 _CURE = "On CPUs, set use_cpu=True in the TrainingArguments, or ACCELERATE_USE_CPU=true."
-_NOT_METRICS = ("epoch", "total_flos")
+_NOT_METRICS = ("epoch", "step", "total_flos")
+_PICKLES = ("optimizer.pt", "scheduler.pt", "scaler.pt")  # which the Trainer loads with weights_only=True
 
 
 class AirflowCallback(TrainerCallback):
@@ -46,6 +50,7 @@ class AirflowCallback(TrainerCallback):
         accept_loaders(trainer)
         trainer.train = partial(self._train, trainer, trainer.train)
         trainer._save_checkpoint = partial(self._save, trainer._save_checkpoint)
+        trainer._load_best_model = partial(self._load_best, trainer, trainer._load_best_model)
         self._handler = trainer.callback_handler
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -61,7 +66,7 @@ class AirflowCallback(TrainerCallback):
         self._redirection.enter_context(
             overriding(args, output_dir=str(shelf.root), save_total_limit=None, save_only_model=False)
         )
-        if state.best_global_step and (best := shelf.folder(state.best_global_step)).exists():
+        if (step := _best_step(state)) and (best := shelf.folder(step)).exists():
             state.best_model_checkpoint = str(best)  # a mirror has another path in each try
         if self._escort.resumed and not args.restore_callback_states_from_checkpoint:
             _restore_states(self._handler.callbacks, state.stateful_callbacks)
@@ -80,17 +85,18 @@ class AirflowCallback(TrainerCallback):
         ends_epoch = before + 1 == self._steps_in_epoch
         if self._escort.after_step(state.global_step, ends_epoch=ends_epoch) and not _is_over(state, control):
             control.should_save = True
-            control.should_evaluate &= not self._escort.must_stop  # the grace period is short
         self._escort.mark_waiting()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Resumed from its very end, the Trainer would take one more step, or go on after an early stop.
         if self._escort and not _is_over(state, control):
-            self._escort.commit(state.global_step, best=state.best_global_step)
+            if state.is_world_process_zero:
+                _refuse_unloadable(self._escort.shelf.folder(state.global_step))
+            self._escort.commit(state.global_step, best=_best_step(state))
         self._mark_waiting()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        values = {name: value for name, value in (logs or {}).items() if name not in _NOT_METRICS}
+        values = _metrics_in(logs or {})
         if self._escort:
             self._escort.log(state.global_step, values)
             self._escort.mark_waiting()
@@ -122,7 +128,7 @@ class AirflowCallback(TrainerCallback):
         self._escort = begun
         begun.train_on(trainer.train_dataset)
         try:
-            with closing(begun), self._redirection:
+            with closing(begun), self._redirection, pickles.plain_values():
                 checkpoint = str(begun.resumed.folder) if begun.resumed else resume_from_checkpoint
                 output = usual(checkpoint, trial, *rest, **named)
                 begun.finish(trainer.state.global_step, None if _is_sharded(trainer) else trainer.model)
@@ -133,6 +139,18 @@ class AirflowCallback(TrainerCallback):
     def _save(self, usual: Callable[..., None], *rest: Any, **named: Any) -> None:
         with self._escort.saving() if self._escort else ExitStack():
             usual(*rest, **named)
+
+    def _load_best(self, trainer: Any, usual: Callable[[], None]) -> None:
+        best, step = trainer.state.best_model_checkpoint, _best_step(trainer.state)
+        if self._escort and not Path(best).exists():  # the Trainer would only warn
+            raise DamagedDataError(
+                f"load_best_model_at_end needs {best}, which is gone. Put it back, or leave that setting out."
+            )
+        usual()
+        if self._escort and step:
+            self._escort.go_back_to(step)
+            # The Trainer's last line sums up the whole training.
+            self._escort.log(trainer.state.global_step, _metrics_in(trainer.state.log_history[-1]))
 
     def _measure(self, args: Any, state: Any, batches: Any) -> int:
         """Gives the epochs. The Trainer takes data of no known length as one."""
@@ -160,6 +178,22 @@ def _restore_states(callbacks: list[Any], saved: dict[str, Any]) -> None:
         for callback, state in zip(alike, latest, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
+
+
+def _metrics_in(logs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in logs.items() if name not in _NOT_METRICS}
+
+
+def _best_step(state: Any) -> int | None:
+    """That of the best checkpoint. `best_global_step` may be one at which nothing was saved."""
+    step = (state.best_model_checkpoint or "").rpartition("-")[2]
+    return int(step) if step.isdigit() else None
+
+
+def _refuse_unloadable(folder: Path) -> None:
+    for file in (folder / name for name in _PICKLES):
+        if file.is_file() and (unknown := get_unsafe_globals_in_checkpoint(file)):
+            raise pickles.refusal(f"the state of the {file.stem} holds {', '.join(sorted(unknown))}")
 
 
 def _is_over(state: Any, control: Any) -> bool:

@@ -1,23 +1,27 @@
 """The callback for Lightning, whether it is imported as `lightning` or as `pytorch_lightning`."""
 
-import inspect
 import math
 import signal
 import sys
+import zipfile
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.training import randomness
+from airflow_torch.training.checkpoints import pickles
 from airflow_torch.training.frameworks import escort
 from airflow_torch.training.frameworks.batches import rows_in
-from airflow_torch.training.frameworks.best import carry_best
+from airflow_torch.training.frameworks.best import HYPERPARAMETERS, SavedModel, carry_best
 from airflow_torch.training.frameworks.placing import Placer, rewind_evaluation
+from airflow_torch.training.frameworks.stepping import EpochMetrics, after_each_batch, finish_saved_step
 
 __all__ = ["AirflowCallback"]
 
@@ -41,15 +45,20 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
     :param save_model: whether the trained weights become the result's `model_uri`
     """
 
+    _saved_model: ClassVar[SavedModel | None] = None  # the last fit's; another Trainer may test it
+
     def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
         self._options = escort.Options.checked(every, keep, save_model)
         self._escort: escort.Escort | None = None
         self._sigterm_handler: Any = None
-        self._generators: dict[str, Any] | None = None  # to restore at the first batch
+        self._own: dict[str, Any] = {}  # this rank's part of the checkpoint that is resumed
+        self._epoch_metrics: EpochMetrics | None = None
+        self._unhook: Callable[[], object] = dict
         self._placer = Placer(None)
         self._logged: dict[str, Any] = {}
         self._step = 0
-        self._saves_at_epoch_end = False
+        self._is_due = False
+        self._reports_afterwards = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -59,15 +68,18 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._placer = Placer({} if self._escort else None)
         if self._escort and (saved := self._escort.resumed):
             _resume_from(trainer, saved.folder / _CHECKPOINT_NAME)
-            generators = torch.load(_generators_file(trainer, saved.folder), weights_only=False)
-            self._generators, self._placer = generators, Placer(generators.get("samplers", {}))
+            file = _generators_file(trainer, saved.folder)
+            self._own = pickles.load(file, read=partial(torch.load, file, "cpu", weights_only=True))
+            self._placer = Placer(self._own.get("samplers", {}))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._escort and self._escort.resumed:
-            carry_best(trainer, checkpoint["callbacks"])
+            carry_best(trainer, checkpoint["callbacks"], self._own.get("directory"))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._escort:
+            # Those given to `fit`. One from a `train_dataloader` hook is made only after the weights are set.
+            self._escort.train_on(*tree_leaves(trainer.fit_loop._data_source.instance))
             self._escort.prepare(pl_module, trainer.strategy.root_device)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
@@ -78,27 +90,33 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         if not self._escort:
             return
         self._step = trainer.global_step
+        self._escort.train_on(*tree_leaves(trainer.train_dataloader))
         self._escort.expect(*_length(trainer))
-        if self._escort.resumed:
-            self._placer.resume(trainer)
+        self._epoch_metrics = EpochMetrics(trainer)
+        self._unhook = after_each_batch(trainer, partial(self._save_if_due, trainer))
+        if resumed := self._escort.resumed:
+            self._placer.resume(trainer, self._own.get("order"))
+            self._epoch_metrics.restore(self._own.get("metrics", {}), resumed.metrics)
+            self._logged = dict(trainer.callback_metrics)
+            finish_saved_step(trainer, partial(randomness.restore, self._own, trainer.strategy.root_device))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._placer.begin_epoch(trainer)
+        if self._epoch_metrics:
+            self._epoch_metrics.end_epoch()
         self._log(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._placer.note_batch(trainer)
-        if self._generators:
-            randomness.restore(self._generators, trainer.strategy.root_device)
-            self._generators = None
         if self._escort:
             self._escort.mark_working()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not self._escort:
+        if not (self._escort and self._epoch_metrics):
             return
+        self._epoch_metrics.add_earlier()
         batches = trainer.num_training_batches
         if math.isfinite(batches):
             self._escort.count(
@@ -107,24 +125,14 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         if trainer.global_step != self._step:  # otherwise gradients are adding up
             self._step, ends_epoch = trainer.global_step, trainer.is_last_batch or batch_idx + 1 == batches
             self._log(trainer)
-            if self._escort.after_step(self._step, ends_epoch=ends_epoch):
-                # Lightning miscounts the epochs after a resume from a last batch.
-                self._saves_at_epoch_end = ends_epoch
-                if not ends_epoch:
-                    self._save(trainer)
+            self._is_due = self._escort.after_step(self._step, ends_epoch=ends_epoch)
         self._escort.mark_waiting()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._saves_at_epoch_end:
-            self._saves_at_epoch_end = False
-            self._log(trainer)
-            self._save(trainer)
-
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        rewind_evaluation(trainer)
+        self._begin_evaluation(trainer, pl_module)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        rewind_evaluation(trainer)
+        self._begin_evaluation(trainer, pl_module)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         pulse.beats += 1
@@ -144,6 +152,8 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
             is_sharded = any(kind.__name__ in _SHARDING for kind in type(trainer.strategy).__mro__)
             self._escort.train_on(*tree_leaves(trainer.train_dataloader))
             self._escort.finish(trainer.global_step, None if is_sharded else pl_module)
+            has_saved = self._escort.has_saved_model
+            AirflowCallback._saved_model = SavedModel(self._escort, trainer, pl_module) if has_saved else None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
@@ -153,9 +163,16 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
 
     def _close(self) -> None:
         begun, self._escort, self._sigterm_handler, self._logged = self._escort, None, None, {}
-        self._placer = Placer(None)
+        self._unhook()
+        self._placer.close()
+        self._placer, self._own, self._epoch_metrics, self._unhook = Placer(None), {}, None, dict
         if begun:
             begun.close()
+
+    def _begin_evaluation(self, trainer: Any, pl_module: Any) -> None:
+        rewind_evaluation(trainer)
+        if not self._escort and self._saved_model:
+            self._reports_afterwards = self._saved_model.follow(pl_module)
 
     def _take_sigterm_back(self) -> None:
         """Lightning's handler starts a collective wherever the rank is, then exits with 0 and no save."""
@@ -169,21 +186,47 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
             fresh = {name: value for name, value in self._logged.items() if before.get(name) is not value}
             self._escort.log(trainer.global_step, fresh)
             self._escort.mark_waiting()
-        elif pulse.result:
+        elif pulse.result and self._reports_afterwards:
             escort.report_afterwards(trainer.callback_metrics)
+
+    def _save_if_due(self, trainer: Any) -> None:
+        is_due, self._is_due = self._is_due, False
+        # Resumed from its last step, Lightning would leave out all that follows it.
+        is_last = trainer.global_step == trainer.max_steps
+        if is_due and not is_last and not (trainer.should_stop and trainer.fit_loop._can_stop_early):
+            self._save(trainer)
 
     def _save(self, trainer: Any) -> None:
         assert self._escort
+        assert self._epoch_metrics
+        self._log(trainer)
         folder = self._escort.shelf.folder(self._step)
-        with self._escort.saving():
+        with self._escort.saving(via_temporary=True):
             folder.mkdir(parents=True, exist_ok=True)
-            generators = randomness.capture(trainer.strategy.root_device) | {"samplers": self._placer.seeds}
-            torch.save(generators, _generators_file(trainer, folder))
+            own = randomness.capture(trainer.strategy.root_device) | {
+                "samplers": self._placer.seeds,
+                "order": self._placer.order(),
+                "metrics": self._epoch_metrics.capture(),
+                "directory": str(Path.cwd()),
+            }
+            pickles.refuse_unloadable("the state of the module's metrics", own["metrics"])
+            torch.save(own, _generators_file(trainer, folder))
             trainer.save_checkpoint(folder / _CHECKPOINT_NAME, weights_only=False)
             # With AsyncCheckpointIO the file is yet to be written. Its one thread works in order.
             if writer := getattr(trainer.strategy._checkpoint_io, "_executor", None):
                 writer.submit(int).result()
+            if trainer.is_global_zero:
+                _refuse_unloadable(folder / _CHECKPOINT_NAME)
         self._escort.commit(self._step)
+        self._escort.mark_waiting()
+
+
+def _refuse_unloadable(file: Path) -> None:
+    try:
+        if zipfile.is_zipfile(file):  # a plugin or a sharding strategy has a form of its own
+            pickles.load(file, unused=HYPERPARAMETERS)
+    except pickles.UnloadableError as error:
+        raise pickles.refusal(error.found) from None
 
 
 def _generators_file(trainer: Any, folder: Path) -> Path:
@@ -208,11 +251,13 @@ def _length(trainer: Any) -> tuple[int | None, int | None]:
 def _resume_from(trainer: Any, file: Path) -> None:
     """`fit` has chosen its checkpoint before the first hook, but has yet to load it."""
     connector = trainer._checkpoint_connector
-    # It is our own, and may hold any object among the hyperparameters.
-    options = {"weights_only": False} if "weights_only" in inspect.signature(trainer.fit).parameters else {}
+
+    def read() -> Any:
+        connector.resume_start(str(file), weights_only=True)
+        return connector._loaded_checkpoint
 
     def load_ours(*_: Any, **__: Any) -> None:
         del connector.resume_start
-        connector.resume_start(str(file), **options)
+        pickles.load(file, unused=HYPERPARAMETERS, read=read)
 
     connector.resume_start = load_ours

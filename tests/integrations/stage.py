@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from airflow_torch.contracts.pulse import pulse
+from airflow_torch.errors import DamagedDataError
 
 RANK = int(os.environ["RANK"])
 DATASET = os.environ["AIRFLOW_TORCH_DATASET"]
@@ -51,7 +52,10 @@ def play(scenes):
     """Each scene is (a function of a take, its mishap, the step of that)."""
     for name, (train, mishap, at) in scenes.items():
         if not IS_FIRST_TRY:
-            train(Take(name, "resumed"))
+            try:
+                train(Take(name, "resumed"))
+            except DamagedDataError as error:
+                print(f"{name} failed: {error}")
             continue
         train(Take(name, "unbroken"))
         try:

@@ -38,6 +38,10 @@ class Play:
         # Of the first scene's last two checkpoints, the newer gets a file that is cut short.
         newest = self.checkpoints / "fit-1/checkpoint-15"
         max(newest.iterdir(), key=lambda file: file.stat().st_size).write_bytes(b"half")
+        # All of the sixth's lose the generators of rank 1.
+        for file in self.checkpoints.glob("fit-6/*/*[-_]1.pt*"):
+            file.unlink()
+        self.left = set(self.checkpoints.glob("fit-6/*/*"))
         task.context["ti"].try_number = 2
         self.result, self.log = task.run(), task.log
         [self.report] = store.values()
@@ -100,15 +104,22 @@ def test_a_half_written_checkpoint_gives_way_to_the_one_before(play):
     assert play.resumed_from("damaged") == 12
 
 
+def test_if_none_loads_both_ranks_fail_and_delete_nothing(play):
+    assert (
+        len(re.findall(r"lost failed: .*none of them loads. Step 6: \S+ is missing. Step 3", play.log)) == 2
+    )
+    assert set(play.checkpoints.glob("fit-6/*/*")) == play.left
+
+
 def test_sigterm_to_one_rank_saves_on_both(play):
     assert f"saved a last checkpoint at step {play.resumed_from('stopped')}." in play.first_log
     assert play.first_log.count("stopped exited with 143") == 2
 
 
 def test_old_checkpoints_are_pruned(play):
-    kept = sorted(file.parent.name for file in play.checkpoints.glob("fit-6/*/receipt.json"))
+    kept = sorted(file.parent.name for file in play.checkpoints.glob("fit-7/*/receipt.json"))
     assert kept == ["checkpoint-15", "checkpoint-18"]
-    assert not (play.checkpoints / "fit-6/checkpoint-9").exists()
+    assert not (play.checkpoints / "fit-7/checkpoint-9").exists()
 
 
 def test_the_result_has_the_model_and_the_metrics(play):
@@ -119,7 +130,7 @@ def test_the_result_has_the_model_and_the_metrics(play):
     )
     assert {"test", "test_loss"} & result["metrics"].keys()  # from after the training
     assert result["stats"]["rows_per_second"] > 0
-    logged = history({"uri": f"{result['uri']}/fit-6"})
+    logged = history({"uri": f"{result['uri']}/fit-7"})
     assert [row["step"] for row in logged if "loss" in row["metrics"]] == list(range(1, 22))
     validated = [row["step"] for row in logged if {"valid", "eval_loss"} & row["metrics"].keys()]
     assert validated[-2:] == [14, 21]
@@ -131,7 +142,7 @@ def test_the_tab_follows(play):
     assert play.end("accumulating")["gauges"]["progress"]["fraction"] == 1
     assert play.end("killed", rank=1)["gauges"]["phases"]["checkpoint"] > 0
     assert play.report["checkpoints"][-3:] == [12, 15, 18]
-    assert play.report["starts"][-1] == {"try": 2, "restart": False, "step": 9, "fit": 6}
+    assert play.report["starts"][-1] == {"try": 2, "restart": False, "step": 9, "fit": 7}
     assert '"loss"' in json.dumps(play.report)
 
 

@@ -1,16 +1,22 @@
 """The scenes of on_one_rank.py."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from airflow_torch.features import Categorical, Numeric
 from airflow_torch.training import Loader
+from tests.support.prepare import run_prepare
 from tests.support.training import regression_dataset
 
 pytestmark = pytest.mark.slow
+under_both = pytest.mark.parametrize("framework", ["lightning", "trainer"])
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +25,22 @@ def dataset(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory, dataset):
+def days(tmp_path_factory):
+    folder, features = tmp_path_factory.mktemp("days"), {"x": Categorical("city"), "y": Numeric("y")}
+
+    def prepared(cities, **arguments):
+        file = folder / f"{cities}.parquet"
+        pq.write_table(pa.table({"city": list(cities) * 2, "y": [1.0, 2.0] * len(cities)}), file)
+        return run_prepare(folder / "workspace", file, features=features, **arguments)
+
+    first = prepared("bcd")
+    return [day["uri"] for day in (first, prepared("abcd", fitted_from=first), prepared("abc"))]
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory, dataset, days):
     folder, script = tmp_path_factory.mktemp("scenes"), Path(__file__).with_name("on_one_rank.py")
-    subprocess.run([sys.executable, script, folder, dataset], check=True, cwd=folder, timeout=600)
+    subprocess.run([sys.executable, script, folder, dataset, *days], check=True, cwd=folder, timeout=600)
     return json.loads((folder / "seen.json").read_text())
 
 
@@ -38,7 +57,7 @@ def test_both_tries_have_the_batches_of_the_loader_alone(seen, alone, scene):
     assert (seen[scene]["first"], seen[scene]["second"]) == (alone[:17], alone[15:])
 
 
-@pytest.mark.parametrize("scene", ["shuffled", "shuffled in workers"])
+@pytest.mark.parametrize("scene", ["shuffled", "shuffled in workers", "own sampler"])
 def test_an_ordinary_shuffle_resumes_in_its_own_order(seen, scene):
     first, second = seen[scene]["first"], seen[scene]["second"]
     assert first[15:] == second[:2]
@@ -48,9 +67,11 @@ def test_an_ordinary_shuffle_resumes_in_its_own_order(seen, scene):
     assert len(set(epochs)) == 3
 
 
-def test_only_an_unknown_order_gets_a_warning(seen):
+def test_only_a_stream_of_unknown_order_gets_a_warning(seen):
     warning = "WARNING: The resume leaves out the first 5 batches"
-    assert [warning in seen[scene]["log"] for scene in ("own sampler", "shuffled", "peeked")] == [1, 0, 0]
+    assert [scene for scene in ("stream", "own sampler", "peeked") if warning in seen[scene]["log"]] == [
+        "stream"
+    ]
 
 
 def test_a_loop_that_was_cut_short_takes_nothing_from_the_next(seen, alone):
@@ -70,3 +91,49 @@ def test_a_retry_keeps_the_patience_of_early_stopping(seen):
 def test_a_retry_keeps_the_best_of_a_model_checkpoint_or_warns(seen):
     assert seen["best left"] == seen["best moved"] == ["epoch=0.ckpt", True, False]
     assert seen["best lost"] == ["epoch=2.ckpt", True, True]
+
+
+@pytest.mark.parametrize(
+    ("scene", "step", "validations"),
+    [("plateau", 11, 3), ("plateau late", 15, 3), ("plateau at a validation", 15, 6)],
+)
+def test_a_resume_loses_no_validation_no_step_of_a_scheduler_and_no_sum(seen, scene, step, validations):
+    assert seen[scene]["resumed"] == [step, validations]
+    assert seen[scene]["rate"] == 0.0125
+    assert seen[scene]["sums"] == [[sum(range(80)), 39.5]] * 4
+
+
+@pytest.mark.parametrize(("framework", "later"), [("lightning", "test_loss"), ("trainer", "train_runtime")])
+def test_the_metrics_are_those_of_the_best_weights_once_they_are_the_model(seen, framework, later):
+    found = seen[f"went_back {framework}"]
+    assert (found["weight"], found["eval_loss"]) == (10, 0)
+    assert later in found
+
+
+@under_both
+def test_the_first_save_refuses_what_a_resume_could_not_load(seen, framework):
+    error, receipts = seen[f"refused {framework}"]
+    assert re.match("ConfigurationError: This checkpoint is refused.*optimizer.*Odd", error)
+    assert receipts == 0
+
+
+@under_both
+def test_a_full_disk_is_named(seen, framework):
+    pattern = f"AirflowTorchError: There is no room .*/full {framework}/checkpoints/fit-1: the disk at /"
+    assert re.match(pattern, seen[f"full {framework}"])
+
+
+@under_both
+def test_a_warm_start_grows_with_the_vocabulary(seen, framework):
+    found = seen[f"warm {framework}"]
+    assert found["new"] == found["old"] + found["initial"][-1:]
+    assert found["retry"] == [True, True]
+
+
+def test_a_warm_start_refuses_ids_that_were_fitted_anew(seen):
+    for error in (
+        seen["warm lightning"]["refitted"],
+        seen["warm trainer"]["refitted"],
+        seen["refitted in a hook"],
+    ):
+        assert re.match("ConfigurationError: .*Feature 'x'.*fitted_from", error)

@@ -84,6 +84,7 @@ play(
         "ordinary": (partial(fit, ordinary, every=None), "crash", 17),
         "accumulating": (partial(fit, ours, every=2, accumulate_grad_batches=2, max_steps=11), "crash", 10),
         "one step": (partial(fit, partial(ours, 64), every=None, max_epochs=6), "crash", 5),
+        "lost": (partial(fit, ours, max_epochs=2), "crash", 8),
         "killed": (partial(fit, ours), "SIGKILL", 11),
     }
 )

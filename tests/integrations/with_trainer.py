@@ -117,6 +117,7 @@ play(
             "crash",
             20,
         ),
+        "lost": (partial(train, ours, num_train_epochs=2), "crash", 8),
         "killed": (partial(train, ours), "SIGKILL", 11),
     }
 )

@@ -28,7 +28,12 @@ class Collator:
     def __call__(self, batch: Batch) -> Any:
         names = [name for name in batch if self.columns is None or name in self.columns]
         if self.of_rows is None:
-            return {"labels" if name in ("label", "label_ids") else name: batch[name] for name in names}
+            inputs = {"labels" if name in ("label", "label_ids") else name: batch[name] for name in names}
+            lengths = batch.get("input_ids" + LENGTHS_SUFFIX)
+            if lengths is not None and "attention_mask" in (self.columns or ()):
+                places = torch.arange(batch["input_ids"].shape[1], device=lengths.device)
+                inputs.setdefault("attention_mask", (places < lengths[:, None]).long())
+            return inputs
         columns = [_unpadded(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
         return self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
 

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -19,10 +19,11 @@ from airflow_torch.contracts.arguments import as_bool, as_int
 from airflow_torch.contracts.layout import fit_name
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.history import fit_folder
+from airflow_torch.history import fit_folder, metrics_of_step
 from airflow_torch.loading.handouts import Handout
 from airflow_torch.loading.loader import Loader
-from airflow_torch.training import stats
+from airflow_torch.storage.location import Location
+from airflow_torch.training import saving, stats
 from airflow_torch.training.agreement import Agreement
 from airflow_torch.training.console import warn
 from airflow_torch.training.fits import next_fit, note_model
@@ -30,6 +31,7 @@ from airflow_torch.training.frameworks.shelf import Shelf
 from airflow_torch.training.metrics import MOST_METRICS, Metrics
 from airflow_torch.training.models import whole_state
 from airflow_torch.training.progress import Progress
+from airflow_torch.training.space import needing_room
 from airflow_torch.training.surroundings import Surroundings
 from airflow_torch.training.world import World
 
@@ -82,12 +84,13 @@ class Escort:
         self._around = Surroundings()
         self._world = World(False, supervised=self._around.is_supervised, joins=False)
         self._is_first = self._world.rank == 0
-        fit = next_fit()
+        self._fit = fit = next_fit()
         self.shelf = Shelf(Path(os.environ[job.CHECKPOINTS], fit_name(fit)), self._world)
         self.resumed = self.shelf.newest()
         self._folder = fit_folder(self._around.folder, fit)
         self._metrics = Metrics(self._folder if self._is_first else None, self._around.settings.attempt, fit)
         self._names: set[str] = set()
+        self.has_saved_model = False
         self._progress = Progress(None, self._metrics.latest)
         self._step = self._saved_step = self.resumed.step if self.resumed else 0
         self._is_due = self._ended_epoch = False
@@ -110,7 +113,10 @@ class Escort:
     def prepare(self, model: nn.Module, device: torch.device) -> None:
         """Follow the operator's settings."""
         settings = self._around.settings
-        if note_model(model) and not self.resumed:
+        is_new = note_model(model)
+        if self.resumed:  # from weights that began as those of start_from
+            pulse.has_loaded_start_from |= bool(settings.start_from)
+        elif is_new:
             self._around.load_first_weights(model, speaks=self._is_first)
         if settings.collect_stats:
             self._world.clock.keep_spans(stats.MOST_SPANS // self._world.size, device)
@@ -118,7 +124,7 @@ class Escort:
             warn("The operator's strategy has no effect here: the framework's own settings decide.")
 
     def train_on(self, *sources: Any) -> None:
-        """The model is saved with the features of the first that is a Loader, or a DataLoader of one."""
+        """The first that is a Loader, or a DataLoader of one, has the features of the model."""
         found = (one for source in sources for one in (source, getattr(source, "dataset", None)))
         self._around.training_loader = next((one for one in found if isinstance(one, Loader)), None)
 
@@ -166,15 +172,15 @@ class Escort:
         return can_save and (self._is_due or self.must_stop)
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self, *, via_temporary: bool = False) -> Iterator[None]:
         """Around the framework's save. The ranks meet first, or the save would hide one that hangs."""
         self._agreement.confer()
-        with self._world.clock.phase("checkpoint"), pulse.saving():
+        with self._world.clock.phase("checkpoint"), pulse.saving(), self._needing_room(via_temporary):
             yield
 
     def commit(self, step: int, *, best: int | None = None) -> None:
         """The framework has saved this step. If the task is being stopped, this ends the rank."""
-        with self._world.clock.phase("checkpoint"):
+        with self._world.clock.phase("checkpoint"), self._needing_room(False):
             with pulse.saving():
                 self._metrics.flush().result()
             self.shelf.commit(step, self._metrics.latest())
@@ -185,6 +191,10 @@ class Escort:
         self._is_due, self._saved_step, self._saved_at = False, step, self._agreement.now
         if self.must_stop:
             self._agreement.exit_after_saving(step)
+
+    def go_back_to(self, step: int) -> None:
+        """The framework has put the weights of that step into the model."""
+        self._metrics.go_back_to(step)
 
     def finish(self, step: int, model: nn.Module | None) -> None:
         """`model` is None where no rank has the whole of it."""
@@ -207,6 +217,11 @@ class Escort:
         }
         self._world.close()
 
+    def replace_model(self, model: nn.Module, step: int) -> None:
+        """After the end, on rank 0: the result gets these weights of an earlier step, and its metrics."""
+        self._save_model(model)
+        pulse.result = {**(pulse.result or {}), "metrics": metrics_of_step(self._folder, step)}
+
     def close(self) -> None:
         """However the training ended. It waits for no other rank."""
         self._metrics.close()
@@ -220,7 +235,11 @@ class Escort:
                 f"model_uri. Save it yourself under {job.OUTPUT}, and pass save_model=False."
             )
             return
-        self._around.save_model(state)
+        saving.save_model(self._around, state, self._fit)
+        self.has_saved_model = True
+
+    def _needing_room(self, via_temporary: bool) -> AbstractContextManager[None]:
+        return needing_room("a checkpoint", Location.parse(self.shelf.root), via_temporary=via_temporary)
 
     def _room_for_names(self) -> int:
         """A script that logs more than the history holds must not fail for it."""

@@ -1,11 +1,20 @@
 """Puts Lightning's loaders at the top of each epoch, and at the right batch after a resume."""
 
 import warnings
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from airflow_torch.contracts.pulse import pulse
 from airflow_torch.loading.loader import Loader
@@ -14,12 +23,66 @@ from airflow_torch.training.console import warn
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
+class _Drawn:
+    """Stands in for a sampler whose order cannot be drawn again, so that a checkpoint can hold that order."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler = getattr(loader, self._attribute)
+        self._order: list[Any] = []
+        self.given: list[Any] | None = None  # to be used in place of a new draw
+        vars(loader)[self._attribute] = self  # a DataLoader refuses the plain assignment
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_sampler"), name)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._order = list(self._sampler) if self.given is None else self.given
+        yield from self._order
+
+    def is_in(self, loader: Any) -> bool:
+        return loader is self._loader
+
+    def remove(self) -> None:
+        vars(self._loader)[self._attribute] = self._sampler
+
+    def stored(self) -> dict[str, torch.Tensor] | None:
+        """None unless the order is of numbers, or of lists of numbers."""
+        if all(isinstance(one, Integral) for one in self._order):
+            return {"rows": torch.tensor(self._order, dtype=torch.int64)}
+        try:
+            batches = [np.asarray(batch).astype(np.int64, casting="safe") for batch in self._order]
+            rows = np.concatenate(batches)
+        except (TypeError, ValueError):
+            return None
+        sizes = torch.tensor(list(map(len, batches)))
+        return {"rows": torch.from_numpy(rows), "sizes": sizes} if rows.ndim == 1 else None
+
+    def give(self, stored: dict[str, torch.Tensor]) -> None:
+        rows = stored["rows"].split(stored["sizes"].tolist()) if "sizes" in stored else stored["rows"]
+        self.given = [one.tolist() for one in rows]
+
+
 class Placer:
     """For one call of `fit`. `seeds` are by a loader's number; with None, torch's samplers are left alone."""
 
     def __init__(self, seeds: dict[int, int] | None) -> None:
         self.seeds = seeds
         self._used_fetcher: Any = None
+        self._drawn: _Drawn | None = None
+
+    def order(self) -> dict[str, torch.Tensor] | None:
+        """The epoch's, where a resume needs it."""
+        return self._drawn.stored() if self._drawn else None
+
+    def close(self) -> None:
+        if self._drawn:
+            self._drawn.remove()
+        self._drawn = None
 
     def note_batch(self, trainer: Any) -> None:
         self._used_fetcher = trainer.fit_loop._data_fetcher
@@ -28,7 +91,8 @@ class Placer:
         """Lightning's own `set_epoch` reaches neither a Loader in a DataLoader nor a random sampler."""
         loop = trainer.fit_loop
         loaders, fetcher = loop._combined_loader.flattened, loop._data_fetcher
-        if not any(_inner(loader) or self._samplers_to_seed(loader) for loader in loaders):
+        self._watch_order(loaders)
+        if not (self._drawn or any(_inner(loader) or self._samplers_to_seed(loader) for loader in loaders)):
             return
         if fetcher is self._used_fetcher:
             self._set_epoch(loaders, trainer.current_epoch)
@@ -40,7 +104,7 @@ class Placer:
                 with torch.random.fork_rng(devices=[]):  # the script's seeded draws stay its own
                     iter(fetcher)
 
-    def resume(self, trainer: Any) -> None:
+    def resume(self, trainer: Any, order: dict[str, torch.Tensor] | None) -> None:
         """Lightning would begin a loader without a state at the top of its first epoch, and repeat rows."""
         loop = trainer.fit_loop
         loaders, fetcher = loop._combined_loader.flattened, loop._data_fetcher
@@ -52,7 +116,10 @@ class Placer:
             return
         done = _batches_done(loop)
         warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch")
-        if done and trainer.is_global_zero and not all(map(_has_known_order, loaders)):
+        self._watch_order(loaders)
+        if self._drawn and order:
+            self._drawn.give(order)
+        elif done and trainer.is_global_zero and not all(map(_has_known_order, loaders)):
             warn(
                 f"The resume leaves out the first {done} batches of this epoch. Unless the order of your "
                 "data depends only on the epoch, some rows are repeated and others missed in it. Use a "
@@ -68,6 +135,14 @@ class Placer:
             next(fetcher)
             pulse.beats += 1
         fetcher.fetched -= done  # the loop adds them itself
+
+    def _watch_order(self, loaders: list[Any]) -> None:
+        if self._drawn and self._drawn.is_in(loaders[0]):
+            self._drawn.given = None
+            return
+        self.close()
+        if self.seeds is not None and len(loaders) == 1 and _has_own_sampler(loaders[0]):
+            self._drawn = _Drawn(loaders[0])
 
     def _set_epoch(self, loaders: list[Any], epoch: int) -> None:
         for number, loader in enumerate(loaders):
@@ -120,6 +195,14 @@ def _samplers(loader: Any) -> list[Any]:
 
 def _has_state(loader: Any) -> bool:
     return hasattr(loader, "load_state_dict")
+
+
+def _has_own_sampler(loader: Any) -> bool:
+    """One that ends, and whose order may differ when it is drawn again."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+        return False
+    ends = all(hasattr(sampler, "__len__") for sampler in _samplers(loader))
+    return ends and not _has_state(loader) and not _has_known_order(loader)
 
 
 def _has_known_order(loader: Any) -> bool:
