@@ -15,8 +15,10 @@ from airflow_torch.contracts.layout import (
     METRIC_PARTS,
     MODEL_NAME,
     REMOVED_NAME,
+    SNAPSHOT_NAME,
     TENSORBOARD,
     TIMELINE_NAME,
+    WORK,
 )
 from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.manifest import (
@@ -34,20 +36,20 @@ from airflow_torch.storage.location import Location
 _SHARD = re.compile(r"[^/]+/part-\d{5,}-[0-9a-f]{8}\.(parquet|arrow)|counts/[0-9a-f]{32}\.arrows")
 _IN_FIT = rf"({FIT_PATTERN}/)?"
 _RUN_FOLDER = re.compile(
-    rf"{CHECKPOINTS}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
+    rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
     r"|try-\d+(/(mail|nodes|output))?"
 )
 _RUN_FILE = re.compile(
-    rf"{ABANDONED_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
+    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
     rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(EVENTS_NAME)}"
     r"|try-\d+/(stop|nodes/\d+|mail/control|mail/\d+-\d+)\.json"
 )
-# The task hands these two folders to its script, so whatever is in them is the task's.
+# The task hands these folders to its script, so whatever is in them is the task's.
 _OUTPUT = re.compile(r"try-\d+/output/")
 _MODEL = re.compile(_OUTPUT.pattern + re.escape(MODEL_NAME))
-_FILLED_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{_OUTPUT.pattern}")
+_FILLED_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{WORK}/|{_OUTPUT.pattern}")
 _RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
-_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{_IN_FIT}{METRIC_PARTS})(/|$)")
+_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS})(/|$)")
 
 
 @dataclass

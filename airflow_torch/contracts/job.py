@@ -4,12 +4,14 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 DATASET = "AIRFLOW_TORCH_DATASET"
 OUTPUT = "AIRFLOW_TORCH_OUTPUT"
 CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
 DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
+START_FROM = "AIRFLOW_TORCH_START_FROM"
 SETTINGS = "AIRFLOW_TORCH_SETTINGS"
 STORAGE = "AIRFLOW_TORCH_STORAGE"
 
@@ -38,7 +40,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class Program:
-    """What each rank runs."""
+    """What each rank runs. The paths are those of the task's host; each node works in a copy."""
 
     kind: str  # "script", "module" or "function"
     target: str  # the script's path, the module's name, or the folder that `pack_call` filled
@@ -47,6 +49,25 @@ class Program:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict, repr=False)
     python: str | None = None
+    is_on_its_host: bool = False  # so that what lies around its folder is there too
+    copied: list[str] = field(default_factory=list, repr=False)  # the files that the bundle has no room for
+    linked: list[str] = field(default_factory=list, repr=False)  # what is used where it lies
+
+    @property
+    def script(self) -> Path | None:
+        return Path(self.target) if self.kind == "script" else None
+
+    @property
+    def folders(self) -> list[Path]:
+        """The working directory, and the script's folder if that is not inside it."""
+        directory = Path(self.directory)
+        is_outside = self.script and not self.script.is_relative_to(directory)
+        return [directory, Path(self.target).parent] if is_outside else [directory]
+
+    @property
+    def base(self) -> Path:
+        """What the names in its bundle start from."""
+        return Path(os.path.commonpath(self.folders))
 
 
 @dataclass(frozen=True)
@@ -60,6 +81,7 @@ class Job:
     program: Program
     dataset: str | None = None
     stage: bool = False
+    names_start_from: bool = False  # the library needs no copy of a remote model, but this program does
     storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # options by protocol
     secrets: list[str] = field(default_factory=list, repr=False)  # to mask in all that leaves a node
     nnodes: int = 1

@@ -17,7 +17,10 @@ REMOVED_NAME = "removed.json"
 # In a run folder.
 OWNER_NAME = "owner.json"
 PUBLISHED_NAME = "published.json"
+SNAPSHOT_NAME = "snapshot.json"
 CHECKPOINTS = "checkpoints"
+# What the script has written in its working directory, until the run succeeds.
+WORK = "work"
 TENSORBOARD = "tensorboard"
 # One name, so that a retry's file replaces the last one and no step is there twice.
 EVENTS_NAME = "events.out.tfevents.0.airflow-torch"

@@ -71,33 +71,34 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         self._templates |= {"op_args": self.op_args, "op_kwargs": self.op_kwargs}
 
     def _work(self, context: Context) -> Work:
-        from airflow_torch.launch.inputs import code_digests, import_digests
+        from airflow_torch.launch.inputs import masked_settings
         from airflow_torch.launch.program import Work, function_program
-        from airflow_torch.shipping.call import pack_call
+        from airflow_torch.shipping.call import pack_call, pack_plain_arguments
 
         function, code = _checked(self.python_callable), self._code_folder()
         program = function_program(self._dag_folder(), code, function.__name__, self.env, self.python)
         args, kwargs = portable(list(self.op_args)), portable(dict(self.op_kwargs))
         asked = portable(context_arguments(function, args, kwargs, context))
-        files = pack_call(partial(function, *args, **kwargs, **asked), code)
+        call = partial(function, *args, **kwargs, **asked)
+        files = pack_call(call, code)
         texts = texts_among(inspect.signature(function).bind(*args, **kwargs, **asked).arguments)
-        self._hold({text for _, text in texts})
+        self._hold_named(asked)
+        templates = [self._templates["op_args"], self._templates["op_kwargs"]]
         inputs = {
-            "function": self._fingerprint(function) or _file_digest(function),
+            "the program": program.target,
             # Of the context only params can be edited: the rest is the run's own, or the try's.
             "arguments": self._arguments_digest(args, kwargs, asked.get("params")),
-            **code_digests(program),
-            **import_digests(program, function),
+            "Variables in the arguments": str(masked_settings(templates, [args, kwargs])),
         }
-        bundled = {f"{program.target}/{name}": content for name, content in files.items()}
-        return Work(program, inputs, secrets_among(texts), bundled)
-
-    def _hold(self, texts: set[str]) -> None:
-        """Keep cleanup off the datasets and models that the function is given."""
-        inside = f"{self._workspace().uri}/"
-        for text in texts:
-            if text.startswith(inside):
-                self._locate(text)
+        fingerprint = self._fingerprint(function) or _file_digest(function)
+        bundled, for_retry = (
+            {f"{program.target}/{name}": content for name, content in some.items()}
+            for some in ({**files, "fingerprint": fingerprint.encode()}, pack_plain_arguments(call))
+        )
+        code_inputs = {"function": fingerprint}
+        return Work(
+            program, inputs, _imports(function), code_inputs, secrets_among(texts), bundled, for_retry
+        )
 
     def _arguments_digest(self, args: list[Any], kwargs: dict[str, Any], params: Any) -> str:
         from airflow_torch.launch.inputs import same_on_each_try
@@ -128,6 +129,18 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
             "@task.torchrun needs a plain function."
         )
     return function
+
+
+def _imports(function: Callable[..., Any]) -> list[str]:
+    from airflow_torch.shipping.references import inner_imports
+
+    body = getattr(inspect.unwrap(function), "__code__", None)
+    statements = [
+        (module, taken) for module, taken, level in (inner_imports(body) if body else ()) if not level
+    ]
+    return [
+        name for module, taken in statements for name in (module, *(f"{module}.{item}" for item in taken))
+    ]
 
 
 def _file_digest(function: Callable[..., Any]) -> str:

@@ -67,7 +67,7 @@ class Agent:
         self._events.send("note", text=text)
 
     def _train(self, scratch: Path, site: Site) -> dict[str, Any]:
-        ranks, pump = Ranks(scratch / "status"), OutputPump(scratch / "status", self._events)
+        ranks, pump = Ranks(scratch / "status", site.tree), OutputPump(scratch / "status", self._events)
         reading, writing = os.pipe()
         torchrun = subprocess.Popen(
             site.command,

@@ -10,11 +10,9 @@ from pathlib import Path
 from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, STORAGE, Job, Node
 from airflow_torch.shipping.imports import import_roots
 
-_PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR))\}")
+_PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
 # torchrun takes defaults from these, and the ranks must not believe that they belong to another job.
-_FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR)")
-# Another node may still be staging its data. One that fails stops the job by itself.
-_PATIENCE = 6 * 3600
+_FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR|START_FROM)")
 
 
 def placeholders(args: list[str]) -> set[str]:
@@ -27,26 +25,27 @@ def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) 
         "nnodes": job.nnodes,
         "nproc-per-node": job.nproc_per_node,
         "max-restarts": job.max_restarts,
-        "rdzv-backend": "c10d",
+        "rdzv-backend": "airflow-torch",
         "rdzv-endpoint": node.rendezvous,
         "rdzv-id": f"{job.token}-{job.settings.attempt}",
-        "rdzv-conf": f"is_host={node.hosts_rendezvous},read_timeout={_PATIENCE},join_timeout={_PATIENCE}",
+        "rdzv-conf": f"is_host={node.hosts_rendezvous}",
         # Otherwise torchrun advertises the host's name, which may not resolve.
         "local-addr": node.address,
     }
     return [
-        *(python, "-m", "torch.distributed.run"),
+        *(python, "-m", "airflow_torch.launch.torchrun"),
         *(f"--{name}={value}" for name, value in options.items()),
         # Without the "--", torchrun takes an argument such as --n for a short form of its own.
         *("--module", "--", "airflow_torch.launch.rank", job.program.kind, job.program.target),
-        *(_PLACEHOLDER.sub(lambda match: env[match[1]], arg) for arg in job.program.args),
+        *(_PLACEHOLDER.sub(lambda match: env.get(match[1], ""), arg) for arg in job.program.args),
     ]
 
 
 def rank_environment(
     job: Job, node: Node, scratch: Path, package: Path, inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    defaults = {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
+    interfaces = {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
+    defaults = dict(interfaces)
     if job.nproc_per_node > 1:
         defaults["OMP_NUM_THREADS"] = "1"  # as torchrun would, but without its warning
     if job.world_size > 1:
@@ -54,12 +53,11 @@ def rank_environment(
         defaults |= {"PL_TRAINER_DEVICES": str(job.nproc_per_node), "PL_TRAINER_NUM_NODES": str(job.nnodes)}
         if not job.gpus_per_node:
             defaults["ACCELERATE_USE_CPU"] = "true"
-    if job.max_restarts:
-        # A restarted rank would read the addresses of dead ranks from a shared store.
-        defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     env = {
         **defaults,
         **{name: value for name, value in inherited.items() if not _FOREIGN.fullmatch(name)},
+        **(interfaces if job.nnodes == 1 else {}),  # the host's choice is meant for jobs that leave it
+        **({} if job.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""}),  # other tasks may have leased them
         "TMPDIR": str(scratch / "tmp"),
         **job.program.env,
         "PYTHONUNBUFFERED": "1",

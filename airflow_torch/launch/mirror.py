@@ -1,43 +1,66 @@
-"""A local folder that stands in for one on a remote store, for scripts that only know paths."""
+"""A folder on the node that stands in for one in the workspace, for scripts that only know paths."""
 
+import os
 import re
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from airflow_torch.contracts.layout import FIT_PATTERN
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.stores.generic import DRAFT_NAME
 
 _SCAN_SECONDS = 3.0
+_LOCAL_SCAN_SECONDS = 0.5
 # The training library reads and writes these on the store itself.
 _LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?try-\d+-\d+-step-\d+/")
 
 _Stamps = dict[str, tuple[int, int]]  # by relative path: the time of the last change, and the size
 
 
+class Selection(NamedTuple):
+    """Which files a mirror carries in each direction, by their relative paths."""
+
+    uploads: Callable[[str], bool] = lambda _: True
+    downloads: Callable[[str], bool] = lambda name: not _LIBRARY_CHECKPOINT.match(name)
+
+
 class _Mirror:
-    def __init__(self, remote: Location, local: Path, check_owner: Callable[[], None]) -> None:
+    def __init__(
+        self, remote: Location, local: Path, check_owner: Callable[[], None], selection: Selection
+    ) -> None:
         self._check_owner = check_owner
         self._remote = remote
         self._local = local
-        local.mkdir()
+        self._uploads = selection.uploads
+        local.mkdir(exist_ok=True)
         for entry in remote.files():
-            if not _LIBRARY_CHECKPOINT.match(name := entry.location.relative_to(remote)):
+            name = entry.location.relative_to(remote)
+            if selection.downloads(name) and not DRAFT_NAME.fullmatch(entry.location.name):
                 entry.location.download(local / name)
         self._seen = self._scan()
         self._uploaded = dict(self._seen)
 
     def push(self, *, is_final: bool) -> None:
-        """Upload what has stopped changing, in the order of writing. Then delete what the script has."""
-        before, self._seen = self._seen, self._scan()
+        """Upload what has been closed or has stopped changing, in the order of writing. Then delete what
+        the script has."""
+        self._seen = self._scan()
         changed = sorted(
             (stamp, name) for name, stamp in self._seen.items() if self._uploaded.get(name) != stamp
         )
         # In order, so that a marker never arrives before what it points to, nor an old checkpoint goes first.
+        writing = _being_written() if changed and not is_final else set()
         for stamp, name in changed:
-            if not ((is_final or before.get(name) == stamp) and self._upload(name, stamp)):
+            is_fresh = time.time() - stamp[0] / 1e9 < _SCAN_SECONDS
+            if (is_fresh and os.path.realpath(self._local / name) in writing) or not self._upload(
+                name, stamp
+            ):
                 return
         for name in self._uploaded.keys() - self._seen.keys():
             self._check_owner()
@@ -59,15 +82,25 @@ class _Mirror:
 
     def _scan(self) -> _Stamps:
         stamps = {}
-        for file in self._local.rglob("*"):
-            with suppress(FileNotFoundError):
-                if file.is_file():
-                    stamps[str(file.relative_to(self._local))] = _stamp(file)
+        for folder, _, files in os.walk(self._local):
+            inside = os.path.relpath(folder, self._local)
+            for name in (f"{inside}/{file}".removeprefix("./") for file in files):
+                with suppress(FileNotFoundError):
+                    if self._uploads(name) and (self._local / name).is_file():
+                        stamps[name] = _stamp(self._local / name)
         return stamps
 
 
 class _Changed(Exception):
     pass
+
+
+def _being_written() -> set[str]:
+    paths = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            paths |= {file.path for file in process.open_files() if file.mode != "r"}
+    return paths
 
 
 def _stamp(file: Path) -> tuple[int, int]:
@@ -77,17 +110,24 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 @contextmanager
 def mirrored(
-    remote: Location, local: Path, check_owner: Callable[[], None], on_error: Callable[[str], None]
+    remote: Location,
+    local: Path,
+    check_owner: Callable[[], None],
+    on_error: Callable[[str], None],
+    selection: Selection | None = None,
 ) -> Iterator[Path]:
     """Filled from the store, pushed back every few seconds, and once more at the end."""
-    mirror, ended = _Mirror(remote, local, check_owner), threading.Event()
+    mirror, ended = _Mirror(remote, local, check_owner, selection or Selection()), threading.Event()
 
     def keep_pushing() -> None:
-        while not ended.wait(_SCAN_SECONDS):
+        shortest = pause = _LOCAL_SCAN_SECONDS if remote.is_local else _SCAN_SECONDS
+        while not ended.wait(pause):
+            began = time.thread_time()
             try:
                 mirror.push(is_final=False)
             except Exception as error:
                 on_error(f"Cannot upload to {remote} just now: {error}")
+            pause = max(shortest, min(50 * (time.thread_time() - began), 60))  # leave the cores to the ranks
 
     pusher = threading.Thread(target=keep_pushing, daemon=True)
     pusher.start()

@@ -1,8 +1,8 @@
-"""Checks what the user asked to run, and packs it for the agents."""
+"""Checks what the user asked to run."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,6 @@ from airflow_torch.contracts.arguments import is_unset
 from airflow_torch.contracts.job import DATA_DIR, DATASET, Program
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.command import placeholders
-from airflow_torch.shipping.bundle import extended, pack_code, pack_files
-from airflow_torch.shipping.folders import IGNORE_NAME, code_files
 
 
 @dataclass(frozen=True)
@@ -19,14 +17,13 @@ class Work:
     """A program, and what only the task needs to know of it."""
 
     program: Program
-    inputs: dict[str, Any]  # what a checkpoint belongs to
+    inputs: dict[str, Any]  # its arguments, as far as a checkpoint belongs to them
+    imports: list[str]  # the modules that it names
+    code: dict[str, Any] = field(default_factory=dict)  # what names its code, beyond its folder's files
     secrets: list[str] = field(default_factory=list, repr=False)  # beyond those in its args and env
-    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for its bundle, by name
-
-    def packed(self, on_spark: bool) -> tuple[Program, bytes]:
-        """The program as the agents get it, and its bundle, which is empty if it needs none."""
-        program, bundle = _shipped(self.program) if on_spark else (self.program, b"")
-        return program, extended(bundle, self.files) if self.files else bundle
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for its snapshot, by name
+    retry_files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for that of an earlier try
+    start_from: str | None = None
 
 
 def check_program(
@@ -72,23 +69,6 @@ def _program(
         env=_as_env(env),
         python=None if is_unset(python) else str(python),
     )
-
-
-def _shipped(program: Program) -> tuple[Program, bytes]:
-    """The program for other hosts: a bundle, and paths that are relative to it."""
-    script = Path(program.target) if program.kind == "script" else None
-    if program.code is None:
-        # Without `code`, a script goes alone, and a module is one that the nodes have installed.
-        target = script.name if script else program.target
-        return replace(program, target=target, directory="."), pack_files([script] if script else [])
-    code = Path(program.code)
-    if script and script not in code_files(code):
-        raise ConfigurationError(
-            f"Only the code folder {code} reaches the Spark nodes, and the script {script} is outside it, "
-            f"or listed in its {IGNORE_NAME}. Move the script there."
-        )
-    target = str(script.relative_to(code.parent)) if script else program.target
-    return replace(program, target=target, directory=code.name, code=code.name), pack_code(code)
 
 
 def _as_args(args: Any) -> list[str]:

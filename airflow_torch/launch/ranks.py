@@ -27,8 +27,10 @@ class Rank:
 
 
 class Ranks:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tree: str) -> None:
+        """`tree` is left out of tracebacks, so that they name the user's files and not our copies."""
         self._folder = folder
+        self._tree = tree
         self._by_pid: dict[int, Rank] = {}
         self._known_pids: set[int] = set()
         self._exit_codes: dict[int, int] = {}
@@ -54,7 +56,7 @@ class Ranks:
             if rank.ended is None:
                 if rank.process is None or not is_alive(rank.process):
                     rank.ended = time.time()
-                rank.status = json.loads((self._folder / f"{pid}.json").read_text())
+                rank.status = json.loads(self._read(self._folder / f"{pid}.json"))
         taken = {rank.status["local_rank"] for rank in self._by_pid.values()}
         replaced = []
         if any(rank.status["local_rank"] in taken for rank in new.values()):
@@ -119,7 +121,10 @@ class Ranks:
         send([process], STACK_SIGNAL, signal.SIGCONT)
         wait_until(lambda: file.stat().st_size > 0, 3)
         time.sleep(0.05)
-        return file.read_text(errors="replace")
+        return self._read(file)
+
+    def _read(self, file: Path) -> str:
+        return re.sub(rf'(File \\?"){re.escape(self._tree)}', r"\1", file.read_text(errors="replace"))
 
     def _failure(self, rank: Rank) -> dict[str, Any] | None:
         pid, recorded = rank.status["pid"], rank.status["failure"]

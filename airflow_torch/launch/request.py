@@ -8,7 +8,7 @@ from airflow_torch.contracts.arguments import as_bool, as_bytes, as_choice, as_f
 from airflow_torch.contracts.job import Job, RunSettings
 from airflow_torch.contracts.strategies import as_strategy
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.folders import Try
+from airflow_torch.launch.folders import RESUME_MODES, Try
 
 MOST_NODES = 1024
 MOST_RANKS_PER_NODE = 256
@@ -29,6 +29,7 @@ class Request:
     strategy: dict[str, Any] | None
     collect_stats: bool
     tensorboard: bool
+    resume: str
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> "Request":
@@ -53,6 +54,9 @@ class Request:
             strategy=as_strategy(given["strategy"]),
             collect_stats=as_bool("collect_stats", given["collect_stats"]),
             tensorboard=as_bool("tensorboard", given["tensorboard"]),
+            resume=as_choice(
+                "resume", "auto" if is_unset(given["resume"]) else given["resume"], RESUME_MODES
+            ),
         )
 
     @property

@@ -9,10 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import airflow_torch
-from airflow_torch.contracts.job import CHECKPOINTS, DATA_DIR, OUTPUT, Job, Node, Program
-from airflow_torch.contracts.layout import OWNER_NAME
+from airflow_torch.contracts.digests import digest
+from airflow_torch.contracts.job import CHECKPOINTS, DATA_DIR, OUTPUT, START_FROM, Job, Node
+from airflow_torch.contracts.layout import OWNER_NAME, WORK
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.launch.command import rank_environment, torchrun_command
+from airflow_torch.launch.mirror import Selection, mirrored
+from airflow_torch.launch.workdir import WorkingCopy
+from airflow_torch.storage.access import locate
 from airflow_torch.storage.scratch import scratch_folder
 
 # The rest is imported where it is needed, so that a plain local job starts at once.
@@ -24,6 +28,7 @@ class Site:
     env: dict[str, str]
     directory: str
     descriptors: list[int]  # for torchrun to inherit
+    tree: str  # what stands before the user's own paths in the copy of their code
 
 
 @contextmanager
@@ -32,11 +37,18 @@ def prepared_site(
 ) -> Iterator[Site]:
     for name in ("status", "tmp"):
         (scratch / name).mkdir()
-    if node.bundle:
-        job = replace(job, program=_unpacked(job.program, Path(node.bundle), scratch / "code"))
     python = _find_python(job.program.python)
-    env = rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
     with ExitStack() as stack:
+        # One path on every try, since checkpoints may name files by it.
+        tree = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
+        copy = WorkingCopy(job.program, Path(node.bundle or ""), tree)
+        job = replace(job, program=copy.program)
+        work, selection = f"{job.settings.folder}/{WORK}", Selection(copy.is_saved, copy.is_restored)
+        stack.enter_context(_mirrored(job, work, copy.directory, note, selection))
+        stack.enter_context(copy.keeping_strays())
+        env = rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
+        if (model := job.settings.start_from) and (job.names_start_from or "://" not in model):
+            env[START_FROM] = _fetch_model(job, model, scratch / "start")
         for name in (OUTPUT, CHECKPOINTS):
             if "://" in env[name]:
                 env[name] = str(stack.enter_context(_mirrored(job, env[name], scratch / name, note)))
@@ -46,33 +58,25 @@ def prepared_site(
         # Last taken and first given back, so that no GPU idles through a download or an upload.
         variables, descriptors = _take_gpus(job, node, stack, should_stop, note)
         env |= variables
-        yield Site(torchrun_command(job, node, python, env), env, job.program.directory, descriptors)
+        yield Site(
+            torchrun_command(job, node, python, env), env, job.program.directory, descriptors, str(tree)
+        )
 
 
 @contextmanager
-def bundle_file(bundle: bytes) -> Iterator[str | None]:
-    """For an agent's parent: the bundle in a private folder, or None for an empty one."""
-    if not bundle:
-        yield None
-        return
+def bundle_file(bundle: bytes) -> Iterator[str]:
+    """For an agent's parent: the bundle in a private folder."""
     with scratch_folder() as scratch:
         (scratch / "code.zip").write_bytes(bundle)
         yield str(scratch / "code.zip")
 
 
-def _unpacked(program: Program, bundle: Path, root: Path) -> Program:
-    """A program's relative paths start in its bundle."""
-    from airflow_torch.shipping.bundle import unpack
-
-    root.mkdir()
-    unpack(bundle.read_bytes(), root)
-    bundle.unlink()  # a function's arguments may be secrets, and a killed task would leave them behind
-    return replace(
-        program,
-        target=program.target if program.kind == "module" else str(root / program.target),
-        directory=str(root / program.directory),
-        code=program.code and str(root / program.code),
-    )
+def _fetch_model(job: Job, uri: str, folder: Path) -> str:
+    file = locate(uri, job.storage)
+    if file.is_local:
+        return file.uri
+    file.download(folder / file.name)
+    return str(folder / file.name)
 
 
 def _find_python(name: str | None) -> str:
@@ -94,16 +98,15 @@ def _expose_package(scratch: Path) -> Path:
     return scratch / "lib"
 
 
-def _mirrored(job: Job, uri: str, local: Path, note: Callable[[str], None]) -> AbstractContextManager[Path]:
-    from airflow_torch.launch.mirror import mirrored
-    from airflow_torch.storage.access import locate
-
+def _mirrored(
+    job: Job, uri: str, local: Path, note: Callable[[str], None], selection: Selection | None = None
+) -> AbstractContextManager[Path]:
     def check_owner() -> None:
         owner = locate(job.settings.folder, job.storage) / OWNER_NAME
         if owner.read_json()["attempt"] != job.settings.attempt:
             raise SignalError("A newer try of this task has taken over, so this one uploads nothing more.")
 
-    return mirrored(locate(uri, job.storage), local, check_owner, note)
+    return mirrored(locate(uri, job.storage), local, check_owner, note, selection)
 
 
 def _stage(
@@ -111,7 +114,6 @@ def _stage(
 ) -> None:
     from airflow_torch.datasets.dataset import open_dataset
     from airflow_torch.launch.staging import stage_share
-    from airflow_torch.storage.access import locate
 
     def check_stop() -> None:
         if should_stop():

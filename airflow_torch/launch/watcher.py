@@ -102,7 +102,7 @@ class Watcher:
                 "collectives": collectives,
                 "saving": bool(pulse.saves),
                 "uses_library": pulse.uses_library,
-                "result": pulse.result,
+                "result": pulse.result and {**pulse.result, "warm": pulse.has_loaded_start_from},
                 "failure": self._failure,
                 "gauges": _gauges(),
             }

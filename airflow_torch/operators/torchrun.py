@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk import Asset
+
 from airflow_torch.contracts.arguments import is_template, is_unset
-from airflow_torch.contracts.job import Job, Node
+from airflow_torch.contracts.job import START_FROM, Job, Node, Program
 from airflow_torch.contracts.strategies import Strategy, as_strategy
-from airflow_torch.errors import SignalError
+from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.training import TrainingReport
 
@@ -35,13 +38,16 @@ class TorchrunOperator(WorkspaceOperator):
     :param python: the interpreter of torchrun and the ranks; by default the task's own. It needs torch, but
         not this package
     :param dataset: an operator's result, its `uri`, or a path to plain Parquet
-    :param start_from: an earlier training result, or its `model_uri`, whose weights the first `run.wrap`
-        loads
+    :param start_from: an earlier training result, its `model_uri`, or an `Asset` for its last model, if it
+        has one. The first `run.wrap` loads its weights; other scripts get the file in
+        `AIRFLOW_TORCH_START_FROM`
+    :param resume: "auto" goes on from checkpoints of the same code and inputs. "always" runs the current code
+        on the last try's checkpoints, whatever has changed; "never" starts each try afresh
     :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
     :param launcher: "local" runs on the Airflow worker, "spark" on the executors of `spark_conn_id`
     :param nnodes: the number of hosts, at most 1,024
     :param nproc_per_node: the ranks on each host, at most 256; by default `gpus_per_node`, else 1
-    :param gpus_per_node: the GPUs to take on each host; with none, `run.device` is the CPU
+    :param gpus_per_node: the GPUs to take on each host; with none, the ranks see no GPU
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
     :param slot_timeout: seconds to wait for Spark to have a slot for each node; by default 20 on a
         standalone cluster, and 600 on one that can grow
@@ -59,7 +65,7 @@ class TorchrunOperator(WorkspaceOperator):
         *WorkspaceOperator.template_fields,
         *("script", "module", "args", "env", "python", "dataset", "start_from", "stage", "launcher"),
         *("gpus_per_node", "min_gpu_memory", "slot_timeout", "strategy", "collect_stats", "tensorboard"),
-        *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout"),
+        *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout", "resume"),
     )
     template_fields_renderers = {"args": "json", "env": "json"}  # noqa: RUF012
     ui_color = "#fbd9d0"
@@ -75,6 +81,7 @@ class TorchrunOperator(WorkspaceOperator):
         python: str | os.PathLike[str] | None = None,
         dataset: Any = None,
         start_from: Any = None,
+        resume: str = "auto",
         stage: bool | str = False,
         launcher: str = "local",
         nnodes: int | str = 1,
@@ -98,6 +105,7 @@ class TorchrunOperator(WorkspaceOperator):
         self.python = python
         self.dataset = dataset
         self.start_from = start_from
+        self.resume = resume
         self.stage = stage
         self.launcher = launcher
         self.nnodes = nnodes
@@ -125,11 +133,13 @@ class TorchrunOperator(WorkspaceOperator):
         return TrainingReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.encoding.model_inputs import check_warm_start
         from airflow_torch.hooks.task_process import secret_values, without_secrets
         from airflow_torch.launch.folders import mark_published
-        from airflow_torch.launch.inputs import same_on_each_try
+        from airflow_torch.launch.inputs import env_inputs
         from airflow_torch.launch.program import check_data
         from airflow_torch.launch.request import Request
+        from airflow_torch.launch.snapshot import mentions
         from airflow_torch.reports import tensorboard
         from airflow_torch.storage.access import secrets_in
 
@@ -138,31 +148,33 @@ class TorchrunOperator(WorkspaceOperator):
         if request.tensorboard:
             tensorboard.check_installed()
         dataset = None if self.dataset is None else self._open_dataset(self.dataset)
-        start_from = (
-            None if is_unset(self.start_from) else self._model_file("start_from", self.start_from).uri
-        )
-        program, bundle = work.packed(request.on_spark)
-        # A new secret, or the try's number, must not discard a checkpoint.
-        env = same_on_each_try(self._templates["env"], dict(sorted(program.env.items())))
-        inputs = {
-            "dataset": dataset and dataset.manifest.fingerprint,
-            "start_from": start_from,
-            "strategy": request.strategy,
-            **work.inputs,
-            "env": without_secrets(env),
-        }
+        work = self._with_start_from(work)
+        inputs = {"dataset": dataset and dataset.manifest.fingerprint, "strategy": request.strategy}
+        inputs |= work.inputs | env_inputs(self._templates["env"], work.program.env, without_secrets)
         ti, storage = context["ti"], self._credentials()
-        this = self._begin_try(ti, inputs, request.grace_period)
+        this, program, bundle = self._begin_try(ti, replace(work, inputs=inputs), request)
+        if start_from := this.start_from:
+            model = self._model_file("start_from", start_from)
+            if dataset:
+                check_warm_start(model, dataset.manifest)
         job = request.job(
             this,
             start_from,
             name=f"{ti.dag_id}.{ti.task_id}",
             program=program,
             dataset=dataset.uri if dataset else None,
+            names_start_from=bool(start_from)
+            and (START_FROM in str(program.args) or mentions(bundle, START_FROM)),
             storage=storage,
             secrets=[*secret_values(program.env, program.args), *work.secrets, *secrets_in(storage)],
         )
         reported = self._train(request, this, job, bundle, [dataset.folder] if dataset else [])
+        if start_from and not (job.names_start_from or reported.get("warm")):
+            raise ConfigurationError(
+                f"{program.target} never took up start_from, so it trained from scratch. Call run.wrap, add "
+                f"our callback, or load the file that args can name as ${{{START_FROM}}}."
+            )
+        this.collect_work()
         result = self._result(this, job, reported)
         if request.needs_library and not result["stats"]:
             self.log.warning(
@@ -173,23 +185,42 @@ class TorchrunOperator(WorkspaceOperator):
         this.mark_succeeded()
         return result
 
+    def _with_start_from(self, work: Work) -> Work:
+        from airflow_torch.hooks.published import last_published
+
+        is_asset = isinstance(self.start_from, Asset)
+        earlier = last_published(self.start_from) if is_asset else self.start_from
+        uri = None if is_unset(earlier) else self._model_file("start_from", earlier).uri
+        if is_asset:  # as with code, a newer one is for a cleared task, and not for a retry
+            return replace(work, start_from=uri, code=work.code | {"start_from": uri})
+        return replace(work, start_from=uri, inputs=work.inputs | {"start_from": uri})
+
     def _work(self, context: Context) -> Work:
         from airflow_torch.hooks.task_process import without_secrets
-        from airflow_torch.launch.inputs import same_on_each_try, source_digests
+        from airflow_torch.launch.inputs import imports_of, masked_settings, same_on_each_try
         from airflow_torch.launch.program import Work, check_program
 
         folders = self._dag_folder(), self._code_folder()
         program = check_program(*folders, self.script, self.module, self.args, self.env, self.python)
-        args = same_on_each_try(self._templates["args"], program.args)
-        return Work(program, {**source_digests(program), "args": without_secrets(args)})
+        inputs = {
+            "the program": os.path.relpath(program.script, program.directory)
+            if program.script
+            else program.target,
+            "args": without_secrets(same_on_each_try(self._templates["args"], program.args)),
+            "Variables in args": masked_settings(self._templates["args"], program.args),
+        }
+        imports = imports_of(program.script) if program.script else [f"{program.target}.__main__"]
+        return Work(program, inputs, list(imports))
 
-    def _begin_try(self, ti: Any, inputs: dict[str, Any], grace_period: float) -> Try:
-        from airflow_torch.launch.folders import Tries, begin_try, task_folder
+    def _begin_try(self, ti: Any, work: Work, request: Request) -> tuple[Try, Program, bytes]:
+        from airflow_torch.hooks.installation import installation_key
+        from airflow_torch.launch.begin import begin
+        from airflow_torch.launch.folders import Tries, find_task_folder
 
-        map_index = -1 if ti.map_index is None else ti.map_index
-        task = task_folder(self._workspace(), ti.dag_id, ti.run_id, ti.task_id, map_index)
-        most_tries = getattr(ti, "max_tries", None)
-        return begin_try(task, inputs, grace_period, Tries(ti.try_number, most_tries) if most_tries else None)
+        workspace, key, most_tries = self._workspace(), installation_key(), getattr(ti, "max_tries", None)
+        tries = None if most_tries is None else Tries(ti.try_number, most_tries)
+        names = ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index
+        return begin(work, request, workspace, find_task_folder(workspace, names, key, tries), tries, key)
 
     def _train(
         self, request: Request, this: Try, job: Job, bundle: bytes, inputs: list[Location]
@@ -197,8 +228,12 @@ class TorchrunOperator(WorkspaceOperator):
         """Returns what rank 0 reported. `inputs` are the folders that every node must see."""
         from airflow_torch.launch.monitor import Monitor
 
+        has_gpus = job.gpus_per_node or "CUDA_VISIBLE_DEVICES" in job.program.env
         self.log.info(
-            "Running %s on %d ranks. Its files go to %s", job.program.target, job.world_size, this.run
+            "Running %s on %d ranks%s. Its files go to %s",
+            *(job.program.target, job.world_size),
+            "" if has_gpus else ", which see no GPU unless gpus_per_node asks for some",
+            this.run,
         )
         self._report.begin(this.run, job.world_size)
         self._monitor = Monitor(job, request.hang_timeout, self.log, self._report.observe)

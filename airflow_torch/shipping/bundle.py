@@ -31,22 +31,23 @@ def pack_package() -> bytes:
 
 def pack_code(folder: Path) -> bytes:
     """The folder under its own name."""
-    return _pack((file, file.relative_to(folder.parent)) for file in _limited_files(folder))
+    return _pack((file, file.relative_to(folder.parent)) for file in limited_files(folder))
 
 
 def pack_modules(folder: Path) -> bytes:
     """The folder's Python files, to be imported from the zip file with or without the folder's name."""
-    files = [file for file in _limited_files(folder) if file.suffix == ".py"]
+    files = [file for file in limited_files(folder) if file.suffix == ".py"]
     names = {file.relative_to(root): file for root in (folder.parent, folder) for file in files}
     return _pack((file, name) for name, file in names.items())
 
 
-def pack_files(files: list[Path]) -> bytes:
-    return _pack((file, Path(file.name)) for file in files)
+def pack_files(paths: list[Path], base: Path) -> bytes:
+    """Files and folders, by their names below `base`."""
+    return _pack((path, path.relative_to(base)) for path in paths)
 
 
 def extended(bundle: bytes, files: Mapping[str, bytes]) -> bytes:
-    """With more files, by name. An empty `bundle` starts a new one."""
+    """With more files, by name."""
     stream = io.BytesIO(bundle)
     with zipfile.ZipFile(stream, "a") as archive:
         for name, content in files.items():
@@ -72,7 +73,7 @@ def unpack_once(bundle: bytes, parent: Path) -> Path:
     return target
 
 
-def _limited_files(folder: Path) -> list[Path]:
+def limited_files(folder: Path) -> list[Path]:
     sizes: dict[Path, int] = {}
     total = 0
     for file in code_files(folder):
@@ -94,10 +95,12 @@ def _pack(files: Iterable[tuple[Path, Path]]) -> bytes:
     with zipfile.ZipFile(stream, "w") as archive:
         listed = list(files)
         # Python finds a package without __init__.py in a zip file only by its folder's entry.
-        for folder in sorted({parent for _, name in listed for parent in name.parents[:-1]}):
+        folders = {name for path, name in listed if path.is_dir()}
+        for folder in sorted(folders.union(*(name.parents[:-1] for _, name in listed))):
             archive.mkdir(str(folder), 0o755)
         for file, name in listed:
-            member = zipfile.ZipInfo(str(name))
-            member.external_attr = file.stat().st_mode << 16
-            archive.writestr(member, file.read_bytes(), zipfile.ZIP_DEFLATED)
+            if file.is_file():
+                member = zipfile.ZipInfo(str(name))
+                member.external_attr = file.stat().st_mode << 16
+                archive.writestr(member, file.read_bytes(), zipfile.ZIP_DEFLATED)
     return stream.getvalue()

@@ -1,16 +1,19 @@
 """A function with its arguments, as a folder of files for the ranks.
 
-call.pickle    the call, by value
-python.txt     the version of Python whose bytecode it holds
-cloudpickle/   for a Python that has none
+call.pickle        the call, by value
+arguments.pickle   where that is an earlier try's call, this try's plain arguments
+python.txt         the version of Python whose bytecode it holds
+cloudpickle/       for a Python that has none
 
 The ranks import this before they know that they have the task's Python.
 """
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +21,12 @@ from airflow_torch.errors import ConfigurationError
 
 # With the largest `code` folder, this stays within a message of Spark Connect.
 MOST_BYTES = 32 << 20
+CALL_NAME = "call.pickle"
+_ARGUMENTS_NAME = "arguments.pickle"
 _PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
 
-def pack_call(call: Callable[[], Any], code: Path | None) -> dict[str, bytes]:
+def pack_call(call: partial[Any], code: Path | None) -> dict[str, bytes]:
     """The folder's files, by name. They may hold secrets."""
     import cloudpickle
 
@@ -35,10 +40,22 @@ def pack_call(call: Callable[[], Any], code: Path | None) -> dict[str, bytes]:
         )
     library = sorted(Path(cloudpickle.__file__).parent.glob("*.py"))
     return {
-        "call.pickle": content,
+        CALL_NAME: content,
         "python.txt": _PYTHON.encode(),
         **{f"cloudpickle/{file.name}": file.read_bytes() for file in library},
     }
+
+
+def pack_plain_arguments(call: partial[Any]) -> dict[str, bytes]:
+    """A new secret or the try's number can only be here. Objects must stay with their own classes."""
+    given = [*enumerate(call.args), *call.keywords.items()]
+    return {_ARGUMENTS_NAME: pickle.dumps({key: value for key, value in given if _is_plain(value)})}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return type(value) in (str, int, float, bool, type(None))
 
 
 def load_call(folder: Path) -> Callable[[], Any]:
@@ -53,4 +70,9 @@ def load_call(folder: Path) -> Callable[[], Any]:
     from airflow_torch.shipping.payload import loads
 
     send_by_value()
-    return loads((folder / "call.pickle").read_bytes())
+    call, newer = loads((folder / CALL_NAME).read_bytes()), folder / _ARGUMENTS_NAME
+    plain = pickle.loads(newer.read_bytes()) if newer.exists() else {}
+    args = [plain.get(index, value) for index, value in enumerate(call.args)]
+    return partial(
+        call.func, *args, **{name: plain.get(name, value) for name, value in call.keywords.items()}
+    )

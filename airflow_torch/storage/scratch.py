@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,10 +13,13 @@ _PREFIX = "airflow-torch-tmp-"
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A private folder, locked while in use. Making one clears those whose owners have died."""
+def scratch_folder(name: str | None = None) -> Iterator[Path]:
+    """A private folder, locked while in use. Making one clears those whose owners have died.
+
+    With a name it has the same path each time, unless that is taken.
+    """
     remove_abandoned()
-    folder, lock = _create_locked()
+    folder, lock = _create_locked(name)
     try:
         yield folder
     finally:
@@ -32,11 +36,15 @@ def remove_abandoned() -> None:
             os.close(lock)
 
 
-def _create_locked() -> tuple[Path, int]:
+def _create_locked(name: str | None) -> tuple[Path, int]:
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        folder, name = Path(tempfile.gettempdir(), _PREFIX + (name or secrets.token_hex(4))), None
         # Until it is locked, another process may take a new folder for an abandoned one.
         with suppress(BlockingIOError, FileNotFoundError):
+            try:
+                folder.mkdir(0o700, parents=True)
+            except FileExistsError:
+                continue
             lock = _lock(folder)
             if folder.exists():
                 return folder, lock

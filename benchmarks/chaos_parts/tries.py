@@ -20,7 +20,7 @@ from airflow_torch.launch.processes import is_alive, kill_descendants, reap_orph
 COMMIT_POINTS = ("before the manifest", "before the pointer", "after the pointer")
 _SECONDS_AFTER_SIGTERM = 5  # then Airflow sends SIGKILL
 _ROLES = {  # the first match counts: torchrun's command line names the ranks' module too
-    "torch.distributed.run": "torchrun",
+    "airflow_torch.launch.torchrun": "torchrun",
     "airflow_torch.launch.rank": "rank",
     "airflow_torch.launch.agent": "agent",
     "airflow_torch.encoding.worker": "pool worker",

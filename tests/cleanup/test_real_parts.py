@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from airflow_torch import training
 
-here = Path(__file__).parent
+here = Path("<folder>")
 with training.start(seed=0) as run:
     model, seen = torch.nn.Linear(1, 1), 0
     run.resume(model=model)

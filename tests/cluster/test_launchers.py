@@ -3,6 +3,8 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
+from pathlib import Path
 
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
@@ -114,6 +116,27 @@ def test_a_killed_task_leaves_no_rank_on_either_host(cluster, tmp_path, launcher
     process.wait()
 
     eventually(lambda: not survivors(tmp_path), "the ranks to end", seconds=45)
+
+
+LISTENERS = """
+    import os, psutil, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    torchrun = psutil.Process().parent()
+    sockets = [one for process in (torchrun, *torchrun.children()) for one in process.net_connections()]
+    with open(f"node-{dist.get_rank()}.txt", "w") as file:
+        print(*{one.laddr.ip for one in sockets if one.status == "LISTEN"}, file=file)
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_each_node_listens_on_its_own_address_and_keeps_what_it_writes(cluster, tmp_path):
+    output = Path(Task(tmp_path, LISTENERS, **two_ranks("classic")).run()["output_uri"])
+
+    [first], [second] = ((output / f"node-{node}.txt").read_text().split() for node in (0, 1))
+    assert first != second
+    assert not any(ip_address(address).is_unspecified for address in (first, second))
 
 
 def test_code_is_shipped_and_shares_are_staged(cluster, tmp_path, dataset):

@@ -12,6 +12,8 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torch.contracts.layout import REMOVED_NAME
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.launch.begin import named_inputs
+from airflow_torch.launch.snapshot import listing_for_other_hosts, take_snapshot
 from airflow_torch.shipping.bundle import unpack
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.datasets import write_dataset
@@ -25,14 +27,21 @@ print(load_call(Path(sys.argv[1]))())
 """
 
 
+def inputs_of(operator, context):
+    work = operator._work(context)
+    inputs, code = named_inputs(work, listing_for_other_hosts(work.program))
+    return inputs | code
+
+
 @pytest.fixture
 def on_bare_node(tmp_path, rendered):
     """Calls the function under a Python with no library at all, where the DAG file is not."""
 
     def run(call, python=None, **context):
         operator, context = rendered(call, **context)
-        program, bundle = operator._work(context).packed(on_spark=True)
-        unpack(bundle, tmp_path / "node")
+        work = operator._work(context)
+        program = work.program
+        unpack(take_snapshot(program, listing_for_other_hosts(program), work.files), tmp_path / "node")
         (tmp_path / "dags/dag.py").unlink()
         if python:
             (tmp_path / "node" / program.target / "python.txt").write_text(python)
@@ -111,7 +120,7 @@ def test_which_changes_start_afresh(dag_file, rendered, tmp_path):
         operator, context = rendered(lambda: dag_file(source).train(settings, **kwargs or {}), **context)
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(library.parent)
-            return operator._work(context).inputs
+            return inputs_of(operator, context)
 
     def changed(**changes):
         return [name for name, value in inputs(**changes).items() if value != first[name]]
@@ -122,7 +131,7 @@ def test_which_changes_start_afresh(dag_file, rendered, tmp_path):
     assert changed(params={"epochs": 2}) == ["arguments"]
     assert inputs(kwargs={"tokenizer": "bert-base-cased"}) != inputs(kwargs={"tokenizer": "roberta-base"})
     library.write_text("raise SystemExit(1)")
-    assert changed() == ["code/only_on_ranks.py"]
+    assert changed() == ["code/only_on_ranks.py", "module only_on_ranks"]
 
 
 def test_an_edit_to_an_imported_module_starts_afresh(dag_file, rendered, tmp_path):
@@ -139,7 +148,7 @@ def test_an_edit_to_an_imported_module_starts_afresh(dag_file, rendered, tmp_pat
         for file in files:
             (tmp_path / "dags" / file).write_text(source)
         operator, context = rendered(dag.train)
-        return {name: value for name, value in operator._work(context).inputs.items() if "module" in name}
+        return {name: value for name, value in inputs_of(operator, context).items() if "module" in name}
 
     before, after = digests("raise SystemExit"), digests("raise SystemExit(1)")
     assert list(before) == ["module own_nets", "module own_package", "module own_package.inner.layers"]
@@ -152,7 +161,7 @@ def test_a_dataset_among_the_arguments_counts_by_its_fingerprint(dag_file, rende
     def inputs(**changes):
         result = {"version": 1, "uri": "/a", "fingerprint": "f", "rows": {"train": 1}, "reused": False}
         operator, context = rendered(lambda: dag.train([result | changes]))
-        return operator._work(context).inputs
+        return inputs_of(operator, context)
 
     assert inputs() == inputs(reused=True, uri="/b")
     assert inputs(fingerprint="g") != inputs() != inputs(rate=2)

@@ -34,7 +34,7 @@ FAILS_ONCE = """
                 run.step(optimizer)
                 run.checkpoint(every=3)
                 if try_number == 1 and run.global_step == 4:
-                    os.remove(__file__)
+                    os.remove(__file__)  # the traceback needs no DAG file
                     raise RuntimeError(password)  # a line of the DAG file
             run.save_model(model)
         return {"loss": loss, "echo": password, "seen": any(password in line for line in command_lines())}
@@ -65,16 +65,17 @@ LOADS_IN_WORKERS = """
 def test_a_retry_resumes_and_returns_the_value_but_no_secret(dag_file, rendered, tmp_path):
     dataset = regression_dataset(tmp_path / "data")
 
-    def run(try_number):
-        train = dag_file(FAILS_ONCE).train.override(dataset=dataset)
+    def run(try_number, source=FAILS_ONCE):
+        train = dag_file(source).train.override(dataset=dataset)
         operator, context = rendered(lambda: train(SECRET), try_number)
+        context["ti"].max_tries = 1
         return operator.execute(context)
 
     with pytest.raises(
         UserCodeError, match=r"raise RuntimeError\(password\)  # a line of the DAG"
     ) as failure:
         run(1)
-    result = run(2)
+    result = run(2, FAILS_ONCE.replace('"echo"', '"deployed since"'))
 
     assert SECRET not in str(failure.value)
     assert "rank.py" not in str(failure.value)

@@ -140,7 +140,7 @@ KILLED_ONCE = """
 import os, pathlib, runpy
 from airflow_torch.training import Run
 
-step, killed = Run.step, pathlib.Path(__file__).with_name("killed")
+step, killed = Run.step, pathlib.Path("<folder>/killed")
 
 def step_or_die(run, *arguments, **options):
     if run.rank == 1 and run.global_step == 50 and not killed.exists():

@@ -3,6 +3,7 @@
 import re
 import shutil
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -31,12 +32,13 @@ from airflow.sdk import DAG
 from airflow_torch import TorchrunOperator
 
 timeout = Path(__file__).with_name("timeout")
-params = {{"script": "", "dataset": "", "ranks": 1, "args": []}}
+params = {{"script": "", "dataset": "", "ranks": 1, "args": [], "env": {{}}}}
 with DAG("faults", params=params, render_template_as_native_obj=True):
     TorchrunOperator(
         task_id="train",
         script="{{{{ params.script }}}}",
         args="{{{{ params.args }}}}",
+        env="{{{{ params.env }}}}",
         dataset="{{{{ params.dataset }}}}",
         nproc_per_node="{{{{ params.ranks }}}}",
         grace_period={GRACE},
@@ -44,6 +46,14 @@ with DAG("faults", params=params, render_template_as_native_obj=True):
         retries=20,
         retry_delay=timedelta(seconds=1),
     )
+"""
+DEPLOYS_AND_FAILS = """
+import pathlib, sys
+with open("log.txt", "a") as log:
+    log.write("old ")
+if pathlib.Path("log.txt").read_text() == "old ":
+    pathlib.Path(sys.argv[1]).write_text("open('log.txt', 'a').write('new ')")
+    sys.exit(1)
 """
 
 
@@ -101,7 +111,8 @@ def go_through(airflow, task, ready_rank, timeout):
 
 def test_no_process_outlives_any_fault_and_none_is_a_success(airflow, tmp_path):
     script = shutil.copy(SCRIPTS / "stubborn.py", tmp_path)
-    task = airflow.trigger("faults", "train", script=script, dataset=regression_dataset(tmp_path), ranks=4)
+    settings = {"script": script, "args": [str(tmp_path)], "dataset": regression_dataset(tmp_path)}
+    task = airflow.trigger("faults", "train", ranks=4, **settings)
 
     def ready_rank():
         files = sorted(tmp_path.glob("ready-*"))
@@ -122,14 +133,33 @@ def test_no_process_outlives_any_fault_and_none_is_a_success(airflow, tmp_path):
     assert "success" not in task.states_of_tries()
 
 
+def test_a_retry_runs_the_snapshot_and_a_clear_runs_the_new_code(airflow, tmp_path):
+    (script := tmp_path / "train.py").write_text(DEPLOYS_AND_FAILS)
+    settings = {
+        "script": str(script),
+        "args": [str(script)],
+        "dataset": regression_dataset(tmp_path / "data"),
+    }
+    task = airflow.trigger("faults", "train", **settings)
+    task.wait_for("success", "failed")
+
+    assert Path(task.result()["output_uri"], "log.txt").read_text() == "old old "
+    assert "The DAG's copy of the code has changed (train.py)" in task.log()
+    key = airflow.api.get("/variables/airflow_torch_secret_key").raise_for_status().json()
+    assert key["value"] == "***"
+
+    task.clear()
+    eventually(lambda: task.states_of_tries() == ["failed", "success", "success"], task.log, pause=1)
+    assert Path(task.result()["output_uri"], "log.txt").read_text() == "new "
+
+
 def test_each_fault_saves_and_the_run_ends_as_an_unbroken_one(airflow, tmp_path):
     dataset, args = regression_dataset(tmp_path), ["--epochs", 80, "--every", 1000]
     expected = resumable_task(tmp_path / "unbroken", dataset, args=args).run()
     folder = resumable_task(tmp_path / "broken", dataset).folder
     (folder / "control/pause").touch()
-    task = airflow.trigger(
-        "faults", "train", script=str(folder / "train.py"), dataset=dataset, ranks=2, args=args
-    )
+    settings = {"script": str(folder / "train.py"), "args": args, "env": {"CONTROL": str(folder / "control")}}
+    task = airflow.trigger("faults", "train", dataset=dataset, ranks=2, **settings)
     struck, saved = set(), []
 
     def ready_rank():

@@ -2,6 +2,7 @@
 
 Run it when a format's version changes. A sample that has been released is never written again.
 Those in reports/ are copies from Airflow's state store; tests/ui shows them in the tab.
+retried/ is a workspace after the first try of the task that tests/launch/test_retries.py makes of it.
 """
 
 import os
@@ -14,6 +15,7 @@ import torch
 
 from airflow_torch import features, open_dataset, training
 from airflow_torch.launch.folders import begin_try
+from airflow_torch.launch.snapshot import store_snapshot
 from airflow_torch.storage.location import Location
 from airflow_torch.training.frameworks.shelf import Shelf
 from airflow_torch.training.world import World
@@ -82,6 +84,7 @@ def write_samples(target):
             )
     USE.write(Location.parse(target / "marks" / f"{0:032}.json"))
     write_framework_checkpoint(target)
+    store_snapshot(Location.parse(target / "snapshot"), b"the bundle", "the key")
     this = begin_try(Location.parse(target / "task"), INPUTS, 0)
     train(target / "arrow", Path(this.run.uri), last_step=4)
     on_two_ranks(target / "arrow", SAVED_STEP, target / "strategies")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from airflow_torch import open_dataset, training
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.folders import begin_try
+from airflow_torch.launch.snapshot import load_snapshot
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.usage.marks import read_marks
@@ -58,6 +59,10 @@ def test_each_strategy_resumes_on_two_ranks(sample, tmp_path):
     assert log.count(f"Resumed from the checkpoint of step {SAVED_STEP}") == len(STRATEGIES)
     for name in STRATEGIES:
         torch.testing.assert_close(*(load_file(folder / name / "model.safetensors") for folder in folders))
+
+
+def test_a_snapshot_of_code(sample):
+    assert load_snapshot(Location.parse(sample / "snapshot"), "the key") == b"the bundle"
 
 
 def test_a_usage_mark(sample):

@@ -14,6 +14,8 @@ from airflow_torch.gpu.inventory import list_gpus
 from airflow_torch.launch.folders import begin_try
 from airflow_torch.launch.local import LocalAgent
 from airflow_torch.launch.monitor import Monitor
+from airflow_torch.launch.site import bundle_file
+from airflow_torch.shipping.bundle import pack_files
 from airflow_torch.storage.location import Location
 from airflow_torch.training import Loader
 from tests.support.datasets import write_dataset
@@ -32,6 +34,7 @@ def dataset(tmp_path):
 def train(folder, dataset, count, *args):
     """One try, as TorchrunOperator makes it. Returns the result and the weights."""
     this = begin_try(Location.parse(folder), {}, 30)
+    program = Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args))
     job = Job(
         name="test_training",
         token=this.token,
@@ -39,12 +42,14 @@ def train(folder, dataset, count, *args):
         settings=RunSettings(
             this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus=True
         ),
-        program=Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args)),
+        program=program,
         dataset=dataset,
         nproc_per_node=count,
         gpus_per_node=count,
     )
-    result = Monitor(job, 300, logging.getLogger(__name__)).follow(LocalAgent(job, Node()))
+    monitor = Monitor(job, 300, logging.getLogger(__name__), observe=lambda *_: None)
+    with bundle_file(pack_files([SCRIPT], program.base)) as bundle:
+        result = monitor.follow(LocalAgent(job, Node(bundle=bundle)))
     return result, load_file((this.output / MODEL_NAME).uri)
 
 

@@ -18,7 +18,7 @@ from tests.support.training import Task
 
 HOLDS = """
     import os, pathlib, time
-    here = pathlib.Path(__file__).parent
+    here = pathlib.Path("<folder>")
     (draft := here / f"draft-{os.getpid()}").write_text(f"{os.getpid()} {os.environ['CUDA_VISIBLE_DEVICES']}")
     draft.rename(here / f"rank-{os.environ['RANK']}")
     while not (here / "go").exists():

@@ -18,7 +18,7 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--every", type=int, default=2)
 parser.add_argument("--dropout", type=float, default=0.3)
 options = parser.parse_args()
-control = Path(os.environ.get("CONTROL", "control"))
+control = Path(os.environ.get("CONTROL", "no control"))
 
 
 def misbehave(run):

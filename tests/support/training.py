@@ -34,8 +34,9 @@ class Task:
             self.write(source)
 
     def write(self, source):
+        """The ranks work in a copy of the folder. `<folder>` in the source is the path of the real one."""
         script = self.folder / "train.py"
-        script.write_text(textwrap.dedent(source))
+        script.write_text(textwrap.dedent(source).replace("<folder>", str(self.folder)))
         self.arguments["script"] = str(script)
 
     def run(self, **changes):
@@ -47,6 +48,17 @@ class Task:
         self.operator = logging_here(**{**self.arguments, **changes})
         self.lines.clear()
         return TorchrunOperator.execute.__wrapped__(self.operator, self.context)
+
+    def retry(self, **changes):
+        """The next try, as Airflow makes it by itself."""
+        ti = self.context["ti"]
+        ti.try_number, ti.max_tries = getattr(ti, "try_number", 0) + 1, getattr(ti, "max_tries", 9)
+        return self.run(**changes)
+
+    def clear(self, **changes):
+        """The next try, after a person has cleared the task."""
+        self.context["ti"].max_tries += 1
+        return self.retry(**changes)
 
     def start(self):
         """A try in a process of its own, whose log is task.log."""
@@ -88,7 +100,8 @@ def survivors(folder):
     found = []
     for process in psutil.process_iter(["cwd", "environ"]):
         places = process.info["cwd"], (process.info["environ"] or {}).get("CONTROL")
-        if any(Path(place or "/").is_relative_to(folder) for place in places) and is_alive(process):
+        # A rank works in a copy of the folder, whose path ends in the folder's.
+        if any(f"{folder}/" in f"{place}/" for place in places) and is_alive(process):
             found.append(process)
     return found
 

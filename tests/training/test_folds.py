@@ -15,7 +15,7 @@ SCRIPT = """
     from safetensors.torch import save_file
     from airflow_torch import training
 
-    here = pathlib.Path(__file__).parent
+    here = pathlib.Path("<folder>")
     for fold, seed in enumerate([0, 1, 0], 1):
         time.sleep(0.5 * (os.environ["RANK"] == "0"))  # so that rank 1 would find the last group's addresses
         with training.start(seed=seed, collect_stats=True) as run:
@@ -47,7 +47,7 @@ def test_each_fold_trains_and_resumes_by_itself(tmp_path):
     (tmp_path / "kill").unlink()
     task.context["ti"].try_number = 2
 
-    result = task.run(max_restarts=1)  # with which the ranks meet at rank 0's store, not at torchrun's
+    result = task.run(max_restarts=1)
 
     assert (result["steps"], result["resumed_from"], result["metrics"]) == (10, 4, {"fold": 3})
     first, second, third = (load_file(tmp_path / f"{fold}.safetensors")["weight"] for fold in (1, 2, 3))

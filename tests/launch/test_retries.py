@@ -1,0 +1,169 @@
+"""Which checkpoints a new try goes on from, and with which code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from airflow.sdk import Asset
+from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.log import mask_secret
+
+from airflow_torch import TorchrunOperator
+from airflow_torch.errors import UserCodeError
+from tests.support.training import Task
+
+COUNTS = """
+    import json, os, pathlib
+    import helper
+
+    file = pathlib.Path(os.environ["AIRFLOW_TORCH_CHECKPOINTS"], "count")
+    count = int(file.read_text()) + 1 if file.exists() else 1
+    file.write_text(str(count))
+    raise ValueError(f"count {count} of {helper.NAME} at {json.load(open('settings.json'))['rate']}")
+"""
+
+
+@pytest.fixture
+def task(tmp_path):
+    task = Task(tmp_path, COUNTS)
+    (tmp_path / "helper.py").write_text("import deeper\nNAME = 'old'")
+    (tmp_path / "deeper.py").touch()
+    (tmp_path / "unused.py").touch()
+    (tmp_path / "settings.json").write_text('{"rate": 1}')
+    return task
+
+
+class Launched(Exception):
+    pass
+
+
+@pytest.fixture
+def job_of(monkeypatch):
+    """Makes a try that saves something and fails, without ranks, and gives its job."""
+
+    def train(self, request, this, job, bundle, inputs):
+        (this.checkpoints / f"of-try-{this.attempt}").write_bytes(b"")
+        raise Launched(job)
+
+    def job_of(next_try, **changes):
+        with pytest.raises(Launched) as launched:
+            next_try(**changes)
+        return launched.value.args[0]
+
+    monkeypatch.setattr(TorchrunOperator, "_train", train)
+    return job_of
+
+
+@pytest.fixture
+def folder_of(job_of):
+    return lambda next_try, **changes: Path(job_of(next_try, **changes).settings.folder).name
+
+
+def test_a_retry_runs_the_snapshot_and_a_clear_the_current_code(task, tmp_path, caplog):
+    with pytest.raises(UserCodeError, match="count 1 of old at 1"):
+        task.retry()
+    (tmp_path / "helper.py").write_text("NAME = 'new'")
+    (tmp_path / "settings.json").write_text('{"rate": 2}')
+
+    with pytest.raises(UserCodeError, match="count 2 of old at 1"):
+        task.retry()
+    assert "The DAG's copy of the code has changed (helper.py, settings.json)" in caplog.text
+    with pytest.raises(UserCodeError, match="count 3 of new at 2"):
+        task.clear(resume="always")
+
+
+@pytest.mark.parametrize("file", ["train.py", "helper.py", "deeper.py", "settings.json", "unused.py"])
+def test_after_a_clear_an_edit_starts_afresh_and_undoing_it_goes_back(task, tmp_path, folder_of, file):
+    first, before = folder_of(task.retry), (tmp_path / file).read_text()
+    (tmp_path / file).write_text(f"{before}\n ")
+    assert folder_of(task.retry) == first
+    assert folder_of(task.clear) != first
+
+    (tmp_path / file).write_text(before)
+    assert folder_of(task.clear) == first
+
+
+def test_a_retry_with_nothing_saved_runs_the_current_code(task, tmp_path, folder_of):
+    first = folder_of(task.retry)
+    next(tmp_path.rglob("of-try-1")).unlink()
+    (tmp_path / "helper.py").write_text("NAME = 'fixed'")
+
+    assert folder_of(task.retry) != first
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "resumes"),
+    [
+        ("TOKENIZER", ("bert-base-cased", "roberta-base"), False),
+        ("MAX_TOKENS", ("128", "256"), False),
+        ("EOS_TOKEN", ("<|endoftext|>", "<|im_end|>"), False),
+        ("HF_TOKEN", ("hf_dummy_one_aaaa", "hf_dummy_two_bbbb"), True),
+        ("DB_PASSWORD", ("dummy password one", "dummy password two"), True),
+    ],
+)
+def test_a_setting_in_env_counts_and_a_secret_does_not(task, folder_of, name, values, resumes):
+    folders = {folder_of(task.retry, env={name: value}) for value in values}
+    assert len(folders) == (1 if resumes else 2)
+
+
+def test_resume_never_starts_each_try_afresh(task, folder_of):
+    assert [folder_of(task.retry, resume="never") for _ in range(2)] == ["1", "2"]
+
+
+def test_a_misspelt_resume_is_refused(task):
+    with pytest.raises(AirflowFailException, match=r"resume must be .*always"):
+        task.run(resume="allways")
+
+
+def test_a_retry_keeps_the_model_that_an_asset_gave_its_first_try(task, tmp_path, job_of, monkeypatch):
+    events = []
+    monkeypatch.setattr("airflow_torch.hooks.published.latest_extras", lambda *_: events)
+    task.arguments["start_from"] = Asset("ranker")
+
+    def published(name):
+        (tmp_path / name).touch()
+        events.insert(0, {"model_uri": str(tmp_path / name)})
+        return str(tmp_path / name)
+
+    monday, first = published("monday"), job_of(task.retry).settings
+    tuesday, retried, cleared = published("tuesday"), job_of(task.retry).settings, job_of(task.clear).settings
+
+    assert (first.start_from, retried.start_from, cleared.start_from) == (monday, monday, tuesday)
+    assert first.folder == retried.folder != cleared.folder
+
+
+def test_two_airflows_do_not_take_each_others_run(task, job_of, monkeypatch):
+    folders = []
+    for home in ("/staging", "/production", "/staging"):
+        monkeypatch.setenv("AIRFLOW_HOME", home)
+        folders.append(job_of(task.retry).settings.folder)
+
+    assert folders[0] == folders[2] != folders[1]
+
+
+def test_the_stored_snapshot_shows_no_secret_and_cannot_be_replaced(task, tmp_path, job_of):
+    mask_secret("dummy-secret-in-a-file")
+    (tmp_path / "settings.json").write_text('{"password": "dummy-secret-in-a-file"}')
+    stored = Path(job_of(task.retry).settings.folder, "snapshot.json")
+    assert "dummy-secret" not in stored.read_text()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIRFLOW_HOME", "/another")
+        forged = Path(job_of(Task(tmp_path / "other", "print('forged')").retry).settings.folder)
+    shutil.copy(forged / "snapshot.json", stored)
+
+    with pytest.raises(AirflowFailException, match="is not the snapshot of the code that this task stored"):
+        task.retry()
+
+
+def test_a_try_that_the_first_release_began_is_carried_on(tmp_path, job_of):
+    sample = Path(__file__).parents[1] / "formats/v1/retried"
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    arguments = json.loads((tmp_path / "arguments.json").read_text())
+    task = Task(tmp_path, script=str(tmp_path / "code/train.py"), code=str(tmp_path / "code"), **arguments)
+    task.context["ti"].try_number = 1
+
+    checkpoints = Path(job_of(task.retry).settings.checkpoints)
+
+    assert (checkpoints / "count").read_text() == "1"

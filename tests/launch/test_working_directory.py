@@ -1,0 +1,55 @@
+"""A script works in a copy of its folder, which lasts across its tries and ends in its output."""
+
+from pathlib import Path
+
+import pytest
+
+from airflow_torch.errors import UserCodeError
+from tests.support.training import Task
+
+SNAPSHOTS = """
+    import pathlib, sys
+
+    file = pathlib.Path("snapshot.pt")
+    epoch = int(file.read_text()) if file.exists() else 0
+    print("from epoch", epoch, "with", open("data/words.txt").read(), open("../shared.txt").read())
+    file.write_text(str(epoch + 1))
+    pathlib.Path(__file__).with_name("beside.txt").write_text("kept")
+    pathlib.Path("data/words.txt").write_text("edited")
+    if not epoch:
+        sys.exit(1)
+"""
+
+
+def test_an_unchanged_script_resumes_and_no_other_training_sees_its_files(tmp_path):
+    (tmp_path / "shared.txt").write_text("above")
+    (tmp_path / "dags/data").mkdir(parents=True)
+    (tmp_path / "dags/data/words.txt").write_text("beside")
+    task = Task(tmp_path / "dags", SNAPSHOTS, workspace=str(tmp_path / "workspace"))
+    before = {path: path.is_file() and path.read_bytes() for path in task.folder.rglob("*")}
+
+    with pytest.raises(UserCodeError):
+        task.retry()
+    assert "from epoch 0 with beside above" in task.log
+    output = Path(task.retry()["output_uri"])
+
+    assert "from epoch 1 with edited above" in task.log
+    files = {str(file.relative_to(output)): file.read_text() for file in output.rglob("*.*")}
+    assert files == {"snapshot.pt": "2", "beside.txt": "kept", "data/words.txt": "edited"}
+    assert {path: path.is_file() and path.read_bytes() for path in task.folder.rglob("*")} == before
+
+    task.context["ti"].run_id = "the next day"
+    with pytest.raises(UserCodeError):
+        task.run()
+    assert "from epoch 0 with beside above" in task.log
+
+
+def test_a_module_that_turns_up_in_the_workspace_is_not_imported(tmp_path):
+    task = Task(tmp_path / "dags", "import helper\nopen('state', 'w').close()\nraise ValueError(helper.NAME)")
+    (task.folder / "helper.py").write_text("NAME = 'ours'")
+    with pytest.raises(UserCodeError, match="ours"):
+        task.retry()
+    next(tmp_path.rglob("work/state")).with_name("helper.py").write_text("NAME = 'planted'")
+
+    with pytest.raises(UserCodeError, match="ValueError: ours"):
+        task.retry()
