@@ -11,7 +11,6 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from airflow_torch import errors, features, training
     from airflow_torch.contracts.strategies import ParameterAveraging, ParameterSharing
-    from airflow_torch.datasets.dataset import open_dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.operators.cleanup import CleanupOperator
     from airflow_torch.operators.predict import PredictOperator
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from airflow_torch.operators.repartition import RepartitionOperator
     from airflow_torch.operators.torchrun import TorchrunOperator
     from airflow_torch.sensors.gpu import GpuSensor
+    from airflow_torch.sources.opening import open_dataset
 
 __all__ = [
     "CleanupOperator",
@@ -49,7 +49,7 @@ _HOMES = {
     "RepartitionOperator": "operators.repartition",
     "SparkTorchHook": "hooks.spark_torch",
     "TorchrunOperator": "operators.torchrun",
-    "open_dataset": "datasets.dataset",
+    "open_dataset": "sources.opening",
 }
 
 

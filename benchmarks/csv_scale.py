@@ -11,7 +11,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from airflow_torch import RepartitionOperator, SparkTorchHook, open_dataset
-from airflow_torch.spark.sources.listing import Source, list_source
+from airflow_torch.sources.listing import Source, list_source
 from airflow_torch.spark.sources.reading import read_source
 
 

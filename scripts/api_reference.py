@@ -77,7 +77,7 @@ SECTIONS = {
         *_plain("training.huggingface", "AirflowCallback", prefix="training.huggingface."),
     ],
     "Datasets": [
-        *_plain("datasets.dataset", "open_dataset"),
+        *_plain("sources.opening", "open_dataset"),
         Entry(
             "A dataset",
             "datasets.dataset:Dataset",

@@ -7,7 +7,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from airflow_torch.datasets.dataset import Dataset, open_dataset
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.sources.opening import open_dataset
 
 REPORT_VERSION = 1
 

@@ -96,7 +96,7 @@ def masked(value: Any) -> Any:
 
 def by_fingerprint(value: Any) -> Any:
     """With each dataset's result cut down to what tells its content: `reused` flips after a clear."""
-    from airflow_torch.spark.sources.listing import is_result
+    from airflow_torch.sources.listing import is_result
 
     def reduced(mapping: dict[Any, Any], _: str) -> dict[Any, Any]:
         dropped = _BESIDE_A_FINGERPRINT if is_result(mapping) else ()

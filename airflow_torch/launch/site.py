@@ -112,8 +112,8 @@ def _mirrored(
 def _stage(
     job: Job, node: Node, target: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
 ) -> None:
-    from airflow_torch.datasets.dataset import open_dataset
     from airflow_torch.launch.staging import stage_share
+    from airflow_torch.sources.opening import open_dataset
 
     def check_stop() -> None:
         if should_stop():

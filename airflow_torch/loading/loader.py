@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from airflow_torch.contracts.arguments import as_bool, as_int
-from airflow_torch.datasets.dataset import open_dataset
 from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import handouts, misuse, settings
@@ -24,6 +23,7 @@ from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
 from airflow_torch.loading.windows import Memory, open_windows
 from airflow_torch.loading.workers import Roster, State
+from airflow_torch.sources.opening import open_dataset
 
 log = logging.getLogger(__name__)
 

@@ -151,7 +151,7 @@ class WorkspaceOperator(BaseOperator):
         return workspace
 
     def _open_dataset(self, reference: Any) -> Dataset:
-        from airflow_torch.datasets.dataset import dataset_uri, open_dataset
+        from airflow_torch.sources.opening import dataset_uri, open_dataset
 
         location = self._locate(dataset_uri(reference))
         return open_dataset(location.uri, location.options)

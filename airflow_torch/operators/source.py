@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.sources.listing import Source
     from airflow_torch.spark.settings import SparkSettings
-    from airflow_torch.spark.sources.listing import Source
     from airflow_torch.spark.sources.rows import Job
     from airflow_torch.storage.location import Location
 
@@ -174,20 +174,20 @@ class SourceOperator(WorkspaceOperator):
         }
 
     def _names_splits(self) -> bool:
-        from airflow_torch.spark.sources.listing import is_result
+        from airflow_torch.sources.listing import is_result
 
         return isinstance(self.source, Mapping) and not is_result(self.source)
 
     def _max_bad_rows(self) -> int:
-        from airflow_torch.spark.sources.delimited.options import MOST_BAD_ROWS
+        from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
 
         if is_unset(self.max_bad_rows):
             return 0
         return as_int("max_bad_rows", self.max_bad_rows, minimum=0, maximum=MOST_BAD_ROWS)
 
     def _source(self) -> Source:
+        from airflow_torch.sources.listing import Source, list_source
         from airflow_torch.spark.settings import as_settings
-        from airflow_torch.spark.sources.listing import Source, list_source
 
         options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
         credentials = self._credentials()

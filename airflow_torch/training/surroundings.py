@@ -11,13 +11,14 @@ from torch import nn
 from airflow_torch.contracts import job
 from airflow_torch.contracts.layout import MODEL_NAME
 from airflow_torch.contracts.pulse import pulse
-from airflow_torch.datasets.dataset import Dataset, open_dataset
+from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.encoding.earlier import growths
 from airflow_torch.encoding.fitted import load_features
 from airflow_torch.encoding.model_inputs import ModelInputs, check_warm_start, trained_features
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Loader
+from airflow_torch.sources.opening import open_dataset
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import say

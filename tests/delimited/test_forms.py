@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.delimited import blocks
+from airflow_torch.sources.delimited.options import needs_spark
+from airflow_torch.sources.delimited.report import CsvReport
+from airflow_torch.sources.listing import Source
 from airflow_torch.spark.sources.csv_files import why_sparks_reader
-from airflow_torch.spark.sources.delimited import blocks
-from airflow_torch.spark.sources.delimited.options import needs_spark
-from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.listing import Source
 from tests.support.csv_forms import read_csv, zipped
 
 ROWS = [

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources import conll
+from airflow_torch.sources.conll import parser as conll
 from tests.support.conll import CHECKS, parse
 
 CLEAN = "Ana\tB-PER\n#\tO\nran\tO\n\n#fun\tO\nin\tO\nÅs\tB-LOC\n"

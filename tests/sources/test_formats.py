@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources import unpacking
-from airflow_torch.spark.sources.listing import list_source
+from airflow_torch.sources import unpacking
+from airflow_torch.sources.listing import list_source
 from airflow_torch.storage.location import Location
 
 CSV, JSON, CONLL = b"a,b\n1,2\n", b'{"a": 1}\n', b"# c\nAna\tB-PER\n\nran\tO\n"

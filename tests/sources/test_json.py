@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources import json_records
+from airflow_torch.sources.json import records as json_records
+from airflow_torch.sources.json.records import JsonReader
+from airflow_torch.sources.json.types import survey_of
+from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.sources.json_files import _check_names
-from airflow_torch.spark.sources.json_records import JsonReader
-from airflow_torch.spark.sources.json_types import survey_of
-from airflow_torch.spark.sources.pieces import Piece
 from airflow_torch.storage.location import Location
 
 VALUES = st.recursive(

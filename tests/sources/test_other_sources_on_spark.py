@@ -11,8 +11,8 @@ import pytest
 
 from airflow_torch import open_dataset
 from airflow_torch.errors import DataError
+from airflow_torch.sources.listing import Source, list_source
 from airflow_torch.spark.failures import clean_errors
-from airflow_torch.spark.sources.listing import Source, list_source
 from airflow_torch.spark.sources.reading import read_source
 from tests.support.conll import zipped
 from tests.support.spark import repartition, spark  # noqa: F401

@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.spark.sources import columnar
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.sources import columnar
+from airflow_torch.sources.pieces import Piece, into_tasks
 from airflow_torch.storage.location import Location
 
 

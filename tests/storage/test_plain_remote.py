@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_torch.datasets.dataset import open_dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.source import LaneSource
 from airflow_torch.loading.split import Split
+from airflow_torch.sources.opening import open_dataset
 from airflow_torch.storage.location import Location
 
 ROWS = 2000  # in a row group

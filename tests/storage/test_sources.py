@@ -13,7 +13,7 @@ from pyarrow import orc
 
 from airflow_torch import SparkTorchHook, open_dataset
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.listing import Source, list_source
+from airflow_torch.sources.listing import Source, list_source
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.storage.location import Location
 from tests.support.conll import zipped

@@ -11,13 +11,13 @@ from unittest.mock import patch
 import pyarrow as pa
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.spark.sources import pieces
-from airflow_torch.spark.sources.delimited import blocks, dialect
-from airflow_torch.spark.sources.delimited.columns import choose_columns
-from airflow_torch.spark.sources.delimited.options import parse_options
-from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.delimited.survey import survey
-from airflow_torch.spark.sources.delimited.table import TableReader
+from airflow_torch.sources import pieces
+from airflow_torch.sources.delimited import blocks, dialect
+from airflow_torch.sources.delimited.columns import choose_columns
+from airflow_torch.sources.delimited.options import parse_options
+from airflow_torch.sources.delimited.report import CsvReport
+from airflow_torch.sources.delimited.survey import survey
+from airflow_torch.sources.delimited.table import TableReader
 from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")

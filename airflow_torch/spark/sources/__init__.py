@@ -1,1 +1,1 @@
-"""Finds and reads a source's rows. `listing` imports no pyspark."""
+"""Sources as Spark DataFrames."""

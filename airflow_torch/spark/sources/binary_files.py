@@ -7,8 +7,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources.listing import Listing, Source
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.pieces import Piece, into_tasks
 from airflow_torch.spark.sources.spark_readers import spark_frame
 from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
 

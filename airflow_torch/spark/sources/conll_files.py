@@ -9,9 +9,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.sources.conll import Sentence, open_conll
-from airflow_torch.spark.sources.listing import Listing, Source
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.conll.parser import Sentence, open_conll
+from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.pieces import Piece, into_tasks
 from airflow_torch.spark.sources.task_frames import files_of, in_batches, partitions_of, task_frame
 
 log = logging.getLogger(__name__)

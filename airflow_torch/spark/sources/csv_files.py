@@ -10,15 +10,15 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.delimited.columns import choose_columns
+from airflow_torch.sources.delimited.options import needs_spark, own_option, parse_options
+from airflow_torch.sources.delimited.report import CsvReport
+from airflow_torch.sources.delimited.survey import Mapper, in_this_process, survey
+from airflow_torch.sources.delimited.table import TableReader
+from airflow_torch.sources.formats import HADOOP_CODECS
+from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.columns import arrow_type
 from airflow_torch.spark.mapping import map_on_spark
-from airflow_torch.spark.sources.delimited.columns import choose_columns
-from airflow_torch.spark.sources.delimited.options import needs_spark, own_option, parse_options
-from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.delimited.survey import Mapper, in_this_process, survey
-from airflow_torch.spark.sources.delimited.table import TableReader
-from airflow_torch.spark.sources.formats import HADOOP_CODECS
-from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.task_frames import files_of, partitions_of, task_frame
 
 # Up to here, starting a Spark job takes longer than the first pass does.

@@ -9,9 +9,9 @@ from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources import columnar
+from airflow_torch.sources.pieces import Piece, into_tasks
 from airflow_torch.spark.columns import arrow_type
-from airflow_torch.spark.sources import columnar
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
 from airflow_torch.spark.sources.task_frames import partitions_of, task_frame
 
 _UNSUPPORTED = ("pathglobfilter", "modifiedbefore", "modifiedafter", "recursivefilelookup")

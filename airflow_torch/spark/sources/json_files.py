@@ -15,13 +15,14 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.contracts.arguments import as_choice, nearest
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.formats import HADOOP_CODECS
+from airflow_torch.sources.json.records import JsonReader
+from airflow_torch.sources.json.types import Survey, survey_of
+from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.text import given_encoding
 from airflow_torch.spark.failures import data_error
 from airflow_torch.spark.mapping import map_on_spark
-from airflow_torch.spark.sources.formats import HADOOP_CODECS
-from airflow_torch.spark.sources.json_records import JsonReader
-from airflow_torch.spark.sources.json_types import Survey, survey_of
-from airflow_torch.spark.sources.listing import Listing, Source
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
 from airflow_torch.spark.sources.spark_readers import spark_frame
 from airflow_torch.spark.sources.task_frames import (
     files_of,
@@ -30,7 +31,6 @@ from airflow_torch.spark.sources.task_frames import (
     partitions_of,
     task_frame,
 )
-from airflow_torch.spark.sources.unicode_text import given_encoding
 
 log = logging.getLogger(__name__)
 

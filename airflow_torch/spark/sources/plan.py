@@ -10,8 +10,8 @@ from airflow_torch import __version__
 from airflow_torch.contracts.digests import digest
 from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
 from airflow_torch.shipping.imports import importable
+from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.settings import SparkSettings
-from airflow_torch.spark.sources.listing import Listing, Source
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.delimited.report import CsvReport
+from airflow_torch.sources.formats import BINARY
+from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.sources.binary_files import binary_frame
 from airflow_torch.spark.sources.conll_files import conll_frame
 from airflow_torch.spark.sources.csv_files import CsvFiles, why_sparks_reader
-from airflow_torch.spark.sources.delimited.report import CsvReport
-from airflow_torch.spark.sources.formats import BINARY
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import json_frame
-from airflow_torch.spark.sources.listing import Listing, Source
 from airflow_torch.spark.sources.spark_readers import spark_frame
 from airflow_torch.spark.sources.task_frames import given_schema
 

@@ -11,8 +11,8 @@ from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.shipping.imports import importable
+from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
-from airflow_torch.spark.sources.delimited.report import CsvReport
 from airflow_torch.spark.sources.dependencies import marked, other_input
 from airflow_torch.spark.sources.plan import Reading
 from airflow_torch.spark.sources.reading import read_source

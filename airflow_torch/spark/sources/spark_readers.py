@@ -9,12 +9,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.formats import COLUMNAR
+from airflow_torch.sources.listing import TABLE_FORMATS, Listing, Source
+from airflow_torch.sources.pieces import Piece, partition_types
 from airflow_torch.spark.failures import SPARK_ERRORS, reasons
 from airflow_torch.spark.sources.fetching import fetched_frame
-from airflow_torch.spark.sources.formats import COLUMNAR
-from airflow_torch.spark.sources.listing import TABLE_FORMATS, Listing, Source
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.pieces import Piece, partition_types
 from airflow_torch.spark.sources.task_frames import files_of
 from airflow_torch.storage.location import FileEntry, Location
 

@@ -10,9 +10,9 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.pieces import Piece, partition_types, whole_file
 from airflow_torch.spark.failures import carrying_errors
-from airflow_torch.spark.sources.listing import Listing, Source
-from airflow_torch.spark.sources.pieces import Piece, partition_types, whole_file
 
 Row = TypeVar("Row")
 _Reader = Callable[[Piece], Iterator[list[pa.Array]]]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.delimited.blocks import BlockReader, CutInQuotesError
-from airflow_torch.spark.sources.delimited.cells import present
-from airflow_torch.spark.sources.delimited.columns import Column
-from airflow_torch.spark.sources.delimited.dialect import Dialect
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.spellings import Spelling
-from airflow_torch.spark.sources.delimited.survey import Surveyed
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.delimited.blocks import BlockReader, CutInQuotesError
+from airflow_torch.sources.delimited.cells import present
+from airflow_torch.sources.delimited.columns import Column
+from airflow_torch.sources.delimited.dialect import Dialect
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.spellings import Spelling
+from airflow_torch.sources.delimited.survey import Surveyed
+from airflow_torch.sources.pieces import Piece, into_tasks
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from itertools import islice
 
 from airflow_torch.datasets.limits import MAX_COLUMNS
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources.delimited import headers
-from airflow_torch.spark.sources.delimited.decoding import (
+from airflow_torch.sources.delimited import headers
+from airflow_torch.sources.delimited.decoding import (
     WESTERN,
     Encoding,
     NotUtf8Error,
     decoded,
     encoding_of,
 )
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.records import (
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.records import (
     LINE,
     LONGEST_ROW,
     Record,

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
-from airflow_torch.spark.sources.delimited.cells import Seen
-from airflow_torch.spark.sources.delimited.decoding import NotUtf8Error
-from airflow_torch.spark.sources.delimited.dialect import Dialect, detect
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.records import excerpt
-from airflow_torch.spark.sources.delimited.spellings import candidates
-from airflow_torch.spark.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.sources.unpacking import unpacked
+from airflow_torch.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
+from airflow_torch.sources.delimited.cells import Seen
+from airflow_torch.sources.delimited.decoding import NotUtf8Error
+from airflow_torch.sources.delimited.dialect import Dialect, detect
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.records import excerpt
+from airflow_torch.sources.delimited.spellings import candidates
+from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.unpacking import unpacked
 
 Task = list[tuple[Piece, Dialect]]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from airflow_torch.contracts.missing import MISSING
-from airflow_torch.spark.sources.delimited.records import Record
+from airflow_torch.sources.delimited.records import Record
 
 SEPARATORS = (",", ";", "\t", "|")
 MOST_TITLE_ROWS = 50

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import BinaryIO, NamedTuple
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.conll_columns import (
+from airflow_torch.sources.conll.columns import (
     SPAN_TAG,
     Choices,
     Columns,
@@ -16,7 +16,7 @@ from airflow_torch.spark.sources.conll_columns import (
     find_columns,
     is_break,
 )
-from airflow_torch.spark.sources.unicode_text import given_encoding, open_text
+from airflow_torch.sources.text import given_encoding, open_text
 from airflow_torch.storage.location import Location
 
 MOST_TOKENS = 100_000  # in a sentence

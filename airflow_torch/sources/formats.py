@@ -4,8 +4,8 @@ import json
 import re
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.sources.conll_columns import looks_like_conll
-from airflow_torch.spark.sources.unpacking import WORKBOOK_CURE, packing_in, unpacked
+from airflow_torch.sources.conll.columns import looks_like_conll
+from airflow_torch.sources.unpacking import WORKBOOK_CURE, packing_in, unpacked
 from airflow_torch.storage.location import Location
 
 COLUMNAR = ("parquet", "orc")

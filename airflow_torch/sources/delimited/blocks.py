@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.delimited.cells import misfits
-from airflow_torch.spark.sources.delimited.decoding import decoded
-from airflow_torch.spark.sources.delimited.dialect import Dialect, too_long
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.records import (
+from airflow_torch.sources.delimited.cells import misfits
+from airflow_torch.sources.delimited.decoding import decoded
+from airflow_torch.sources.delimited.dialect import Dialect, too_long
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.records import (
     LONGEST_ROW,
     Record,
     Syntax,
@@ -23,9 +23,9 @@ from airflow_torch.spark.sources.delimited.records import (
     excerpt,
     whole_lines,
 )
-from airflow_torch.spark.sources.delimited.spellings import candidates
-from airflow_torch.spark.sources.pieces import Piece
-from airflow_torch.spark.sources.unpacking import unpacked
+from airflow_torch.sources.delimited.spellings import candidates
+from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.unpacking import unpacked
 
 CHUNK_BYTES = 4 << 20
 

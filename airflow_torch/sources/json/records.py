@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.pieces import Piece
-from airflow_torch.spark.sources.unicode_text import open_text, strictly_decoded
+from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.text import open_text, strictly_decoded
 
 LONGEST_RECORD = 64 << 20  # characters
 DEEPEST_NESTING = 32

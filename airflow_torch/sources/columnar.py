@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import orc
 
 from airflow_torch.errors import AirflowTorchError, DataError
-from airflow_torch.spark.sources.pieces import Piece
+from airflow_torch.sources.pieces import Piece
 
 _BATCH_BYTES = 8 << 20
 _LARGEST_BUFFERED_GROUP = 256 << 20

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.contracts.missing import MISSING, MISSING_IN_TEXT
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.spellings import Spelling
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.spellings import Spelling
 
 _FIRST_VALUES = 8  # tried one by one, which rules out most spellings at little cost
 _LONGEST_WITNESS = 100

@@ -7,12 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_torch.spark.sources.delimited.cells import missing_spellings
-from airflow_torch.spark.sources.delimited.columns import Column
-from airflow_torch.spark.sources.delimited.decoding import WESTERN
-from airflow_torch.spark.sources.delimited.dialect import Dialect
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.survey import Surveyed
+from airflow_torch.sources.delimited.cells import missing_spellings
+from airflow_torch.sources.delimited.columns import Column
+from airflow_torch.sources.delimited.decoding import WESTERN
+from airflow_torch.sources.delimited.dialect import Dialect
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.survey import Surveyed
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from functools import lru_cache
 import pyarrow as pa
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources.delimited.cells import Seen
-from airflow_torch.spark.sources.delimited.options import CsvOptions
-from airflow_torch.spark.sources.delimited.spellings import COMMA, DAY_FIRST, POINT, Spelling, candidates
-from airflow_torch.spark.sources.delimited.survey import Surveyed, is_trailing, stored_names
+from airflow_torch.sources.delimited.cells import Seen
+from airflow_torch.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.spellings import COMMA, DAY_FIRST, POINT, Spelling, candidates
+from airflow_torch.sources.delimited.survey import Surveyed, is_trailing, stored_names
 
 _FAMILIES = ("time", "number", "boolean")
 _CURES = {

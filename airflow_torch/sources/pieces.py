@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
-from airflow_torch.datasets.hive import partition_values
 from airflow_torch.errors import DataError
+from airflow_torch.sources.partitions import partition_values
 from airflow_torch.storage.location import FileEntry, Location
 
 _SMALLEST_TASK_BYTES = 4 << 20

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.contracts.digests import digest
-from airflow_torch.datasets.hive import common_folder, is_hidden, partition_values
 from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.manifest import Block, Manifest, Shard, content_fingerprint
 from airflow_torch.datasets.reader import INT96_UNIT
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
+from airflow_torch.sources.partitions import common_folder, is_hidden, partition_values
 from airflow_torch.storage.location import FileEntry, Location
 from airflow_torch.usage.holding import ours_around
 

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.errors import DataError
-from airflow_torch.spark.sources.json_records import DEEPEST_NESTING, JsonReader
-from airflow_torch.spark.sources.pieces import Piece
+from airflow_torch.sources.json.records import DEEPEST_NESTING, JsonReader
+from airflow_torch.sources.pieces import Piece
 
 MOST_KEYS = 10_000  # at all levels together
 

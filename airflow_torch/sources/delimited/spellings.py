@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.sources.delimited.dates import TIME, ZONE, as_regex, read_times
-from airflow_torch.spark.sources.delimited.options import CsvOptions
+from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, read_times
+from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
 LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")

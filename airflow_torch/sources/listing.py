@@ -13,13 +13,11 @@ from typing import Any
 
 from airflow_torch.contracts.layout import ATTEMPT_NAME
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.hive import common_folder, is_hidden
 from airflow_torch.datasets.integrity import check_listing
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.datasets.places import is_inside, resolved
-from airflow_torch.datasets.plain import as_own_split
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.spark.sources.formats import (
+from airflow_torch.sources.formats import (
     BINARY,
     BY_EXTENSION,
     COLUMNAR,
@@ -28,6 +26,8 @@ from airflow_torch.spark.sources.formats import (
     format_of,
     named_format,
 )
+from airflow_torch.sources.partitions import common_folder, is_hidden
+from airflow_torch.sources.plain import as_own_split
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.usage.holding import hold_around

@@ -1,0 +1,1 @@
+"""CoNLL: a token to a line, and a blank line after each sentence."""

@@ -1,0 +1,1 @@
+"""JSON: records, and the columns that hold them all."""
