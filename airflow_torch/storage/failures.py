@@ -39,6 +39,10 @@ class UnreachableError(AirflowTorchError, ConnectionError):
     """The store kept failing. That says nothing about the file."""
 
 
+class ExpiredError(UnreachableError):
+    """Waiting will not help, but the task's next try looks the connection up again, and may fare better."""
+
+
 @contextmanager
 def giving_up(when: Callable[[], bool]) -> Iterator[None]:
     """In this block and this thread, a failing call is not tried again once `when()` holds."""
@@ -56,7 +60,7 @@ def retried(call: Callable[[], Result], uri: str, explain: Callable[[Exception],
         try:
             return call()
         except Exception as error:
-            if (lasting := explain(error)) is error:
+            if isinstance(error, AirflowTorchError) or (lasting := explain(error)) is error:
                 raise
             if lasting is not None:
                 raise lasting from None

@@ -5,16 +5,16 @@ from typing import Any
 
 import fsspec
 
-from airflow_torch.storage.failures import RefusedError, class_names
+from airflow_torch.storage.failures import ExpiredError, RefusedError, class_names
 from airflow_torch.storage.stores.generic import Info, Store
+from airflow_torch.storage.stores.roles import ROLE, with_role
 
 _DELETES_PER_CALL = 1000
 # The long wait is ours. Nested retries would multiply it.
 _CLIENT = {"max_pool_connections": 32, "retries": {"mode": "standard", "total_max_attempts": 2}}
 _BAD_SETTINGS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
 _REFUSALS = ("InvalidToken", "InvalidTokenId", "InvalidBucketName", "AuthorizationHeaderMalformed", "400")
-# The next try of the task looks the connection up again, and may fare better.
-_STALE = ("ExpiredToken", "RequestTimeTooSkewed")
+_STALE = ("ExpiredToken", "TokenRefreshRequired", "RequestTimeTooSkewed")
 
 
 class S3Store(Store):
@@ -26,8 +26,12 @@ class S3Store(Store):
                 f"The bucket of {self.uri} does not exist. Create it, or check its name and the endpoint_url "
                 "in storage_conn_id."
             )
-        if code in _STALE:
-            return error
+        # MinIO forgets a temporary key once it has expired.
+        if code in _STALE or (code == "InvalidAccessKeyId" and self.fs.token):
+            return ExpiredError(
+                f"The credentials for {self.uri} are out of date: {str(error).rstrip('.')}. Renew the "
+                "session token in storage_conn_id, or give it a role_arn, whose keys are renewed as needed."
+            )
         if code == "RequestTimeout":
             return None
         if code in _REFUSALS or _BAD_SETTINGS & class_names(error):
@@ -62,7 +66,8 @@ class S3Store(Store):
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         own = {"use_listings_cache": False, "config_kwargs": _CLIENT | options.get("config_kwargs", {})}
-        fs = fsspec.filesystem("s3", **{**options, **own})
+        options = {**options, **own}
+        fs = fsspec.filesystem("s3", **(with_role(options) if ROLE in options else options))
         fs.retries = 1
         return fs, self.uri.partition("://")[2]
 
