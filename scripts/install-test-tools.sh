@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the servers and programs that the tests run: Debian's with apt, conda-forge's into .tools/.
+# Installs the servers and programs that the tests run: Debian's with apt, the others into .tools/.
 # What is already there is left alone. With --basic, only what `make test` needs.
 set -eu
 cd "$(dirname "$0")/.."
@@ -31,7 +31,7 @@ install_debian() {
     fi
 }
 
-# Usage: install_conda FOLDER PACKAGE. The programs are static, or jars, so they need no dependencies.
+# Usage: install_conda FOLDER PACKAGE [OPTION]
 install_conda() {
     [ ! -e ".tools/$1/.installed" ] || return 0
     if ! command -v micromamba >/dev/null; then
@@ -41,13 +41,37 @@ install_conda() {
     fi
     echo "Installing $2 into .tools/$1"
     rm -rf ".tools/$1"
-    micromamba create --quiet --yes --no-deps --override-channels --channel conda-forge --prefix "$PWD/.tools/$1" "$2"
+    micromamba create --quiet --yes ${3:-} --override-channels --channel conda-forge --prefix "$PWD/.tools/$1" "$2"
     touch ".tools/$1/.installed"
+}
+
+# Later versions take several times as long to install, and send telemetry unless told not to.
+install_azurite() {
+    [ ! -e .tools/azurite/.installed ] || return 0
+    echo "Installing Azurite into .tools/azurite"
+    PATH="$PWD/.tools/node/bin:$PATH" npm install --prefix .tools/azurite --loglevel error --no-audit --no-fund \
+        --ignore-scripts --omit optional --maxsockets 50 azurite@3.33.0
+    touch .tools/azurite/.installed
+}
+
+# Apart from .venv, where they would bring hundreds of packages and slow every start of Airflow.
+install_providers() {
+    ! cmp -s tests/storage/providers.txt .tools/providers/.installed || return 0
+    echo "Installing Airflow's cloud providers into .tools/providers"
+    "${PYTHON:-python3}" -m venv --clear .tools/providers
+    .tools/providers/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+        --target .tools/providers/packages --requirement tests/storage/providers.txt
+    cp tests/storage/providers.txt .tools/providers/.installed
 }
 
 install_debian
 [ "${1:-}" != --basic ] || exit 0
-install_conda minio minio-server
-install_conda compose docker-compose
+install_providers &
+providers=$!
+install_conda minio minio-server --no-deps
+install_conda compose docker-compose --no-deps
 # This old pyspark is wanted only for its jars, which hold a whole HDFS server.
-install_conda hadoop pyspark=2.4.6
+install_conda hadoop pyspark=2.4.6 --no-deps
+install_conda node nodejs=22
+install_azurite
+wait "$providers"

@@ -1,16 +1,18 @@
-"""Real MinIO, HDFS and PostgreSQL, as scripts/install-test-tools.sh installs them.
+"""MinIO, HDFS, PostgreSQL and emulators of Azure and GCS, as scripts/install-test-tools.sh installs them.
 
 with minio(tmp_path) as store:
     monkeypatch.setenv("AIRFLOW_CONN_STORE", store.connection)
     workspace = f"{store.uri}/workspace"
 """
 
+import base64
 import json
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +26,7 @@ POSTGRES_DRIVER = Path("/usr/share/java/postgresql.jar")
 # The password of every server here. It changes when quoted for a URL; SECRET_CORE is in every form of it.
 SECRET_CORE = "dummy0secret0that0must0never0be0seen"
 SECRET = f"{SECRET_CORE}/7f+3a=@%"
+AZURE_KEY = base64.b64encode(SECRET.encode()).decode()
 
 _HADOOP_JARS = re.compile(
     r"hadoop-(auth|common|hdfs)|commons-|guava|protobuf|log4j|slf4j|jetty|htrace|netty|xerces|xmlenc|"
@@ -100,6 +103,47 @@ def minio(folder, host="127.0.0.1"):
         yield store
     finally:
         store.stop()
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """`uri` is an empty bucket. `connection` is Airflow's JSON, and `options` are fsspec's."""
+
+    uri: str
+    endpoint: str
+    connection: str
+    options: dict
+
+
+@contextmanager
+def azurite(folder):
+    from azure.storage.blob import BlobServiceClient
+
+    port, modules = free_port(), "azurite/node_modules/azurite"
+    endpoint = f"http://127.0.0.1:{port}/account"
+    command = [*installed(TOOLS, "node/bin/node"), *installed(TOOLS, f"{modules}/dist/src/blob/main.js")]
+    command += ["--blobHost", "127.0.0.1", "--blobPort", port, "--inMemoryPersistence", "--silent"]
+    env = {"AZURITE_ACCOUNTS": f"account:{AZURE_KEY}"}
+    with server([*command, "--skipApiVersionCheck"], folder / "azurite.log", port=port, env=env, cwd=folder):
+        text = f"BlobEndpoint={endpoint};AccountName=account;AccountKey={AZURE_KEY}"
+        with BlobServiceClient.from_connection_string(text) as client:
+            client.create_container("lake")
+        connection = {"conn_type": "wasb", "host": endpoint, "login": "account", "password": AZURE_KEY}
+        uri = "abfss://lake@account.dfs.core.windows.net"
+        yield Emulator(uri, endpoint, json.dumps(connection), {"connection_string": text})
+
+
+@contextmanager
+def gcs_emulator(folder):
+    """It asks for no credentials."""
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1", "--port", port]
+    command += ["--in-memory", "--default-bucket", "bucket"]
+    with server(command, folder / "gcs.log", port=port, cwd=folder):
+        extra = {"is_anonymous": True, "gcs.endpoint": endpoint}
+        connection = json.dumps({"conn_type": "google_cloud_platform", "extra": extra})
+        yield Emulator("gs://bucket", endpoint, connection, {"token": "anon", "endpoint_url": endpoint})
 
 
 @dataclass(frozen=True)
