@@ -19,13 +19,14 @@ ANY_PROTOCOL = "*"
 
 _HADOOP = ("hdfs", "viewfs")
 # Our own stores open these, and take "::" for part of a name.
-_UNCHAINED = ("s3", *_HADOOP, *WEB)
+_UNCHAINED = ("s3", "gcs", "abfs", *_HADOOP, *WEB)
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|pwd|token|credential|authorization|cookie|connection_?string|(?<![a-z])sas|"
     r"(key|-auth)$",
     re.I,
 )
+_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
 # Masking a short value, or a word such as token="anon", would blot out ordinary text.
 _SHORTEST_SECRET = 5
 _NO_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}
@@ -98,3 +99,4 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield from _secrets(value)
         elif isinstance(value, str) and _SECRET_NAME.search(name) and name != "key":  # that is S3's key id
             yield value
+            yield from _IN_CONNECTION_STRING.findall(value)

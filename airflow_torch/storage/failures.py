@@ -26,6 +26,7 @@ _NETWORK_ERRNOS = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.
 _NETWORK_CLASSES = {
     *("ConnectionError", "TimeoutError", "gaierror", "IncompleteRead", "IncompleteReadError"),
     *("ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ResponseParserError"),
+    *("ServiceRequestError", "ServiceResponseError"),
 }
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S+", re.I)
 _gives_up: ContextVar[Callable[[], bool]] = ContextVar("gives_up", default=lambda: False)

@@ -18,6 +18,7 @@ _OWN_ENDPOINT = {
 }
 _PORTS = {"http": 80, "https": 443, "ftp": 21, "sftp": 22, "smb": 445, "hdfs": 8020, "webhdfs": 50070}
 _UNENCRYPTED = ("http", "ftp", "webhdfs")
+_ACCOUNT = re.compile(r"(?:AccountName=|https://(?=\w+\.blob\.core\.windows\.net))(\w+)", re.I)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -36,7 +37,7 @@ def hosts_of(options: Mapping[str, Any]) -> Iterator[str]:
         yield f"{host}:{options['port']}" if options.get("port") else host
     if host := options.get("account_host"):
         yield f"abfs://{host}"
-    named = re.search(r"AccountName=(\w+)", str(options.get("connection_string", "")), re.I)
+    named = _ACCOUNT.search(str(options.get("connection_string", "")))
     if account := options.get("account_name") or (named and named[1]):
         yield from (f"abfs://{account}.{service}.core.windows.net" for service in ("dfs", "blob"))
 

@@ -1,5 +1,6 @@
 """A file or folder on any store that fsspec reaches."""
 
+import glob
 import io
 import json
 import os
@@ -13,13 +14,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
-import fsspec
-
 from airflow_torch.contracts.digests import digest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.failures import is_passing, retried, shown
 from airflow_torch.storage.ranges import RangeStream
 from airflow_torch.storage.scratch import scratch_folder
+from airflow_torch.storage.stores.azure import AzureStore
+from airflow_torch.storage.stores.gcs import GcsStore
 from airflow_torch.storage.stores.generic import DRAFT_NAME, Info, Store, draft_name, has_wildcard
 from airflow_torch.storage.stores.hdfs import HdfsStore
 from airflow_torch.storage.stores.http import HttpStore
@@ -27,8 +28,16 @@ from airflow_torch.storage.stores.s3 import S3Store
 
 Result = TypeVar("Result")
 
-_STORES = {"s3": S3Store, "hdfs": HdfsStore, "viewfs": HdfsStore, "http": HttpStore, "https": HttpStore}
-_EXTRAS = {"s3": "s3", "hdfs": "hdfs", "viewfs": "hdfs"}
+_STORES = {
+    "s3": S3Store,
+    "gcs": GcsStore,
+    "abfs": AzureStore,
+    "hdfs": HdfsStore,
+    "viewfs": HdfsStore,
+    "http": HttpStore,
+    "https": HttpStore,
+}
+_EXTRAS = {"s3": "s3", "gcs": "gcs", "abfs": "azure", "hdfs": "hdfs", "viewfs": "hdfs"}
 _UNMARKED = "unmarked-"
 _DOWNLOAD_BYTES = 8 << 20
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gs": "gcs", "az": "abfs", "abfss": "abfs", "ssh": "sftp"}
@@ -140,15 +149,15 @@ class Location:
         """This file, every file below this folder, or the same for each match of this glob; by name."""
         is_glob = has_wildcard(self.uri) and not self.exists()
         if self.is_local:
-            fs = fsspec.filesystem("file")
-            names = {
-                name for match in (fs.glob(self.uri) if is_glob else [self.uri]) for name in _find(fs, match)
-            }
+            matches = [self.uri]
+            if is_glob:
+                matches = glob.glob(self.uri, recursive=True, include_hidden=True)  # noqa: PTH207
+            names = {name for match in matches for name in _find(match)}
             return [_local_entry(name) for name in sorted(names)]
         infos = self.on_store(lambda store: list((store.glob if is_glob else store.find)(store.path)))
-        prefix = self.uri.removesuffix(self._store().path)
+        uri_of = self._store().uri_of
         return [
-            FileEntry(Location(prefix + name, self.options), info["size"], _revision(info))
+            FileEntry(Location(uri_of(name), self.options), info["size"], _revision(info))
             for name, info in sorted({info["name"]: info for info in infos}.items())
         ]
 
@@ -298,18 +307,17 @@ class Location:
             raise ConfigurationError(f"Cannot open {self}: {error}{cure}") from error
 
 
-def _find(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
-    for name, info in fs.find(path, detail=True).items():
-        # fsspec lists a link to a folder as if it were a file, where Spark follows it.
-        if info.get("islink") and fs.isdir(name):
-            for child in fs.ls(name, detail=False):
-                yield from _find(fs, child)
-        else:
-            yield name
+def _find(path: str) -> Iterator[str]:
+    """With plain strings, since a Path costs more than the system call. Spark follows links too."""
+    if os.path.isfile(path):  # noqa: PTH113
+        yield path
+    else:
+        for folder, _, names in os.walk(path, followlinks=True):
+            yield from (f"{folder.rstrip('/')}/{name}" for name in names)
 
 
 def _local_entry(name: str) -> FileEntry:
-    stat = Path(name).stat()
+    stat = os.stat(name)  # noqa: PTH116
     # ctime moves even when a copy restores mtime.
     return FileEntry(Location(name), stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
 

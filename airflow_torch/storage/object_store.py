@@ -9,6 +9,7 @@ from fsspec.asyn import sync
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location, protocol_of
+from airflow_torch.storage.stores.gcs import ACCESS_TOKEN, CHAIN
 from airflow_torch.storage.stores.generic import Store
 
 
@@ -19,8 +20,12 @@ def object_store_options(location: Location) -> tuple[str, dict[str, str]]:
         return f"file://{quote(location.uri)}", {}
     protocol = protocol_of(location.uri)
     if protocol in ("hdfs", "viewfs"):
-        authority, _, path = location.uri.partition("://")[2].partition("/")
-        return f"{protocol}://{authority}/{quote(path)}", _as_text(dict(location.options))
+        if quote(location.uri, safe="/:=+,@!$&'()") != location.uri:  # it would look for "a%20b"
+            raise ConfigurationError(
+                f"deltalake cannot open {location}: on HDFS it takes no path with a space, an accent or "
+                "another sign that a URL would quote. Rename the folder."
+            )
+        return location.uri, _as_text(dict(location.options))
     if protocol not in _STORES:
         raise ConfigurationError(
             f"deltalake cannot open {location}: it has no client for {protocol!r}. "
@@ -49,8 +54,9 @@ def _s3(store: Store, location: Location) -> dict[str, Any]:
     }
     if fs.anon:
         return options | {"aws_skip_signature": True}
-    keys = (fs.key, fs.secret, fs.token) if fs.key else sync(fs.loop, _current_keys, fs.session)
     names = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+    keys = (fs.key, fs.secret, fs.token) if fs.key else tuple(map(fs.client_kwargs.get, names))
+    keys = keys if keys[0] else sync(fs.loop, _current_keys, fs.session)
     return options | dict(zip(names, keys, strict=True))
 
 
@@ -64,7 +70,7 @@ async def _current_keys(session: Any) -> tuple[str, str, str | None]:
 def _gcs(store: Store, location: Location) -> dict[str, Any]:
     token = location.options.get("token")
     options = _endpoint("google_base_url", location.options.get("endpoint_url"))
-    if not {"impersonation_chain", "access_token"} & location.options.keys():
+    if not (location.options.get(CHAIN) or ACCESS_TOKEN in location.options):
         if token in (None, "google_default", "cloud"):
             return options
         if token == "anon":

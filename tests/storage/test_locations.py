@@ -1,31 +1,38 @@
 """One contract for every store, and what happens when a store refuses or goes away."""
 
+import re
 import subprocess
 import sys
 import threading
 import uuid
 
 import pytest
+from azure.storage.blob import BlobClient
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.workspace import check_writable
-from airflow_torch.storage.failures import UnreachableError
+from airflow_torch.storage.entries import remove_if_empty
+from airflow_torch.storage.failures import ExpiredError, UnreachableError
 from airflow_torch.storage.location import Location
 from tests.support.servers import free_port
-from tests.support.stores import SECRET, SECRET_CORE
+from tests.support.stores import AZURE_KEY, SECRET, SECRET_CORE
+from tests.support.web import web
 
-SERVERS = [pytest.param(store, marks=pytest.mark.slow) for store in ("s3", "s3a", "hdfs")]
+SERVERS = [pytest.param(store, marks=pytest.mark.slow) for store in ("s3a", "s3", "hdfs", "gcs", "azure")]
 CALLS = ("exists", "is_folder", "size", "children", "files", "read_bytes", "open", "remove")
 
 
-@pytest.fixture(params=["file", "memory", *SERVERS])
+@pytest.fixture(params=["file", "memory", "local", *SERVERS])
 def folder(request, tmp_path):
     if request.param.startswith("s3"):
         bucket = request.getfixturevalue("bucket")
         return Location.parse(bucket.uri.replace("s3", request.param, 1), bucket.options)
-    root = {"file": tmp_path, "memory": "memory://"}.get(request.param) or request.getfixturevalue(
-        "hadoop"
-    ).uri
+    if request.param in ("gcs", "azure"):
+        store = request.getfixturevalue(request.param)
+        return Location.parse(f"{store.uri}/{uuid.uuid4().hex}", store.options)
+    # "local" stands for the fsspec stores that have real folders, such as SFTP.
+    roots = {"file": tmp_path, "memory": "memory://", "local": f"local://{tmp_path}"}
+    root = roots.get(request.param) or request.getfixturevalue("hadoop").uri
     return Location.parse(f"{root}/{uuid.uuid4().hex}")
 
 
@@ -88,7 +95,7 @@ def test_a_failed_write_leaves_the_old_file(folder):
     assert (file.read_bytes(), names(folder)) == (b"old", ["state"])
 
 
-@pytest.mark.parametrize("folder", SERVERS[::2], indirect=True)
+@pytest.mark.parametrize("folder", SERVERS[1:], indirect=True)
 def test_a_file_that_another_process_replaces_is_always_whole(folder):
     file = folder / "pulse"
     file.write_json([0])
@@ -110,11 +117,99 @@ def test_a_file_that_another_process_replaces_is_always_whole(folder):
     assert folder.children() == [folder / "new", file]
 
 
-def test_removing_a_name_that_looks_like_a_glob_spares_its_neighbours(bucket):
-    for name in ("run[1]/a", "run1/a"):
-        (bucket / name).write_bytes(b"1")
-    (bucket / "run[1]").remove()
-    assert names(bucket) == ["run1/a"]
+@pytest.mark.parametrize("odd", ["fold[1].pt", "fold?.pt", "fold*.pt", "fold1.pt#2"])
+def test_a_name_that_looks_like_a_glob_touches_no_neighbour(folder, odd):
+    neighbours = ["a/fold1.pt", "b/fold1.pt/fold1.pt"]
+    for name in [*neighbours, f"a/{odd}", f"b/{odd}/{odd}", f"b/{odd}/fold1.pt"]:
+        (folder / name).write_bytes(name.encode())
+    assert (folder / f"a/{odd}").read_bytes() == f"a/{odd}".encode()
+    assert names(folder, f"a/{odd}") == [f"a/{odd}"]
+
+    (folder / f"b/{odd}").move(folder / f"c/{odd}")
+    assert (folder / f"c/{odd}/{odd}").read_bytes() == f"b/{odd}/{odd}".encode()
+    for name in (f"a/{odd}", f"a/{odd}", f"c/{odd}"):
+        (folder / name).remove()
+    assert not (folder / f"c/{odd}").exists()
+    assert names(folder) == neighbours
+    assert [(folder / name).read_bytes().decode() for name in neighbours] == neighbours
+
+
+@pytest.mark.parametrize(
+    "root",
+    ["abfss://lake@account.dfs.core.windows.net", "abfs://account.dfs.core.windows.net/lake", "az://lake"],
+)
+def test_a_listing_keeps_the_spelling_of_its_uri(azure, root):
+    trips = Location.parse(f"{root}/trips", azure.options)
+    (trips / "a.parquet").write_bytes(b"1")
+    for pattern in ("trips", "trips/a.parquet", "tr*/*.parquet"):
+        (entry,) = (trips.parent / pattern).files()
+        assert (entry.location.uri, entry.location.read_bytes()) == (f"{root}/trips/a.parquet", b"1")
+    assert trips / "a.parquet" in [entry.location for entry in trips.parent.files()]
+
+
+def test_a_local_listing_follows_links(tmp_path):
+    folder = Location.parse(tmp_path)
+    (folder / "elsewhere/.a").write_bytes(b"123")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/folder").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/file").symlink_to(tmp_path / "elsewhere/.a")
+    assert names(folder, "data") == names(folder, "d*/**") == ["data/file", "data/folder/.a"]
+    assert [entry.size for entry in (folder / "data").files()] == [3, 3]
+
+
+def test_a_folder_that_a_console_made_is_listed_and_removed(azure, gcs):
+    blobs, objects = (Location(f"{store.uri}/marked", store.options) for store in (azure, gcs))
+    for name, marks in [("marked", {"hdi_isfolder": "true"}), ("marked/inner/", None)]:
+        with BlobClient.from_connection_string(azure.options["connection_string"], "lake", name) as blob:
+            blob.upload_blob(b"", metadata=marks)
+    objects.on_store(lambda store: store.fs.pipe_file("bucket/marked/inner/", b""))
+    for folder in (blobs, objects):
+        (folder / "inner/a").write_bytes(b"1")
+        assert names(folder) == ["inner/a"]
+        folder.remove()
+        assert not folder.exists()
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_wrong_key_and_a_missing_container_are_configuration_errors(azure, call):
+    wrong = {"connection_string": azure.options["connection_string"].replace(AZURE_KEY, "d3Jvbmc=")}
+    with pytest.raises(ConfigurationError, match=r"is refused.*storage_conn_id"):
+        getattr(Location("az://lake/x", wrong), call)()
+    with pytest.raises(ConfigurationError, match="container of az://absent/x does not exist"):
+        getattr(Location("az://absent/x", azure.options), call)()
+
+
+def test_a_missing_bucket_on_gcs_is_no_empty_folder(gcs):
+    with pytest.raises(ConfigurationError, match="bucket of gs://absent/x does not exist"):
+        Location("gs://absent/x", gcs.options).files()
+
+
+@pytest.mark.slow
+def test_what_gcs_answers_and_its_emulator_does_not():
+    with web(lambda request: (int(re.search(r"/o/(\d+)", request.path)[1]), b"no")) as url:
+        bucket = Location("gs://bucket", {"token": "anon", "endpoint_url": url})
+        assert (bucket / "416").read_bytes(5, 9) == b""
+        for status in ("401", "403"):
+            with pytest.raises(ConfigurationError, match=r"(?s)is refused.*storage_conn_id"):
+                (bucket / status).read_bytes()
+        with pytest.raises(ExpiredError, match="keyfile_dict"):
+            Location("gs://bucket/401", {"access_token": "an-old-token", "endpoint_url": url}).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_folder_that_azure_will_not_delete_stays():
+    """As with a hierarchical namespace, which Azurite lacks."""
+    asked = []
+
+    def reply(request):
+        asked.append(request.command)
+        if request.command == "HEAD":
+            return 200, b"", {"x-ms-meta-hdi_isfolder": "true", "x-ms-blob-type": "BlockBlob"}
+        return 409, b"", {"x-ms-error-code": "DirectoryIsNotEmpty"}
+
+    with web(reply) as url:
+        remove_if_empty(Location("az://lake/full", {"connection_string": f"BlobEndpoint={url}/account"}))
+    assert asked == ["HEAD", "DELETE"]
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -132,13 +227,17 @@ def test_a_workspace_creates_no_bucket(s3):
         check_writable(Location.parse("s3://absent", s3.options))
 
 
-@pytest.mark.parametrize("scheme", ["s3", "hdfs"])
+@pytest.mark.parametrize("scheme", ["s3", "hdfs", pytest.param("az", marks=pytest.mark.slow)])
 def test_a_store_that_is_down_is_not_taken_for_an_empty_one(scheme, monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_RETRY_SECONDS", "0")
     address = f"127.0.0.1:{free_port()}"
     once = {"retries": {"total_max_attempts": 1}}
     options = {"key": "k", "secret": SECRET, "endpoint_url": f"http://{address}", "config_kwargs": once}
-    file = Location("s3://bucket/x", options) if scheme == "s3" else Location(f"hdfs://{address}/x")
+    if scheme == "az":
+        options = {
+            "connection_string": f"BlobEndpoint=http://{address}/a;AccountName=a;AccountKey={AZURE_KEY}"
+        }
+    file = Location(f"hdfs://{address}/x") if scheme == "hdfs" else Location(f"{scheme}://bucket/x", options)
     for call in CALLS:
         with pytest.raises(UnreachableError, match="Cannot reach"):
             getattr(file, call)()

@@ -3,18 +3,22 @@
 import re
 import uuid
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from fsspec.utils import glob_translate
 
-from airflow_torch.storage.failures import RefusedError, is_passing, shown
+from airflow_torch.storage.failures import RefusedError, http_status, is_passing, shown
 
 # As fsspec has it: "name", "type", "size", and whatever the store tells of changes.
 Info = Mapping[str, Any]
+
+_PAST_THE_END = 416
 
 DRAFT_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 
@@ -33,6 +37,12 @@ class Store:
     def __init__(self, uri: str, options: Mapping[str, Any]) -> None:
         self.uri = uri
         self.fs, self.path = self._connect(options)
+
+    def uri_of(self, path: str) -> str:
+        """A URI need not end in its path: Azure's puts the account after the container."""
+        ours, theirs = (name.strip("/").split("/") if name.strip("/") else [] for name in (self.path, path))
+        shared = len(commonprefix([ours, theirs]))  # noqa: RUF071 (of lists, so name by name)
+        return "/".join([self.uri.rstrip("/").rsplit("/", len(ours) - shared)[0], *theirs[shared:]])
 
     def explain(self, error: Exception) -> Exception | None:
         """The error to raise, or None if it may pass."""
@@ -73,7 +83,12 @@ class Store:
             return None
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
-        return self.fs.cat_file(path, start=start, end=end)
+        try:
+            return self._read(path, start, end)
+        except Exception as error:
+            if http_status(error) == _PAST_THE_END:
+                return b""  # as from a local file. An empty file has no byte 0.
+            raise
 
     def put(self, file: Path, path: str) -> None:
         if self.fs.async_impl:  # an object store, where an upload appears whole
@@ -83,7 +98,11 @@ class Store:
         draft = f"{folder}/{draft_name()}"
         self.fs.makedirs(folder, exist_ok=True)
         self.fs.put_file(str(file), draft)
-        self.fs.mv(draft, path)
+        if type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # it copies too, but takes a name for a glob
+            self.fs.cp_file(draft, path)
+            self._remove_file(draft)
+        else:
+            self.fs.mv(draft, path)
 
     def move(self, folder: str, target: str) -> None:
         """File by file. The source is whole until the target is."""
@@ -92,9 +111,9 @@ class Store:
         self.remove(folder)
 
     def remove(self, path: str) -> None:
-        self.fs.invalidate_cache()
-        with suppress(FileNotFoundError):
-            self.fs.rm(path, recursive=True)
+        """Name by name, since fsspec's `rm` takes `fold[1].pt` for a glob."""
+        if (info := self.info_if_there(path)) is not None:
+            self._remove(info)
 
     def remove_if_empty(self, folder: str) -> None:
         if not self.fs.async_impl:  # an object store has no empty folders
@@ -102,6 +121,9 @@ class Store:
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(self.uri, **options)
+
+    def _read(self, path: str, start: int | None, end: int | None) -> bytes:
+        return self.fs.cat_file(path, start=start, end=end)
 
     def _list(self, folder: str) -> list[Info]:
         self.fs.invalidate_cache()
@@ -111,6 +133,31 @@ class Store:
         if not self.fs.async_impl:
             self.fs.makedirs(target.rpartition("/")[0], exist_ok=True)
         self.fs.cp_file(path, target)
+
+    def _remove(self, info: Info) -> None:
+        with suppress(FileNotFoundError):
+            if not _is_folder(info):
+                self._remove_file(info["name"])
+                return
+            folder = info["name"].rstrip("/")
+            inside = self.inside(folder)
+            with ThreadPoolExecutor(16 if self.fs.async_impl else 1) as pool:
+                list(pool.map(self._remove, [child for child in inside if not _is_folder(child)]))
+            for child in filter(_is_folder, inside):
+                self._remove(child)
+            if self.info_if_there(folder) is not None:  # on an object store it went with its last file
+                self._remove_folder(folder)
+
+    def _remove_file(self, path: str) -> None:
+        try:
+            self.fs.rm_file(path)
+        except NotImplementedError:  # such a store has an `rm` of its own
+            if has_wildcard(path):
+                raise OSError(f"The client of {shown(self.uri)} may take {path} for a glob.") from None
+            self.fs.rm(path)
+
+    def _remove_folder(self, folder: str) -> None:
+        self.fs.rmdir(folder)
 
     def _files(self, info: Info) -> Iterator[Info]:
         if info["type"] != "directory":
@@ -141,3 +188,7 @@ class Store:
             "storage_conn_id, or this host's own where that names no connection to this server, and what "
             "they may read and write."
         )
+
+
+def _is_folder(info: Info) -> bool:
+    return info["type"] == "directory" and not info.get("islink")

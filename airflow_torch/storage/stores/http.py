@@ -3,14 +3,18 @@
 import errno
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 import fsspec
+from fsspec.asyn import sync
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.failures import RefusedError, class_names, http_status, is_passing, shown
 from airflow_torch.storage.stores.generic import Store
 
-_PAST_THE_END = 416
+# Where a server ignores Range, each read fetches all that comes before it too.
+_MOST_SKIPPED = 8 << 20
 _HEADER_OF = {"auth": "Authorization", "cookies": "Cookie"}
 
 
@@ -44,13 +48,32 @@ class HttpStore(Store):
             )
         return OSError(errno.EIO, f"HTTP {status}" if status else type(error).__name__, shown(self.uri))
 
-    def read(self, path: str, start: int | None, end: int | None) -> bytes:
-        try:
-            return super().read(path, start, end)
-        except Exception as error:
-            if http_status(error) == _PAST_THE_END:
-                return b""  # as from a local file. An empty file has no byte 0.
-            raise
+    def _read(self, path: str, start: int | None, end: int | None) -> bytes:
+        if start is None and end is None:
+            return super()._read(path, start, end)
+        return sync(self.fs.loop, self._read_range, path, start or 0, end)
+
+    async def _read_range(self, url: str, start: int, end: int | None) -> bytes:
+        """fsspec takes any reply for the range that it asked for."""
+        options = dict(self.fs.kwargs)
+        span = f"bytes={start}-{'' if end is None else end - 1}"
+        options["headers"] = {**dict(options.get("headers") or {}), "Range": span}
+        async with (await self.fs.set_session()).get(self.fs.encode_url(url), **options) as reply:
+            if reply.status == HTTPStatus.NOT_FOUND:
+                raise FileNotFoundError(shown(url))
+            reply.raise_for_status()
+            if reply.status == HTTPStatus.PARTIAL_CONTENT:
+                return await reply.read()
+            if start > _MOST_SKIPPED:
+                raise ConfigurationError(
+                    f"The server of {shown(url)} ignores the Range header, so a file of over "
+                    f"{_MOST_SKIPPED >> 20} MiB cannot be read from it in parts. Serve the file from one "
+                    "that honours Range, such as nginx, or copy it to a disk or a bucket."
+                )
+            content = bytearray()
+            while (end is None or len(content) < end) and (more := await reply.content.readany()):
+                content += more
+            return bytes(content[start:end])
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         kind, names = fsspec.get_filesystem_class("http"), set()

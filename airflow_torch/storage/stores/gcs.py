@@ -1,0 +1,70 @@
+"""Google Cloud Storage through gcsfs. google-auth renews a token in each process, from what made it."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from airflow_torch.storage.failures import ExpiredError, RefusedError, http_status
+from airflow_torch.storage.stores.generic import Store
+
+# Not gcsfs's options. The last is a token that Airflow's hook has made, and that no node can renew.
+CHAIN, SCOPES, ACCESS_TOKEN = "impersonation_chain", "scopes", "access_token"
+
+_ANY_SERVICE = ["https://www.googleapis.com/auth/cloud-platform"]
+
+
+class GcsStore(Store):
+    def explain(self, error: Exception) -> Exception | None:
+        if isinstance(error, FileNotFoundError) and str(error) == f"b/{self.path.partition('/')[0]}/o":
+            return RefusedError(f"The bucket of {self.uri} does not exist. Create it, or check its name.")
+        if http_status(error) == 401 and self._is_temporary:
+            return ExpiredError(
+                f"The access token for {self.uri} has expired. To have it renewed within a try, give "
+                "storage_conn_id a key in keyfile_dict, or use each host's own identity."
+            )
+        if http_status(error) == 401 or str(error).startswith("Forbidden"):
+            return self._refused(error)
+        return super().explain(error)
+
+    def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
+        # The default class first asks a gRPC service about each bucket, and gRPC does not survive a fork.
+        from gcsfs.core import GCSFileSystem
+        from google.auth.exceptions import DefaultCredentialsError
+
+        rest = {**options, "use_listings_cache": False}
+        own = {name: rest.pop(name) for name in (CHAIN, SCOPES, ACCESS_TOKEN) if name in rest}
+        self._is_temporary = ACCESS_TOKEN in own
+        try:
+            if own:
+                rest["token"] = _credentials(json.dumps(own | {"token": rest.get("token")}))
+            return GCSFileSystem(**rest), self.uri.partition("://")[2]
+        except DefaultCredentialsError as error:
+            raise ValueError(error) from None
+
+    def _remove_folder(self, folder: str) -> None:
+        if "/" in folder:  # or gcsfs would delete the bucket
+            self.fs.rm_file(f"{folder}/")  # a console's mark for a folder
+
+
+@lru_cache(maxsize=16)  # fsspec shares a client only between calls with the same object
+def _credentials(options: str) -> Any:
+    """gcsfs makes none for a federated identity or an impersonated account."""
+    import google.auth
+    from google.auth import impersonated_credentials
+    from google.oauth2.credentials import Credentials
+
+    given = json.loads(options)
+    if ACCESS_TOKEN in given:
+        return Credentials(given[ACCESS_TOKEN])
+    token, scopes = given["token"], given.get(SCOPES) or _ANY_SERVICE
+    if isinstance(token, dict):
+        source, _ = google.auth.load_credentials_from_dict(token, scopes)
+    elif token in (None, "google_default"):
+        source, _ = google.auth.default(scopes)
+    else:
+        source, _ = google.auth.load_credentials_from_file(token, scopes)
+    if not given.get(CHAIN):
+        return source
+    *delegates, account = given[CHAIN]
+    return impersonated_credentials.Credentials(source, account, scopes, delegates or None)
