@@ -1,5 +1,6 @@
 """Turns an Airflow connection into the fsspec options of a store."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,10 +11,13 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.clouds import AZURE_TYPES, GOOGLE_TYPE, azure_options, from_hook, gcs_options
+from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.connections import extras_of, find_connection
 from airflow_torch.storage.access import ANY_PROTOCOL, Credentials, secrets_in
 from airflow_torch.storage.hosts import HOSTS, WEB
 from airflow_torch.storage.location import protocol_of
+from airflow_torch.storage.stores.roles import ROLE, STS_ENDPOINT
 
 _DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
 _S3_TYPES = ("aws", "s3", "s3a")
@@ -43,6 +47,10 @@ def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
         return {"jdbc": {}}  # a JDBC source reads the connection itself, so its password goes no further
     if kind in _S3_TYPES:
         return {"s3": _s3_options(connection, extras)}
+    if kind == GOOGLE_TYPE:
+        return {"gcs": gcs_options(connection, extras)}
+    if kind in AZURE_TYPES:
+        return {"abfs": azure_options(connection, extras)}
     protocols = fsspec.available_protocols()
     if extras and all(name in protocols and isinstance(part, dict) for name, part in extras.items()):
         return {protocol_of(f"{name}://"): _with_hosts(connection, part) for name, part in extras.items()}
@@ -52,7 +60,8 @@ def _credentials(connection: Connection, extras: dict[str, Any]) -> Credentials:
     if protocol not in (*protocols, "generic"):
         raise ConfigurationError(
             f"The connection {connection.conn_id!r} is for {protocol!r}, and storage_conn_id needs one of "
-            "type 'aws', or of type 'generic' with the store's fsspec options as its extra."
+            "type 'aws', 'google_cloud_platform', 'wasb' or 'adls', or of type 'generic' with the store's "
+            "fsspec options as its extra."
         )
     options = _with_hosts(connection, _login(connection, protocol) | extras)
     return {ANY_PROTOCOL if protocol == "generic" else protocol: options}
@@ -97,7 +106,12 @@ def _login(connection: Connection, protocol: str) -> dict[str, Any]:
 
 def _s3_options(connection: Connection, extras: Mapping[str, Any]) -> dict[str, Any]:
     client = dict(extras.get("client_kwargs", {}))
-    given = {**client, **extras, **extras.get("service_config", {}).get("s3", {})}
+    given = {
+        **client,
+        **extras.get("session_kwargs", {}),
+        **extras,
+        **extras.get("service_config", {}).get("s3", {}),
+    }
 
     def first(*names: str) -> Any:
         return next((given[name] for name in names if name in given), None)
@@ -117,8 +131,40 @@ def _s3_options(connection: Connection, extras: Mapping[str, Any]) -> dict[str, 
     )
     if options.get("config_kwargs", {}).get("signature_version") == "unsigned":
         options["anon"] = True
+    if reason := _needs_hook(options, given):
+        options.pop("profile", None)  # only the hook's host needs it
+        return options | _hooks_keys(connection.conn_id, reason)
+    options |= _role(connection.conn_id, given)
     _check_identity(connection.conn_id, options, given)
     return options
+
+
+def _role(conn_id: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """As Airflow's hook assumes it. That never sends a request for STS to the endpoint_url of S3."""
+    if "role_arn" not in given:
+        return {}
+    name = re.sub(r"[^\w+=,.@-]+", "-", f"airflow_{conn_id.lower()}", flags=re.ASCII)[:64]
+    role = {"RoleSessionName": name, **given.get("assume_role_kwargs", {}), "RoleArn": given["role_arn"]}
+    endpoint = given.get("service_config", {}).get("sts", {}).get("endpoint_url")
+    return _present(**{ROLE: role, STS_ENDPOINT: endpoint})
+
+
+def _needs_hook(options: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
+    """What in this connection only Airflow's hook can turn into keys."""
+    if "role_arn" in given:
+        if (method := given.get("assume_role_method", "assume_role")) != "assume_role":
+            return method
+    elif {"key", "profile", "anon"} & options.keys() or as_bool("ambient", given.get("ambient", False)):
+        return None
+    return "[aws] session_factory" if conf.get("aws", "session_factory", fallback=None) else None
+
+
+def _hooks_keys(conn_id: str, reason: str) -> dict[str, Any]:
+    with from_hook(conn_id, "amazon", reason):
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+
+        keys = AwsBaseHook(aws_conn_id=conn_id, client_type="s3").get_credentials()
+    return {"key": keys.access_key, "secret": keys.secret_key, "token": keys.token}
 
 
 def _present(**options: Any) -> dict[str, Any]:
@@ -137,13 +183,8 @@ def _endpoint(connection: Connection, url: str | None) -> str | None:
 
 def _check_identity(conn_id: str, options: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Where s3fs lacks keys it takes whatever identity the host has, without a word."""
-    if "role_arn" in given:
-        raise ConfigurationError(
-            f"The connection {conn_id!r} has a role_arn, and this package does not assume roles. "
-            "Give it keys, or the profile_name of an AWS profile that assumes the role on every node."
-        )
     keys = {"key", "secret"} & options.keys()
-    is_keyless = {"profile", "anon"} & options.keys() or as_bool("ambient", given.get("ambient", False))
+    is_keyless = {"profile", "anon", ROLE} & options.keys() or as_bool("ambient", given.get("ambient", False))
     if len(keys) == 1 or not (keys or is_keyless):
         raise ConfigurationError(
             f"The connection {conn_id!r} needs an access key id as its login and a secret access key as its "

@@ -1,6 +1,5 @@
 """From a connection, however it was typed, to the options of a store or a database."""
 
-import json
 from urllib.parse import quote
 
 import pytest
@@ -10,24 +9,15 @@ from airflow_torch import RepartitionOperator
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.storage import storage_credentials
 from airflow_torch.storage.access import locate
+from airflow_torch.storage.location import Location
 from tests.support.stores import SECRET, SECRET_CORE
 
 QUOTED = quote(SECRET, safe="")
 ENDPOINT = "http://127.0.0.1:9"
 KEYS = {"login": "id", "password": SECRET}
 S3 = {"key": "id", "secret": SECRET, "token": "a-token", "endpoint_url": ENDPOINT}
+GOOGLE = "google_cloud_platform"
 URL = "jdbc:postgresql://127.0.0.1:9/shop"
-
-
-@pytest.fixture
-def connect(monkeypatch):
-    def connect(connection):
-        monkeypatch.setenv(
-            "AIRFLOW_CONN_C", connection if isinstance(connection, str) else json.dumps(connection)
-        )
-        return "c"
-
-    return connect
 
 
 @pytest.mark.parametrize(
@@ -54,7 +44,20 @@ def test_s3_however_it_was_typed(connect, connection):
     [
         ({"conn_type": "aws"}, "neither.*ambient"),
         ({"conn_type": "aws", "login": "id"}, "only one"),
-        ({"conn_type": "aws", **KEYS, "extra": {"role_arn": "arn"}}, "role_arn"),
+        ({"conn_type": "aws", "login": "id", "extra": {"role_arn": "arn"}}, "only one"),
+        (
+            {"conn_type": "aws", "extra": {"role_arn": "arn", "assume_role_method": "assume_role_with_saml"}},
+            "with_saml.*Install apache-airflow-providers-amazon",
+        ),
+        ({"conn_type": GOOGLE}, "needs a key.*ambient"),
+        ({"conn_type": GOOGLE, "extra": {"key_path": "/absent.json"}}, "key_path.*nor a file"),
+        (
+            {"conn_type": GOOGLE, "extra": {"key_secret_name": "ml"}},
+            "Install apache-airflow-providers-google",
+        ),
+        ({"conn_type": "wasb", "login": "ours"}, "needs an account key.*ambient"),
+        ({"conn_type": "wasb", "password": SECRET}, "names no storage account"),
+        ({"conn_type": "adls", "host": "ours", "extra": {"tenant_id": "t"}}, "needs a client id"),
         ({"conn_type": "aws", **KEYS, "host": "minio"}, "must start with https://"),
         ({"conn_type": "spark", "host": "local"}, "needs one of type 'aws'"),
         ({"conn_type": "postgres", **KEYS}, "is on S3.*source_conn_id"),
@@ -68,6 +71,67 @@ def test_nothing_falls_back_to_the_hosts_identity(connect, connection, message):
 def test_the_hosts_identity_can_be_asked_for(connect):
     credentials = storage_credentials(connect("aws://?ambient=true&region_name=eu-west-1"))
     assert credentials == {"s3": {"client_kwargs": {"region_name": "eu-west-1"}}}
+
+
+def test_a_role_needs_no_keys(connect):
+    credentials = storage_credentials(connect({"conn_type": "aws", "extra": {"role_arn": "arn"}}))
+    assert credentials == {"s3": {"role": {"RoleArn": "arn", "RoleSessionName": "airflow_c"}}}
+
+
+def test_a_session_factory_is_asked_only_for_a_connection_that_has_no_identity(connect, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__AWS__SESSION_FACTORY", "company.Factory")
+    assert storage_credentials(connect({"conn_type": "aws", **KEYS})) == {
+        "s3": {"key": "id", "secret": SECRET}
+    }
+    with pytest.raises(ConfigurationError, match=r"session_factory.*providers-amazon"):
+        storage_credentials(connect({"conn_type": "aws"}))
+
+
+OURS = {"account_name": "ours", "account_host": "ours.blob.core.windows.net"}
+ADDRESS = "BlobEndpoint=https://ours.blob.core.windows.net;AccountName=ours"
+
+
+@pytest.mark.parametrize(
+    ("connection", "options"),
+    [
+        ({"host": "ours", "password": "a-key"}, {"connection_string": f"{ADDRESS};AccountKey=a-key"}),
+        (
+            {"host": "ours", "extra": {"extra__adls__sas_token": "?sv=1&sig=abc"}},
+            {"connection_string": f"{ADDRESS};SharedAccessSignature=sv=1&sig=abc"},
+        ),
+        (
+            {**KEYS, "extra": {"tenant_id": "t", "account_url": "https://ours.dfs.core.windows.net"}},
+            OURS | {"client_id": "id", "client_secret": SECRET, "tenant_id": "t"},
+        ),
+        (
+            {"host": "ours", "extra": {"managed_identity_client_id": "id"}},
+            OURS | {"managed_identity_client_id": "id", "anon": False},
+        ),
+        ({"host": "ours", "extra": {"anon": True}}, {"connection_string": ADDRESS}),
+    ],
+    ids=["key", "signature", "client", "managed", "public"],
+)
+def test_an_azure_connection_is_for_its_own_account(connect, connection, options):
+    credentials = storage_credentials(connect({"conn_type": "adls", **connection}))
+    assert locate("abfss://lake@ours.dfs.core.windows.net/a", credentials).options == options
+    assert locate("abfss://lake@theirs.dfs.core.windows.net/a", credentials).options == {}
+
+
+def test_the_keys_of_azure_and_google_are_masked(connect):
+    storage_credentials(
+        connect({"conn_type": "wasb", "extra": {"connection_string": "AccountKey=azure-key;"}})
+    )
+    key = {"keyfile_dict": '{"private_key": "google\\\\nkey"}'}
+    token = storage_credentials(connect({"conn_type": GOOGLE, "extra": key}))["gcs"]["token"]
+    assert token == {"type": "service_account", "private_key": "google\nkey"}
+    assert redact("azure-key google\nkey") == "*** ***"
+
+
+@pytest.mark.parametrize("name", ["azure", "gcs"])
+def test_a_providers_connection_opens_its_store(azure, gcs, connect, name):
+    store = {"azure": azure, "gcs": gcs}[name]
+    locate(f"{store.uri}/connected", storage_credentials(connect(store.connection))).write_bytes(b"1")
+    assert Location(f"{store.uri}/connected", store.options).read_bytes() == b"1"
 
 
 def source(**arguments):
