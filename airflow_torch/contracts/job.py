@@ -13,6 +13,7 @@ CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
 DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
 START_FROM = "AIRFLOW_TORCH_START_FROM"
 SETTINGS = "AIRFLOW_TORCH_SETTINGS"
+SNAPSHOT = "AIRFLOW_TORCH_SNAPSHOT"
 STORAGE = "AIRFLOW_TORCH_STORAGE"
 
 
@@ -80,6 +81,7 @@ class Job:
     settings: RunSettings
     program: Program
     dataset: str | None = None
+    snapshot: Mapping[str, str] = field(default_factory=dict)  # the dataset's pin, if it is a table
     stage: bool = False
     names_start_from: bool = False  # the library needs no copy of a remote model, but this program does
     storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # options by protocol

@@ -1,5 +1,7 @@
 """A dataset: a folder, and the manifest of its shards."""
 
+from collections.abc import Mapping
+
 import pyarrow as pa
 
 from airflow_torch.contracts.arguments import nearest
@@ -12,10 +14,13 @@ from airflow_torch.storage.location import Location
 class Dataset:
     """What `open_dataset` returns. Only `uri`, `rows`, `schema`, `files` and `to_arrow` are public."""
 
-    def __init__(self, uri: str, folder: Location, manifest: Manifest) -> None:
+    def __init__(
+        self, uri: str, folder: Location, manifest: Manifest, pin: Mapping[str, str] | None = None
+    ) -> None:
         self.uri = uri
         self.folder = folder
         self.manifest = manifest
+        self.pin = dict(pin or {})  # of a table: what opens this snapshot again
 
     def __repr__(self) -> str:
         return f"Dataset({self.uri!r}, rows={self.rows})"

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.versions import check_version
+from airflow_torch.datasets.alignment import Stored
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.location import Location
 
@@ -39,6 +40,9 @@ class Shard:
     footer_checksum: str | None = None  # of the bytes after the last block
     partition: dict[str, Any] = field(default_factory=dict)  # Hive columns in the path of plain Parquet
     revision: str | None = None  # of plain Parquet, where it stands in for a checksum
+    # Of a table's file. Its blocks count only the rows that are not deleted.
+    deleted: bytes = field(default=b"", repr=False)
+    stored: dict[str, Stored] = field(default_factory=dict, repr=False)
 
     @property
     def rows(self) -> int:

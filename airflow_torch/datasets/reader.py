@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from typing import BinaryIO, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.contracts.digests import digest
+from airflow_torch.datasets.alignment import aligned, live_rows, stored_names
 from airflow_torch.datasets.fields import select, select_schema, top_columns
 from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
 from airflow_torch.errors import DamagedDataError
@@ -49,6 +51,7 @@ class ShardReader:
         self._kind = kind
         self._schema = schema
         self._footer: pq.FileMetaData | None = None
+        self._file_schema = schema  # of a plain file, its own once it has been opened
         self._checked: tuple[tuple[int, ...], set[int]] = ((), set())  # a stamp, and its sound blocks
 
     def read(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
@@ -63,7 +66,8 @@ class ShardReader:
                 return pa.Table.from_batches([batch.select(names)])
             if self.shard.checksum is None:
                 with self._open_plain() as file:
-                    return self._conform(file.read_row_group(index, self._stored(names)), names)
+                    rows = file.read_row_group(index, self._stored(names))
+                return self._live(self._conform(rows, names), index, 0)
             window = _Window(self._block_bytes(index), self.shard.blocks[index].offset, self.shard.size)
             file = pq.ParquetFile(window, metadata=self._checked_footer(), pre_buffer=False)
             return self._conform(file.read_row_group(index, names, use_threads=False), names)
@@ -76,15 +80,20 @@ class ShardReader:
         names = self._top(columns)
         with self._naming_damage(), self._open_plain() as file:
             group = file.metadata.row_group(index)
-            rows = max(1, min(65_536, (4 << 20) * group.num_rows // max(group.total_byte_size, 1)))
+            # Each piece costs some calls for each column, so those of a wide table are larger.
+            size = max(4 << 20, len(names) << 14)
+            rows = max(1, min(65_536, size * group.num_rows // max(group.total_byte_size, 1)))
+            first = 0
             for batch in file.iter_batches(rows, [index], self._stored(names), use_threads=False):
-                yield _selected(self._conform(pa.Table.from_batches([batch]), names), names, columns)
+                whole = self._conform(pa.Table.from_batches([batch]), names)
+                yield _selected(self._live(whole, index, first), names, columns)
+                first += batch.num_rows
 
     def spans(self, index: int, columns: Sequence[str] | None = None) -> list[Span]:
         """What `read` asks of the cache. Our own blocks are checked whole, whatever the columns."""
         block = self.shard.blocks[index]
         if columns is not None and self._skips_columns(columns):
-            return self._column_pages(index, self._stored(self._top(columns)))
+            return self._column_pages(index, self._top(columns))
         if self.shard.checksum is None:
             return self._pages(block.offset, block.offset + block.size)
         footer = [self._footer_span()] if self._kind == "parquet" and self._footer is None else []
@@ -152,16 +161,17 @@ class ShardReader:
 
     def _skips_columns(self, columns: Sequence[str]) -> bool:
         is_plain = self.shard.checksum is None
-        return is_plain and not set(self._stored(self._schema.names)) <= set(self._top(columns))
+        return is_plain and not set(self._schema.names) <= {*self._top(columns), *self.shard.partition}
 
     def _column_pages(self, index: int, names: list[str]) -> list[Span]:
         if (footer := self._footer) is None:
             with self._open_plain() as file:
                 footer = file.metadata
         group, pages = footer.row_group(index), set()
-        prefixes = tuple(f"{name}." for name in names)  # a nested column has a chunk for each leaf
+        wanted = set(self._stored(names))
         for chunk in map(group.column, range(group.num_columns)):
-            if f"{chunk.path_in_schema}.".startswith(prefixes):
+            # A nested column has a chunk for each leaf.
+            if not wanted.isdisjoint(accumulate(chunk.path_in_schema.split("."), "{}.{}".format)):
                 start = chunk.dictionary_page_offset or chunk.data_page_offset
                 pages.update(self._pages(start, start + chunk.total_compressed_size))
         return sorted(pages, key=lambda page: page.start)
@@ -191,7 +201,8 @@ class ShardReader:
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit=INT96_UNIT,
             )
-            self._footer = file.metadata
+            if self._footer is None:
+                self._file_schema, self._footer = file.schema_arrow, file.metadata
             yield file
         if self.cache is None:
             self._check_unchanged()
@@ -200,18 +211,20 @@ class ShardReader:
         return self._schema.names if columns is None else top_columns(self._schema, columns)
 
     def _stored(self, names: list[str]) -> list[str]:
-        return [name for name in names if name not in self.shard.partition]
+        return stored_names(self._file_schema, names, self.shard.stored)
+
+    def _live(self, rows: pa.Table, index: int, first: int) -> pa.Table:
+        """`rows` begin at the block's row `first`."""
+        if not (self.shard.deleted and self._footer):
+            return rows
+        before = sum(self._footer.row_group(group).num_rows for group in range(index))
+        return live_rows(rows, self.shard.deleted, before + first)
 
     def _conform(self, table: pa.Table, names: list[str]) -> pa.Table:
         """Add the partition columns, and give every file the dataset's types and column order."""
-        fields = [self._schema.field(name) for name in names]
-        columns = [
-            pa.repeat(pa.scalar(self.shard.partition[field.name], field.type), table.num_rows)
-            if field.name in self.shard.partition
-            else table.column(field.name)
-            for field in fields
-        ]
-        return pa.Table.from_arrays(columns, schema=pa.schema(fields))
+        is_whole = names == self._schema.names
+        schema = self._schema if is_whole else pa.schema([self._schema.field(name) for name in names])
+        return aligned(table, schema, self.shard.stored, self.shard.partition, str(self.location))
 
     @contextmanager
     def _naming_damage(self) -> Iterator[None]:

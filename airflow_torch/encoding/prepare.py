@@ -97,6 +97,7 @@ def prepare(
         **({"transform_kwargs_digest": recipe.transform.kwargs_digest} if recipe.transform else {}),
         "compression": recipe.compression,
         "times": times,
+        **{key: found for key, found in dataset.manifest.details.items() if key == "tables"},
     }
     return attempt.commit("arrow", written[0].schema, shards, features=dump_features(fitted), details=details)
 

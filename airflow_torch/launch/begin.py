@@ -36,7 +36,7 @@ def begin(
         tries,
         code=code,
         resume=request.resume,
-        start_from=work.start_from,
+        pins=work.pins,
     )
     if this.runs_stored_code:
         stored = snapshot.load_snapshot(this.run, key)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, STORAGE, Job, Node
+from airflow_torch.contracts.job import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, SNAPSHOT, STORAGE, Job, Node
 from airflow_torch.shipping.imports import import_roots
 
 _PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
@@ -65,6 +65,7 @@ def rank_environment(
         "AIRFLOW_TORCH_STATUS": str(scratch / "status"),
         "AIRFLOW_TORCH_GRACE_PERIOD": str(job.grace_period),
         SETTINGS: job.settings.to_json(),
+        SNAPSHOT: json.dumps(job.snapshot),
         STORAGE: json.dumps(job.storage),
         OUTPUT: job.settings.output,
         CHECKPOINTS: job.settings.checkpoints,

@@ -15,7 +15,7 @@ runs/<dag>/<run>/<task>/<n>/             a run folder: one set of inputs, from t
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Try:
     run: Location
     attempt: int
     runs_stored_code: bool = False
-    start_from: str | None = None
+    pins: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def token(self) -> str:
@@ -115,11 +115,12 @@ def begin_try(
     *,
     code: Mapping[str, Any] | None = None,
     resume: str = "auto",
-    start_from: str | None = None,
+    pins: Mapping[str, Any] | None = None,
 ) -> Try:
     """Take over from the last try.
 
     `inputs` and `code`, which are the inputs that a snapshot holds, are JSON data. Only digests are stored.
+    `pins` say which version of a changing input this try got. A retry that runs the stored code keeps them.
     """
     hold(task)
     current, new = task / CURRENT_NAME, Try(task / "1", 1)
@@ -134,16 +135,16 @@ def begin_try(
             log.info("Ended %d processes that the last try left behind.", leftovers)
         new = _next_try(previous, last, digests, tries, resume)
         if new.runs_stored_code:
-            digests, names, start_from = last["inputs"], last["code"], last["start_from"]
+            digests, names, pins = last["inputs"], last["code"], last["pins"]
         elif new.run != previous.run and _is_there(previous.run) and not last["succeeded"]:
             wanted_back = {} if resume == "never" else {"inputs": last["inputs"]}
             (previous.run / ABANDONED_NAME).write_json({"version": FORMAT_VERSION, **wanted_back})
     state = {"run": new.run.name, "attempt": new.attempt, "tries": tries, "inputs": digests, "code": names}
-    current.write_json({"version": FORMAT_VERSION, **state, "start_from": start_from, "succeeded": False})
+    current.write_json({"version": FORMAT_VERSION, **state, "pins": pins, "succeeded": False})
     (new.run / OWNER_NAME).write_json({"version": FORMAT_VERSION, "attempt": new.attempt})
     (new.run / ABANDONED_NAME).remove()
     _carry_output(new)
-    return replace(new, start_from=start_from)
+    return replace(new, pins=pins or {})
 
 
 def _next_try(

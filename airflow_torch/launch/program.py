@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,14 @@ class Work:
     secrets: list[str] = field(default_factory=list, repr=False)  # beyond those in its args and env
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for its snapshot, by name
     retry_files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for that of an earlier try
-    start_from: str | None = None
+    pins: dict[str, Any] = field(default_factory=dict)  # the versions of its changing inputs
+
+    def having(self, name: str, value: Any, *, pin: Any = None, may_move: bool = False) -> "Work":
+        """With one more input. One that may move on by itself is like code: a retry keeps its `pin`."""
+        work = replace(self, pins=self.pins | {name: pin})
+        if may_move:
+            return replace(work, code=self.code | {name: value})
+        return replace(work, inputs=self.inputs | {name: value})
 
 
 def check_program(

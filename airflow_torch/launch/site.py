@@ -113,14 +113,14 @@ def _stage(
     job: Job, node: Node, target: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
 ) -> None:
     from airflow_torch.launch.staging import stage_share
-    from airflow_torch.sources.opening import open_dataset
+    from airflow_torch.sources.opening import open_location
 
     def check_stop() -> None:
         if should_stop():
             raise SignalError("Training was stopped while its data was being staged.")
 
     source = locate(job.dataset or "", job.storage)
-    rows = stage_share(open_dataset(source.uri, source.options), node.index, job.nnodes, target, check_stop)
+    rows = stage_share(open_location(source, job.snapshot), node.index, job.nnodes, target, check_stop)
     note(f"Staged this node's {rows:,} rows.")
 
 

@@ -150,11 +150,14 @@ class WorkspaceOperator(BaseOperator):
         check_writable(workspace)
         return workspace
 
-    def _open_dataset(self, reference: Any) -> Dataset:
-        from airflow_torch.sources.opening import dataset_uri, open_dataset
+    def _open_dataset(self, reference: Any, pin: Mapping[str, str] | None = None) -> Dataset:
+        from airflow_torch.hooks.iceberg import resolve_table
+        from airflow_torch.sources.listing import refuse_workspace_inside
+        from airflow_torch.sources.opening import dataset_uri, open_location
 
-        location = self._locate(dataset_uri(reference))
-        return open_dataset(location.uri, location.options)
+        location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
+        refuse_workspace_inside(location, self._workspace())
+        return open_location(location, pin or {})
 
     def _model_file(self, name: str, reference: Any) -> Location:
         """`reference` is the argument of that name: a training task's result, or its `model_uri`."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.sources.listing import Source
+    from airflow_torch.sources.listing import Listing, Source
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.spark.sources.rows import Job
     from airflow_torch.storage.location import Location
@@ -30,12 +30,14 @@ class SourceOperator(WorkspaceOperator):
 
     :param source: a path, URI or glob, relative to the DAG file; an operator's Parquet dataset; or a list
         of these. Or a JDBC URL, with `table` or `sql`
-    :param source_conn_id: a database's connection; `table` or `sql` is then read from it over JDBC
+    :param source_conn_id: a database's connection, from which `table` or `sql` is read over JDBC; or an
+        Iceberg catalog's, which has `table`
     :param table: a table in Spark's catalog, instead of `source`
     :param sql: a Spark SQL query, instead of `source`
-    :param format: "parquet", "orc", "csv", "json", "conll", "binaryFile" or another Spark format; by default
-        from the files' names and first bytes
-    :param options: options of Spark's reader; for CSV, they win over what is detected
+    :param format: "parquet", "orc", "csv", "json", "conll", "binaryFile", "delta", "iceberg" or another Spark
+        format; by default from the files' names and first bytes
+    :param options: options of Spark's reader; for CSV, they win over what is detected, and for a table
+        they choose a snapshot
     :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"
     :param max_bad_rows: how many bad rows of CSV are set aside before the task fails
     :param source_version: names the state of data that cannot be listed, such as a table or what `refine`
@@ -174,7 +176,7 @@ class SourceOperator(WorkspaceOperator):
         }
 
     def _names_splits(self) -> bool:
-        from airflow_torch.sources.listing import is_result
+        from airflow_torch.sources.results import is_result
 
         return isinstance(self.source, Mapping) and not is_result(self.source)
 
@@ -186,11 +188,19 @@ class SourceOperator(WorkspaceOperator):
         return as_int("max_bad_rows", self.max_bad_rows, minimum=0, maximum=MOST_BAD_ROWS)
 
     def _source(self) -> Source:
-        from airflow_torch.sources.listing import Source, list_source
+        from airflow_torch.hooks.iceberg import catalog_uri
+        from airflow_torch.sources.listing import Source
         from airflow_torch.spark.settings import as_settings
 
         options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
         credentials = self._credentials()
+        source, format_name = self.source, _text(self.format)
+        if catalog := catalog_uri(_text(self.source_conn_id), _text(self.table), format_name):
+            return Source(
+                {None: self._listings(catalog, format_name, options)},
+                options=options,
+                schema=_text(self.source_schema),
+            )
         if jdbc := self._jdbc_options(options, "jdbc" in credentials):
             return Source(jdbc=jdbc)
         given = [name for name in ("source", "table", "sql") if not is_unset(getattr(self, name))]
@@ -203,15 +213,23 @@ class SourceOperator(WorkspaceOperator):
                 raise ConfigurationError(f"{name} has no effect on {given[0]}. Leave it out.")
         if given != ["source"]:
             return Source(table=_text(self.table), sql=_text(self.sql), options=options)
-        parts = self.source if self._names_splits() else {None: self.source}
-        format_name = _text(self.format)
-        listings = {
-            split: list_source(
-                part, start=self._dag_folder(), format_name=format_name, credentials=credentials
-            )
-            for split, part in parts.items()
-        }
+        parts = source if self._names_splits() else {None: source}
+        listings = {split: self._listings(part, format_name, options) for split, part in parts.items()}
         return Source(listings, options=options, schema=_text(self.source_schema))
+
+    def _listings(self, source: Any, format_name: str | None, options: dict[str, str]) -> list[Listing]:
+        from airflow_torch.hooks.iceberg import resolve_table
+        from airflow_torch.sources.listing import list_source
+
+        credentials, names = self._credentials(), source if isinstance(source, list | tuple) else [source]
+        return list_source(
+            [resolve_table(name, credentials) for name in names],
+            start=self._dag_folder(),
+            format_name=format_name,
+            credentials=credentials,
+            options=options,
+            workspace=self._workspace(),
+        )
 
     def _jdbc_options(self, options: dict[str, str], storage_is_database: bool) -> dict[str, str] | None:
         """None where the source is no database."""

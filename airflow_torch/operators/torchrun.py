@@ -20,6 +20,7 @@ from airflow_torch.reports.training import TrainingReport
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.launch.folders import Try
     from airflow_torch.launch.monitor import Agents, Monitor
     from airflow_torch.launch.program import Work
@@ -37,7 +38,7 @@ class TorchrunOperator(WorkspaceOperator):
     :param env: more environment variables for the ranks. Pass secrets here: `args` show in the process list
     :param python: the interpreter of torchrun and the ranks; by default the task's own. It needs torch, but
         not this package
-    :param dataset: an operator's result, its `uri`, or a path to plain Parquet
+    :param dataset: an operator's result, its `uri`, a path to plain Parquet, or a Delta or Iceberg table
     :param start_from: an earlier training result, its `model_uri`, or an `Asset` for its last model, if it
         has one. The first `run.wrap` loads its weights; other scripts get the file in
         `AIRFLOW_TORCH_START_FROM`
@@ -149,11 +150,14 @@ class TorchrunOperator(WorkspaceOperator):
             tensorboard.check_installed()
         dataset = None if self.dataset is None else self._open_dataset(self.dataset)
         work = self._with_start_from(work)
-        inputs = {"dataset": dataset and dataset.manifest.fingerprint, "strategy": request.strategy}
-        inputs |= work.inputs | env_inputs(self._templates["env"], work.program.env, without_secrets)
+        work = self._with_dataset(work, dataset)
+        inputs = {"strategy": request.strategy, **work.inputs}
+        inputs |= env_inputs(self._templates["env"], work.program.env, without_secrets)
         ti, storage = context["ti"], self._credentials()
         this, program, bundle = self._begin_try(ti, replace(work, inputs=inputs), request)
-        if start_from := this.start_from:
+        if dataset and (pinned := this.pins["dataset"]) != work.pins["dataset"]:
+            dataset = self._open_dataset(*pinned)
+        if start_from := this.pins["start_from"]:
             model = self._model_file("start_from", start_from)
             if dataset:
                 check_warm_start(model, dataset.manifest)
@@ -163,6 +167,7 @@ class TorchrunOperator(WorkspaceOperator):
             name=f"{ti.dag_id}.{ti.task_id}",
             program=program,
             dataset=dataset.uri if dataset else None,
+            snapshot=dataset.pin if dataset else {},
             names_start_from=bool(start_from)
             and (START_FROM in str(program.args) or mentions(bundle, START_FROM)),
             storage=storage,
@@ -191,9 +196,14 @@ class TorchrunOperator(WorkspaceOperator):
         is_asset = isinstance(self.start_from, Asset)
         earlier = last_published(self.start_from) if is_asset else self.start_from
         uri = None if is_unset(earlier) else self._model_file("start_from", earlier).uri
-        if is_asset:  # as with code, a newer one is for a cleared task, and not for a retry
-            return replace(work, start_from=uri, code=work.code | {"start_from": uri})
-        return replace(work, start_from=uri, inputs=work.inputs | {"start_from": uri})
+        return work.having("start_from", uri, pin=uri, may_move=is_asset)
+
+    def _with_dataset(self, work: Work, dataset: Dataset | None) -> Work:
+        if dataset is None or not dataset.pin:
+            return work.having("dataset", dataset and dataset.manifest.fingerprint)
+        pin = [dataset.uri, dataset.pin]
+        work = work.having("the table", str(self.dataset))
+        return work.having("dataset", dataset.manifest.fingerprint, pin=pin, may_move=True)
 
     def _work(self, context: Context) -> Work:
         from airflow_torch.hooks.task_process import without_secrets

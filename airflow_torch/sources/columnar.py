@@ -1,140 +1,207 @@
-"""Reads Parquet and ORC with Arrow, into the types that Spark's own readers would give."""
+"""Reads Parquet and ORC with Arrow: the columns that files have together, and their rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow import orc
 
+from airflow_torch.datasets.alignment import Stored, aligned, live_rows, stored_names
+from airflow_torch.datasets.limits import check_schema
+from airflow_torch.datasets.reader import INT96_UNIT
+from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import AirflowTorchError, DataError
 from airflow_torch.sources.pieces import Piece
 
 _BATCH_BYTES = 8 << 20
 _LARGEST_BUFFERED_GROUP = 256 << 20
-_SPARK_HAS = {
-    pa.uint8(): pa.int16(),
-    pa.uint16(): pa.int32(),
-    pa.uint32(): pa.int64(),
-    pa.uint64(): pa.decimal128(20, 0),
-    pa.float16(): pa.float32(),
-    pa.date64(): pa.date32(),
-    **dict.fromkeys((pa.large_string(), pa.string_view()), pa.string()),
-    **dict.fromkeys((pa.large_binary(), pa.binary_view()), pa.binary()),
-}
+# What every reader of Parquet knows.
+_COMMON_CODECS = {"UNCOMPRESSED", "SNAPPY", "GZIP", "ZSTD"}
+_COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE", "RLE_DICTIONARY", "BIT_PACKED"}
+_COMMON_TYPES = {"NONE", "STRING", "INT", "DATE", "DECIMAL", "TIMESTAMP"}
+
+_Chooser = Callable[[pa.Schema], list[str]]
 
 
-def merged_schema(format_name: str, files: Sequence[Piece]) -> pa.Schema:
-    """Every column of every file. Only their footers are read."""
-    with ThreadPoolExecutor(16) as pool:
-        schemas = list(pool.map(partial(_schema, format_name), files))
-    merged = schemas[0]
-    for piece, schema in zip(files, schemas, strict=True):
-        try:
-            merged = merged if schema == merged else pa.unify_schemas([merged, schema])
-        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+@dataclass(frozen=True)
+class Footer:
+    schema: pa.Schema
+    instants: frozenset[str]  # the columns with Hive's timestamps, which name no zone and mean UTC
+    is_common: bool = True  # whether it keeps to the types, codecs and encodings that every reader knows
+    extents: Sequence[tuple[int, int, int]] = ()  # of each row group: rows, offset and bytes
+
+
+def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool = False) -> list[Footer]:
+    known: list[tuple[Any, Footer]] = []  # most files repeat the last one's schema, which may be wide
+
+    def read(piece: Piece) -> Footer:
+        with _naming(piece, format_name), piece.file.open() as stream:
+            if format_name == "orc":
+                schema = _orc(stream).schema
+                return Footer(schema, frozenset(schema.names))
+            file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
+        footer = next(
+            (
+                one
+                for schema, one in known[-4:]
+                if schema.equals(file.schema) and one.schema == file.schema_arrow
+            ),
+            None,
+        )
+        if footer is None:
+            known.append((file.schema, footer := _parquet_footer(piece, file)))
+        if with_extents:
+            return replace(footer, extents=row_group_extents(file.metadata))
+        return footer if _has_common_pages(file.metadata) else replace(footer, is_common=False)
+
+    with ThreadPoolExecutor(1 if files and files[0].file.is_local else 16) as pool:
+        return list(pool.map(read, files))
+
+
+def check_same_columns(files: Sequence[Piece], footers: Sequence[Footer]) -> None:
+    first = set(map(str.lower, footers[0].schema.names))
+    for piece, footer in zip(files, footers, strict=True):
+        if footer.schema is not footers[0].schema and (
+            odd := first ^ set(map(str.lower, footer.schema.names))
+        ):
             raise DataError(
-                f"{piece.file} differs from the files before it: {error}. Rewrite it, or pass source_schema."
-            ) from error
-    return merged
+                f"{piece.file} and {files[0].file} differ: only one has the columns {sorted(odd)[:20]}. "
+                "Rewrite them with one schema, or read them with RepartitionOperator, which fills in nulls."
+            )
 
 
-def batches(format_name: str, piece: Piece, schema: pa.Schema) -> Iterator[list[pa.Array]]:
-    """The columns of `schema`, some rows at a time. One that the file lacks is null."""
-    read = _parquet_batches if format_name == "parquet" else _orc_batches
+def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Footer]) -> pa.Schema:
+    """Every column of every file, in a type that holds all of its values."""
+    fields: dict[str, tuple[pa.Field, Piece]] = {}
+    spellings: dict[str, str] = {}
+    for index, (piece, footer) in enumerate(zip(files, footers, strict=True)):
+        own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
+        for field in footer.schema if own else ():
+            name = spellings.setdefault(field.name.lower(), field.name)
+            field = (field if name in own else field.with_name(name)).with_nullable(True)
+            if field.name not in fields:
+                fields[field.name] = field, piece
+            elif field.type != fields[field.name][0].type:
+                fields[field.name] = _widened(format_name, fields[field.name], (field, piece))
+    return pa.schema([field for field, _ in fields.values()])
+
+
+def tables(
+    format_name: str, piece: Piece, schema: pa.Schema, stored: Mapping[str, Stored] | None = None
+) -> Iterator[pa.Table]:
+    """The columns of `schema`, some rows at a time. For `stored`, the piece is a table's."""
+    read = _parquet_tables if format_name == "parquet" else _orc_tables
+    wanted = partial(stored_names, names=schema.names, stored=stored or {})
+    constants = {} if stored is None else piece.partition
     with _naming(piece, format_name), piece.open() as stream:
-        for batch in read(stream, piece, {name.lower() for name in schema.names}):
-            found = {
-                name.lower(): column for name, column in zip(batch.schema.names, batch.columns, strict=True)
-            }
-            yield [
-                _cast(found[field.name.lower()], field, piece, truncates=format_name == "orc")
-                if field.name.lower() in found
-                else pa.nulls(batch.num_rows, field.type)
-                for field in schema
-            ]
+        for first, rows in read(stream, piece, lambda file: wanted(file) or file.names[:1]):
+            yield live_rows(
+                aligned(rows, schema, stored or {}, constants, str(piece.file)), piece.deleted, first
+            )
 
 
-def _cast(values: pa.Array, field: pa.Field, piece: Piece, *, truncates: bool) -> pa.Array:
-    """Spark's own reader cuts ORC's nanoseconds, and takes none from Parquet."""
+def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:
+    check_schema(schema := file.schema_arrow, str(piece.file))
+    leaves = list(file.schema)
+    hives = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    instants = (name for name in schema.names if any(f"{path}.".startswith(f"{name}.") for path in hives))
+    has_durations = "duration[" in str(schema.types)  # to any other reader, they are plain integers
+    return Footer(schema, frozenset(instants), all(map(_is_common_type, leaves)) and not has_durations)
+
+
+def _is_common_type(leaf: Any) -> bool:
+    kind = leaf.logical_type
+    is_odd_decimal = kind.type == "DECIMAL" and leaf.physical_type == "BYTE_ARRAY"
+    return kind.type in _COMMON_TYPES and not is_odd_decimal and "nanos" not in str(kind)
+
+
+def _has_common_pages(metadata: pq.FileMetaData) -> bool:
+    group = metadata.row_group(0) if metadata.num_row_groups else None
+    chunks = map(group.column, range(group.num_columns)) if group else ()
+    return all(
+        one.compression in _COMMON_CODECS and _COMMON_ENCODINGS.issuperset(one.encodings) for one in chunks
+    )
+
+
+def _widened(
+    format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece]
+) -> tuple[pa.Field, Piece]:
+    """The type of both, and a file that shows it."""
+    fields = [
+        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+        for field, _ in (one, other)
+    ]
     try:
-        return pc.cast(values, options=pc.CastOptions(field.type, allow_time_truncate=truncates))
-    except pa.ArrowInvalid as error:
+        [field] = pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive")
+        return one if field.type == one[0].type else (field, other[1])
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        # pandas writes a column of text that is empty on some day as floats.
+        for (field, piece), kept in ((other, one), (one, other)):
+            if all(
+                rows[0].null_count == len(rows) for rows in tables(format_name, piece, pa.schema([field]))
+            ):
+                return kept
         raise DataError(
-            f"Column {field.name!r} of {piece.file} has a value that {field.type} cannot hold ({error}). "
-            "Give it another type in source_schema, such as BIGINT for nanoseconds."
+            f"{other[1].file} and {one[1].file} differ: {error}. Rewrite one of them, or give the type in "
+            "RepartitionOperator's source_schema."
         ) from None
 
 
-def _parquet_batches(stream: Any, piece: Piece, wanted: set[str]) -> Iterator[pa.RecordBatch]:
+def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+    """Each with the number of its first row in the file."""
     footer = pq.read_metadata(stream)
-    for index in piece.share(footer.num_row_groups):
-        group = footer.row_group(index)
-        file = pq.ParquetFile(
-            stream,
-            metadata=footer,
-            pre_buffer=group.total_byte_size < _LARGEST_BUFFERED_GROUP,
-            buffer_size=1 << 20,
-            coerce_int96_timestamp_unit="us",
-            page_checksum_verification=True,
+    groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+    file = pq.ParquetFile(
+        stream,
+        metadata=footer,
+        pre_buffer=all(group.total_byte_size < _LARGEST_BUFFERED_GROUP for group in groups),
+        buffer_size=1 << 20,
+        coerce_int96_timestamp_unit=INT96_UNIT,
+        page_checksum_verification=True,
+    )
+    share, names = piece.share(len(groups)), columns(file.schema_arrow)
+    first = sum(group.num_rows for group in groups[: share.start])
+    for index in share:
+        rows = max(
+            1, min(65_536, _BATCH_BYTES * groups[index].num_rows // max(groups[index].total_byte_size, 1))
         )
-        rows = max(1, min(65_536, _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
-        yield from file.iter_batches(rows, [index], _among(file.schema_arrow, wanted), use_threads=False)
+        for batch in file.iter_batches(rows, [index], names, use_threads=False):
+            yield first, pa.Table.from_batches([batch])
+            first += batch.num_rows
 
 
-def _orc_batches(stream: Any, piece: Piece, wanted: set[str]) -> Iterator[pa.RecordBatch]:
-    file = orc.ORCFile(stream)
+def _orc(stream: Any) -> Any:
+    from pyarrow import orc  # slow to import, and the loader never needs it
+
+    return orc.ORCFile(stream)
+
+
+def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+    """No table has ORC files, so their rows need no numbers."""
+    file = _orc(stream)
     for index in piece.share(file.nstripes):
-        stripe = file.read_stripe(index, _among(file.schema, wanted))
+        stripe = pa.Table.from_batches([file.read_stripe(index, columns(file.schema))])
         rows = max(1, _BATCH_BYTES * stripe.num_rows // max(stripe.nbytes, 1))
-        yield from (stripe.slice(start, rows) for start in range(0, stripe.num_rows, rows))
-
-
-def _among(schema: pa.Schema, wanted: set[str]) -> list[str]:
-    return [name for name in schema.names if name.lower() in wanted] or schema.names[:1]
-
-
-def _schema(format_name: str, piece: Piece) -> pa.Schema:
-    with _naming(piece, format_name), piece.file.open() as stream:
-        if format_name == "orc":
-            schema, has_instants = orc.ORCFile(stream).schema, True
-        else:
-            file = pq.ParquetFile(stream)
-            schema, has_instants = file.schema_arrow, any(c.physical_type == "INT96" for c in file.schema)
-    return pa.schema([(field.name, _spark_type(field.type, has_instants)) for field in schema])
-
-
-def _spark_type(kind: pa.DataType, has_instants: bool) -> pa.DataType:
-    """Arrow gives Hive's timestamps in nanoseconds with no zone, and Spark takes them for instants."""
-    inner = partial(_spark_type, has_instants=has_instants)
-    if isinstance(kind, pa.BaseExtensionType):
-        return inner(kind.storage_type)
-    if pa.types.is_dictionary(kind):
-        return inner(kind.value_type)
-    if pa.types.is_map(kind):
-        return pa.map_(inner(kind.key_type), inner(kind.item_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, inner(field.type)) for field in kind])
-    if hasattr(kind, "value_field"):  # any kind of list
-        return pa.list_(inner(kind.value_type))
-    if pa.types.is_timestamp(kind):
-        return pa.timestamp("us", "UTC" if kind.tz or (has_instants and kind.unit == "ns") else None)
-    return pa.binary() if pa.types.is_fixed_size_binary(kind) else _SPARK_HAS.get(kind, kind)
+        yield from ((0, stripe.slice(start, rows)) for start in range(0, stripe.num_rows, rows))
 
 
 @contextmanager
 def _naming(piece: Piece, format_name: str) -> Iterator[None]:
     try:
         yield
+    except FileNotFoundError:
+        raise DataError(
+            f"{piece.file} is missing. If a table has been vacuumed, read a later version."
+        ) from None
     except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OSError) as error:
         # Arrow reports bad pages as an OSError with no errno.
         if isinstance(error, AirflowTorchError) or getattr(error, "errno", None):
             raise
         raise DataError(
-            f"{piece.file} cannot be read as {format_name}: {error} "
-            "Restore or remove it, or check source_schema."
+            f"{piece.file} is not a whole {'ORC' if format_name == 'orc' else 'Parquet'} file ({error}) "
+            "Restore or remove it. RepartitionOperator reads other formats."
         ) from error

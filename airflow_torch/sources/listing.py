@@ -1,4 +1,4 @@
-"""Finds a source's files without Spark. Spark then reads these files and no others."""
+"""Finds a source's files. Spark, prepare and the loader then read these files and no others."""
 
 import logging
 import os
@@ -6,14 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.contracts.layout import ATTEMPT_NAME
-from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.integrity import check_listing
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.datasets.places import is_inside, resolved
 from airflow_torch.errors import ConfigurationError, DataError
@@ -26,8 +23,22 @@ from airflow_torch.sources.formats import (
     format_of,
     named_format,
 )
-from airflow_torch.sources.partitions import common_folder, is_hidden
-from airflow_torch.sources.plain import as_own_split
+from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in
+from airflow_torch.sources.pieces import Piece, whole_file
+from airflow_torch.sources.results import as_own_split, files_of_dataset, is_result
+from airflow_torch.sources.tables.finding import (
+    DELTA,
+    HUDI,
+    ICEBERG,
+    SINK,
+    Table,
+    is_metadata_file,
+    read_table,
+    refuse_tables_among,
+    table_around,
+)
+from airflow_torch.sources.tables.sink import committed_names
+from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.usage.holding import hold_around
@@ -36,10 +47,11 @@ log = logging.getLogger(__name__)
 
 _SMALL_BYTES = 512 << 20
 _SAMPLED_FILES = 16  # of each extension
-# Formats that keep their own list of files, so Spark must be given the folder.
-TABLE_FORMATS = ("delta", "iceberg", "hudi")
-_TABLE_LOGS = {"_delta_log": "delta", ".hoodie": "hudi"}
 _SPARKS_OWN_STORES = ("file", "hdfs", "viewfs", "webhdfs")
+
+
+class EmptySourceError(DataError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,16 @@ class Listing:
     format: str
     files: list[FileEntry] | None
     manifest: Manifest | None = field(default=None, repr=False)  # where an operator wrote them
+    snapshot: Snapshot | None = None  # where they are a table's
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        """Each file, whole."""
+        return (
+            self.snapshot.files
+            if self.snapshot
+            else [whole_file(one, self.folder) for one in self.files or ()]
+        )
 
     @property
     def is_remote(self) -> bool:
@@ -66,13 +88,14 @@ class Listing:
 
     @property
     def must_be_fetched(self) -> bool:
-        return self.can_be_fetched and protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
+        is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
+        return self.can_be_fetched and (is_foreign or self.snapshot is not None)
 
     @property
     def needs_client(self) -> bool:
         """Whether the executors' Python must reach its store. Text is read in Python, from HDFS too."""
-        is_remote_text = self.can_be_fetched and self.format in TEXT and not self.location.is_local
-        return is_remote_text or self.must_be_fetched
+        is_text = self.can_be_fetched and self.format in TEXT
+        return not self.location.is_local and (is_text or self.must_be_fetched)
 
     def would_hold(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
@@ -82,7 +105,7 @@ class Listing:
         namesakes = (entry.location for entry in self.files or () if entry.location.name == file.name)
         return (
             is_inside(file, self.location)
-            or any(_lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
+            or any(lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
             or real in map(resolved, namesakes)
         )
 
@@ -97,6 +120,8 @@ class Source:
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
+    has_metadata: bool = False  # whether its rows get the column _metadata
+    is_filtered: bool = False  # whether the job may want only some of its partitions
     # Reading fills these in.
     inferred: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # schemas, by format
     layouts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # of the first files
@@ -128,22 +153,26 @@ class Source:
         return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
 
 
-def is_result(source: Any) -> bool:
-    """Whether it is what an operator returned, rather than `{split: source}`."""
-    return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
-
-
 def list_source(
-    source: Any, *, start: Path, format_name: str | None, credentials: Credentials | None = None
+    source: Any,
+    *,
+    start: Path,
+    format_name: str | None,
+    credentials: Credentials | None = None,
+    options: Mapping[str, str] | None = None,
+    workspace: Location | None = None,
 ) -> list[Listing]:
     """`source` is a path, URI, glob or result, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names:
         raise DataError("The source is empty: it is a list that names no file.")
-    if format_name:
-        is_table = format_name.lower() in TABLE_FORMATS
-        format_name = format_name.lower() if is_table else named_format(format_name)
-    listings = [_list(_locate(name, start, credentials), format_name) for name in names]
+    locations = [_locate(name, start, credentials) for name in names]
+    if workspace:
+        for location in locations:
+            refuse_workspace_inside(location, workspace)
+    listings = [
+        list_files(one, format_name and named_format(format_name), options or {}) for one in locations
+    ]
     seen = set()
     for entry in (entry for listing in listings for entry in listing.files or ()):
         if entry.location in seen:
@@ -152,13 +181,18 @@ def list_source(
     return listings
 
 
-def _lies_in(parts: list[str], glob: list[str]) -> bool:
-    """Whether the glob matches this path, or a folder above it."""
-    if not glob or not parts:
-        return not glob
-    if glob[0] == "**":
-        return any(_lies_in(parts[start:], glob[1:]) for start in range(len(parts)))
-    return fnmatchcase(parts[0], glob[0]) and _lies_in(parts[1:], glob[1:])
+def refuse_workspace_inside(location: Location, workspace: Location) -> None:
+    shard = resolved(workspace / "datasets/key/attempt/train/part-00000.parquet")
+    is_seen = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
+    if (
+        is_seen
+        and not is_inside(location, workspace / "datasets")
+        and lies_in(shard.uri.split("/"), resolved(location).uri.split("/"))
+    ):
+        raise ConfigurationError(
+            f"The workspace {workspace} lies inside the source {location}, so what tasks write would be read "
+            "as rows. Move the workspace out of it, or narrow the source with a glob."
+        )
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
@@ -173,28 +207,43 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
     return location
 
 
-def _list(location: Location, format_name: str | None) -> Listing:
+def list_files(location: Location, format_name: str | None, options: Mapping[str, str]) -> Listing:
+    """`options` are a reader's, with their names in lower case."""
     try:
         location.check_client()
     except ConfigurationError as error:
         if location.options:  # Spark would read it under another identity
             raise
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
-        format_name = format_name or BY_EXTENSION.get(extension(location), "parquet")
-        return Listing(location, location, format_name, None)
+        return Listing(
+            location, location, format_name or BY_EXTENSION.get(extension(location), "parquet"), None
+        )
+    table = _table_of(location, format_name)
+    if table and table.kind != SINK:
+        return _of_table(location, read_table(table, location, options))
+    committed = committed_names(table.root) if table else None  # first, since the query may be running
     entries = location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
-        return _of_dataset(location, entries)
+        return Listing(location, location, "parquet", *files_of_dataset(location, entries))
     folder = common_folder(location, entries)
-    if format_name in TABLE_FORMATS:
-        return Listing(location, folder, format_name, entries or None)
+    refuse_tables_among(location, folder, entries)
+    if table and committed is not None:
+        entries = [entry for entry in entries if entry.location.name in committed]
+        if location == table.root and (gone := committed - {entry.location.name for entry in entries}):
+            raise DataError(f"The log of {table} names the file {min(gone)}, which is gone. Restore it.")
+    return _of_files(location, folder, entries, format_name)
+
+
+def _of_files(
+    location: Location, folder: Location, entries: list[FileEntry], format_name: str | None
+) -> Listing:
     # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
     usual = (e.location for e in entries if format_name == BINARY or not e.location.name.startswith("_"))
     endings = {*BY_EXTENSION, *map(extension, usual)} - {""}
     files = [entry for entry in entries if entry.location == location or _is_data(entry, folder, endings)]
     if not (filled := [entry for entry in files if entry.size]):
         found = "no file that has content" if files else "no data file" if location.exists() else "nothing"
-        raise DataError(
+        raise EmptySourceError(
             f"The source is empty: there is {found} at {location}. Check the path and what fills it."
         )
     if format_name is None or format_name in TEXT:
@@ -207,28 +256,28 @@ def _list(location: Location, format_name: str | None) -> Listing:
     return Listing(location, folder, format_name, filled, as_own_split(location, filled))
 
 
-def _of_dataset(folder: Location, entries: list[FileEntry]) -> Listing:
-    """The files of every split of a dataset that an operator wrote."""
-    manifest = Manifest.read(folder)
-    if manifest.kind != "parquet":
-        raise ConfigurationError(
-            f"{folder} is a prepared dataset, whose rows are encoded. Name the rows that it was made from."
+def _table_of(location: Location, format_name: str | None) -> Table | None:
+    table, named = table_around(location), (format_name or "").lower()
+    if named in (DELTA, ICEBERG, HUDI) and named != (table and table.kind):
+        found = (
+            f"part of {table}" if table else f"no {named.title()} table" if location.exists() else "not there"
         )
-    check_listing(Dataset(folder.uri, folder, manifest))
-    listed = {entry.location: entry for entry in entries}
-    files = [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards]
-    return Listing(folder, folder, "parquet", files, manifest)
+        raise ConfigurationError(f"format is {format_name!r}, and {location} is {found}. Check both.")
+    # A table holds only Parquet, so other files that lie in its folder are not its own.
+    is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY)
+    return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
+
+
+def _of_table(location: Location, snapshot: Snapshot) -> Listing:
+    log.info("Reading this snapshot, with %s files: %s", f"{len(snapshot.files):,}", snapshot.described)
+    entries = [FileEntry(piece.file, piece.size, "") for piece in snapshot.files]  # they never change
+    folder = common_folder(entries[0].location.parent, entries) if entries else location
+    return Listing(location, folder, "parquet", entries, snapshot=snapshot)
 
 
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
     """Spark would skip _x.csv as it does _SUCCESS; we do not."""
     *folders, name = entry.location.relative_to(folder).split("/")
-    for part in folders:
-        if part in _TABLE_LOGS:
-            raise ConfigurationError(
-                f"{folder} holds a {_TABLE_LOGS[part]} table, whose files include deleted rows. "
-                f"Pass format={_TABLE_LOGS[part]!r}, with its Spark package, or use table."
-            )
     if any(map(is_hidden, folders)):
         return False
     if name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):

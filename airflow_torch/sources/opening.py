@@ -1,14 +1,16 @@
 """Opens a dataset, whichever way it is named."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from airflow_torch.contracts.job import DATASET, SNAPSHOT
 from airflow_torch.contracts.layout import ATTEMPT_NAME
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.sources.plain import describe_plain
+from airflow_torch.sources.plain import open_plain
 from airflow_torch.storage.location import Location
 
 
@@ -29,7 +31,7 @@ def dataset_uri(reference: Any) -> str:
 
 
 def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None = None) -> Dataset:
-    """Open what an operator wrote, or plain Parquet: a file, a folder or a glob.
+    """Open what an operator wrote, plain Parquet (a file, a folder or a glob), or a Delta or Iceberg table.
 
     :param result_or_uri: an operator's result, its `uri`, or a path
     :param storage_options: passed to fsspec
@@ -37,6 +39,12 @@ def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None =
     if isinstance(result_or_uri, Dataset):
         return result_or_uri
     location = Location.parse(dataset_uri(result_or_uri), storage_options)
+    is_the_tasks = location.uri == os.environ.get(DATASET)
+    return open_location(location, json.loads(os.environ.get(SNAPSHOT, "{}")) if is_the_tasks else {})
+
+
+def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
+    """`pin` is that of a table which was opened before, or empty for its newest snapshot."""
     if (location / MANIFEST_NAME).exists():
         return Dataset(location.uri, location, Manifest.read(location))
     if (location / ATTEMPT_NAME).exists():
@@ -44,4 +52,4 @@ def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None =
             f"{location} has no {MANIFEST_NAME}: the task that wrote it did not finish, or a cleanup has "
             "removed it. Run that task again."
         )
-    return Dataset(location.uri, *describe_plain(location))
+    return open_plain(location, pin)

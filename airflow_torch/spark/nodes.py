@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 
 if TYPE_CHECKING:
-    from airflow_torch.storage.location import Location
+    from airflow_torch.storage.location import Location, protocol_of
 
 T = TypeVar("T")
 
@@ -25,7 +25,12 @@ T = TypeVar("T")
 DATA_LIBRARIES = {name: name for name in ("cloudpickle", "fsspec", "numpy", "psutil", "pyarrow", "xxhash")}
 TRAINING_LIBRARIES = {"torch": "torch", "safetensors": "safetensors"}
 GPU_LIBRARIES = {"pynvml": "nvidia-ml-py"}
-_STORE_LIBRARIES = {"s3": {"s3fs": "s3fs"}, "s3a": {"s3fs": "s3fs"}, "hdfs": {"hdfs_native": "hdfs-native"}}
+_STORE_LIBRARIES = {
+    "s3": {"s3fs": "s3fs"},
+    "hdfs": {"hdfs_native": "hdfs-native"},
+    "gcs": {"gcsfs": "gcsfs"},
+    "abfs": {"adlfs": "adlfs"},
+}
 _MOST_PROBES = 2000
 
 
@@ -78,7 +83,7 @@ def check_nodes(
     places = list(inputs)
     needed = {**DATA_LIBRARIES, **(libraries or {})}
     for place in (workspace, *places):
-        needed |= _STORE_LIBRARIES.get(place.uri.partition("://")[0], {})
+        needed |= _STORE_LIBRARIES.get(protocol_of(place.uri), {})
     marker = workspace.write_probe()
     try:
         # Packed apart: unpacking a Location imports a library that the node may lack.

@@ -312,8 +312,15 @@ def _find(path: str) -> Iterator[str]:
     if os.path.isfile(path):  # noqa: PTH113
         yield path
     else:
-        for folder, _, names in os.walk(path, followlinks=True):
+        for folder, _, names in os.walk(path, onerror=_refuse_unreadable, followlinks=True):
             yield from (f"{folder.rstrip('/')}/{name}" for name in names)
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    """Its files would be missing from the listing, without a word. Hidden folders hold no data."""
+    name = Path(error.filename).name
+    if isinstance(error, PermissionError) and not (name.startswith((".", "_")) or name == "lost+found"):
+        raise PermissionError(f"{error.filename} may not be read. Grant that, or leave it out with a glob.")
 
 
 def _local_entry(name: str) -> FileEntry:

@@ -1,3 +1,5 @@
+import os
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,3 +60,20 @@ def test_other_files_and_missing_paths_are_named(tmp_path):
         open_dataset(tmp_path)
     with pytest.raises(ConfigurationError, match="no dataset at"):
         open_dataset(tmp_path / "nothing")
+
+
+def test_a_folder_that_may_not_be_read_is_not_passed_over(tmp_path, monkeypatch):
+    for name in ("day=1", "day=2", "_temporary"):
+        write(tmp_path / name / "a.parquet", x=[1])
+    scandir, locked = os.scandir, {"_temporary"}
+
+    def as_another_user(folder):  # the tests may run as root
+        if str(folder).rpartition("/")[2] in locked:
+            raise PermissionError(13, "Permission denied", folder)
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", as_another_user)
+    assert open_dataset(tmp_path).rows == {"train": 2}
+    locked.add("day=2")
+    with pytest.raises(PermissionError, match="day=2 may not be read"):
+        open_dataset(tmp_path)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import DataError
 from airflow_torch.sources.json import records as json_records
-from airflow_torch.sources.json.records import JsonReader
-from airflow_torch.sources.json.types import survey_of
+from airflow_torch.sources.json.records import LINES, JsonReader
+from airflow_torch.sources.json.types import Survey
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.sources.json_files import _check_names
 from airflow_torch.storage.location import Location
@@ -37,8 +37,15 @@ def stored(tmp_path_factory):
     return store
 
 
-def values(*pieces):
-    return [json.loads(text) for piece in pieces for text, _ in JsonReader().records(piece)]
+def values(*pieces, encoding=None):
+    """A first pass learns their shape, so that the second gives Arrow whatever it will take."""
+    reader, survey = JsonReader(encoding), Survey()
+    first, second = ([block for piece in pieces for block in reader.blocks(piece, survey)] for _ in range(2))
+    found = [
+        [json.loads(line) for block in one for line in block.lines.split("\n")] for one in (first, second)
+    ]
+    assert found[0] == found[1]
+    return found[0]
 
 
 def cut(piece, count):
@@ -52,23 +59,24 @@ def test_any_layout_in_chunks_of_any_size(stored, records, data):
     gap = data.draw(st.sampled_from([None, "", "\n", "\n\n "]))
     text = json.dumps(records, **style) if gap is None else gap.join(json.dumps(r, **style) for r in records)
     text = text.replace("\n", data.draw(st.sampled_from(["\n", "\r\n", "\r"])))
-    piece = stored(text.encode(data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))))
+    encoding = data.draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+    piece = stored(text.encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK", data.draw(st.integers(1, 30)))
-        assert values(piece) == records
+        assert values(piece, encoding=encoding if encoding == "utf-16" else None) == records
 
 
 @settings(max_examples=40)
 @given(RECORDS, st.integers(2, 9), st.sampled_from(["\n", "\r\n"]))
 def test_lines_can_be_cut_anywhere(stored, records, count, ending):
     piece = stored("\ufeff" + ending.join(json.dumps(record, ensure_ascii=False) for record in records))
-    assert JsonReader().layout(piece).can_cut
+    assert JsonReader().layout(piece) == LINES
     assert values(*cut(piece, count)) == records
 
 
 def test_records_that_span_lines_are_not_cut_and_never_misread(stored):
     piece = stored('{"a": [\n{"b": 1}\n]}\n' * 3)
-    assert not JsonReader().layout(piece).can_cut
+    assert JsonReader().layout(piece) != LINES
     with pytest.raises(DataError, match="multiLine"):
         values(*cut(piece, 7))
 
@@ -100,9 +108,59 @@ def test_a_record_that_never_ends_is_refused_at_the_limit(stored, monkeypatch):
         values(stored('{"a": "' + "x" * 200))
 
 
+def after_a_long_run(stored, usual, line):
+    """The line lies in a block that Arrow gets first."""
+    run = (usual + "\n") * 20_000
+    return JsonReader().survey([stored(f"{run}{line}\n{run}")])
+
+
+@pytest.mark.parametrize(
+    ("usual", "line", "kind"),
+    [
+        ('{"a": 1}', '{"a": 0.5}', pa.float64()),
+        ('{"a": 1}', '{"a": 18446744073709551615}', pa.decimal128(38, 0)),
+        (
+            '{"a": [{"b": 1}]}',
+            '{"a": [{"c": "2026-01-01"}]}',
+            pa.list_(pa.struct({"b": pa.int64(), "c": pa.string()})),
+        ),
+        ('{"a": null}', '{"a": [true]}', pa.list_(pa.bool_())),
+    ],
+)
+def test_one_late_value_changes_the_type(stored, usual, line, kind):
+    assert after_a_long_run(stored, usual, line).schema() == pa.schema({"a": kind})
+
+
+def test_late_text_in_a_column_of_nulls_is_seen(stored):
+    survey = after_a_long_run(stored, '{"a": null}', '{"a": "x"}')
+    survey.merge(JsonReader().survey([stored('{"a": 1}')]))
+    assert survey.mixed() == ["'a' (numbers and text)"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"a": 9007199254740993}', "a float would round it"),
+        ('{"a": 1, "a": 2}', "line 20,001.*twice"),
+        ('{"a": 1} oops {}', "line 20,001.*must be an object"),
+        ('{"a": ' + "[" * 100_000 + "]" * 100_000 + "}", "nests more than 32"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_arrow_lets_no_late_fault_pass(stored, line, message):
+    with pytest.raises(DataError, match=message):
+        after_a_long_run(stored, '{"a": 0.5}', line).schema()
+
+
+def test_a_bad_byte_in_a_later_piece_is_named_by_its_line(stored):
+    piece = stored(b'{"a": "x"}\n' * 9 + b'{"a": "\xe9"}\n')
+    with pytest.raises(DataError, match=r"(?i)line 10\b.*cp1252"):
+        values(cut(piece, 2)[1])
+
+
 def schema_of(stored, *records):
     """Each record is surveyed apart, as by another task."""
-    first, *others = (survey_of(JsonReader(), [stored(json.dumps(record))]) for record in records)
+    first, *others = (JsonReader().survey([stored(json.dumps(record))]) for record in records)
     for other in others:
         first.merge(other)
     return first.schema()

@@ -30,8 +30,6 @@ JSON_FORMS = {
     "pretty records/x.json": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "one line/x.json": "".join(map(json.dumps, ROWS)).encode(),
     "bom crlf/x.txt": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
-    "utf16/x": LINES.encode("utf-16"),
-    "utf16 array/x.json": PRETTY.encode("utf-16-be"),
     "gzip/x.json": gzip.compress(PRETTY.encode()),
     "bzip2/x.jsonl.bz2": bz2.compress(LINES.encode()),
     "zip/x.zip": zipped(LINES),
@@ -66,7 +64,7 @@ def test_every_form_of_json_gives_the_clean_files_values(tmp_path, caplog):
     rows = open_dataset(repartition(tmp_path / "w", source=source, shuffle=False)).to_arrow().to_pylist()
 
     assert rows == [row | {"form": name.partition("/")[0]} for name in sorted(JSON_FORMS) for row in ROWS]
-    assert "form=gzip/x.json is JSON: an array, utf-8, packed" in caplog.text
+    assert "form=gzip/x.json is JSON: an array, packed" in caplog.text
 
 
 def test_large_json_lines_are_read_by_several_tasks_and_typed_by_every_record(read):
@@ -75,6 +73,11 @@ def test_large_json_lines_are_read_by_several_tasks_and_typed_by_every_record(re
     rows = frame.selectExpr("id", "x", "spark_partition_id() AS task").collect()
     assert [(row.id, row.x) for row in rows] == [*((number, 1) for number in range(1000)), (1000, 0.5)]
     assert len({row.task for row in rows}) > 1
+
+
+def test_values_that_arrow_does_not_take_arrive_as_they_are_written(read):
+    lines = '{"mixed": 1.5, "empty": {}, "half": "\\ud83d"}\n{"mixed": "a", "empty": null, "half": "b"}'
+    assert read({"x.json": lines.encode()}).collect() == [("{}", "?", "1.5"), (None, "b", "a")]
 
 
 def test_all_splits_get_the_same_columns(spark, tmp_path):  # noqa: F811
@@ -140,3 +143,16 @@ def test_binary_files_arrive_byte_for_byte(tmp_path):
         "content": [*files.values()],
         "kind": ["cat", "dog"],
     }
+
+
+@pytest.mark.usefixtures("spark")
+def test_a_colon_in_a_binary_files_name(tmp_path):
+    source = written(tmp_path, {"shot 10:30:00.jpg": b"one", "b.png": b"two", "notes.txt": b"three"})
+    options = {"pathGlobFilter": "*.{jpg,png}"}
+    result = repartition(tmp_path / "w", source=source, format="binaryFile", options=options, shuffle=False)
+    rows = open_dataset(result).to_arrow()
+    assert rows.select(["path", "content"]).to_pylist() == [
+        {"path": f"file:{source}/b.png", "content": b"two"},
+        {"path": f"file:{source}/shot 10:30:00.jpg", "content": b"one"},
+    ]
+    assert rows["modificationTime"].null_count == 0

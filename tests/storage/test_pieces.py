@@ -19,9 +19,9 @@ def test_row_groups(tmp_path):
         parts = (
             p
             for piece in pieces(tmp_path / "a", count)
-            for p in columnar.batches("parquet", piece, table.schema)
+            for p in columnar.tables("parquet", piece, table.schema)
         )
-        assert [number for (ids,) in parts for number in ids.to_pylist()] == list(range(50))
+        assert [number for part in parts for number in part["id"].to_pylist()] == list(range(50))
 
 
 def test_large_files_are_cut_and_small_ones_share_a_task():

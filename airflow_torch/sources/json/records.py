@@ -1,100 +1,116 @@
-"""Cuts JSON into records, however it is laid out, and checks each. It needs no Spark."""
+"""Cuts JSON into records, however it is laid out, and checks each."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
+
+import pyarrow as pa
 
 from airflow_torch.errors import DataError
+from airflow_torch.sources.json.types import DEEPEST_NESTING, Survey
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import open_text, strictly_decoded
+from airflow_torch.sources.text import open_text
 
 LONGEST_RECORD = 64 << 20  # characters
-DEEPEST_NESTING = 32
+LINES = "a record to a line"
 
 _CHUNK = 1 << 20
 _SAMPLE = 1 << 16
+_MOST_CELLS = 1 << 27  # characters times keys: Arrow fills in a null for each key that a record lacks
 _LONGEST_WORD = 16  # such as -Infinity or an escape: an error this near the end may be a cut
-_FORMS = {"lines": "a record to a line", "array": "an array", "records": "records that span lines"}
 _GAP = re.compile(r"[ \t\r\n\ufeff\x1a]*")  # joined files have byte-order marks in the middle
 
-Record = tuple[str, dict[str, Any] | None]  # its text, and its value unless it is bad
 
-
-@dataclass(frozen=True)
-class Layout:
-    form: str  # a key of _FORMS
-    encoding: str
-    is_packed: bool
-
-    @property
-    def can_cut(self) -> bool:
-        return self.form == "lines" and self.encoding in ("utf-8", "utf-8-sig") and not self.is_packed
-
-    def __str__(self) -> str:
-        return f"{_FORMS[self.form]}, {self.encoding}" + ", packed" * self.is_packed
+class Block(NamedTuple):
+    lines: str  # a record on each
+    rows: pa.Table | None  # where Arrow has parsed them
 
 
 @dataclass(frozen=True)
 class JsonReader:
     encoding: str | None = None
     passes_bad_lines: bool = False  # for a mode in which Spark deals with them
+    has_limits: bool = True  # those of inference
 
-    def layout(self, piece: Piece) -> Layout:
+    def layout(self, piece: Piece) -> str:
+        """Only a file that is just LINES can be cut."""
         with piece.open() as stream, open_text(stream, piece.file, self.encoding) as text:
-            return Layout(_form(text.read(_SAMPLE)), text.encoding, text.buffer is not stream)
+            sample, is_packed = text.read(_SAMPLE), text.buffer is not stream
+        whole = sample.split("\n")[: -1 if len(sample) == _SAMPLE else None]
+        lines = [line for raw in whole if (line := raw.strip(" \t\ufeff"))]
+        closed = sum(line.startswith("{") and line.endswith("}") for line in lines)
+        form = LINES if 2 * closed >= len(lines) else "records that span lines"
+        return ("an array" if sample.lstrip(" \t\n\ufeff").startswith("[") else form) + ", packed" * is_packed
 
-    def records(self, piece: Piece) -> Iterator[Record]:
-        by_line = self.passes_bad_lines and self.layout(piece).form == "lines"
+    def survey(self, pieces: Iterable[Piece]) -> Survey:
+        survey = Survey()
+        for piece in pieces:
+            for _ in self.blocks(piece, survey):
+                pass
+        return survey
+
+    def blocks(self, piece: Piece, survey: Survey) -> Iterator[Block]:
+        """`survey` learns what is new in them."""
+        file, by_line = str(piece.file), self.passes_bad_lines and self.layout(piece).startswith(LINES)
         with piece.open() as stream:
-            chunks = self._chunks(stream, piece)
-            yield from _lines(chunks, piece) if by_line else _Scanner(chunks, piece)
+            scanner, size = _Scanner(self._chunks(stream, piece), piece, by_line), 0
+            texts: list[str] = []
+            while True:
+                length = min(_CHUNK, _MOST_CELLS // len(survey.seen))
+                if (
+                    not texts
+                    and not survey.has_overrun
+                    and (block := scanner.whole_lines(length, survey.parsed))
+                ):
+                    yield block
+                    continue
+                text, record = scanner.record()
+                if text:
+                    survey.bad_lines += record is None
+                    self._learn(survey, record or {}, file)
+                    texts.append(text.replace("\n", " "))
+                if texts and ((size := size + len(text)) > min(_SAMPLE, length) or not text):
+                    yield Block("\n".join(texts), None)
+                    texts, size = [], 0
+                if not text:
+                    return
+
+    def _learn(self, survey: Survey, record: dict[str, Any], file: str) -> None:
+        try:
+            if not survey.has_overrun:
+                survey.add(record, file)
+        except DataError:
+            survey.has_overrun = True
+            if self.has_limits:
+                raise
 
     def _chunks(self, stream: BinaryIO, piece: Piece) -> Iterator[str]:
         if piece.count > 1:
-            with strictly_decoded(piece.file):
-                yield from _whole_lines(stream, piece)
-        else:
-            with open_text(stream, piece.file, self.encoding) as text:
-                yield from iter(partial(text.read, _CHUNK), "")
+            with suppress(UnicodeDecodeError):  # the whole file is then read, to name the line
+                yield from (
+                    chunk.decode().replace("\r\n", "\n").replace("\r", "\n")
+                    for chunk in _own_lines(stream, piece)
+                )
+                return
+        with open_text(stream, piece.file, self.encoding) as text:
+            yield from (chunk for chunk in iter(partial(text.read, _CHUNK), "") if piece.count == 1)
 
 
-def _form(sample: str) -> str:
-    if sample.lstrip(" \t\n\ufeff").startswith("["):
-        return "array"
-    whole = sample.split("\n")[: -1 if len(sample) == _SAMPLE else None]
-    lines = [line for raw in whole if (line := raw.strip(" \t\ufeff"))]
-    closed = sum(line.startswith("{") and line.endswith("}") for line in lines)
-    return "lines" if 2 * closed >= len(lines) else "records"
-
-
-def _whole_lines(stream: BinaryIO, piece: Piece) -> Iterator[str]:
-    """The lines that begin in this piece. A record that spans the cut is an error, never a misread."""
-
-    def rest_of_line() -> bytes:
-        if len(line := stream.readline(LONGEST_RECORD + 1)) > LONGEST_RECORD:
-            raise _too_long(piece)
-        return line
-
+def _own_lines(stream: BinaryIO, piece: Piece) -> Iterator[bytes]:
+    """Those that begin in this piece. A record that spans the cut is an error, never a misread."""
     extent = piece.share(piece.size)
     if extent.start:
         stream.seek(extent.start - 1)
-        rest_of_line()
+        stream.readline(4 * LONGEST_RECORD)
     while (start := stream.tell()) < extent.stop:
-        chunk = stream.read(min(4 * _CHUNK, extent.stop - start))
-        if not chunk:
+        if not (chunk := stream.read(min(_CHUNK, extent.stop - start))):
             raise DataError(f"{piece.file} was changed while it was being read. Run the task again.")
-        yield (chunk if chunk.endswith(b"\n") else chunk + rest_of_line()).decode()
-
-
-def _too_long(piece: Piece) -> DataError:
-    return DataError(
-        f"{piece.file} has a JSON record or line of over {LONGEST_RECORD >> 20} MiB. If one object wraps all "
-        "the rows, write them one to a line instead."
-    )
+        yield chunk if chunk.endswith(b"\n") else chunk + stream.readline(4 * LONGEST_RECORD)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,53 +123,55 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique)
 
 
-def _lines(chunks: Iterable[str], piece: Piece) -> Iterator[Record]:
-    rest = ""
-    for chunk in chunks:
-        *lines, rest = re.split(r"[\r\n]", rest + chunk)
-        if len(rest) > LONGEST_RECORD:
-            raise _too_long(piece)
-        yield from (_tried(line) for raw in lines if (line := raw.strip(" \t\ufeff")))
-    if line := rest.strip(" \t\ufeff"):
-        yield _tried(line)
-
-
-def _tried(line: str) -> Record:
-    try:
-        value = _DECODER.decode(line)
-    except (ValueError, RecursionError):
-        value = None
-    return line, value if isinstance(value, dict) else None
-
-
 class _Scanner:
     """Objects and arrays of objects, one after another. It holds one chunk, or one record if that is more."""
 
-    def __init__(self, chunks: Iterator[str], piece: Piece) -> None:
-        self._chunks, self._piece = chunks, piece
+    def __init__(self, chunks: Iterator[str], piece: Piece, by_line: bool) -> None:
+        self._chunks, self._piece, self._by_line = chunks, piece, by_line
         self._text, self._at, self._lines_before = "", 0, 0
+        self._is_in_array = False
 
-    def __iter__(self) -> Iterator[Record]:
-        while sign := self._next_sign():
-            if sign == "[":
-                yield from self._array()
-            else:
-                yield self._record(sign)
+    def whole_lines(self, length: int, parse: Callable[[str], pa.Table | None]) -> Block | None:
+        """The next lines, if each is one record and `parse` takes them."""
+        if self._is_in_array or self._next_sign() != "{":
+            return None
+        if len(self._text) - self._at < _SAMPLE:
+            self._read_more()
+        end = self._text.rfind("}\n", self._at, self._at + length)
+        lines = self._text[self._at : end + 1]
+        breaks = lines.count("\n")
+        rows = parse(lines) if lines and lines.count("}\n{") == breaks else None
+        if rows is None or rows.num_rows != breaks + 1:
+            return None
+        self._at = end + 1
+        return Block(lines, rows)
 
-    def _array(self) -> Iterator[Record]:
-        self._at += 1
-        sign = self._next_sign()
-        if sign != "]":
-            yield self._record(sign)
-            while (sign := self._next_sign()) == ",":
-                self._at += 1
-                yield self._record(self._next_sign())
-        if sign != "]":
-            raise self._error("Expecting , or ]" if sign else "The file ends inside an array")
-        self._at += 1
+    def record(self) -> tuple[str, dict[str, Any] | None]:
+        """Its text, which is empty at the end, and its value unless it is a bad line."""
+        if self._by_line:
+            return self._line()
+        while (sign := self._next_sign()) or self._is_in_array:
+            if not self._is_in_array and sign != "[":
+                return self._object()
+            if self._is_in_array and sign not in (",", "]"):
+                raise self._error("Expecting , or ]" if sign else "The file ends inside an array")
+            self._at, self._is_in_array = self._at + 1, sign != "]"
+            if sign == "," or (sign == "[" and self._next_sign() != "]"):
+                return self._object()
+        return "", None
 
-    def _record(self, sign: str) -> Record:
-        if sign != "{":
+    def _line(self) -> tuple[str, dict[str, Any] | None]:
+        self._next_sign()
+        while (end := self._text.find("\n", self._at)) < 0 and self._read_more():
+            pass
+        start, self._at = self._at, len(self._text) if end < 0 else end
+        line = self._text[start : self._at].strip()
+        with suppress(ValueError, RecursionError):
+            return line, value if isinstance(value := _DECODER.decode(line), dict) else None
+        return line, None
+
+    def _object(self) -> tuple[str, dict[str, Any]]:
+        if (sign := self._next_sign()) != "{":
             raise self._error("A record must be an object, in braces" if sign else "The file ends too soon")
         while True:
             try:
@@ -167,8 +185,7 @@ class _Scanner:
             except RecursionError:
                 raise self._error(f"It nests more than {DEEPEST_NESTING} levels deep") from None
             else:
-                if end - self._at > LONGEST_RECORD:
-                    raise _too_long(self._piece)
+                self._check_length(end - self._at)
                 start, self._at = self._at, end
                 return self._text[start:end], value
 
@@ -181,9 +198,7 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         """At least as much again, so that a long record is parsed only a few times."""
-        pending = len(self._text) - self._at
-        if pending > LONGEST_RECORD:
-            raise _too_long(self._piece)
+        self._check_length(pending := len(self._text) - self._at)
         more, size = [], 0
         for chunk in self._chunks:
             more.append(chunk)
@@ -194,10 +209,16 @@ class _Scanner:
             self._text, self._at = "".join([self._text[self._at :], *more]), 0
         return size > 0
 
+    def _check_length(self, length: int) -> None:
+        if length > LONGEST_RECORD:
+            raise DataError(
+                f"{self._piece.file} has a JSON record or line of over {LONGEST_RECORD >> 20} MiB. If one "
+                "object wraps all the rows, write them one to a line instead."
+            )
+
     def _error(self, problem: str, fault: int = 0) -> DataError:
         piece, text, start = self._piece, self._text, self._at
-        line = self._lines_before + text.count("\n", 0, start) + 1
-        place = "" if piece.index else f" at line {line:,}"
+        place = "" if piece.index else f" at line {self._lines_before + text.count(chr(10), 0, start) + 1:,}"
         end = text.find("\n", max(start, fault))
         shown = text[start : len(text) if end < 0 else end].rstrip()
         if len(shown) > 300:

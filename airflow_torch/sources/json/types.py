@@ -1,35 +1,25 @@
-"""Infers the columns of JSON records, such that every value fits. Spark would round a large integer."""
+"""Infers the columns of JSON records, such that every value fits. Spark and Arrow round large integers.
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+Python looks at records until it knows their shape. Arrow's parser then confirms whole blocks of that shape.
+"""
+
+from collections import defaultdict
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 
 from airflow_torch.errors import DataError
-from airflow_torch.sources.json.records import DEEPEST_NESTING, JsonReader
-from airflow_torch.sources.pieces import Piece
 
 MOST_KEYS = 10_000  # at all levels together
+DEEPEST_NESTING = 32
 
 _EXACT_IN_FLOAT = 2**53
-_MOST_DIGITS = 38
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "text", list: "lists", dict: "objects"}
-_FLAT = frozenset((bool, float, str, type(None)))
+_INEXACT, _WIDE, _HUGE, _SURROGATE = "inexact", "wide", "huge", "surrogate"
 
-
-@dataclass(slots=True)
-class _Place:
-    """What was seen at one path, in any record."""
-
-    path: str
-    depth: int
-    kinds: set[type] = field(default_factory=set)
-    keys: dict[str, "_Place"] = field(default_factory=dict)
-    items: "_Place | None" = None
-    # Integers, each with its file.
-    inexact: tuple[int, str] | None = None  # one that a float would round
-    widest: tuple[int, str] | None = None  # of those that do not fit 64 bits
+Path = tuple[str | None, ...]  # None stands for a list's items
 
 
 class Survey:
@@ -37,154 +27,151 @@ class Survey:
 
     def __init__(self) -> None:
         self.bad_lines = 0
-        self._root = _Place("", 0)
-        self._keys = 0
-        self._file = "the source"
+        self.has_overrun = False  # a limit, so that it tells nothing more
+        # What was seen at each path: types, and marks of values that need care. Each has an example.
+        self.seen: dict[Path, dict[type | str, str]] = {(): {dict: ""}}
+        self._shape: pa.Schema | None = None  # until more is seen
 
-    def add(self, record: dict[str, Any] | None, file: str) -> None:
-        self._file = file
-        self.bad_lines += record is None
-        self._see_object(self._root, record or {})
+    def add(self, value: Any, file: str, path: Path = ()) -> None:
+        for mark in _marks(value):
+            if mark not in self.seen.get(path, ()):
+                self._note(path, mark, f"{str(value)[:60]} (in {file})" if isinstance(mark, str) else file)
+        if isinstance(value, dict | list):
+            for key, item in (
+                value.items() if isinstance(value, dict) else ((None, one) for one in value or [None])
+            ):
+                self.add(item, file, (*path, key))
 
     def merge(self, other: "Survey") -> None:
-        self._file = other._file
         self.bad_lines += other.bad_lines
-        self._merge(self._root, other._root)
+        for path, marks in other.seen.items():
+            for mark, example in marks.items():
+                self._note(path, mark, example)
 
     def schema(self) -> pa.Schema:
         """Sorted by name, so that the order of keys in the files does not matter."""
+        for path, marks in self.seen.items():
+            if _kinds(marks) == {"numbers"} and (mark := _INEXACT if float in marks else _HUGE) in marks:
+                problem = (
+                    "beside floats, and a float would round it" if float in marks else "with over 38 digits"
+                )
+                raise DataError(
+                    f"The JSON column {_name(path)!r} has the integer {marks[mark]} {problem}. Give its type "
+                    "in source_schema: a DECIMAL or STRING to keep it, or DOUBLE to round it."
+                )
         names: dict[str, str] = {}
-        for name in self._root.keys:
+        for name in (schema := self._fields()).names:
             if (other := names.setdefault(name.lower(), name)) != name:
                 raise DataError(
-                    f"The JSON keys {other!r} and {name!r} differ only in case, so they cannot both be "
+                    f"The JSON keys {name!r} and {other!r} differ only in case, so they cannot both be "
                     "columns. Spell them alike, or choose one with source_schema."
                 )
-        return pa.schema(_fields(self._root))
+        return schema
 
     def mixed(self) -> list[str]:
         """The paths that hold several kinds of value, and are therefore read as text."""
-        return _mixed(self._root)
+        kinds = {path: sorted(_kinds(marks)) for path, marks in self.seen.items()}
+        return [f"{_name(path)!r} ({' and '.join(found)})" for path, found in kinds.items() if len(found) > 1]
 
-    def _see_object(self, place: _Place, record: dict[str, Any]) -> None:
-        keys = place.keys
-        for key, value in record.items():
-            inner, kind = keys.get(key) or self._new_key(place, key), type(value)
-            if kind in _FLAT or (kind is int and -_EXACT_IN_FLOAT <= value <= _EXACT_IN_FLOAT):
-                inner.kinds.add(kind)  # most values, without a call
-            else:
-                self._see(inner, value)
+    def suits_arrow(self) -> bool:
+        """Whether Arrow's parser takes every record that was seen."""
+        parents = {path[:-1] for path in self.seen if path}
+        odd = (
+            marks.keys() & {_WIDE, _SURROGATE} or (dict in marks and path not in parents)
+            for path, marks in self.seen.items()
+        )
+        return not (self.bad_lines or self.mixed() or any(odd))
 
-    def _see(self, place: _Place, value: Any) -> None:
-        kind = type(value)
-        place.kinds.add(kind)
-        if kind is dict:
-            self._see_object(place, value)
-        elif kind is list:
-            items, kinds = self._items(place), set(map(type, value))
-            if kinds <= _FLAT or (kinds == {int} and max(map(abs, value)) <= _EXACT_IN_FLOAT):
-                items.kinds |= kinds
-            else:
-                for item in value:
-                    self._see(items, item)
-        elif kind is int and abs(value) > _EXACT_IN_FLOAT:
-            if place.inexact is None and (value.bit_length() > 1000 or float(value) != value):
-                place.inexact = (value, self._file)
-            if not -(2**63) <= value < 2**63:
-                place.widest = _wider(place.widest, (value, self._file))
+    def parsed(self, lines: str) -> pa.Table | None:
+        """These records, if they show nothing new."""
+        try:
+            rows = parse(lines, self._fields())
+        except pa.ArrowInvalid:
+            return None
+        return (
+            rows
+            if all(
+                self._is_known(one, (name,))
+                for name, one in zip(rows.column_names, rows.columns, strict=True)
+            )
+            else None
+        )
 
-    def _merge(self, place: _Place, other: _Place) -> None:
-        place.kinds |= other.kinds
-        place.inexact = place.inexact or other.inexact
-        place.widest = _wider(place.widest, other.widest)
-        for key, inner in other.keys.items():
-            self._merge(place.keys.get(key) or self._new_key(place, key), inner)
-        if other.items:
-            self._merge(self._items(place), other.items)
+    def _is_known(self, values: pa.ChunkedArray, path: Path) -> bool:
+        kind = values.type
+        if pa.types.is_struct(kind):
+            return all(
+                self._is_known(one, (*path, field.name))
+                for field, one in zip(kind, values.flatten(), strict=True)
+            )
+        if pa.types.is_list(kind):
+            return self._is_known(pc.list_flatten(values), (*path, None))
+        if kind == pa.string():
+            return str in self.seen[path] or values.null_count == len(values)
+        ends = (
+            () if kind == pa.bool_() or _INEXACT in self.seen[path] else pc.min_max(values).as_py().values()
+        )
+        return not any(abs(end or 0) >= _EXACT_IN_FLOAT for end in ends)
 
-    def _items(self, place: _Place) -> _Place:
-        place.items = place.items or self._below(place, f"{place.path}[]")
-        return place.items
-
-    def _new_key(self, place: _Place, key: str) -> _Place:
-        path = f"{place.path}.{key}" if place.depth else key
-        self._keys += 1
-        if self._keys > MOST_KEYS:
+    def _note(self, path: Path, mark: type | str, example: str) -> None:
+        name = _name(path)[:200]
+        if len(path) > DEEPEST_NESTING:
             raise DataError(
-                f"JSON may have {MOST_KEYS:,} different keys, and {path[:200]!r} in {self._file} is one "
-                "more. Choose columns with source_schema, where an object keyed by ids is a MAP<STRING, ...>."
+                f"JSON may nest {DEEPEST_NESTING} levels deep, and {name!r} in {example} is deeper. Flatten "
+                "it, or read its column as STRING with source_schema."
             )
-        if key.encode(errors="replace").decode() != key:
-            raise DataError(f"The JSON key {path[:200]!r} in {self._file} is not valid Unicode. Repair it.")
-        place.keys[key] = self._below(place, path)
-        return place.keys[key]
-
-    def _below(self, place: _Place, path: str) -> _Place:
-        if place.depth >= DEEPEST_NESTING:
+        if path not in self.seen and len(self.seen) > MOST_KEYS:
             raise DataError(
-                f"JSON may nest {DEEPEST_NESTING} levels deep, and {path[:200]!r} in {self._file} is deeper. "
-                "Flatten it, or read its column as STRING with source_schema."
+                f"JSON may have {MOST_KEYS:,} different keys, and {name!r} in {example} is one more. Choose "
+                "columns with source_schema, where an object keyed by ids is a MAP<STRING, ...>."
             )
-        return _Place(path, place.depth + 1)
+        if _SURROGATE in _marks(path[-1] if path else None):
+            raise DataError(f"The JSON key {name!r} in {example} is not valid Unicode. Repair it.")
+        self.seen.setdefault(path, {}).setdefault(mark, example)
+        self._shape = None
+
+    def _fields(self) -> pa.Schema:
+        if self._shape is None:
+            keys: dict[Path, list[Any]] = defaultdict(list)
+            for path in filter(None, self.seen):
+                keys[path[:-1]].append(path[-1])
+            self._shape = pa.schema(self._type((), keys) if keys else [])
+        return self._shape
+
+    def _type(self, path: Path, keys: dict[Path, list[Any]]) -> pa.DataType:
+        marks = self.seen[path]
+        if (kinds := _kinds(marks)) == {"numbers"}:
+            return pa.float64() if float in marks else pa.decimal128(38, 0) if _WIDE in marks else pa.int64()
+        if kinds == {"objects"} and path in keys:  # Parquet cannot store a struct without fields
+            return pa.struct([(key, self._type((*path, key), keys)) for key in sorted(keys[path])])
+        if kinds == {"lists"}:
+            return pa.list_(self._type((*path, None), keys))
+        return pa.bool_() if kinds == {"booleans"} else pa.string()
 
 
-def survey_of(reader: JsonReader, pieces: Iterable[Piece]) -> Survey:
-    survey = Survey()
-    for piece in pieces:
-        file = str(piece.file)
-        for _, record in reader.records(piece):
-            survey.add(record, file)
-    return survey
-
-
-def _wider(*found: tuple[int, str] | None) -> tuple[int, str] | None:
-    return max(filter(None, found), key=lambda seen: abs(seen[0]), default=None)
-
-
-def _kinds(place: _Place) -> set[str]:
-    return {_KINDS[kind] for kind in place.kinds if kind in _KINDS}
-
-
-def _mixed(place: _Place) -> list[str]:
-    if len(kinds := _kinds(place)) > 1:
-        return [f"{place.path!r} ({' and '.join(sorted(kinds))})"]
-    return [path for inner in (*place.keys.values(), place.items) if inner for path in _mixed(inner)]
-
-
-def _fields(place: _Place) -> list[tuple[str, pa.DataType]]:
-    return [(key, _type(place.keys[key])) for key in sorted(place.keys)]
-
-
-def _type(place: _Place) -> pa.DataType:
-    kinds = _kinds(place)
-    if kinds == {"numbers"}:
-        return _number_type(place)
-    if kinds == {"objects"} and place.keys:  # Parquet cannot store a struct without fields
-        return pa.struct(_fields(place))
-    if kinds == {"lists"} and place.items:
-        return pa.list_(_type(place.items))
-    return pa.bool_() if kinds == {"booleans"} else pa.string()
-
-
-def _number_type(place: _Place) -> pa.DataType:
-    if float in place.kinds:
-        if place.inexact:
-            raise _unfit(
-                place.path,
-                place.inexact,
-                "beside floats, and a float would round it",
-                "DECIMAL(38, 9) or STRING to keep it, or DOUBLE to round it",
-            )
-        return pa.float64()
-    if place.widest is None:
-        return pa.int64()
-    if abs(place.widest[0]) >= 10**_MOST_DIGITS:
-        raise _unfit(place.path, place.widest, f"with over {_MOST_DIGITS} digits", "STRING or DOUBLE")
-    return pa.decimal128(_MOST_DIGITS, 0)
-
-
-def _unfit(path: str, seen: tuple[int, str], problem: str, types: str) -> DataError:
-    return DataError(
-        f"The JSON column {path!r} has the integer {str(seen[0])[:60]} (in {seen[1]}) {problem}. "
-        f"Give its type in source_schema: {types}."
+def parse(lines: str, schema: pa.Schema) -> pa.Table:
+    content = lines.encode()
+    return pyarrow.json.read_json(
+        pa.BufferReader(content),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
     )
+
+
+def _marks(value: Any) -> list[type | str]:
+    if type(value) is int and abs(value) > _EXACT_IN_FLOAT:
+        is_inexact = value.bit_length() > 1000 or float(value) != value
+        found = {_INEXACT: is_inexact, _WIDE: not -(2**63) <= value < 2**63, _HUGE: abs(value) >= 10**38}
+        return [int, *(mark for mark, holds in found.items() if holds)]
+    is_broken = (
+        isinstance(value, str) and not value.isascii() and value.encode(errors="replace").decode() != value
+    )
+    return [type(value), _SURROGATE] if is_broken else [type(value)]
+
+
+def _kinds(marks: dict[Any, str]) -> set[str]:
+    return {_KINDS[mark] for mark in marks if mark in _KINDS}
+
+
+def _name(path: Path) -> str:
+    return "".join("[]" if key is None else f".{key}" for key in path)[1:]

@@ -1,6 +1,8 @@
-"""A row for each file, from Spark's binaryFile source. Python fetches where Spark has no jar."""
+"""A row for each file, from Spark's binaryFile source. Python fetches what Spark cannot open."""
 
+import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -9,8 +11,9 @@ from pyspark.sql import types as T
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.sources.spark_readers import spark_frame
-from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
+from airflow_torch.spark.sources.spark_readers import can_open, spark_frame
+from airflow_torch.spark.sources.task_frames import files_of, partitions_of, spark_path, task_frame
+from airflow_torch.storage.entries import changed_at
 
 LARGEST_FILE = 1 << 30
 
@@ -26,14 +29,15 @@ _SCHEMA = (
 def binary_frame(
     session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
 ) -> DataFrame:
-    if not all(listing.must_be_fetched for listing in listings):
-        return spark_frame(session, listings, source, given_schema(source), ordered=ordered)
-    files = files_of(listings)
+    if can_open(listings):
+        return spark_frame(session, listings, source, ordered=ordered)
+    patterns = _alternatives(source.options.get("pathglobfilter", "*"))
+    files = [one for one in files_of(listings) if any(fnmatchcase(one.file.name, glob) for glob in patterns)]
     is_flat = source.options.get("recursivefilelookup", "").lower() == "true"
-    unused = sorted(source.options.keys() - {"recursivefilelookup"})
+    unused = sorted(source.options.keys() - {"recursivefilelookup", "pathglobfilter"})
     if unused or source.schema is not None:
         raise ConfigurationError(
-            f"{unused[0] if unused else 'source_schema'} has no effect on {files[0].file}. "
+            f"{unused[0] if unused else 'source_schema'} has no effect on {listings[0].location}. "
             "Choose the files with a glob, and the columns in refine."
         )
     if large := next((piece for piece in files if piece.size > LARGEST_FILE), None):
@@ -41,12 +45,24 @@ def binary_frame(
             f"A binary file becomes one row, so it may have {LARGEST_FILE >> 30} GiB, and {large.file} has "
             f"{large.size:,} bytes. Leave it out with a glob."
         )
-    partitions = {} if is_flat else partitions_of(files)
-    return task_frame(session, into_tasks(files, lambda _: False), _row, _SCHEMA, partitions=partitions)
+    partitions = partitions_of([] if is_flat else files, source)
+    return task_frame(
+        session, into_tasks(files, lambda _: False) or [[]], _row, _SCHEMA, partitions=partitions
+    )
+
+
+def _alternatives(glob: str) -> list[str]:
+    """Hadoop's globs know {jpg,png}."""
+    if not (found := re.search(r"\{([^{}]*)\}", glob)):
+        return [glob]
+    return [one for word in found[1].split(",") for one in _alternatives(glob.replace(found[0], word, 1))]
 
 
 def _row(piece: Piece) -> Iterator[list[pa.Array]]:
     with piece.open() as stream:
         content = stream.read()
-    time = pa.nulls(1, pa.timestamp("us", "UTC"))  # not every store tells it
-    yield [pa.array([str(piece.file)]), time, pa.array([len(content)]), pa.array([content], pa.binary())]
+    changed = (
+        int(changed_at(piece.file) * 1e3) * 1000 if piece.file.is_local else None
+    )  # not every store tells it
+    time = pa.array([changed], pa.timestamp("us", "UTC"))
+    yield [pa.array([spark_path(piece)]), time, pa.array([len(content)]), pa.array([content], pa.binary())]

@@ -40,7 +40,7 @@ def conll_frame(
             layout = source.layouts[str(piece.file)] = f"CoNLL: {parser.columns or 'no tokens'}"
         log.info("%s is %s.", piece.file, layout)
     tasks, read = into_tasks(files, lambda _: False), partial(_sentences, source.options)
-    return task_frame(session, tasks, read, _SCHEMA, partitions=partitions_of(files))
+    return task_frame(session, tasks, read, _SCHEMA, partitions=partitions_of(files, source))
 
 
 def _sentences(options: Mapping[str, str], piece: Piece) -> Iterator[list[pa.Array]]:

@@ -78,7 +78,7 @@ class CsvFiles:
         columns = choose_columns(surveyed, options)
         report.record(surveyed, columns, options)
         self._reader = TableReader(surveyed, columns, options)
-        self._partitions = partitions_of(files, schema)
+        self._partitions = partitions_of(files, source)
 
     def frame(self, listings: Sequence[Listing]) -> DataFrame:
         """The rows are in the order of the listings."""

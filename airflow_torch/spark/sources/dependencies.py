@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from pyspark.sql import DataFrame
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.session import overridden
 
 _SOURCE = "airflow_torch_source"
@@ -43,11 +44,8 @@ def marked(source: DataFrame) -> DataFrame:
 
 def other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None:
     """The first that is found, in words. `sql` is the user's text: a parsed DATE 'today' is a plain date."""
-    with overridden(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
-        rows.explain(extended=True)
-    if (found := _ANALYZED.search(printed.getvalue())) is None:
+    if (plan := _analyzed(rows)) is None:
         return "what this Spark does not show"
-    plan = found[1]
     if clock := _CLOCK.search(f"{plan}\n{sql}"):
         return f"the clock ({clock[0].rstrip('( ,')})"
     if chance := _CHANCE.search(plan):
@@ -55,6 +53,24 @@ def other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None
     if sources_count and any(not leaf.startswith(_MADE_UP) for leaf in _other_leaves(plan)):
         return "another source, whose state source_version could name"
     return None
+
+
+def refuse_empty_file_names(rows: DataFrame) -> None:
+    """`input_file_name()` is empty text once the rows have passed through Python or been put in order."""
+    plan = _analyzed(rows) or ""
+    if "input_file_name()" in plan and re.search(
+        r"MapInArrow fetch|__airflow_torch_(partition|offset)", plan
+    ):
+        raise ConfigurationError(
+            "refine calls input_file_name(), which would be empty for this source. Use the column "
+            "_metadata.file_path, as in rows.withColumn('file', F.col('_metadata.file_path'))."
+        )
+
+
+def _analyzed(rows: DataFrame) -> str | None:
+    with overridden(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
+        rows.explain(extended=True)
+    return found[1] if (found := _ANALYZED.search(printed.getvalue())) else None
 
 
 def _other_leaves(plan: str) -> Iterator[str]:

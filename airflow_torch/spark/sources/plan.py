@@ -77,6 +77,8 @@ class Reading:
 
 
 def _describe(listing: Listing) -> list[object]:
+    if listing.snapshot:
+        return [listing.snapshot.fingerprint]
     if listing.manifest and listing.manifest.goes_by_content:  # an identical rebuild lies in another folder
         return [listing.manifest.fingerprint]
     files = [[entry.location.uri, entry.size, entry.revision] for entry in listing.files or ()]

@@ -1,7 +1,6 @@
 """Turns a source into DataFrames. Listings of different formats are read apart, and joined by name."""
 
 import logging
-from functools import partial, reduce
 from itertools import groupby
 
 from pyspark.sql import DataFrame, SparkSession
@@ -9,14 +8,16 @@ from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.delimited.report import CsvReport
-from airflow_torch.sources.formats import BINARY
+from airflow_torch.sources.formats import BINARY, COLUMNAR
 from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.sources.binary_files import binary_frame
+from airflow_torch.spark.sources.columnar_files import columnar_frame, table_frame
 from airflow_torch.spark.sources.conll_files import conll_frame
 from airflow_torch.spark.sources.csv_files import CsvFiles, why_sparks_reader
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import json_frame
-from airflow_torch.spark.sources.spark_readers import spark_frame
+from airflow_torch.spark.sources.spark_readers import spark_frame, united
 from airflow_torch.spark.sources.task_frames import given_schema
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ READ_CONF = {
     "spark.sql.csv.filterPushdown.enabled": "false",
 }
 
-_READERS = {"json": json_frame, "conll": conll_frame, BINARY: binary_frame}
+_READERS = {"columnar": columnar_frame, "json": json_frame, "conll": conll_frame, BINARY: binary_frame}
 
 
 def read_source(
@@ -47,23 +48,21 @@ def read_source(
     schema = given_schema(source)
     csv = _csv_files(session, tables, source, schema, report)
 
-    def frame(reader: str | None, listings: list[Listing]) -> DataFrame:
+    def frame(reader: str | Snapshot, listings: list[Listing]) -> DataFrame:
+        if isinstance(reader, Snapshot):
+            return table_frame(session, reader, source)
         if reader == "csv" and csv:
             return csv.frame(listings)
-        if reader in _READERS:
-            return _READERS[reader](session, listings, source, ordered=ordered)
-        return spark_frame(session, listings, source, schema, ordered=ordered)
+        return _READERS.get(reader, spark_frame)(session, listings, source, ordered=ordered)
 
-    union = partial(reduce, lambda one, other: one.unionByName(other, allowMissingColumns=True))
     return {
-        split: union(frame(reader, list(alike)) for reader, alike in groupby(listings, _reader))
+        split: united(frame(reader, list(alike)) for reader, alike in groupby(listings, _reader))
         for split, listings in source.listings.items()
     }
 
 
-def _reader(listing: Listing) -> str | None:
-    """None for the formats that are left to Spark."""
-    return listing.format if listing.format in ("csv", *_READERS) else None
+def _reader(listing: Listing) -> str | Snapshot:
+    return listing.snapshot or ("columnar" if listing.format in COLUMNAR else listing.format)
 
 
 def _csv_files(

@@ -11,6 +11,11 @@ from airflow_torch.contracts.arguments import nearest
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, UserCodeError
 from airflow_torch.shipping.imports import is_user_module
 from airflow_torch.spark.failures import SPARK_ERRORS, reasons
+from airflow_torch.spark.sources.task_frames import METADATA
+
+
+class NoMetadataError(UserCodeError):
+    """Only Spark's own readers have the hidden column `_metadata`, and lose it in a union."""
 
 
 def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
@@ -21,7 +26,8 @@ def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[s
     except AirflowTorchError:
         raise
     except Exception as error:
-        raise UserCodeError(_describe(error)) from None
+        kind = NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
+        raise kind(_describe(error)) from None
     if not isinstance(refined, DataFrame):
         raise ConfigurationError(f"refine must return a Spark DataFrame, not a {type(refined).__name__}.")
     return refined

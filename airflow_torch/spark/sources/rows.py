@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -12,11 +12,13 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.shipping.imports import importable
 from airflow_torch.sources.delimited.report import CsvReport
+from airflow_torch.sources.listing import Source
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
-from airflow_torch.spark.sources.dependencies import marked, other_input
+from airflow_torch.spark.sources.dependencies import marked, other_input, refuse_empty_file_names
 from airflow_torch.spark.sources.plan import Reading
 from airflow_torch.spark.sources.reading import read_source
-from airflow_torch.spark.sources.refining import apply_refine
+from airflow_torch.spark.sources.refining import NoMetadataError, apply_refine
+from airflow_torch.spark.sources.task_frames import METADATA
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,8 @@ class Rows:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
         source = self.reading.source
         details: dict[str, Any] = {"layouts": source.layouts} if source.layouts else {}
+        if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
+            details["tables"] = tables
         if source.is_remote:
             details["remote_source"] = True
         if bad_rows := self.csv.bad_rows:
@@ -70,12 +74,24 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
     """The frames, to be used inside the block, under the settings in `READ_CONF`."""
     with importable(reading.code), udfs_travel(session, reading.code) if reading.refine else nullcontext():
         ship_package(session)
-        csv = CsvReport(reading.max_bad_rows)
-        frames = read_source(session, reading.source, ordered=ordered, report=csv)
-        if reading.has_expressions and reading.source.listings:  # a table keeps its own name
-            frames = {split: marked(frame) for split, frame in frames.items()}
-        if (refine := reading.refine) is not None:
-            frames = {
-                split: apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()
-            }
-        yield Rows(frames, reading, csv)
+        source = replace(reading.source, is_filtered=reading.refine is not None)
+        try:
+            rows = _refined(session, reading, source, ordered)
+        except NoMetadataError:
+            # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
+            rows = _refined(session, reading, replace(source, has_metadata=True), ordered)
+        yield rows
+
+
+def _refined(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
+    csv = CsvReport(reading.max_bad_rows)
+    frames = read_source(session, source, ordered=ordered, report=csv)
+    if reading.has_expressions and source.listings:  # a table keeps its own name
+        frames = {split: marked(frame) for split, frame in frames.items()}
+    if (refine := reading.refine) is not None:
+        frames = {split: apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()}
+        for frame in frames.values():
+            refuse_empty_file_names(frame)
+    if source.has_metadata:
+        frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
+    return Rows(frames, reading, csv)

@@ -1,8 +1,7 @@
-"""Files that Spark reads itself: Parquet, ORC, table formats, and text that only Spark can open."""
+"""Files that Spark reads itself: Parquet, ORC, binary files, and text that only Spark can open."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import reduce
 
 from pyspark.sql import DataFrame, SparkSession
@@ -10,13 +9,10 @@ from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.formats import COLUMNAR
-from airflow_torch.sources.listing import TABLE_FORMATS, Listing, Source
-from airflow_torch.sources.pieces import Piece, partition_types
-from airflow_torch.spark.failures import SPARK_ERRORS, reasons
-from airflow_torch.spark.sources.fetching import fetched_frame
+from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import files_of
-from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.spark.sources.task_frames import METADATA, files_of, given_schema, partitions_of
+from airflow_torch.storage.location import Location
 
 MOST_GROUPS = 200
 
@@ -35,93 +31,75 @@ _STRICT_OPTIONS = {
 }
 
 
-@dataclass
-class _Group:
-    """Files that one call of Spark's reader can take."""
-
-    format: str
-    options: dict[str, str]
-    paths: list[str] = field(default_factory=list)
-    fetched: list[Piece] = field(default_factory=list)  # the same files, where Python reads them for Spark
-
-    def load(
-        self, session: SparkSession, schema: T.StructType | None, text_partitions: set[str]
-    ) -> DataFrame:
-        if self.fetched:
-            return fetched_frame(session, self.format, self.fetched, self.options, schema)
-        if _IGNORED in self.options:
-            _check_names(session, self.paths)
-        reader = session.read.format(self.format).options(**self.options)
-        frame = (reader if schema is None else reader.schema(schema)).load(self.paths)
-        # Spark takes the folder zip=00123 for the number 123, unless it is told the type.
-        guessed = text_partitions - {name.lower() for name in (schema.names if schema else ())}
-        fields = [
-            T.StructField(f.name, T.StringType()) if f.name.lower() in guessed else f for f in frame.schema
-        ]
-        is_right = [f.dataType for f in fields] == [f.dataType for f in frame.schema]
-        return frame if is_right else reader.schema(T.StructType(fields)).load(self.paths)
+def can_open(listings: Iterable[Listing]) -> bool:
+    """Whether Spark itself reaches every file. Hadoop takes what stands before a colon for a scheme."""
+    return not any(
+        listing.must_be_fetched
+        or any(":" in _spark_uri(one.location).split("/", 3)[3] for one in listing.files or ())
+        for listing in listings
+    )
 
 
 def spark_frame(
-    session: SparkSession,
-    listings: list[Listing],
-    source: Source,
-    schema: T.StructType | None,
-    *,
-    ordered: bool,
+    session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
 ) -> DataFrame:
-    is_fetched = any(listing.must_be_fetched for listing in listings)
-    plain = (one for one in source.all_listings if one.format not in TABLE_FORMATS)
-    texts = {name.lower() for name, kind in partition_types(files_of(plain)).items() if kind == "string"}
-
-    def read(*, is_fetched: bool) -> DataFrame:
-        groups = _groups(listings, source.options, is_fetched=is_fetched, ordered=ordered)
-        frames = [group.load(session, schema, texts) for group in groups]
-        return _join(frames, _files_to_order(listings) if ordered and not is_fetched else [])
-
-    try:
-        return read(is_fetched=is_fetched)
-    except SPARK_ERRORS as error:
-        if "PARQUET_TYPE_ILLEGAL" not in reasons(error) or not all(one.can_be_fetched for one in listings):
-            raise
-    # Arrow reads what Spark refuses: float16, and the nanosecond timestamps that pandas writes.
-    return read(is_fetched=True)
-
-
-def _groups(
-    listings: list[Listing], given: dict[str, str], *, is_fetched: bool, ordered: bool
-) -> list[_Group]:
-    groups: dict[tuple[object, ...], _Group] = {}
-    run, last = 0, None
+    groups: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}  # what one call of the reader takes
     for listing in listings:
-        options, paths = _options_and_paths(listing, given)
-        fetched = files_of([listing]) if is_fetched and listing.format in COLUMNAR else []
-        key: tuple[object, ...] = (listing.format, bool(fetched), *sorted(options.items()))
-        key += (*paths,) if listing.format in TABLE_FORMATS else ()
-        # Fetched files keep their order only within a group, so then only neighbours share one.
-        run, last = run + (ordered and is_fetched and key != last), key
-        group = groups.setdefault((run, *key), _Group(listing.format, options))
-        group.paths += paths
-        group.fetched += fetched
+        options, paths = _options_and_paths(listing, source.options)
+        groups.setdefault((listing.format, tuple(sorted(options.items()))), []).extend(paths)
     if len(groups) > MOST_GROUPS:
         raise ConfigurationError(
             f"The source names {len(groups)} partitioned folders, and at most {MOST_GROUPS} are allowed. "
             "Name the folder above them, or use a glob."
         )
-    return list(groups.values())
+    types = {name.lower(): kind for name, kind in partitions_of(files_of(listings), source).items()}
+    frames = [
+        _load(session, name, dict(options), paths, given_schema(source), types)
+        for (name, options), paths in groups.items()
+    ]
+    if source.has_metadata:
+        frames = [frame.withColumn(METADATA, frame.metadataColumn(METADATA)) for frame in frames]
+    files = [entry for listing in listings for entry in listing.files or ()]
+    if not ordered or len(files) < 2 or any(listing.files is None for listing in listings):
+        return united(frames)
+    return in_listed_order(united(map(with_position, frames)), files)
+
+
+def united(frames: Iterable[DataFrame]) -> DataFrame:
+    return reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
+
+
+def _load(
+    session: SparkSession,
+    format_name: str,
+    options: dict[str, str],
+    paths: list[str],
+    schema: T.StructType | None,
+    partitions: dict[str, T.DataType],
+) -> DataFrame:
+    if _IGNORED in options:
+        _check_names(session, paths)
+    reader = session.read.format(format_name).options(**options)
+    frame = (reader if schema is None else reader.schema(schema)).load(paths)
+    # Spark takes the folder zip=00123 for the number 123, unless it is told the type.
+    fields = [
+        T.StructField(f.name, partitions[f.name.lower()]) if f.name.lower() in partitions else f
+        for f in frame.schema
+    ]
+    is_right = [f.dataType for f in fields] == [f.dataType for f in frame.schema]
+    return frame if is_right else reader.schema(T.StructType(fields)).load(paths)
 
 
 def _options_and_paths(listing: Listing, given: dict[str, str]) -> tuple[dict[str, str], list[str]]:
     options = _STRICT_OPTIONS.get(listing.format, {}) | given
     if listing.format in COLUMNAR and len(listing.files or ()) != 1:
         options = {"mergeschema": "true", **options}  # otherwise one file decides which columns exist
-    if listing.files is None or listing.format in TABLE_FORMATS:
+    if listing.files is None:
         return options, [listing.location.uri]
-    files = [entry.location for entry in listing.files]
     options = {_IGNORED: "", **options}
-    if any("=" in file.relative_to(listing.folder).rpartition("/")[0] for file in files):
+    if any(piece.partition for piece in listing.pieces):
         options = {"basepath": _spark_uri(listing.folder), **options}
-    return options, [_unglobbed(_spark_uri(file)) for file in files]
+    return options, [_unglobbed(_spark_uri(piece.file)) for piece in listing.pieces]
 
 
 def _check_names(session: SparkSession, files: list[str]) -> None:
@@ -141,18 +119,3 @@ def _spark_uri(location: Location) -> str:
 
 def _unglobbed(uri: str) -> str:
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", uri)
-
-
-def _files_to_order(listings: list[Listing]) -> list[FileEntry]:
-    """Empty where Spark's own order is the listing's, or where there is no listing to follow."""
-    if any(listing.files is None or listing.format in TABLE_FORMATS for listing in listings):
-        return []
-    files = [entry for listing in listings for entry in listing.files or ()]
-    return files if len(files) > 1 else []
-
-
-def _join(frames: Sequence[DataFrame], order: list[FileEntry]) -> DataFrame:
-    if order:
-        frames = [with_position(frame) for frame in frames]
-    joined = reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
-    return in_listed_order(joined, order) if order else joined

@@ -1,0 +1,112 @@
+"""A snapshot of a Delta table, from deltalake."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError
+
+from airflow_torch.contracts.arguments import as_int
+from airflow_torch.datasets.alignment import Stored, deleted_rows
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, as_time, check_options, file_of
+from airflow_torch.storage.location import Location
+from airflow_torch.storage.object_store import object_store_options
+
+# The protocol binds a reader to refuse a table with any other.
+_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "typeWidening-preview"),
+    *("v2Checkpoint", "vacuumProtocolCheck", "variantType", "variantType-preview"),
+}
+
+
+def read_snapshot(root: Location, options: Mapping[str, str]) -> Snapshot:
+    check_options(options, ("versionAsOf", "timestampAsOf"), "Delta")
+    try:
+        table = _table(root, options)
+        if unknown := sorted(set(table.protocol().reader_features or ()) - _FEATURES):
+            raise ConfigurationError(f"The Delta table {root} uses {', '.join(unknown)}. {THROUGH_SPARK}")
+        files = _files(table, root)
+    except DeltaError as error:
+        raise DataError(f"The Delta table {root} cannot be read{_at(options)}: {error}") from None
+    metadata, schema = table.metadata(), pa.schema(table.schema().to_arrow())
+    mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
+    stored = {field.name: _stored(field, mode) for field in schema} if mode != "none" else {}
+    described = {"format": "delta", "table": str(root), "version": table.version()}
+    pin = {"versionasof": str(table.version())}
+    return Snapshot(described, pin, pa.schema(map(_bare, schema)), stored, metadata.partition_columns, files)
+
+
+def _at(options: Mapping[str, str]) -> str:
+    return "".join(f" as of {value}" for value in options.values())
+
+
+def _table(root: Location, options: Mapping[str, str]) -> DeltaTable:
+    uri, storage = object_store_options(root)
+    version = as_int("versionAsOf", options["versionasof"], minimum=0) if "versionasof" in options else None
+    table = DeltaTable(uri, version, storage)
+    if "timestampasof" in options:
+        table.load_as_version(time := as_time(options["timestampasof"]))
+        # For a time before the first version, deltalake gives that one: rows from the future.
+        commit = (root / f"_delta_log/{table.version():020}.json").read_bytes()
+        made = (json.loads(line).get("commitInfo", {}).get("timestamp", 0) for line in commit.splitlines())
+        if max(made) > time.timestamp() * 1000:
+            raise ConfigurationError(
+                f"The Delta table {root} has no version as old as {time}. Pass a later time."
+            )
+    return table
+
+
+def _files(table: DeltaTable, root: Location) -> list[Piece]:
+    actions = pa.table(table.get_add_actions())
+    wanted = [name for name in ("path", "size_bytes", "partition") if name in actions.column_names]
+    deleted = {
+        # By its name, which is unique: the library spells the two paths differently.
+        unquote(path.as_py().rpartition("/")[2]): deleted_rows(np.flatnonzero(~np.asarray(kept.values)))
+        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
+        for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
+    }
+    return sorted(
+        (_piece(root, action, deleted) for action in actions.select(wanted).to_pylist()),
+        key=lambda piece: piece.file.uri,
+    )
+
+
+def _piece(root: Location, action: dict[str, Any], deleted: Mapping[str, bytes]) -> Piece:
+    path = unquote(action["path"])
+    file = file_of(root, path) if ":/" in action["path"] or path.startswith("/") else root / path
+    return Piece(
+        file, action["size_bytes"], action.get("partition") or {}, deleted=deleted.get(file.name, b"")
+    )
+
+
+def _stored(field: pa.Field, mode: str) -> Stored:
+    metadata = field.metadata or {}
+    number = metadata.get(b"delta.columnMapping.id") if mode == "id" else None
+    name = metadata.get(b"delta.columnMapping.physicalName", b"").decode()
+    return Stored(number and int(number), (name,), tuple(_stored(one, mode) for one in _children(field.type)))
+
+
+def _children(kind: pa.DataType) -> list[pa.Field]:
+    if pa.types.is_map(kind):
+        return [kind.key_field, kind.item_field]
+    return [kind.field(index) for index in range(kind.num_fields)]
+
+
+def _bare(field: pa.Field) -> pa.Field:
+    """Without the mapping, which would be wrong in a file of ours."""
+    kind, inner = field.type, list(map(_bare, _children(field.type)))
+    if inner:
+        kind = (
+            pa.struct(inner)
+            if pa.types.is_struct(kind)
+            else pa.map_(*inner)
+            if inner[1:]
+            else pa.list_(*inner)
+        )
+    return pa.field(field.name, kind, field.nullable)

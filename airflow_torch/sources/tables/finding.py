@@ -1,0 +1,133 @@
+"""Finds the table that a path lies in. Its folder also holds deleted rows and unfinished writes."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.partitions import NULL, lies_in
+from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, needing
+from airflow_torch.storage.hosts import WEB
+from airflow_torch.storage.location import FileEntry, Location, protocol_of
+from airflow_torch.storage.stores.generic import has_wildcard
+
+DELTA, ICEBERG, HUDI, SINK = "delta", "iceberg", "hudi", "sink"
+LOGS = {"_delta_log": DELTA, "metadata": ICEBERG, ".hoodie": HUDI, "_spark_metadata": SINK}
+
+_METADATA_FILES = (".metadata.json", ".metadata.json.gz")
+_PROBED_FOLDERS = 32
+
+
+class Table(NamedTuple):
+    kind: str
+    root: Location
+
+    def __str__(self) -> str:
+        return f"the {'streaming sink' if self.kind == SINK else f'{self.kind.title()} table'} {self.root}"
+
+
+def is_metadata_file(location: Location) -> bool:
+    return location.name.endswith(_METADATA_FILES)
+
+
+def table_around(location: Location) -> Table | None:
+    """The nearest whose folder is this one, or holds all that this path or glob may name."""
+    if is_metadata_file(location) and not has_wildcard(location.name):
+        return Table(ICEBERG, location.parent.parent)
+    parts = location.uri.split("/")
+    fixed = parts if location.exists() else list(takewhile(lambda part: not has_wildcard(part), parts))
+    ends = range(len(fixed), 1 if location.is_local else 2, -1)
+    return _first_table(Location("/".join(fixed[:end]), location.options) for end in ends)
+
+
+def refuse_tables_among(location: Location, folder: Location, entries: list[FileEntry]) -> None:
+    """A listing shows the logs below a folder. A glob may pass them by, so some of its folders are probed."""
+    paths = [entry.location.relative_to(folder).split("/") for entry in entries]
+    found = {tuple(parts[:at]) for parts in paths for at in range(1, len(parts) - 1) if parts[at] in LOGS}
+    if location != folder:
+        passed = {tuple(parts[:end]) for parts in paths for end in range(1, len(parts))}
+        found |= set(sorted(passed, key=lambda parts: (len(parts), parts))[:_PROBED_FOLDERS])
+    if table := _first_table(folder / "/".join(parts) for parts in sorted(found)):
+        raise ConfigurationError(
+            f"{location} reaches into {table}, whose files include rows that do not count. Name each table "
+            "by itself, in a list if there are several."
+        )
+
+
+def read_table(table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
+    """Of its files, those that `location` names."""
+    if table.kind == HUDI:
+        raise ConfigurationError(
+            f"{location} is part of {table}, which cannot be read as files. {THROUGH_SPARK}"
+        )
+    with needing(table.kind, table.root):
+        if table.kind == DELTA:
+            from airflow_torch.sources.tables.delta import read_snapshot as read_delta
+        else:
+            from airflow_torch.sources.tables.iceberg import read_snapshot as read_iceberg
+    if table.kind == DELTA:
+        snapshot = read_delta(table.root, options)
+    else:
+        rest = dict(options)
+        pinned = rest.pop("metadata", None)
+        file = replace(location, uri=pinned) if pinned else _metadata_file(table.root, location)
+        snapshot = read_iceberg(file, rest)
+    if location == table.root or is_metadata_file(location):
+        return snapshot
+    glob = unquote(location.relative_to(table.root)).split("/")
+    files = [
+        piece
+        for piece in snapshot.files
+        if any(lies_in(path, glob) for path in _paths(table, snapshot, piece))
+    ]
+    if not files:
+        raise DataError(
+            f"The source is empty: no file that {table} counts lies in {location}. Check the path."
+        )
+    return replace(snapshot, files=files)
+
+
+def _paths(table: Table, snapshot: Snapshot, piece: Piece) -> list[list[str]]:
+    """Where a file lies, and where its partition says that it would: a table may put it anywhere."""
+    values = ((name, piece.partition[name]) for name in snapshot.partitions)
+    usual = [*(f"{name}={NULL if value is None else value}" for name, value in values), piece.file.name]
+    real = piece.file.uri.partition(f"{table.root.uri.rpartition('://')[2]}/")[2]
+    return [unquote(real).split("/"), usual if table.kind == DELTA else ["data", *usual]]
+
+
+def _metadata_file(root: Location, location: Location) -> Location:
+    if is_metadata_file(location):
+        return location
+    with suppress(FileNotFoundError):  # a table without a catalog has this
+        version = (root / "metadata/version-hint.text").read_bytes().decode().strip()
+        files = (file for file in (root / "metadata").children() if is_metadata_file(file))
+        if found := next(
+            (one for one in files if one.name.startswith((f"v{version}.", f"{version}."))), None
+        ):
+            return found
+    raise ConfigurationError(
+        f"{location} is part of the Iceberg table {root}, and only its catalog knows which files count. Name "
+        f"it as iceberg://<connection>/<namespace>.<table>, or by one of the files "
+        f"{root}/metadata/*.metadata.json."
+    )
+
+
+def _first_table(folders: Iterable[Location]) -> Table | None:
+    logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
+    with ThreadPoolExecutor(1 if all(log.is_local for log in logs) else 16) as pool:
+        found = [log for log, is_log in zip(logs, pool.map(_is_log, logs), strict=True) if is_log]
+    return Table(LOGS[found[0].name], found[0].parent) if found else None
+
+
+def _is_log(folder: Location) -> bool:
+    try:
+        return folder.is_folder() and (
+            LOGS[folder.name] != ICEBERG or any(map(is_metadata_file, folder.children()))
+        )
+    except PermissionError:  # above the part of a bucket that the task may read
+        return False

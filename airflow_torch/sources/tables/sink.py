@@ -1,0 +1,23 @@
+"""The files that a Structured Streaming query has committed to its folder."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
+
+from airflow_torch.errors import DataError
+from airflow_torch.storage.location import Location
+
+
+def committed_names(root: Location) -> set[str]:
+    """Names alone: each is unique, and the log has the path under which the query knew the folder."""
+    found = (root / "_spark_metadata").children()
+    batches = {
+        int(number): file for file in found if (number := file.name.removesuffix(".compact")).isdigit()
+    }
+    first = max((number for number, file in batches.items() if file.name.endswith(".compact")), default=0)
+    wanted = range(first, max(batches, default=-1) + 1)
+    if missing := [number for number in wanted if number not in batches]:
+        raise DataError(f"The log of the streaming sink {root} lacks batch {missing[0]}. Restore it.")
+    with ThreadPoolExecutor(8) as pool:
+        logs = list(pool.map(lambda number: batches[number].read_bytes().splitlines()[1:], wanted))
+    return {unquote(json.loads(line)["path"].rpartition("/")[2]) for lines in logs for line in lines}
