@@ -40,7 +40,7 @@ def write_shard(
 
     Each call picks a new file name, so a repeated Spark task never touches its twin's file.
     """
-    blocks = _cut_blocks(batches, block_bytes or BLOCK_BYTES[kind])
+    blocks = _cut_blocks(batches, block_bytes, kind)
     first = next(blocks, None)
     if first is None:
         return None
@@ -54,15 +54,22 @@ def write_shard(
         return _describe(draft, path, extents)
 
 
+def usual_block_bytes(kind: Kind, columns: int) -> int:
+    """A reader pays for each column of each block, so those of a wide table are larger."""
+    return max(BLOCK_BYTES[kind], columns << 13 if kind == "parquet" else 0)
+
+
 def _shrinks(block: pa.Table) -> bool:
     plain = pa.concat_batches(block.to_batches()).serialize()
     return pa.Codec("zstd", 1).compress(plain).size <= (1 - _LEAST_SAVING) * plain.size
 
 
-def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int) -> Iterator[pa.Table]:
+def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int | None, kind: Kind) -> Iterator[pa.Table]:
     held: list[pa.RecordBatch] = []
-    room = float(block_bytes)
+    room = 0.0
     for batch in batches:
+        block_bytes = block_bytes or usual_block_bytes(kind, batch.num_columns)
+        room = room if held else float(block_bytes)
         size = batch.nbytes
         check_rows(batch, size)
         row_bytes = max(size / max(batch.num_rows, 1), 0.125)

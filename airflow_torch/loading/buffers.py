@@ -18,15 +18,17 @@ from airflow_torch.encoding.arrays import (
 )
 from airflow_torch.encoding.vectors import Vectors, is_vector, one_size
 from airflow_torch.errors import DataError
+from airflow_torch.loading.column_groups import ColumnGroups
 
 
 class WindowBuffer:
     """`shapes` is shared by a loader's buffers, and remembers the shape of each column's items."""
 
-    def __init__(self, fields: list[pa.Field], shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, groups: ColumnGroups, shapes: dict[str, tuple[int, ...]]) -> None:
         self.shapes = shapes
         self.row_bytes = 1
-        self._columns = [_holder(field)(field, shapes) for field in fields]
+        self._groups = groups
+        self._columns = [_holder(field)(field, shapes) for field in groups.fields]
 
     def fill(self, tables: Iterable[pa.Table], rows: int) -> None:
         """Copy the tables in, each while it is still in the processor's cache."""
@@ -48,6 +50,7 @@ class WindowBuffer:
         arrays: dict[str, Iterable[np.ndarray]] = {}
         for column in self._columns:
             arrays |= column.gather(positions, dtypes.get(column.field.name))
+        arrays = self._groups.apart(arrays)
         steps = zip(*(map(torch.from_numpy, parts) for parts in arrays.values()), strict=True)
         return [dict(zip(arrays, tensors, strict=True)) for tensors in steps]
 

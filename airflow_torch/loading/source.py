@@ -3,7 +3,7 @@
 import tempfile
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow as pa
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.ahead import ReadAhead
+from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.split import Split
 from airflow_torch.storage.failures import giving_up
@@ -21,11 +22,9 @@ _PARTS_IN_MEMORY = 4
 class LaneSource:
     """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
 
-    def __init__(
-        self, split: Split, columns: Sequence[str], pieces: list[list[Piece]], *, ahead: bool
-    ) -> None:
+    def __init__(self, split: Split, groups: ColumnGroups, pieces: list[list[Piece]], *, ahead: bool) -> None:
         self._split = split
-        self._columns = columns
+        self._groups = groups
         self._lanes = [deque(lane) for lane in pieces]
         self._leftovers: list[pa.Table | None] = [None] * len(pieces)
         self._wanted: dict[int, set[Piece]] = defaultdict(set)
@@ -36,7 +35,7 @@ class LaneSource:
         self.stopped = False
         self._ahead = None
         if ahead and split.cache:
-            self._ahead = ReadAhead(split, split.cache, columns, pieces, lambda: self.stopped)
+            self._ahead = ReadAhead(split, split.cache, groups.names, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""
@@ -77,21 +76,19 @@ class LaneSource:
 
     def _open(self, block: int) -> "_InMemory | _OnDisk":
         reader, index = self._split.blocks[block]
-        if (
-            reader.shard.checksum is not None
-            or reader.shard.blocks[index].rows <= _PARTS_IN_MEMORY * self._split.layout.part_rows
-        ):
-            return _InMemory(reader.read(index, self._columns))
+        is_small = reader.shard.checksum is not None and not self._groups.members
+        if is_small or reader.shard.blocks[index].rows <= _PARTS_IN_MEMORY * self._split.layout.part_rows:
+            return _InMemory(self._groups.of(reader.read(index, self._groups.names)))
         start = min(piece.start for piece in self._wanted[block])
         stop = max(piece.stop for piece in self._wanted[block])
         return _OnDisk(start, self._stream(reader, index, start, stop))
 
     def _stream(self, reader: ShardReader, index: int, start: int, stop: int) -> Iterator[pa.Table]:
         first, size = 0, -(-self._split.layout.part_rows // 2)
-        with closing(reader.stream(index, self._columns)) as tables:  # type: ignore[type-var]
+        with closing(reader.stream(index, self._groups.names)) as tables:  # type: ignore[type-var]
             for table in tables:
                 self._check_running()
-                wanted = table[max(0, start - first) : stop - first]
+                wanted = self._groups.of(table[max(0, start - first) : stop - first])
                 for offset in range(0, wanted.num_rows, size):
                     yield wanted.slice(offset, size)
                 first += table.num_rows

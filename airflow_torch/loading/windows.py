@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.plan import RankPlan, Steps, Window
 from airflow_torch.loading.source import LaneSource
@@ -51,8 +52,8 @@ class Streamed:
     def __init__(
         self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
     ) -> None:
-        self.source = LaneSource(split, [field.name for field in fields], plan.pieces(), ahead=ahead)
-        self._fields = fields
+        self._groups = ColumnGroups(fields)
+        self.source = LaneSource(split, self._groups, plan.pieces(), ahead=ahead)
         self._plan = plan
         self._windows = plan.windows()
         self._memory = memory
@@ -63,7 +64,7 @@ class Streamed:
         window = next(self._windows, None)
         if window is None:
             return None
-        buffer = self._free.popleft() if self._free else WindowBuffer(self._fields, self._shapes)
+        buffer = self._free.popleft() if self._free else WindowBuffer(self._groups, self._shapes)
         tables = (
             table for lane, rows in enumerate(window.lane_rows) for table in self.source.take(lane, rows)
         )
@@ -91,8 +92,8 @@ class Held:
         self._layout = layout = split.layout
         unread = [] if self._share in memory.held else layout.pieces(self._share)
         pieces = [part for piece in unread for part in layout.parts(piece)]
-        self.source = LaneSource(split, [field.name for field in fields], [pieces], ahead=ahead)
-        self._fields = fields
+        self._groups = ColumnGroups(fields)
+        self.source = LaneSource(split, self._groups, [pieces], ahead=ahead)
         self._plan = plan
         self._windows = plan.windows()
         self._lanes = [deque(lane) for lane in plan.pieces()]
@@ -115,7 +116,7 @@ class Held:
     def _buffer(self) -> WindowBuffer:
         if self._share not in self._memory.held:
             self._memory.spare = []
-            buffer, rows = WindowBuffer(self._fields, {}), len(self._share)
+            buffer, rows = WindowBuffer(self._groups, {}), len(self._share)
             buffer.fill(self.source.take(0, rows), rows)
             self._memory.held[self._share] = buffer
         return self._memory.held[self._share]

@@ -21,6 +21,7 @@ from airflow_torch.encoding.model_inputs import ModelInputs
 from airflow_torch.encoding.settings import check_columns
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.devices import mover
 from airflow_torch.scoring.job import Findings
 
@@ -138,7 +139,7 @@ class Batcher:
 
 def _tensors(entry: Entry, packed: pa.Array) -> dict[str, torch.Tensor]:
     table = pa.table({entry.name: packed})
-    buffer = WindowBuffer(list(table.schema), {})
+    buffer = WindowBuffer(ColumnGroups(list(table.schema)), {})
     buffer.fill([table], table.num_rows)
     [tensors] = buffer.gather(np.arange(table.num_rows)[None], {})
     if entry.dtype:

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from airflow_torch.encoding.arrays import to_numpy
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -133,7 +134,7 @@ def lists_of(items):
 @example(rows=[[[[]]], []])
 def test_the_lengths_of_nested_lists_give_the_rows_back(rows):
     table = pa.table({"v": pa.array(rows, pa.list_(pa.list_(pa.list_(pa.int8()))))})
-    buffer = WindowBuffer(list(table.schema), {})
+    buffer = WindowBuffer(ColumnGroups(list(table.schema)), {})
     buffer.fill([table[:1], table[1:]], len(rows))
     [batch] = buffer.gather(np.arange(len(rows))[None, ::-1], {})
 
@@ -191,3 +192,24 @@ def test_a_slice_is_read_from_its_offset(rows, kind, start):
     values, lengths = to_numpy(pa.field("v", array.type), array)
     assert lengths.tolist() == [len(row or []) for row in rows[start:]]
     assert values.tolist() == [item for row in rows[start:] for item in row or []]
+
+
+@pytest.mark.parametrize("rows", [40, 6000])  # a row group that is held in memory, and one that is not
+def test_a_wide_table_keeps_its_columns_apart(tmp_path, rows):
+    ids, numbers = np.arange(rows), range(70)
+    columns = {"id": ids, "words": [[1] * (row % 3) for row in range(rows)]}
+    for number in numbers:
+        columns[f"n{number}"] = (ids + number).astype(np.int32)
+        columns[f"x{number}"] = pa.array(ids / (number + 1), mask=ids == number)
+    pq.write_table(pa.table(columns), tmp_path / "wide.parquet")
+
+    batches = list(Loader(tmp_path / "wide.parquet", batch_size=1000))
+
+    assert sorted(torch.cat([batch["id"] for batch in batches]).tolist()) == ids.tolist()
+    for batch in batches:
+        assert [name for name in batch if name in columns] == list(columns)
+        for number in numbers:
+            floats = torch.where(batch["id"] == number, torch.nan, batch["id"].double() / (number + 1))
+            torch.testing.assert_close(batch[f"x{number}"], floats, equal_nan=True)
+            torch.testing.assert_close(batch[f"n{number}"], batch["id"].int() + number)
+            assert batch[f"n{number}"].is_contiguous()

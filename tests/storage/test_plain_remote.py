@@ -9,6 +9,7 @@ import pytest
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.source import LaneSource
 from airflow_torch.loading.split import Split
@@ -61,10 +62,11 @@ def test_a_store_without_marks_is_read_but_a_short_reply_is_not(folder, monkeypa
 def test_the_chosen_columns_are_read_ahead_and_no_others(folder, monkeypatch, columns):
     for day in "ab":
         write(folder / f"day={day}/a.parquet", 1.0)
-    split = Split(open_dataset(f"local://{folder}"), "train")
+    split = Split(dataset := open_dataset(f"local://{folder}"), "train")
     warmed, read = set(), set()
     monkeypatch.setattr(split.cache, "warm", lambda key, _: warmed.add(key))
-    source = LaneSource(split, columns, [[Piece(block, 0, ROWS) for block in range(6)]], ahead=True)
+    groups = ColumnGroups([dataset.schema.field(name) for name in columns])
+    source = LaneSource(split, groups, [[Piece(block, 0, ROWS) for block in range(6)]], ahead=True)
     monkeypatch.setattr(source._ahead._pool, "submit", lambda call, *arguments: call(*arguments))
     list(source.take(0, 1))
     source.close()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from airflow_torch.datasets.writer import BLOCK_BYTES, parquet_writer
+from airflow_torch.datasets.writer import parquet_writer, usual_block_bytes
 
 COMPRESSION = "snappy"
 
@@ -41,8 +41,8 @@ class _Cutter:
     def shard(self) -> Iterator[pa.RecordBatch]:
         stored, trusted = 0.0, False
         while stored < _FULL * self._target and self.has_rows():
-            room = self._target - stored
-            wanted = min(room / self._ratio, BLOCK_BYTES["parquet"])
+            room, whole = self._target - stored, usual_block_bytes("parquet", self._held[0].num_columns)
+            wanted = min(room / self._ratio, whole)
             block = self._take(wanted)
             if not trusted:
                 self._ratio = _stored_bytes(block) / _memory_bytes(block)
@@ -54,7 +54,7 @@ class _Cutter:
                 self._ratio = max(self._ratio, room / wanted * _OVERSHOOT)  # the next try is smaller
                 continue
             # A small block says little about a large one.
-            trusted = self._uniform and (trusted or wanted == BLOCK_BYTES["parquet"])
+            trusted = self._uniform and (trusted or wanted == whole)
             stored += size
             yield from block
 

@@ -1,0 +1,55 @@
+"""Many columns of one type as one column of lists, so that a piece of a wide table costs no call for each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from airflow_torch.encoding.arrays import handed_dtype, to_numpy
+
+_FEWEST_COLUMNS = 64
+
+
+class ColumnGroups:
+    def __init__(self, fields: Sequence[pa.Field]) -> None:
+        alike: dict[pa.DataType, list[int]] = defaultdict(list)
+        for index, field in enumerate(fields):
+            if (pa.types.is_integer(field.type) or pa.types.is_floating(field.type)) and not handed_dtype(
+                field
+            ):
+                alike[field.type].append(index)
+        self._fields = fields
+        self._groups = [group for group in alike.values() if len(group) >= _FEWEST_COLUMNS]
+        self._singles = sorted(set(range(len(fields))).difference(*self._groups))
+        self.names = [field.name for field in fields]
+        # By the group's name, which is that of its first member.
+        self.members = {
+            self.names[group[0]]: [self.names[index] for index in group] for group in self._groups
+        }
+        self.fields = [fields[index] for index in self._singles] + [
+            pa.field(self.names[group[0]], pa.list_(fields[group[0]].type, len(group)))
+            for group in self._groups
+        ]
+
+    def of(self, table: pa.Table) -> pa.Table:
+        """From a table of the fields that were given to one of `self.fields`."""
+        if not self._groups:
+            return table
+        columns = table.columns
+        grouped = [columns[index] for index in self._singles]
+        for group in self._groups:
+            arrays = [to_numpy(self._fields[index], columns[index].combine_chunks()) for index in group]
+            rows = np.empty((table.num_rows, len(group)), self._fields[group[0]].type.to_pandas_dtype())
+            for first in range(0, len(group), _FEWEST_COLUMNS):  # few enough to stay in the processor's cache
+                part = slice(first, first + _FEWEST_COLUMNS)
+                rows[:, part] = np.array(arrays[part]).T
+            grouped.append(pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), len(group)))
+        return pa.Table.from_arrays(grouped, schema=pa.schema(self.fields))
+
+    def apart(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """From arrays whose last axis is a group's members."""
+        for name, members in self.members.items():
+            arrays |= zip(members, np.ascontiguousarray(np.moveaxis(arrays[name], -1, 0)), strict=True)
+        return {name: arrays[name] for name in self.names} | arrays if self.members else arrays
