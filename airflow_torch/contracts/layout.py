@@ -21,6 +21,8 @@ SNAPSHOT_NAME = "snapshot.json"
 CHECKPOINTS = "checkpoints"
 # What the script has written in its working directory, until the run succeeds.
 WORK = "work"
+ABOVE = "_above"  # in WORK, it stands for ".."
+MIRROR_INDEX_NAME = ".airflow-torch-index.json"
 TENSORBOARD = "tensorboard"
 # One name, so that a retry's file replaces the last one and no step is there twice.
 EVENTS_NAME = "events.out.tfevents.0.airflow-torch"

@@ -76,6 +76,12 @@ class ModelInputs:
         return _digest(document)
 
 
+def record_features(model: Location, manifest: Manifest) -> None:
+    """For weights that a script has saved by itself, so that their ids can be kept and checked too."""
+    if manifest.features and model.exists() and not (model.parent / FEATURES_NAME).exists():
+        ModelInputs.of(manifest).write_beside(model)
+
+
 def trained_features(model: Location) -> dict[str, Fitted]:
     """Empty for a model that has no record of them."""
     if (inputs := ModelInputs.beside(model)) is None:

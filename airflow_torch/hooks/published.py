@@ -16,4 +16,4 @@ def last_published(asset: Asset) -> Mapping[str, Any] | None:
     An Asset is also an `os.PathLike`, so tell it apart before taking an argument for a path.
     """
     extras = latest_extras(asset, _EVENTS_TO_SEARCH)
-    return next((one for one in extras if one.get("model_uri") or {"uri", "fingerprint"} <= one.keys()), None)
+    return next((one for one in extras if "model_uri" in one or {"uri", "fingerprint"} <= one.keys()), None)

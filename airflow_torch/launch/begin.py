@@ -2,15 +2,24 @@
 
 import logging
 import os
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from airflow_torch.contracts.job import Program
+from airflow_torch.contracts.job import START_FROM, Program
 from airflow_torch.launch import snapshot
+from airflow_torch.launch.code import (
+    CONFIG_SUFFIXES,
+    files_that_count,
+    imported_files,
+    main_file,
+    named_configs,
+    near_roots,
+)
 from airflow_torch.launch.folders import Tries, Try, begin_try
-from airflow_torch.launch.inputs import CONFIG_SUFFIXES, code_digests, imported_files
 from airflow_torch.launch.program import Work
 from airflow_torch.launch.request import Request
+from airflow_torch.launch.workdir import OUTSIDE
 from airflow_torch.shipping.bundle import extended
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
@@ -18,29 +27,47 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 
+class Begun(NamedTuple):
+    this: Try
+    program: Program  # as the agents get it
+    bundle: bytes
+    names_start_from: bool
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a checkpoint belongs to, by name."""
+
+    live: dict[str, Any]  # what no snapshot holds
+    code: dict[str, Any]
+    outside: list[Path]  # the files beyond the program's folder that the snapshot holds
+    text: str  # all of the program's own
+
+
 def begin(
     work: Work, request: Request, workspace: Location, task: Location, tries: Tries | None, key: str
-) -> tuple[Try, Program, bytes]:
-    """Also returns the program as the agents get it, and its bundle. `key` seals the snapshot."""
-    program = work.program
+) -> Begun:
+    """`key` seals the snapshot."""
+    program = replace(work.program, is_on_its_host=not request.on_spark)
     if request.on_spark:
         listing = snapshot.listing_for_other_hosts(program)
     else:
         listing = snapshot.listing_for_this_host(program, workspace)
-    bundle = snapshot.take_snapshot(program, listing, work.files)
-    inputs, code = named_inputs(work, listing)
+    inputs = named_inputs(replace(work, program=program), listing)
+    outside = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.outside}
+    bundle = snapshot.take_snapshot(program, listing, work.files | outside)
     this = begin_try(
         task,
-        inputs,
+        inputs.live,
         request.grace_period,
         tries,
-        code=code,
+        code=inputs.code,
         resume=request.resume,
         pins=work.pins,
     )
     if this.runs_stored_code:
         stored = snapshot.load_snapshot(this.run, key)
-        if changed := snapshot.changed_files(stored, bundle):
+        if changed := [name.removeprefix(OUTSIDE) for name in snapshot.changed_files(stored, bundle)]:
             log.warning(
                 "The DAG's copy of the code has changed (%s). This retry runs the snapshot that wrote its "
                 "checkpoints. To run the new code, clear the task.",
@@ -50,16 +77,37 @@ def begin(
     else:
         snapshot.store_snapshot(this.run, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))
-    return this, replace(program, is_on_its_host=not request.on_spark, copied=copied, linked=linked), bundle
+    return Begun(this, replace(program, copied=copied, linked=linked), bundle, START_FROM in inputs.text)
 
 
-def named_inputs(work: Work, listing: snapshot.Listing) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that no snapshot holds, and those that one does."""
-    files = [*listing.packed, *listing.copied]
-    inputs, code, held = dict(work.inputs), {**work.code, **code_digests(work.program, files)}, set(files)
-    for name, file in imported_files(work.program, work.imports).items():
-        (code if file in held else inputs)[f"module {name}"] = file_checksum(file)
-    return inputs, code
+def named_inputs(work: Work, listing: snapshot.Listing) -> Inputs:
+    program, main = work.program, main_file(work.program)
+    modules, configs, roots = (
+        imported_files(program, work.imports),
+        named_configs(program),
+        near_roots(program),
+    )
+    sources = [file.read_bytes() for file in [main, *modules.values(), *configs] if file]
+    texts = (content.decode(errors="replace") for content in [*sources, *work.files.values()])
+    text = "\0".join(["", *program.args, *program.env.values(), *texts, ""])
+    near = [
+        file
+        for name, file in modules.items()
+        if any(file.is_relative_to(root / name.split(".")[0]) or file.parent == root for root in roots)
+    ]
+    beyond = {file for file in [*near, *configs] if not any(map(file.is_relative_to, program.folders))}
+    outside = sorted(beyond) if program.is_on_its_host else []
+    counted = files_that_count(program, [*listing.packed, *listing.copied], text)
+    files = {f"code/{os.path.relpath(file, program.directory)}": file for file in [*counted, *configs]}
+    files |= {f"module {name}": file for name, file in modules.items()} | ({"script": main} if main else {})
+    live, code, held = dict(work.inputs), dict(work.code), {*listing.packed, *outside}
+    for name, file in files.items():
+        (code if file in held else live)[name] = file_checksum(file)
+    if program.code:
+        code["the names of the files in code"] = sorted(name for name in files if name.startswith("code/"))
+    if main is None and program.kind == "module":
+        code["script"] = program.target
+    return Inputs(live, code, outside, text)
 
 
 def _with_stored_configs(program: Program, changed: list[str]) -> Program:

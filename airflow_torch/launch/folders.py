@@ -22,8 +22,10 @@ from typing import Any, NamedTuple
 from airflow_torch.contracts.digests import digest
 from airflow_torch.contracts.layout import (
     ABANDONED_NAME,
+    ABOVE,
     CHECKPOINTS,
     CURRENT_NAME,
+    MIRROR_INDEX_NAME,
     OWNER_NAME,
     PUBLISHED_NAME,
     RUNS,
@@ -73,12 +75,15 @@ class Try:
         return self.run / CHECKPOINTS
 
     def collect_work(self) -> None:
-        """Move what the script wrote in its working directory to its output."""
-        work = self.run / WORK
-        for child in work.children():
-            # What it wrote to its output itself keeps its name.
-            taken = (self.output / child.name).exists()
-            child.move(self.output / (f"{WORK}/{child.name}" if taken else child.name))
+        """Move what the script wrote in its working directory, or above it, to its output."""
+        work = folder = self.run / WORK
+        (work / MIRROR_INDEX_NAME).remove()
+        while children := folder.children():
+            for child in (one for one in children if one.name != ABOVE):
+                # What it wrote to its output itself keeps its name.
+                taken = (self.output / child.name).exists()
+                child.move(self.output / (child.relative_to(self.run) if taken else child.name))
+            folder = folder / ABOVE
         work.remove()
 
     def mark_succeeded(self) -> None:

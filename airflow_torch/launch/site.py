@@ -43,9 +43,8 @@ def prepared_site(
         tree = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
         copy = WorkingCopy(job.program, Path(node.bundle or ""), tree)
         job = replace(job, program=copy.program)
-        work, selection = f"{job.settings.folder}/{WORK}", Selection(copy.is_saved, copy.is_restored)
+        work, selection = f"{job.settings.folder}/{WORK}", Selection(copy.is_saved, copy.is_restored, tree)
         stack.enter_context(_mirrored(job, work, copy.directory, note, selection))
-        stack.enter_context(copy.keeping_strays())
         env = rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
         if (model := job.settings.start_from) and (job.names_start_from or "://" not in model):
             env[START_FROM] = _fetch_model(job, model, scratch / "start")

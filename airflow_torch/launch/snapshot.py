@@ -114,11 +114,6 @@ def changed_files(before: bytes, after: bytes) -> list[str]:
     return sorted({name for name, _ in old ^ new if not name.endswith(("/", f"/{CALL_NAME}"))})
 
 
-def mentions(snapshot: bytes, word: str) -> bool:
-    with zipfile.ZipFile(io.BytesIO(snapshot)) as archive:
-        return any(word.encode() in archive.read(name) for name in archive.namelist())
-
-
 def store_snapshot(run: Location, snapshot: bytes, key: str) -> None:
     sealed = _cipher(key).encrypt(snapshot).decode()
     (run / SNAPSHOT_NAME).write_json({"version": FORMAT_VERSION, "sealed": sealed})

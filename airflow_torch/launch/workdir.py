@@ -3,15 +3,19 @@
 The copy of /dags/fares is <tree>/dags/fares, so relative paths and package names hold.
 """
 
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
 from airflow_torch.contracts.job import Program
 from airflow_torch.shipping.bundle import unpack
+
+# In a bundle, it stands before the full path of a file from beyond the program's folder.
+OUTSIDE = ".airflow-torch-outside"
 
 
 class WorkingCopy:
@@ -22,13 +26,13 @@ class WorkingCopy:
         self.directory.mkdir(parents=True, exist_ok=True)
         unpack(bundle.read_bytes(), self._place(program.base))
         bundle.unlink()  # a function's arguments may be secrets, and a killed task would leave them behind
-        self._above = {above for folder in program.folders for above in folder.parents}
-        self._above = {above for above in self._above if not any(map(above.is_relative_to, program.folders))}
+        above = {folder for path in [*program.folders, *self._place_outsiders()] for folder in path.parents}
+        above = {folder for folder in above if not any(map(folder.is_relative_to, program.folders))}
         for file in program.copied:
             self._add(Path(file), as_link=False)
-        for path in [*map(Path, program.linked), *self._surroundings()]:
+        self.links: set[str] = set()  # to what is used where it lies
+        for path in [*map(Path, program.linked), *self._surroundings(above)]:
             self._add(path, as_link=True)
-        self._linked = tuple(f"{self._place(path)}/" for path in program.linked)
 
     @property
     def program(self) -> Program:
@@ -41,35 +45,32 @@ class WorkingCopy:
             code=program.code and str(self._place(program.code)),
         )
 
-    def is_saved(self, name: str) -> bool:
-        """Whether the workspace keeps this file of the working directory, once the script has written it."""
-        return not name.endswith(".pyc") and not f"{self.directory / name}/".startswith(self._linked)
+    def is_saved(self, path: str) -> bool:
+        """Whether the workspace keeps this file of the tree, once the script has written it."""
+        return not path.endswith(".pyc") and path not in self.links
 
-    def is_restored(self, name: str) -> bool:
-        """Not what Python would import: no code may come from the workspace."""
-        return self.is_saved(name) and not name.endswith(tuple(all_suffixes()))
-
-    @contextmanager
-    def keeping_strays(self) -> Iterator[None]:
-        """What the script makes above its folder, as ../out, is moved into it at the end, and so is kept."""
-        folders = [self._place(folder) for folder in self._above]
-        before = {path for folder in folders for path in folder.iterdir()}
-        try:
-            yield
-        finally:
-            for path in {path for folder in folders for path in folder.iterdir()} - before:
-                if path.is_dir():
-                    shutil.copytree(path, self.directory / path.name, symlinks=True, dirs_exist_ok=True)
-                else:
-                    path.replace(self.directory / path.name)
+    def is_restored(self, path: str) -> bool:
+        """Nothing through a link, and nothing that Python would import: no code comes from the workspace."""
+        return not path.endswith((".pyc", *all_suffixes())) and os.path.realpath(path).startswith(
+            f"{self._tree.resolve()}/"
+        )
 
     def _place(self, path: str | Path) -> Path:
         return self._tree / Path(path).relative_to("/")
 
-    def _surroundings(self) -> Iterator[Path]:
+    def _place_outsiders(self) -> list[Path]:
+        unpacked = self._place(self._original.base) / OUTSIDE
+        files = [Path("/", file.relative_to(unpacked)) for file in unpacked.rglob("*") if file.is_file()]
+        if files:
+            shutil.copytree(unpacked, self._tree, dirs_exist_ok=True)
+            self._tree.chmod(0o700)  # copytree has given it the mode of the unpacked folder
+            shutil.rmtree(unpacked)
+        return files
+
+    def _surroundings(self, above: set[Path]) -> Iterator[Path]:
         """So that ../data is found."""
-        for folder in self._above if self._original.is_on_its_host else ():
-            with suppress(PermissionError):
+        for folder in above if self._original.is_on_its_host else ():
+            with suppress(PermissionError, FileNotFoundError):
                 yield from folder.iterdir()
 
     def _add(self, path: Path, *, as_link: bool) -> None:
@@ -77,5 +78,9 @@ class WorkingCopy:
         if place.exists():  # the snapshot of an earlier try has it, or it is on the way to the program
             return
         place.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):
-            place.symlink_to(path) if as_link else shutil.copy(path, place)
+        if as_link:
+            place.symlink_to(path)
+            self.links.add(str(place))
+        else:
+            with suppress(FileNotFoundError):
+                shutil.copy2(path, place)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset
 
 from airflow_torch.contracts.arguments import is_template, is_unset
-from airflow_torch.contracts.job import START_FROM, Job, Node, Program
+from airflow_torch.contracts.job import START_FROM, Job, Node
+from airflow_torch.contracts.layout import MODEL_NAME
 from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.operators.base import WorkspaceOperator
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.datasets.dataset import Dataset
+    from airflow_torch.launch.begin import Begun
     from airflow_torch.launch.folders import Try
     from airflow_torch.launch.monitor import Agents, Monitor
     from airflow_torch.launch.program import Work
@@ -134,13 +136,12 @@ class TorchrunOperator(WorkspaceOperator):
         return TrainingReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.encoding.model_inputs import check_warm_start
+        from airflow_torch.encoding.model_inputs import check_warm_start, record_features
         from airflow_torch.hooks.task_process import secret_values, without_secrets
         from airflow_torch.launch.folders import mark_published
         from airflow_torch.launch.inputs import env_inputs
         from airflow_torch.launch.program import check_data
         from airflow_torch.launch.request import Request
-        from airflow_torch.launch.snapshot import mentions
         from airflow_torch.reports import tensorboard
         from airflow_torch.storage.access import secrets_in
 
@@ -154,7 +155,7 @@ class TorchrunOperator(WorkspaceOperator):
         inputs = {"strategy": request.strategy, **work.inputs}
         inputs |= env_inputs(self._templates["env"], work.program.env, without_secrets)
         ti, storage = context["ti"], self._credentials()
-        this, program, bundle = self._begin_try(ti, replace(work, inputs=inputs), request)
+        this, program, bundle, names_start_from = self._begin_try(ti, replace(work, inputs=inputs), request)
         if dataset and (pinned := this.pins["dataset"]) != work.pins["dataset"]:
             dataset = self._open_dataset(*pinned)
         if start_from := this.pins["start_from"]:
@@ -168,8 +169,7 @@ class TorchrunOperator(WorkspaceOperator):
             program=program,
             dataset=dataset.uri if dataset else None,
             snapshot=dataset.pin if dataset else {},
-            names_start_from=bool(start_from)
-            and (START_FROM in str(program.args) or mentions(bundle, START_FROM)),
+            names_start_from=names_start_from,
             storage=storage,
             secrets=[*secret_values(program.env, program.args), *work.secrets, *secrets_in(storage)],
         )
@@ -180,6 +180,8 @@ class TorchrunOperator(WorkspaceOperator):
                 f"our callback, or load the file that args can name as ${{{START_FROM}}}."
             )
         this.collect_work()
+        if dataset:
+            record_features(this.output / MODEL_NAME, dataset.manifest)
         result = self._result(this, job, reported)
         if request.needs_library and not result["stats"]:
             self.log.warning(
@@ -207,7 +209,8 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _work(self, context: Context) -> Work:
         from airflow_torch.hooks.task_process import without_secrets
-        from airflow_torch.launch.inputs import imports_of, masked_settings, same_on_each_try
+        from airflow_torch.launch.code import imports_of
+        from airflow_torch.launch.inputs import masked_settings, same_on_each_try
         from airflow_torch.launch.program import Work, check_program
 
         folders = self._dag_folder(), self._code_folder()
@@ -222,7 +225,7 @@ class TorchrunOperator(WorkspaceOperator):
         imports = imports_of(program.script) if program.script else [f"{program.target}.__main__"]
         return Work(program, inputs, list(imports))
 
-    def _begin_try(self, ti: Any, work: Work, request: Request) -> tuple[Try, Program, bytes]:
+    def _begin_try(self, ti: Any, work: Work, request: Request) -> Begun:
         from airflow_torch.hooks.installation import installation_key
         from airflow_torch.launch.begin import begin
         from airflow_torch.launch.folders import Tries, find_task_folder

@@ -29,8 +29,8 @@ print(load_call(Path(sys.argv[1]))())
 
 def inputs_of(operator, context):
     work = operator._work(context)
-    inputs, code = named_inputs(work, listing_for_other_hosts(work.program))
-    return inputs | code
+    inputs = named_inputs(work, listing_for_other_hosts(work.program))
+    return inputs.live | inputs.code
 
 
 @pytest.fixture

@@ -3,11 +3,15 @@
 import json
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from airflow.sdk.exceptions import AirflowFailException
 from safetensors.torch import save_file
 
+from airflow_torch import features
+from tests.support.prepare import run_prepare, stored
 from tests.support.training import Task
 
 LISTENERS = """
@@ -58,5 +62,22 @@ def test_a_script_gets_start_from_and_the_gpus_that_env_names(tmp_path, model):
 
 
 def test_a_script_that_ignores_start_from_fails(tmp_path, model):
+    (tmp_path / "dags").mkdir()
+    (tmp_path / "dags/other_dag.py").write_text("args = ['${AIRFLOW_TORCH_START_FROM}']")
     with pytest.raises(AirflowFailException, match=r"never took up start_from.*AIRFLOW_TORCH_START_FROM"):
         Task(tmp_path / "dags", "pass", start_from=model).run()
+
+
+def test_weights_that_a_script_saves_by_itself_have_their_ids_checked(tmp_path, model):
+    def prepared(cities, **arguments):
+        pq.write_table(pa.table({"city": list(cities)}), source := tmp_path / f"{cities}.parquet")
+        return run_prepare(
+            tmp_path / "w", source, features={"city": features.Categorical(["city"])}, **arguments
+        )
+
+    task = Task(tmp_path / "dags", f"import shutil; shutil.copy({model!r}, 'model.safetensors')")
+    monday = task.run(dataset=prepared("bcd"))
+
+    with pytest.raises(AirflowFailException, match="fitted_from"):
+        task.run(dataset=prepared("abc"), start_from=monday)
+    assert stored(prepared("abc", fitted_from=monday)) == {"city": [[5], [2], [3]]}

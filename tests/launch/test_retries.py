@@ -17,6 +17,7 @@ COUNTS = """
     import json, os, pathlib
     import helper
 
+    rows = "data/rows.jsonl"
     file = pathlib.Path(os.environ["AIRFLOW_TORCH_CHECKPOINTS"], "count")
     count = int(file.read_text()) + 1 if file.exists() else 1
     file.write_text(str(count))
@@ -29,7 +30,8 @@ def task(tmp_path):
     task = Task(tmp_path, COUNTS)
     (tmp_path / "helper.py").write_text("import deeper\nNAME = 'old'")
     (tmp_path / "deeper.py").touch()
-    (tmp_path / "unused.py").touch()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.jsonl").touch()
     (tmp_path / "settings.json").write_text('{"rate": 1}')
     return task
 
@@ -73,7 +75,7 @@ def test_a_retry_runs_the_snapshot_and_a_clear_the_current_code(task, tmp_path, 
         task.clear(resume="always")
 
 
-@pytest.mark.parametrize("file", ["train.py", "helper.py", "deeper.py", "settings.json", "unused.py"])
+@pytest.mark.parametrize("file", ["train.py", "helper.py", "deeper.py", "settings.json", "data/rows.jsonl"])
 def test_after_a_clear_an_edit_starts_afresh_and_undoing_it_goes_back(task, tmp_path, folder_of, file):
     first, before = folder_of(task.retry), (tmp_path / file).read_text()
     (tmp_path / file).write_text(f"{before}\n ")
@@ -82,6 +84,49 @@ def test_after_a_clear_an_edit_starts_afresh_and_undoing_it_goes_back(task, tmp_
 
     (tmp_path / file).write_text(before)
     assert folder_of(task.clear) == first
+
+
+@pytest.mark.parametrize("file", ["unused.py", "other_team/report.sql", "other_team/settings.yaml"])
+def test_a_file_that_the_script_does_not_name_is_no_change(task, tmp_path, folder_of, file):
+    (tmp_path / "other_team").mkdir()
+    (tmp_path / file).touch()
+    first = folder_of(task.retry)
+    (tmp_path / file).write_text("# edited")
+
+    assert folder_of(task.clear) == first
+
+
+def test_named_data_that_no_snapshot_holds_is_an_input(task, tmp_path, folder_of, monkeypatch):
+    monkeypatch.setattr("airflow_torch.launch.snapshot.MOST_SNAPSHOT_BYTES", 2000)
+    (tmp_path / "data/rows.jsonl").write_text("a" * 3000)
+    first = folder_of(task.retry)
+    (tmp_path / "data/rows.jsonl").write_text("b" * 3000)
+
+    assert folder_of(task.retry) != first
+
+
+REACHES_OUT = """
+    import pathlib, sys
+    sys.path.insert(0, str(pathlib.Path(__file__).parent / "../lib"))
+    import common, helper
+
+    with open("tries", "a") as file:
+        file.write("x")
+    raise ValueError(open("tries").read(), common.NAME, helper.NAME, open(sys.argv[1]).read())
+"""
+
+
+def test_the_snapshot_holds_modules_and_settings_from_beyond_the_folder(tmp_path):
+    files = [tmp_path / name for name in ("dags/common.py", "dags/lib/helper.py", "configs/a.yaml")]
+    arguments = {"code": str(tmp_path / "dags/fares"), "args": [files[-1]], "workspace": str(tmp_path / "w")}
+    task = Task(tmp_path / "dags/fares", REACHES_OUT, **arguments)
+
+    for name, tries in (("old", "x"), ("new", "xx")):
+        for file in files:
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(name if file.suffix == ".yaml" else f"NAME = {name!r}")
+        with pytest.raises(UserCodeError, match=f"'{tries}', 'old', 'old', 'old'"):
+            task.retry()
 
 
 def test_a_retry_with_nothing_saved_runs_the_current_code(task, tmp_path, folder_of):

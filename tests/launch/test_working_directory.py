@@ -44,6 +44,40 @@ def test_an_unchanged_script_resumes_and_no_other_training_sees_its_files(tmp_pa
     assert "from epoch 0 with beside above" in task.log
 
 
+FINDS_ITS_NEWEST = """
+    import glob, os, pathlib, sys
+
+    if not os.path.exists("latest"):
+        for epoch in range(1, 13):
+            pathlib.Path(f"epoch_{epoch}.pt").touch()
+            os.utime(f"epoch_{epoch}.pt", (epoch, epoch))
+        for folder in ("step12", "../checkpoints"):
+            os.mkdir(folder)
+            pathlib.Path(folder, "last.pt").write_text(folder)
+        os.symlink("step12", "latest")
+        pathlib.Path(__file__).with_name("beside.pt").touch()
+        sys.exit(1)
+    newest = max(glob.glob("epoch_*"), key=os.path.getmtime)
+    print("found", newest, open("latest/last.pt").read(), open("../checkpoints/last.pt").read())
+"""
+
+
+def test_a_retry_finds_times_links_and_folders_above_as_they_were(tmp_path):
+    (tmp_path / "dags/lib").mkdir(parents=True)
+    task = Task(
+        tmp_path / "dags", FINDS_ITS_NEWEST, code=str(tmp_path / "dags/lib"), workspace=str(tmp_path / "w")
+    )
+    with pytest.raises(UserCodeError):
+        task.retry()
+
+    output = Path(task.retry()["output_uri"])
+
+    assert "found epoch_12.pt step12 ../checkpoints" in task.log
+    others = {path.name for path in output.iterdir() if not path.name.startswith("epoch_")}
+    assert others == {"step12", "checkpoints", "beside.pt"}
+    assert {path.name for path in task.folder.iterdir()} == {"lib", "train.py"}
+
+
 def test_a_module_that_turns_up_in_the_workspace_is_not_imported(tmp_path):
     task = Task(tmp_path / "dags", "import helper\nopen('state', 'w').close()\nraise ValueError(helper.NAME)")
     (task.folder / "helper.py").write_text("NAME = 'ours'")
