@@ -54,6 +54,8 @@ def _describe(dataset: Dataset) -> dict[str, Any]:
         "uri": dataset.uri,
         "format": manifest.kind,
         "bad_rows": manifest.details.get("bad_rows", 0),
+        "left_out": manifest.details.get("left_out", {}),
+        "notes": manifest.details.get("notes", []),
         "splits": [{"name": name, **_balance(shards)} for name, shards in manifest.splits.items()],
         "split_count": len(manifest.splits),
         "columns": [{"name": field.name, "type": str(field.type)} for field in manifest.schema],

@@ -1,6 +1,5 @@
 """Tells a file's format from its name and first bytes, and refuses by name what cannot be a source."""
 
-import json
 import re
 
 from airflow_torch.errors import ConfigurationError
@@ -21,6 +20,7 @@ BY_EXTENSION = {
 }
 
 _HEAD_BYTES = 1 << 13
+_TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be refused before Spark starts
 _PACKED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
 _CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive separates by \x01
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("(\\.|[^"\\])*"\s*:|\})|\s*\[\s*\]\s*\Z')
@@ -78,7 +78,8 @@ def format_of(file: Location, given: str | None = None) -> str:
     if named and file.name.endswith(HADOOP_CODECS):
         return named
     with file.open() as stream, unpacked(stream, file) as content:
-        head, is_packed = content.read(_HEAD_BYTES), content is not stream
+        is_packed = content is not stream
+        head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
     _check_supported(file, head)
     if columnar := _columnar_format(head):
         if is_packed:
@@ -105,13 +106,13 @@ def _columnar_format(head: bytes) -> str | None:
 
 
 def _text_format(file: Location, head: bytes, named: str | None) -> str:
-    text = head.decode(json.detect_encoding(head), errors="replace")
+    """It goes by ASCII's marks alone, which every encoding has. Decoding is left to the reader."""
+    text = head.replace(b"\0", b"").decode("ascii", errors="ignore")
     if named in (None, "csv") and _JSON_START.match(text):
         return "json"
     if named:
         return named
-    # Any bytes are some UTF-16, but hardly a table's with no line end and no mark.
-    is_noise = b"\0" in head[:2] and not re.search(r"[\r\n]", text)
+    is_noise = b"\0" in head and not re.search(r"[\r\n]", text)
     if is_noise or len(_CONTROL.findall(text)) > len(text) // 100 or file.name.endswith(HADOOP_CODECS):
         raise ConfigurationError(
             f"Cannot tell the format of {file}: it is not text, Parquet or ORC. {_AS_BYTES} "

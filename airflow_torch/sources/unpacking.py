@@ -7,8 +7,8 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
@@ -50,14 +50,44 @@ def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
         yield stream
         return
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
-    with ExitStack() as stack:
-        packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
+    packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
+
+    def opened(measure: Callable[[int], None] | None) -> _Limited:
         with _naming(file, packing):
-            content = stack.enter_context(_open(packed, packing, file, limit))
-        yield io.BufferedReader(_Limited(content, file, packing, limit), 1 << 16)
+            content = _open(packed if packing == "zip" else _SmallReads(packed), packing, file, limit)
+        return _Limited(content, file, packing, limit, measure)
+
+    is_measured = packing == "zip"  # it states its size
+
+    def measure(unpacked_bytes: int) -> None:
+        """Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked."""
+        nonlocal is_measured
+        if not is_measured and 2 * unpacked_bytes > HIGHEST_RATIO * (position := packed.tell()):
+            is_measured = True
+            packed.seek(0)
+            with opened(None) as content:
+                while content.read(_FETCH_BYTES):
+                    pass
+            packed.seek(position)
+
+    with opened(measure) as content:
+        yield io.BufferedReader(content, 1 << 16)
 
 
-def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
+class _SmallReads(io.RawIOBase):
+    """Keeps an unpacker from reading far ahead, so that the stream's position tells what it has used."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return self._stream.read(min(size, 1 << 13))
+
+
+def _open(stream: Any, packing: str, file: Location, limit: int) -> Any:
     if packing == "gzip":
         return gzip.GzipFile(fileobj=stream, mode="rb")
     if packing == "bz2":
@@ -97,9 +127,11 @@ def _is_litter(name: str) -> bool:
 
 
 class _Limited(io.RawIOBase):
-    def __init__(self, content: Any, file: Location, packing: str, limit: int) -> None:
+    def __init__(
+        self, content: Any, file: Location, packing: str, limit: int, measure: Callable[[int], None] | None
+    ) -> None:
         self._content, self._file, self._packing, self._limit = content, file, packing, limit
-        self._position = 0
+        self._position, self._measure = 0, measure
 
     def readable(self) -> bool:
         return True
@@ -113,6 +145,8 @@ class _Limited(io.RawIOBase):
         self._position += len(chunk)
         if self._position > self._limit:
             raise _too_large(self._file, self._limit)
+        if self._measure:
+            self._measure(self._position)
         buffer[: len(chunk)] = chunk
         return len(chunk)
 

@@ -15,7 +15,7 @@ from airflow_torch.sources.delimited.options import needs_spark
 from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.sources.listing import Source
 from airflow_torch.spark.sources.csv_files import why_sparks_reader
-from tests.support.csv_forms import read_csv, zipped
+from tests.support.csv_forms import zipped
 
 ROWS = [
     {"id": 1, "zip": "00123", "country": "NA", "note": 'Zoë, "Z"', "price": 1234.5, "day": date(2024, 1, 31)},
@@ -46,10 +46,8 @@ FORMS = {
     "thousands point": text(";", ("1.234,50", "", "-0,25")),
     "thousands space": text(";", ("1\u202f234,5", "", "-0,25")),
     "thousands apostrophe": text(";", ("1'234.5", "", "-2.5e-1")),
-    **{
-        name: CLEAN.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-    },
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "typographic minus": text(";", ("1234,5", "", "\u22120,25")),
     "CRLF": text(end="\r\n"),
     "CR": text(end="\r"),
     "no last line break": CLEAN.rstrip(),
@@ -65,7 +63,7 @@ FORMS = {
     "sep line": "sep=|\r\n" + text("|"),
     **{
         f"missing as {word}": text(",", ("1234.5", word, "-0.25"), ("2024-01-31", "2024-02-01", word))
-        for word in ("NA", "N/A", "#N/A", "NULL", "null", "None", "NaN", "\\N", "-", "?")
+        for word in ("NA", "N/A", "#N/A", "NULL", "null", "None", "NaN", "\\N", "-", "?", "..", ":", "***")
     },
     **{
         f"dates like {first}": text(";", days=(first, second, ""))
@@ -82,25 +80,20 @@ FORMS = {
     },
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
-    "zip": zipped(text(";").encode("utf-16")),
+    "zip": zipped(text(";").encode()),
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(*contents, options=None, **arguments):
-        paths = [tmp_path / f"{index}.csv" for index in range(len(contents))]
-        for path, content in zip(paths, contents, strict=True):
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        table, read.report = read_csv(paths, options, **arguments)
-        return table
-
-    return read
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_clean_values(read, form):
     assert read(FORMS[form]).to_pylist() == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_another_encoding_is_read_only_when_it_is_named(read, encoding):
+    with pytest.raises(DataError, match=r"Line \d of .*0\.csv .*'encoding': 'cp1252'.*'utf-16'"):
+        read(CLEAN.encode(encoding))
+    assert read(CLEAN.encode(encoding), options={"encoding": encoding}).to_pylist() == ROWS
 
 
 def test_the_files_of_a_source_may_differ_in_dialect_column_order_and_header_case(read):
@@ -138,7 +131,7 @@ def test_source_schema_reads_a_file_with_or_without_a_header(read, content):
 )
 def test_a_value_far_beyond_the_sample_counts(read, usual, late, first, last):
     content = "id,v\n" + f"123456789,{usual}\n" * 8000 + f"2,{late}\n"
-    values = read(content.encode("cp1252"))["v"].to_pylist()
+    values = read(content)["v"].to_pylist()
     assert repr((len(values), values[0], values[-1])) == repr((8001, first, last))
 
 
@@ -167,6 +160,8 @@ def test_a_value_far_beyond_the_sample_counts(read, usual, late, first, last):
         ("t\nv,w\nx,y\nz,u\n", {"skipRows": 1}, ["x", "z"]),
         ("v,w\n1\n2,3,4\n", {"mode": "PERMISSIVE"}, [1, 2]),
         ("v,w\n1\n2,3\n", {"mode": "DROPMALFORMED"}, [2]),
+        ("v,w\nþýðá,1\n".encode("cp1252"), {"encoding": "cp1252"}, ["þýðá"]),
+        ("v,w\nx\0,1\n", {"mode": "PERMISSIVE"}, ["x\0"]),
         ("v,w\nМосква,1\n".encode("cp1251"), {"encoding": "windows-1251"}, ["Москва"]),  # noqa: RUF001
     ],
 )
@@ -187,11 +182,12 @@ def test_what_is_detected_and_what_options_decide(read, content, options, values
         ("a,b\n1,2,3\n4,5,6\n", DataError, "Line 2 of .*'1,2,3'"),
         ('a,b\n1,"x\ny"\n2,"cut', DataError, "Line 4 of .*a quote.*'2,\"cut'"),
         ("a,b\n1,2\na,b\n3,4\n", DataError, "Line 3 of .*repeats the header"),
-        ("a,b\né,1\n".encode() + b"x,1\n" * 20_000 + b"\xe9,2\n", DataError, "neither UTF-8 nor cp1252"),
-        ("v,w\nМосква,1\n".encode("cp1251"), DataError, "name its encoding"),  # noqa: RUF001
+        ("a,b\nΩ,1\n".encode() + b"x,1\n" * 20_000 + b"\xe9,2\n", DataError, "Line 20,003 .*not utf-8"),
+        ("a,b\n".encode("utf-16-le"), DataError, "Line 1 of .*holds a NUL.*'utf-16-le'"),
+        ("a,b\n" + "x,1\n" * 20_000 + "x,2\0\n", DataError, "Line 20,002 of .*holds a NUL"),
         (",".join(f"c{n}" for n in range(20_001)), DataError, "more than 20,000 columns"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_doubt_and_damage_stop_with_the_file_and_the_cure(read, content, kind, message):
     with pytest.raises(kind, match=message) as raised:
@@ -225,7 +221,7 @@ def test_allowed_bad_rows_are_kept_with_their_lines_and_one_more_fails(read):
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(blocks, "LONGEST_ROW", 1000)
     with pytest.raises(DataError, match="a longer one: '2,\"never closed"):
-        read('a,b\n1,x\n2,"never closed\n' + "3,y\n" * 500)
+        read('a,b\n1,x\n2,"never closed\n' + "3,y\n" * 10_000)
 
 
 def test_a_misspelt_option_is_refused_and_a_rare_one_is_left_to_spark():

@@ -10,8 +10,8 @@ def outcomes(check, path, count):
     return Counter(check(random.Random(seed), path) for seed in range(count))
 
 
-def test_a_table_in_any_dialect_gives_its_values_and_is_seldom_refused(tmp_path):
-    assert outcomes(check_written_table, tmp_path / "x", 150)["right"] > 130
+def test_a_table_in_any_form_gives_its_values_or_names_a_doubt_that_is_there(tmp_path):
+    assert all(outcome.startswith("right") for outcome in outcomes(check_written_table, tmp_path / "x", 300))
 
 
 def test_damage_gives_rows_or_a_clear_error(tmp_path):

@@ -52,7 +52,7 @@ def test_random_files(check, random):
         ("#x HT\na NN", "Line 1 .*a comment or a token", {"comment": ""}, (["#x", "a"], ["HT", "NN"])),
         ("#x\na NN", "Line 1 .*a comment or a token", {"comment": "#"}, (["a"], ["NN"])),
         ("a B-X\nb I-X\nc ?", "Line 3 .*'\\?' is not", {"tagColumn": 1}, (list("abc"), ["B-X", "I-X", "?"])),
-        ("café\tO", "is not utf-8.*encoding", {"encoding": "cp1252"}, (["café"], ["O"])),
+        ("café\tO", "Line 1 .*not utf-8.*encoding", {"encoding": "cp1252"}, (["café"], ["O"])),
     ],
 )
 def test_what_is_unclear_names_the_option_that_settles_it(text, message, options, sentence):
@@ -63,6 +63,26 @@ def test_what_is_unclear_names_the_option_that_settles_it(text, message, options
 
 def test_a_token_may_hold_spaces_where_tabs_separate():
     assert parse(b"New York\tNNP\n#\tSYM\n") == [(["New York", "#"], ["NNP", "SYM"])]
+
+
+@pytest.mark.parametrize("form", ["clean", "spaces", "columns before the tag"])
+def test_a_token_may_be_a_space(form):
+    assert parse(FORMS[form].replace("ran", " ").encode())[0] == (["Ana", "#", " "], ["B-PER", "O", "O"])
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"a O\r\n\r\n" * 5000 + b"\xe9 O", {}, "Line 10,001 of /x.conll is not utf-8.*'cp1252'.*'utf-16'"),
+        (b"a O\n\x81 O", {"encoding": "cp1252"}, "Line 2 of /x.conll is not in the given encoding"),
+        ("a O".encode("utf-16-le"), {}, "Line 1 .*holds a NUL.*'utf-16-le'"),
+        ("a O".encode("utf-16-le"), {"encoding": "utf-16"}, "/x.conll .*'utf-16-le'"),
+    ],
+    ids=range(4),
+)
+def test_no_encoding_is_guessed(content, options, message):
+    with pytest.raises(DataError, match=message):
+        parse(content, **options)
 
 
 @pytest.mark.parametrize("line", ["New York", "a\tNN\tO", "\tO", "#tag", "x" * 100_001 + "\tO"], ids=len)

@@ -78,6 +78,29 @@ def test_only_a_large_file_is_held_to_a_ratio(monkeypatch):
         unpack(bomb)
 
 
+@pytest.mark.parametrize("packing", ["gzip", "bz2", "zstd"])
+def test_a_file_beyond_the_ratio_is_refused_when_it_is_listed(tmp_path, monkeypatch, packing):
+    monkeypatch.setattr(unpacking, "ANY_RATIO_BYTES", 6 << 20)
+    with pytest.raises(DataError, match=r"x\.csv unpacks to more than"):
+        listed(tmp_path, {"x.csv": PACKERS[packing](b"1,2\n" * (1 << 18)) * 8})
+
+
+@pytest.mark.parametrize("packing", ["gzip", "zstd"])
+def test_only_a_tightly_packed_file_is_unpacked_twice(packing):
+    class Counting(io.BytesIO):
+        taken = 0
+
+        def read(self, size):
+            self.taken += len(chunk := super().read(size))
+            return chunk
+
+    for content, times in ((b"".join(b"%d,x\n" % n for n in range(200_000)), 1), (b"1,2\n" * (5 << 20), 2)):
+        stream = Counting(PACKERS[packing](content))
+        with unpacking.unpacked(stream, Location("/x")) as opened:
+            assert b"".join(iter(lambda: opened.read(1 << 16), b"")) == content
+        assert stream.taken // len(stream.getvalue()) == times
+
+
 def test_a_zip_of_several_files_names_them():
     with pytest.raises(DataError, match=r"holds 2 \(a.csv, b.csv\)"):
         unpack(archive({"a.csv": CSV, "b.csv": CSV}))

@@ -41,6 +41,9 @@ class Sample:
     ending: str
     encoding: str
 
+    def options(self):
+        return {} if self.encoding.startswith("utf-8") else {"encoding": self.encoding}
+
     def content(self):
         return self.ending.join(self.lines).encode(self.encoding)
 
@@ -72,7 +75,7 @@ def packed(content, random):
 
 def check_whole(random):
     made = sample(random)
-    assert parse(packed(made.content(), random)) == made.sentences, made
+    assert parse(packed(made.content(), random), **made.options()) == made.sentences, made
     return "right"
 
 
@@ -82,7 +85,7 @@ def check_lost_tag(random):
     index = random.choice(made.token_lines[2:] or [1 + made.token_lines[0]])
     made.lines[index] = random.choice(["word", "#tag"])
     try:
-        found = parse(made.content())
+        found = parse(made.content(), **made.options())
     except DataError:
         return "refused"
     raise AssertionError((made, found))
@@ -90,13 +93,14 @@ def check_lost_tag(random):
 
 def check_damaged(random):
     """Any bytes give sentences of whole pairs, or an error that names the file."""
-    content = bytearray(packed(sample(random).content(), random))
+    made = sample(random)
+    content = bytearray(packed(made.content(), random))
     for _ in range(random.randint(1, 4)):
         at = random.randrange(len(content) + 1)
         piece = random.choice([b"", b"\t", b" ", b"\n", b"#", b"\0", random.randbytes(random.randint(1, 4))])
         content[at : at + random.choice([0, 1, 1, 5, 1000])] = piece
     try:
-        found = parse(bytes(content))
+        found = parse(bytes(content), **made.options())
     except (DataError, ConfigurationError) as error:
         message = str(error)
     else:

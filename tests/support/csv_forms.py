@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import io
+import re
 import zipfile
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import date, datetime, timedelta
 from unittest.mock import patch
@@ -22,6 +24,10 @@ from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")
 WORDS += ("back\\", "00123", "€ 5", "one, two", "#tag", "it's", '"')
+FOOTERS = ("Source: the archive", "Last updated: 07/30/2021", "Note: figures are rounded, in part")
+# With the dateFormat that those need which can be read in two ways.
+DAYS = {"%d/%m/%Y": "dd/MM/yyyy", "%m/%d/%Y": "MM/dd/yyyy"}
+DAYS |= dict.fromkeys(("%Y-%m-%d", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d"))
 TITLES = ("Sales report", "Exported 2024-01-31", "# made by hand", "Report for Q1, final")
 
 
@@ -65,15 +71,15 @@ def random_table(rng):
 
 
 def random_text(rng, rows):
-    """The rows as some program might write them."""
+    """The rows as some program might write them, and each option that the text leaves open."""
     sep, end = rng.choice(",;\t|"), rng.choice(("\n", "\r\n", "\r"))
     mark, groups = rng.choice(((".", ""), (".", ""), (".", ","), (",", ""), (",", "."), (",", "\xa0")))
     if groups == "." and sep != ";" and "price" not in rows[0]:
         groups = ""  # 1.234 alone is a fraction there, as the guide says
-    day = rng.choice(("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%B %d, %Y", "%Y/%m/%d"))
+    day, pattern = rng.choice(list(DAYS.items()))
     clock = rng.choice((" %H:%M:%S", "T%H:%M:%S", " %I:%M:%S %p"))
-    missing, quotes_all = rng.choice(("", "", "NA", "NULL", "\\N", "NaN")), rng.random() < 0.2
-    joint = sep + " " * (rng.random() < 0.2)
+    missing, quotes_all = rng.choice(("", "", "NA", "NULL", "\\N", "NaN", "..", ":")), rng.random() < 0.2
+    joint, minus = sep + " " * (rng.random() < 0.2), rng.choice("---\u2212")
 
     def cell(name, value):
         if value is None:
@@ -81,54 +87,82 @@ def random_text(rng, rows):
         if isinstance(value, date):
             value = value.strftime(day + clock * isinstance(value, datetime))
         elif not isinstance(value, str | bool):
-            value = format(value, ",.2f" if name == "price" else ",").translate({44: groups, 46: mark})
+            marks = {ord(","): groups, ord("."): mark, ord("-"): minus}
+            value = format(value, ",.2f" if name == "price" else ",").translate(marks)
         text = str(value)
         return '"' + text.replace('"', '""') + '"' if quotes_all or set(text) & {sep, *'"\r\n'} else text
 
-    lines = [joint.join(cell("", name) for name in rows[0])]
+    def stated(*names):
+        return [row[name] for row in rows for name in names if row.get(name) is not None]
+
+    names = list(rows[0])
+    lines = [joint.join(cell("", name) for name in names)]
     lines += [joint.join(cell(*item) for item in row.items()) for row in rows]
-    blank = rng.choice(("", sep * (len(rows[0]) - 1)))
+    blank = rng.choice(("", sep * (len(names) - 1)))
     for _ in range(rng.choice((0, 0, 1, 3))):
         lines.insert(rng.randint(2, len(lines)), blank)
+    if "price" in names[1:] and len(stated("price")) > 1 and rng.random() < 0.3:
+        sums = [cell(name, sum(stated(name))) if name == "price" else "" for name in names[1:]]
+        lines.append(joint.join(["Total", *sums]))
+    if notes := rng.sample(FOOTERS, rng.choice((0, 0, 1, 2))):
+        lines += [blank, *(cell("", note) + blank for note in notes)]
     titles = [cell("", title) + blank for title in rng.sample(TITLES, rng.choice((0, 0, 1, 2)))]
-    above = [f"sep={sep}"] * (rng.random() < 0.1) + titles + [blank] * (rng.random() < 0.5)
-    return end.join(above + lines) + end * rng.randint(0, 2)
+    above = [f"sep={sep}"] * (rng.random() < 0.1) + titles + [blank] * (is_apart := rng.random() < 0.5)
+
+    doubts = {}
+    if pattern and all(value.day <= 12 for value in stated("day", "seen at")):
+        doubts["dateFormat"] = pattern
+    if groups in (",", ".") and not stated("price") and all(abs(n) < 10**6 for n in stated("count")):
+        doubts["decimal"] = mark
+    if (mark, groups) == (",", ".") and sep != ";" and all(abs(n) < 10**6 for n in stated("count")):
+        doubts["decimal"] = mark  # a decimal comma in another column does not make 1.234 a thousand
+    if titles and not is_apart and not blank and len(names) == 2 and set(names) == {"note", "zip"}:
+        doubts["skipRows"] = len(above)
+    return end.join(above + lines) + end * rng.randint(0, 2), doubts
 
 
 def random_bytes(rng, text):
+    """And the options that name their encoding."""
     encoding = rng.choice(("utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"))
-    return rng.choice((*[bytes] * 6, gzip.compress, bz2.compress, zipped))(text.encode(encoding))
+    encoding = "utf-8" if encoding == "cp1252" and "\u2212" in text else encoding
+    content = rng.choice((*[bytes] * 6, gzip.compress, bz2.compress, zipped))(text.encode(encoding))
+    return content, {} if encoding.startswith("utf-8") else {"encoding": encoding}
 
 
 def outcome(path, rng=None, **arguments):
     """With `rng`, pieces, blocks and the sample are so small that a short file has several."""
-    sizes = (rng.randint(30, 900), rng.randint(60, 2000)) if rng else (blocks.CHUNK_BYTES, 1 << 27)
-    samples = {512: 30, 1 << 20: 0} if rng else dialect._SAMPLES
-    with (
-        patch.object(blocks, "CHUNK_BYTES", sizes[0]),
-        patch.object(pieces, "_LARGEST_TASK_BYTES", sizes[1]),
-        patch.object(dialect, "_SAMPLES", samples),
-    ):
+    with ExitStack() as stack:
+        for module, name, value in _small_sizes(rng) if rng else ():
+            stack.enter_context(patch.object(module, name, value))
         try:
             table, report = read_csv([path], **arguments)
         except AirflowTorchError as error:
             if str(path) not in str(error):
                 raise
             return error
-    return table.to_pylist(), report.bad_rows
+    return table.to_pylist(), report.bad_rows, report.left_out["empty"]
+
+
+def _small_sizes(rng):
+    yield blocks, "CHUNK_BYTES", rng.randint(30, 900)
+    yield from ((blocks, name, 1) for name in ("_COLUMN_BYTES", "_FOOTER_CHARACTERS", "_ARROW_CHARACTERS"))
+    yield pieces, "_LARGEST_TASK_BYTES", rng.randint(60, 2000)
+    yield dialect, "_SAMPLES", {512: 30, 1 << 20: 0}
 
 
 def check_written_table(rng, path):
-    """A well-formed file gives its values, or an error that names an option."""
+    """A well-formed file gives its values. An error must name an option that the text does leave open."""
     rows = random_table(rng)
-    text = random_text(rng, rows)
-    path.write_bytes(random_bytes(rng, text))
-    found = outcome(path, rng if rng.random() < 0.3 else None)
-    if isinstance(found, AirflowTorchError):
-        assert "option" in str(found), found
-        return "refused"
-    assert found == (rows, []), (text[:600], found[0][:2], rows[:2])
-    return "right"
+    text, doubts = random_text(rng, rows)
+    content, options = random_bytes(rng, text)
+    path.write_bytes(content)
+    sizes, result = rng if rng.random() < 0.3 else None, "right"
+    while isinstance(found := outcome(path, sizes, options=options), AirflowTorchError):
+        option = next(iter(re.findall(r"options=\{'(\w+)'", str(found))), None)
+        assert option in doubts, (found, text[:300], text[-300:])
+        options[option], result = doubts.pop(option), f"right with {option}"
+    assert found[:2] == (rows, []), (text[:300], text[-300:], found[0][:2], rows[:2])
+    return result
 
 
 def damaged(rng, content):
@@ -142,8 +176,10 @@ def damaged(rng, content):
 
 def check_damaged_file(rng, path):
     """Damage gives rows or this package's error, and never another exception."""
-    path.write_bytes(damaged(rng, random_bytes(rng, random_text(rng, random_table(rng)))))
-    return "refused" if isinstance(outcome(path, max_bad_rows=rng.choice((0, 5))), Exception) else "read"
+    content, options = random_bytes(rng, random_text(rng, random_table(rng))[0])
+    path.write_bytes(damaged(rng, content))
+    found = outcome(path, options=options, max_bad_rows=rng.choice((0, 5)))
+    return "refused" if isinstance(found, Exception) else "read"
 
 
 def check_cuts_change_nothing(rng, path):
@@ -151,7 +187,7 @@ def check_cuts_change_nothing(rng, path):
     cells = ("1", "22", "x", "é", "", " ", '"q,r"', '"a\nb"', '"1,2\n3,4\n5,6"', '"d""e"')
     body = "".join(f"{rng.choice(cells)},{rng.choice(cells)}\n" for _ in range(rng.randint(1, 120))).encode()
     path.write_bytes(b"a,b\n" + b"0,y\n" * 130 + (damaged(rng, body) if rng.random() < 0.5 else body))
-    arguments = {"options": {"sep": ",", "encoding": "latin-1"}, "max_bad_rows": 1000}
+    arguments = {"options": {"sep": ",", "encoding": "latin-1", "skipFooter": rng.randint(0, 2)}, "max_bad_rows": 1000}
     with patch.object(blocks, "_is_regular", return_value=False):
         whole = outcome(path, **arguments)
     assert outcome(path, rng, **arguments) == whole, path.read_bytes()[524:]

@@ -65,7 +65,7 @@ class Columns:
 def cells_of(line: str, separator: str) -> list[str]:
     """Only a tab or a plain space parts cells: a token may be any other kind of space."""
     if separator == "\t":
-        return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
+        return [cell.strip(" ") or cell for cell in line.rstrip(" \t").split("\t")]
     return _BLANKS.split(line.strip(" \t"))
 
 
@@ -78,7 +78,7 @@ def is_break(line: str) -> bool:
 def looks_like_conll(lines: Sequence[str]) -> bool:
     """Sentences whose every line ends in a tag such as O or B-PER."""
     sentences = _sentences(lines, None)
-    rows = [cells_of(line, " ") for sentence in sentences for line in sentence]
+    rows = [_BLANKS.split(line.rstrip(" \t")) for sentence in sentences for line in sentence]
     return len(sentences) > 1 and all(len(row) > 1 and SPAN_TAG.fullmatch(row[-1]) for row in rows)
 
 
@@ -88,7 +88,7 @@ def find_columns(lines: Sequence[str], choices: Choices, file: str) -> Columns |
     tokens = [line for sentence in sentences for line in sentence]
     if not tokens:
         return None
-    with_tabs = sum("\t" in line.strip(" \t") for line in tokens)
+    with_tabs = sum("\t" in line.rstrip(" \t").lstrip("\t") for line in tokens)
     separator = choices.separator or ("\t" if 2 * with_tabs > len(tokens) else " ")
     tables = [[cells_of(line, separator) for line in sentence] for sentence in sentences]
     widths = [len(row) for table in tables for row in table]

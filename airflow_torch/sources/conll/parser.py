@@ -8,15 +8,8 @@ from itertools import chain, islice
 from typing import BinaryIO, NamedTuple
 
 from airflow_torch.errors import DataError
-from airflow_torch.sources.conll.columns import (
-    SPAN_TAG,
-    Choices,
-    Columns,
-    cells_of,
-    find_columns,
-    is_break,
-)
-from airflow_torch.sources.text import given_encoding, open_text
+from airflow_torch.sources.conll.columns import SPAN_TAG, Choices, Columns, cells_of, find_columns, is_break
+from airflow_torch.sources.text import ENCODING_CURE, given_encoding, open_text
 from airflow_torch.storage.location import Location
 
 MOST_TOKENS = 100_000  # in a sentence
@@ -70,8 +63,10 @@ class Parser:
     def _cleaned(self, lines: Iterable[str]) -> Iterator[str]:
         for number, ended in enumerate(lines, start=1):
             line = ended.removesuffix("\n")
-            if len(line) > LONGEST_LINE or "\0" in line:
-                problem = f"a line is text of at most {LONGEST_LINE:,} characters. Check the file."
+            if "\0" in line:
+                raise self._error(number, line, f"it holds a NUL. Remove that. Is it UTF-16? {ENCODING_CURE}")
+            if len(line) > LONGEST_LINE:
+                problem = f"a line may have {LONGEST_LINE:,} characters. Check the file."
                 raise self._error(number, line, problem)
             # Joined files have a byte-order mark in the middle. Alone in its cell, it is a token.
             if line.startswith("\ufeff") and (number == 1 or line[1:2] not in ("\t", " ")):
@@ -121,6 +116,12 @@ class Parser:
 def _cells(line: str, columns: Columns) -> list[str]:
     """Among lines with tabs, one with spaces passes only with a clear tag: 'New York' has lost its own."""
     cells = cells_of(line, columns.separator)
+    if (
+        len(cells) == columns.width - 1
+        and line[:2] in ("  ", " \t")
+        and columns.knows(cells[columns.tag - 1])
+    ):
+        return [" ", *cells]  # its token is a space
     if len(cells) == 1:
         spaced = cells_of(line, " ")
         if len(spaced) == columns.width and SPAN_TAG.fullmatch(spaced[columns.tag]):

@@ -1,34 +1,43 @@
 """Reads a piece of a file as columns of text, some megabytes at a time, and sets its bad rows apart."""
 
+import codecs
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from airflow_torch.errors import DataError
-from airflow_torch.sources.delimited.cells import misfits
-from airflow_torch.sources.delimited.decoding import decoded
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.delimited.cells import misfits, present
 from airflow_torch.sources.delimited.dialect import Dialect, too_long
+from airflow_torch.sources.delimited.footers import footer_of
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import (
     LONGEST_ROW,
+    LeftOut,
     Record,
     Syntax,
-    count_lines,
     excerpt,
+    left_out,
     whole_lines,
 )
-from airflow_torch.sources.delimited.spellings import candidates
+from airflow_torch.sources.delimited.shape import is_value
+from airflow_torch.sources.delimited.spellings import Spelling, candidates
 from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.text import count_lines, strictly_decoded
 from airflow_torch.sources.unpacking import unpacked
 
 CHUNK_BYTES = 4 << 20
 
+_COLUMN_BYTES = 8 << 10  # each column of a block has a fixed cost, so a wide table gets larger blocks
+_LARGEST_CHUNK_BYTES = 64 << 20
+_FOOTER_CHARACTERS = 32 << 10
+_ARROW_CHARACTERS = 4 << 10  # below this, starting Arrow's parser takes longer than ours does
 _KEPT_CHARACTERS = 10_000
 
 
@@ -46,6 +55,7 @@ class Block(NamedTuple):
     columns: list[pa.Array]
     bad_rows: list[BadRow]  # their lines count from the start of the piece, from 1
     lines: int
+    left_out: list[LeftOut]
 
 
 @dataclass(frozen=True)
@@ -53,56 +63,118 @@ class BlockReader:
     dialect: Dialect
     options: CsvOptions
 
-    def blocks(self, piece: Piece) -> Iterator[Block]:
+    def blocks(self, piece: Piece, stream: BinaryIO) -> Iterator[Block]:
         file, rest, lines = str(piece.file), "", 0
-        with piece.open() as stream:
-            for text in decoded(self._chunks(piece, stream), self.dialect.encoding, file):
-                text = rest + text
-                block, used = self._block(text[: whole_lines(text)], file, lines, is_whole=False)
+        start, stop = (self._cut(piece, stream, index) for index in (piece.index, piece.index + 1))
+        if start == stop:
+            return
+        skip = 0 if start else self.dialect.start
+        kept = self._footer_size if stop == piece.size and self.dialect.footer_rows != 0 else 0
+        with strictly_decoded(piece.file, self.options.encoding, stream):
+            for more in codecs.iterdecode(self._chunks(piece, stream, start, stop), self.options.encoding):
+                text, skip = rest + more[skip:], max(skip - len(more), 0)
+                # A spreadsheet may put many blank rows below its footer.
+                end = max(len(text.rstrip(f"\r\n{self.dialect.syntax.sep}")), len(text) - CHUNK_BYTES) - kept
+                block, used = self._block(
+                    text[: whole_lines(text[: max(end, 0)] if kept else text)], file, lines
+                )
                 rest, lines = text[used:], lines + block.lines
                 yield block
-                if len(rest) > LONGEST_ROW:
+                if len(rest) > LONGEST_ROW + kept:
                     raise too_long(file, rest)
-        block, used = self._block(rest, file, lines, is_whole=piece.index + 1 == piece.count)
-        yield block
-        if used < len(rest):
+        footer = self._footer(piece, rest, is_all=not start and not lines) if kept else []
+        end = footer[0][1].start if footer else len(rest)
+        block, used = self._block(rest[:end], file, lines, is_whole=stop == piece.size)
+        yield block._replace(left_out=block.left_out + left_out(footer, rest, lines))
+        if used < end:
             raise CutInQuotesError
 
-    def _chunks(self, piece: Piece, stream: BinaryIO) -> Iterator[bytes]:
-        if piece.count == 1:
-            with unpacked(stream, piece.file) as content:
-                content.read(self.dialect.start)
-                yield from iter(lambda: content.read(CHUNK_BYTES), b"")
-            return
-        share = piece.share(piece.size)
-        stop, start = (self._line_start(piece, stream, at) for at in (share.stop, share.start))
-        stream.seek(start)
-        for at in range(start, stop, CHUNK_BYTES):
-            yield stream.read(min(CHUNK_BYTES, stop - at))
+    @property
+    def _footer_size(self) -> int:
+        return _FOOTER_CHARACTERS + 100 * len(self.dialect.names)
 
-    def _line_start(self, piece: Piece, stream: BinaryIO, at: int) -> int:
-        if at <= self.dialect.start:
-            return self.dialect.start
+    @property
+    def _least_bytes(self) -> int:
+        return min(_COLUMN_BYTES * len(self.dialect.names), _LARGEST_CHUNK_BYTES)
+
+    def _cut(self, piece: Piece, stream: BinaryIO, index: int) -> int:
+        """Where that piece of the file starts: at a line, and neither in the header nor in the footer."""
+        if index == piece.count:
+            return piece.size
+        at = min(piece.size * index // piece.count, piece.size - self._footer_size)
+        at -= at % self._least_bytes
+        if not self.dialect.can_cut or at <= 4 * self.dialect.start:
+            return 0
         stream.seek(at - 1)
         if len(line := stream.readline(4 * LONGEST_ROW)) == 4 * LONGEST_ROW:
             raise too_long(str(piece.file), line[:400].decode(errors="replace"))
         return stream.tell()
 
-    def _block(self, text: str, file: str, lines_before: int, *, is_whole: bool) -> tuple[Block, int]:
+    def _chunks(self, piece: Piece, stream: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+        size = max(CHUNK_BYTES, self._least_bytes)
+        if self.dialect.can_cut:
+            stream.seek(start)
+            yield from (stream.read(min(size, stop - at)) for at in range(start, stop, size))
+        else:
+            with unpacked(stream, piece.file) as content:
+                yield from iter(lambda: content.read(size), b"")
+
+    def _footer(self, piece: Piece, text: str, *, is_all: bool) -> list[tuple[str, Record]]:
+        """The rows at the end of the text that are no data, with their reason."""
+        rows, count = list(self.dialect.syntax.records(text, is_whole=True)), self.dialect.footer_rows
+
+        def holds_sums(index: int) -> bool:
+            above = replace(self, dialect=replace(self.dialect, footer_rows=len(rows) - index))
+            return above.adds_up_to(rows[index].cells, replace(piece, index=0, count=1))
+
+        if count is None:
+            reasons = footer_of(rows, text, len(self.dialect.names), str(piece.file), holds_sums)
+        elif count > len(rows) and not is_all:
+            raise ConfigurationError(f"For {piece.file}, the option skipFooter may be at most {len(rows):,}.")
+        else:
+            reasons = ["footer"] * min(count, len(rows))
+        return list(zip(reasons, rows[len(rows) - len(reasons) :], strict=True))
+
+    def adds_up_to(self, cells: Sequence[str], piece: Piece) -> bool:
+        """Whether each number among the cells is its column's sum, with either decimal mark."""
+        spellings = candidates(self.options, pa.float64(), self.dialect.syntax.sep).values()
+        sums = {one: {at: 0.0 for at, cell in enumerate(cells) if is_value(cell)} for one in spellings}
+
+        def total(spelling: Spelling, column: pa.Array) -> float:
+            return pc.sum(spelling.read(present(column, self.options))).as_py() or 0.0
+
+        with piece.open() as stream:
+            for block in filter(lambda block: block.columns, self.blocks(piece, stream)):
+                for spelling, found in sums.items():
+                    found |= {at: found[at] + total(spelling, block.columns[at]) for at in found}
+        return any(
+            any(found.values())
+            and all(math.isclose(found[at], total(one, pa.array([cells[at]]))) for at in found)
+            for one, found in sums.items()
+            if all(one.regex.fullmatch(cells[at].strip().replace("\u2212", "-")) for at in found)
+        )
+
+    def _block(self, text: str, file: str, lines_before: int, *, is_whole: bool = False) -> tuple[Block, int]:
         """The block, and how much of the text it has used."""
         if not text:
-            return Block([], [], 0), 0
-        columns = self._regular_columns(text)
+            return Block([], [], 0, []), 0
+        columns = self._regular_columns(text) if len(text) > _ARROW_CHARACTERS else None
         if columns is not None and not self._misfits(columns):
-            return Block(columns, [], count_lines(text)), len(text)
-        records = list(self.dialect.syntax.records(text, is_whole=is_whole))
+            return Block(columns, [], count_lines(text), []), len(text)
+        skipped: list[tuple[str, Record]] = []
+        records = list(self.dialect.syntax.records(text, is_whole=is_whole, skipped=skipped))
         used = records.pop().start if records and records[-1].start == records[-1].end else len(text)
+        # A blank line is a row only in a table of one column.
+        is_row = len(self.dialect.names) == 1
+        skipped = [(why.replace("blank", "empty"), row) for why, row in skipped if is_row or why != "blank"]
         if self._doubts_quotes(text):
             self._check_joined_rows(records, text, file)
         if self.options.is_permissive:
             width = len(self.dialect.names)
             records = [r._replace(cells=(r.cells + [""] * width)[:width]) if r.cells else r for r in records]
         faults = {index: fault for index, record in enumerate(records) if (fault := self._fault(record))}
+        if "\0" in text and not self.options.is_permissive:
+            faults |= {at: "it holds a NUL" for at, row in enumerate(records) if "\0" in "".join(row.cells)}
         kept = [index for index in range(len(records)) if index not in faults]
         columns = [
             pa.array(cells, pa.string()) for cells in zip(*(records[i].cells for i in kept), strict=True)
@@ -116,7 +188,7 @@ class BlockReader:
             start, end, _ = records[index]
             line, at = line + count_lines(text[at:start]), start
             bad_rows.append(BadRow(line, faults[index], text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS]))
-        return Block(columns, bad_rows, count_lines(text[:used])), used
+        return Block(columns, bad_rows, count_lines(text[:used]), left_out(skipped, text, lines_before)), used
 
     def _doubts_quotes(self, text: str) -> bool:
         """Many programs write tab-separated text without quoting, so a quote may be part of a value."""

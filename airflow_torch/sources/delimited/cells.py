@@ -1,5 +1,6 @@
 """What a column of text holds: which cells are missing, and which spellings fit all the others."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,8 +12,10 @@ from airflow_torch.contracts.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.spellings import Spelling
 
-_FIRST_VALUES = 8  # tried one by one, which rules out most spellings at little cost
+_FEW_VALUES = 200  # Python checks these in less time than Arrow takes to compile a pattern
+_FIRST_VALUES = 20  # of more, these are checked first, which rules out most spellings at little cost
 _LONGEST_WITNESS = 100
+_LIKE_A_NUMBER = re.compile(r"\W{0,2}(?!0\d)\d+([., ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W{0,2}")
 
 
 @dataclass(frozen=True)
@@ -22,50 +25,65 @@ class Seen:
     fits: frozenset[str] | None = None  # None while it has shown no value
     witness: str = ""  # the value that last ruled out a spelling
     missing: frozenset[str] = frozenset()
+    lead: int = 0  # by how many the numbers outnumber the other values, among the first
 
     def merged(self, other: "Seen") -> "Seen":
-        missing = self.missing | other.missing
+        missing, lead = self.missing | other.missing, self.lead + other.lead
         if self.fits is None or other.fits is None:
             known = other if self.fits is None else self
-            return Seen(known.fits, known.witness, missing)
+            return Seen(known.fits, known.witness, missing, lead)
         fits = self.fits & other.fits
-        return Seen(fits, self.witness if fits == self.fits else other.witness, missing)
+        return Seen(fits, self.witness if fits == self.fits else other.witness, missing, lead)
 
     def after(self, column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> "Seen":
         is_text = not spellings or self.fits == frozenset()
-        values = column if is_text else pc.utf8_trim_whitespace(column.unique())
+        values = column if is_text else _trimmed(column.unique() if len(column) > _FEW_VALUES else column)
         is_missing = pc.is_in(values, _missing(options.null_value, is_text=False))
-        missing = self.missing
+        missing, lead = self.missing, self.lead
         if is_missing.true_count:
             missing |= set(values.filter(is_missing).unique().to_pylist())
         if is_missing.true_count == len(values):
-            return Seen(self.fits, self.witness, missing)
+            return Seen(self.fits, self.witness, missing, lead)
         if is_text:
-            return Seen(frozenset(), self.witness, missing)
+            return Seen(frozenset(), self.witness, missing, lead)
         left = [one for one in spellings.values() if self.fits is None or one.name in self.fits]
         values = values.filter(pc.invert(is_missing)) if is_missing.true_count else values
         if options.is_permissive and options.declared is not None:
             values = values.filter(_is_readable(values, spellings))
-        fits, witness = _fitting(values, left)
-        return Seen(fits, witness[:_LONGEST_WITNESS] or self.witness, missing)
+        first = (values if len(values) <= _FEW_VALUES else values[:_FIRST_VALUES]).to_pylist()
+        lead += sum(1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES])
+        fits, witness = _fitting(values, first, left)
+        return Seen(fits, witness[:_LONGEST_WITNESS] or self.witness, missing, lead)
 
 
-def _fitting(values: pa.Array, spellings: list[Spelling]) -> tuple[frozenset[str], str]:
-    """The spellings that fit all values, and a value that has ruled out another."""
-    witness, names = "", {spelling.name for spelling in spellings}
-    for value in values[:_FIRST_VALUES].to_pylist():
-        left = [spelling for spelling in spellings if spelling.regex.fullmatch(value)]
-        spellings, witness = left, value if len(left) < len(spellings) else witness
+def _fitting(values: pa.Array, first: list[str], spellings: list[Spelling]) -> tuple[frozenset[str], str]:
+    """The spellings that fit all values, and the last value that has ruled out another."""
     fits: set[str] = set()
+    last = -1
     for spelling in spellings:
-        is_time = spelling.family == "time"  # a pattern lets 30 February pass
-        if spelling.name not in fits and (is_time or len(values) > _FIRST_VALUES):
-            fitting = spelling.read(values).is_valid() if is_time else spelling.matches(values)
-            if fitting.false_count:
-                witness = values[pc.index(fitting, False).as_py()].as_py()
-                continue
-        fits.update((spelling.name, *spelling.implies))
-    return frozenset(fits & names), witness
+        if spelling.name in fits:
+            continue
+        misfit = 0 if first and not spelling.regex.fullmatch(first[0]) else _misfit(values, first, spelling)
+        last = max(last, misfit)
+        if misfit < 0:
+            fits.update((spelling.name, *spelling.implies))
+    return frozenset(one.name for one in spellings if one.name in fits), values[
+        last
+    ].as_py() if last >= 0 else ""
+
+
+def _misfit(values: pa.Array, first: list[str], spelling: Spelling) -> int:
+    """The place of the first value that is not spelt this way, or -1."""
+    place = next((at for at, value in enumerate(first) if not spelling.fits(value)), -1)
+    if place >= 0 or len(first) == len(values):
+        return place
+    fitting = spelling.read(values).is_valid() if spelling.family == "time" else spelling.matches(values)
+    return pc.index(fitting, False).as_py()
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    """Without the spaces around a value, and with a plain minus."""
+    return pc.replace_substring(pc.utf8_trim_whitespace(column), "\u2212", "-")
 
 
 def misfits(column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> list[int]:
@@ -88,7 +106,7 @@ def _is_readable(values: pa.Array, spellings: Mapping[str, Spelling]) -> pa.Arra
 
 def present(column: pa.Array, options: CsvOptions, *, is_text: bool = False) -> pa.Array:
     """With nulls for the missing values. Only text keeps the spaces around it."""
-    values = column if is_text else pc.utf8_trim_whitespace(column)
+    values = column if is_text else _trimmed(column)
     is_missing = pc.is_in(values, _missing(options.null_value, is_text=is_text))
     return pc.if_else(is_missing, None, values) if is_missing.true_count else values
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 
 import pyarrow as pa
 
@@ -42,21 +43,25 @@ class _Part:
     name: str
     seen: Seen
     fits: tuple[Spelling, ...]
-
-    @property
-    def scopes(self) -> tuple[object, ...]:
-        """Where to look for its convention: in its file, then in the files that are written like it."""
-        dialect = self.file.dialect
-        return self.file.piece.file, (dialect.syntax.sep, dialect.header)
+    scopes: tuple[int, int]  # where to look for its convention: its file, then the files written like it
 
 
 def choose_columns(files: Sequence[Surveyed], options: CsvOptions) -> list[Column]:
     places = [stored_names(file.piece, file.dialect) for file in files]
+    alike: dict[object, int] = {}
+    scopes = [
+        (at, alike.setdefault((f.dialect.syntax.sep, f.dialect.header), ~at)) for at, f in enumerate(files)
+    ]
     columns = []
     evidence: defaultdict[object, set[str]] = defaultdict(set)
     for name, declared in _wanted(files, places, options):
         at = [found.get(name.lower()) for found in places]
-        parts = _parts(files, at, name, declared, options)
+        seen = [
+            Seen() if place is None else file.columns[place] for file, place in zip(files, at, strict=True)
+        ]
+        parts = list(
+            map(_Part, files, repeat(name), seen, _fits(files, seen, name, declared, options), scopes)
+        )
         for part in parts:
             if len(conventions := {one.convention for one in part.fits}) == 1 and "" not in conventions:
                 for scope in part.scopes:
@@ -74,35 +79,28 @@ def _wanted(
     names: dict[str, str] = {}
     for file, found in zip(files, places, strict=True):
         for key, at in found.items():
-            seen = file.findings.columns[at]
+            seen = file.columns[at]
             if not (seen.fits is None and seen.missing <= {""} and is_trailing(file.dialect, at)):
                 names.setdefault(key, file.dialect.names[at])
     yield from ((name, None) for name in names.values())
 
 
-def _parts(
-    files: Sequence[Surveyed],
-    places: list[int | None],
-    name: str,
-    declared: pa.DataType | None,
-    options: CsvOptions,
-) -> list[_Part]:
-    """With the spellings of the one family that fits every file, if there is one."""
-    seen = [
-        Seen() if at is None else file.findings.columns[at] for file, at in zip(files, places, strict=True)
-    ]
+def _fits(
+    files: Sequence[Surveyed], seen: list[Seen], name: str, declared: pa.DataType | None, options: CsvOptions
+) -> list[tuple[Spelling, ...]]:
+    """For each file, the spellings of the one family that fits every file, if there is one."""
     keys = [(file.dialect.syntax.sep, one.fits) for file, one in zip(files, seen, strict=True)]
     for family in _FAMILIES:
         fitting = {key: _fitting(options, declared, family, *key) for key in set(keys)}
         if all(found or fits is None for (_, fits), found in fitting.items()):
-            return [_Part(f, name, one, fitting[key]) for f, one, key in zip(files, seen, keys, strict=True)]
+            return [fitting[key] for key in keys]
     if declared is not None and candidates(options, declared, ","):
         file, one = next((f, one) for f, one in zip(files, seen, strict=True) if one.fits == frozenset())
         raise DataError(
             f"The column {name!r} of {file.piece.file} spells its values in two ways, as "
             f"{one.witness!r} shows. Name the right one with the option decimal or dateFormat."
         )
-    return [_Part(file, name, one, ()) for file, one in zip(files, seen, strict=True)]
+    return [()] * len(files)
 
 
 @lru_cache(1024)

@@ -1,6 +1,7 @@
 """Dates and times: Spark's patterns as regular expressions, and the text that matches them as numbers."""
 
 import re
+from calendar import monthrange
 
 import numpy as np
 import pyarrow as pa
@@ -60,6 +61,18 @@ def as_regex(pattern: str) -> str:
     except re.error:
         raise ConfigurationError(f"The date pattern {pattern!r} repeats a part, or lacks a ].") from None
     return regex
+
+
+def is_in_calendar(parts: dict[str, str | None]) -> bool:
+    """For one value, what `read_times` checks of many: a pattern lets 30 February and 13:00 PM pass."""
+    year = int(parts.get("year") or 2000 + int(parts.get("short_year") or -30))
+    month = _MONTH_NUMBERS.get((parts.get("month_name") or "").lower()) or int(parts.get("month") or 1)
+    day, hour = int(parts.get("day") or 1), int(parts.get("hour") or 0)
+    return (
+        year > 0
+        and (day < 29 or day <= monthrange(year, month)[1])
+        and hour <= (12 if parts.get("half") else 23)
+    )
 
 
 def read_times(values: pa.Array, regex: str, kind: pa.DataType, zone: str) -> pa.Array:

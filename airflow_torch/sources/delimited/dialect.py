@@ -1,5 +1,6 @@
 """Detects how a file is written, from a bounded sample of its start."""
 
+import codecs
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -8,38 +9,27 @@ from itertools import islice
 
 from airflow_torch.datasets.limits import MAX_COLUMNS
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.delimited import headers
-from airflow_torch.sources.delimited.decoding import (
-    WESTERN,
-    Encoding,
-    NotUtf8Error,
-    decoded,
-    encoding_of,
-)
+from airflow_torch.sources.delimited import headers, records
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import (
-    LINE,
-    LONGEST_ROW,
-    Record,
-    Syntax,
-    count_lines,
-    excerpt,
-    whole_lines,
-)
+from airflow_torch.sources.delimited.records import LONGEST_ROW, SPACES, LeftOut, Record, Syntax, excerpt
+from airflow_torch.sources.delimited.shape import EVIDENCE_ROWS, is_value, regularity
+from airflow_torch.sources.text import ENCODING_CURE, count_lines
 
+_SEPARATORS = (",", ";", "\t", "|")
 _SAMPLES = {1 << 16: 100, 1 << 20: 3, LONGEST_ROW: 0}  # bytes, and the lines that are enough
-_SAMPLE_ROWS = 100
+_SAMPLE_ROWS = 100  # besides the remarks above them
+_REMARKS = re.compile(r'(?:"?#[^\r\n]*[\r\n]+)*')
 _SEP_LINE = re.compile(r'"?sep=([^\r\n])"?[,;\t|]*(?:\r\n|\r|\n|\Z)', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Dialect:
-    encoding: Encoding
     syntax: Syntax
     names: tuple[str, ...]
     header: tuple[str, ...]  # as written; empty where there is none
-    titles: tuple[str, ...]
-    start: int  # the byte at which the data begins
+    above: tuple[LeftOut, ...]
+    footer_rows: int | None  # None until the end of the file has been seen
+    start: int  # the character at which the data begins
     lines_before: int
     can_cut: bool  # as far as the sample shows, each line is a record
 
@@ -59,82 +49,85 @@ class _Reading:
 
     @property
     def rank(self) -> tuple[float, ...]:
-        table, regularity = self.table, headers.regularity(self.table)
-        cells = [cell for row in table[:20] for cell in row.cells[:100]]
+        def is_clean(cell: str) -> bool:
+            """A cell that holds a separator may have been cut at the wrong one."""
+            return not any(sep in cell for sep in _SEPARATORS) or is_value(cell)
+
+        table = self.table
+        cells = [cell for row in table[:EVIDENCE_ROWS] for cell in row.cells[:100]]
         return (
+            regularity(table) >= 0.5,
+            all(map(is_clean, table[0].cells)),
             self.is_certain,
-            regularity >= 0.5,
-            all(map(headers.is_clean, table[0].cells)),
-            headers.regularity(table[:2]),
+            regularity(table[:2]),
             -self.first,
-            regularity,
-            sum(map(headers.is_clean, cells)) / len(cells),
+            regularity(table),
+            sum(map(is_clean, cells)) / len(cells),
         )
 
 
 def detect(
-    read: Callable[[int], bytes],
-    file: str,
-    options: CsvOptions,
-    partitions: Collection[str] = (),
-    *,
-    is_western: bool = False,
+    read: Callable[[int], bytes], file: str, options: CsvOptions, partitions: Collection[str] = ()
 ) -> Dialect | None:
     """None for a file without rows. `read(n)` gives the next n bytes; `partitions` are in lower case."""
-    text, encoding, mark, is_whole = _sample(read, file, options, is_western)
+    text, is_whole = _sample(read, file, options)
     at, sep = _after_preamble(text, options)
     body = text[at:]
     wanted = [name for name, _ in options.declared or () if name.lower() not in partitions]
-    reading = _best_reading(
-        body, is_whole, file, replace(options, sep=options.sep or sep), wanted, partitions
-    )
-    if reading is None:
+    given = replace(options, sep=sep) if sep and not options.sep else options
+    if (reading := _best_reading(body, is_whole, file, given, wanted, partitions)) is None:
         return None
-    syntax = _with_padding(reading, body, options)
-    first = reading.table[0]
+    table, first = reading.table, reading.table[0]
     has_header = _has_header(reading, body, file, options, wanted, partitions)
-    before = text[: at + (first.end if has_header else first.start)]
+    heads = table[: options.header_rows or 1] if has_header else []
+    is_open = options.header_rows is None and options.skip_rows is None and options.declared is None
+    if has_header and is_open and (rival := headers.rival_header(table)):
+        lines = count_lines(text[: at + rival.start])
+        raise ConfigurationError(
+            f"Line {lines + 1} of {file} may be units, the header or data: "
+            f"{excerpt(body[rival.start : rival.end])}. Pass options={{'headerRows': {table.index(rival) + 1}}} "
+            f"if it is units, {{'skipRows': {lines}}} if it is the header, or {{'headerRows': 1}} if it is data."
+        )
+    start = at + (heads[-1].end if heads else first.start)
     header = tuple(cell.strip() for cell in first.cells) if has_header else ()
     if options.declared is not None and (options.by_position or not has_header):
         names = tuple(wanted)
     else:
         names = _names(header or ("",) * len(first.cells))
-    has_breaks = any(count_lines(body[row.start : row.end]) > 1 for row in reading.table[1:])
+    titles = (
+        one for one in records.LINE.finditer(text, 0, at + first.start) if one[1].strip(',;|\t "\ufeff')
+    )
+    above = [("title", Record(*line.span(), [])) for line in titles]
+    above += [("units", Record(at + row.start, at + row.end, [])) for row in heads[1:]]
+    has_breaks = options.quote != '"' or '"' in body
+    has_breaks = has_breaks and any(count_lines(body[row.start : row.end]) > 1 for row in table[1:])
+    keeps_line_feeds = options.encoding.startswith(("utf-8", "ascii", "cp125", "iso8859")) and "\n" in text
     return Dialect(
-        encoding,
-        syntax,
+        _with_padding(reading, body, options),
         names,
         header,
-        titles=tuple(body[row.start : row.end].strip()[:200] for row in reading.rows[: reading.first]),
-        start=mark + len(before.encode(encoding.name)),
-        lines_before=count_lines(before),
-        can_cut=encoding.keeps_line_feeds and "\n" in text and not has_breaks,
+        above=tuple(records.left_out(above, text)),
+        footer_rows=options.skip_footer if len(names) > 1 else options.skip_footer or 0,
+        start=start,
+        lines_before=count_lines(text[:start]),
+        can_cut=keeps_line_feeds and not has_breaks,
     )
 
 
-def _sample(
-    read: Callable[[int], bytes], file: str, options: CsvOptions, is_western: bool
-) -> tuple[str, Encoding, int, bool]:
+def _sample(read: Callable[[int], bytes], file: str, options: CsvOptions) -> tuple[str, bool]:
     head = b""
     for size, enough in _SAMPLES.items():
         head += read(size - len(head))
-        is_whole = len(head) < size
-        if is_whole or max(head.count(b"\n"), head.count(b"\r")) >= enough + (options.skip_rows or 0):
+        is_whole, lines = len(head) < size, max(head.count(b"\n"), head.count(b"\r")) - head.count(b"\n#")
+        if is_whole or lines >= enough + (options.skip_rows or 0):
             break
-    encoding, mark = (WESTERN, 0) if is_western else encoding_of(head, options.encoding)
-    try:
-        text = "".join(decoded([head[mark:]], encoding, file, is_whole=is_whole))
-    except NotUtf8Error:
-        encoding = WESTERN
-        text = "".join(decoded([head], encoding, file))
-    if encoding.is_guess and options.sep is None and re.search(r"[\x00-\x08]", text[:4096]):
-        raise DataError(
-            f"{file} does not look like text: it starts with {head[:40]!r}. Leave it out, pass its format, "
-            "or name its sep and encoding in options."
-        )
-    if not is_whole and not whole_lines(text):
+    text = codecs.getincrementaldecoder(options.encoding)().decode(head, is_whole)
+    if (odd := re.match(r"[^\r\n]{0,4096}?([\0-\x08])", text)) and odd[1] not in (options.sep or ""):
+        cause = f"a NUL: {head[:40]!r}. {ENCODING_CURE}" if odd[1] == "\0" else f"{odd[1]!r}."
+        raise DataError(f"Line 1 of {file} holds {cause} If it separates cells, pass it as the option sep.")
+    if not is_whole and not records.whole_lines(text):
         raise too_long(file, text)
-    return text if is_whole else text[: whole_lines(text)], encoding, mark, is_whole
+    return text if is_whole else text[: records.whole_lines(text)], is_whole
 
 
 def too_long(file: str, row: str) -> DataError:
@@ -146,9 +139,10 @@ def too_long(file: str, row: str) -> DataError:
 
 def _after_preamble(text: str, options: CsvOptions) -> tuple[int, str | None]:
     """Where the rows begin, and the separator that a `sep=` line names."""
-    line = _SEP_LINE.match(text)
-    at = line.end() if line else 0
-    for skipped in islice(LINE.finditer(text), options.skip_rows or 0):
+    mark = int(text.startswith("\ufeff"))
+    line = _SEP_LINE.match(text, mark)
+    at = line.end() if line else mark
+    for skipped in islice(records.LINE.finditer(text), options.skip_rows or 0):
         at = skipped.end()
     return at, line[1] if line else None
 
@@ -160,7 +154,7 @@ def _best_reading(
         syntax, rows = _rows(text, is_whole, sep, options)
         return _Reading(syntax, rows, *_table_start(rows, text, options, wanted, partitions))
 
-    seps = [options.sep] if options.sep else [s for s in headers.SEPARATORS if s in text or s == ","]
+    seps = [options.sep] if options.sep else [s for s in _SEPARATORS if s in text or s == ","]
     readings = [reading(sep) for sep in seps]
     if not readings[0].rows and not is_whole:
         raise DataError(f"{file} has no whole row near its start. Look for a quote that is never closed.")
@@ -170,23 +164,40 @@ def _best_reading(
     if len(tables) > 1:
         tables.sort(key=lambda one: one.rank, reverse=True)
         if tables[0].rank == tables[1].rank:
-            one, other = (table.syntax.sep for table in tables[:2])
-            raise ConfigurationError(
-                f"{file} may be separated by {one!r} or by {other!r}. Pass options={{'sep': {one!r}}} or "
-                f"{{'sep': {other!r}}}."
-            )
+            raise _two_separators(file, tables[0].syntax.sep, tables[1].syntax.sep)
     if tables or options.sep:
         return _checked((tables or readings)[0], text, file)
+    if " " in text and len(wanted) != 1 and _is_spaced(spaced := reading(SPACES), text):
+        if not headers.is_data(spaced.table) and "  " not in text:
+            raise _two_separators(file, SPACES, ",")  # a comma leaves it one column
+        return _checked(spaced, text, file)
     # One column. Its numbers may have decimal commas.
     lines = [text[row.start : row.end] for row in readings[0].rows[1:] if len(row.cells) != 1]
-    return _checked(reading(";") if lines and all(map(headers.is_value, lines)) else readings[0], text, file)
+    return _checked(reading(";") if lines and all(map(is_value, lines)) else readings[0], text, file)
+
+
+def _two_separators(file: str, one: str, other: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{file} may be separated by {one!r} or by {other!r}. Pass options={{'sep': {one!r}}} or "
+        f"{{'sep': {other!r}}}."
+    )
+
+
+def _is_spaced(reading: _Reading, text: str) -> bool:
+    """Whether spaces cut the lines into columns of values. 1 234 and 31 Jan 2024 are one value."""
+    table, rows = reading.table, reading.table[1:]
+    cells = [cell for row in rows for cell in row.cells]
+    is_table = reading.is_certain and len(table[0].cells) > 1 and regularity(table) > 0.9
+    is_cut = not all(is_value(text[row.start : row.end]) for row in rows)
+    return is_table and is_cut and 2 * sum(map(is_value, cells)) > len(cells)
 
 
 def _rows(text: str, is_whole: bool, sep: str, options: CsvOptions) -> tuple[Syntax, list[Record]]:
     def rows_of(syntax: Syntax) -> list[Record]:
-        rows = islice(syntax.records(text, is_whole=is_whole), _SAMPLE_ROWS)
+        rows = islice(syntax.records(text, is_whole=is_whole), _SAMPLE_ROWS + remarks)
         return [row for row in rows if row.end > row.start]
 
+    remarks = count_lines(found[0]) if (found := _REMARKS.match(text)) else 0
     escape = "" if options.escape in (None, options.quote) else options.escape or ""
     syntax = Syntax(
         sep, options.quote, escape, options.comment, options.multiline, options.trim_left is not False
@@ -206,7 +217,7 @@ def _table_start(
         return 0, True
     if options.declared is None or options.by_position:
         return headers.header_index(rows, text)
-    named = (i for i, row in enumerate(rows[: headers.MOST_TITLE_ROWS]) if _agree(row, wanted, partitions))
+    named = (i for i, row in enumerate(rows) if _agree(row, wanted, partitions))
     return next(named, 0), True
 
 
@@ -232,7 +243,7 @@ def _checked(reading: _Reading, text: str, file: str) -> _Reading:
 def _with_padding(reading: _Reading, text: str, options: CsvOptions) -> Syntax:
     """Spaces around a separator are padding if the first row has them throughout, or all the others do."""
     syntax, quote = reading.syntax, re.escape(reading.syntax.quote)
-    lines = [text[row.start : row.end].rstrip("\r\n") for row in reading.table[:20]]
+    lines = [text[row.start : row.end].rstrip("\r\n") for row in reading.table[:EVIDENCE_ROWS]]
     rows = [(re.sub(f"{quote}[^{quote}]*{quote}", "x", x) if quote else x).split(syntax.sep) for x in lines]
 
     def is_padded(cells_of: slice, has_space: Callable[[str, str], bool]) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the header among a file's first rows."""
+"""Finds the header among a file's first rows, by the rule in `shape`."""
 
 import re
 from collections import Counter
@@ -6,39 +6,43 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from airflow_torch.contracts.missing import MISSING
+from airflow_torch.sources.delimited import shape
 from airflow_torch.sources.delimited.records import Record
+from airflow_torch.sources.delimited.shape import filled, has_value, is_value, is_word
 
-SEPARATORS = (",", ";", "\t", "|")
-MOST_TITLE_ROWS = 50
-
-_EVIDENCE_ROWS = 20
-_VALUE = re.compile(
-    r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|[-+]?\d{1,3}([ '\xa0\u202f\u2019]\d{3})+([.,]\d+)?|true|false"
-    r"|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ][a-z]{3,9}[- ]\d{4}|[a-z]{3,9} \d\d?,? \d{4})([ T]\d.*)?",
-    re.IGNORECASE,
-)
+_YEAR = re.compile(r" *(1[89]|20)\d\d *")
+_MOST_HEADER_ROWS = 8
 
 
-def is_value(cell: str) -> bool:
-    """Whether it looks like a number, a date or a boolean, and so not like a name."""
-    return len(cell) < 64 and _VALUE.fullmatch(cell.strip()) is not None
+def _heads(rows: Sequence[Record]) -> list[str]:
+    """The cells of the first row whose columns hold values below it."""
+    return [rows[0].cells[place] for place in shape.value_columns(rows[1:], len(rows[0].cells))]
 
 
-def is_clean(cell: str) -> bool:
-    """A cell that holds a separator may have been cut at the wrong one."""
-    return is_value(cell) or not any(sep in cell for sep in SEPARATORS)
+def _has_years(rows: Sequence[Record]) -> bool:
+    """Whether the first row's values are years in order, above cells that are not like them."""
+    cells = {place: cell for place, cell in enumerate(rows[0].cells) if is_value(cell)}
+    if len(cells) < 2 or not all(map(_YEAR.fullmatch, cells.values())):
+        return False
+    steps = {int(other) - int(one) for one, other in pairwise(cells.values())}
+    body = (row.cells for row in rows[1 : shape.EVIDENCE_ROWS] if len(row.cells) == len(rows[0].cells))
+    alike = [bool(_YEAR.fullmatch(row[at])) for row in body for at in cells if row[at].strip() not in MISSING]
+    if steps in ({1}, {-1}):
+        return 2 * sum(alike) < max(len(alike), 1)
+    return len(cells) > 2 and (min(steps) > 0 or max(steps) < 0) and not any(alike)
 
 
-def regularity(rows: Sequence[Record]) -> float:
-    return sum(len(row.cells) == len(rows[0].cells) for row in rows) / len(rows)
+def has_names(rows: Sequence[Record]) -> bool:
+    """Whether the first row has words, or years, where the rows below it have values."""
+    return _has_years(rows) or (not has_value(rows[0]) and any(map(is_word, _heads(rows))))
 
 
 def is_data(rows: Sequence[Record]) -> bool:
-    """Whether the first row has a value wherever the rows below it have values."""
-    heads = [cell for cell in _above_values(rows) if cell.strip() not in MISSING]
-    if len(heads) > 1 and all(re.fullmatch(r"(19|20)\d\d", cell) for cell in heads):
-        return not all(abs(int(one) - int(other)) == 1 for one, other in pairwise(heads))
-    return bool(heads) and all(map(is_value, heads))
+    """Whether the first row is like the others where they have values."""
+    if all(map(is_word, rows[0].cells)) or _has_years(rows):
+        return False
+    heads = [cell for cell in _heads(rows) if cell.strip()]
+    return bool(heads) and not any(map(is_word, heads))
 
 
 def recurs_below(rows: Sequence[Record]) -> bool:
@@ -46,103 +50,73 @@ def recurs_below(rows: Sequence[Record]) -> bool:
     head, *body = ([cell.strip(" \t\ufeff") for cell in row.cells] for row in rows)
     others = (row for row in body if len(row) == len(head) and row != head)
     pairs = (pair for row in others for pair in zip(head, row, strict=True))
-    return not _above_values(rows) and any(name == cell and name not in MISSING for name, cell in pairs)
-
-
-def has_names(rows: Sequence[Record]) -> bool:
-    """Whether the first row has words, and no value, where the rows below it have values."""
-    return bool(_names_of(rows)) and not any(map(is_value, rows[0].cells))
+    return any(name == cell and name not in MISSING for name, cell in pairs) and not _heads(rows)
 
 
 def header_index(rows: Sequence[Record], text: str) -> tuple[int, bool]:
-    """Which row is the header, and whether that is certain."""
-    first = _first_of_table(rows)
-    if first and not (_may_be_header(rows[first:]) and _may_be_titles(rows, first)):
-        return 0, True
-    if first and not _is_set_apart(rows, first, text):
-        return (first, False) if regularity(rows[first:]) > 0.9 and len(rows) > first + 1 else (0, True)
-    # A title may happen to have as many cells as the table.
-    while first < MOST_TITLE_ROWS and (heads := _names_above_values(rows[first + 1 :])):
-        row = rows[first]
-        is_prose = ", " in text[row.start : row.end] and ", " not in text[row.end : rows[first + 1].end]
-        if not is_prose:
-            is_marked = _has_gap(rows, first + 1) or text.startswith("#", row.start)
-            if not (is_marked or any(map(is_value, row.cells))):
-                return (first, True) if heads < 2 else (first + 1, False)
-            if 1 < len(row.cells) == len(rows[first + 1].cells) and all(map(str.strip, row.cells)):
-                return first + 1, False
-        first += 1
-    is_one_text_column = len(rows) > 2 and all(len(row.cells) == 1 for row in rows) and not first
-    if is_one_text_column and _has_gap(rows, 1) and not is_value(rows[1].cells[0]):
-        return 1, False
-    return first, True
-
-
-def _first_of_table(rows: Sequence[Record]) -> int:
-    """The first row of the usual width that is not a title which a spreadsheet has padded."""
-    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    if not widths:
-        return 0
-    width = widths.most_common(1)[0][0]
-    filled = {
-        index: [place for place, cell in enumerate(row.cells) if cell.strip(" \t")]
-        for index, row in enumerate(rows[: MOST_TITLE_ROWS + _EVIDENCE_ROWS])
-        if len(row.cells) == width
-    }
-    used = max((places[-1] + 1 for places in filled.values()), default=0)
-    full = (index for index, places in filled.items() if places[-1] + 1 == used or 2 * len(places) > used)
-    return first if (first := next(full, 0)) <= MOST_TITLE_ROWS else 0
-
-
-def _may_be_header(rows: Sequence[Record]) -> bool:
-    return not is_data(rows) and not all(map(is_value, rows[0].cells))
-
-
-def _may_be_titles(rows: Sequence[Record], count: int) -> bool:
-    """Several rows of several cells are more likely the start of a ragged table."""
-    tabular = sum(sum(bool(cell.strip()) for cell in row.cells) > 1 for row in rows[:count])
-    return tabular < 2 or (_has_gap(rows, count) and len(_names_of(rows[count:])) > 0)
-
-
-def _is_set_apart(rows: Sequence[Record], first: int, text: str) -> bool:
-    """Otherwise the title may be the header of one column, whose values hold separators."""
+    """Which row is the header, and whether the lines above it are titles for certain."""
+    lines, apart = [text[row.start : row.end].strip() for row in rows], shape.set_apart(rows)
+    remarks = next((index for index, line in enumerate(lines) if not line.startswith(("#", '"#'))), 0)
+    widths: Counter[int] = Counter()
+    for row in rows[remarks:]:
+        widths[len(row.cells)] += max(len(row.cells) - 1, 0)
+    width = max(widths, key=widths.__getitem__)
+    places = {index: filled(row) or [0] for index, row in enumerate(rows) if len(row.cells) == width}
+    last = max(found[-1] for found in places.values())
+    # A spreadsheet pads its titles to the width of the table.
+    full = [
+        i for i, at in places.items() if at[-1] == last or (2 * len(at) > last + 1 and i + 1 not in apart)
+    ]
+    first = full[0]
+    for index in full[1:]:  # a remark, or a sentence, may happen to have as many cells as the table
+        is_sentence = ", " in lines[first] and ", " not in lines[index] and has_names(rows[index:])
+        if not is_sentence and (first >= remarks or (index >= remarks and is_data(rows[index:]))):
+            break
+        first = index
     table = rows[first:]
-    if regularity(table) < 0.6 or len(table) < 2:
-        return False
-    if _names_of(table):
-        return True
-    titles = [text[row.start : row.end].strip() for row in rows[:first]]
-    is_phrase = len(table[0].cells) > 2 and all(" " in title for title in titles)
-    is_padded = all(len(row.cells) == len(table[0].cells) for row in rows[:first])
-    is_marked = _has_gap(rows, first) or is_padded or all(title.startswith("#") for title in titles)
-    is_prose = ", " in text[table[0].start : table[0].end]
-    return all(map(is_clean, table[0].cells)) and (is_marked or (is_phrase and not is_prose))
+    if 0 < first < remarks:  # the last remarks may be rows
+        first, table = full[0], rows[full[0] :]
+    if not first or len(table) < 2 or is_data(table) or (width > 1 and _is_one_column(table, width)):
+        return 0, True
+    titles, is_named, is_apart = range(remarks, first), has_names(table), first in apart
+    if any(_are_rows(*pair) for pair in pairwise(rows[remarks:first])):
+        return first, False
+    if first - 1 in full:
+        return first, ", " in lines[first - 1] and (is_named or is_apart)
+    is_plain = all(
+        len(filled(rows[i])) == 1 and (i in places or (width > 2 and " " in lines[i])) for i in titles
+    )
+    is_marked = is_apart or (is_plain and (not titles or ", " not in lines[first] or first - 1 in places))
+    return first, is_named or (is_marked and not has_value(table[0]))
 
 
-def _has_gap(rows: Sequence[Record], index: int) -> bool:
-    """Whether blank rows stand above this row, and not above every row."""
-    gaps = [one.end < other.start for one, other in pairwise(rows[index - 1 : index + 2])]
-    return gaps[0] and not any(gaps[1:])
+def _is_one_column(table: Sequence[Record], width: int) -> bool:
+    """Rows of many widths are more likely one column of text that holds separators."""
+    return shape.regularity(table) < (0.5 if has_names(table) else 0.9 if width == 2 else 0.6)
 
 
-def _above_values(rows: Sequence[Record]) -> list[str]:
-    """The cells of the first row whose columns hold values below it."""
-    head = rows[0].cells
-    body = [row.cells for row in rows[1 : _EVIDENCE_ROWS + 1] if len(row.cells) == len(head)]
-    found = []
-    for cell, column in zip(head, zip(*body, strict=True), strict=False):
-        present = [value for value in column if value.strip() not in MISSING]
-        if present and sum(map(is_value, present)) >= 0.9 * len(present):
-            found.append(cell)
-    return found
+def _are_rows(one: Record, other: Record) -> bool:
+    """Two lines with values at the same place may be a table of their own."""
+    return any(is_value(a) and is_value(b) for a, b in zip(one.cells, other.cells, strict=False))
 
 
-def _names_of(rows: Sequence[Record]) -> list[str]:
-    return [cell for cell in _above_values(rows) if cell.strip() not in MISSING and not is_value(cell)]
-
-
-def _names_above_values(rows: Sequence[Record]) -> int:
-    """How many columns of values the first row names, if it holds nothing but names."""
-    if len(rows) < 2 or any(cell.strip() in MISSING or is_value(cell) for cell in rows[0].cells):
-        return 0
-    return len(_names_of(rows))
+def rival_header(table: Sequence[Record]) -> Record | None:
+    """A row near the top with words where the others have values. It may be units, or the real header."""
+    head, apart = table[0], shape.set_apart(table)
+    is_leading = True
+    for index, row in enumerate(table[1 : min(_MOST_HEADER_ROWS, len(table) - 1)], 1):
+        is_leading = is_leading and not has_value(row)
+        if not (is_leading or index in apart) or len(row.cells) != len(head.cells) or row.cells == head.cells:
+            continue
+        columns = [] if has_value(row) else shape.value_columns(table[index + 1 :], len(head.cells))
+        if index in apart and (
+            len(head.cells) == 1 == index or any(is_word(row.cells[at]) for at in columns)
+        ):
+            return row
+        above = (one.cells for one in table[1 : index + 1] if len(one.cells) == len(head.cells))
+        words = {(at, cells[at]) for cells in above for at in columns if is_word(cells[at])}
+        # One word in a row that is otherwise filled is more often a note on a missing value.
+        is_odd = len(words) > 1 or set(filled(row)) <= set(columns) or head.cells[0].startswith("#")
+        if is_leading and words and (is_odd or has_value(head)) and len(table) > 2 * index:
+            return row
+    return None

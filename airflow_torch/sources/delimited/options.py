@@ -7,22 +7,16 @@ import pyarrow as pa
 
 from airflow_torch.contracts.arguments import as_bool, as_choice, as_int, nearest
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.text import given_encoding
 
 MOST_BAD_ROWS = 1_000_000
 
-_OURS = ("decimal", "skipRows")
+_OURS = ("decimal", "skipRows", "headerRows", "skipFooter")
 _SHARED = (
     *("sep", "delimiter", "encoding", "charset", "quote", "escape", "comment", "header", "multiLine"),
     *("lineSep", "ignoreLeadingWhiteSpace", "ignoreTrailingWhiteSpace", "inferSchema", "enforceSchema"),
-    *(
-        "samplingRatio",
-        "nullValue",
-        "dateFormat",
-        "timestampFormat",
-        "timestampNTZFormat",
-        "timeZone",
-        "mode",
-    ),
+    *("samplingRatio", "nullValue", "dateFormat", "timestampFormat", "timestampNTZFormat", "timeZone"),
+    "mode",
 )
 _SPARKS = (
     *("nanValue", "positiveInf", "negativeInf", "emptyValue", "locale", "preferDate", "timeFormat"),
@@ -36,7 +30,7 @@ _MODES = ("failfast", "dropmalformed", "permissive")
 
 @dataclass(frozen=True)
 class CsvOptions:
-    encoding: str | None = None
+    encoding: str = "utf-8"
     sep: str | None = None
     quote: str = '"'
     escape: str | None = None
@@ -46,6 +40,8 @@ class CsvOptions:
     trim_left: bool | None = None
     trim_right: bool | None = None
     skip_rows: int | None = None
+    header_rows: int | None = None
+    skip_footer: int | None = None
     header: bool | None = None
     by_position: bool = False
     infer: bool = True
@@ -82,11 +78,14 @@ def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions
     def switch(name: str) -> bool | None:
         return as_bool(f"The option {name}", given[name.lower()]) if name.lower() in given else None
 
+    def count(name: str, minimum: int) -> int | None:
+        value = given.get(name.lower())
+        return None if value is None else as_int(f"The option {name}", value, minimum=minimum)
+
     mode = as_choice("The option mode", given.get("mode", "failfast"), _MODES)
-    skipped, decimal = given.get("skiprows"), given.get("decimal")
-    quote = _character(given, "quote")
+    quote, decimal = _character(given, "quote"), given.get("decimal")
     return CsvOptions(
-        encoding=given.get("encoding", given.get("charset")),
+        encoding=given_encoding(given) or "utf-8",
         sep=_separator(given.get("sep", given.get("delimiter"))),
         quote='"' if quote is None else quote,
         escape=_character(given, "escape"),
@@ -95,7 +94,9 @@ def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions
         trusts_quotes=quote is not None or "multiline" in given,
         trim_left=switch("ignoreLeadingWhiteSpace"),
         trim_right=switch("ignoreTrailingWhiteSpace"),
-        skip_rows=None if skipped is None else as_int("The option skipRows", skipped, minimum=0),
+        skip_rows=count("skipRows", 0),
+        header_rows=count("headerRows", 1),
+        skip_footer=count("skipFooter", 0),
         header=switch("header"),
         by_position=bool(switch("enforceSchema")),
         infer=switch("inferSchema") is not False,

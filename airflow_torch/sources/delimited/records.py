@@ -1,23 +1,40 @@
 """Cuts text into records and cells, strictly: a quote that does not close its cell is a fault."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from airflow_torch.datasets.limits import MAX_COLUMNS
+from airflow_torch.sources.text import count_lines
 
 LONGEST_ROW = 32 << 20  # in characters
 
 LINE = re.compile(r"([^\r\n]*+)(?:\r\n|\r|\n|\Z)")
 BLANKS = " \t\x1a"  # the last is the end-of-file mark of DOS
+SPACES = r"\s+"  # as a separator: any run of spaces and tabs
+
+_SPACED_CELL = re.compile(r'"([^"]*)"(?![^ \t])|([^ \t]+)')
 
 
 class Record(NamedTuple):
     start: int
     end: int  # after its line break
     cells: list[str]  # empty where its quotes are faulty
+
+
+class LeftOut(NamedTuple):
+    """Rows of one file that are no data, for one reason."""
+
+    reason: str
+    rows: int
+    first_line: int
+    last_line: int
+    content: str  # of the first
+
+    def after(self, lines: int) -> "LeftOut":
+        return self._replace(first_line=lines + self.first_line, last_line=lines + self.last_line)
 
 
 @dataclass(frozen=True)
@@ -30,14 +47,23 @@ class Syntax:
     trim_left: bool = False
     trim_right: bool = False
 
-    def records(self, text: str, *, is_whole: bool) -> Iterator[Record]:
-        """Without blank rows and comments. If more text may close a quote, the last record has no length."""
-        at = 0
+    def records(
+        self, text: str, *, is_whole: bool, skipped: list[tuple[str, Record]] | None = None
+    ) -> Iterator[Record]:
+        """Without blank rows and comments, which go to `skipped` with their reason.
+
+        If more text may close a quote, the last record has no length.
+        """
+        at, skipped = 0, [] if skipped is None else skipped
         while at < len(text) and (line := LINE.match(text, at)):
             start, at, content = at, line.end(), line[1]
-            if not content.strip(BLANKS) or (self.comment and content.startswith(self.comment)):
+            if (is_blank := not content.strip(BLANKS)) or (self.comment and content.startswith(self.comment)):
+                reason = "comment" if not is_blank else "empty" if self.sep in content else "blank"
+                skipped.append((reason, Record(start, at, [])))
                 continue
-            if self.quote and self.quote in content:
+            if self.sep == SPACES:
+                cells = [quoted or plain for quoted, plain in _SPACED_CELL.findall(content)]
+            elif self.quote and self.quote in content:
                 cells, end = self._quoted_cells(text, start)
                 if not cells and not is_whole and self._unclosed.match(text, end):
                     yield Record(start, start, [])
@@ -49,6 +75,8 @@ class Syntax:
                 cells = list(map(self._trimmed, cells)) if self.trim_left or self.trim_right else cells
             if len(cells) < 2 or any(cell.strip(" \t") for cell in cells):
                 yield Record(start, at, cells)
+            else:
+                skipped.append(("empty", Record(start, at, cells)))
 
     @property
     def padding(self) -> str:
@@ -110,8 +138,14 @@ def whole_lines(text: str) -> int:
     return max(text.rfind("\n"), text.rfind("\r", 0, len(text) - 1)) + 1
 
 
-def count_lines(text: str) -> int:
-    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+def left_out(rows: Sequence[tuple[str, Record]], text: str, lines_before: int = 0) -> list[LeftOut]:
+    """One entry for each reason."""
+    found = []
+    for reason in dict.fromkeys(reason for reason, _ in rows):
+        alike = [row for why, row in rows if why == reason]
+        first, last = (lines_before + count_lines(text[: row.start]) + 1 for row in (alike[0], alike[-1]))
+        found.append(LeftOut(reason, len(alike), first, last, excerpt(text[alike[0].start : alike[0].end])))
+    return found
 
 
 def excerpt(text: str) -> str:

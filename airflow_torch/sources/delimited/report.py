@@ -1,15 +1,16 @@
 """What was detected, for the log and the manifest."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_torch.sources.delimited.cells import missing_spellings
 from airflow_torch.sources.delimited.columns import Column
-from airflow_torch.sources.delimited.decoding import WESTERN
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.survey import Surveyed
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _MOST_DIALECTS_SHOWN = 20
 _MOST_COLUMNS_LOGGED = 100
+_MOST_NOTES = 20  # of each kind
 
 
 @dataclass
@@ -27,14 +29,20 @@ class CsvReport:
     max_bad_rows: int = 0
     detected: dict[str, Any] = field(default_factory=dict)
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
+    left_out: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    notes: list[str] = field(default_factory=list)
 
     def record(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
         dialects: dict[str, dict[str, Any]] = {}
         for file in files:
-            described, name = _describe(file.dialect), str(file.piece.file)
-            first = {"files": 0, "first_file": name, "title_rows": list(file.dialect.titles)}
-            dialects.setdefault(repr((described, len(file.dialect.titles))), first | described)["files"] += 1
-            self.bad_rows += [{"file": name, **row._asdict()} for row in file.findings.bad_rows]
+            described, name = _describe(file.dialect, options), str(file.piece.file)
+            dialects.setdefault(repr(described), {"files": 0, "first_file": name} | described)["files"] += 1
+            self.bad_rows += [{"file": name, **row._asdict()} for row in file.bad_rows]
+            for rows in file.left_out:
+                self.left_out[rows.reason] += rows.rows
+        self.left_out += Counter(bad=len(self.bad_rows))
+        kinds = (_lines_left_out(files), _numbers_kept_as_text(files, columns))
+        self.notes = list(chain.from_iterable(islice(notes, _MOST_NOTES) for notes in kinds))
         self.detected = {
             "dialects": list(dialects.values())[:_MOST_DIALECTS_SHOWN],
             "columns": {column.name: _describe_column(column, files, options) for column in columns},
@@ -43,9 +51,27 @@ class CsvReport:
             log.info("CSV dialect: %s", dialect)
         for name, column in list(self.detected["columns"].items())[:_MOST_COLUMNS_LOGGED]:
             log.info("CSV column %r: %s", name, _in_words(column))
-        if guessed := next((file.piece.file for file in files if file.dialect.encoding == WESTERN), None):
-            log.warning(
-                "%s is not UTF-8, and is read as cp1252. If it is not, pass the option encoding.", guessed
+        if self.left_out:
+            log.warning("Rows left out: %s.", ", ".join(f"{n:,} {why}" for why, n in self.left_out.items()))
+        for note in self.notes:
+            log.warning("%s", note)
+
+
+def _lines_left_out(files: Sequence[Surveyed]) -> Iterator[str]:
+    for file in files:
+        for reason, rows, first, last, content in file.left_out:
+            which = f"line {first:,}" if rows == 1 else f"{rows:,} rows in lines {first:,} to {last:,}"
+            yield f"Left out ({reason}): {which} of {file.piece.file}, starting {content}."
+
+
+def _numbers_kept_as_text(files: Sequence[Surveyed], columns: Sequence[Column]) -> Iterator[str]:
+    for column in (column for column in columns if column.type == pa.string()):
+        seen = [(f, f.columns[at]) for f, at in zip(files, column.places, strict=True) if at is not None]
+        odd = [(file.piece.file, one.witness) for file, one in seen if one.fits == frozenset()]
+        if odd and sum(one.lead for _, one in seen) > 0:
+            yield (
+                f"The column {column.name!r} looks like numbers, and is text because of {odd[0][1]!r} in "
+                f"{odd[0][0]}. If that means no value, pass it as the option nullValue."
             )
 
 
@@ -58,10 +84,10 @@ def _in_words(column: dict[str, Any]) -> str:
     return ", ".join(words)
 
 
-def _describe(dialect: Dialect) -> dict[str, Any]:
+def _describe(dialect: Dialect, options: CsvOptions) -> dict[str, Any]:
     syntax = dialect.syntax
     return {
-        "encoding": dialect.encoding.name,
+        "encoding": options.encoding,
         "sep": syntax.sep,
         "escape": syntax.escape or syntax.quote,
         "header": bool(dialect.header),
@@ -70,7 +96,7 @@ def _describe(dialect: Dialect) -> dict[str, Any]:
 
 
 def _describe_column(column: Column, files: Sequence[Surveyed], options: CsvOptions) -> dict[str, Any]:
-    seen = [f.findings.columns[at] for f, at in zip(files, column.places, strict=True) if at is not None]
+    seen = [f.columns[at] for f, at in zip(files, column.places, strict=True) if at is not None]
     is_text = column.type in (pa.string(), pa.binary())
     missing = {spelt for one in seen for spelt in one.missing}
     names = {one.name for one in column.spellings if one and (one.convention or one.family == "time")}

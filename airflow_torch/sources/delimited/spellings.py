@@ -1,6 +1,7 @@
 """The ways in which a column may spell its values. Each is a pattern, and the type that it gives."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, read_times
+from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, is_in_calendar, read_times
 from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
@@ -40,11 +41,19 @@ class Spelling:
     def regex(self) -> re.Pattern[str]:
         return re.compile(self.pattern, re.ASCII)
 
+    def fits(self, value: str) -> bool:
+        match = self.regex.fullmatch(value)
+        return match is not None and (self.family != "time" or is_in_calendar(match.groupdict()))
+
     def matches(self, values: pa.Array) -> pa.Array:
         return pc.match_substring_regex(values, f"^(?:{self.pattern})$")
 
-    def read(self, values: pa.Array) -> pa.Array:
+    def read(self, values: pa.Array, *, is_checked: bool = False) -> pa.Array:
         """Null where a value is not spelt this way, or the type cannot hold it."""
+        is_iso = self.name in ("yyyy-M-d", "yyyy-M-d and time")
+        if is_checked and (is_iso or (self.family != "time" and self.convention != COMMA)):
+            with suppress(pa.ArrowInvalid):  # a cast costs far less than compiling the pattern
+                return values.cast(self.type)
         if self.family == "time":
             return read_times(values, self.pattern, self.type, self.zone)
         values = pc.if_else(self.matches(values), values, None)

@@ -1,86 +1,62 @@
 """The first pass. It reads every row, so that the dialect and the types hold for whole files."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
-from airflow_torch.errors import DataError
+from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
 from airflow_torch.sources.delimited.cells import Seen
-from airflow_torch.sources.delimited.decoding import NotUtf8Error
 from airflow_torch.sources.delimited.dialect import Dialect, detect
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import excerpt
+from airflow_torch.sources.delimited.records import LeftOut, excerpt
 from airflow_torch.sources.delimited.spellings import candidates
 from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.text import strictly_decoded
 from airflow_torch.sources.unpacking import unpacked
-
-Task = list[tuple[Piece, Dialect]]
+from airflow_torch.storage.location import Location
 
 
 @dataclass
-class Findings:
-    """Of a piece, or of a whole file."""
-
-    columns: list[Seen]
-    bad_rows: list[BadRow] = field(default_factory=list)
-    lines: int = 0
-    # Raised later: it counts only if the pieces before this one end between rows.
-    error: DataError | CutInQuotesError | None = None
-
-
-@dataclass(frozen=True)
 class Surveyed:
+    """What was found in a piece, or in a whole file."""
+
     piece: Piece
     dialect: Dialect
-    findings: Findings
-    cuts: int  # only these pieces are known to begin and end between rows
+    columns: list[Seen]
+    bad_rows: list[BadRow] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+    lines: int = 0
+    # Raised later: it counts only if the pieces before this one end between rows.
+    error: Exception | None = None
+    cuts: int = 1  # only these pieces are known to begin and end between rows
 
 
-Mapper = Callable[[Callable[[Task], list[Findings]], list[Task]], list[list[Findings]]]
+Mapper = Callable[[Callable[[list[Piece]], list[Surveyed]], list[list[Piece]]], Iterable[list[Surveyed]]]
 
 
-def in_this_process(function: Callable[[Task], list[Findings]], tasks: list[Task]) -> list[list[Findings]]:
-    return list(map(function, tasks))
-
-
-def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = in_this_process) -> list[Surveyed]:
+def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) -> list[Surveyed]:
     """The files that have a header or a row, in their order."""
-    with ThreadPoolExecutor(1 if all(piece.file.is_local for piece in files) else 16) as pool:
-        dialects = list(pool.map(partial(_dialect, options=options), files))
     pieces = {piece.file: piece for piece in files}
-    waiting = {piece.file: found for piece, found in zip(files, dialects, strict=True) if found}
-    _check_alike([(pieces[file], dialect) for file, dialect in waiting.items()])
-    done = {}
-    while waiting:  # at most three times: the sample may mislead about the encoding, and about line breaks
-        turn, waiting = waiting, {}
-        cuttable = {file for file, dialect in turn.items() if dialect.can_cut}
-        cut = into_tasks([pieces[file] for file in turn], cuttable.__contains__)
-        tasks = [[(piece, turn[piece.file]) for piece in task] for task in cut]
-        parts: dict[object, list[Findings]] = {file: [] for file in turn}
-        for task, results in zip(cut, mapper(partial(_survey_task, options), tasks), strict=True):
-            for piece, result in zip(task, results, strict=True):
-                parts[piece.file].append(result)
-        for file, dialect in turn.items():
-            findings = _joined(dialect, parts[file], options)
-            if isinstance(findings.error, CutInQuotesError):
-                waiting[file] = replace(dialect, can_cut=False)
-            elif isinstance(findings.error, NotUtf8Error):
-                waiting[file] = _dialect(pieces[file], options, is_western=True) or dialect
-            elif findings.error:
-                raise findings.error
-            else:
-                done[file] = Surveyed(pieces[file], dialect, findings, len(parts[file]))
-        _check_bad_rows(list(done.values()), options)
-    return [done[file] for file in pieces if file in done]
 
+    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, Surveyed]:
+        parts = defaultdict(list)
+        tasks = into_tasks(some, lambda _: may_cut)
+        for part in chain.from_iterable(mapper(partial(_survey_task, options), tasks)):
+            parts[part.piece.file].append(part)
+        return {file: _joined(pieces[file], found, options) for file, found in parts.items()}
 
-def _dialect(piece: Piece, options: CsvOptions, *, is_western: bool = False) -> Dialect | None:
-    partitions = {name.lower() for name in piece.partition}
-    with piece.open() as stream, unpacked(stream, piece.file) as content:
-        dialect = detect(content.read, str(piece.file), options, partitions, is_western=is_western)
-        return dialect if dialect is None or content is stream else replace(dialect, can_cut=False)
+    done = read(list(files), may_cut=True)
+    _check_alike(list(done.values()))
+    # The sample may mislead about line breaks in quotes.
+    if again := [file.piece for file in done.values() if isinstance(file.error, CutInQuotesError)]:
+        done |= read(again, may_cut=False)
+    if error := next((file.error for file in done.values() if file.error), None):
+        raise error
+    _check_bad_rows(list(done.values()), options)
+    return list(done.values())
 
 
 def stored_names(piece: Piece, dialect: Dialect) -> dict[str, int]:
@@ -89,12 +65,12 @@ def stored_names(piece: Piece, dialect: Dialect) -> dict[str, int]:
     return {name.lower(): at for at, name in enumerate(dialect.names) if name.lower() not in partitions}
 
 
-def _check_alike(files: Task) -> None:
+def _check_alike(files: list[Surveyed]) -> None:
     """A file with other columns is more often the wrong file, or lacks its header, than a new version."""
-    for piece, dialect in files:
+    for piece, dialect in ((file.piece, file.dialect) for file in files):
         if len(set(map(str.lower, dialect.names))) < len(dialect.names):
             raise DataError(f"{piece.file} repeats a name among {list(dialect.names)}. Rename the columns.")
-        first, wanted = files[0]
+        first, wanted = files[0].piece, files[0].dialect
         if _named(stored_names(piece, dialect), dialect) != _named(stored_names(first, wanted), wanted):
             raise DataError(
                 f"CSV files must have the same columns, but {first.file} has {list(wanted.names)} and "
@@ -116,47 +92,61 @@ def is_trailing(dialect: Dialect, place: int) -> bool:
     )
 
 
-def _survey_task(options: CsvOptions, task: Task) -> list[Findings]:
-    return [_survey_piece(piece, dialect, options) for piece, dialect in task]
+def _survey_task(options: CsvOptions, task: list[Piece]) -> list[Surveyed]:
+    return [found for piece in task if (found := _survey_piece(piece, options))]
 
 
-def _survey_piece(piece: Piece, dialect: Dialect, options: CsvOptions) -> Findings:
-    declared = {name.lower(): kind for name, kind in options.declared or ()}
-    spellings = [
-        candidates(options, declared.get(name.lower()), dialect.syntax.sep) for name in dialect.names
-    ]
-    found = Findings([Seen()] * len(dialect.names))
-    try:
-        for block in BlockReader(dialect, options).blocks(piece):
-            for index, column in enumerate(block.columns):
-                found.columns[index] = found.columns[index].after(column, spellings[index], options)
-            found.lines += block.lines
-            found.bad_rows += block.bad_rows[: options.max_bad_rows + 1]
-            if len(found.bad_rows) > options.max_bad_rows:
-                break
-    except (DataError, CutInQuotesError) as error:
-        found.error = error
+def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
+    """Each piece detects its file's dialect, so that the driver need not open the files."""
+    with piece.open() as stream:
+        with strictly_decoded(piece.file, options.encoding, stream), unpacked(stream, piece.file) as content:
+            dialect = detect(content.read, str(piece.file), options, set(map(str.lower, piece.partition)))
+        if dialect is None:
+            return None
+        dialect = dialect if content is stream else replace(dialect, can_cut=False)
+        declared, sep = {name.lower(): kind for name, kind in options.declared or ()}, dialect.syntax.sep
+        spellings = [candidates(options, declared.get(name.lower()), sep) for name in dialect.names]
+        found = Surveyed(piece, dialect, [Seen()] * len(dialect.names))
+        try:
+            for block in BlockReader(dialect, options).blocks(piece, stream):
+                for index, column in enumerate(block.columns):
+                    found.columns[index] = found.columns[index].after(column, spellings[index], options)
+                found.lines += block.lines
+                found.left_out += block.left_out
+                found.bad_rows += block.bad_rows[: options.max_bad_rows + 1]
+                if len(found.bad_rows) > options.max_bad_rows:
+                    break
+        except (ConfigurationError, DataError, CutInQuotesError) as error:
+            found.error = error
     return found
 
 
-def _joined(dialect: Dialect, parts: list[Findings], options: CsvOptions) -> Findings:
-    whole = Findings([Seen()] * len(dialect.names), lines=dialect.lines_before)
+def _joined(piece: Piece, parts: list[Surveyed], options: CsvOptions) -> Surveyed:
+    dialect = parts[0].dialect
+    whole = Surveyed(piece, dialect, parts[0].columns, [], list(dialect.above), dialect.lines_before)
     for part in parts:
-        whole.columns = [one.merged(other) for one, other in zip(whole.columns, part.columns, strict=True)]
+        if part is not parts[0]:
+            whole.columns = list(map(Seen.merged, whole.columns, part.columns))
         whole.bad_rows += [row._replace(line=whole.lines + row.line) for row in part.bad_rows]
+        whole.left_out += [rows.after(whole.lines) for rows in part.left_out]
         whole.lines, whole.error = whole.lines + part.lines, part.error
         if whole.error or len(whole.bad_rows) > options.max_bad_rows:
             break
+    footer_rows = sum(one.rows for one in whole.left_out if one.reason in ("total", "footer"))
+    whole.dialect, whole.cuts = (
+        replace(dialect, footer_rows=footer_rows),
+        len(parts) if dialect.can_cut else 1,
+    )
     return whole
 
 
 def _check_bad_rows(files: list[Surveyed], options: CsvOptions) -> None:
-    bad = [(file.piece.file, row) for file in files for row in file.findings.bad_rows]
+    bad = [(file.piece.file, row) for file in files for row in file.bad_rows]
     if len(bad) > options.max_bad_rows:
         file, row = bad[options.max_bad_rows]
         beyond = f", one more than the {options.max_bad_rows:,} allowed" if options.max_bad_rows else ""
         raise DataError(
             f"Line {row.line:,} of {file} is a bad row{beyond}: {row.reason}. "
             f"It reads {excerpt(row.content)}. Repair it; or say how to read it in options (sep, quote, "
-            "escape, comment, skipRows, nullValue, dateFormat); or allow such rows with max_bad_rows."
+            "escape, comment, skipRows, skipFooter, nullValue, dateFormat); or allow it with max_bad_rows."
         )

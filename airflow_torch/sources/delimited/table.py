@@ -34,13 +34,13 @@ class TableReader:
         shared: dict[_Layout, _Layout] = {}
         for index, file in enumerate(files):
             chosen = tuple((column.places[index], column.spellings[index]) for column in columns)
-            layout = _Layout(file.dialect, chosen, len(file.findings.bad_rows), file.cuts)
+            layout = _Layout(file.dialect, chosen, len(file.bad_rows), file.cuts)
             self._layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
 
     def tasks(self, files: Sequence[Piece]) -> list[list[Piece]]:
         counts = [layout.cuts if (layout := self._layouts.get(file.file.uri)) else 0 for file in files]
         pieces = [
-            replace(file, index=index, count=count)
+            replace(file, index=index, count=count) if count > 1 else file
             for file, count in zip(files, counts, strict=True)
             for index in range(count)
         ]
@@ -49,14 +49,13 @@ class TableReader:
     def read(self, piece: Piece) -> Iterator[list[pa.Array]]:
         layout, bad_rows = self._layouts[piece.file.uri], 0
         try:
-            for block in BlockReader(layout.dialect, self._options).blocks(piece):
-                if (bad_rows := bad_rows + len(block.bad_rows)) > layout.bad_rows:
-                    raise _changed(piece)
-                if block.columns:
-                    yield [
-                        self._typed(block.columns, place, spelling, kind, piece)
-                        for (place, spelling), kind in zip(layout.columns, self.schema.types, strict=True)
-                    ]
+            with piece.open() as stream:
+                for block in BlockReader(layout.dialect, self._options).blocks(piece, stream):
+                    if (bad_rows := bad_rows + len(block.bad_rows)) > layout.bad_rows:
+                        raise _changed(piece)
+                    if block.columns:
+                        kinds = zip(layout.columns, self.schema.types, strict=True)
+                        yield [self._typed(block.columns, *chosen, kind, piece) for chosen, kind in kinds]
         except CutInQuotesError:
             raise _changed(piece) from None
 
@@ -73,8 +72,9 @@ class TableReader:
         if kind in (pa.string(), pa.binary()):
             return present(texts[place], self._options, is_text=True).cast(kind)
         values = present(texts[place], self._options)
-        typed = spelling.read(values) if spelling else pa.nulls(len(values), kind)
-        if typed.null_count > values.null_count and not self._options.is_permissive:
+        is_checked = not self._options.is_permissive
+        typed = spelling.read(values, is_checked=is_checked) if spelling else pa.nulls(len(values), kind)
+        if typed.null_count > values.null_count and is_checked:
             raise _changed(piece)
         return typed
 

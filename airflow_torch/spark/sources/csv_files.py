@@ -13,7 +13,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.columns import choose_columns
 from airflow_torch.sources.delimited.options import needs_spark, own_option, parse_options
 from airflow_torch.sources.delimited.report import CsvReport
-from airflow_torch.sources.delimited.survey import Mapper, in_this_process, survey
+from airflow_torch.sources.delimited.survey import Mapper, survey
 from airflow_torch.sources.delimited.table import TableReader
 from airflow_torch.sources.formats import HADOOP_CODECS
 from airflow_torch.sources.listing import Listing, Source
@@ -72,7 +72,7 @@ class CsvFiles:
         files = list({piece.file: piece for piece in files_of(listings)}.values())
         is_small = len(files) <= _FEW_FILES and sum(piece.size for piece in files) <= SMALL_BYTES
         on_spark: Mapper = partial(map_on_spark, session, code=None)
-        surveyed = survey(files, options, in_this_process if is_small else on_spark)
+        surveyed = survey(files, options, map if is_small else on_spark)
         if not surveyed:
             raise DataError(f"The source is empty: {files[0].file} has no rows. Check what fills it.")
         columns = choose_columns(surveyed, options)

@@ -15,7 +15,7 @@ from airflow_torch.spark.settings import SparkSettings
 
 log = logging.getLogger(__name__)
 
-_READING_VERSION = 2  # raise it when the same files come to give other values
+_READING_VERSION = 3  # raise it when the same files come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)

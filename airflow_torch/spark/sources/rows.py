@@ -66,7 +66,10 @@ class Rows:
             file = folder / BAD_ROWS_NAME
             file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
             log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
-        return details | ({"csv": self.csv.detected, "bad_rows": len(bad_rows)} if self.csv.detected else {})
+        if (csv := self.csv).detected:
+            details |= {"csv": csv.detected, "bad_rows": len(bad_rows)}
+            details |= {"left_out": dict(csv.left_out), "notes": csv.notes}
+        return details
 
 
 @contextmanager

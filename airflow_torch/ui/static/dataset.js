@@ -30,10 +30,18 @@ function draw(report, state) {
     address("Dataset", report.uri),
     report.reused && alert("quiet", "Nothing had changed since an earlier task built this dataset."),
     report.bad_rows > 0 && alert("warning", `${plural(report.bad_rows, "bad row")} left out: see bad_rows.json.`),
+    reading(report),
     failures(report.failures, state),
     splits(report, total("rows")),
     el("div.columns", schema(report), features(report)),
   ];
+}
+
+function reading({ left_out: leftOut = {}, notes = [] }) {
+  const counts = Object.entries(leftOut).map(([reason, rows]) => `${count(rows)} ${reason}`);
+  if (!counts.length && !notes.length) return null;
+  const heading = counts.length > 0 && el("strong", `Rows left out: ${counts.join(", ")}`);
+  return alert("warning", heading, notes.map((note) => el("p", note)));
 }
 
 function working({ stage, done, total }, state) {
