@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +20,7 @@ from airflow_torch.encoding.narrowing import narrow_schema
 from airflow_torch.encoding.packing import unpacked_schema
 from airflow_torch.encoding.recipe import Recipe
 from airflow_torch.encoding.runs import Run, plan_runs
+from airflow_torch.encoding.settings import subject
 from airflow_torch.encoding.tasks import (
     CallTransform,
     Encode,
@@ -33,27 +34,48 @@ from airflow_torch.encoding.tasks import (
 )
 from airflow_torch.encoding.times import time_kinds
 from airflow_torch.encoding.transform import common_schema
+from airflow_torch.encoding.values import check_spells_numbers, is_text, naming
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+_MOST_BLOCKS_SEARCHED = 1000
 
 # Gives the task's result for each run, in order.
 Mapper = Callable[[Task, list[Run]], Iterable[Any]]
 
 
 def check_input(dataset: Dataset, recipe: Recipe) -> None:
-    """Refuse what can be refused without reading a row."""
+    """Refuse what the schema shows to be wrong."""
     if empty := [split for split, rows in dataset.rows.items() if not rows]:
         raise DataError(f"Split {empty[0]!r} of {dataset.uri} has no rows. Check the task that wrote it.")
     schema = recipe.files.schema_after(dataset.schema) if recipe.files else dataset.schema
     if recipe.transform is None:
-        _check_fittable(dataset.rows, Tally(recipe.features, schema))
+        try:
+            _check_fittable(dataset.rows, Tally(recipe.features, schema))
+        except ConfigurationError:
+            _name_text_among_numbers(dataset, recipe)
+            raise
         if recipe.files and (unread := recipe.files.columns.keys() - set(columns_of(recipe.features))):
             raise ConfigurationError(
                 f"prefetch_files fills {sorted(unread)}, which no feature reads. "
                 "Store the bytes with Column, or decode them in transform."
             )
+
+
+def _name_text_among_numbers(dataset: Dataset, recipe: Recipe) -> None:
+    """The schema tells only that a column of a `Numeric` is text. The rows tell why."""
+    texts = {field.name for field in dataset.schema if is_text(field.type)}
+    numeric = (
+        (name, c) for name, one in recipe.features.items() if one.kind == "numeric" for c in one.columns
+    )
+    for name, column in (pair for pair in numeric if pair[1] in texts):
+        readers = (reader for split in dataset.rows for reader in dataset.readers(split))
+        blocks = (reader.read(at, [column]) for reader in readers for at in range(len(reader.shard.blocks)))
+        with naming(subject(name, column)):
+            for block in islice(blocks, _MOST_BLOCKS_SEARCHED):
+                check_spells_numbers(block.column(0))
 
 
 def prepare(

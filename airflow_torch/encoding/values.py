@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.contracts.missing import MISSING
 from airflow_torch.encoding.scalars import has_unit, ticks
 from airflow_torch.encoding.vectors import Vectors, is_vector
 from airflow_torch.errors import ConfigurationError, DataError
 
+_NUMBER = r"^[-+\x{2212}]?(0|[1-9]\d*([,. ]\d{3})*)?([.,]\d+)?([eE][-+]?\d+)?$"
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -105,6 +107,17 @@ def uneven_lists(one: int, other: int) -> DataError:
     return DataError(
         f"Numeric needs lists of one length, and found lengths {one} and {other}. Use Column for ragged rows."
     )
+
+
+def check_spells_numbers(text: pa.Array) -> None:
+    """Name the first cell that keeps a column of numbers as text."""
+    cells = pc.utf8_trim_whitespace(text.cast(pa.large_string())).drop_null()
+    odd = cells.filter(pc.invert(pc.match_substring_regex(cells, _NUMBER)))
+    if len(odd := odd.filter(pc.invert(pc.is_in(odd, pa.array(sorted(MISSING), odd.type))))):
+        raise ConfigurationError(
+            f"Numeric needs numbers, and found text such as {odd[0].as_py()!r:.100}. If that means no value, "
+            "pass it as the source's option nullValue. Or use Categorical, or convert it in transform."
+        )
 
 
 def _scalar_floats(values: pa.Array) -> np.ndarray:

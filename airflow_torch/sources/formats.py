@@ -24,6 +24,7 @@ _TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be 
 _PACKED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
 _CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive separates by \x01
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("(\\.|[^"\\])*"\s*:|\})|\s*\[\s*\]\s*\Z')
+_COLUMNAR_STARTS = {"parquet": rb"PAR1\x15", "orc": rb"(?s)ORC.*[\x00\x02-\x08]"}  # not a CSV header's ORCID
 _CONVERT = "Convert it to Parquet, CSV or JSON."
 _UNPACK = "Unpack it, and name the folder or a glob as the source."
 _AS_BYTES = f"Pass format={BINARY!r} for a row for each file, with its bytes."
@@ -81,7 +82,7 @@ def format_of(file: Location, given: str | None = None) -> str:
         is_packed = content is not stream
         head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
     _check_supported(file, head)
-    if columnar := _columnar_format(head):
+    if columnar := next((name for name, magic in _COLUMNAR_STARTS.items() if re.match(magic, head)), None):
         if is_packed:
             raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
         if given:
@@ -96,13 +97,6 @@ def _check_supported(file: Location, head: bytes) -> None:
             raise _refusal(file, kind, cure)
     if packing_in(head):
         raise _refusal(file, "packed twice", "Unpack it once.")
-
-
-def _columnar_format(head: bytes) -> str | None:
-    """A CSV header may begin with the same letters."""
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    return "orc" if head.startswith(b"ORC") and re.search(rb"[\x00\x02-\x08]", head) else None
 
 
 def _text_format(file: Location, head: bytes, named: str | None) -> str:

@@ -31,7 +31,7 @@ def open_text(stream: BinaryIO, file: Location, encoding: str | None) -> Iterato
     """The unpacked content, with plain line ends."""
     with strictly_decoded(file, encoding, stream), unpacked(stream, file) as content:
         text = io.TextIOWrapper(content, "utf-8-sig" if encoding in (None, "utf-8") else encoding)
-        yield text
+        yield text  # once it is collected, the stream is closed
 
 
 @contextmanager

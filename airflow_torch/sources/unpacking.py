@@ -7,8 +7,9 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
@@ -32,6 +33,8 @@ _WORKBOOK_PARTS = {
     "META-INF/manifest.xml": "an OpenDocument workbook (.ods)",
     "Index/Document.iwa": "a Numbers workbook",
 }
+# Folders, and what macOS and Windows add.
+_LITTER = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
 WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
 
 
@@ -52,86 +55,20 @@ def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
 
-    def opened(measure: Callable[[int], None] | None) -> _Limited:
-        with _naming(file, packing):
-            content = _open(packed if packing == "zip" else _SmallReads(packed), packing, file, limit)
-        return _Limited(content, file, packing, limit, measure)
-
     is_measured = packing == "zip"  # it states its size
-
-    def measure(unpacked_bytes: int) -> None:
-        """Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked."""
-        nonlocal is_measured
-        if not is_measured and 2 * unpacked_bytes > HIGHEST_RATIO * (position := packed.tell()):
-            is_measured = True
-            packed.seek(0)
-            with opened(None) as content:
-                while content.read(_FETCH_BYTES):
-                    pass
-            packed.seek(position)
-
-    with opened(measure) as content:
-        yield io.BufferedReader(content, 1 << 16)
+    try:
+        yield io.BufferedReader(_Unpacker(packed, file, packing, limit, is_measured=is_measured), 1 << 16)
+    finally:
+        if packed is not stream and not packed.closed:
+            packed.detach()  # or it would close the stream, which the caller may read again
 
 
-class _SmallReads(io.RawIOBase):
-    """Keeps an unpacker from reading far ahead, so that the stream's position tells what it has used."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        return self._stream.read(min(size, 1 << 13))
-
-
-def _open(stream: Any, packing: str, file: Location, limit: int) -> Any:
-    if packing == "gzip":
-        return gzip.GzipFile(fileobj=stream, mode="rb")
-    if packing == "bz2":
-        return bz2.BZ2File(stream)
-    if packing == "zstd":
-        import pyarrow as pa
-
-        return pa.CompressedInputStream(pa.PythonFile(stream, mode="r"), "zstd")
-    archive = zipfile.ZipFile(stream)
-    member = _only_member(archive, file)
-    if member.file_size > limit:
-        raise _too_large(file, limit)
-    return archive.open(member)
-
-
-def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
-    members = [member for member in archive.infolist() if not _is_litter(member.filename)]
-    names = [member.filename for member in members]
-    for part, kind in _WORKBOOK_PARTS.items():
-        if part in names:
-            raise ConfigurationError(f"{file} is {kind}, which cannot be a source. {WORKBOOK_CURE}")
-    if len(members) != 1:
-        shown = f" ({', '.join(names[:5])}{', ...' * (len(names) > 5)})" if names else ""
-        raise DataError(
-            f"A zip must hold one file, and {file} holds {len(names)}{shown}. "
-            "Unpack it, and name the folder or a glob as the source."
-        )
-    if members[0].flag_bits & 1:
-        raise DataError(f"{file} is locked with a password. Unpack it first.")
-    return members[0]
-
-
-def _is_litter(name: str) -> bool:
-    """Folders, and what macOS and Windows add."""
-    parts = name.split("/")
-    return "__MACOSX" in parts or parts[-1] in ("", ".DS_Store", "Thumbs.db") or parts[-1].startswith("._")
-
-
-class _Limited(io.RawIOBase):
-    def __init__(
-        self, content: Any, file: Location, packing: str, limit: int, measure: Callable[[int], None] | None
-    ) -> None:
-        self._content, self._file, self._packing, self._limit = content, file, packing, limit
-        self._position, self._measure = 0, measure
+class _Unpacker(io.RawIOBase):
+    def __init__(self, packed: Any, file: Location, packing: str, limit: int, *, is_measured: bool) -> None:
+        self._packed, self._file, self._packing, self._limit = packed, file, packing, limit
+        self._is_measured, self._position = is_measured, 0
+        with _naming(file, packing):
+            self._content = _open(packed, packing, file, limit)
 
     def readable(self) -> bool:
         return True
@@ -145,10 +82,51 @@ class _Limited(io.RawIOBase):
         self._position += len(chunk)
         if self._position > self._limit:
             raise _too_large(self._file, self._limit)
-        if self._measure:
-            self._measure(self._position)
+        # Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked.
+        if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
+            self._is_measured = True
+            self._packed.seek(0)
+            again = _Unpacker(self._packed, self._file, self._packing, self._limit, is_measured=True)
+            while again.read(_FETCH_BYTES):
+                pass
+            self._packed.seek(used)
         buffer[: len(chunk)] = chunk
         return len(chunk)
+
+
+def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
+    # With small reads, the stream's position tells how much of it has been unpacked.
+    slow: Any = SimpleNamespace(
+        read=lambda size: stream.read(min(size, 1 << 13)), closed=False, close=lambda: 0
+    )
+    if packing in ("gzip", "bz2"):
+        return gzip.GzipFile(fileobj=slow, mode="rb") if packing == "gzip" else bz2.BZ2File(slow)
+    if packing == "zstd":
+        import pyarrow as pa
+
+        return pa.CompressedInputStream(pa.PythonFile(slow, mode="r"), "zstd")
+    archive = zipfile.ZipFile(stream)
+    member = _only_member(archive, file)
+    if member.file_size > limit:
+        raise _too_large(file, limit)
+    return archive.open(member)
+
+
+def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
+    members = [member for member in archive.infolist() if not _LITTER.search(member.filename)]
+    names = [member.filename for member in members]
+    for part, kind in _WORKBOOK_PARTS.items():
+        if part in names:
+            raise ConfigurationError(f"{file} is {kind}, which cannot be a source. {WORKBOOK_CURE}")
+    if len(members) != 1:
+        shown = f" ({', '.join(names[:5])}{', ...' * (len(names) > 5)})" if names else ""
+        raise DataError(
+            f"A zip must hold one file, and {file} holds {len(names)}{shown}. "
+            "Unpack it, and name the folder or a glob as the source."
+        )
+    if members[0].flag_bits & 1:
+        raise DataError(f"{file} is locked with a password. Unpack it first.")
+    return members[0]
 
 
 def _too_large(file: Location, limit: int) -> DataError:

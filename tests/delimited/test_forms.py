@@ -240,7 +240,7 @@ STRAY_QUOTES = 'id\tv\tlabel\n1\t"Hi\t0\n2\tfine\t1\n3\t6"\t1\n4\tok\t0\n'
         (STRAY_QUOTES, "'multiLine': True", {"multiLine": True}, 2),
         ("name,age\n\nBob,unknown\nAl,3\nCy,4\n", "skipRows", {"skipRows": 0}, 3),
         ("#id,temp\nx,degC\n1,2\n3,4\n", "skipRows", {"skipRows": 0}, 3),
-        ("id,1,2\nunknown,x,y\na,1,2\nb,3,4\n", "skipRows", {"skipRows": 1}, 2),
+        ("id,1,2\nunknown,x,y\na,1,2\nb,3,4\n", "no header", {"skipRows": 1}, 2),
         ("doc\tlabels\tscore\na\t1,5\t1.234\nb\t2,17\t2.500\n", "'score'.*'decimal'", {"decimal": "."}, 2),
         ("good movie,pos\nbad film,neg\nmeh,neg\nfine,pos\n", "no header", {"header": True}, 3),
     ],

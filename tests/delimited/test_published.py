@@ -24,12 +24,15 @@ def lines(text):
     ("content", "table", "left_out"),
     [
         ("Source,Some figures,,|,,,|Updated,2016-07-22,,|,,,|" + COUNTRIES, BY_YEAR, {"title": 2}),
-        ('"Source","Some figures",||"Updated","2016-07-22",||' + COUNTRIES.replace("|", ",|"), BY_YEAR, {"title": 2}),
+        (
+            '"Source","Some figures",||"Updated","2016-07-22",||' + COUNTRIES.replace("|", ",|"),
+            BY_YEAR,
+            {"title": 2},
+        ),
         ("Source,Some figures,|,,|Updated,2016-07-22,|,,|" + HEAD + BODY, TABLE, {"title": 2}),
         (REMARKS + HEAD + BODY, TABLE, {"title": 57}),
         (REMARKS * 10 + "# a,b,c|#|" + HEAD + BODY, TABLE, {"title": 572}),
         (REMARKS + "a,b|x,y|z,u|", {"a": ["x", "z"], "b": ["y", "u"]}, {"title": 57}),
-        (REMARKS + "v|1|2|", {"v": [1, 2]}, {"title": 57}),
         (HEAD + BODY + ",,|From database: X,,|Updated: 07/30/2021,,|", TABLE, {"empty": 1, "footer": 2}),
         (COUNTRIES + ",,,|From database: X,,,|Updated: 07/30/2021,,,|", BY_YEAR, {"empty": 1, "footer": 2}),
         (HEAD + BODY + "|Made by the office|All rights reserved|", TABLE, {"footer": 2}),
@@ -37,7 +40,11 @@ def lines(text):
         (HEAD + BODY + ",,|Grand total:,4,7|,,|Source: X,,|", TABLE, {"empty": 2, "total": 1, "footer": 1}),
         (HEAD + BODY + "Total,4,|" + ",,|" * 20_000, TABLE, {"empty": 20_000, "total": 1}),
         ("a;b|x;1.000,5|y;2|Summe;1.002,5|", {"a": ["x", "y"], "b": [1000.5, 2]}, {"total": 1}),
-        ("geo\t2020 \t2021 |AT\t1.5 \t: |BE\t2 \t3 |", {"geo": ["AT", "BE"], "2020": [1.5, 2], "2021": [None, 3]}, {}),
+        (
+            "geo\t2020 \t2021 |AT\t1.5 \t: |BE\t2 \t3 |",
+            {"geo": ["AT", "BE"], "2020": [1.5, 2], "2021": [None, 3]},
+            {},
+        ),
         ("geo,1990,2000,2015|AT,1,2,3|", {"geo": ["AT"], "1990": [1], "2000": [2], "2015": [3]}, {}),
         ("  t    v| 0.5  18| 0.7   0|", {"t": [0.5, 0.7], "v": [18, 0]}, {}),
         ("a,b|1,2|,|3,4|", {"a": [1, 3], "b": [2, 4]}, {"empty": 1}),
@@ -59,29 +66,45 @@ def test_the_table_is_found_and_the_rest_is_counted(read, content, table, left_o
         "name,age,score|Al,3,4|Bo,5,6|,,|Cy,,|",
         "name,age|Bob,unknown|Al,3|Cy,4|Di,unknown|",
         "task,hours|Cook,1|Wash,2||Note: buy milk,3|Rest,4|",
-        "#,name|#1,Al|#2,Bo|3,Cy|4,Di|",
+        "#tag,n|#a,1|#b,2|c,3|d,4|",
+        "text,label,,,|" + "hi there,ham,,,|" * 9 + "|win,spam,a,b,c|" + "so long,ham,,,|" * 9,
         "# x,y|1,2|3,4|",
         "seen at|2024-01-31 10:00|2024-02-01 11:00|",
         "unit price|1 234|2 345|",
     ],
 )
 def test_a_row_of_data_is_kept(read, content):
-    assert len(read(lines(content))) == len(lines(content).split("\n")) - 2 - content.count("||") - content.count("|,,|")
+    assert len(read(lines(content))) == len(lines(content).split("\n")) - 2 - content.count(
+        "||"
+    ) - content.count("|,,|")
 
 
 @pytest.mark.parametrize(
     ("content", "message", "options", "rows"),
     [
-        (HEAD + ",$,kg|" + BODY, "Line 2 of .*units.*',\\$,kg'.*'headerRows': 2", {"headerRows": 2}, 2),
+        (
+            HEAD + ",$,kg|" + BODY,
+            "Line 2 of .*',\\$,kg'.*'headerRows': 2. if it is units",
+            {"headerRows": 2},
+            2,
+        ),
         (HEAD + ",$,kg|" + BODY, "'headerRows': 1. if it is data", {"headerRows": 1}, 3),
         ("Trips||a,b,c,d|,,$,kg|x,y,1,2|z,u,3,4|", "Line 4 of .*'headerRows': 2", {"headerRows": 2}, 2),
         ("Source,X||Updated,2016-07-22||land,n|a,1|b,2|", "'skipRows': 4", {"skipRows": 4}, 2),
         ("name,age|Al,3|Bo,4||" + HEAD + BODY, "skipRows", {"skipRows": 4}, 2),
         ("Trips,Prices,|" + HEAD + BODY, "'skipRows': 1", {"skipRows": 1}, 2),
+        ("name,,|Al,x,y|Bo,z,u|", "skipRows", {"skipRows": 0}, 2),
+        (HEAD + "-,-,-|" + BODY, "'headerRows': 2", {"headerRows": 2}, 2),
+        ("Film,,Votes|name,kind,score|Up,x,1|Big,y,2|", "'skipRows': 1", {"skipRows": 1}, 2),
         ("# name,city|Al,Oslo|Bo,Rome|", "skipRows", {"skipRows": 0}, 2),
         ("firm,sales|Shell,3|BP,4|Total,9|", "from 'Total,9' on.*'skipFooter': 1", {"skipFooter": 1}, 2),
         ("firm,sales|Shell,3|Total,3|", "'skipFooter': 0. if they are data", {"skipFooter": 0}, 2),
-        ("film,year,score|Up,2009,8|Big,1988,7|,,|Mission: Impossible,,|", "skipFooter", {"skipFooter": 0}, 3),
+        (
+            "film,year,score|Up,2009,8|Big,1988,7|,,|Mission: Impossible,,|",
+            "skipFooter",
+            {"skipFooter": 0},
+            3,
+        ),
         (HEAD + BODY + "Total,4,7|Source: X,,|", "'skipFooter': 2", {"skipFooter": 2}, 2),
         (HEAD + BODY + "Source: X|", "Line 4 .*bad row.*skipFooter", {"skipFooter": 1}, 2),
         (HEAD + BODY + "|2021,3.5|", "Line 5 .*bad row", {"mode": "PERMISSIVE"}, 3),

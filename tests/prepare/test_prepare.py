@@ -96,6 +96,12 @@ def test_bad_arguments_fail_without_retries_before_spark_is_asked(workspace, sou
         run_prepare(workspace, source(train=TRAIN), spark_conn_id="never_looked_up", **arguments)
 
 
+def test_numeric_names_the_first_cell_that_is_no_number(workspace, source):
+    rows = pa.table({"fare": ["1.5", None, "NA", "-2", "ca. 5", "<3"]})
+    with pytest.raises(AirflowFailException, match=r"column 'fare'.*needs numbers.*'ca\. 5'.*nullValue"):
+        run_prepare(workspace, source(train=rows), features={"x": Numeric("fare")})
+
+
 def test_fitting_needs_a_train_split(workspace, source):
     with pytest.raises(AirflowFailException, match=r"only \['test'\]"):
         run_prepare(workspace, source(test=TRAIN), features=FEATURES)

@@ -101,6 +101,17 @@ def test_only_a_tightly_packed_file_is_unpacked_twice(packing):
         assert stream.taken // len(stream.getvalue()) == times
 
 
+@pytest.mark.parametrize("packing", PACKERS)
+def test_a_remote_stream_can_be_unpacked_again(packing):
+    stream = io.BytesIO(PACKERS[packing](CSV))
+
+    def content():
+        with unpacking.unpacked(stream, Location("s3://bucket/x")) as opened:
+            return opened.read()
+
+    assert (content(), content()) == (CSV, CSV)
+
+
 def test_a_zip_of_several_files_names_them():
     with pytest.raises(DataError, match=r"holds 2 \(a.csv, b.csv\)"):
         unpack(archive({"a.csv": CSV, "b.csv": CSV}))

@@ -293,8 +293,9 @@ def test_csv_dialects_and_bad_rows_reach_the_manifest(tmp_path, monkeypatch, cap
         "zip=00123/A.CSV": "Sales\n\nid;a.b;at\n1;1.234,5;31.01.2024 10:00\n2;oops\n",
         "zip=7/noextension": f"AT,ID,a.b\nNA,{2**63},2\n",
     }
+    source = written(tmp_path, files)
     with caplog.at_level("INFO"):
-        result = repartition(tmp_path / "w", source=written(tmp_path, files), shuffle=False, max_bad_rows="1")
+        result = repartition(tmp_path / "w", source=source, shuffle=False, max_bad_rows="1")
 
     dataset = open_dataset(result)
     assert dataset.to_arrow().to_pylist() == [
@@ -302,10 +303,9 @@ def test_csv_dialects_and_bad_rows_reach_the_manifest(tmp_path, monkeypatch, cap
         {"id": 2**63, "a.b": 2.0, "at": None, "zip": "7"},
     ]
     details = dataset.manifest.details
-    assert [(one["sep"], one["title_rows"]) for one in details["csv"]["dialects"]] == [
-        (";", ["Sales"]),
-        (",", []),
-    ]
+    assert [one["sep"] for one in details["csv"]["dialects"]] == [";", ","]
+    assert details["left_out"] == {"title": 1, "bad": 1}
+    assert details["notes"] == [f"Left out (title): line 1 of {source}/zip=00123/A.CSV, starting 'Sales'."]
     (kept,) = json.loads(Path(result["uri"], "bad_rows.json").read_text())["rows"]
     assert (details["bad_rows"], kept["line"], kept["content"]) == (1, 5, "2;oops")
     assert "decimal comma" in caplog.text

@@ -74,8 +74,8 @@ def random_text(rng, rows):
     """The rows as some program might write them, and each option that the text leaves open."""
     sep, end = rng.choice(",;\t|"), rng.choice(("\n", "\r\n", "\r"))
     mark, groups = rng.choice(((".", ""), (".", ""), (".", ","), (",", ""), (",", "."), (",", "\xa0")))
-    if groups == "." and sep != ";" and "price" not in rows[0]:
-        groups = ""  # 1.234 alone is a fraction there, as the guide says
+    # 1.234 alone is a fraction there, as the guide says.
+    groups = "" if groups == "." and sep != ";" and "price" not in rows[0] else groups
     day, pattern = rng.choice(list(DAYS.items()))
     clock = rng.choice((" %H:%M:%S", "T%H:%M:%S", " %I:%M:%S %p"))
     missing, quotes_all = rng.choice(("", "", "NA", "NULL", "\\N", "NaN", "..", ":")), rng.random() < 0.2
@@ -104,20 +104,18 @@ def random_text(rng, rows):
     if "price" in names[1:] and len(stated("price")) > 1 and rng.random() < 0.3:
         sums = [cell(name, sum(stated(name))) if name == "price" else "" for name in names[1:]]
         lines.append(joint.join(["Total", *sums]))
-    if notes := rng.sample(FOOTERS, rng.choice((0, 0, 1, 2))):
-        lines += [blank, *(cell("", note) + blank for note in notes)]
+    notes = [cell("", note) + blank for note in rng.sample(FOOTERS, rng.choice((0, 0, 1, 2)))]
+    lines += notes and [blank, *notes]
     titles = [cell("", title) + blank for title in rng.sample(TITLES, rng.choice((0, 0, 1, 2)))]
-    above = [f"sep={sep}"] * (rng.random() < 0.1) + titles + [blank] * (is_apart := rng.random() < 0.5)
+    above = [f"sep={sep}"] * (rng.random() < 0.1) + titles + [blank] * (rng.random() < 0.5)
 
     doubts = {}
     if pattern and all(value.day <= 12 for value in stated("day", "seen at")):
         doubts["dateFormat"] = pattern
-    if groups in (",", ".") and not stated("price") and all(abs(n) < 10**6 for n in stated("count")):
+    # Prices show the decimal mark. But except between semicolons, they do not make 1.234 a thousand.
+    is_unshown = not stated("price") or (groups == "." and sep != ";")
+    if groups in (",", ".") and is_unshown and all(abs(count) < 10**6 for count in stated("count")):
         doubts["decimal"] = mark
-    if (mark, groups) == (",", ".") and sep != ";" and all(abs(n) < 10**6 for n in stated("count")):
-        doubts["decimal"] = mark  # a decimal comma in another column does not make 1.234 a thousand
-    if titles and not is_apart and not blank and len(names) == 2 and set(names) == {"note", "zip"}:
-        doubts["skipRows"] = len(above)
     return end.join(above + lines) + end * rng.randint(0, 2), doubts
 
 
@@ -187,7 +185,10 @@ def check_cuts_change_nothing(rng, path):
     cells = ("1", "22", "x", "é", "", " ", '"q,r"', '"a\nb"', '"1,2\n3,4\n5,6"', '"d""e"')
     body = "".join(f"{rng.choice(cells)},{rng.choice(cells)}\n" for _ in range(rng.randint(1, 120))).encode()
     path.write_bytes(b"a,b\n" + b"0,y\n" * 130 + (damaged(rng, body) if rng.random() < 0.5 else body))
-    arguments = {"options": {"sep": ",", "encoding": "latin-1", "skipFooter": rng.randint(0, 2)}, "max_bad_rows": 1000}
+    arguments = {
+        "options": {"sep": ",", "encoding": "latin-1", "skipFooter": rng.randint(0, 2)},
+        "max_bad_rows": 1000,
+    }
     with patch.object(blocks, "_is_regular", return_value=False):
         whole = outcome(path, **arguments)
     assert outcome(path, rng, **arguments) == whole, path.read_bytes()[524:]

@@ -5,11 +5,14 @@ import re
 
 import httpx
 import psutil
+import pyarrow as pa
 import pytest
 from playwright.sync_api import expect
 
 from airflow_torch.hooks.state_store import KEY
+from airflow_torch.reports.dataset import DatasetReport
 from tests.support.airflow_cli import CHECKOUT, new_home
+from tests.support.datasets import write_dataset
 from tests.support.scheduler import TaskInstance
 from tests.support.servers import eventually
 from tests.ui.site import SETTINGS, chromium, gather_dags, running_site
@@ -170,6 +173,21 @@ def test_a_dataset_then_its_expiry_and_a_foreign_task(site, page, mishaps):
     expect(site.open_tab(page, "mishaps", mishaps, "write_table").locator("h2")).to_have_text(
         "Nothing to show for this task"
     )
+
+
+def test_a_dataset_shows_what_was_left_out(browser, tmp_path):
+    dataset = write_dataset(tmp_path, {"train": pa.table({"a": [1]})}, kind="parquet")
+    dataset.manifest.details.update(left_out={"title": 2, "empty": 1200}, notes=[HOSTILE])
+    (report := DatasetReport()).show(dataset)
+    page, static = browser.new_page(), CHECKOUT / "airflow_torch/ui/static"
+    page.route("**/", lambda route: route.fulfill(body="<main></main>", content_type="text/html"))
+    page.route("**/*.js", lambda route: route.fulfill(path=static / route.request.url.rpartition("/")[2]))
+    page.goto("http://localhost/")
+    page.evaluate(
+        "async (it) => new (await import('/dataset.js')).DatasetView(document.body).show(it, 'success')",
+        report.document(64_000),
+    )
+    expect(page.locator(".alert.warning > *")).to_have_text(["Rows left out: 2 title, 1,200 empty", HOSTILE])
 
 
 def test_nobody_without_access_gets_run_data(site, browser, mishaps):

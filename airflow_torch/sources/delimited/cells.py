@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.contracts.missing import MISSING, MISSING_IN_TEXT
+from airflow_torch.sources.delimited.dates import is_in_calendar
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.spellings import Spelling
 
@@ -18,8 +19,7 @@ _LONGEST_WITNESS = 100
 _LIKE_A_NUMBER = re.compile(r"\W{0,2}(?!0\d)\d+([., ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W{0,2}")
 
 
-@dataclass(frozen=True)
-class Seen:
+class Seen(NamedTuple):
     """What is known of one column of one file."""
 
     fits: frozenset[str] | None = None  # None while it has shown no value
@@ -28,55 +28,44 @@ class Seen:
     lead: int = 0  # by how many the numbers outnumber the other values, among the first
 
     def merged(self, other: "Seen") -> "Seen":
-        missing, lead = self.missing | other.missing, self.lead + other.lead
         if self.fits is None or other.fits is None:
-            known = other if self.fits is None else self
-            return Seen(known.fits, known.witness, missing, lead)
-        fits = self.fits & other.fits
-        return Seen(fits, self.witness if fits == self.fits else other.witness, missing, lead)
+            fits = other.fits if self.fits is None else self.fits
+        else:
+            fits = self.fits & other.fits
+        witness = self.witness if fits == self.fits else other.witness
+        return Seen(fits, witness, self.missing | other.missing, self.lead + other.lead)
 
     def after(self, column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> "Seen":
         is_text = not spellings or self.fits == frozenset()
         values = column if is_text else _trimmed(column.unique() if len(column) > _FEW_VALUES else column)
         is_missing = pc.is_in(values, _missing(options.null_value, is_text=False))
-        missing, lead = self.missing, self.lead
+        missing = self.missing
         if is_missing.true_count:
             missing |= set(values.filter(is_missing).unique().to_pylist())
-        if is_missing.true_count == len(values):
-            return Seen(self.fits, self.witness, missing, lead)
-        if is_text:
-            return Seen(frozenset(), self.witness, missing, lead)
-        left = [one for one in spellings.values() if self.fits is None or one.name in self.fits]
+        if (is_empty := is_missing.true_count == len(values)) or is_text:
+            return self._replace(fits=self.fits if is_empty else frozenset(), missing=missing)
         values = values.filter(pc.invert(is_missing)) if is_missing.true_count else values
         if options.is_permissive and options.declared is not None:
             values = values.filter(_is_readable(values, spellings))
         first = (values if len(values) <= _FEW_VALUES else values[:_FIRST_VALUES]).to_pylist()
-        lead += sum(1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES])
-        fits, witness = _fitting(values, first, left)
-        return Seen(fits, witness[:_LONGEST_WITNESS] or self.witness, missing, lead)
-
-
-def _fitting(values: pa.Array, first: list[str], spellings: list[Spelling]) -> tuple[frozenset[str], str]:
-    """The spellings that fit all values, and the last value that has ruled out another."""
-    fits: set[str] = set()
-    last = -1
-    for spelling in spellings:
-        if spelling.name in fits:
-            continue
-        misfit = 0 if first and not spelling.regex.fullmatch(first[0]) else _misfit(values, first, spelling)
-        last = max(last, misfit)
-        if misfit < 0:
-            fits.update((spelling.name, *spelling.implies))
-    return frozenset(one.name for one in spellings if one.name in fits), values[
-        last
-    ].as_py() if last >= 0 else ""
+        lead = sum(1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES])
+        left, fits, last = spellings.keys() if self.fits is None else self.fits, set[str](), -1
+        for spelling in (one for name, one in spellings.items() if name in left and name not in fits):
+            last = max(last, misfit := _misfit(values, first, spelling))
+            if misfit < 0:
+                fits.update((spelling.name, *spelling.implies))
+        witness = values[last].as_py()[:_LONGEST_WITNESS] if last >= 0 else self.witness
+        return Seen(frozenset(fits.intersection(left)), witness, missing, self.lead + lead)
 
 
 def _misfit(values: pa.Array, first: list[str], spelling: Spelling) -> int:
     """The place of the first value that is not spelt this way, or -1."""
-    place = next((at for at, value in enumerate(first) if not spelling.fits(value)), -1)
-    if place >= 0 or len(first) == len(values):
-        return place
+    for place, value in enumerate(first):
+        match = spelling.regex.fullmatch(value)
+        if not match or (spelling.family == "time" and not is_in_calendar(match.groupdict())):
+            return place
+    if len(first) == len(values):
+        return -1
     fitting = spelling.read(values).is_valid() if spelling.family == "time" else spelling.matches(values)
     return pc.index(fitting, False).as_py()
 

@@ -36,7 +36,7 @@ _LETTERS = {
     r"\]": ")?",
 }
 _TWO_DIGITS = {
-    "MM": "(?P<month>1[0-2]|0[1-9])",
+    "MM": r"(?P<month>1[0-2]|0[1-9])",
     "dd": r"(?P<day>3[01]|[12]\d|0[1-9])",
     "HH": r"(?P<hour>\d\d)",
 }
@@ -68,11 +68,8 @@ def is_in_calendar(parts: dict[str, str | None]) -> bool:
     year = int(parts.get("year") or 2000 + int(parts.get("short_year") or -30))
     month = _MONTH_NUMBERS.get((parts.get("month_name") or "").lower()) or int(parts.get("month") or 1)
     day, hour = int(parts.get("day") or 1), int(parts.get("hour") or 0)
-    return (
-        year > 0
-        and (day < 29 or day <= monthrange(year, month)[1])
-        and hour <= (12 if parts.get("half") else 23)
-    )
+    is_day = year > 0 and (day < 29 or day <= monthrange(year, month)[1])
+    return is_day and hour <= (12 if parts.get("half") else 23)
 
 
 def read_times(values: pa.Array, regex: str, kind: pa.DataType, zone: str) -> pa.Array:
@@ -92,12 +89,9 @@ def read_times(values: pa.Array, regex: str, kind: pa.DataType, zone: str) -> pa
         return pc.equal(text(name), value).fill_null(False).to_numpy(zero_copy_only=False)
 
     year = 2000 + number(text("short_year")) if "short_year" in parts else number(text("year"), 1970)
-    named = pa.array(list(_MONTH_NUMBERS.values())).take(
-        pc.index_in(text("month_name"), pa.array(list(_MONTH_NUMBERS)))
-    )
-    months = ((year - 1970) * 12 + number(named if "month_name" in parts else text("month"), 1) - 1).astype(
-        "M8[M]"
-    )
+    names, numbers = pa.array(list(_MONTH_NUMBERS)), pa.array(list(_MONTH_NUMBERS.values()))
+    month = numbers.take(pc.index_in(text("month_name"), names)) if "month_name" in parts else text("month")
+    months = ((year - 1970) * 12 + number(month, 1) - 1).astype("M8[M]")
     days = months.astype("M8[D]") + (number(text("day"), 1) - 1).astype("m8[D]")
     wrong = (days.astype("M8[M]") != months) | (year < 1) | found.is_null().to_numpy(zero_copy_only=False)
     if kind == pa.date32():

@@ -10,21 +10,16 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.text import given_encoding
 
 MOST_BAD_ROWS = 1_000_000
+OWN_OPTIONS = ("decimal", "skipRows", "headerRows", "skipFooter")  # Spark's own reader would ignore these
 
-_OURS = ("decimal", "skipRows", "headerRows", "skipFooter")
-_SHARED = (
-    *("sep", "delimiter", "encoding", "charset", "quote", "escape", "comment", "header", "multiLine"),
-    *("lineSep", "ignoreLeadingWhiteSpace", "ignoreTrailingWhiteSpace", "inferSchema", "enforceSchema"),
-    *("samplingRatio", "nullValue", "dateFormat", "timestampFormat", "timestampNTZFormat", "timeZone"),
-    "mode",
-)
-_SPARKS = (
-    *("nanValue", "positiveInf", "negativeInf", "emptyValue", "locale", "preferDate", "timeFormat"),
-    *("maxColumns", "maxCharsPerColumn", "charToEscapeQuoteEscaping", "unescapedQuoteHandling"),
-    *("columnNameOfCorruptRecord", "enableDateTimeParsingFallback", "singleVariantColumn", "inputBufferSize"),
-    *("basePath", "pathGlobFilter", "recursiveFileLookup", "modifiedBefore", "modifiedAfter"),
-    *("ignoreCorruptFiles", "ignoreMissingFiles", "ignoredPathSegmentRegex", "compression", "columnPruning"),
-)
+_SHARED = """sep delimiter encoding charset quote escape comment header multiLine lineSep mode samplingRatio
+    ignoreLeadingWhiteSpace ignoreTrailingWhiteSpace inferSchema enforceSchema nullValue dateFormat
+    timestampFormat timestampNTZFormat timeZone"""
+_SPARKS = """nanValue positiveInf negativeInf emptyValue locale preferDate timeFormat maxColumns basePath
+    maxCharsPerColumn charToEscapeQuoteEscaping unescapedQuoteHandling columnNameOfCorruptRecord compression
+    enableDateTimeParsingFallback singleVariantColumn inputBufferSize pathGlobFilter recursiveFileLookup
+    modifiedBefore modifiedAfter ignoreCorruptFiles ignoreMissingFiles ignoredPathSegmentRegex
+    columnPruning"""
 _MODES = ("failfast", "dropmalformed", "permissive")
 
 
@@ -59,17 +54,12 @@ class CsvOptions:
 
 def needs_spark(given: Mapping[str, str]) -> str | None:
     """An option that only Spark's own reader knows."""
-    known = {name.lower(): name for name in (*_OURS, *_SHARED, *_SPARKS)}
+    known = {name.lower(): name for name in (*OWN_OPTIONS, *_SHARED.split(), *_SPARKS.split())}
     if unknown := [name for name in given if name not in known]:
         raise ConfigurationError(f"CSV has no option {unknown[0]!r}. {nearest(unknown[0], known.values())}")
-    found = [name for name in _SPARKS if name.lower() in given]
+    found = [name for name in _SPARKS.split() if name.lower() in given]
     found += ["lineSep"] if given.get("linesep", "\n") not in ("\n", "\r", "\r\n") else []
     return found[0] if found else None
-
-
-def own_option(given: Mapping[str, str]) -> str | None:
-    """An option that Spark's own reader would ignore."""
-    return next((name for name in _OURS if name.lower() in given), None)
 
 
 def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions:

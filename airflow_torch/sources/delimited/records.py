@@ -1,12 +1,13 @@
 """Cuts text into records and cells, strictly: a quote that does not close its cell is a fault."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from airflow_torch.datasets.limits import MAX_COLUMNS
+from airflow_torch.errors import DataError
 from airflow_torch.sources.text import count_lines
 
 LONGEST_ROW = 32 << 20  # in characters
@@ -24,17 +25,22 @@ class Record(NamedTuple):
     cells: list[str]  # empty where its quotes are faulty
 
 
+Why = list[tuple[str, Record]]  # rows that are no data, each with the reason
+
+
 class LeftOut(NamedTuple):
     """Rows of one file that are no data, for one reason."""
 
     reason: str
     rows: int
-    first_line: int
-    last_line: int
+    first: int  # line
+    last: int
     content: str  # of the first
 
-    def after(self, lines: int) -> "LeftOut":
-        return self._replace(first_line=lines + self.first_line, last_line=lines + self.last_line)
+    def in_words(self, file: str) -> str:
+        reason, rows, first, last, content = self
+        which = f"line {first:,}" if rows == 1 else f"{rows:,} rows in lines {first:,} to {last:,}"
+        return f"Left out ({reason}): {which} of {file}, starting {content}."
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,10 @@ class Syntax:
     trim_right: bool = False
 
     def records(
-        self, text: str, *, is_whole: bool, skipped: list[tuple[str, Record]] | None = None
+        self, text: str, *, is_whole: bool, at: int = 0, skipped: Why | None = None
     ) -> Iterator[Record]:
-        """Without blank rows and comments, which go to `skipped` with their reason.
-
-        If more text may close a quote, the last record has no length.
-        """
-        at, skipped = 0, [] if skipped is None else skipped
+        """Blank rows and comments go to `skipped`. If more text may close a quote, the last has no length."""
+        skipped = [] if skipped is None else skipped
         while at < len(text) and (line := LINE.match(text, at)):
             start, at, content = at, line.end(), line[1]
             if (is_blank := not content.strip(BLANKS)) or (self.comment and content.startswith(self.comment)):
@@ -65,7 +68,7 @@ class Syntax:
                 cells = [quoted or plain for quoted, plain in _SPACED_CELL.findall(content)]
             elif self.quote and self.quote in content:
                 cells, end = self._quoted_cells(text, start)
-                if not cells and not is_whole and self._unclosed.match(text, end):
+                if not cells and not is_whole and self._patterns[1].match(text, end):
                     yield Record(start, start, [])
                     return
                 # After a fault, only its first line is lost: a stray quote must not swallow good rows.
@@ -78,7 +81,7 @@ class Syntax:
             else:
                 skipped.append(("empty", Record(start, at, cells)))
 
-    @property
+    @cached_property
     def padding(self) -> str:
         return "".join(blank for blank in " \t" if blank not in self.sep)
 
@@ -89,7 +92,7 @@ class Syntax:
     def _quoted_cells(self, text: str, at: int) -> tuple[list[str], int]:
         """The cells and their end, or no cells and the start of the faulty one."""
         cells: list[str] = []
-        while cell := self._cell.match(text, at):
+        while cell := self._patterns[0].match(text, at):
             quoted, plain, sep = cell.groups()
             if len(cells) <= MAX_COLUMNS:
                 cells.append(self._trimmed(plain) if quoted is None else self._unescaped(quoted))
@@ -105,27 +108,18 @@ class Syntax:
         return re.sub(f"{escape}([{quote}{escape}])|{quote}({quote})", r"\1\2", quoted)
 
     @cached_property
-    def _parts(self) -> tuple[str, str, str]:
-        """Patterns of padding, of an opening quote, and of what stands between quotes."""
+    def _patterns(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """Those of a cell, and of a quote that is open at the end of the text."""
         quote, escape = re.escape(self.quote), re.escape(self.escape)
         breaks = "" if self.multiline else r"\r\n"
         padding = f"[{self.padding}]*+" if self.padding else ""
         escaped = f"|{escape}[{quote}{escape}]?+" if escape else ""
         inside = _repeated(f"[^{quote}{escape}{breaks}]++|{quote}{quote}{escaped}")
-        return padding, (padding if self.trim_left else "") + quote, inside
-
-    @cached_property
-    def _cell(self) -> re.Pattern[str]:
-        padding, opening, inside = self._parts
-        sep = re.escape(self.sep)
+        opening, sep = (padding if self.trim_left else "") + quote, re.escape(self.sep)
         plain = rf"[^{sep}\r\n]*+" if len(self.sep) == 1 else _repeated(rf"(?!{sep})[^\r\n]")
-        quoted = f"{opening}({inside}){re.escape(self.quote)}{padding}"
-        return re.compile(rf"(?:{quoted}|(?!{opening})({plain}))(?:({sep})|\r\n|\r|\n|\Z)")
-
-    @cached_property
-    def _unclosed(self) -> re.Pattern[str]:
-        _, opening, inside = self._parts
-        return re.compile(rf"{opening}{inside}\Z")
+        quoted = f"{opening}({inside}){quote}{padding}"
+        cell = rf"(?:{quoted}|(?!{opening})({plain}))(?:({sep})|\r\n|\r|\n|\Z)"
+        return re.compile(cell), re.compile(rf"{opening}{inside}\Z")
 
 
 def _repeated(pattern: str) -> str:
@@ -138,7 +132,7 @@ def whole_lines(text: str) -> int:
     return max(text.rfind("\n"), text.rfind("\r", 0, len(text) - 1)) + 1
 
 
-def left_out(rows: Sequence[tuple[str, Record]], text: str, lines_before: int = 0) -> list[LeftOut]:
+def left_out(rows: Why, text: str, lines_before: int = 0) -> list[LeftOut]:
     """One entry for each reason."""
     found = []
     for reason in dict.fromkeys(reason for reason, _ in rows):
@@ -146,6 +140,13 @@ def left_out(rows: Sequence[tuple[str, Record]], text: str, lines_before: int = 
         first, last = (lines_before + count_lines(text[: row.start]) + 1 for row in (alike[0], alike[-1]))
         found.append(LeftOut(reason, len(alike), first, last, excerpt(text[alike[0].start : alike[0].end])))
     return found
+
+
+def too_long(file: str, row: str) -> DataError:
+    return DataError(
+        f"A row may have {LONGEST_ROW:,} characters, and {file} has a longer one: {excerpt(row[:400])} "
+        "Look for a quote that is never closed, or store such values as Parquet."
+    )
 
 
 def excerpt(text: str) -> str:

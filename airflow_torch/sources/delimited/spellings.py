@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, is_in_calendar, read_times
+from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, read_times
 from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
@@ -40,10 +40,6 @@ class Spelling:
     @cached_property
     def regex(self) -> re.Pattern[str]:
         return re.compile(self.pattern, re.ASCII)
-
-    def fits(self, value: str) -> bool:
-        match = self.regex.fullmatch(value)
-        return match is not None and (self.family != "time" or is_in_calendar(match.groupdict()))
 
     def matches(self, values: pa.Array) -> pa.Array:
         return pc.match_substring_regex(values, f"^(?:{self.pattern})$")
@@ -100,7 +96,7 @@ def candidates(options: CsvOptions, declared: pa.DataType | None, sep: str) -> d
         found = [boolean] if declared == pa.bool_() else []
     else:
         raise ConfigurationError(
-            f"CSV cannot hold the type {declared} of source_schema. Read it as STRING, and use refine."
+            f"CSV cannot hold {declared}. Make it STRING in source_schema, and refine it."
         )
     return {spelling.name: spelling for spelling in found}
 
@@ -116,10 +112,9 @@ def _grouped(marks: str, most: int) -> str:
 def _up_to(limit: int) -> str:
     """The numbers that have as many digits as `limit`, and are no larger."""
     digits = str(limit)
+    places = [(at, int(digit)) for at, digit in enumerate(digits) if digit != "0"]
     lower = (
-        rf"{digits[:at]}[{int(at == 0)}-{int(digit) - 1}]\d{{{len(digits) - at - 1}}}"
-        for at, digit in enumerate(digits)
-        if digit != "0"
+        rf"{digits[:at]}[{int(at == 0)}-{digit - 1}]\d{{{len(digits) - at - 1}}}" for at, digit in places
     )
     return "|".join([*lower, digits])
 
@@ -146,9 +141,8 @@ def _inferred_numbers(options: CsvOptions) -> list[Spelling]:
         for kind, wider in zip(kinds, (kinds, kinds[1:3], kinds[2:3], kinds[3:]), strict=True):
             rivals = [convention] if convention else conventions
             implies = tuple(_number_name(one, rival) for one in wider for rival in rivals)
-            found.append(
-                Spelling(_number_name(kind, convention), "number", kind, patterns[kind], convention, implies)
-            )
+            name = _number_name(kind, convention)
+            found.append(Spelling(name, "number", kind, patterns[kind], convention, implies))
     return found
 
 
@@ -180,15 +174,9 @@ def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[
 
 def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[Spelling]:
     zone = options.time_zone or options.session_zone
-    if kind == pa.date32():
-        label, suffix = "", ""
-    elif kind == LOCAL_TIME:
-        label, suffix = " and time", f"(?:{TIME})?"
-    else:
-        label, suffix = (
-            " and time with zone",
-            f"{TIME} ?{ZONE}" if needs_zone else f"(?:{TIME}(?: ?{ZONE})?)?",
-        )
+    zoned = f"{TIME} ?{ZONE}" if needs_zone else f"(?:{TIME}(?: ?{ZONE})?)?"
+    unzoned = {pa.date32(): ("", ""), LOCAL_TIME: (" and time", f"(?:{TIME})?")}
+    label, suffix = unzoned.get(kind, (" and time with zone", zoned))
     found = []
     given = () if options.date_format is None else (options.date_format,)
     with_time = (*options.timestamp_formats, *(form for form in given if "<hour>" in as_regex(form)))

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
 from airflow_torch.sources.delimited.cells import Seen
-from airflow_torch.sources.delimited.dialect import Dialect, detect
+from airflow_torch.sources.delimited.dialect import Dialect, Sample
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LeftOut, excerpt
 from airflow_torch.sources.delimited.spellings import candidates
@@ -39,14 +39,12 @@ Mapper = Callable[[Callable[[list[Piece]], list[Surveyed]], list[list[Piece]]], 
 
 def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) -> list[Surveyed]:
     """The files that have a header or a row, in their order."""
-    pieces = {piece.file: piece for piece in files}
 
     def read(some: list[Piece], *, may_cut: bool) -> dict[Location, Surveyed]:
-        parts = defaultdict(list)
-        tasks = into_tasks(some, lambda _: may_cut)
+        parts, tasks = defaultdict(list), into_tasks(some, lambda _: may_cut)
         for part in chain.from_iterable(mapper(partial(_survey_task, options), tasks)):
             parts[part.piece.file].append(part)
-        return {file: _joined(pieces[file], found, options) for file, found in parts.items()}
+        return {file: _joined(found, options) for file, found in parts.items()}
 
     done = read(list(files), may_cut=True)
     _check_alike(list(done.values()))
@@ -59,37 +57,30 @@ def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) ->
     return list(done.values())
 
 
-def stored_names(piece: Piece, dialect: Dialect) -> dict[str, int]:
+def stored_names(file: Surveyed) -> dict[str, int]:
     """The place of each column, by its name in lower case. A partition's value wins over a stored one."""
-    partitions = {name.lower() for name in piece.partition}
-    return {name.lower(): at for at, name in enumerate(dialect.names) if name.lower() not in partitions}
+    partitions, names = set(map(str.lower, file.piece.partition)), map(str.lower, file.dialect.names)
+    return {name: at for at, name in enumerate(names) if name not in partitions}
 
 
 def _check_alike(files: list[Surveyed]) -> None:
     """A file with other columns is more often the wrong file, or lacks its header, than a new version."""
-    for piece, dialect in ((file.piece, file.dialect) for file in files):
-        if len(set(map(str.lower, dialect.names))) < len(dialect.names):
-            raise DataError(f"{piece.file} repeats a name among {list(dialect.names)}. Rename the columns.")
-        first, wanted = files[0].piece, files[0].dialect
-        if _named(stored_names(piece, dialect), dialect) != _named(stored_names(first, wanted), wanted):
+    named = [{name for name, at in stored_names(f).items() if not is_trailing(f.dialect, at)} for f in files]
+    for file, found in zip(files, named, strict=True):
+        if len(set(map(str.lower, names := list(file.dialect.names)))) < len(names):
+            raise DataError(f"{file.piece.file} repeats a name among {names}. Rename the columns.")
+        if found != named[0]:
             raise DataError(
-                f"CSV files must have the same columns, but {first.file} has {list(wanted.names)} and "
-                f"{piece.file} has {list(dialect.names)}. Leave one out, or pass source_schema if they "
-                "have no header."
+                f"CSV files must have the same columns, but {files[0].piece.file} has "
+                f"{list(files[0].dialect.names)} and {file.piece.file} has {names}. Leave one out, or pass "
+                "source_schema if they have no header."
             )
-
-
-def _named(places: dict[str, int], dialect: Dialect) -> set[str]:
-    return {name for name, at in places.items() if not is_trailing(dialect, at)}
 
 
 def is_trailing(dialect: Dialect, place: int) -> bool:
     """Whether the column may stem from separators at the end of each line."""
-    return (
-        0 < place < len(dialect.header)
-        and dialect.names[place] == f"_c{place}"
-        and not any(dialect.header[place:])
-    )
+    is_unnamed = 0 < place < len(dialect.header) and dialect.names[place] == f"_c{place}"
+    return is_unnamed and not any(dialect.header[place:])
 
 
 def _survey_task(options: CsvOptions, task: list[Piece]) -> list[Surveyed]:
@@ -100,7 +91,7 @@ def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
     """Each piece detects its file's dialect, so that the driver need not open the files."""
     with piece.open() as stream:
         with strictly_decoded(piece.file, options.encoding, stream), unpacked(stream, piece.file) as content:
-            dialect = detect(content.read, str(piece.file), options, set(map(str.lower, piece.partition)))
+            dialect = Sample(content, piece, options).dialect()
         if dialect is None:
             return None
         dialect = dialect if content is stream else replace(dialect, can_cut=False)
@@ -108,7 +99,7 @@ def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
         spellings = [candidates(options, declared.get(name.lower()), sep) for name in dialect.names]
         found = Surveyed(piece, dialect, [Seen()] * len(dialect.names))
         try:
-            for block in BlockReader(dialect, options).blocks(piece, stream):
+            for block in BlockReader(piece, stream, dialect, options):
                 for index, column in enumerate(block.columns):
                     found.columns[index] = found.columns[index].after(column, spellings[index], options)
                 found.lines += block.lines
@@ -121,22 +112,20 @@ def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
     return found
 
 
-def _joined(piece: Piece, parts: list[Surveyed], options: CsvOptions) -> Surveyed:
-    dialect = parts[0].dialect
-    whole = Surveyed(piece, dialect, parts[0].columns, [], list(dialect.above), dialect.lines_before)
+def _joined(parts: list[Surveyed], options: CsvOptions) -> Surveyed:
+    piece, dialect = replace(parts[0].piece, index=0, count=1), parts[0].dialect
+    columns = [reduce(Seen.merged, seen) for seen in zip(*(part.columns for part in parts), strict=True)]
+    whole = Surveyed(piece, dialect, columns, [], list(dialect.above))
+    lines = dialect.lines_before
     for part in parts:
-        if part is not parts[0]:
-            whole.columns = list(map(Seen.merged, whole.columns, part.columns))
-        whole.bad_rows += [row._replace(line=whole.lines + row.line) for row in part.bad_rows]
-        whole.left_out += [rows.after(whole.lines) for rows in part.left_out]
-        whole.lines, whole.error = whole.lines + part.lines, part.error
+        whole.bad_rows += [row._replace(line=lines + row.line) for row in part.bad_rows]
+        whole.left_out += [x._replace(first=lines + x.first, last=lines + x.last) for x in part.left_out]
+        lines, whole.error = lines + part.lines, part.error
         if whole.error or len(whole.bad_rows) > options.max_bad_rows:
             break
     footer_rows = sum(one.rows for one in whole.left_out if one.reason in ("total", "footer"))
-    whole.dialect, whole.cuts = (
-        replace(dialect, footer_rows=footer_rows),
-        len(parts) if dialect.can_cut else 1,
-    )
+    whole.dialect = replace(dialect, footer_rows=footer_rows)
+    whole.cuts = len(parts) if dialect.can_cut else 1
     return whole
 
 
@@ -147,6 +136,6 @@ def _check_bad_rows(files: list[Surveyed], options: CsvOptions) -> None:
         beyond = f", one more than the {options.max_bad_rows:,} allowed" if options.max_bad_rows else ""
         raise DataError(
             f"Line {row.line:,} of {file} is a bad row{beyond}: {row.reason}. "
-            f"It reads {excerpt(row.content)}. Repair it; or say how to read it in options (sep, quote, "
-            "escape, comment, skipRows, skipFooter, nullValue, dateFormat); or allow it with max_bad_rows."
+            f"It reads {excerpt(row.content)}. Repair it, allow it with max_bad_rows, or pass the option "
+            "sep, quote, escape, comment, skipRows, headerRows, skipFooter, nullValue or dateFormat."
         )

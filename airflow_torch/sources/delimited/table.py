@@ -1,7 +1,9 @@
 """The second pass: typed columns from any piece of the surveyed files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -15,11 +17,16 @@ from airflow_torch.sources.delimited.spellings import Spelling
 from airflow_torch.sources.delimited.survey import Surveyed
 from airflow_torch.sources.pieces import Piece, into_tasks
 
+_Chosen = tuple[int | None, Spelling | None]  # a column's place in a file, and its spelling there
 
-@dataclass(frozen=True)
-class _Layout:
+
+class _ChangedError(Exception):
+    """The file is not as the first pass found it."""
+
+
+class _Layout(NamedTuple):
     dialect: Dialect
-    columns: tuple[tuple[int | None, Spelling | None], ...]
+    columns: tuple[_Chosen, ...]
     bad_rows: int
     cuts: int
 
@@ -33,51 +40,39 @@ class TableReader:
         self._layouts: dict[str, _Layout] = {}
         shared: dict[_Layout, _Layout] = {}
         for index, file in enumerate(files):
-            chosen = tuple((column.places[index], column.spellings[index]) for column in columns)
+            chosen = tuple((column.parts[index].place, column.spellings[index]) for column in columns)
             layout = _Layout(file.dialect, chosen, len(file.bad_rows), file.cuts)
             self._layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
 
     def tasks(self, files: Sequence[Piece]) -> list[list[Piece]]:
-        counts = [layout.cuts if (layout := self._layouts.get(file.file.uri)) else 0 for file in files]
-        pieces = [
-            replace(file, index=index, count=count) if count > 1 else file
-            for file, count in zip(files, counts, strict=True)
-            for index in range(count)
-        ]
+        counts = ((file, layout.cuts) for file in files if (layout := self._layouts.get(file.file.uri)))
+        pieces = [replace(file, index=at, count=count) for file, count in counts for at in range(count)]
         return into_tasks(pieces, lambda _: False) or [[]]
 
     def read(self, piece: Piece) -> Iterator[list[pa.Array]]:
         layout, bad_rows = self._layouts[piece.file.uri], 0
         try:
             with piece.open() as stream:
-                for block in BlockReader(layout.dialect, self._options).blocks(piece, stream):
+                for block in BlockReader(piece, stream, layout.dialect, self._options):
                     if (bad_rows := bad_rows + len(block.bad_rows)) > layout.bad_rows:
-                        raise _changed(piece)
+                        raise _ChangedError
                     if block.columns:
-                        kinds = zip(layout.columns, self.schema.types, strict=True)
-                        yield [self._typed(block.columns, *chosen, kind, piece) for chosen, kind in kinds]
-        except CutInQuotesError:
-            raise _changed(piece) from None
+                        yield list(
+                            map(partial(self._typed, block.columns), layout.columns, self.schema.types)
+                        )
+        except (CutInQuotesError, _ChangedError):
+            raise DataError(
+                f"{piece.file} was changed while it was being read. Run the task again."
+            ) from None
 
-    def _typed(
-        self,
-        texts: list[pa.Array],
-        place: int | None,
-        spelling: Spelling | None,
-        kind: pa.DataType,
-        piece: Piece,
-    ) -> pa.Array:
+    def _typed(self, texts: list[pa.Array], chosen: _Chosen, kind: pa.DataType) -> pa.Array:
+        (place, spelling), is_checked = chosen, not self._options.is_permissive
         if place is None:
             return pa.nulls(len(texts[0]), kind)
         if kind in (pa.string(), pa.binary()):
             return present(texts[place], self._options, is_text=True).cast(kind)
         values = present(texts[place], self._options)
-        is_checked = not self._options.is_permissive
         typed = spelling.read(values, is_checked=is_checked) if spelling else pa.nulls(len(values), kind)
         if typed.null_count > values.null_count and is_checked:
-            raise _changed(piece)
+            raise _ChangedError
         return typed
-
-
-def _changed(piece: Piece) -> DataError:
-    return DataError(f"{piece.file} was changed while it was being read. Run the task again.")

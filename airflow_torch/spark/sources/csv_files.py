@@ -11,7 +11,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.columns import choose_columns
-from airflow_torch.sources.delimited.options import needs_spark, own_option, parse_options
+from airflow_torch.sources.delimited.options import OWN_OPTIONS, needs_spark, parse_options
 from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.sources.delimited.survey import Mapper, survey
 from airflow_torch.sources.delimited.table import TableReader
@@ -42,8 +42,9 @@ def why_sparks_reader(listings: Sequence[Listing], source: Source, report: CsvRe
             f"The source cannot be read: {reason}, and Spark cannot reach {listings[0].location}. "
             "Do without it, or copy the files to HDFS or a shared disk."
         )
-    if ours := own_option(source.options) or (report.max_bad_rows and "max_bad_rows"):
-        raise ConfigurationError(f"{ours} cannot be used here, since {reason}. Leave it out.")
+    ours = [name for name in OWN_OPTIONS if name.lower() in source.options]
+    if ours := ours + ["max_bad_rows"] * bool(report.max_bad_rows):
+        raise ConfigurationError(f"{ours[0]} cannot be used here, since {reason}. Leave it out.")
     if source.schema is None and "inferschema" not in source.options:
         raise ConfigurationError(
             f"Spark's own reader must take the CSV files, since {reason}, and it would read 00123 as 123. "
@@ -88,6 +89,4 @@ class CsvFiles:
 
 
 def _arrow_type(kind: T.DataType) -> pa.DataType:
-    if isinstance(kind, T.CharType | T.VarcharType):
-        return pa.string()
-    return arrow_type(kind)
+    return pa.string() if isinstance(kind, T.CharType | T.VarcharType) else arrow_type(kind)
