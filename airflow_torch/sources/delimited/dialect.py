@@ -211,10 +211,11 @@ class Sample:
                     "columns in source_schema, or pass options={'header': True} if these are names."
                 )
             if options.header_rows is options.skip_rows is None and (row := margins.rival_header(table)):
+                units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "
-                    f"{excerpt(self._line(row))}. {self._skipping(row)}, {{'headerRows': "
-                    f"{table.index(row) + 1}}} if it is units, or {{'headerRows': 1}} if it is data."
+                    f"{excerpt(self._line(row))}. {self._skipping(row)}, {units}or {{'headerRows': 1}} if it "
+                    "is data."
                 )
         elif not self._is_wanted(head):
             # A wanted name counts, give or take marks. Among data, it does so only in the name's place.

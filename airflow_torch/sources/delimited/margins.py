@@ -144,10 +144,11 @@ def rival_header(table: Rows) -> Record | None:
         if index in apart and (width == 1 == index or any(_is_word(row.cells[at]) for at in columns)):
             return row
         dashes = [any(cell.strip() == "-" for cell in one.cells) for one in table[1:]]
-        if index == 1 == sum(dashes) and columns and {cell.strip() for cell in row.cells} <= {"", "-"}:
+        if index == sum(dashes) == 1 < width and columns and set(map(str.strip, row.cells)) <= {"", "-"}:
             return row  # units, where no column has one
         above = [one for one in table[1 : index + 1] if len(one.cells) == width]
         words = {(at, one.cells[at]) for one in above for at in columns if _is_word(one.cells[at])}
+        words = {(at, word) for at, word in words if not re.match(r"\W*\d", word)}  # such as <5 and 1.5 p
         # One word in a row that is otherwise filled is more often a note on a missing value.
         is_odd = len(words) > 1 or set(_filled(row)) <= set(columns) or head.cells[0].startswith("#")
         is_odd = is_odd or _has_value(head) or len(_filled(row)) == width > len(_filled(head))
@@ -191,8 +192,11 @@ def _notes(rows: Rows, width: int) -> tuple[int, bool]:
     for index, row in enumerate(rows[end:], end):
         (place, label), is_ragged = _label(row), len(row.cells) != width
         is_note, is_misplaced = bool(_NOTE.match(label)), place in columns and _is_word(label)
-        if index in apart and is_sparse(row) and (is_note or (" " in label and (is_ragged or is_misplaced))):
-            return index, not any(len(one.cells) == width and fits(one) for one in rows[index:])
+        if index in apart and is_sparse(row) and (is_note or (is_misplaced and label.count(" ") > 1)):
+            may_be_rows = (one for one in rows[index:] if len(one.cells) == width)
+            return index, all(
+                (columns or width > 2) and not fits(one) and " " in _label(one)[1] for one in may_be_rows
+            )
         is_odd = is_note or is_misplaced or (index in apart and " " in label and len(_filled(row)) == 1)
         if is_odd and not is_ragged and (is_sparse(row) or index in apart) and not _recurs(rows[: index + 1]):
             return index, False

@@ -33,9 +33,9 @@ class CsvReport:
     def record(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
         dialects: dict[str, dict[str, Any]] = {}
         for file in files:
-            syntax, name = file.dialect.syntax, str(file.piece.file)
-            form = {"encoding": options.encoding, "sep": syntax.sep, "escape": syntax.escape or syntax.quote}
-            form |= {"header": bool(file.dialect.header), "padded": syntax.trim_left or syntax.trim_right}
+            syntax, name, has_header = file.dialect.syntax, str(file.piece.file), bool(file.dialect.header)
+            form = {"sep": syntax.sep, "escape": syntax.escape or syntax.quote, "header": has_header}
+            form |= {"encoding": options.encoding, "padded": syntax.trim_left or syntax.trim_right}
             dialects.setdefault(repr(form), {"files": 0, "first_file": name, **form})["files"] += 1
             self.bad_rows += [{"file": name, **row._asdict()} for row in file.bad_rows]
             for rows in file.left_out:
