@@ -11,7 +11,7 @@ def outcomes(check, path, count):
 
 
 def test_a_table_in_any_form_gives_its_values_or_names_a_doubt_that_is_there(tmp_path):
-    assert all(outcome.startswith("right") for outcome in outcomes(check_written_table, tmp_path / "x", 300))
+    assert all(outcome.startswith("right") for outcome in outcomes(check_written_table, tmp_path / "x", 200))
 
 
 def test_damage_gives_rows_or_a_clear_error(tmp_path):

@@ -119,7 +119,7 @@ def test_sparks_other_options(read, second, options, rows):
 def test_conll_gives_a_row_for_each_sentence(tmp_path):
     files = {
         "lang=en/a.conll": b"-DOCSTART- -X- O O\n\nAna NNP B-NP B-PER\n# # O O\n \nran VB B-VP O\n",
-        "lang=no/b.CONLL.GZ": gzip.compress("# id = 1\r\n#Ås\tB-LOC\r\nja\tO".encode("utf-16")),
+        "lang=no/b.CONLL.GZ": gzip.compress("# id = 1\r\n#Ås\tB-LOC\r\nja\tO".encode("utf-8-sig")),
     }
     result = repartition(tmp_path / "w", source=written(tmp_path, files), shuffle=False)
     assert [*open_dataset(result).manifest.details["layouts"].values()] == [

@@ -72,7 +72,9 @@ def _misfit(values: pa.Array, first: list[str], spelling: Spelling) -> int:
 
 def _trimmed(column: pa.Array) -> pa.Array:
     """Without the spaces around a value, and with a plain minus."""
-    return pc.replace_substring(pc.utf8_trim_whitespace(column), "\u2212", "-")
+    values = pc.utf8_trim_whitespace(column)
+    has_minus = b"\xe2" in bytes(values.buffers()[2] or b"")  # its first byte: far quicker than replacing
+    return pc.replace_substring(values, "\u2212", "-") if has_minus else values
 
 
 def misfits(column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> list[int]:
