@@ -40,6 +40,11 @@ class Dataset:
 
         :param split: its name
         """
+        if self.pin:
+            raise ConfigurationError(
+                f"{self.uri} is a table, whose files may hold deleted rows and other column names. Read it "
+                "with to_arrow or a Loader, or pass it through RepartitionOperator."
+            )
         return [(self.folder / shard.path).uri for shard in self.shards(split)]
 
     def to_arrow(self, split: str = "train") -> pa.Table:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_torch.contracts.job import START_FROM, Program
+from airflow_torch.contracts.job import Program
 from airflow_torch.launch import snapshot
 from airflow_torch.launch.code import (
     CONFIG_SUFFIXES,
@@ -31,7 +31,7 @@ class Begun(NamedTuple):
     this: Try
     program: Program  # as the agents get it
     bundle: bytes
-    names_start_from: bool
+    text: str  # all of the program's own
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def begin(
     else:
         snapshot.store_snapshot(this.run, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))
-    return Begun(this, replace(program, copied=copied, linked=linked), bundle, START_FROM in inputs.text)
+    return Begun(this, replace(program, copied=copied, linked=linked), bundle, inputs.text)
 
 
 def named_inputs(work: Work, listing: snapshot.Listing) -> Inputs:

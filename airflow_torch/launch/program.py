@@ -1,6 +1,7 @@
 """Checks what the user asked to run."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,6 +63,17 @@ def check_data(program: Program, has_dataset: bool, stage: bool) -> None:
         )
     if DATA_DIR in used and not stage:
         raise ConfigurationError(f"args use ${{{DATA_DIR}}}, which is set only with stage=True.")
+
+
+def check_reads_tables(text: str) -> None:
+    """`text` is that of a program whose dataset is a table."""
+    if DATASET in text and not re.search(
+        r"\bairflow_torch\b|deltalake|_delta\(|[\"']delta[\"']|iceberg", text
+    ):
+        raise ConfigurationError(
+            f"The script takes {DATASET}, which is a table: its folder also holds deleted rows. Pass "
+            f"stage=True and read {DATA_DIR}, use a Loader, or read it with the table's own library."
+        )
 
 
 def _program(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.sources.listing import Listing, Source
+    from airflow_torch.sources.tables.finding import Tables
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.spark.sources.rows import Job
     from airflow_torch.storage.location import Location
@@ -190,14 +191,15 @@ class SourceOperator(WorkspaceOperator):
     def _source(self) -> Source:
         from airflow_torch.hooks.iceberg import catalog_uri
         from airflow_torch.sources.listing import Source
+        from airflow_torch.sources.tables.finding import Tables
         from airflow_torch.spark.settings import as_settings
 
         options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
         credentials = self._credentials()
-        source, format_name = self.source, _text(self.format)
+        source, format_name, tables = self.source, _text(self.format), Tables()
         if catalog := catalog_uri(_text(self.source_conn_id), _text(self.table), format_name):
             return Source(
-                {None: self._listings(catalog, format_name, options)},
+                {None: self._listings(catalog, format_name, options, tables)},
                 options=options,
                 schema=_text(self.source_schema),
             )
@@ -214,10 +216,14 @@ class SourceOperator(WorkspaceOperator):
         if given != ["source"]:
             return Source(table=_text(self.table), sql=_text(self.sql), options=options)
         parts = source if self._names_splits() else {None: source}
-        listings = {split: self._listings(part, format_name, options) for split, part in parts.items()}
+        listings = {
+            split: self._listings(part, format_name, options, tables) for split, part in parts.items()
+        }
         return Source(listings, options=options, schema=_text(self.source_schema))
 
-    def _listings(self, source: Any, format_name: str | None, options: dict[str, str]) -> list[Listing]:
+    def _listings(
+        self, source: Any, format_name: str | None, options: dict[str, str], tables: Tables
+    ) -> list[Listing]:
         from airflow_torch.hooks.iceberg import resolve_table
         from airflow_torch.sources.listing import list_source
 
@@ -229,6 +235,7 @@ class SourceOperator(WorkspaceOperator):
             credentials=credentials,
             options=options,
             workspace=self._workspace(),
+            tables=tables,
         )
 
     def _jdbc_options(self, options: dict[str, str], storage_is_database: bool) -> dict[str, str] | None:

@@ -140,7 +140,7 @@ class TorchrunOperator(WorkspaceOperator):
         from airflow_torch.hooks.task_process import secret_values, without_secrets
         from airflow_torch.launch.folders import mark_published
         from airflow_torch.launch.inputs import env_inputs
-        from airflow_torch.launch.program import check_data
+        from airflow_torch.launch.program import check_data, check_reads_tables
         from airflow_torch.launch.request import Request
         from airflow_torch.reports import tensorboard
         from airflow_torch.storage.access import secrets_in
@@ -155,9 +155,11 @@ class TorchrunOperator(WorkspaceOperator):
         inputs = {"strategy": request.strategy, **work.inputs}
         inputs |= env_inputs(self._templates["env"], work.program.env, without_secrets)
         ti, storage = context["ti"], self._credentials()
-        this, program, bundle, names_start_from = self._begin_try(ti, replace(work, inputs=inputs), request)
+        this, program, bundle, text = self._begin_try(ti, replace(work, inputs=inputs), request)
         if dataset and (pinned := this.pins["dataset"]) != work.pins["dataset"]:
             dataset = self._open_dataset(*pinned)
+        if dataset and dataset.pin:
+            check_reads_tables(text)
         if start_from := this.pins["start_from"]:
             model = self._model_file("start_from", start_from)
             if dataset:
@@ -169,7 +171,7 @@ class TorchrunOperator(WorkspaceOperator):
             program=program,
             dataset=dataset.uri if dataset else None,
             snapshot=dataset.pin if dataset else {},
-            names_start_from=names_start_from,
+            names_start_from=START_FROM in text,
             storage=storage,
             secrets=[*secret_values(program.env, program.args), *work.secrets, *secrets_in(storage)],
         )

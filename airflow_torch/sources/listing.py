@@ -32,10 +32,8 @@ from airflow_torch.sources.tables.finding import (
     ICEBERG,
     SINK,
     Table,
+    Tables,
     is_metadata_file,
-    read_table,
-    refuse_tables_among,
-    table_around,
 )
 from airflow_torch.sources.tables.sink import committed_names
 from airflow_torch.sources.tables.snapshot import Snapshot
@@ -161,6 +159,7 @@ def list_source(
     credentials: Credentials | None = None,
     options: Mapping[str, str] | None = None,
     workspace: Location | None = None,
+    tables: Tables | None = None,
 ) -> list[Listing]:
     """`source` is a path, URI, glob or result, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
@@ -170,8 +169,9 @@ def list_source(
     if workspace:
         for location in locations:
             refuse_workspace_inside(location, workspace)
+    tables = tables or Tables()
     listings = [
-        list_files(one, format_name and named_format(format_name), options or {}) for one in locations
+        list_files(one, format_name and named_format(format_name), options or {}, tables) for one in locations
     ]
     seen = set()
     for entry in (entry for listing in listings for entry in listing.files or ()):
@@ -207,7 +207,9 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
     return location
 
 
-def list_files(location: Location, format_name: str | None, options: Mapping[str, str]) -> Listing:
+def list_files(
+    location: Location, format_name: str | None, options: Mapping[str, str], tables: Tables
+) -> Listing:
     """`options` are a reader's, with their names in lower case."""
     try:
         location.check_client()
@@ -218,15 +220,15 @@ def list_files(location: Location, format_name: str | None, options: Mapping[str
         return Listing(
             location, location, format_name or BY_EXTENSION.get(extension(location), "parquet"), None
         )
-    table = _table_of(location, format_name)
+    table = _checked(tables.around(location), location, format_name)
     if table and table.kind != SINK:
-        return _of_table(location, read_table(table, location, options))
+        return _of_table(location, tables.read(table, location, options))
     committed = committed_names(table.root) if table else None  # first, since the query may be running
     entries = location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
         return Listing(location, location, "parquet", *files_of_dataset(location, entries))
     folder = common_folder(location, entries)
-    refuse_tables_among(location, folder, entries)
+    tables.refuse_among(location, folder, entries)
     if table and committed is not None:
         entries = [entry for entry in entries if entry.location.name in committed]
         if location == table.root and (gone := committed - {entry.location.name for entry in entries}):
@@ -239,7 +241,8 @@ def _of_files(
 ) -> Listing:
     # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
     usual = (e.location for e in entries if format_name == BINARY or not e.location.name.startswith("_"))
-    endings = {*BY_EXTENSION, *map(extension, usual)} - {""}
+    known = (ending for ending, name in BY_EXTENSION.items() if format_name in (None, name))
+    endings = {*known, *map(extension, usual)} - {""}
     files = [entry for entry in entries if entry.location == location or _is_data(entry, folder, endings)]
     if not (filled := [entry for entry in files if entry.size]):
         found = "no file that has content" if files else "no data file" if location.exists() else "nothing"
@@ -256,8 +259,8 @@ def _of_files(
     return Listing(location, folder, format_name, filled, as_own_split(location, filled))
 
 
-def _table_of(location: Location, format_name: str | None) -> Table | None:
-    table, named = table_around(location), (format_name or "").lower()
+def _checked(table: Table | None, location: Location, format_name: str | None) -> Table | None:
+    named = (format_name or "").lower()
     if named in (DELTA, ICEBERG, HUDI) and named != (table and table.kind):
         found = (
             f"part of {table}" if table else f"no {named.title()} table" if location.exists() else "not there"

@@ -11,7 +11,7 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.sources.plain import open_plain
-from airflow_torch.storage.location import Location
+from airflow_torch.storage.location import Location, protocol_of
 
 
 def dataset_uri(reference: Any) -> str:
@@ -45,6 +45,11 @@ def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None =
 
 def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
     """`pin` is that of a table which was opened before, or empty for its newest snapshot."""
+    if protocol_of(location.uri) == "iceberg":
+        raise ConfigurationError(
+            f"Only an operator can ask the catalog for {location}. Pass it as the task's dataset, and open "
+            f"{DATASET} here; or name the table's metadata file."
+        )
     if (location / MANIFEST_NAME).exists():
         return Dataset(location.uri, location, Manifest.read(location))
     if (location / ATTEMPT_NAME).exists():

@@ -15,6 +15,7 @@ from airflow_torch.sources.columnar import Footer, check_same_columns, merged_sc
 from airflow_torch.sources.listing import EmptySourceError, Listing, list_files
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.tables.finding import Tables
 from airflow_torch.storage.location import Location
 
 
@@ -22,7 +23,7 @@ def open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
     """`pin` chooses a table's snapshot."""
     source.check_client()
     try:
-        listing = list_files(source, "parquet", pin)
+        listing = list_files(source, "parquet", pin, Tables())
     except EmptySourceError:
         raise ConfigurationError(
             f"There is no dataset at {source}: it has no manifest and no Parquet file. Pass an operator's "

@@ -80,6 +80,11 @@ def test_values_that_arrow_does_not_take_arrive_as_they_are_written(read):
     assert read({"x.json": lines.encode()}).collect() == [("{}", "?", "1.5"), (None, "b", "a")]
 
 
+def test_nan_and_infinity_as_python_writes_them(read):
+    lines = "\n".join(json.dumps({"x": x}) for x in (1.5, float("nan"), float("-inf")))
+    assert [str(row.x) for row in read({"x.json": lines.encode()}).collect()] == ["1.5", "nan", "-inf"]
+
+
 def test_all_splits_get_the_same_columns(spark, tmp_path):  # noqa: F811
     folder = written(tmp_path, {"train": b'{"x": 0.5, "y": [1]}', "valid": b'{"x": 1}'})
     listings = {name: list_source(name, start=folder, format_name=None) for name in ("train", "valid")}

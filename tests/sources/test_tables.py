@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import WriterProperties
+from airflow.sdk.exceptions import AirflowFailException
+from deltalake import Field, Schema, WriterProperties, convert_to_deltalake
 from hypothesis import given
 from hypothesis import strategies as st
 from pyiceberg.manifest import DataFileContent
@@ -87,6 +88,51 @@ def test_deleted_rows_in_several_row_groups(tmp_path):
     streamed = [row["id"] for block in range(5) for part in reader.stream(block) for row in part.to_pylist()]
 
     assert streamed == sorted(ids(tmp_path)) == [number for number in range(50) if number not in gone]
+
+
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_a_deletion_vector_finds_its_own_file_alone(tmp_path, is_converted):
+    table = Delta(Location.parse(tmp_path))
+    if is_converted:  # so that all files have one name
+        rows = pa.table({"id": range(9), "day": ["a", "b", "c"] * 3})
+        pq.write_to_dataset(rows, tmp_path, ["day"], basename_template="part-{i}.parquet")
+        convert_to_deltalake(
+            tmp_path, partition_by=Schema([Field("day", "string")]), partition_strategy="hive"
+        )
+    else:
+        table.write(pa.table({"id": range(9), "day": ["a b", "c%", "10:30"] * 3}), partition_by=["day"])
+    table.delete_in_place([1], features=["deletionVectors"])
+
+    assert len(table.read()) == 8
+    assert read(tmp_path) == table.read()
+
+
+def test_a_tables_raw_files_are_handed_to_no_script(tmp_path, delta):
+    task = Task(tmp_path, "import sys, pandas; pandas.read_parquet(sys.argv[1])", dataset=delta.root.uri)
+    with pytest.raises(AirflowFailException, match=r"deleted rows\. Pass stage=True"):
+        task.run(args=["${AIRFLOW_TORCH_DATASET}"])
+    with pytest.raises(ConfigurationError, match="may hold deleted rows"):
+        open_dataset(delta.root.uri).files()
+
+
+def test_a_partition_that_older_files_lack_cannot_choose_them(tmp_path):
+    iceberg = Iceberg(tmp_path, f"file://{tmp_path}")
+    iceberg.table.append(rows(range(3)))
+    iceberg.table.update_spec().add_identity("id").commit()
+    iceberg.table.append(rows(range(3)))
+    root, pin = iceberg.table.location(), {"metadata": Location.parse(iceberg.table.metadata_location).uri}
+
+    assert open_location(Location.parse(f"{root}/day=2026-01-01"), pin).rows == {"train": 2}
+    with pytest.raises(ConfigurationError, match=r"Not every file .* is partitioned by 'id'"):
+        open_location(Location.parse(f"{root}/data/day=*/id=1"), pin)
+
+
+def test_sidecar_files_make_no_table_and_no_rows(tmp_path):
+    for name in ("metadata/a.metadata.json", "data/_schema.json", "data/_manifest.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    pq.write_table(pa.table({"id": [1]}), tmp_path / "data/a.parquet")
+    assert ids(tmp_path / "data") == [1]
 
 
 @given(st.sets(st.integers(0, 40)), st.integers(0, 50), st.integers(0, 30))

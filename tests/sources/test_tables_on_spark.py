@@ -234,6 +234,14 @@ def test_every_file_source_tells_its_rows_file(tmp_path, one_of_each):
     ]
 
 
+def test_metadata_does_not_keep_duplicates_apart(tmp_path, one_of_each):
+    def refine(rows):
+        return rows.where("_metadata.file_size > 0").dropDuplicates()
+
+    with pytest.raises(AirflowFailException, match=r"\.drop\('_metadata'\)"):
+        repartition(tmp_path / "w", source=one_of_each / "c d.jsonl", refine=refine)
+
+
 def test_input_file_name_works_or_is_refused(tmp_path, one_of_each):
     def run(name):
         return repartition(

@@ -119,7 +119,7 @@ def test_json_conll_and_binary_files_on_a_store(spark, request, name):
         )
         return read_source(spark, Source({None: listings}), ordered=True)[None]
 
-    array = zipped(json.dumps([{"id": 2**53 + 1}, {}], indent=1).encode("utf-16"))
+    array = zipped(json.dumps([{"id": 2**53 + 1}, {}], indent=1).encode("utf-8-sig"))
     assert frame("json", "a", array).collect() == [(2**53 + 1, 1), (None, 1)]
     assert frame("conll", "a", gzip.compress(b"#a\tO\n")).collect() == [(["#a"], ["O"], 1)]
     files = frame("binaryFile", "a.png", b"\x89PNG")

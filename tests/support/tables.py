@@ -81,7 +81,7 @@ class Delta:
             {"metaData": metadata | {"schemaString": json.dumps(schema), "partitionColumns": partitions}}
         )
 
-    def delete_in_place(self, positions):
+    def delete_in_place(self, positions, features=("columnMapping", "deletionVectors")):
         """From the file that was added last, with a deletion vector."""
         bitmap, add = (
             struct.pack("<I", 1681511377) + BitMap64(positions).serialize(),
@@ -95,7 +95,7 @@ class Delta:
             "cardinality": len(positions),
         }
         self.commit(
-            self.protocol("columnMapping", "deletionVectors"),
+            self.protocol(*features),
             {
                 "remove": {
                     "path": add["path"],

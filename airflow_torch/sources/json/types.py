@@ -3,6 +3,7 @@
 Python looks at records until it knows their shape. Arrow's parser then confirms whole blocks of that shape.
 """
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -17,7 +18,7 @@ DEEPEST_NESTING = 32
 
 _EXACT_IN_FLOAT = 2**53
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "text", list: "lists", dict: "objects"}
-_INEXACT, _WIDE, _HUGE, _SURROGATE = "inexact", "wide", "huge", "surrogate"
+_INEXACT, _WIDE, _HUGE, _SURROGATE, _NOT_FINITE = "inexact", "wide", "huge", "surrogate", "not finite"
 
 Path = tuple[str | None, ...]  # None stands for a list's items
 
@@ -77,7 +78,7 @@ class Survey:
         """Whether Arrow's parser takes every record that was seen."""
         parents = {path[:-1] for path in self.seen if path}
         odd = (
-            marks.keys() & {_WIDE, _SURROGATE} or (dict in marks and path not in parents)
+            marks.keys() & {_WIDE, _SURROGATE, _NOT_FINITE} or (dict in marks and path not in parents)
             for path, marks in self.seen.items()
         )
         return not (self.bad_lines or self.mixed() or any(odd))
@@ -163,6 +164,8 @@ def _marks(value: Any) -> list[type | str]:
         is_inexact = value.bit_length() > 1000 or float(value) != value
         found = {_INEXACT: is_inexact, _WIDE: not -(2**63) <= value < 2**63, _HUGE: abs(value) >= 10**38}
         return [int, *(mark for mark, holds in found.items() if holds)]
+    if type(value) is float and not math.isfinite(value):
+        return [float, _NOT_FINITE]
     is_broken = (
         isinstance(value, str) and not value.isascii() and value.encode(errors="replace").decode() != value
     )

@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -66,23 +65,23 @@ def _files(table: DeltaTable, root: Location) -> list[Piece]:
     actions = pa.table(table.get_add_actions())
     wanted = [name for name in ("path", "size_bytes", "partition") if name in actions.column_names]
     deleted = {
-        # By its name, which is unique: the library spells the two paths differently.
-        unquote(path.as_py().rpartition("/")[2]): deleted_rows(np.flatnonzero(~np.asarray(kept.values)))
+        _path(uri.as_py()): deleted_rows(np.flatnonzero(~np.asarray(kept.values)))
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
-        for path, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
+        for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
     }
-    return sorted(
-        (_piece(root, action, deleted) for action in actions.select(wanted).to_pylist()),
-        key=lambda piece: piece.file.uri,
-    )
+    files, home = [], _path(table.table_uri).rstrip("/")
+    for action in actions.select(wanted).to_pylist():
+        path, is_absolute = unquote(action["path"]), ":/" in action["path"] or action["path"].startswith("/")
+        gone = deleted.pop(_path(action["path"]) if is_absolute else f"{home}/{path}", b"")
+        file = file_of(root, path) if is_absolute else root / path
+        files.append(Piece(file, action["size_bytes"], action.get("partition") or {}, deleted=gone))
+    if deleted:
+        raise DeltaError(f"it deletes rows of {min(deleted)}, which is not among its files. {THROUGH_SPARK}")
+    return sorted(files, key=lambda piece: piece.file.uri)
 
 
-def _piece(root: Location, action: dict[str, Any], deleted: Mapping[str, bytes]) -> Piece:
-    path = unquote(action["path"])
-    file = file_of(root, path) if ":/" in action["path"] or path.startswith("/") else root / path
-    return Piece(
-        file, action["size_bytes"], action.get("partition") or {}, deleted=deleted.get(file.name, b"")
-    )
+def _path(uri: str) -> str:
+    return unquote(urlsplit(uri).path)
 
 
 def _stored(field: pa.Field, mode: str) -> Stored:

@@ -1,9 +1,12 @@
 """Finds the table that a path lies in. Its folder also holds deleted rows and unfinished writes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
 from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -19,7 +22,7 @@ from airflow_torch.storage.stores.generic import has_wildcard
 DELTA, ICEBERG, HUDI, SINK = "delta", "iceberg", "hudi", "sink"
 LOGS = {"_delta_log": DELTA, "metadata": ICEBERG, ".hoodie": HUDI, "_spark_metadata": SINK}
 
-_METADATA_FILES = (".metadata.json", ".metadata.json.gz")
+_METADATA_FILE = re.compile(r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?")
 _PROBED_FOLDERS = 32
 
 
@@ -32,58 +35,89 @@ class Table(NamedTuple):
 
 
 def is_metadata_file(location: Location) -> bool:
-    return location.name.endswith(_METADATA_FILES)
+    return bool(_METADATA_FILE.fullmatch(location.name))
 
 
-def table_around(location: Location) -> Table | None:
-    """The nearest whose folder is this one, or holds all that this path or glob may name."""
-    if is_metadata_file(location) and not has_wildcard(location.name):
-        return Table(ICEBERG, location.parent.parent)
-    parts = location.uri.split("/")
-    fixed = parts if location.exists() else list(takewhile(lambda part: not has_wildcard(part), parts))
-    ends = range(len(fixed), 1 if location.is_local else 2, -1)
-    return _first_table(Location("/".join(fixed[:end]), location.options) for end in ends)
+class Tables:
+    """One for all the names of a source, so that a folder is probed once, and a table has one snapshot."""
 
+    def __init__(self) -> None:
+        self._is_log = cache(_is_log)
+        self._snapshots: dict[Location, Snapshot] = {}
 
-def refuse_tables_among(location: Location, folder: Location, entries: list[FileEntry]) -> None:
-    """A listing shows the logs below a folder. A glob may pass them by, so some of its folders are probed."""
-    paths = [entry.location.relative_to(folder).split("/") for entry in entries]
-    found = {tuple(parts[:at]) for parts in paths for at in range(1, len(parts) - 1) if parts[at] in LOGS}
-    if location != folder:
-        passed = {tuple(parts[:end]) for parts in paths for end in range(1, len(parts))}
-        found |= set(sorted(passed, key=lambda parts: (len(parts), parts))[:_PROBED_FOLDERS])
-    if table := _first_table(folder / "/".join(parts) for parts in sorted(found)):
-        raise ConfigurationError(
-            f"{location} reaches into {table}, whose files include rows that do not count. Name each table "
-            "by itself, in a list if there are several."
+    def around(self, location: Location) -> Table | None:
+        """The nearest whose folder is this one, or holds all that this path or glob may name."""
+        if is_metadata_file(location):
+            return Table(ICEBERG, location.parent.parent)
+        parts = location.uri.split("/")
+        fixed = (
+            parts if location.is_folder() else list(takewhile(lambda one: not has_wildcard(one), parts[:-1]))
+        )
+        ends = range(len(fixed), 1 if location.is_local else 2, -1)
+        return self._first(Location("/".join(fixed[:end]), location.options) for end in ends)
+
+    def refuse_among(self, location: Location, folder: Location, entries: list[FileEntry]) -> None:
+        """A listing shows the logs below a folder. A glob may pass them by, so its folders are probed."""
+        paths = [entry.location.relative_to(folder).split("/") for entry in entries]
+        found = {tuple(parts[:at]) for parts in paths for at in range(1, len(parts) - 1) if parts[at] in LOGS}
+        if location != folder:
+            passed = {tuple(parts[:end]) for parts in paths for end in range(1, len(parts))}
+            found |= set(sorted(passed, key=lambda parts: (len(parts), parts))[:_PROBED_FOLDERS])
+        if table := self._first(folder / "/".join(parts) for parts in sorted(found)):
+            raise ConfigurationError(
+                f"{location} reaches into {table}, whose files include rows that do not count. Name each "
+                "table by itself, in a list if there are several."
+            )
+
+    def read(self, table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
+        """Of its files, those that `location` names."""
+        whole = location if is_metadata_file(location) else table.root
+        if whole not in self._snapshots:
+            self._snapshots[whole] = _snapshot(table, location, options)
+        return (
+            self._snapshots[whole]
+            if location == whole
+            else _narrowed(self._snapshots[whole], table, location)
         )
 
+    def _first(self, folders: Iterable[Location]) -> Table | None:
+        logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
+        with ThreadPoolExecutor(1 if all(log.is_local for log in logs) else 16) as pool:
+            found = [log for log, is_log in zip(logs, pool.map(self._is_log, logs), strict=True) if is_log]
+        return Table(LOGS[found[0].name], found[0].parent) if found else None
 
-def read_table(table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
-    """Of its files, those that `location` names."""
+
+def _snapshot(table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
     if table.kind == HUDI:
         raise ConfigurationError(
             f"{location} is part of {table}, which cannot be read as files. {THROUGH_SPARK}"
         )
     with needing(table.kind, table.root):
-        if table.kind == DELTA:
-            from airflow_torch.sources.tables.delta import read_snapshot as read_delta
-        else:
-            from airflow_torch.sources.tables.iceberg import read_snapshot as read_iceberg
+        reader = import_module(f"{__package__}.{table.kind}")
     if table.kind == DELTA:
-        snapshot = read_delta(table.root, options)
-    else:
-        rest = dict(options)
-        pinned = rest.pop("metadata", None)
-        file = replace(location, uri=pinned) if pinned else _metadata_file(table.root, location)
-        snapshot = read_iceberg(file, rest)
-    if location == table.root or is_metadata_file(location):
-        return snapshot
+        return reader.read_snapshot(table.root, options)
+    rest = dict(options)
+    pinned = rest.pop("metadata", None)
+    return reader.read_snapshot(
+        replace(location, uri=pinned) if pinned else _metadata_file(table.root, location), rest
+    )
+
+
+def _narrowed(snapshot: Snapshot, table: Table, location: Location) -> Snapshot:
     glob = unquote(location.relative_to(table.root)).split("/")
+    paths = [_paths(table, snapshot, piece) for piece in snapshot.files]
+    for name in (
+        part.partition("=")[0] for part in glob if "=" in part and not has_wildcard(part.partition("=")[0])
+    ):
+        if not all(any(part.startswith(f"{name}=") for path in own for part in path) for own in paths):
+            raise ConfigurationError(
+                f"Not every file of {table} is partitioned by {name!r}, so {location} would miss rows. Name "
+                "the whole table, and filter it in refine."
+            )
     files = [
         piece
-        for piece in snapshot.files
-        if any(lies_in(path, glob) for path in _paths(table, snapshot, piece))
+        for piece, own in zip(snapshot.files, paths, strict=True)
+        if any(lies_in(path, glob) for path in own)
     ]
     if not files:
         raise DataError(
@@ -97,7 +131,7 @@ def _paths(table: Table, snapshot: Snapshot, piece: Piece) -> list[list[str]]:
     values = ((name, piece.partition[name]) for name in snapshot.partitions)
     usual = [*(f"{name}={NULL if value is None else value}" for name, value in values), piece.file.name]
     real = piece.file.uri.partition(f"{table.root.uri.rpartition('://')[2]}/")[2]
-    return [unquote(real).split("/"), usual if table.kind == DELTA else ["data", *usual]]
+    return [unquote(real).split("/"), usual, ["data", *usual]]
 
 
 def _metadata_file(root: Location, location: Location) -> Location:
@@ -115,13 +149,6 @@ def _metadata_file(root: Location, location: Location) -> Location:
         f"it as iceberg://<connection>/<namespace>.<table>, or by one of the files "
         f"{root}/metadata/*.metadata.json."
     )
-
-
-def _first_table(folders: Iterable[Location]) -> Table | None:
-    logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
-    with ThreadPoolExecutor(1 if all(log.is_local for log in logs) else 16) as pool:
-        found = [log for log, is_log in zip(logs, pool.map(_is_log, logs), strict=True) if is_log]
-    return Table(LOGS[found[0].name], found[0].parent) if found else None
 
 
 def _is_log(folder: Location) -> bool:

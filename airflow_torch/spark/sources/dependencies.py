@@ -55,9 +55,15 @@ def other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None
     return None
 
 
-def refuse_empty_file_names(rows: DataFrame) -> None:
-    """`input_file_name()` is empty text once the rows have passed through Python or been put in order."""
+def check_file_names(rows: DataFrame) -> None:
+    """For a frame that refine has made."""
     plan = _analyzed(rows) or ""
+    if re.search(r"Deduplicate \[[^\n]*\b_metadata#", plan):
+        raise ConfigurationError(
+            "refine drops duplicates among rows that have the column _metadata, in which those of two files "
+            "differ. Call .drop('_metadata') first, or name the columns to compare."
+        )
+    # It is empty text once the rows have passed through Python, or have been put in order.
     if "input_file_name()" in plan and re.search(
         r"MapInArrow fetch|__airflow_torch_(partition|offset)", plan
     ):

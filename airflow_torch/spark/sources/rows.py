@@ -14,7 +14,7 @@ from airflow_torch.shipping.imports import importable
 from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.sources.listing import Source
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
-from airflow_torch.spark.sources.dependencies import marked, other_input, refuse_empty_file_names
+from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
 from airflow_torch.spark.sources.plan import Reading
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.spark.sources.refining import NoMetadataError, apply_refine
@@ -69,6 +69,11 @@ class Rows:
         if (csv := self.csv).detected:
             details |= {"csv": csv.detected, "bad_rows": len(bad_rows)}
             details |= {"left_out": dict(csv.left_out), "notes": csv.notes}
+        if source.options.get("mode", "").lower() == "dropmalformed" and "json" in source.inferred:
+            details["left_out"] = {
+                **details.get("left_out", {}),
+                "not JSON": source.inferred["json"][1].bad_lines,
+            }
         return details
 
 
@@ -94,7 +99,7 @@ def _refined(session: SparkSession, reading: Reading, source: Source, ordered: b
     if (refine := reading.refine) is not None:
         frames = {split: apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()}
         for frame in frames.values():
-            refuse_empty_file_names(frame)
+            check_file_names(frame)
     if source.has_metadata:
         frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
     return Rows(frames, reading, csv)
