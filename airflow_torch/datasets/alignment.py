@@ -22,6 +22,8 @@ class Stored(NamedTuple):
 def stored_names(file: pa.Schema, names: Sequence[str], stored: Mapping[str, Stored]) -> list[str]:
     """The file's columns that hold these."""
     known = file.names
+    if not stored and set(known).issuperset(names):
+        return list(names)
     places = _places(file, [(name, stored.get(name)) for name in names])
     return [known[place] for place in places if place is not None]
 
@@ -31,7 +33,7 @@ def aligned(
 ) -> pa.Table:
     """A column that the file lacks has its value in `constants`, or is null."""
     if not stored and rows.schema == schema:
-        return pa.Table.from_arrays(rows.columns, schema=schema)
+        return pa.Table.from_batches(rows.to_batches(), schema)
     columns, found = [], rows.columns
     places = _places(rows.schema, [(name, stored.get(name)) for name in schema.names])
     for field, place in zip(schema, places, strict=True):

@@ -40,6 +40,7 @@ class Inputs:
 
     live: dict[str, Any]  # what no snapshot holds
     code: dict[str, Any]
+    files: set[Path]  # those that count
     outside: list[Path]  # the files beyond the program's folder that the snapshot holds
     text: str  # all of the program's own
 
@@ -67,12 +68,16 @@ def begin(
     )
     if this.runs_stored_code:
         stored = snapshot.load_snapshot(this.run, key)
-        if changed := [name.removeprefix(OUTSIDE) for name in snapshot.changed_files(stored, bundle)]:
+        changed = [name.removeprefix(OUTSIDE) for name in snapshot.changed_files(stored, bundle)]
+        # A function's own files, and those that are gone, are not on the disk.
+        paths = {name: program.base / name for name in changed}
+        if told := [name for name, path in paths.items() if path in inputs.files or not path.exists()]:
             log.warning(
                 "The DAG's copy of the code has changed (%s). This retry runs the snapshot that wrote its "
                 "checkpoints. To run the new code, clear the task.",
-                ", ".join(changed[:10]),
+                ", ".join(told[:10]),
             )
+        if changed:
             program, bundle = _with_stored_configs(program, changed), extended(stored, work.retry_files)
     else:
         snapshot.store_snapshot(this.run, bundle, key)
@@ -107,7 +112,7 @@ def named_inputs(work: Work, listing: snapshot.Listing) -> Inputs:
         code["the names of the files in code"] = sorted(name for name in files if name.startswith("code/"))
     if main is None and program.kind == "module":
         code["script"] = program.target
-    return Inputs(live, code, outside, text)
+    return Inputs(live, code, set(files.values()), outside, text)
 
 
 def _with_stored_configs(program: Program, changed: list[str]) -> Program:

@@ -50,9 +50,8 @@ class WindowBuffer:
         arrays: dict[str, Iterable[np.ndarray]] = {}
         for column in self._columns:
             arrays |= column.gather(positions, dtypes.get(column.field.name))
-        arrays = self._groups.apart(arrays)
         steps = zip(*(map(torch.from_numpy, parts) for parts in arrays.values()), strict=True)
-        return [dict(zip(arrays, tensors, strict=True)) for tensors in steps]
+        return [self._groups.apart(dict(zip(arrays, tensors, strict=True))) for tensors in steps]
 
 
 def _holder(field: pa.Field) -> type["_Column"]:

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from airflow_torch.encoding.arrays import handed_dtype, to_numpy
 
@@ -37,19 +37,22 @@ class ColumnGroups:
         """From a table of the fields that were given to one of `self.fields`."""
         if not self._groups:
             return table
-        columns = table.columns
-        grouped = [columns[index] for index in self._singles]
+        grouped = [table.column(index) for index in self._singles]
         for group in self._groups:
-            arrays = [to_numpy(self._fields[index], columns[index].combine_chunks()) for index in group]
             rows = np.empty((table.num_rows, len(group)), self._fields[group[0]].type.to_pandas_dtype())
             for first in range(0, len(group), _FEWEST_COLUMNS):  # few enough to stay in the processor's cache
-                part = slice(first, first + _FEWEST_COLUMNS)
-                rows[:, part] = np.array(arrays[part]).T
+                part = group[first : first + _FEWEST_COLUMNS]
+                arrays = [to_numpy(self._fields[at], table.column(at).combine_chunks()) for at in part]
+                rows[:, first : first + len(part)] = np.array(arrays).T
             grouped.append(pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), len(group)))
         return pa.Table.from_arrays(grouped, schema=pa.schema(self.fields))
 
-    def apart(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """From arrays whose last axis is a group's members."""
+    def apart(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """From a batch of `self.fields` to one of the fields that were given, in their order."""
+        if not self.members:
+            return batch
+        whole = dict.fromkeys(self.names, torch.empty(0)) | batch
         for name, members in self.members.items():
-            arrays |= zip(members, np.ascontiguousarray(np.moveaxis(arrays[name], -1, 0)), strict=True)
-        return {name: arrays[name] for name in self.names} | arrays if self.members else arrays
+            columns = torch.from_numpy(np.ascontiguousarray(batch[name].numpy().T))
+            whole.update(zip(members, columns.unbind(), strict=True))
+        return whole

@@ -23,6 +23,7 @@ import torch
 from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoint, safe_globals
 from torch.utils._pytree import tree_leaves
 
+from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 
 _CURE = (
@@ -81,7 +82,8 @@ def refuse_unloadable(name: str, state: Any) -> None:
     plain = (torch.Tensor, torch.nn.Parameter)
     stream, blanks = io.BytesIO(), {id(leaf): 0 for leaf in tree_leaves(state) if type(leaf) in plain}
     try:
-        torch.save(copy.deepcopy(state, blanks), stream)
+        with pulse.saving():
+            torch.save(copy.deepcopy(state, blanks), stream)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise refusal(f"{name} cannot be stored ({error})") from None
 
