@@ -1,6 +1,6 @@
 """Reads Parquet and ORC with Arrow: the columns that files have together, and their rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.alignment import Stored, aligned, live_rows, stored_names
+from airflow_torch.datasets.alignment import aligned, stored_names
 from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.reader import INT96_UNIT
 from airflow_torch.datasets.writer import row_group_extents
@@ -44,15 +44,8 @@ def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool
                 schema = _orc(stream).schema
                 return Footer(schema, frozenset(schema.names))
             file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
-        footer = next(
-            (
-                one
-                for schema, one in known[-4:]
-                if schema.equals(file.schema) and one.schema == file.schema_arrow
-            ),
-            None,
-        )
-        if footer is None:
+        alike = (one for stored, one in known[-4:] if stored.equals(file.schema))
+        if (footer := next((one for one in alike if one.schema == file.schema_arrow), None)) is None:
             known.append((file.schema, footer := _parquet_footer(piece, file)))
         if with_extents:
             return replace(footer, extents=row_group_extents(file.metadata))
@@ -65,9 +58,8 @@ def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool
 def check_same_columns(files: Sequence[Piece], footers: Sequence[Footer]) -> None:
     first = set(map(str.lower, footers[0].schema.names))
     for piece, footer in zip(files, footers, strict=True):
-        if footer.schema is not footers[0].schema and (
-            odd := first ^ set(map(str.lower, footer.schema.names))
-        ):
+        is_same = footer.schema is footers[0].schema
+        if not is_same and (odd := first ^ set(map(str.lower, footer.schema.names))):
             raise DataError(
                 f"{piece.file} and {files[0].file} differ: only one has the columns {sorted(odd)[:20]}. "
                 "Rewrite them with one schema, or read them with RepartitionOperator, which fills in nulls."
@@ -90,18 +82,17 @@ def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
     return pa.schema([field for field, _ in fields.values()])
 
 
-def tables(
-    format_name: str, piece: Piece, schema: pa.Schema, stored: Mapping[str, Stored] | None = None
-) -> Iterator[pa.Table]:
-    """The columns of `schema`, some rows at a time. For `stored`, the piece is a table's."""
+def tables(format_name: str, piece: Piece, schema: pa.Schema) -> Iterator[pa.Table]:
+    """The columns of `schema`, some rows at a time."""
+    for rows in stored_tables(format_name, piece, partial(stored_names, names=schema.names, stored={})):
+        yield aligned(rows, schema, {}, {}, str(piece.file))
+
+
+def stored_tables(format_name: str, piece: Piece, wanted: _Chooser) -> Iterator[pa.Table]:
+    """The `wanted` among the file's columns. If it has none of them, its first still shows the rows."""
     read = _parquet_tables if format_name == "parquet" else _orc_tables
-    wanted = partial(stored_names, names=schema.names, stored=stored or {})
-    constants = {} if stored is None else piece.partition
     with _naming(piece, format_name), piece.open() as stream:
-        for first, rows in read(stream, piece, lambda file: wanted(file) or file.names[:1]):
-            yield live_rows(
-                aligned(rows, schema, stored or {}, constants, str(piece.file)), piece.deleted, first
-            )
+        yield from read(stream, piece, lambda file: wanted(file) or file.names[:1])
 
 
 def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:
@@ -141,9 +132,8 @@ def _widened(
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         # pandas writes a column of text that is empty on some day as floats.
         for (field, piece), kept in ((other, one), (one, other)):
-            if all(
-                rows[0].null_count == len(rows) for rows in tables(format_name, piece, pa.schema([field]))
-            ):
+            found = tables(format_name, piece, pa.schema([field]))
+            if all(rows[0].null_count == len(rows) for rows in found):
                 return kept
         raise DataError(
             f"{other[1].file} and {one[1].file} differ: {error}. Rewrite one of them, or give the type in "
@@ -151,8 +141,7 @@ def _widened(
         ) from None
 
 
-def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
-    """Each with the number of its first row in the file."""
+def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[pa.Table]:
     footer = pq.read_metadata(stream)
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
     file = pq.ParquetFile(
@@ -163,15 +152,11 @@ def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tu
         coerce_int96_timestamp_unit=INT96_UNIT,
         page_checksum_verification=True,
     )
-    share, names = piece.share(len(groups)), columns(file.schema_arrow)
-    first = sum(group.num_rows for group in groups[: share.start])
-    for index in share:
-        rows = max(
-            1, min(65_536, _BATCH_BYTES * groups[index].num_rows // max(groups[index].total_byte_size, 1))
-        )
-        for batch in file.iter_batches(rows, [index], names, use_threads=False):
-            yield first, pa.Table.from_batches([batch])
-            first += batch.num_rows
+    names = columns(file.schema_arrow)
+    for index in piece.share(len(groups)):
+        rows = max(1, _BATCH_BYTES * groups[index].num_rows // max(groups[index].total_byte_size, 1))
+        for batch in file.iter_batches(min(rows, 65_536), [index], names, use_threads=False):
+            yield pa.Table.from_batches([batch])
 
 
 def _orc(stream: Any) -> Any:
@@ -180,13 +165,12 @@ def _orc(stream: Any) -> Any:
     return orc.ORCFile(stream)
 
 
-def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
-    """No table has ORC files, so their rows need no numbers."""
+def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[pa.Table]:
     file = _orc(stream)
     for index in piece.share(file.nstripes):
         stripe = pa.Table.from_batches([file.read_stripe(index, columns(file.schema))])
         rows = max(1, _BATCH_BYTES * stripe.num_rows // max(stripe.nbytes, 1))
-        yield from ((0, stripe.slice(start, rows)) for start in range(0, stripe.num_rows, rows))
+        yield from (stripe.slice(start, rows) for start in range(0, stripe.num_rows, rows))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,19 +23,11 @@ from airflow_torch.sources.formats import (
     format_of,
     named_format,
 )
-from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in
-from airflow_torch.sources.pieces import Piece, whole_file
+from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in, partition_values
+from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.results import as_own_split, files_of_dataset, is_result
-from airflow_torch.sources.tables.finding import (
-    DELTA,
-    HUDI,
-    ICEBERG,
-    SINK,
-    Table,
-    Tables,
-    is_metadata_file,
-)
-from airflow_torch.sources.tables.sink import committed_names
+from airflow_torch.sources.tables.finding import SINK, Tables
+from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
@@ -66,46 +58,22 @@ class Listing:
     @cached_property
     def pieces(self) -> list[Piece]:
         """Each file, whole."""
-        return (
-            self.snapshot.files
-            if self.snapshot
-            else [whole_file(one, self.folder) for one in self.files or ()]
-        )
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether its rows lie on another host, or came from one."""
-        return not self.location.is_local or bool(
-            self.manifest and self.manifest.details.get("remote_source")
-        )
-
-    @property
-    def can_be_fetched(self) -> bool:
-        """Whether Python can read it for Spark."""
-        return self.files is not None and self.format in (*COLUMNAR, *TEXT, BINARY)
+        return [
+            Piece(one.location, one.size, partition_values(one.location.relative_to(self.folder)))
+            for one in self.files or ()
+        ]
 
     @property
     def must_be_fetched(self) -> bool:
+        """Whether Python reads it for Spark, which has no jar for its store."""
         is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
-        return self.can_be_fetched and (is_foreign or self.snapshot is not None)
-
-    @property
-    def needs_client(self) -> bool:
-        """Whether the executors' Python must reach its store. Text is read in Python, from HDFS too."""
-        is_text = self.can_be_fetched and self.format in TEXT
-        return not self.location.is_local and (is_text or self.must_be_fetched)
+        return is_foreign and self.files is not None and self.format in (*COLUMNAR, *TEXT, BINARY)
 
     def would_hold(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
-        real = resolved(file)
-        pairs = ((file, self.location), (real, resolved(self.location)))
         # A link further down in the source shows only once the file is there.
         namesakes = (entry.location for entry in self.files or () if entry.location.name == file.name)
-        return (
-            is_inside(file, self.location)
-            or any(lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
-            or real in map(resolved, namesakes)
-        )
+        return _reaches(self.location, file) or resolved(file) in map(resolved, namesakes)
 
 
 @dataclass(frozen=True)
@@ -120,9 +88,6 @@ class Source:
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
     has_metadata: bool = False  # whether its rows get the column _metadata
     is_filtered: bool = False  # whether the job may want only some of its partitions
-    # Reading fills these in.
-    inferred: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)  # schemas, by format
-    layouts: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # of the first files
 
     @property
     def all_listings(self) -> list[Listing]:
@@ -138,12 +103,16 @@ class Source:
     @property
     def is_remote(self) -> bool:
         """Whether its rows may come from another host, as those of a table or a query may."""
-        return not self.listings or any(listing.is_remote for listing in self.all_listings)
+        return not self.listings or any(
+            not one.location.is_local or (one.manifest and one.manifest.details.get("remote_source"))
+            for one in self.all_listings
+        )
 
     @property
     def fetched_folders(self) -> list[Location]:
-        """Those that the executors' Python must reach."""
-        return [listing.folder for listing in self.all_listings if listing.needs_client]
+        """Those that the executors' Python must reach. It reads text and tables from HDFS too."""
+        remote = (one for one in self.all_listings if one.files is not None and not one.location.is_local)
+        return [one.folder for one in remote if one.must_be_fetched or one.format in TEXT or one.snapshot]
 
     @property
     def is_small(self) -> bool:
@@ -173,26 +142,26 @@ def list_source(
     listings = [
         list_files(one, format_name and named_format(format_name), options or {}, tables) for one in locations
     ]
-    seen = set()
-    for entry in (entry for listing in listings for entry in listing.files or ()):
-        if entry.location in seen:
-            raise ConfigurationError(f"source names {entry.location} twice, which would repeat its rows.")
-        seen.add(entry.location)
+    counts = Counter(entry.location for listing in listings for entry in listing.files or ())
+    if twice := next((file for file, count in counts.items() if count > 1), None):
+        raise ConfigurationError(f"source names {twice} twice, which would repeat its rows.")
     return listings
 
 
 def refuse_workspace_inside(location: Location, workspace: Location) -> None:
     shard = resolved(workspace / "datasets/key/attempt/train/part-00000.parquet")
     is_seen = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
-    if (
-        is_seen
-        and not is_inside(location, workspace / "datasets")
-        and lies_in(shard.uri.split("/"), resolved(location).uri.split("/"))
-    ):
+    if is_seen and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
         raise ConfigurationError(
             f"The workspace {workspace} lies inside the source {location}, so what tasks write would be read "
             "as rows. Move the workspace out of it, or narrow the source with a glob."
         )
+
+
+def _reaches(source: Location, file: Location) -> bool:
+    """Whether the path or glob names this file or a folder above it, as written or once resolved."""
+    pairs = ((file, source), (resolved(file), resolved(source)))
+    return any(lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
@@ -220,19 +189,15 @@ def list_files(
         return Listing(
             location, location, format_name or BY_EXTENSION.get(extension(location), "parquet"), None
         )
-    table = _checked(tables.around(location), location, format_name)
+    table = tables.find(location, format_name)
     if table and table.kind != SINK:
-        return _of_table(location, tables.read(table, location, options))
-    committed = committed_names(table.root) if table else None  # first, since the query may be running
-    entries = location.files()
+        snapshot = tables.read(table, location, options)
+        return Listing(location, snapshot.folder or location, "parquet", snapshot.entries, snapshot=snapshot)
+    entries = committed_files(table.root, location) if table else location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
         return Listing(location, location, "parquet", *files_of_dataset(location, entries))
     folder = common_folder(location, entries)
     tables.refuse_among(location, folder, entries)
-    if table and committed is not None:
-        entries = [entry for entry in entries if entry.location.name in committed]
-        if location == table.root and (gone := committed - {entry.location.name for entry in entries}):
-            raise DataError(f"The log of {table} names the file {min(gone)}, which is gone. Restore it.")
     return _of_files(location, folder, entries, format_name)
 
 
@@ -259,31 +224,10 @@ def _of_files(
     return Listing(location, folder, format_name, filled, as_own_split(location, filled))
 
 
-def _checked(table: Table | None, location: Location, format_name: str | None) -> Table | None:
-    named = (format_name or "").lower()
-    if named in (DELTA, ICEBERG, HUDI) and named != (table and table.kind):
-        found = (
-            f"part of {table}" if table else f"no {named.title()} table" if location.exists() else "not there"
-        )
-        raise ConfigurationError(f"format is {format_name!r}, and {location} is {found}. Check both.")
-    # A table holds only Parquet, so other files that lie in its folder are not its own.
-    is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY)
-    return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
-
-
-def _of_table(location: Location, snapshot: Snapshot) -> Listing:
-    log.info("Reading this snapshot, with %s files: %s", f"{len(snapshot.files):,}", snapshot.described)
-    entries = [FileEntry(piece.file, piece.size, "") for piece in snapshot.files]  # they never change
-    folder = common_folder(entries[0].location.parent, entries) if entries else location
-    return Listing(location, folder, "parquet", entries, snapshot=snapshot)
-
-
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
     """Spark would skip _x.csv as it does _SUCCESS; we do not."""
     *folders, name = entry.location.relative_to(folder).split("/")
-    if any(map(is_hidden, folders)):
-        return False
-    if name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):
+    if any(map(is_hidden, folders)) or name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):
         return False
     return not name.startswith("_") or extension(entry.location) in endings
 

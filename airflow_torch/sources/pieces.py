@@ -2,12 +2,12 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from airflow_torch.errors import DataError
-from airflow_torch.sources.partitions import partition_values
-from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.storage.location import Location
 
 _SMALLEST_TASK_BYTES = 4 << 20
 _LARGEST_TASK_BYTES = 128 << 20
@@ -31,22 +31,21 @@ class Piece:
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
     def open(self) -> BinaryIO:
-        try:
+        with suppress(FileNotFoundError):
             stream = self.file.open()
             if stream.seek(0, io.SEEK_END) == self.size:
                 stream.seek(0)
                 return stream
             stream.close()
-        except FileNotFoundError:
-            pass
-        raise DataError(f"{self.file} was changed or removed while it was being read. Run the task again.")
+        raise self.changed()
+
+    def changed(self) -> DataError:
+        return DataError(f"{self.file} was changed or removed while it was being read. Run the task again.")
 
 
-def whole_file(entry: FileEntry, folder: Location) -> Piece:
-    return Piece(entry.location, entry.size, partition_values(entry.location.relative_to(folder)))
-
-
-def into_tasks(files: Sequence[Piece], can_cut: Callable[[Location], bool]) -> list[list[Piece]]:
+def into_tasks(
+    files: Sequence[Piece], can_cut: Callable[[Location], bool] = lambda _: False
+) -> list[list[Piece]]:
     """A piece that is cut already stays as it is."""
     opening = _OPENING_BYTES // 16 if files and files[0].file.is_local else _OPENING_BYTES
     total = sum(file.size // file.count + opening for file in files)

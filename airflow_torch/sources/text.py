@@ -3,7 +3,8 @@
 import codecs
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import BinaryIO
 
 from airflow_torch.errors import ConfigurationError, DataError
@@ -14,54 +15,64 @@ ENCODING_CURE = (
     "Save it as UTF-8, or name its encoding: options={'encoding': 'cp1252'} for Excel's CSV, 'utf-16' for "
     "its Unicode text, or 'utf-16-le' for UTF-16 that has no byte-order mark."
 )
+_LONGEST_LINE_BYTES = 256 << 20  # more than any reader takes, so the piece that holds such a line fails
 
 
-def given_encoding(options: Mapping[str, str]) -> str | None:
-    if name := options.get("encoding") or options.get("charset"):
-        try:
-            "a".encode(name)
-        except (LookupError, ValueError):
-            raise ConfigurationError(f"The option encoding must be like 'cp1252', not {name!r}.") from None
-        return codecs.lookup(name).name.removesuffix("-sig")
-    return None
-
-
-@contextmanager
-def open_text(stream: BinaryIO, file: Location, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """The unpacked content, with plain line ends."""
-    with strictly_decoded(file, encoding, stream), unpacked(stream, file) as content:
-        text = io.TextIOWrapper(content, "utf-8-sig" if encoding in (None, "utf-8") else encoding)
-        yield text  # once it is collected, the stream is closed
+def given_encoding(options: Mapping[str, str]) -> str:
+    name = options.get("encoding") or options.get("charset") or "utf-8"
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ConfigurationError(f"The option encoding must be like 'cp1252', not {name!r}.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
 
 
 @contextmanager
-def strictly_decoded(
-    file: Location, encoding: str | None = None, stream: BinaryIO | None = None
-) -> Iterator[None]:
+def open_text(stream: BinaryIO, file: Location, encoding: str) -> Iterator[io.TextIOWrapper]:
+    """The unpacked content, with plain line ends. Once it is collected, the stream is closed."""
+    with strictly_decoded(stream, file, encoding), unpacked(stream, file) as content:
+        yield io.TextIOWrapper(content, "utf-8-sig" if encoding == "utf-8" else encoding)
+
+
+def text_chunks(
+    stream: BinaryIO, file: Location, encoding: str, size: int, extent: range | None
+) -> Iterator[str]:
+    """The unpacked content, `size` bytes at a time. Of a plain file, `extent` may choose the bytes."""
+    with strictly_decoded(stream, file, encoding):
+        if extent is None:
+            with unpacked(stream, file) as content:
+                yield from codecs.iterdecode(iter(partial(content.read, size), b""), encoding)
+        else:
+            stream.seek(extent.start)
+            chunks = (stream.read(min(size, extent.stop - at)) for at in extent[::size])
+            yield from codecs.iterdecode(chunks, encoding)
+
+
+def line_start(stream: BinaryIO, at: int) -> int:
+    """That of the first line from this byte on."""
+    if at == 0:
+        return 0
+    return stream.seek(at - 1) + len(stream.readline(_LONGEST_LINE_BYTES))
+
+
+@contextmanager
+def strictly_decoded(stream: BinaryIO, file: Location, encoding: str) -> Iterator[None]:
     """After a decoding error, reads the file again up to it: no reader has to count lines for this."""
     try:
         yield
-    except UnicodeEncodeError:
-        raise
     except UnicodeError as error:
-        with nullcontext(stream) if stream else file.open() as again, unpacked(again, file) as content:
-            lines = 0
+        line, problem = 1, f"cannot be read as text: {error}"
+        with unpacked(stream, file) as content, suppress(UnicodeError):  # UTF-16 without its mark
             try:
-                for text in codecs.iterdecode(iter(lambda: content.read(1 << 20), b""), encoding or "utf-8"):
-                    lines += count_lines(text)
+                for text in codecs.iterdecode(iter(partial(content.read, 1 << 20), b""), encoding):
+                    line += count_lines(text)
             except UnicodeDecodeError as first:
-                raise not_text(file, first, lines) from None
-            except UnicodeError:  # UTF-16 without its mark
-                pass
-        raise DataError(f"{file} cannot be read as text: {error}. {ENCODING_CURE}") from None
-
-
-def not_text(file: Location, error: UnicodeDecodeError, lines_before: int) -> DataError:
-    """`lines_before` are those before the bytes that were being decoded."""
-    line = lines_before + count_lines(error.object[: error.start].replace(b"\0", b"").decode("latin-1")) + 1
-    near = error.object[max(0, error.start - 20) : error.end + 20]
-    wanted = "in the given encoding" if error.encoding == "charmap" else error.encoding
-    return DataError(f"Line {line:,} of {file} is not {wanted}: it holds {near!r}. {ENCODING_CURE}")
+                line += count_lines(first.object[: first.start].replace(b"\0", b"").decode("latin-1"))
+                wanted = "in the given encoding" if first.encoding == "charmap" else first.encoding
+                problem = (
+                    f"is not {wanted}: it holds {first.object[max(0, first.start - 20) : first.end + 20]!r}"
+                )
+        raise DataError(f"Line {line:,} of {file} {problem}. {ENCODING_CURE}") from None
 
 
 def count_lines(text: str) -> int:

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, BinaryIO
 
+import pyarrow as pa
+
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.storage.location import Location
 
@@ -54,10 +56,11 @@ def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
         return
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
-
-    is_measured = packing == "zip"  # it states its size
     try:
-        yield io.BufferedReader(_Unpacker(packed, file, packing, limit, is_measured=is_measured), 1 << 16)
+        # A zip states its size.
+        yield io.BufferedReader(
+            _Unpacker(packed, file, packing, limit, is_measured=packing == "zip"), 1 << 16
+        )
     finally:
         if packed is not stream and not packed.closed:
             packed.detach()  # or it would close the stream, which the caller may read again
@@ -72,9 +75,6 @@ class _Unpacker(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         with _naming(self._file, self._packing):
@@ -102,8 +102,6 @@ def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
     if packing in ("gzip", "bz2"):
         return gzip.GzipFile(fileobj=slow, mode="rb") if packing == "gzip" else bz2.BZ2File(slow)
     if packing == "zstd":
-        import pyarrow as pa
-
         return pa.CompressedInputStream(pa.PythonFile(slow, mode="r"), "zstd")
     archive = zipfile.ZipFile(stream)
     member = _only_member(archive, file)
@@ -124,8 +122,6 @@ def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
             f"A zip must hold one file, and {file} holds {len(names)}{shown}. "
             "Unpack it, and name the folder or a glob as the source."
         )
-    if members[0].flag_bits & 1:
-        raise DataError(f"{file} is locked with a password. Unpack it first.")
     return members[0]
 
 
@@ -138,12 +134,21 @@ def _too_large(file: Location, limit: int) -> DataError:
 
 @contextmanager
 def _naming(file: Location, packing: str) -> Iterator[None]:
-    damage = (EOFError, OSError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError)
     try:
         yield
-    except (*damage, zipfile.BadZipFile) as error:
+    except (
+        EOFError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+    ) as error:
         # The unpackers report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
         is_the_stores = getattr(error, "errno", None) not in (None, 22)
         if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
             raise
-        raise DataError(f"{file} cannot be unpacked as {packing}: {error}. Restore or remove it.") from error
+        raise DataError(
+            f"{file} cannot be unpacked as {packing}: {error}. Restore it, or unpack it first."
+        ) from error

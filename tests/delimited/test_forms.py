@@ -12,9 +12,9 @@ import pytest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import blocks
 from airflow_torch.sources.delimited.options import needs_spark
-from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.sources.listing import Source
-from airflow_torch.spark.sources.csv_files import why_sparks_reader
+from airflow_torch.sources.report import Report
+from airflow_torch.spark.sources.csv_files import is_for_spark
 from tests.support.csv_forms import zipped
 
 ROWS = [
@@ -291,9 +291,9 @@ def test_what_a_declared_type_holds(read, kind, sep, good, bad, values):
 def test_sparks_own_reader_guesses_types_only_when_asked():
     options = {"pathglobfilter": "*.csv"}
     with pytest.raises(ConfigurationError, match=r"pathGlobFilter.*00123.*source_schema.*inferSchema"):
-        why_sparks_reader([], Source(options=options), CsvReport())
+        is_for_spark([], Source(options=options), Report())
     for source in (
         Source(options=options, schema="a INT"),
         Source(options=options | {"inferschema": "true"}),
     ):
-        assert why_sparks_reader([], source, CsvReport())
+        assert is_for_spark([], source, Report())

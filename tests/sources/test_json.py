@@ -37,7 +37,7 @@ def stored(tmp_path_factory):
     return store
 
 
-def values(*pieces, encoding=None):
+def values(*pieces, encoding="utf-8"):
     """A first pass learns their shape, so that the second gives Arrow whatever it will take."""
     reader, survey = JsonReader(encoding), Survey()
     first, second = ([block for piece in pieces for block in reader.blocks(piece, survey)] for _ in range(2))
@@ -63,7 +63,7 @@ def test_any_layout_in_chunks_of_any_size(stored, records, data):
     piece = stored(text.encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_CHUNK", data.draw(st.integers(1, 30)))
-        assert values(piece, encoding=encoding if encoding == "utf-16" else None) == records
+        assert values(piece, encoding=encoding if encoding == "utf-16" else "utf-8") == records
 
 
 @settings(max_examples=40)

@@ -287,7 +287,7 @@ def test_the_unnamed_index_column_of_a_pandas_csv_is_read(tmp_path):
 
 def test_csv_dialects_and_bad_rows_reach_the_manifest(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(
-        "airflow_torch.spark.sources.csv_files.SMALL_BYTES", 0
+        "airflow_torch.spark.sources.task_frames.SMALL_BYTES", 0
     )  # so that Spark's tasks survey
     files = {
         "zip=00123/A.CSV": "Sales\n\nid;a.b;at\n1;1.234,5;31.01.2024 10:00\n2;oops\n",

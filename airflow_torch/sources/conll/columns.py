@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from airflow_torch.contracts.arguments import as_int, nearest
 from airflow_torch.errors import ConfigurationError, DataError
 
-DOCUMENT_START = "-DOCSTART-"
 SPAN_TAG = re.compile(r"O|[BI]|[BIESLUM][-_]\S+|\S+-[BI]")
 WORD_NUMBER = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")  # CoNLL-U has 1-2 for a contraction, and 1.1 for a gap
 
 _CHUNK_TAG = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|INTJ|CONJP|LST|UCP|NC|VC|PC)")
+_BREAK = re.compile(r"\s*\Z|-DOCSTART-(?!\S)")
 _BLANKS = re.compile(r"[ \t]+")
 _SEPARATORS = {"\t": "\t", "\\t": "\t", " ": " "}
 _OPTIONS = ("tokenColumn", "tagColumn", "sep", "comment", "encoding", "charset")
@@ -70,9 +70,7 @@ def cells_of(line: str, separator: str) -> list[str]:
 
 
 def is_break(line: str) -> bool:
-    if line.startswith(DOCUMENT_START):
-        return not line[len(DOCUMENT_START) :][:1].strip()
-    return not line.strip()
+    return _BREAK.match(line) is not None
 
 
 def looks_like_conll(lines: Sequence[str]) -> bool:
@@ -104,12 +102,13 @@ def find_columns(lines: Sequence[str], choices: Choices, file: str) -> Columns |
         raise DataError(
             f"The first column of {file} may hold ids, and not tokens, as in {rows[0]}. {_CHOOSE}"
         )
-    token = int(is_numbered) if choices.token is None else _index("tokenColumn", choices.token, rows, file)
-    tag = (
-        _tag_column(rows, token, file)
-        if choices.tag is None
-        else _index("tagColumn", choices.tag, rows, file)
-    )
+    for option, index in (("tokenColumn", choices.token), ("tagColumn", choices.tag)):
+        if not -width <= (index or 0) < width:
+            raise ConfigurationError(
+                f"{option} is {index}, and {file} has the columns 0 to {width - 1}: {rows[0]}. {_CHOOSE}"
+            )
+    token = int(is_numbered) if choices.token is None else choices.token % width
+    tag = _tag_column(rows, token, file) if choices.tag is None else choices.tag % width
     if tag == token:
         raise ConfigurationError(f"Column {tag} of {file} cannot hold both tokens and tags. {_CHOOSE}")
     if choices.token is None and _has_entities(rows, token) and not _has_spans(rows, tag):
@@ -142,15 +141,6 @@ def _is_numbered(tables: list[Rows]) -> bool:
     return any(len(count) > 1 for count in counts) and all(
         count in (list(range(len(count))), list(range(1, len(count) + 1))) for count in counts
     )
-
-
-def _index(option: str, index: int, rows: Rows, file: str) -> int:
-    width = len(rows[0])
-    if not -width <= index < width:
-        raise ConfigurationError(
-            f"{option} is {index}, and {file} has the columns 0 to {width - 1}, as in {rows[0]}. {_CHOOSE}"
-        )
-    return index % width
 
 
 def _tag_column(rows: Rows, token: int, file: str) -> int:

@@ -91,23 +91,22 @@ class Parser:
                 return None
         if columns.is_numbered and re.fullmatch(r"\d+[-.]\d+", cells[0]):
             return None
-        if problem := self._problem(cells, columns):
-            raise self._error(number, line, problem)
-        return cells[columns.token], cells[columns.tag]
+        return self._checked(number, line, cells, columns)
 
-    def _problem(self, cells: list[str], columns: Columns) -> str | None:
+    def _checked(self, number: int, line: str, cells: list[str], columns: Columns) -> tuple[str, str]:
+        wants_spans = self._choices.tag is None and columns.has_spans and columns.tags != {"O"}
         if len(cells) != columns.width:
-            return f"the other lines have {columns.width} columns, and it has {len(cells)}. Repair it."
-        token, tag = cells[columns.token], cells[columns.tag]
-        if not token or not tag:
-            return f"its {'tag' if token else 'token'} is empty. Repair it."
-        is_odd = self._choices.tag is None and columns.has_spans and not SPAN_TAG.fullmatch(tag)
-        if is_odd and columns.tags != {"O"}:
-            return (
-                f"the other tags are like O and B-PER, and {tag!r} is not. Repair it, or pass "
+            problem = f"the other lines have {columns.width} columns, and it has {len(cells)}. Repair it."
+        elif not cells[columns.token] or not cells[columns.tag]:
+            problem = f"its {'tag' if cells[columns.token] else 'token'} is empty. Repair it."
+        elif wants_spans and not SPAN_TAG.fullmatch(cells[columns.tag]):
+            problem = (
+                f"the other tags are like O and B-PER, and {cells[columns.tag]!r} is not. Repair it, or pass "
                 f"options={{'tagColumn': {columns.tag}}} to take any tag."
             )
-        return None
+        else:
+            return cells[columns.token], cells[columns.tag]
+        raise self._error(number, line, problem)
 
     def _error(self, number: int, line: str, problem: str) -> DataError:
         return DataError(f"Line {number:,} of {self._file} is {line[:200]!r}: {problem}")
@@ -116,17 +115,11 @@ class Parser:
 def _cells(line: str, columns: Columns) -> list[str]:
     """Among lines with tabs, one with spaces passes only with a clear tag: 'New York' has lost its own."""
     cells = cells_of(line, columns.separator)
-    if (
-        len(cells) == columns.width - 1
-        and line[:2] in ("  ", " \t")
-        and columns.knows(cells[columns.tag - 1])
-    ):
+    lacks_token = len(cells) == columns.width - 1 and line[:2] in ("  ", " \t")
+    if lacks_token and columns.knows(cells[columns.tag - 1]):
         return [" ", *cells]  # its token is a space
-    if len(cells) == 1:
-        spaced = cells_of(line, " ")
-        if len(spaced) == columns.width and SPAN_TAG.fullmatch(spaced[columns.tag]):
-            return spaced
-    return cells
+    spaced = cells_of(line, " ") if len(cells) == 1 else []
+    return spaced if len(spaced) == columns.width and SPAN_TAG.fullmatch(spaced[columns.tag]) else cells
 
 
 def _is_comment(line: str, cells: list[str], columns: Columns, is_inside: bool) -> bool | None:

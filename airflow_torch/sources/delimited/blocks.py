@@ -1,6 +1,5 @@
 """Reads a piece of a file as columns of text, some megabytes at a time, and sets its bad rows apart."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -21,8 +20,7 @@ from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LONGEST_ROW, LeftOut, Record, Syntax, Why, excerpt
 from airflow_torch.sources.delimited.spellings import candidates
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import count_lines, strictly_decoded
-from airflow_torch.sources.unpacking import unpacked
+from airflow_torch.sources.text import count_lines, line_start, text_chunks
 
 CHUNK_BYTES = 4 << 20
 
@@ -61,25 +59,22 @@ class BlockReader:
 
     def __iter__(self) -> Iterator[Block]:
         start, stop = self._cut(self.piece.index), self._cut(self.piece.index + 1)
-        rest, lines, skip, is_last = (
-            "",
-            0,
-            0 if start else self.dialect.start,
-            start < stop == self.piece.size,
-        )
+        is_last = start < stop == self.piece.size
+        rest, lines, skip = "", 0, 0 if start else self.dialect.start
         kept = self._footer_size if is_last and self.dialect.footer_rows != 0 else 0
-        with strictly_decoded(self.piece.file, self.options.encoding, self.stream):
-            for more in codecs.iterdecode(self._chunks(start, stop), self.options.encoding):
-                text, skip = rest + more[skip:], max(skip - len(more), 0)
-                # A spreadsheet may put many blank rows below its footer.
-                end = max(len(text.rstrip(f"\r\n{self.dialect.syntax.sep}")), len(text) - CHUNK_BYTES) - kept
-                block, used = self._block(
-                    text[: records.whole_lines(text[: max(end, 0)] if kept else text)], lines
-                )
-                rest, lines = text[used:], lines + block.lines
-                yield block
-                if len(rest) > LONGEST_ROW + kept:
-                    raise records.too_long(self._file, rest)
+        extent = range(start, stop) if self.dialect.can_cut or not is_last else None
+        size = max(CHUNK_BYTES, self._least_bytes)
+        for more in text_chunks(self.stream, self.piece.file, self.options.encoding, size, extent):
+            text, skip = rest + more[skip:], max(skip - len(more), 0)
+            # A spreadsheet may put many blank rows below its footer.
+            end = max(len(text.rstrip(f"\r\n{self.dialect.syntax.sep}")), len(text) - CHUNK_BYTES) - kept
+            block, used = self._block(
+                text[: records.whole_lines(text[: max(end, 0)] if kept else text)], lines
+            )
+            rest, lines = text[used:], lines + block.lines
+            yield block
+            if len(rest) > LONGEST_ROW + kept:
+                raise records.too_long(self._file, rest)
         footer = self._footer(rest, is_all=not start and not lines) if kept else []
         end = footer[0][1].start if footer else len(rest)
         block, used = self._block(rest[:end], lines, is_whole=is_last)
@@ -89,23 +84,11 @@ class BlockReader:
 
     def _cut(self, index: int) -> int:
         """Where that piece of the file starts: at a line, and neither in the header nor in the footer."""
+        if index == self.piece.count:
+            return self.piece.size
         at = min(self.piece.size * index // self.piece.count, self.piece.size - self._footer_size)
         at -= at % self._least_bytes
-        if index == self.piece.count or not self.dialect.can_cut or at <= 4 * self.dialect.start:
-            return self.piece.size if index == self.piece.count else 0
-        self.stream.seek(at - 1)
-        if len(line := self.stream.readline(4 * LONGEST_ROW)) == 4 * LONGEST_ROW:
-            raise records.too_long(self._file, line[:400].decode(errors="replace"))
-        return self.stream.tell()
-
-    def _chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        size = max(CHUNK_BYTES, self._least_bytes)
-        if self.dialect.can_cut:
-            self.stream.seek(start)
-            yield from (self.stream.read(min(size, stop - at)) for at in range(start, stop, size))
-        elif stop:
-            with unpacked(self.stream, self.piece.file) as content:
-                yield from iter(lambda: content.read(size), b"")
+        return line_start(self.stream, at) if self.dialect.can_cut and at > 4 * self.dialect.start else 0
 
     def _footer(self, text: str, *, is_all: bool) -> Why:
         skipped: Why = []
@@ -157,10 +140,6 @@ class BlockReader:
             padding = [""] * self._width
             rows = [r._replace(cells=(r.cells + padding)[: self._width]) if r.cells else r for r in rows]
         faults = {index: fault for index, row in enumerate(rows) if (fault := self._fault(row))}
-        if "\0" in text and not self.options.is_permissive:
-            faults |= {
-                index: "it holds a NUL" for index, row in enumerate(rows) if "\0" in "".join(row.cells)
-            }
         kept = [index for index in range(len(rows)) if index not in faults]
         columns = [pa.array(cells, pa.string()) for cells in zip(*(rows[i].cells for i in kept), strict=True)]
         if wrong := self._misfits(columns):
@@ -193,6 +172,8 @@ class BlockReader:
         cells, header, width = record.cells, self.dialect.header, self._width
         if not cells:
             return "a quote does not enclose its value"
+        if not self.options.is_permissive and "\0" in "".join(cells):
+            return "it holds a NUL"
         if len(cells) != width:
             return f"it has {len(cells)} cells, not {width}, when cut at {self.dialect.syntax.sep!r}"
         is_suspect = len(header) > 1 and cells[-1].strip() == header[-1]
@@ -230,11 +211,8 @@ class BlockReader:
         columns = [column.combine_chunks() for column in table.columns]
         if _has_row(columns, [""] * len(names)) or (header and _has_row(columns, header)):
             return None
-        if (
-            self._doubts_quotes
-            and '"' in text
-            and any(pc.match_substring(c, "\t").true_count for c in columns)
-        ):
+        may_join_rows = self._doubts_quotes and '"' in text
+        if may_join_rows and any(pc.match_substring(column, "\t").true_count for column in columns):
             return None
         if syntax.trim_left:
             columns = [pc.utf8_ltrim(column, syntax.padding) for column in columns]

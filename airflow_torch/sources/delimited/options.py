@@ -75,7 +75,7 @@ def parse_options(given: Mapping[str, str], max_bad_rows: int = 0) -> CsvOptions
     mode = as_choice("The option mode", given.get("mode", "failfast"), _MODES)
     quote, decimal = _character(given, "quote"), given.get("decimal")
     return CsvOptions(
-        encoding=given_encoding(given) or "utf-8",
+        encoding=given_encoding(given),
         sep=_separator(given.get("sep", given.get("delimiter"))),
         quote='"' if quote is None else quote,
         escape=_character(given, "escape"),

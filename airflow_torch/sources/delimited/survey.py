@@ -90,7 +90,7 @@ def _survey_task(options: CsvOptions, task: list[Piece]) -> list[Surveyed]:
 def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
     """Each piece detects its file's dialect, so that the driver need not open the files."""
     with piece.open() as stream:
-        with strictly_decoded(piece.file, options.encoding, stream), unpacked(stream, piece.file) as content:
+        with strictly_decoded(stream, piece.file, options.encoding), unpacked(stream, piece.file) as content:
             dialect = Sample(content, piece, options).dialect()
         if dialect is None:
             return None

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from airflow_torch.errors import DataError
 from airflow_torch.sources.delimited.blocks import BlockReader, CutInQuotesError
 from airflow_torch.sources.delimited.cells import present
 from airflow_torch.sources.delimited.columns import Column
@@ -18,10 +17,6 @@ from airflow_torch.sources.delimited.survey import Surveyed
 from airflow_torch.sources.pieces import Piece, into_tasks
 
 _Chosen = tuple[int | None, Spelling | None]  # a column's place in a file, and its spelling there
-
-
-class _ChangedError(Exception):
-    """The file is not as the first pass found it."""
 
 
 class _Layout(NamedTuple):
@@ -47,7 +42,7 @@ class TableReader:
     def tasks(self, files: Sequence[Piece]) -> list[list[Piece]]:
         counts = ((file, layout.cuts) for file in files if (layout := self._layouts.get(file.file.uri)))
         pieces = [replace(file, index=at, count=count) for file, count in counts for at in range(count)]
-        return into_tasks(pieces, lambda _: False) or [[]]
+        return into_tasks(pieces)
 
     def read(self, piece: Piece) -> Iterator[list[pa.Array]]:
         layout, bad_rows = self._layouts[piece.file.uri], 0
@@ -55,17 +50,14 @@ class TableReader:
             with piece.open() as stream:
                 for block in BlockReader(piece, stream, layout.dialect, self._options):
                     if (bad_rows := bad_rows + len(block.bad_rows)) > layout.bad_rows:
-                        raise _ChangedError
+                        raise piece.changed()
                     if block.columns:
-                        yield list(
-                            map(partial(self._typed, block.columns), layout.columns, self.schema.types)
-                        )
-        except (CutInQuotesError, _ChangedError):
-            raise DataError(
-                f"{piece.file} was changed while it was being read. Run the task again."
-            ) from None
+                        typed = partial(self._typed, piece, block.columns)
+                        yield list(map(typed, layout.columns, self.schema.types))
+        except CutInQuotesError:
+            raise piece.changed() from None
 
-    def _typed(self, texts: list[pa.Array], chosen: _Chosen, kind: pa.DataType) -> pa.Array:
+    def _typed(self, piece: Piece, texts: list[pa.Array], chosen: _Chosen, kind: pa.DataType) -> pa.Array:
         (place, spelling), is_checked = chosen, not self._options.is_permissive
         if place is None:
             return pa.nulls(len(texts[0]), kind)
@@ -74,5 +66,5 @@ class TableReader:
         values = present(texts[place], self._options)
         typed = spelling.read(values, is_checked=is_checked) if spelling else pa.nulls(len(values), kind)
         if typed.null_count > values.null_count and is_checked:
-            raise _ChangedError
+            raise piece.changed()
         return typed

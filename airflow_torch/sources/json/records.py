@@ -1,12 +1,12 @@
 """Cuts JSON into records, however it is laid out, and checks each."""
 
+import io
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow as pa
 from airflow_torch.errors import DataError
 from airflow_torch.sources.json.types import DEEPEST_NESTING, Survey
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import open_text
+from airflow_torch.sources.text import line_start, open_text, text_chunks
 
 LONGEST_RECORD = 64 << 20  # characters
 LINES = "a record to a line"
@@ -25,6 +25,8 @@ _MOST_CELLS = 1 << 27  # characters times keys: Arrow fills in a null for each k
 _LONGEST_WORD = 16  # such as -Infinity or an escape: an error this near the end may be a cut
 _GAP = re.compile(r"[ \t\r\n\ufeff\x1a]*")  # joined files have byte-order marks in the middle
 
+_Record = tuple[str, dict[str, Any] | None]  # its text, and its value unless it is a bad line
+
 
 class Block(NamedTuple):
     lines: str  # a record on each
@@ -33,7 +35,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class JsonReader:
-    encoding: str | None = None
+    encoding: str = "utf-8"
     passes_bad_lines: bool = False  # for a mode in which Spark deals with them
     has_limits: bool = True  # those of inference
 
@@ -56,61 +58,38 @@ class JsonReader:
 
     def blocks(self, piece: Piece, survey: Survey) -> Iterator[Block]:
         """`survey` learns what is new in them."""
-        file, by_line = str(piece.file), self.passes_bad_lines and self.layout(piece).startswith(LINES)
+        by_line = self.passes_bad_lines and self.layout(piece).startswith(LINES)
         with piece.open() as stream:
-            scanner, size = _Scanner(self._chunks(stream, piece), piece, by_line), 0
-            texts: list[str] = []
+            scanner = _Scanner(self._chunks(stream, piece), piece, by_line)
             while True:
                 length = min(_CHUNK, _MOST_CELLS // len(survey.seen))
-                if (
-                    not texts
-                    and not survey.has_overrun
-                    and (block := scanner.whole_lines(length, survey.parsed))
-                ):
+                if not survey.has_overrun and (block := scanner.whole_lines(length, survey.parsed)):
                     yield block
-                    continue
-                text, record = scanner.record()
-                if text:
-                    survey.bad_lines += record is None
-                    self._learn(survey, record or {}, file)
-                    texts.append(text.replace("\n", " "))
-                if texts and ((size := size + len(text)) > min(_SAMPLE, length) or not text):
+                elif texts := list(self._learnt(scanner.records(min(_SAMPLE, length)), survey, piece)):
                     yield Block("\n".join(texts), None)
-                    texts, size = [], 0
-                if not text:
+                else:
                     return
 
-    def _learn(self, survey: Survey, record: dict[str, Any], file: str) -> None:
-        try:
-            if not survey.has_overrun:
-                survey.add(record, file)
-        except DataError:
-            survey.has_overrun = True
-            if self.has_limits:
-                raise
+    def _learnt(self, records: Iterable[_Record], survey: Survey, piece: Piece) -> Iterator[str]:
+        """Each as a line, once the survey has seen it."""
+        for text, value in records:
+            survey.bad_lines += value is None
+            try:
+                if not survey.has_overrun:
+                    survey.add(value or {}, str(piece.file))
+            except DataError:
+                survey.has_overrun = True
+                if self.has_limits:
+                    raise
+            yield text.replace("\n", " ")
 
     def _chunks(self, stream: BinaryIO, piece: Piece) -> Iterator[str]:
+        """The lines that begin in this piece. A record that spans a cut is an error, never a misread."""
+        share, extent = piece.share(piece.size), None
         if piece.count > 1:
-            with suppress(UnicodeDecodeError):  # the whole file is then read, to name the line
-                yield from (
-                    chunk.decode().replace("\r\n", "\n").replace("\r", "\n")
-                    for chunk in _own_lines(stream, piece)
-                )
-                return
-        with open_text(stream, piece.file, self.encoding) as text:
-            yield from (chunk for chunk in iter(partial(text.read, _CHUNK), "") if piece.count == 1)
-
-
-def _own_lines(stream: BinaryIO, piece: Piece) -> Iterator[bytes]:
-    """Those that begin in this piece. A record that spans the cut is an error, never a misread."""
-    extent = piece.share(piece.size)
-    if extent.start:
-        stream.seek(extent.start - 1)
-        stream.readline(4 * LONGEST_RECORD)
-    while (start := stream.tell()) < extent.stop:
-        if not (chunk := stream.read(min(_CHUNK, extent.stop - start))):
-            raise DataError(f"{piece.file} was changed while it was being read. Run the task again.")
-        yield chunk if chunk.endswith(b"\n") else chunk + stream.readline(4 * LONGEST_RECORD)
+            extent = range(line_start(stream, share.start), line_start(stream, share.stop))
+        line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+        return map(line_ends.decode, text_chunks(stream, piece.file, self.encoding, _CHUNK, extent))
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -146,10 +125,13 @@ class _Scanner:
         self._at = end + 1
         return Block(lines, rows)
 
-    def record(self) -> tuple[str, dict[str, Any] | None]:
-        """Its text, which is empty at the end, and its value unless it is a bad line."""
-        if self._by_line:
-            return self._line()
+    def records(self, length: int) -> Iterator[_Record]:
+        """The next ones, until they have that many characters."""
+        while length > 0 and (record := self._line() if self._by_line else self._record()):
+            length -= len(record[0])
+            yield record
+
+    def _record(self) -> _Record | None:
         while (sign := self._next_sign()) or self._is_in_array:
             if not self._is_in_array and sign != "[":
                 return self._object()
@@ -158,19 +140,20 @@ class _Scanner:
             self._at, self._is_in_array = self._at + 1, sign != "]"
             if sign == "," or (sign == "[" and self._next_sign() != "]"):
                 return self._object()
-        return "", None
+        return None
 
-    def _line(self) -> tuple[str, dict[str, Any] | None]:
-        self._next_sign()
+    def _line(self) -> _Record | None:
+        if not self._next_sign():
+            return None
         while (end := self._text.find("\n", self._at)) < 0 and self._read_more():
             pass
         start, self._at = self._at, len(self._text) if end < 0 else end
-        line = self._text[start : self._at].strip()
+        line = self._text[start : self._at].rstrip(" \t")
         with suppress(ValueError, RecursionError):
             return line, value if isinstance(value := _DECODER.decode(line), dict) else None
         return line, None
 
-    def _object(self) -> tuple[str, dict[str, Any]]:
+    def _object(self) -> _Record:
         if (sign := self._next_sign()) != "{":
             raise self._error("A record must be an object, in braces" if sign else "The file ends too soon")
         while True:

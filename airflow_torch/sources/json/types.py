@@ -37,11 +37,12 @@ class Survey:
         for mark in _marks(value):
             if mark not in self.seen.get(path, ()):
                 self._note(path, mark, f"{str(value)[:60]} (in {file})" if isinstance(mark, str) else file)
-        if isinstance(value, dict | list):
-            for key, item in (
-                value.items() if isinstance(value, dict) else ((None, one) for one in value or [None])
-            ):
+        if isinstance(value, dict):
+            for key, item in value.items():
                 self.add(item, file, (*path, key))
+        elif isinstance(value, list):
+            for item in value or [None]:
+                self.add(item, file, (*path, None))
 
     def merge(self, other: "Survey") -> None:
         self.bad_lines += other.bad_lines
@@ -90,29 +91,20 @@ class Survey:
         except pa.ArrowInvalid:
             return None
         return (
-            rows
-            if all(
-                self._is_known(one, (name,))
-                for name, one in zip(rows.column_names, rows.columns, strict=True)
-            )
-            else None
+            rows if all(map(self._is_known, rows.columns, ((name,) for name in rows.column_names))) else None
         )
 
     def _is_known(self, values: pa.ChunkedArray, path: Path) -> bool:
         kind = values.type
         if pa.types.is_struct(kind):
-            return all(
-                self._is_known(one, (*path, field.name))
-                for field, one in zip(kind, values.flatten(), strict=True)
-            )
+            return all(map(self._is_known, values.flatten(), ((*path, field.name) for field in kind)))
         if pa.types.is_list(kind):
             return self._is_known(pc.list_flatten(values), (*path, None))
         if kind == pa.string():
             return str in self.seen[path] or values.null_count == len(values)
-        ends = (
-            () if kind == pa.bool_() or _INEXACT in self.seen[path] else pc.min_max(values).as_py().values()
-        )
-        return not any(abs(end or 0) >= _EXACT_IN_FLOAT for end in ends)
+        if kind == pa.bool_() or _INEXACT in self.seen[path]:
+            return True
+        return not any(abs(end or 0) >= _EXACT_IN_FLOAT for end in pc.min_max(values).as_py().values())
 
     def _note(self, path: Path, mark: type | str, example: str) -> None:
         name = _name(path)[:200]

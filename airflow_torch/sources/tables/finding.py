@@ -1,5 +1,6 @@
 """Finds the table that a path lies in. Its folder also holds deleted rows and unfinished writes."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +13,15 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.formats import BINARY, BY_EXTENSION, TEXT, extension
 from airflow_torch.sources.partitions import NULL, lies_in
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, needing
 from airflow_torch.storage.hosts import WEB
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.storage.stores.generic import has_wildcard
+
+log = logging.getLogger(__name__)
 
 DELTA, ICEBERG, HUDI, SINK = "delta", "iceberg", "hudi", "sink"
 LOGS = {"_delta_log": DELTA, "metadata": ICEBERG, ".hoodie": HUDI, "_spark_metadata": SINK}
@@ -45,7 +49,18 @@ class Tables:
         self._is_log = cache(_is_log)
         self._snapshots: dict[Location, Snapshot] = {}
 
-    def around(self, location: Location) -> Table | None:
+    def find(self, location: Location, format_name: str | None) -> Table | None:
+        """The table whose log decides which files of `location` count."""
+        table, named = self._around(location), (format_name or "").lower()
+        if named in (DELTA, ICEBERG, HUDI) and named != (table and table.kind):
+            otherwise = f"no {named.title()} table" if location.exists() else "not there"
+            found = f"part of {table}" if table else otherwise
+            raise ConfigurationError(f"format is {format_name!r}, and {location} is {found}. Check both.")
+        # A table holds only Parquet, so other files that lie in its folder are not its own.
+        is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY)
+        return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
+
+    def _around(self, location: Location) -> Table | None:
         """The nearest whose folder is this one, or holds all that this path or glob may name."""
         if is_metadata_file(location):
             return Table(ICEBERG, location.parent.parent)
@@ -74,16 +89,16 @@ class Tables:
         whole = location if is_metadata_file(location) else table.root
         if whole not in self._snapshots:
             self._snapshots[whole] = _snapshot(table, location, options)
-        return (
-            self._snapshots[whole]
-            if location == whole
-            else _narrowed(self._snapshots[whole], table, location)
-        )
+        snapshot = self._snapshots[whole]
+        if location != whole:
+            snapshot = _narrowed(snapshot, table, location)
+        log.info("Reading this snapshot, with %s files: %s", f"{len(snapshot.files):,}", snapshot.described)
+        return snapshot
 
     def _first(self, folders: Iterable[Location]) -> Table | None:
         logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
-        with ThreadPoolExecutor(1 if all(log.is_local for log in logs) else 16) as pool:
-            found = [log for log, is_log in zip(logs, pool.map(self._is_log, logs), strict=True) if is_log]
+        with ThreadPoolExecutor(1 if all(one.is_local for one in logs) else 16) as pool:
+            found = [one for one, is_log in zip(logs, pool.map(self._is_log, logs), strict=True) if is_log]
         return Table(LOGS[found[0].name], found[0].parent) if found else None
 
 

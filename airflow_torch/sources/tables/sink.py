@@ -5,10 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 from airflow_torch.errors import DataError
-from airflow_torch.storage.location import Location
+from airflow_torch.storage.location import FileEntry, Location
 
 
-def committed_names(root: Location) -> set[str]:
+def committed_files(root: Location, location: Location) -> list[FileEntry]:
+    """Those at `location`, which lies in the sink at `root`."""
+    names = _committed_names(root)  # first, since the query may be running
+    entries = [entry for entry in location.files() if entry.location.name in names]
+    if location == root and (gone := names - {entry.location.name for entry in entries}):
+        raise DataError(
+            f"The log of the streaming sink {root} names the file {min(gone)}, which is gone. Restore it."
+        )
+    return entries
+
+
+def _committed_names(root: Location) -> set[str]:
     """Names alone: each is unique, and the log has the path under which the query knew the folder."""
     found = (root / "_spark_metadata").children()
     batches = {

@@ -14,10 +14,11 @@ from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.alignment import Stored
 from airflow_torch.datasets.manifest import schema_as_text
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.sources.partitions import common_folder
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.storage.checksums import checksum
 from airflow_torch.storage.hosts import names_host
-from airflow_torch.storage.location import Location, protocol_of
+from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
 THROUGH_SPARK = (
     "Read it through Spark's catalog, with that format's Spark package, as RepartitionOperator(table=...)."
@@ -32,6 +33,15 @@ class Snapshot:
     stored: dict[str, Stored] = field(repr=False)  # empty where files have the columns' own names
     partitions: list[str]  # the columns that have one value in each file
     files: list[Piece] = field(repr=False)
+
+    @property
+    def entries(self) -> list[FileEntry]:
+        return [FileEntry(piece.file, piece.size, "") for piece in self.files]  # they never change
+
+    @property
+    def folder(self) -> Location | None:
+        """The one that all its files lie under, if it has any."""
+        return common_folder(self.files[0].file.parent, self.entries) if self.files else None
 
     @property
     def fingerprint(self) -> str:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.listing import Listing, Source
@@ -17,13 +17,8 @@ from airflow_torch.storage.entries import changed_at
 
 LARGEST_FILE = 1 << 30
 
-_SCHEMA = (
-    T.StructType()
-    .add("path", T.StringType())
-    .add("modificationTime", T.TimestampType())
-    .add("length", T.LongType())
-    .add("content", T.BinaryType())
-)
+_TIME = pa.timestamp("us", "UTC")
+_SCHEMA = pa.schema({"path": "string", "modificationTime": _TIME, "length": "int64", "content": "binary"})
 
 
 def binary_frame(
@@ -46,9 +41,7 @@ def binary_frame(
             f"{large.size:,} bytes. Leave it out with a glob."
         )
     partitions = partitions_of([] if is_flat else files, source)
-    return task_frame(
-        session, into_tasks(files, lambda _: False) or [[]], _row, _SCHEMA, partitions=partitions
-    )
+    return task_frame(session, into_tasks(files), _row, from_arrow_schema(_SCHEMA), partitions)
 
 
 def _alternatives(glob: str) -> list[str]:
@@ -61,8 +54,6 @@ def _alternatives(glob: str) -> list[str]:
 def _row(piece: Piece) -> Iterator[list[pa.Array]]:
     with piece.open() as stream:
         content = stream.read()
-    changed = (
-        int(changed_at(piece.file) * 1e3) * 1000 if piece.file.is_local else None
-    )  # not every store tells it
-    time = pa.array([changed], pa.timestamp("us", "UTC"))
-    yield [pa.array([spark_path(piece)]), time, pa.array([len(content)]), pa.array([content], pa.binary())]
+    # Not every store tells it.
+    changed = int(changed_at(piece.file) * 1e3) * 1000 if piece.file.is_local else None
+    yield pa.record_batch([[spark_path(piece)], [changed], [len(content)], [content]], schema=_SCHEMA).columns

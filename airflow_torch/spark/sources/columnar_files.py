@@ -1,6 +1,6 @@
-"""Parquet, ORC and tables as DataFrames. Spark's own reader gets the files that it reads as Arrow would."""
+"""Parquet and ORC as DataFrames. Spark's own reader gets the files that it reads as Arrow would."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -11,25 +11,16 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from airflow_torch.datasets.alignment import Stored, aligned
+from airflow_torch.datasets.alignment import aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.columns import arrow_type
-from airflow_torch.spark.sources.pruning import Reader
-from airflow_torch.spark.sources.spark_readers import can_open, spark_frame, united
-from airflow_torch.spark.sources.task_frames import (
-    files_of,
-    given_schema,
-    metadata_of,
-    partitions_of,
-    task_frame,
-)
+from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, united
+from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
 
-_FOR_LISTING = ("pathglobfilter", "modifiedbefore", "modifiedafter", "recursivefilelookup")
 _SPARK_HAS = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
@@ -46,10 +37,10 @@ def columnar_frame(
     session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
 ) -> DataFrame:
     # These options choose among the files or excuse some, which only Spark does.
-    is_sparks = source.options.keys() & {*_FOR_LISTING, "ignorecorruptfiles", "ignoremissingfiles"}
+    is_sparks = source.options.keys() & {*LISTING_OPTIONS, "ignorecorruptfiles", "ignoremissingfiles"}
     if any(one.files is None for one in listings) or (is_sparks and can_open(listings)):
         return spark_frame(session, listings, source, ordered=ordered)
-    if unused := [name for name in _FOR_LISTING if name in source.options]:
+    if unused := [name for name in LISTING_OPTIONS if name in source.options]:
         raise ConfigurationError(
             f"The option {unused[0]} has no effect on {listings[0].location}. Choose the files with a glob."
         )
@@ -62,87 +53,48 @@ def columnar_frame(
     )
 
 
-def table_frame(session: SparkSession, snapshot: Snapshot, source: Source) -> DataFrame:
-    if source.schema is not None:
-        raise ConfigurationError(
-            "A table has its own columns. Leave source_schema out, and change them in refine."
-        )
-    schema = _spark_schema(snapshot.schema, frozenset())
-    # Spark gets a partition's value as text.
-    partitions = {
-        f.name: f.dataType for f in schema if f.name in snapshot.partitions and f.dataType != T.BinaryType()
-    }
-    stored = T.StructType([field for field in schema if field.name not in partitions] or schema.fields[:1])
-    partitions = {name: kind for name, kind in partitions.items() if name not in stored.names}
-    own = pa.schema([snapshot.schema.field(name) for name in stored.names])
-    read = partial(_columns, "parquet", own, snapshot.stored, pa.schema(arrow_type(stored)))
-    frame = _frame(session, snapshot.files, read, stored, partitions | metadata_of(source), source)
-    return frame.select(
-        *(frame[f"`{name.replace('`', '``')}`"] for name in (*schema.names, *metadata_of(source)))
-    )
+def _fields(footers: Sequence[Footer]) -> set[tuple[str, pa.DataType]]:
+    schemas = {id(one.schema): one.schema for one in footers}  # most files share one, which may be wide
+    return {(field.name, field.type) for schema in schemas.values() for field in schema}
 
 
 def _are_alike(files: Sequence[Piece], footers: Sequence[Footer]) -> bool:
     """Spark widens no type, and prefers a folder's value to a stored column of its name."""
-    fields = {
-        (field.name, field.type)
-        for schema in {id(one.schema): one.schema for one in footers}.values()
-        for field in schema
-    }
-    names = {name.lower() for name, _ in fields}
-    partitions = {name.lower() for piece in files for name in piece.partition}
-    return (
-        len(names) == len(fields) and names.isdisjoint(partitions) and all(one.is_common for one in footers)
-    )
+    names = [name.lower() for name, _ in _fields(footers)]
+    names += {name.lower() for piece in files for name in piece.partition}
+    return len(set(names)) == len(names) and all(one.is_common for one in footers)
 
 
 def _files_frame(
     session: SparkSession, format_name: str, files: list[Piece], footers: list[Footer], source: Source
 ) -> DataFrame:
-    names = {
-        name.lower()
-        for schema in {id(one.schema): one.schema for one in footers}.values()
-        for name in schema.names
-    }
+    names = {name.lower() for name, _ in _fields(footers)}
     partitions = {
         name: kind for name, kind in partitions_of(files, source).items() if name.lower() not in names
     }
     if (given := given_schema(source)) is None:
         own = columnar.merged_schema(format_name, files, footers)
-        stored = _spark_schema(own, frozenset().union(*(one.instants for one in footers)))
+        stored = spark_schema(own, frozenset().union(*(one.instants for one in footers)))
     else:
         stored = T.StructType([f for f in given if f.name.lower() not in map(str.lower, partitions)])
         own = pa.schema(arrow_type(stored))
-    read = partial(_columns, format_name, own, None, pa.schema(arrow_type(stored)))
-    return _frame(session, files, read, stored, partitions, source)
+    read = partial(_columns, format_name, own, pa.schema(arrow_type(stored)))
+    tasks = into_tasks(files, lambda _: True)
+    return task_frame(session, tasks, read, stored, partitions, prunes=source.is_filtered)
 
 
-def _frame(
-    session: SparkSession,
-    files: list[Piece],
-    read: Reader,
-    schema: T.StructType,
-    partitions: dict[str, T.DataType],
-    source: Source,
-) -> DataFrame:
-    tasks = into_tasks(files, lambda _: True) or [[]]
-    return task_frame(session, tasks, read, schema, partitions=partitions, prunes=source.is_filtered)
-
-
-def _columns(
-    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, sparks: pa.Schema, piece: Piece
-) -> Iterator[list[pa.Array]]:
+def _columns(format_name: str, own: pa.Schema, sparks: pa.Schema, piece: Piece) -> Iterator[list[pa.Array]]:
     """First in the types that the loader gives, and then in Spark's."""
-    for rows in columnar.tables(format_name, piece, own, stored):
+    for rows in columnar.tables(format_name, piece, own):
         if format_name == "orc":  # Spark's own reader cuts its nanoseconds too
             cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in sparks.types)
             rows = pa.table(
-                [pc.cast(one, options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], sparks.names
+                [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], sparks.names
             )
         yield from (batch.columns for batch in aligned(rows, sparks, {}, {}, str(piece.file)).to_batches())
 
 
-def _spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
+def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
     fields: list[T.StructField] = []
     for field in schema:
         column = pa.schema([(field.name, _spark_type(field.type, field.name in instants))])

@@ -4,7 +4,7 @@ import re
 from itertools import accumulate
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from airflow_torch.storage.location import FileEntry
@@ -39,21 +39,15 @@ def in_listed_order(frame: DataFrame, files: list[FileEntry]) -> DataFrame:
     placed = frame.join(F.broadcast(table), _PATH, "left").withColumn(
         _OFFSET, F.coalesce(F.col(_OFFSET), unknown) + F.col(_START)
     )
-    piece = F.floor(F.col(_OFFSET) / _PIECE_BYTES).cast("int")
-    return (
-        _partitioned(placed, total // _PIECE_BYTES + 1, piece)
-        .sortWithinPartitions(_OFFSET, _PATH, _ROW)
-        .drop(_PATH, _START, _ROW, _OFFSET)
-    )
-
-
-def _partitioned(frame: DataFrame, count: int, number: Column) -> DataFrame:
-    """Each row in the partition of that number."""
-    if hasattr(type(frame), "repartitionById"):
-        return frame.repartitionById(count, number)
-    # Spark 4.0 can only go by a hash, so each number gets a key that hashes to it. Among 64 keys for each
-    # partition, one is all but sure to.
+    # Spark places a row by a hash, so each partition gets a key that hashes to it. Among 64 keys for each,
+    # one is all but sure to.
+    count = total // _PIECE_BYTES + 1
     candidates = frame.sparkSession.range(64 * count)
     keys = candidates.groupBy(F.pmod(F.hash("id"), F.lit(count)).alias(_PIECE)).agg(F.min("id").alias(_KEY))
-    keyed = frame.withColumn(_PIECE, number).join(F.broadcast(keys), _PIECE, "left")
-    return keyed.repartition(count, _KEY).drop(_PIECE, _KEY)
+    return (
+        placed.withColumn(_PIECE, F.floor(F.col(_OFFSET) / _PIECE_BYTES).cast("int"))
+        .join(F.broadcast(keys), _PIECE, "left")
+        .repartition(count, _KEY)
+        .sortWithinPartitions(_OFFSET, _PATH, _ROW)
+        .drop(_PATH, _START, _ROW, _OFFSET, _PIECE, _KEY)
+    )

@@ -54,11 +54,9 @@ class Reading:
                 "max_bad_rows": self.max_bad_rows,
                 "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
                 "source": [source.table, source.sql, source.options, source.schema, self.source_version],
-                **({"jdbc": jdbc} if source.jdbc else {}),
+                "jdbc": jdbc,
                 "refine": [refine, self.code and fingerprint_folder(self.code)],
-                # What was stored with no look at the plan may hold the time of its making.
-                **({"plan": "checked"} if self.has_expressions else {}),
-                **({"remote": True} if source.is_remote else {}),  # the manifest must tell of it
+                "remote": source.is_remote,  # the manifest must tell of it
                 **own,
                 # A Spark Connect URL ends in credentials, which may change while the data does not.
                 "spark": [(settings.master or "").partition(";")[0], sorted(settings.conf.items())],

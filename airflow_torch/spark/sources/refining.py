@@ -2,7 +2,6 @@
 
 import traceback
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -33,17 +32,12 @@ def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[s
     return refined
 
 
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
 def _describe(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
-    users = traceback.StackSummary.extract(step for step in frames if is_user_module(_module(step[0])))
+    own = (step for step in frames if is_user_module(str(step[0].f_globals.get("__name__"))))
     message = reasons(error) if isinstance(error, SPARK_ERRORS) else error
-    return (
-        f"refine raised {type(error).__name__}: {message}{_hint(error)}\n{''.join(users.format())}".rstrip()
-    )
+    where = "".join(traceback.StackSummary.extract(own).format())
+    return f"refine raised {type(error).__name__}: {message}{_hint(error)}\n{where}".rstrip()
 
 
 def _hint(error: Exception) -> str:

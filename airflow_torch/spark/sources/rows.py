@@ -11,8 +11,8 @@ from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.shipping.imports import importable
-from airflow_torch.sources.delimited.report import CsvReport
 from airflow_torch.sources.listing import Source
+from airflow_torch.sources.report import Report
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
 from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
 from airflow_torch.spark.sources.plan import Reading
@@ -42,7 +42,7 @@ class Job(Protocol):
 class Rows:
     frames: dict[str | None, DataFrame]
     reading: Reading
-    csv: CsvReport
+    report: Report
 
     def is_all_in_key(self, result: DataFrame) -> bool:
         """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
@@ -56,24 +56,20 @@ class Rows:
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        source = self.reading.source
-        details: dict[str, Any] = {"layouts": source.layouts} if source.layouts else {}
+        source, report = self.reading.source, self.report
+        details: dict[str, Any] = {"layouts": report.layouts} if report.layouts else {}
         if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
             details["tables"] = tables
         if source.is_remote:
             details["remote_source"] = True
-        if bad_rows := self.csv.bad_rows:
+        if bad_rows := report.bad_rows:
             file = folder / BAD_ROWS_NAME
             file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
             log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
-        if (csv := self.csv).detected:
-            details |= {"csv": csv.detected, "bad_rows": len(bad_rows)}
-            details |= {"left_out": dict(csv.left_out), "notes": csv.notes}
-        if source.options.get("mode", "").lower() == "dropmalformed" and "json" in source.inferred:
-            details["left_out"] = {
-                **details.get("left_out", {}),
-                "not JSON": source.inferred["json"][1].bad_lines,
-            }
+        if report.detected:
+            details |= {"csv": report.detected, "bad_rows": len(bad_rows), "notes": report.notes}
+        if report.detected or report.left_out:
+            details["left_out"] = dict(report.left_out)
         return details
 
 
@@ -92,8 +88,8 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
 
 
 def _refined(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
-    csv = CsvReport(reading.max_bad_rows)
-    frames = read_source(session, source, ordered=ordered, report=csv)
+    report = Report(reading.max_bad_rows)
+    frames = read_source(session, source, ordered=ordered, report=report)
     if reading.has_expressions and source.listings:  # a table keeps its own name
         frames = {split: marked(frame) for split, frame in frames.items()}
     if (refine := reading.refine) is not None:
@@ -102,4 +98,4 @@ def _refined(session: SparkSession, reading: Reading, source: Source, ordered: b
             check_file_names(frame)
     if source.has_metadata:
         frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
-    return Rows(frames, reading, csv)
+    return Rows(frames, reading, report)

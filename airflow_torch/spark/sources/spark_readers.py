@@ -8,13 +8,14 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.formats import COLUMNAR
+from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.sources.order import in_listed_order, with_position
 from airflow_torch.spark.sources.task_frames import METADATA, files_of, given_schema, partitions_of
 from airflow_torch.storage.location import Location
 
 MOST_GROUPS = 200
+LISTING_OPTIONS = ("pathglobfilter", "recursivefilelookup", "modifiedbefore", "modifiedafter")
 
 _IGNORED = "ignoredpathsegmentregex"
 _HIDDEN_FROM_SPARK = re.compile(r"/(_[^/=]*|\.[^/]*)$")
@@ -38,6 +39,24 @@ def can_open(listings: Iterable[Listing]) -> bool:
         or any(":" in _spark_uri(one.location).split("/", 3)[3] for one in listing.files or ())
         for listing in listings
     )
+
+
+def why_only_spark(listings: list[Listing], option: str | None) -> str | None:
+    """None where Python can read these text files. `option` is a given one that only Spark knows."""
+    if unlisted := [listing.location for listing in listings if listing.files is None]:
+        reason = f"only Spark can reach {unlisted[0]}"
+    elif option:
+        reason = f"only Spark knows the option {option}"
+    elif packed := [one.file for one in files_of(listings) if one.file.name.endswith(HADOOP_CODECS)]:
+        reason = f"only Spark can unpack {packed[0]}"
+    else:
+        return None
+    if any(listing.must_be_fetched for listing in listings):
+        raise ConfigurationError(
+            f"The source cannot be read: {reason}, and Spark cannot reach {listings[0].location}. "
+            "Do without it, or copy the files to HDFS or a shared disk."
+        )
+    return reason
 
 
 def spark_frame(
@@ -77,8 +96,13 @@ def _load(
     schema: T.StructType | None,
     partitions: dict[str, T.DataType],
 ) -> DataFrame:
-    if _IGNORED in options:
-        _check_names(session, paths)
+    # An older Spark cannot be told to read such a file, and would leave it out without a word.
+    hidden = _IGNORED in options and next(filter(_HIDDEN_FROM_SPARK.search, paths), None)
+    if hidden and tuple(map(int, session.version.split(".")[:2])) < (4, 3):
+        raise ConfigurationError(
+            f"Spark {session.version} skips a file whose name starts with _ or a dot, such as {hidden}. "
+            "Rename it, leave it out with a glob, or use Spark 4.3 or later."
+        )
     reader = session.read.format(format_name).options(**options)
     frame = (reader if schema is None else reader.schema(schema)).load(paths)
     # Spark takes the folder zip=00123 for the number 123, unless it is told the type.
@@ -100,16 +124,6 @@ def _options_and_paths(listing: Listing, given: dict[str, str]) -> tuple[dict[st
     if any(piece.partition for piece in listing.pieces):
         options = {"basepath": _spark_uri(listing.folder), **options}
     return options, [_unglobbed(_spark_uri(piece.file)) for piece in listing.pieces]
-
-
-def _check_names(session: SparkSession, files: list[str]) -> None:
-    """An older Spark cannot be told to read such a file, and would leave it out without a word."""
-    hidden = next(filter(_HIDDEN_FROM_SPARK.search, files), None)
-    if hidden and tuple(map(int, session.version.split(".")[:2])) < (4, 3):
-        raise ConfigurationError(
-            f"Spark {session.version} skips a file whose name starts with _ or a dot, such as {hidden}. "
-            "Rename it, leave it out with a glob, or use Spark 4.3 or later."
-        )
 
 
 def _spark_uri(location: Location) -> str:

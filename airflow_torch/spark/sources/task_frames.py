@@ -18,24 +18,26 @@ from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.spark.mapping import map_on_spark
 from airflow_torch.spark.sources.pruning import Reader, Texts, prunable_frame
 
-Row = TypeVar("Row")
+Found = TypeVar("Found")
+Framer = Callable[[list[Listing]], DataFrame]  # gives the rows in the order of the listings
 
 METADATA = "_metadata"
+# Up to here, starting a Spark job takes longer than a first pass does.
+SMALL_BYTES = 1 << 20
+_FEW_FILES = 200
 
-_METADATA_TYPE = (
-    T.StructType()
-    .add("file_path", T.StringType())
-    .add("file_name", T.StringType())
-    .add("file_size", T.LongType())
+_METADATA_TYPE = from_arrow_type(
+    pa.struct({"file_path": "string", "file_name": "string", "file_size": "int64"})
 )
-_BATCH_BYTES = 4 << 20
 _UNQUOTED = "/:=@+,&$;!*'()"  # as in Hadoop's paths
 
 
 def files_of(listings: Iterable[Listing]) -> list[Piece]:
-    return [piece for listing in listings for piece in listing.pieces]
+    """Each once, though several splits may name it."""
+    return list({piece.file: piece for listing in listings for piece in listing.pieces}.values())
 
 
 def given_schema(source: Source) -> T.StructType | None:
@@ -48,12 +50,12 @@ def given_schema(source: Source) -> T.StructType | None:
 def partitions_of(files: Sequence[Piece], source: Source) -> dict[str, T.DataType]:
     """The columns that these files' paths give, in types that suit every split."""
     given = {field.name.lower(): field.dataType for field in given_schema(source) or ()}
-    plain = files_of(one for one in source.all_listings if not one.snapshot)
-    types = partition_types(piece.partition for piece in plain)
-    names = dict.fromkeys(name for piece in files for name in piece.partition)
-    return {name: given.get(name.lower()) or from_arrow_type(types[name]) for name in names} | metadata_of(
-        source
+    types = partition_types(
+        p.partition for one in source.all_listings if not one.snapshot for p in one.pieces
     )
+    names = dict.fromkeys(name for piece in files for name in piece.partition)
+    columns = {name: given.get(name.lower()) or from_arrow_type(types[name]) for name in names}
+    return columns | metadata_of(source)
 
 
 def metadata_of(source: Source) -> dict[str, T.DataType]:
@@ -64,15 +66,12 @@ def spark_path(piece: Piece) -> str:
     return f"file:{piece.file}" if piece.file.is_local else str(piece.file)
 
 
-def in_batches(rows: Iterable[Row], size_of: Callable[[Row], int]) -> Iterator[list[Row]]:
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        if (size := size + size_of(row)) > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def first_pass(
+    session: SparkSession, survey: Callable[[list[Piece]], Found], tasks: list[list[Piece]]
+) -> list[Found]:
+    sizes = [piece.size for task in tasks for piece in task]
+    is_small = len(sizes) <= _FEW_FILES and sum(sizes) <= SMALL_BYTES
+    return list(map(survey, tasks)) if is_small else map_on_spark(session, survey, tasks, code=None)
 
 
 def task_frame(
@@ -80,12 +79,11 @@ def task_frame(
     tasks: list[list[Piece]],
     read: Reader,
     schema: T.StructType,
-    *,
     partitions: dict[str, T.DataType],
-    parse: Callable[[DataFrame, Sequence[str]], DataFrame] = lambda frame, _: frame,
+    *,
     prunes: bool = False,
 ) -> DataFrame:
-    """`read` gives the columns of `schema`. `parse` makes others of them, and keeps those it is named.
+    """`read` gives the columns of `schema`, and those of `partitions` follow.
 
     With `prunes`, a later filter on `partitions` spares the reading of files. Credentials travel inside a
     function, of which a plan shows only the name.
@@ -95,9 +93,11 @@ def task_frame(
     carriers = [f"__airflow_torch_partition_{at}" for at in range(len(partitions))]
     can_prune = prunes and partitions.keys() - {METADATA} and hasattr(F, "arrow_udf")  # since Spark 4.1
     texts = partial(_texts, list(partitions))
-    frame = (prunable_frame if can_prune else _mapped_frame)(session, tasks, read, plain, carriers, texts)
-    frame = parse(frame.toDF(*schema.names, *carriers), carriers)
+    frame = (prunable_frame if can_prune else _mapped_frame)(
+        session, tasks or [[]], read, plain, carriers, texts
+    )
     values = {name: _typed(one, kind) for one, (name, kind) in zip(carriers, partitions.items(), strict=True)}
+    frame = frame.toDF(*schema.names, *carriers)
     return frame.withColumns(values).drop(*carriers) if values else frame
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -13,24 +13,32 @@ from airflow_torch.sources.delimited.cells import missing_spellings
 from airflow_torch.sources.delimited.columns import Column
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.survey import Surveyed
+from airflow_torch.sources.pieces import Piece
 
 log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 20  # of dialects, and of each kind of note
 _MOST_COLUMNS_LOGGED = 100
+_DESCRIBED_FILES = 10
 
 
 @dataclass
-class CsvReport:
+class Report:
     """Reading fills it in."""
 
     max_bad_rows: int = 0
-    detected: dict[str, Any] = field(default_factory=dict)
+    layouts: dict[str, str] = field(default_factory=dict)  # of the first files of JSON and CoNLL
+    detected: dict[str, Any] = field(default_factory=dict)  # of CSV
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # rows, by reason
     notes: list[str] = field(default_factory=list)
 
-    def record(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
+    def record_layouts(self, files: Sequence[Piece], layout_of: Callable[[Piece], str]) -> None:
+        for piece in files[:_DESCRIBED_FILES]:
+            layout = self.layouts[str(piece.file)] = layout_of(piece)
+            log.info("%s is %s.", piece.file, layout)
+
+    def record_csv(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
         dialects: dict[str, dict[str, Any]] = {}
         for file in files:
             syntax, name, has_header = file.dialect.syntax, str(file.piece.file), bool(file.dialect.header)

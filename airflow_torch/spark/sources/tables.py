@@ -1,0 +1,45 @@
+"""A snapshot of a Delta or Iceberg table as a DataFrame."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
+
+from airflow_torch.datasets.alignment import Stored, aligned
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.listing import Source
+from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.tables.rows import live_tables
+from airflow_torch.sources.tables.snapshot import Snapshot
+from airflow_torch.spark.columns import arrow_type
+from airflow_torch.spark.sources.columnar_files import spark_schema
+from airflow_torch.spark.sources.task_frames import metadata_of, task_frame
+
+
+def table_frame(session: SparkSession, snapshot: Snapshot, source: Source) -> DataFrame:
+    if source.schema is not None:
+        raise ConfigurationError(
+            "A table has its own columns. Leave source_schema out, and change them in refine."
+        )
+    schema, metadata = spark_schema(snapshot.schema, frozenset()), metadata_of(source)
+    # Spark gets a partition's value as text.
+    partitions = {
+        f.name: f.dataType for f in schema if f.name in snapshot.partitions and f.dataType != T.BinaryType()
+    }
+    stored = T.StructType([field for field in schema if field.name not in partitions] or schema.fields[:1])
+    partitions = {name: kind for name, kind in partitions.items() if name not in stored.names}
+    own = pa.schema([snapshot.schema.field(name) for name in stored.names])
+    read = partial(_columns, own, snapshot.stored, pa.schema(arrow_type(stored)))
+    tasks = into_tasks(snapshot.files, lambda _: True)
+    frame = task_frame(session, tasks, read, stored, partitions | metadata, prunes=source.is_filtered)
+    return frame.select(*(frame[f"`{name.replace('`', '``')}`"] for name in (*schema.names, *metadata)))
+
+
+def _columns(
+    own: pa.Schema, stored: Mapping[str, Stored], sparks: pa.Schema, piece: Piece
+) -> Iterator[list[pa.Array]]:
+    """First in the types that the loader gives, and then in Spark's."""
+    for rows in live_tables(piece, own, stored):
+        yield from (batch.columns for batch in aligned(rows, sparks, {}, {}, str(piece.file)).to_batches())
