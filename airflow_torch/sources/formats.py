@@ -4,7 +4,7 @@ import re
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.conll.columns import looks_like_conll
-from airflow_torch.sources.unpacking import WORKBOOK_CURE, packing_in, unpacked
+from airflow_torch.sources.unpacking import PACKINGS, WORKBOOK_CURE, unpacked
 from airflow_torch.storage.location import Location
 
 COLUMNAR = ("parquet", "orc")
@@ -49,6 +49,7 @@ _UNSUPPORTED = (
     ("a PDF", "pdf", rb"%PDF-\d", _AS_BYTES),
     ("an image", "png jpg jpeg gif bmp tif tiff webp", rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", _AS_BYTES),
     ("a tar archive", "tar tgz", rb"(?s).{257}ustar(\0|  \0)", _UNPACK),
+    ("packed twice", "", b"|".join(PACKINGS.values()), "Unpack it once."),
     ("an xz, 7z or RAR archive", "xz lzma 7z rar", rb"\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", _UNPACK),
 )
 
@@ -74,14 +75,15 @@ def format_of(file: Location, given: str | None = None) -> str:
     for kind, endings, _, cure in _UNSUPPORTED:
         if not given and ending in endings.split():
             raise _refusal(file, kind.format(ending), cure)
-    if named in COLUMNAR and not _PACKED.search(file.name.lower()):
-        return str(named)  # its reader says what is wrong with it
-    if named and file.name.endswith(HADOOP_CODECS):
-        return named
+    is_columnar = named in COLUMNAR and not _PACKED.search(file.name.lower())
+    if named and (is_columnar or file.name.endswith(HADOOP_CODECS)):
+        return named  # its reader says what is wrong with it
     with file.open() as stream, unpacked(stream, file) as content:
         is_packed = content is not stream
         head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
-    _check_supported(file, head)
+    for kind, _, magic, cure in _UNSUPPORTED:
+        if magic and re.match(magic, head):
+            raise _refusal(file, kind, cure)
     if columnar := next((name for name, magic in _COLUMNAR_STARTS.items() if re.match(magic, head)), None):
         if is_packed:
             raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
@@ -89,14 +91,6 @@ def format_of(file: Location, given: str | None = None) -> str:
             raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
         return columnar
     return given or _text_format(file, head, named)
-
-
-def _check_supported(file: Location, head: bytes) -> None:
-    for kind, _, magic, cure in _UNSUPPORTED:
-        if magic and re.match(magic, head):
-            raise _refusal(file, kind, cure)
-    if packing_in(head):
-        raise _refusal(file, "packed twice", "Unpack it once.")
 
 
 def _text_format(file: Location, head: bytes, named: str | None) -> str:

@@ -23,12 +23,13 @@ HIGHEST_RATIO = 500
 
 _HEAD_BYTES = 10
 _FETCH_BYTES = 1 << 20  # the unpackers ask for a few kilobytes at a time, too little for a remote store
-_PACKINGS = {
+PACKINGS = {
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "zip": rb"PK(\x03\x04|\x05\x06|\x07\x08)",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
+_DAMAGE = (EOFError, OSError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _WORKBOOK_PARTS = {
     "xl/workbook.xml": "an Excel workbook (.xlsx)",
     "xl/workbook.bin": "an Excel workbook (.xlsb)",
@@ -41,7 +42,7 @@ WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
 
 
 def packing_in(head: bytes) -> str | None:
-    return next((name for name, magic in _PACKINGS.items() if re.match(magic, head)), None)
+    return next((name for name, magic in PACKINGS.items() if re.match(magic, head)), None)
 
 
 @contextmanager
@@ -57,19 +58,16 @@ def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
     try:
-        # A zip states its size.
-        yield io.BufferedReader(
-            _Unpacker(packed, file, packing, limit, is_measured=packing == "zip"), 1 << 16
-        )
+        yield io.BufferedReader(_Unpacker(packed, file, packing, limit), 1 << 16)
     finally:
         if packed is not stream and not packed.closed:
             packed.detach()  # or it would close the stream, which the caller may read again
 
 
 class _Unpacker(io.RawIOBase):
-    def __init__(self, packed: Any, file: Location, packing: str, limit: int, *, is_measured: bool) -> None:
+    def __init__(self, packed: Any, file: Location, packing: str, limit: int) -> None:
         self._packed, self._file, self._packing, self._limit = packed, file, packing, limit
-        self._is_measured, self._position = is_measured, 0
+        self._position, self._is_measured = 0, packing == "zip"  # which states its size
         with _naming(file, packing):
             self._content = _open(packed, packing, file, limit)
 
@@ -84,9 +82,9 @@ class _Unpacker(io.RawIOBase):
             raise _too_large(self._file, self._limit)
         # Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked.
         if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
-            self._is_measured = True
             self._packed.seek(0)
-            again = _Unpacker(self._packed, self._file, self._packing, self._limit, is_measured=True)
+            again = _Unpacker(self._packed, self._file, self._packing, self._limit)
+            self._is_measured = again._is_measured = True
             while again.read(_FETCH_BYTES):
                 pass
             self._packed.seek(used)
@@ -136,15 +134,7 @@ def _too_large(file: Location, limit: int) -> DataError:
 def _naming(file: Location, packing: str) -> Iterator[None]:
     try:
         yield
-    except (
-        EOFError,
-        OSError,
-        ValueError,
-        RuntimeError,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _DAMAGE as error:
         # The unpackers report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
         is_the_stores = getattr(error, "errno", None) not in (None, 22)
         if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):

@@ -204,3 +204,8 @@ def test_a_misspelt_name_in_source_schema_is_refused_and_a_rare_key_is_not(store
     with pytest.raises(DataError, match=r"'lable', .*x.json have only 'label'"):
         _check_names(["lable"], JsonReader(), piece)
     _check_names(["label", "label2", "comment"], JsonReader(), piece)
+
+
+def test_a_line_of_odd_white_space_does_not_end_the_file(stored):
+    survey = JsonReader(passes_bad_lines=True).survey([stored('{"a": 1}\n\x0c\n{"b": 2}\n')])
+    assert (survey.schema().names, survey.bad_lines) == (["a", "b"], 1)

@@ -1,10 +1,15 @@
 """However a file is cut for Spark's tasks, each row is read once and in order."""
 
+from dataclasses import replace
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.datasets.alignment import deleted_rows
 from airflow_torch.sources import columnar
 from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.tables.rows import live_tables
 from airflow_torch.storage.location import Location
 
 
@@ -29,3 +34,14 @@ def test_large_files_are_cut_and_small_ones_share_a_task():
     tasks = into_tasks(files, lambda _: True)
     assert [piece.file.name for piece in tasks[0]] == ["0", "1"]
     assert [(piece.index, piece.count) for (piece,) in tasks[1:]] == [(index, 32) for index in range(32)]
+
+
+def test_a_tables_deleted_rows_are_left_out_of_any_piece(tmp_path):
+    table, gone = pa.table({"id": range(50)}), [3, 10, 29, 49]
+    pq.write_table(table, tmp_path / "a", row_group_size=10)
+    for count in (1, 2, 7):
+        cut = (
+            replace(piece, deleted=deleted_rows(np.array(gone))) for piece in pieces(tmp_path / "a", count)
+        )
+        rows = pa.concat_tables(part for piece in cut for part in live_tables(piece, table.schema, {}))
+        assert rows["id"].to_pylist() == [number for number in range(50) if number not in gone]

@@ -37,7 +37,6 @@ class Block(NamedTuple):
 class JsonReader:
     encoding: str = "utf-8"
     passes_bad_lines: bool = False  # for a mode in which Spark deals with them
-    has_limits: bool = True  # those of inference
 
     def layout(self, piece: Piece) -> str:
         """Only a file that is just LINES can be cut."""
@@ -53,7 +52,8 @@ class JsonReader:
         survey = Survey()
         for piece in pieces:
             for _ in self.blocks(piece, survey):
-                pass
+                if survey.overrun:
+                    raise survey.overrun
         return survey
 
     def blocks(self, piece: Piece, survey: Survey) -> Iterator[Block]:
@@ -63,7 +63,7 @@ class JsonReader:
             scanner = _Scanner(self._chunks(stream, piece), piece, by_line)
             while True:
                 length = min(_CHUNK, _MOST_CELLS // len(survey.seen))
-                if not survey.has_overrun and (block := scanner.whole_lines(length, survey.parsed)):
+                if not survey.overrun and (block := scanner.whole_lines(length, survey.parsed)):
                     yield block
                 elif texts := list(self._learnt(scanner.records(min(_SAMPLE, length)), survey, piece)):
                     yield Block("\n".join(texts), None)
@@ -75,12 +75,10 @@ class JsonReader:
         for text, value in records:
             survey.bad_lines += value is None
             try:
-                if not survey.has_overrun:
+                if not survey.overrun:
                     survey.add(value or {}, str(piece.file))
-            except DataError:
-                survey.has_overrun = True
-                if self.has_limits:
-                    raise
+            except DataError as error:  # it counts only where the columns are inferred
+                survey.overrun = error
             yield text.replace("\n", " ")
 
     def _chunks(self, stream: BinaryIO, piece: Piece) -> Iterator[str]:

@@ -18,7 +18,7 @@ DEEPEST_NESTING = 32
 
 _EXACT_IN_FLOAT = 2**53
 _KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "text", list: "lists", dict: "objects"}
-_INEXACT, _WIDE, _HUGE, _SURROGATE, _NOT_FINITE = "inexact", "wide", "huge", "surrogate", "not finite"
+_INEXACT, _WIDE, _HUGE, _NOT_FOR_ARROW = "inexact", "wide", "huge", "not for Arrow"
 
 Path = tuple[str | None, ...]  # None stands for a list's items
 
@@ -28,10 +28,9 @@ class Survey:
 
     def __init__(self) -> None:
         self.bad_lines = 0
-        self.has_overrun = False  # a limit, so that it tells nothing more
+        self.overrun: DataError | None = None  # of a limit, after which it learns nothing more
         # What was seen at each path: types, and marks of values that need care. Each has an example.
         self.seen: dict[Path, dict[type | str, str]] = {(): {dict: ""}}
-        self._shape: pa.Schema | None = None  # until more is seen
 
     def add(self, value: Any, file: str, path: Path = ()) -> None:
         for mark in _marks(value):
@@ -79,7 +78,7 @@ class Survey:
         """Whether Arrow's parser takes every record that was seen."""
         parents = {path[:-1] for path in self.seen if path}
         odd = (
-            marks.keys() & {_WIDE, _SURROGATE, _NOT_FINITE} or (dict in marks and path not in parents)
+            marks.keys() & {_WIDE, _NOT_FOR_ARROW} or (dict in marks and path not in parents)
             for path, marks in self.seen.items()
         )
         return not (self.bad_lines or self.mixed() or any(odd))
@@ -118,18 +117,15 @@ class Survey:
                 f"JSON may have {MOST_KEYS:,} different keys, and {name!r} in {example} is one more. Choose "
                 "columns with source_schema, where an object keyed by ids is a MAP<STRING, ...>."
             )
-        if _SURROGATE in _marks(path[-1] if path else None):
+        if _is_broken(_name(path)):
             raise DataError(f"The JSON key {name!r} in {example} is not valid Unicode. Repair it.")
         self.seen.setdefault(path, {}).setdefault(mark, example)
-        self._shape = None
 
     def _fields(self) -> pa.Schema:
-        if self._shape is None:
-            keys: dict[Path, list[Any]] = defaultdict(list)
-            for path in filter(None, self.seen):
-                keys[path[:-1]].append(path[-1])
-            self._shape = pa.schema(self._type((), keys) if keys else [])
-        return self._shape
+        keys: dict[Path, list[Any]] = defaultdict(list)
+        for path in filter(None, self.seen):
+            keys[path[:-1]].append(path[-1])
+        return pa.schema(self._type((), keys) if keys else [])
 
     def _type(self, path: Path, keys: dict[Path, list[Any]]) -> pa.DataType:
         marks = self.seen[path]
@@ -156,12 +152,13 @@ def _marks(value: Any) -> list[type | str]:
         is_inexact = value.bit_length() > 1000 or float(value) != value
         found = {_INEXACT: is_inexact, _WIDE: not -(2**63) <= value < 2**63, _HUGE: abs(value) >= 10**38}
         return [int, *(mark for mark, holds in found.items() if holds)]
-    if type(value) is float and not math.isfinite(value):
-        return [float, _NOT_FINITE]
-    is_broken = (
-        isinstance(value, str) and not value.isascii() and value.encode(errors="replace").decode() != value
-    )
-    return [type(value), _SURROGATE] if is_broken else [type(value)]
+    is_odd = not math.isfinite(value) if type(value) is float else _is_broken(value)
+    return [type(value), _NOT_FOR_ARROW] if is_odd else [type(value)]
+
+
+def _is_broken(value: Any) -> bool:
+    """Whether it is text with half a surrogate pair."""
+    return type(value) is str and not value.isascii() and value.encode(errors="replace").decode() != value
 
 
 def _kinds(marks: dict[Any, str]) -> set[str]:

@@ -54,8 +54,7 @@ def json_framer(
         )
         return None
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
-    has_limits = given is None and not _infers(options)
-    reader = JsonReader(given_encoding(options), mode != "failfast", has_limits)
+    reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
     report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
     can_cut = _files_of_lines(files, reader, options).__contains__
     if given is None:
@@ -92,11 +91,6 @@ def _sparks_option(options: Mapping[str, str]) -> str | None:
 
 def _is_on(options: Mapping[str, str], name: str) -> bool:
     return options.get(name, "").lower() == "true"
-
-
-def _infers(options: Mapping[str, str]) -> bool:
-    """Whether Spark does, by its own rules."""
-    return any(_is_on(options, name) for name in _FOR_INFERENCE)
 
 
 def _parser_options(options: Mapping[str, str]) -> dict[str, str]:
@@ -170,7 +164,7 @@ def _inferred(
     session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
 ) -> tuple[T.StructType, Survey]:
     survey = Survey()
-    if _infers(options):
+    if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
         records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, {})
         sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))
         schema = sparks.json(records.select(_RECORD)).schema
