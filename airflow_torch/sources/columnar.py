@@ -66,10 +66,15 @@ def check_same_columns(files: Sequence[Piece], footers: Sequence[Footer]) -> Non
             )
 
 
+def instants_of(footers: Sequence[Footer]) -> frozenset[str]:
+    return frozenset().union(*{footer.instants for footer in footers})
+
+
 def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Footer]) -> pa.Schema:
     """Every column of every file, in a type that holds all of its values."""
     fields: dict[str, tuple[pa.Field, Piece]] = {}
     spellings: dict[str, str] = {}
+    instants = instants_of(footers)
     for index, (piece, footer) in enumerate(zip(files, footers, strict=True)):
         own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
         for field in footer.schema if own else ():
@@ -78,7 +83,7 @@ def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
             if field.name not in fields:
                 fields[field.name] = field, piece
             elif field.type != fields[field.name][0].type:
-                fields[field.name] = _widened(format_name, fields[field.name], (field, piece))
+                fields[field.name] = _widened(format_name, fields[field.name], (field, piece), instants)
     return pa.schema([field for field, _ in fields.values()])
 
 
@@ -119,13 +124,16 @@ def _has_common_pages(metadata: pq.FileMetaData) -> bool:
 
 
 def _widened(
-    format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece]
+    format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece], instants: frozenset[str]
 ) -> tuple[pa.Field, Piece]:
     """The type of both, and a file that shows it."""
     fields = [
         field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
         for field, _ in (one, other)
     ]
+    if fields[0].name in instants and any(getattr(field.type, "tz", None) for field in fields):
+        in_utc = {pa.timestamp(INT96_UNIT): pa.timestamp(INT96_UNIT, "UTC")}
+        fields = [field.with_type(in_utc.get(field.type, field.type)) for field in fields]
     try:
         [field] = pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive")
         return one if field.type == one[0].type else (field, other[1])

@@ -77,3 +77,12 @@ def test_a_folder_that_may_not_be_read_is_not_passed_over(tmp_path, monkeypatch)
     locked.add("day=2")
     with pytest.raises(PermissionError, match="day=2 may not be read"):
         open_dataset(tmp_path)
+
+
+def test_hives_timestamps_merge_with_those_in_utc(tmp_path):
+    table = pa.table({"at": pa.array([86_400_000], pa.timestamp("ms", "UTC"))})
+    for name, is_hives in (("a", True), ("b", False), ("c", True)):
+        pq.write_table(
+            table, tmp_path / f"{name}.parquet", use_deprecated_int96_timestamps=is_hives, store_schema=False
+        )
+    assert open_dataset(tmp_path).to_arrow().to_pylist() == table.to_pylist() * 3

@@ -74,7 +74,7 @@ def _files_frame(
     }
     if (given := given_schema(source)) is None:
         own = columnar.merged_schema(format_name, files, footers)
-        stored = spark_schema(own, frozenset().union(*(one.instants for one in footers)))
+        stored = spark_schema(own, columnar.instants_of(footers))
     else:
         stored = T.StructType([f for f in given if f.name.lower() not in map(str.lower, partitions)])
         own = pa.schema(arrow_type(stored))
