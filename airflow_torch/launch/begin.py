@@ -108,8 +108,6 @@ def named_inputs(work: Work, listing: snapshot.Listing) -> Inputs:
     live, code, held = dict(work.inputs), dict(work.code), {*listing.packed, *outside}
     for name, file in files.items():
         (code if file in held else live)[name] = file_checksum(file)
-    if program.code:
-        code["the names of the files in code"] = sorted(name for name in files if name.startswith("code/"))
     if main is None and program.kind == "module":
         code["script"] = program.target
     return Inputs(live, code, set(files.values()), outside, text)

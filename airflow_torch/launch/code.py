@@ -14,6 +14,7 @@ from airflow_torch.shipping.imports import import_roots, users_files
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".cfg", ".conf", ".ini", ".gin")
 _SOURCE_SUFFIXES = (".py", ".sh", ".sql", *CONFIG_SUFFIXES)
+_DATA_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".npz", ".pkl", ".pt", ".safetensors")
 _PATH_PART = re.compile(r"""(?<=["'/=\0])[^"'/=\0\n]{1,255}(?=["'/\0])""")
 
 
@@ -81,6 +82,7 @@ def files_that_count(program: Program, files: Iterable[Path], text: str) -> list
     def counts(file: Path) -> bool:
         parts = file.relative_to(next(home for home in program.folders if file.is_relative_to(home))).parts
         is_beside = len(parts) == 1 and file.suffix in CONFIG_SUFFIXES
-        return is_beside or parts[0] in named or bool(program.code and file.suffix in _SOURCE_SUFFIXES)
+        is_named = parts[0] in named and file.suffix in (*_SOURCE_SUFFIXES, *_DATA_SUFFIXES)
+        return is_beside or is_named or bool(program.code and file.suffix in _SOURCE_SUFFIXES)
 
     return [file for file in files if file.is_file() and counts(file)]

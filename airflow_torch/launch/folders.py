@@ -141,6 +141,9 @@ def begin_try(
         new = _next_try(previous, last, digests, tries, resume)
         if new.runs_stored_code:
             digests, names, pins = last["inputs"], last["code"], last["pins"]
+        elif new.run == previous.run and not _changed(last["inputs"], digests):
+            # A file that has appeared since may be the script's own output, which goes on changing.
+            digests = {k: v for k, v in digests.items() if k in last["inputs"] or not k.startswith("code/")}
         elif new.run != previous.run and _is_there(previous.run) and not last["succeeded"]:
             wanted_back = {} if resume == "never" else {"inputs": last["inputs"]}
             (previous.run / ABANDONED_NAME).write_json({"version": FORMAT_VERSION, **wanted_back})

@@ -72,6 +72,8 @@ def instants_of(footers: Sequence[Footer]) -> frozenset[str]:
 
 def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Footer]) -> pa.Schema:
     """Every column of every file, in a type that holds all of its values."""
+    if all(footer.schema is footers[0].schema for footer in footers):
+        return footers[0].schema.remove_metadata()
     fields: dict[str, tuple[pa.Field, Piece]] = {}
     spellings: dict[str, str] = {}
     instants = instants_of(footers)
@@ -102,11 +104,10 @@ def stored_tables(format_name: str, piece: Piece, wanted: _Chooser) -> Iterator[
 
 def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:
     check_schema(schema := file.schema_arrow, str(piece.file))
-    leaves = list(file.schema)
-    hives = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    hives = [leaf.path for leaf in file.schema if leaf.physical_type == "INT96"]
     instants = (name for name in schema.names if any(f"{path}.".startswith(f"{name}.") for path in hives))
     has_durations = "duration[" in str(schema.types)  # to any other reader, they are plain integers
-    return Footer(schema, frozenset(instants), all(map(_is_common_type, leaves)) and not has_durations)
+    return Footer(schema, frozenset(instants), all(map(_is_common_type, file.schema)) and not has_durations)
 
 
 def _is_common_type(leaf: Any) -> bool:

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 
 if TYPE_CHECKING:
-    from airflow_torch.storage.location import Location, protocol_of
+    from airflow_torch.storage.location import Location
 
 T = TypeVar("T")
 
@@ -77,6 +77,7 @@ def check_nodes(
 ) -> None:
     """Name a missing library, or a folder that the nodes cannot reach, before any work starts."""
     from airflow_torch.spark.artifacts import is_on_this_host
+    from airflow_torch.storage.location import protocol_of
 
     if is_on_this_host(session):
         return

@@ -96,6 +96,15 @@ def test_a_file_that_the_script_does_not_name_is_no_change(task, tmp_path, folde
     assert folder_of(task.clear) == first
 
 
+def test_a_file_that_appears_and_grows_is_no_change(task, tmp_path, folder_of):
+    folders = {folder_of(task.retry)}
+    for text in ("one", "two"):
+        (tmp_path / "scores.json").write_text(text)
+        folders.add(folder_of(task.clear))
+
+    assert folders == {"1"}
+
+
 def test_named_data_that_no_snapshot_holds_is_an_input(task, tmp_path, folder_of, monkeypatch):
     monkeypatch.setattr("airflow_torch.launch.snapshot.MOST_SNAPSHOT_BYTES", 2000)
     (tmp_path / "data/rows.jsonl").write_text("a" * 3000)
