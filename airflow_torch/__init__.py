@@ -10,7 +10,6 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from airflow_torch import errors, features, training
-    from airflow_torch.contracts.strategies import ParameterAveraging, ParameterSharing
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.operators.cleanup import CleanupOperator
     from airflow_torch.operators.predict import PredictOperator
@@ -19,7 +18,8 @@ if TYPE_CHECKING:
     from airflow_torch.operators.repartition import RepartitionOperator
     from airflow_torch.operators.torchrun import TorchrunOperator
     from airflow_torch.sensors.gpu import GpuSensor
-    from airflow_torch.sources.opening import open_dataset
+    from airflow_torch.settings.strategies import ParameterAveraging, ParameterSharing
+    from airflow_torch.sources.open_dataset import open_dataset
 
 __all__ = [
     "CleanupOperator",
@@ -41,15 +41,15 @@ __all__ = [
 _HOMES = {
     "CleanupOperator": "operators.cleanup",
     "GpuSensor": "sensors.gpu",
-    "ParameterAveraging": "contracts.strategies",
-    "ParameterSharing": "contracts.strategies",
+    "ParameterAveraging": "settings.strategies",
+    "ParameterSharing": "settings.strategies",
     "PredictOperator": "operators.predict",
     "PrepareOperator": "operators.prepare",
     "PublishOperator": "operators.publish",
     "RepartitionOperator": "operators.repartition",
     "SparkTorchHook": "hooks.spark_torch",
     "TorchrunOperator": "operators.torchrun",
-    "open_dataset": "sources.opening",
+    "open_dataset": "sources.open_dataset",
 }
 
 

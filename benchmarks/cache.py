@@ -20,8 +20,8 @@ import pyarrow as pa
 import xxhash
 
 from airflow_torch import open_dataset
-from airflow_torch.loading import compressor
-from airflow_torch.loading.cache import CACHE_DIR, CACHE_SIZE
+from airflow_torch.loading.cache import compressor
+from airflow_torch.loading.cache.node import CACHE_DIR, CACHE_SIZE
 from airflow_torch.loading.loader import Loader
 from benchmarks.cache_proxy import delaying_proxy
 from benchmarks.workloads import CATEGORIES, FLOATS, WORKLOADS, write_packed

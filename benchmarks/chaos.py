@@ -14,7 +14,7 @@ from typing import Any
 # Imported once here, rather than in every forked task.
 _PRELOADED = (
     "pandas",
-    "airflow_torch.encoding.prepare",
+    "airflow_torch.prepare.job",
     "airflow_torch.hooks.spark_torch",
     "airflow_torch.hooks.task_process",
     "airflow_torch.spark.repartition.job",
@@ -49,7 +49,7 @@ def _run(folder: Path, seed: int, kills: int) -> dict[str, Any]:
     from chaos_parts.campaign import Campaign
     from chaos_parts.stages import Prepare, Repartition, Train, write_source
 
-    from airflow_torch.launch.processes import become_subreaper, kill_descendants
+    from airflow_torch.node.processes import become_subreaper, kill_descendants
 
     for module in _PRELOADED:
         import_module(module)

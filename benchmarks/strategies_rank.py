@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from airflow_torch import ParameterAveraging, ParameterSharing, training
-from airflow_torch.contracts.pulse import pulse
+from airflow_torch.rank.status import pulse
 
 STRATEGIES: dict[str, Any] = {
     "ddp": "ddp",

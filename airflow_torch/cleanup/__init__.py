@@ -1,1 +1,1 @@
-"""Gives back the room that old datasets and training runs take: survey, judge, remove."""
+"""Removes old datasets and training runs from a workspace."""

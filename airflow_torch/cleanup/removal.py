@@ -8,14 +8,14 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from airflow_torch.cleanup.contents import Contents
-from airflow_torch.cleanup.survey import Item
-from airflow_torch.contracts.layout import CURRENT_NAME, REMOVED_NAME
+from airflow_torch.cleanup.owned_files import Contents
+from airflow_torch.cleanup.scan import Item
 from airflow_torch.storage.entries import Entry, entries, remove_file, remove_if_empty
 from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.location import Location
-from airflow_torch.usage.holding import is_removed
-from airflow_torch.usage.notices import notice_given, write_sign
+from airflow_torch.workspace.deletion_notices import notice_given, write_sign
+from airflow_torch.workspace.layout import CURRENT_NAME, REMOVED_NAME
+from airflow_torch.workspace.usage import is_removed
 
 
 def remove(item: Item, contents: Contents, check_stop: Callable[[], None]) -> bool:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from airflow_torch.cleanup.survey import Item
-from airflow_torch.usage.marks import SILENCE_SECONDS, Mark, Use
+from airflow_torch.cleanup.scan import Item
+from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Mark, Use
 
 _HOUR = 3600
 _DAY = 24 * _HOUR

@@ -8,7 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.sources.opening import open_dataset
+from airflow_torch.sources.open_dataset import open_dataset
 
 REPORT_VERSION = 1
 

@@ -14,8 +14,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_torch.contracts.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS
-from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.integrity import check_listing, check_whole
 from airflow_torch.datasets.manifest import (
@@ -26,12 +24,14 @@ from airflow_torch.datasets.manifest import (
     Shard,
     content_fingerprint,
 )
-from airflow_torch.datasets.space import is_full_disk, naming_full_disk
 from airflow_torch.datasets.unfinished import claimed, discard, remove_unfinished
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.disk_full import is_full_disk, naming_full_disk
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import remove_abandoned
-from airflow_torch.usage.holding import hold, is_removed
+from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS
+from airflow_torch.workspace.usage import hold, is_removed
 
 log = logging.getLogger(__name__)
 

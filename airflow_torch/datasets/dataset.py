@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from airflow_torch.contracts.arguments import nearest
 from airflow_torch.datasets.manifest import Manifest, Shard
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import nearest
 from airflow_torch.storage.location import Location
 
 

@@ -12,14 +12,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.contracts.digests import digest
-from airflow_torch.contracts.versions import check_version
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.datasets.writer import parquet_writer
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.digests import digest
+from airflow_torch.storage.disk_full import naming_full_disk
 from airflow_torch.storage.location import Location
-from airflow_torch.usage.marks import Use
+from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.usage_marks import Use
 
 FORMAT_VERSION = 1
 _MARK = b"airflow_torch"

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from airflow_torch.contracts.digests import digest
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import SUSPECT_NAME, Shard
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import stream_checksum
+from airflow_torch.storage.digests import digest
 
 # Reading this much costs less than starting a task does.
 ALWAYS_READ_BYTES = 64 << 20

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from airflow_torch.contracts.digests import digest
-from airflow_torch.contracts.versions import check_version
-from airflow_torch.datasets.alignment import Stored
+from airflow_torch.datasets.schema_alignment import Stored
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.versions import check_version
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"

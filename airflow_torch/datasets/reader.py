@@ -11,12 +11,12 @@ from typing import BinaryIO, NamedTuple, Protocol
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.contracts.digests import digest
-from airflow_torch.datasets.alignment import aligned, live_rows, stored_names
-from airflow_torch.datasets.fields import select, select_schema, top_columns
+from airflow_torch.datasets.columns.fields import select, select_schema, top_columns
 from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
+from airflow_torch.datasets.schema_alignment import aligned, live_rows, stored_names
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.ranges import RangeStream
 

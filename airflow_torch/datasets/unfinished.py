@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from airflow_torch.contracts.host import boot_id
-from airflow_torch.contracts.layout import ATTEMPT_NAME
 from airflow_torch.datasets.manifest import MANIFEST_NAME
+from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import ATTEMPT_NAME
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.limits import check_rows, check_schema
 from airflow_torch.datasets.manifest import Block, Kind, Shard
-from airflow_torch.datasets.space import naming_full_disk
 from airflow_torch.storage.checksums import checksum, file_checksum
+from airflow_torch.storage.disk_full import naming_full_disk
 from airflow_torch.storage.location import Location
 
 # Bytes in memory. Parquet needs longer runs of a column to encode it well.

@@ -8,8 +8,8 @@ from typing import Any
 
 from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
 
-from airflow_torch.contracts.nested import rebuilt, with_masked_keys
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.masking import rebuilt, with_masked_keys
 
 _PLAIN_CONTEXT = (
     *("params", "run_id", "try_number", "logical_date", "data_interval_start", "data_interval_end"),

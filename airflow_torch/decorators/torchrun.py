@@ -25,9 +25,9 @@ from airflow_torch.operators.torchrun import TorchrunOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_torch.contracts.job import Job
-    from airflow_torch.launch.folders import Try
     from airflow_torch.launch.program import Work
+    from airflow_torch.launch.run_folders import Try
+    from airflow_torch.node.job import Job
 
 _FOR_SCRIPTS = ("script", "module", "args")
 
@@ -73,7 +73,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
     def _work(self, context: Context) -> Work:
         from airflow_torch.launch.inputs import masked_settings
         from airflow_torch.launch.program import Work, function_program
-        from airflow_torch.shipping.call import pack_call, pack_plain_arguments
+        from airflow_torch.packaging.call import pack_call, pack_plain_arguments
 
         function, code = _checked(self.python_callable), self._code_folder()
         program = function_program(self._dag_folder(), code, function.__name__, self.env, self.python)
@@ -108,7 +108,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         return self._fingerprint(masked(by_fingerprint([args, kwargs, params]))) or uuid.uuid4().hex
 
     def _fingerprint(self, value: Any) -> str | None:
-        from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_code
+        from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code
 
         try:
             # What the function imports is meant for the ranks, and may not run anywhere else.
@@ -132,7 +132,7 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _imports(function: Callable[..., Any]) -> list[str]:
-    from airflow_torch.shipping.references import inner_imports
+    from airflow_torch.packaging.bytecode import inner_imports
 
     body = getattr(inspect.unwrap(function), "__code__", None)
     statements = [

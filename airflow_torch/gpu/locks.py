@@ -17,8 +17,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from airflow_torch.contracts.host import try_exclusive
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.host_locks import try_exclusive
 
 FOLDER_VARIABLE = "AIRFLOW_TORCH_GPU_LOCKS"
 LEASE_VARIABLE = "AIRFLOW_TORCH_GPU_LEASE"

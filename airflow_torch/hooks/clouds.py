@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from airflow.sdk import Connection
 
-from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import as_bool
 from airflow_torch.storage.stores.gcs import ACCESS_TOKEN, CHAIN, SCOPES
 
 log = logging.getLogger(__name__)

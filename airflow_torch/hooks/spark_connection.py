@@ -10,9 +10,9 @@ from urllib.parse import quote, quote_plus, unquote
 
 from airflow.sdk.log import mask_secret
 
-from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import extras_of
+from airflow_torch.settings.arguments import as_bool
 from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_settings, site_defaults
 
 if TYPE_CHECKING:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
 
-from airflow_torch.contracts.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, GpusBusyError
 from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
 from airflow_torch.gpu.inventory import take_inventory
 from airflow_torch.hooks.connections import find_connection
 from airflow_torch.hooks.spark_connection import read_connection, read_keytab
+from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.spark.prerequisites import check_pyspark
 from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_settings
 

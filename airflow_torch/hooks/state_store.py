@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from airflow_torch.contracts.nested import rebuilt
 from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.task_process import supervisor_pid, without_secrets
+from airflow_torch.masking import rebuilt
 from airflow_torch.reports.report import FORMAT_VERSION, Report
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ import fsspec
 from airflow.sdk import Connection
 from airflow.sdk.log import mask_secret
 
-from airflow_torch.contracts.arguments import as_bool
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.clouds import AZURE_TYPES, GOOGLE_TYPE, azure_options, from_hook, gcs_options
 from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.connections import extras_of, find_connection
+from airflow_torch.settings.arguments import as_bool
 from airflow_torch.storage.access import ANY_PROTOCOL, Credentials, secrets_in
 from airflow_torch.storage.hosts import HOSTS, WEB
 from airflow_torch.storage.location import protocol_of

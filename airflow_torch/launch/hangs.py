@@ -92,5 +92,5 @@ def _names(reports: list[dict[str, Any]]) -> str:
 def _main_stack(dump: str) -> str:
     """The main thread's frames, the innermost last. faulthandler lists that thread last."""
     frames = [line for line in dump.strip().rpartition("\n\n")[2].splitlines() if line.startswith("  File")]
-    users = [line for line in frames if not re.search(r'launch/rank\.py"|runpy', line)]
+    users = [line for line in frames if not re.search(r'rank/entry\.py"|runpy', line)]
     return "\n".join(reversed(users)) or "  (no Python stack: it does not answer signals)"

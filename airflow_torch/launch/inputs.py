@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from airflow_torch.contracts.arguments import is_template
+from airflow_torch.settings.arguments import is_template
 
 # Airflow masks whatever has "token" in its name. A service's token has it at the end.
 _OF_TEXT_MODELS = re.compile(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from airflow_torch.contracts.job import Job
 from airflow_torch.errors import AirflowTorchError, SignalError
 from airflow_torch.launch.failures import describe, first_failure, is_success, job_error
 from airflow_torch.launch.hangs import HangDetector, hang_error
+from airflow_torch.node.job import Job
 
 _STACK_SECONDS = 30
 # Beyond the grace period, for the agents to kill what is left and to report.

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.contracts.arguments import is_unset
-from airflow_torch.contracts.job import DATA_DIR, DATASET, Program
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.command import placeholders
+from airflow_torch.node.command import placeholders
+from airflow_torch.node.job import Program
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.environment import DATA_DIR, DATASET
 
 
 @dataclass(frozen=True)

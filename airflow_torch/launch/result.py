@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_torch.contracts.job import Job
-from airflow_torch.contracts.layout import MODEL_NAME
-from airflow_torch.launch.folders import Try
+from airflow_torch.launch.run_folders import Try
+from airflow_torch.node.job import Job
+from airflow_torch.workspace.layout import MODEL_NAME
 
 RESULT_VERSION = 1
 

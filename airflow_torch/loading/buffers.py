@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.limits import check_row_bytes
-from airflow_torch.encoding.arrays import (
+from airflow_torch.datasets.columns.arrays import (
     LENGTHS_SUFFIX,
     Ragged,
     converter,
@@ -16,7 +15,8 @@ from airflow_torch.encoding.arrays import (
     to_nested,
     uneven_inner_lists,
 )
-from airflow_torch.encoding.vectors import Vectors, is_vector, one_size
+from airflow_torch.datasets.columns.vectors import Vectors, is_vector, one_size
+from airflow_torch.datasets.limits import check_row_bytes
 from airflow_torch.errors import DataError
 from airflow_torch.loading.column_groups import ColumnGroups
 

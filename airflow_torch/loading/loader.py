@@ -12,18 +12,18 @@ from typing import Any, Never, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from airflow_torch.contracts.arguments import as_bool, as_int
-from airflow_torch.encoding.fitted import Fitted, load_features
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.loading import handouts, misuse, settings
+from airflow_torch.loading import arguments, guards, observers
+from airflow_torch.loading.dataloader_workers import Roster, State
 from airflow_torch.loading.devices import Batch, mover
-from airflow_torch.loading.feed import Feed
 from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
+from airflow_torch.loading.prefetcher import Feed
 from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
 from airflow_torch.loading.windows import Memory, open_windows
-from airflow_torch.loading.workers import Roster, State
-from airflow_torch.sources.opening import open_dataset
+from airflow_torch.prepare.encoding.fitted import Fitted, load_features
+from airflow_torch.settings.arguments import as_bool, as_int
+from airflow_torch.sources.open_dataset import open_dataset
 
 log = logging.getLogger(__name__)
 
@@ -94,27 +94,27 @@ class Loader(IterableDataset[Batch]):
         drop_last: bool = False,
         **kwargs: Never,
     ) -> None:
-        settings.refuse_others(kwargs)
-        self._rank, self._world_size = settings.place_in_world(rank, world_size)
+        arguments.refuse_others(kwargs)
+        self._rank, self._world_size = arguments.place_in_world(rank, world_size)
         self._found_itself_alone = world_size is None and self._world_size == 1
         # One that a worker makes, with a rank of its choice, is that worker's share already.
         self._divides_among_workers = rank is None or get_worker_info() is None
-        size = settings.global_size(batch_size, global_batch_size, self._world_size)
+        size = arguments.global_size(batch_size, global_batch_size, self._world_size)
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
         drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         device = torch.device("cpu" if device is None else device)
         self._move = None if device.type == "cpu" else mover(device)
-        self._dataset = open_dataset(dataset, settings.storage_options(dataset, storage_options))
+        self._dataset = open_dataset(dataset, arguments.storage_options(dataset, storage_options))
         self._split_name = split
         self._split = Split(self._dataset, split)
         self._check_rows(size if drop_last else 1)
-        self._fields = settings.chosen_fields(self._dataset.schema, columns)
-        casts = settings.casts(self._fields)
+        self._fields = arguments.chosen_fields(self._dataset.schema, columns)
+        casts = arguments.casts(self._fields)
         # For another device the cast comes last, so that a narrow column travels narrow.
-        self._early_casts = {} if self._move else settings.numpy_casts(casts)
+        self._early_casts = {} if self._move else arguments.numpy_casts(casts)
         self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
-        bucket_by = settings.bucket_column(bucket_by, self._fields, shuffle=shuffle)
+        bucket_by = arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
         plan = new_plan(
             layout,
@@ -135,9 +135,9 @@ class Loader(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Unshuffled, a new loop starts from the top unless a state was loaded."""
-        misuse.refuse_second_sharding(self._world_size)
+        guards.refuse_second_sharding(self._world_size)
         if self._found_itself_alone:
-            misuse.refuse_late_group()
+            guards.refuse_late_group()
         if self._divides_among_workers and (worker := get_worker_info()):
             return self._as_worker(worker)
         if state := self._roster.after_workers():
@@ -176,7 +176,7 @@ class Loader(IterableDataset[Batch]):
         :param epoch: counted from 0
         :param step: the batches to leave out; by default none, or those before a state just loaded in it
         """
-        misuse.refuse_second_sharding(self._world_size)
+        guards.refuse_second_sharding(self._world_size)
         now, wanted = self._pass, self._top_of(as_int("epoch", epoch, minimum=0))
         if step is None and now.restored and now.epoch == wanted.epoch and not self._roster.after_workers():
             return
@@ -228,8 +228,8 @@ class Loader(IterableDataset[Batch]):
                 "A DataLoader's workers hand over tensors on the CPU. Leave out the Loader's device=, and "
                 "move each batch in the loop."
             )
-        misuse.refuse_wrapper(self, worker)
-        handouts.observers.clear()  # a forked copy of the run must not speak to the other ranks
+        guards.refuse_wrapper(self, worker)
+        observers.observers.clear()  # a forked copy of the run must not speak to the other ranks
         now = self._pass
         own = now if now.restored else self._top_of(now.epoch + (now.step == now.plan.steps))
         start = self._roster.join(worker, self._state_of(own), self._state_after)
@@ -251,7 +251,7 @@ class Loader(IterableDataset[Batch]):
         with closing(this):
             while True:
                 this.asked_past_end = this.step == steps
-                for observer in handouts.observers:
+                for observer in observers.observers:
                     observer.before_batch(self)
                 if this.superseded:
                     raise ConfigurationError(
@@ -275,13 +275,13 @@ class Loader(IterableDataset[Batch]):
         batch, rows, global_rows = next(this.feed.batches)
         batch = self._delivered(batch)
         this.step += 1
-        if handouts.observers:
+        if observers.observers:
             waited = perf_counter() - began
-            handout = handouts.Handout(
+            handout = observers.Handout(
                 rows, global_rows, self._world_size, this.epoch, this.step, steps, waited
             )
             try:
-                for observer in handouts.observers:
+                for observer in observers.observers:
                     observer.on_batch(self, handout)
             except BaseException:
                 this.step -= 1  # the loop never gets this batch

@@ -5,12 +5,12 @@ from statistics import median_high
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.datasets.columns.arrays import has_fixed_size, least_row_bytes
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import BLOCK_BYTES
-from airflow_torch.encoding.arrays import has_fixed_size, least_row_bytes
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.cache import NodeCache
+from airflow_torch.loading.cache.node import NodeCache
 from airflow_torch.loading.layout import Layout
 
 _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is taken as 8

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_torch.contracts.versions import check_version
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.plan import Plan, Stretch
 from airflow_torch.loading.schedule import Schedule
+from airflow_torch.storage.versions import check_version
 
 # A state is a position in an order. Any change to the order that a plan gives needs a new version.
 STATE_VERSION = 2

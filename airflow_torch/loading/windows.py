@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from airflow_torch.loading.block_reader import LaneSource
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
 from airflow_torch.loading.plan import RankPlan, Steps, Window
-from airflow_torch.loading.source import LaneSource
 from airflow_torch.loading.split import Split
 
 # Little more than the two windows that streaming holds anyway.

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, XComArg
 
-from airflow_torch.contracts.arguments import is_template, is_unset
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowFailException
 from airflow_torch.reports.report import Report
+from airflow_torch.settings.arguments import is_template, is_unset
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.storage.access import Credentials
     from airflow_torch.storage.location import Location
-    from airflow_torch.usage.marks import Use
+    from airflow_torch.workspace.usage_marks import Use
 
 
 class WorkspaceOperator(BaseOperator):
@@ -63,7 +63,7 @@ class WorkspaceOperator(BaseOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.assets import attach_result
         from airflow_torch.hooks.state_store import stored
-        from airflow_torch.usage.holding import holding
+        from airflow_torch.workspace.usage import holding
 
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
@@ -79,7 +79,7 @@ class WorkspaceOperator(BaseOperator):
 
     def _user(self, context: Context) -> Use:
         """Who this is, for the marks that keep cleanup away."""
-        from airflow_torch.usage.marks import Use
+        from airflow_torch.workspace.usage_marks import Use
 
         ti = context.get("ti")
         index = getattr(ti, "map_index", None)
@@ -122,7 +122,7 @@ class WorkspaceOperator(BaseOperator):
     def _locate(self, uri: str | os.PathLike[str]) -> Location:
         """If it lies in a dataset or a training run, cleanup leaves that alone until the task has ended."""
         from airflow_torch.storage.access import locate
-        from airflow_torch.usage.holding import hold_around
+        from airflow_torch.workspace.usage import hold_around
 
         location = locate(uri, self._credentials())
         hold_around(location)
@@ -132,8 +132,8 @@ class WorkspaceOperator(BaseOperator):
         """Keep cleanup off each dataset and training run whose path is anywhere in these."""
         from airflow_torch.hooks.workspace import configured_workspace
         from airflow_torch.storage.access import locate
-        from airflow_torch.usage.holding import hold_around
-        from airflow_torch.usage.mentions import paths_in
+        from airflow_torch.workspace.path_references import paths_in
+        from airflow_torch.workspace.usage import hold_around
 
         workspace = configured_workspace() if is_unset(self.workspace) else str(self.workspace)
         paths = paths_in(arguments, workspace)
@@ -153,7 +153,7 @@ class WorkspaceOperator(BaseOperator):
     def _open_dataset(self, reference: Any, pin: Mapping[str, str] | None = None) -> Dataset:
         from airflow_torch.hooks.iceberg import resolve_table
         from airflow_torch.sources.listing import refuse_workspace_inside
-        from airflow_torch.sources.opening import dataset_uri, open_location
+        from airflow_torch.sources.open_dataset import dataset_uri, open_location
 
         location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
         refuse_workspace_inside(location, self._workspace())

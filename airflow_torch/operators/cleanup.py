@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bool, as_float, as_int, is_unset
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
+from airflow_torch.settings.arguments import as_bool, as_float, as_int, is_unset
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -61,8 +61,8 @@ class CleanupOperator(WorkspaceOperator):
         self.dry_run: Any = dry_run
 
     def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.cleanup.cleaner import Sweep
         from airflow_torch.cleanup.retention import Retention
-        from airflow_torch.cleanup.sweep import Sweep
 
         retention = Retention(
             None if is_unset(self.keep_last) else as_int("keep_last", self.keep_last, minimum=0),

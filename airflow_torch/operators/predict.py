@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bytes, as_int, is_unset
-from airflow_torch.contracts.functions import checked_kwargs
-from airflow_torch.contracts.layout import DATASETS, RUNS
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
+from airflow_torch.settings.arguments import as_bytes, as_int, is_unset
+from airflow_torch.settings.functions import checked_kwargs
+from airflow_torch.workspace.layout import DATASETS, RUNS
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.scoring.job import Scoring
+    from airflow_torch.inference.config import Scoring
+    from airflow_torch.spark.predict.config import Plan
     from airflow_torch.spark.predict.job import Job
-    from airflow_torch.spark.predict.plan import Plan
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
-    from airflow_torch.usage.marks import Use
+    from airflow_torch.workspace.usage_marks import Use
 
 FILE_NAME = "predictions.parquet"
 
@@ -102,8 +102,8 @@ class PredictOperator(SourceOperator):
         return super()._run(context)
 
     def _workspace(self) -> Location:
-        from airflow_torch.datasets.places import is_inside, resolved
-        from airflow_torch.usage.holding import ours_around
+        from airflow_torch.storage.paths import is_inside, resolved
+        from airflow_torch.workspace.usage import ours_around
 
         workspace, file = super()._workspace(), self._destination()
         if file and (
@@ -132,7 +132,7 @@ class PredictOperator(SourceOperator):
         }
 
     def _reuse_key(self, plan: Plan, settings: SparkSettings) -> str | None:
-        from airflow_torch.spark.predict.plan import reuse_key
+        from airflow_torch.spark.predict.config import reuse_key
 
         return reuse_key(plan, settings)
 
@@ -160,7 +160,7 @@ class PredictOperator(SourceOperator):
 
     def _hand_over(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
         from airflow_torch.datasets.export import export
-        from airflow_torch.spark.predict.plan import SPLIT
+        from airflow_torch.spark.predict.config import SPLIT
 
         if file := self._destination():
             self._check_stop()
@@ -174,8 +174,8 @@ class PredictOperator(SourceOperator):
         }
 
     def _plan(self) -> Plan:
-        from airflow_torch.scoring.inputs import checked_inputs
-        from airflow_torch.spark.predict.plan import Plan, model_files
+        from airflow_torch.inference.inputs import checked_inputs
+        from airflow_torch.spark.predict.config import Plan, model_files
 
         if self._names_splits():
             raise ConfigurationError(
@@ -196,10 +196,10 @@ class PredictOperator(SourceOperator):
         return plan
 
     def _scoring(self, *, remote: bool) -> Scoring:
-        from airflow_torch.encoding.files import Files
-        from airflow_torch.encoding.transform import Transform
-        from airflow_torch.scoring.job import Scoring
-        from airflow_torch.spark.predict.plan import MOST_BATCH_ROWS
+        from airflow_torch.inference.config import Scoring
+        from airflow_torch.prepare.files import Files
+        from airflow_torch.prepare.transform import Transform
+        from airflow_torch.spark.predict.config import MOST_BATCH_ROWS
 
         if self.build is None:
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset
 
-from airflow_torch.contracts.arguments import is_unset
-from airflow_torch.contracts.functions import may_reuse
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.functions import may_reuse
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_torch.encoding.fitted import Fitted
-    from airflow_torch.encoding.prepare import Mapper
-    from airflow_torch.encoding.runs import Run
-    from airflow_torch.encoding.tasks import Task
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.prepare.chunks import Run
+    from airflow_torch.prepare.encoding.fitted import Fitted
+    from airflow_torch.prepare.job import Mapper
+    from airflow_torch.prepare.tasks import Task
     from airflow_torch.storage.location import Location
 
 
@@ -100,18 +100,18 @@ class PrepareOperator(WorkspaceOperator):
         return DatasetReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.datasets.space import naming_full_disk
+        from airflow_torch.storage.disk_full import naming_full_disk
 
         with naming_full_disk():
             return self._reuse_or_build()
 
     def _reuse_or_build(self) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable, new_attempt
-        from airflow_torch.encoding.allowed import has_remote_rows
-        from airflow_torch.encoding.files import Files
-        from airflow_torch.encoding.prepare import check_input, prepare
-        from airflow_torch.encoding.recipe import Recipe
-        from airflow_torch.shipping.imports import importable
+        from airflow_torch.packaging.imports import importable
+        from airflow_torch.prepare.config import Recipe
+        from airflow_torch.prepare.file_access import has_remote_rows
+        from airflow_torch.prepare.files import Files
+        from airflow_torch.prepare.job import check_input, prepare
 
         workspace, source = self._workspace(), self._open_dataset(self.dataset)
         remote = has_remote_rows(source)
@@ -143,9 +143,9 @@ class PrepareOperator(WorkspaceOperator):
 
     def _earlier_features(self) -> dict[str, Fitted]:
         from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
-        from airflow_torch.encoding.fitted import load_features
-        from airflow_torch.encoding.model_inputs import trained_features
         from airflow_torch.hooks.published import last_published
+        from airflow_torch.inference.model_inputs import trained_features
+        from airflow_torch.prepare.encoding.fitted import load_features
 
         given = self.fitted_from
         if is_unset(given):
@@ -172,7 +172,7 @@ class PrepareOperator(WorkspaceOperator):
     @contextmanager
     def _mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
         if is_unset(self.spark_conn_id):
-            from airflow_torch.encoding.pool import LocalPool
+            from airflow_torch.prepare.pool import LocalPool
 
             with closing(LocalPool(code, self._check_stop)) as pool:
                 yield lambda task, runs: self._report.counted(task.stage, pool.map(task, runs), len(runs))

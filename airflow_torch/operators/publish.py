@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import Asset
 
-from airflow_torch.contracts.arguments import as_choice, as_float, is_unset, nearest
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.hooks.compatibility import AirflowSkipException
 from airflow_torch.operators.base import WorkspaceOperator
+from airflow_torch.settings.arguments import as_choice, as_float, is_unset, nearest
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -44,7 +44,7 @@ class PublishOperator(WorkspaceOperator):
             raise ConfigurationError('PublishOperator needs one asset, as in outlets=[Asset("my-model")].')
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.launch.folders import mark_published
+        from airflow_torch.launch.run_folders import mark_published
 
         sign = 1 if as_choice("mode", self.mode, ("min", "max")) == "max" else -1
         margin, value = as_float("margin", self.margin, minimum=0), self._value()
@@ -64,10 +64,10 @@ class PublishOperator(WorkspaceOperator):
 
     def _claimed(self, context: Context) -> AbstractContextManager[None]:
         """From here until Airflow has recorded this task's event, no other task compares."""
-        from airflow_torch.contracts.digests import digest
         from airflow_torch.hooks.task_process import supervisor_pid
-        from airflow_torch.usage.claims import CLAIMS, Claimant, claimed
-        from airflow_torch.usage.holding import workspace_around
+        from airflow_torch.storage.digests import digest
+        from airflow_torch.workspace.publish_lock import CLAIMS, Claimant, claimed
+        from airflow_torch.workspace.usage import workspace_around
 
         count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_bool, as_bytes, as_int, is_unset
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
+from airflow_torch.settings.arguments import as_bool, as_bytes, as_int, is_unset
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+    from airflow_torch.spark.repartition.config import Plan, Splits
     from airflow_torch.spark.repartition.job import Job
-    from airflow_torch.spark.repartition.plan import Plan, Splits
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
 
@@ -58,7 +58,7 @@ class RepartitionOperator(SourceOperator):
         self.num_shards = num_shards
 
     def _reuse_key(self, plan: Plan, settings: SparkSettings) -> str | None:
-        from airflow_torch.spark.repartition.plan import reuse_key
+        from airflow_torch.spark.repartition.config import reuse_key
 
         return reuse_key(plan, settings)
 
@@ -76,7 +76,7 @@ class RepartitionOperator(SourceOperator):
             yield job
 
     def _plan(self) -> Plan:
-        from airflow_torch.spark.repartition.plan import Plan, parse_key
+        from airflow_torch.spark.repartition.config import Plan, parse_key
 
         shard_bytes, num_shards = self._shard_layout()
         # The source comes last, so that a wrong argument is reported before a slow listing.
@@ -91,7 +91,7 @@ class RepartitionOperator(SourceOperator):
         )
 
     def _shard_layout(self) -> tuple[int | None, int | None]:
-        from airflow_torch.spark.repartition.plan import MOST_SHARDS, SMALLEST_SHARD_BYTES
+        from airflow_torch.spark.repartition.config import MOST_SHARDS, SMALLEST_SHARD_BYTES
 
         if is_unset(self.shard_size):
             unset = is_unset(self.num_shards)
@@ -108,7 +108,7 @@ class RepartitionOperator(SourceOperator):
         return size, None
 
     def _splits(self) -> Splits:
-        from airflow_torch.spark.repartition.plan import Splits, parse_splits, split_names
+        from airflow_torch.spark.repartition.config import Splits, parse_splits, split_names
 
         if not self._names_splits():
             return parse_splits(None if is_unset(self.splits) else self.splits)

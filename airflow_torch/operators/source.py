@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.arguments import as_int, is_unset
-from airflow_torch.contracts.functions import checked_kwargs, may_reuse
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
+from airflow_torch.settings.arguments import as_int, is_unset
+from airflow_torch.settings.functions import checked_kwargs, may_reuse
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.sources.listing import Listing, Source
-    from airflow_torch.sources.tables.finding import Tables
+    from airflow_torch.sources.tables.detect import Tables
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.spark.sources.rows import Job
     from airflow_torch.storage.location import Location
@@ -115,7 +115,7 @@ class SourceOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, find_reusable
-        from airflow_torch.datasets.space import naming_full_disk
+        from airflow_torch.storage.disk_full import naming_full_disk
 
         self._running = hook = self._hook()
         try:
@@ -177,7 +177,7 @@ class SourceOperator(WorkspaceOperator):
         }
 
     def _names_splits(self) -> bool:
-        from airflow_torch.sources.results import is_result
+        from airflow_torch.sources.operator_results import is_result
 
         return isinstance(self.source, Mapping) and not is_result(self.source)
 
@@ -191,7 +191,7 @@ class SourceOperator(WorkspaceOperator):
     def _source(self) -> Source:
         from airflow_torch.hooks.iceberg import catalog_uri
         from airflow_torch.sources.listing import Source
-        from airflow_torch.sources.tables.finding import Tables
+        from airflow_torch.sources.tables.detect import Tables
         from airflow_torch.spark.settings import as_settings
 
         options = {name.lower(): value for name, value in as_settings("options", self.options).items()}

@@ -10,23 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset
 
-from airflow_torch.contracts.arguments import is_template, is_unset
-from airflow_torch.contracts.job import START_FROM, Job, Node
-from airflow_torch.contracts.layout import MODEL_NAME
-from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError, SignalError
+from airflow_torch.node.job import Job, Node
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.training import TrainingReport
+from airflow_torch.settings.arguments import is_template, is_unset
+from airflow_torch.settings.environment import START_FROM
+from airflow_torch.settings.strategies import Strategy, as_strategy
+from airflow_torch.workspace.layout import MODEL_NAME
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.launch.begin import Begun
-    from airflow_torch.launch.folders import Try
+    from airflow_torch.launch.attempt import Begun
+    from airflow_torch.launch.config import Request
     from airflow_torch.launch.monitor import Agents, Monitor
     from airflow_torch.launch.program import Work
-    from airflow_torch.launch.request import Request
+    from airflow_torch.launch.run_folders import Try
     from airflow_torch.storage.location import Location
 
 
@@ -136,13 +137,13 @@ class TorchrunOperator(WorkspaceOperator):
         return TrainingReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.encoding.model_inputs import check_warm_start, record_features
         from airflow_torch.hooks.task_process import secret_values, without_secrets
-        from airflow_torch.launch.folders import mark_published
+        from airflow_torch.inference.model_inputs import check_warm_start, record_features
+        from airflow_torch.launch.config import Request
         from airflow_torch.launch.inputs import env_inputs
         from airflow_torch.launch.program import check_data, check_reads_tables
-        from airflow_torch.launch.request import Request
-        from airflow_torch.reports import tensorboard
+        from airflow_torch.launch.run_folders import mark_published
+        from airflow_torch.metrics import tensorboard
         from airflow_torch.storage.access import secrets_in
 
         request, work = Request.checked(vars(self)), self._work(context)
@@ -211,7 +212,7 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _work(self, context: Context) -> Work:
         from airflow_torch.hooks.task_process import without_secrets
-        from airflow_torch.launch.code import imports_of
+        from airflow_torch.launch.code_files import imports_of
         from airflow_torch.launch.inputs import masked_settings, same_on_each_try
         from airflow_torch.launch.program import Work, check_program
 
@@ -229,8 +230,8 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _begin_try(self, ti: Any, work: Work, request: Request) -> Begun:
         from airflow_torch.hooks.installation import installation_key
-        from airflow_torch.launch.begin import begin
-        from airflow_torch.launch.folders import Tries, find_task_folder
+        from airflow_torch.launch.attempt import begin
+        from airflow_torch.launch.run_folders import Tries, find_task_folder
 
         workspace, key, most_tries = self._workspace(), installation_key(), getattr(ti, "max_tries", None)
         tries = None if most_tries is None else Tries(ti.try_number, most_tries)
@@ -272,13 +273,13 @@ class TorchrunOperator(WorkspaceOperator):
         return training_result(this, job, reported)
 
     def _write_metrics(self, run: Location, for_tensorboard: bool, *, has_failed: bool) -> None:
-        from airflow_torch.reports.tensorboard import write_events
+        from airflow_torch.metrics.tensorboard import write_events
         from airflow_torch.storage.failures import giving_up
 
         try:
             with giving_up(lambda: has_failed):
                 if has_failed and not self._killed:  # rank 0 may have died without writing it
-                    from airflow_torch.history import fit_folders, write_history
+                    from airflow_torch.metrics.history import fit_folders, write_history
 
                     for fit in fit_folders(run):
                         write_history(fit)
@@ -290,8 +291,8 @@ class TorchrunOperator(WorkspaceOperator):
     @contextmanager
     def _locally(self, job: Job, bundle: bytes) -> Iterator[Agents]:
         from airflow_torch.hooks.task_process import supervisor_pid
-        from airflow_torch.launch.local import LocalAgent
-        from airflow_torch.launch.site import bundle_file
+        from airflow_torch.node.agent_process import LocalAgent
+        from airflow_torch.node.setup import bundle_file
 
         with bundle_file(bundle) as file:
             yield LocalAgent(job, Node(supervisor=supervisor_pid(), bundle=file))

@@ -8,10 +8,10 @@ from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.contracts.curves import Bucket
 from airflow_torch.launch.failures import describe, first_failure
+from airflow_torch.metrics.buckets import Bucket
+from airflow_torch.metrics.curves import Curves
 from airflow_torch.reports.advice import advice
-from airflow_torch.reports.curves import Curves
 from airflow_torch.reports.report import Report, shrunk
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class TrainingReport(Report):
         self._checkpoints = [saved for saved in self._checkpoints if saved < step] + ([step] if step else [])
         self._starts[-1] |= {"step": step, "fit": fit}
         if whole_until < step and self._folder:  # a try that was killed or cleared made no last report
-            from airflow_torch.history import fit_folder, rows_between
+            from airflow_torch.metrics.history import fit_folder, rows_between
 
             folder = fit_folder(self._folder, fit)
             with suppress(OSError):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator
 
-from airflow_torch.contracts.arguments import as_bytes, as_int, is_unset
 from airflow_torch.errors import ConfigurationError, GpusBusyError, TooFewGpusError
 from airflow_torch.hooks.compatibility import AirflowFailException
+from airflow_torch.settings.arguments import as_bytes, as_int, is_unset
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

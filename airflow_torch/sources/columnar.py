@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.alignment import aligned, stored_names
 from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.reader import INT96_UNIT
+from airflow_torch.datasets.schema_alignment import aligned, stored_names
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import AirflowTorchError, DataError
 from airflow_torch.sources.pieces import Piece

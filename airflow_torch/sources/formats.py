@@ -3,8 +3,8 @@
 import re
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.compression import PACKINGS, WORKBOOK_CURE, unpacked
 from airflow_torch.sources.conll.columns import looks_like_conll
-from airflow_torch.sources.unpacking import PACKINGS, WORKBOOK_CURE, unpacked
 from airflow_torch.storage.location import Location
 
 COLUMNAR = ("parquet", "orc")

@@ -10,9 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.contracts.layout import ATTEMPT_NAME
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
-from airflow_torch.datasets.places import is_inside, resolved
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.formats import (
     BINARY,
@@ -23,15 +21,17 @@ from airflow_torch.sources.formats import (
     format_of,
     named_format,
 )
+from airflow_torch.sources.operator_results import as_own_split, files_of_dataset, is_result
 from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in, partition_values
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.results import as_own_split, files_of_dataset, is_result
-from airflow_torch.sources.tables.finding import SINK, Tables
+from airflow_torch.sources.tables.detect import SINK, Tables
 from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
-from airflow_torch.usage.holding import hold_around
+from airflow_torch.storage.paths import is_inside, resolved
+from airflow_torch.workspace.layout import ATTEMPT_NAME
+from airflow_torch.workspace.usage import hold_around
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import BinaryIO
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.unpacking import unpacked
+from airflow_torch.sources.compression import unpacked
 from airflow_torch.storage.location import Location
 
 ENCODING_CURE = (

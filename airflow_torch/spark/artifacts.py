@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from pyspark import cloudpickle
 from pyspark.sql import SparkSession
 
-from airflow_torch.shipping import bundle, payload
+from airflow_torch.packaging import bundle, pickling
 from airflow_torch.spark.session import is_connect
 from airflow_torch.storage.checksums import checksum
 from airflow_torch.storage.scratch import scratch_folder
@@ -52,7 +52,7 @@ def ship_code(session: SparkSession, code: Path | None) -> ShippedCode | None:
 @contextmanager
 def udfs_travel(session: SparkSession, code: Path | None) -> Iterator[None]:
     """Spark sends a UDF of the DAG file by its name, which no executor can import. Here it goes by value."""
-    with payload.by_value(code, cloudpickle):
+    with pickling.by_value(code, cloudpickle):
         if code:
             _add_to_path(session, bundle.pack_modules(code))
         yield

@@ -9,10 +9,10 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from airflow_torch.contracts.job import Job
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
-from airflow_torch.launch.mailbox import Mailbox
-from airflow_torch.launch.presence import stop_and_wait
+from airflow_torch.node.events import Mailbox
+from airflow_torch.node.heartbeat import stop_and_wait
+from airflow_torch.node.job import Job
 from airflow_torch.spark import capacity, nodes
 from airflow_torch.spark.artifacts import is_on_this_host, ship_package
 from airflow_torch.spark.barrier_task import THREADS, BarrierTask

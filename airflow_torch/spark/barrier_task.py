@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
-from airflow_torch.contracts.job import Job, Node
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch import network
-from airflow_torch.launch.local import LocalAgent
-from airflow_torch.launch.mailbox import relay
-from airflow_torch.launch.site import bundle_file
+from airflow_torch.node import network
+from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.node.events import relay
+from airflow_torch.node.job import Job, Node
+from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.embedded import machine_limits
 from airflow_torch.spark.failures import carrying_errors
 

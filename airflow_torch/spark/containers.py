@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from airflow_torch.contracts.arguments import as_float, as_int
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import as_float, as_int
 
 CORES_PER_MODEL = 2
 MIB_PER_MODEL = 4096

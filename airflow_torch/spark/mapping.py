@@ -7,8 +7,8 @@ from typing import TypeVar
 import pyarrow as pa
 from pyspark.sql import SparkSession
 
-from airflow_torch.shipping import payload
-from airflow_torch.shipping.imports import importable
+from airflow_torch.packaging import pickling
+from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ship_code, ship_package
 from airflow_torch.spark.failures import carrying_errors, clean_errors
 
@@ -31,9 +31,9 @@ def map_on_spark(
         return []
     ship_package(session)
     shipped = ship_code(session, code)
-    packed_function = payload.dumps(function, code=code)
+    packed_function = pickling.dumps(function, code=code)
     parcels = [
-        payload.dumps(listed[start : start + _PARCEL_ITEMS], code=code)
+        pickling.dumps(listed[start : start + _PARCEL_ITEMS], code=code)
         for start in range(0, len(listed), _PARCEL_ITEMS)
     ]
 
@@ -42,12 +42,12 @@ def map_on_spark(
             for index in batch.column(0).to_pylist():
                 parcel, place = divmod(index, _PARCEL_ITEMS)
                 with carrying_errors(), importable(here := shipped.here() if shipped else None):
-                    result = payload.loads(packed_function)(payload.loads(parcels[parcel])[place])
-                    packed_result = payload.dumps(result, code=here)
+                    result = pickling.loads(packed_function)(pickling.loads(parcels[parcel])[place])
+                    packed_result = pickling.dumps(result, code=here)
                 yield pa.record_batch({"index": [index], "result": [packed_result]})
 
     with clean_errors("run its tasks"):
         indexes = session.range(0, len(listed), numPartitions=len(listed))
         results = dict(map(tuple, indexes.mapInArrow(run, "index long, result binary").collect()))
     with importable(code):
-        return [payload.loads(results[index]) for index in range(len(listed))]
+        return [pickling.loads(results[index]) for index in range(len(listed))]

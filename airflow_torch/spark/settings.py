@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.contracts.job import Job
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.node.job import Job
 from airflow_torch.spark.containers import gpu_discovery, sized
 
 DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-from airflow_torch.contracts.arguments import as_float
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.settings.arguments import as_float
 
 log = logging.getLogger(__name__)
 

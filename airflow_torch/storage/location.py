@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
-from airflow_torch.contracts.digests import digest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.failures import is_passing, retried, shown
 from airflow_torch.storage.ranges import RangeStream
 from airflow_torch.storage.scratch import scratch_folder

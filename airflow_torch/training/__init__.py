@@ -1,7 +1,7 @@
 """What a training script uses. The script owns the loop."""
 
+from airflow_torch.inference.weights import load_model
 from airflow_torch.loading.loader import Loader
-from airflow_torch.training.models import load_model
 from airflow_torch.training.run import Run, start
 
 __all__ = ["Loader", "Run", "load_model", "start"]

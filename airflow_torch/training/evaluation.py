@@ -9,7 +9,7 @@ from torch import nn
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Batch
-from airflow_torch.training.world import World
+from airflow_torch.training.distributed import World
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
-from airflow_torch.training.wrapping import unwrap
+from airflow_torch.inference.wrapping import unwrap
 
 _numbers = itertools.count(1)
 _models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id

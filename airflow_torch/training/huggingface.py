@@ -14,10 +14,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.training.checkpoints import pickles
-from airflow_torch.training.frameworks import escort
-from airflow_torch.training.frameworks.batches import Batches
-from airflow_torch.training.frameworks.seating import accept_loaders, overriding
+from airflow_torch.training.checkpoint import safe_load
+from airflow_torch.training.integrations import callback_run
+from airflow_torch.training.integrations.hf_batches import Batches
+from airflow_torch.training.integrations.hf_dataloader import accept_loaders, overriding
 
 __all__ = ["AirflowCallback"]
 
@@ -36,8 +36,8 @@ class AirflowCallback(TrainerCallback):
     """
 
     def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
-        self._options = escort.Options.checked(every, keep, save_model)
-        self._escort: escort.Escort | None = None
+        self._options = callback_run.Options.checked(every, keep, save_model)
+        self._escort: callback_run.Escort | None = None
         self._handler: Any = None  # the Trainer's, which holds its callbacks
         self._redirection = ExitStack()
         self._steps_in_epoch = self._rows_in_step = 1
@@ -101,7 +101,7 @@ class AirflowCallback(TrainerCallback):
             self._escort.log(state.global_step, values)
             self._escort.mark_waiting()
         else:
-            escort.report_afterwards(values)
+            callback_run.report_afterwards(values)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._mark_waiting()
@@ -122,13 +122,15 @@ class AirflowCallback(TrainerCallback):
         **named: Any,
     ) -> Any:
         # A search draws other settings in each try, so its trials cannot be resumed.
-        begun = None if trial is not None else escort.begin(self._options, trainer.args.world_size, _CURE)
+        begun = (
+            None if trial is not None else callback_run.begin(self._options, trainer.args.world_size, _CURE)
+        )
         if begun is None:
             return usual(resume_from_checkpoint, trial, *rest, **named)
         self._escort = begun
         begun.train_on(trainer.train_dataset)
         try:
-            with closing(begun), self._redirection, pickles.plain_values():
+            with closing(begun), self._redirection, safe_load.plain_values():
                 checkpoint = str(begun.resumed.folder) if begun.resumed else resume_from_checkpoint
                 output = usual(checkpoint, trial, *rest, **named)
                 begun.finish(trainer.state.global_step, None if _is_sharded(trainer) else trainer.model)
@@ -193,7 +195,7 @@ def _best_step(state: Any) -> int | None:
 def _refuse_unloadable(folder: Path) -> None:
     for file in (folder / name for name in _PICKLES):
         if file.is_file() and (unknown := get_unsafe_globals_in_checkpoint(file)):
-            raise pickles.refusal(f"the state of the {file.stem} holds {', '.join(sorted(unknown))}")
+            raise safe_load.refusal(f"the state of the {file.stem} holds {', '.join(sorted(unknown))}")
 
 
 def _is_over(state: Any, control: Any) -> bool:

@@ -14,14 +14,18 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from airflow_torch.contracts.pulse import pulse
+from airflow_torch.rank.status import pulse
 from airflow_torch.training import randomness
-from airflow_torch.training.checkpoints import pickles
-from airflow_torch.training.frameworks import escort
-from airflow_torch.training.frameworks.batches import rows_in
-from airflow_torch.training.frameworks.best import HYPERPARAMETERS, SavedModel, carry_best
-from airflow_torch.training.frameworks.placing import Placer, rewind_evaluation
-from airflow_torch.training.frameworks.stepping import EpochMetrics, after_each_batch, finish_saved_step
+from airflow_torch.training.checkpoint import safe_load
+from airflow_torch.training.integrations import callback_run
+from airflow_torch.training.integrations.hf_batches import rows_in
+from airflow_torch.training.integrations.lightning_best import HYPERPARAMETERS, SavedModel, carry_best
+from airflow_torch.training.integrations.lightning_dataloader import Placer, rewind_evaluation
+from airflow_torch.training.integrations.lightning_loop import (
+    EpochMetrics,
+    after_each_batch,
+    finish_saved_step,
+)
 
 __all__ = ["AirflowCallback"]
 
@@ -48,8 +52,8 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
     _saved_model: ClassVar[SavedModel | None] = None  # the last fit's; another Trainer may test it
 
     def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
-        self._options = escort.Options.checked(every, keep, save_model)
-        self._escort: escort.Escort | None = None
+        self._options = callback_run.Options.checked(every, keep, save_model)
+        self._escort: callback_run.Escort | None = None
         self._sigterm_handler: Any = None
         self._own: dict[str, Any] = {}  # this rank's part of the checkpoint that is resumed
         self._epoch_metrics: EpochMetrics | None = None
@@ -63,13 +67,13 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._escort = escort.begin(self._options, trainer.world_size, _CURE)
+        self._escort = callback_run.begin(self._options, trainer.world_size, _CURE)
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         self._placer = Placer({} if self._escort else None)
         if self._escort and (saved := self._escort.resumed):
             _resume_from(trainer, saved.folder / _CHECKPOINT_NAME)
             file = _generators_file(trainer, saved.folder)
-            self._own = pickles.load(file, read=partial(torch.load, file, "cpu", weights_only=True))
+            self._own = safe_load.load(file, read=partial(torch.load, file, "cpu", weights_only=True))
             self._placer = Placer(self._own.get("samplers", {}))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -187,7 +191,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
             self._escort.log(trainer.global_step, fresh)
             self._escort.mark_waiting()
         elif pulse.result and self._reports_afterwards:
-            escort.report_afterwards(trainer.callback_metrics)
+            callback_run.report_afterwards(trainer.callback_metrics)
 
     def _save_if_due(self, trainer: Any) -> None:
         is_due, self._is_due = self._is_due, False
@@ -209,7 +213,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
                 "metrics": self._epoch_metrics.capture(),
                 "directory": str(Path.cwd()),
             }
-            pickles.refuse_unloadable("the state of the module's metrics", own["metrics"])
+            safe_load.refuse_unloadable("the state of the module's metrics", own["metrics"])
             torch.save(own, _generators_file(trainer, folder))
             trainer.save_checkpoint(folder / _CHECKPOINT_NAME, weights_only=False)
             # With AsyncCheckpointIO the file is yet to be written. Its one thread works in order.
@@ -224,9 +228,9 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
 def _refuse_unloadable(file: Path) -> None:
     try:
         if zipfile.is_zipfile(file):  # a plugin or a sharding strategy has a form of its own
-            pickles.load(file, unused=HYPERPARAMETERS)
-    except pickles.UnloadableError as error:
-        raise pickles.refusal(error.found) from None
+            safe_load.load(file, unused=HYPERPARAMETERS)
+    except safe_load.UnloadableError as error:
+        raise safe_load.refusal(error.found) from None
 
 
 def _generators_file(trainer: Any, folder: Path) -> Path:
@@ -258,6 +262,6 @@ def _resume_from(trainer: Any, file: Path) -> None:
 
     def load_ours(*_: Any, **__: Any) -> None:
         del connector.resume_start
-        pickles.load(file, unused=HYPERPARAMETERS, read=read)
+        safe_load.load(file, unused=HYPERPARAMETERS, read=read)
 
     connector.resume_start = load_ours

@@ -6,11 +6,11 @@ from time import perf_counter
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from airflow_torch.contracts.pulse import pulse
-from airflow_torch.loading.handouts import Handout
 from airflow_torch.loading.loader import Loader, was_left
-from airflow_torch.training.clock import Clock
-from airflow_torch.training.strategies.replica import Step
+from airflow_torch.loading.observers import Handout
+from airflow_torch.rank.status import pulse
+from airflow_torch.training.phase_timer import Clock
+from airflow_torch.training.strategies.base import Step
 
 
 class Loop:

@@ -9,13 +9,13 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from airflow_torch import history
-from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.metrics import history
+from airflow_torch.metrics.downsample import Sketch
+from airflow_torch.rank.status import pulse
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
-from airflow_torch.training.sketch import Sketch
-from airflow_torch.training.space import needing_room
+from airflow_torch.training.disk_full import needing_room
 
 MOST_METRICS = 1000
 _STORE_SECONDS = 30.0

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from airflow_torch.loading import compressor
-from airflow_torch.loading.handouts import Handout
+from airflow_torch.loading.cache import compressor
+from airflow_torch.loading.observers import Handout
 from airflow_torch.training.console import say
-from airflow_torch.training.world import World
+from airflow_torch.training.distributed import World
 
 _SECONDS = 10.0
 _SECONDS_AT_NEW_EPOCH = 1.0

@@ -11,29 +11,29 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from airflow_torch.contracts.arguments import as_bool, as_choice, as_int
-from airflow_torch.contracts.pulse import pulse
-from airflow_torch.contracts.strategies import Strategy, as_strategy
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.history import fit_folder
-from airflow_torch.loading import handouts
+from airflow_torch.inference.weights import whole_state
+from airflow_torch.loading import observers
 from airflow_torch.loading.loader import Batch, Loader, whole_pass
+from airflow_torch.metrics.history import fit_folder
+from airflow_torch.rank.status import pulse
+from airflow_torch.settings.arguments import as_bool, as_choice, as_int
+from airflow_torch.settings.strategies import Strategy, as_strategy
 from airflow_torch.storage.location import Location
 from airflow_torch.training import randomness, saving, stats
-from airflow_torch.training.agreement import Agreement
-from airflow_torch.training.checkpoints.checkpointer import Checkpointer, no_best
-from airflow_torch.training.checkpoints.keeper import Keeper
-from airflow_torch.training.checkpoints.resumable import Resumable
+from airflow_torch.training.checkpoint.manager import Keeper
+from airflow_torch.training.checkpoint.schedule import Checkpointer, no_best
+from airflow_torch.training.checkpoint.train_state import Resumable
 from airflow_torch.training.console import say, warn
+from airflow_torch.training.distributed import World
+from airflow_torch.training.environment import Surroundings
 from airflow_torch.training.evaluation import evaluating, mean_over_rows
 from airflow_torch.training.fits import next_fit, note_model
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
-from airflow_torch.training.models import whole_state
 from airflow_torch.training.progress import Progress
-from airflow_torch.training.strategies.replicas import Replicas
-from airflow_torch.training.surroundings import Surroundings
-from airflow_torch.training.world import World
+from airflow_torch.training.stop_sync import Agreement
+from airflow_torch.training.strategies.wrapped_models import Replicas
 
 
 def start(
@@ -90,7 +90,7 @@ class Run:
         self._checkpointer: Checkpointer | None = None
         self._began = time.monotonic()
         pulse.gauges = self._gauges
-        handouts.observers.append(self._loop)
+        observers.observers.append(self._loop)
         randomness.seed_all(seed)
 
     @property
@@ -293,7 +293,7 @@ class Run:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        handouts.observers.remove(self._loop)
+        observers.observers.remove(self._loop)
         try:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self._finish()
@@ -323,7 +323,7 @@ class Run:
     def _gauges(self) -> dict[str, Any]:
         return self._progress.gauges(self.global_step, self._world)
 
-    def _before_validation(self, handout: handouts.Handout) -> None:
+    def _before_validation(self, handout: observers.Handout) -> None:
         if handout.world_size == self.world_size:  # otherwise the other ranks are not here
             self._replicas.settle()
 

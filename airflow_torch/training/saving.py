@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_torch.contracts.layout import fit_name
-from airflow_torch.encoding.model_inputs import FEATURES_NAME
+from airflow_torch.inference.model_inputs import FEATURES_NAME
 from airflow_torch.training.console import say
-from airflow_torch.training.space import needing_room
-from airflow_torch.training.surroundings import Surroundings
+from airflow_torch.training.disk_full import needing_room
+from airflow_torch.training.environment import Surroundings
+from airflow_torch.workspace.layout import fit_name
 
 _saved_by: dict[str, int] = {}  # for each model file, the training that last wrote it
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from airflow_torch.contracts.layout import TIMELINE_NAME
-from airflow_torch.contracts.pulse import pulse
+from airflow_torch.rank.status import pulse
 from airflow_torch.storage.location import Location
-from airflow_torch.training.clock import Span
 from airflow_torch.training.console import warn
-from airflow_torch.training.world import World
+from airflow_torch.training.distributed import World
+from airflow_torch.training.phase_timer import Span
+from airflow_torch.workspace.layout import TIMELINE_NAME
 
 FORMAT_VERSION = 1
 MOST_SPANS = 500_000  # of all ranks together

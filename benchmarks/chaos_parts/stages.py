@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from safetensors.numpy import load_file
 
 from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator, features, open_dataset
-from airflow_torch.encoding import pool, runs
+from airflow_torch.prepare import chunks, pool
 from chaos_parts.tries import COMMIT_POINTS, Try
 
 GRACE_PERIOD = 10
@@ -142,7 +142,7 @@ class Prepare(DataStage):
 
     def operator(self) -> Any:
         # Data this small would otherwise be one run, encoded inside the task.
-        pool.SMALL_BYTES, runs.MIN_RUN_BYTES, pool.usable_cores = 0, 32 << 10, lambda: 2
+        pool.SMALL_BYTES, chunks.MIN_RUN_BYTES, pool.usable_cores = 0, 32 << 10, lambda: 2
         return PrepareOperator(
             task_id=self.name,
             workspace=self._begin(),

@@ -14,16 +14,16 @@ from typing import Any
 import psutil
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_torch.launch.processes import is_alive, kill_descendants, reap_orphans, wait_until
+from airflow_torch.node.processes import is_alive, kill_descendants, reap_orphans, wait_until
 
 # A commit lasts a few milliseconds, so no timer would hit it. The task stops itself at one of these instead.
 COMMIT_POINTS = ("before the manifest", "before the pointer", "after the pointer")
 _SECONDS_AFTER_SIGTERM = 5  # then Airflow sends SIGKILL
 _ROLES = {  # the first match counts: torchrun's command line names the ranks' module too
-    "airflow_torch.launch.torchrun": "torchrun",
-    "airflow_torch.launch.rank": "rank",
-    "airflow_torch.launch.agent": "agent",
-    "airflow_torch.encoding.worker": "pool worker",
+    "airflow_torch.node.torchrun": "torchrun",
+    "airflow_torch.rank.entry": "rank",
+    "airflow_torch.node.agent": "agent",
+    "airflow_torch.prepare.worker": "pool worker",
     "-m pyspark.daemon": "Spark Python worker",
     "org.apache.spark.": "JVM",
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_torch.usage.mentions import paths_in
+from airflow_torch.workspace.path_references import paths_in
 from tests.cleanup.workspaces import EVERYTHING, Doing, Workspace, removed
 
 

@@ -13,17 +13,18 @@ from pathlib import Path
 import pytest
 
 from airflow_torch import open_dataset
-from airflow_torch.cleanup import sweep
+from airflow_torch.cleanup import cleaner
 from airflow_torch.datasets.commit import new_attempt
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
-from airflow_torch.usage import holding, marks, notices
+from airflow_torch.workspace import deletion_notices, usage_marks
+from airflow_torch.workspace import usage as holding
 from tests.cleanup.workspaces import EVERYTHING, Doing, Workspace, files_in, removed
 from tests.support.servers import eventually
 
 
 def test_a_long_task_keeps_what_it_reads_and_writes(workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr(marks, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(usage_marks, "BEAT_SECONDS", 0.05)
     dataset, model = workspace.prepare(0), workspace.train("run") / "try-1/output/model.safetensors"
     (tmp_path / "latest").symlink_to(dataset["uri"])
     listing = files_in(Path(dataset["uri"]))
@@ -70,7 +71,9 @@ def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch,
 
     def work(task):
         task._open_dataset(dataset)
-        monkeypatch.setattr(marks.Use, "write", lambda use, _: (answers.wait(20), written.append(use.state)))
+        monkeypatch.setattr(
+            usage_marks.Use, "write", lambda use, _: (answers.wait(20), written.append(use.state))
+        )
         if fails:
             raise InterruptedError
 
@@ -84,21 +87,21 @@ def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch,
 
 
 def test_a_task_that_comes_after_the_survey_wins(workspace, monkeypatch):
-    dataset, removable = workspace.prepare(0), sweep.removable
+    dataset, removable = workspace.prepare(0), cleaner.removable
 
     def overtaken(item):
         assert workspace.prepare(0)["reused"]
         return removable(item)
 
-    monkeypatch.setattr(sweep, "removable", overtaken)
+    monkeypatch.setattr(cleaner, "removable", overtaken)
 
     assert workspace.clean(**EVERYTHING)["kept"]["in_use"] == 1
     assert open_dataset(dataset).to_arrow()
 
 
 def test_a_task_that_comes_after_the_last_look_waits_and_builds_anew(workspace, monkeypatch):
-    old, is_unopposed, waiting = workspace.prepare(0), notices.Notice.is_unopposed, threading.Event()
-    monkeypatch.setattr(notices.log, "info", lambda *_: waiting.set())
+    old, is_unopposed, waiting = workspace.prepare(0), deletion_notices.Notice.is_unopposed, threading.Event()
+    monkeypatch.setattr(deletion_notices.log, "info", lambda *_: waiting.set())
     tasks = []
 
     def then_a_task_starts(notice):
@@ -107,7 +110,7 @@ def test_a_task_that_comes_after_the_last_look_waits_and_builds_anew(workspace, 
         assert waiting.wait(60)
         return verdict
 
-    monkeypatch.setattr(notices.Notice, "is_unopposed", then_a_task_starts)
+    monkeypatch.setattr(deletion_notices.Notice, "is_unopposed", then_a_task_starts)
     with ThreadPoolExecutor(1) as pool:
         assert removed(workspace.clean(**EVERYTHING)) == {old["uri"]}
 

@@ -9,7 +9,7 @@ from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import CleanupOperator, open_dataset
-from airflow_torch.cleanup import sweep
+from airflow_torch.cleanup import cleaner
 from airflow_torch.errors import DamagedDataError
 from tests.cleanup.workspaces import EVERYTHING, Doing, files_in, removed
 
@@ -37,7 +37,7 @@ def test_keep_last_counts_for_each_task_and_a_reuse_is_a_use(workspace):
 
 def test_keep_last_tells_apart_tasks_that_began_in_one_second(workspace, monkeypatch):
     second = int(time.time())
-    monkeypatch.setattr("airflow_torch.usage.holding.changed_at", lambda _: second)  # as S3 tells it
+    monkeypatch.setattr("airflow_torch.workspace.usage.changed_at", lambda _: second)  # as S3 tells it
     *older, _ = (workspace.prepare(number)["uri"] for number in range(6))
     assert removed(workspace.clean(keep_last=1, grace_hours=0)) == set(older)
 
@@ -57,7 +57,7 @@ def test_keep_days_counts_from_the_last_use_by_the_stores_clock(workspace, monke
 
 
 def test_a_dry_run_lists_the_same_and_changes_nothing(workspace, monkeypatch):
-    monkeypatch.setattr(sweep, "MOST_LISTED", 3)
+    monkeypatch.setattr(cleaner, "MOST_LISTED", 3)
     for number in range(2):
         workspace.train(str(number), dataset=workspace.prepare(number), fail=bool(number))
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch import CleanupOperator, PrepareOperator, features
-from airflow_torch.launch.folders import begin_try, mark_published, task_folder
+from airflow_torch.launch.run_folders import begin_try, mark_published, task_folder
 from airflow_torch.operators.base import WorkspaceOperator
 
 EVERYTHING = {"keep_last": 0, "keep_failed_days": 0, "grace_hours": 0}

@@ -142,7 +142,7 @@ def run_pipeline(cluster, tmp_path_factory, source, workspace, options, **connec
     torch.testing.assert_close(spread, local, rtol=0, atol=1e-12)
     assert run.results["cluster"]["metrics"]["loss"] < 0.01
 
-    assert any("airflow_torch.launch.torchrun" in command for command in commands)
+    assert any("airflow_torch.node.torchrun" in command for command in commands)
     stored = [entry.location.read_bytes() for entry in Location.parse(workspace, options).files()]
     # The database holds the XComs and the rendered fields.
     kept = [

@@ -10,18 +10,18 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 
-from airflow_torch.contracts.layout import REMOVED_NAME
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.begin import named_inputs
-from airflow_torch.launch.snapshot import listing_for_other_hosts, take_snapshot
-from airflow_torch.shipping.bundle import unpack
+from airflow_torch.launch.attempt import named_inputs
+from airflow_torch.launch.code_snapshot import listing_for_other_hosts, take_snapshot
+from airflow_torch.packaging.bundle import unpack
+from airflow_torch.workspace.layout import REMOVED_NAME
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.datasets import write_dataset
 
 LOAD = """
 import sys
 from pathlib import Path
-from airflow_torch.shipping.call import load_call
+from airflow_torch.packaging.call import load_call
 sys.excepthook = __import__("traceback").print_exception
 print(load_call(Path(sys.argv[1]))())
 """

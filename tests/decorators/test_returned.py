@@ -13,8 +13,8 @@ from airflow.sdk.serde import deserialize, serialize
 
 from airflow_torch.decorators.arguments import masked
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.relay import EventWriter
-from airflow_torch.launch.returned import MOST_BYTES, as_xcom
+from airflow_torch.node.log_forwarder import EventWriter
+from airflow_torch.rank.return_value import MOST_BYTES, as_xcom
 
 Score = dataclasses.make_dataclass("Score", ["f1"])
 LOOP = []

@@ -13,7 +13,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import blocks
 from airflow_torch.sources.delimited.options import needs_spark
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.spark.sources.csv_files import is_for_spark
 from tests.support.csv_forms import zipped
 

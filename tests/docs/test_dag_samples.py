@@ -12,7 +12,7 @@ from airflow.sdk.definitions.asset import AssetAll
 from PIL import Image
 
 from airflow_torch import TorchrunOperator, open_dataset
-from airflow_torch.launch.request import Request
+from airflow_torch.launch.config import Request
 from airflow_torch.training import Loader
 from tests.docs.manual import result_keys
 from tests.docs.stage import trips

@@ -11,7 +11,7 @@ import pytest
 
 import airflow_torch
 from airflow_torch import features, training
-from airflow_torch.loading import cache
+from airflow_torch.loading.cache import node
 from airflow_torch.provider import get_provider_info
 from airflow_torch.storage import failures
 from scripts import api_reference
@@ -103,7 +103,7 @@ def test_the_variables_defaults(monkeypatch):
     said = {quoted(row[0])[0]: row[1].strip("`") for row in rows(SETTINGS, "variables-that-you-may-set")}
     monkeypatch.delenv(failures.RETRY_SECONDS, raising=False)
 
-    assert said[cache.CACHE_SIZE] == cache._DEFAULT_SIZE
+    assert said[node.CACHE_SIZE] == node._DEFAULT_SIZE
     assert float(said[failures.RETRY_SECONDS]) == failures._patience()
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torch.encoding.counts import Counts
+from airflow_torch.prepare.encoding.counts import Counts
 from airflow_torch.storage.location import Location
 
 

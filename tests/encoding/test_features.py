@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from airflow_torch.encoding.apply import apply_features
-from airflow_torch.encoding.fitted import dump_features, load_features
-from airflow_torch.encoding.fitting import Tally
-from airflow_torch.encoding.settings import check_features
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
+from airflow_torch.prepare.encoding.apply import apply_features
+from airflow_torch.prepare.encoding.fitted import dump_features, load_features
+from airflow_torch.prepare.encoding.fitting import Tally
+from airflow_torch.prepare.encoding.validation import check_features
 
 INF, NAN = math.inf, math.nan
 

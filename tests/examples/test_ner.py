@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.shipping.imports import importable
+from airflow_torch.packaging.imports import importable
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.training import Task, assert_same_training, history
 

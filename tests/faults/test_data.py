@@ -20,10 +20,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch import PrepareOperator, RepartitionOperator, SparkTorchHook, open_dataset
-from airflow_torch.encoding import pool, runs
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.features import Column
-from airflow_torch.launch.processes import is_alive, wait_until
+from airflow_torch.node.processes import is_alive, wait_until
+from airflow_torch.prepare import chunks, pool
 from tests.support.prepare import run_prepare, stored
 from tests.support.shared_memory import shared_memory_left_by
 from tests.support.spark import repartition
@@ -64,7 +64,7 @@ def temp(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["in the task", "in workers"])
 def either_pool(request, monkeypatch):
-    monkeypatch.setattr(runs, "MIN_RUN_BYTES", 1)
+    monkeypatch.setattr(chunks, "MIN_RUN_BYTES", 1)
     if request.param == "in workers":
         monkeypatch.setattr(pool, "SMALL_BYTES", 0)
         monkeypatch.setattr(pool, "usable_cores", lambda: 2)

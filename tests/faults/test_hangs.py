@@ -7,7 +7,7 @@ from airflow_torch.launch.hangs import DEFAULT_TIMEOUT, HangDetector
 from tests.support.training import Task, plant, regression_dataset, resumable_task, survivors
 
 FREEZE_IN_MID_SAVE = """
-from airflow_torch.contracts.pulse import pulse
+from airflow_torch.rank.status import pulse
 with pulse.saving():
     time.sleep(0.6)
     os.kill(os.getpid(), signal.SIGSTOP)

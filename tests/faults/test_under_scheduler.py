@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from airflow_torch.launch.processes import is_alive, wait_until
+from airflow_torch.node.processes import is_alive, wait_until
 from tests.support.scheduler import running_airflow
 from tests.support.servers import eventually
 from tests.support.training import (

@@ -14,12 +14,12 @@ import pyarrow as pa
 import torch
 
 from airflow_torch import features, open_dataset, training
-from airflow_torch.launch.folders import begin_try
-from airflow_torch.launch.snapshot import store_snapshot
+from airflow_torch.launch.code_snapshot import store_snapshot
+from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.storage.location import Location
-from airflow_torch.training.frameworks.shelf import Shelf
-from airflow_torch.training.world import World
-from airflow_torch.usage.marks import Use
+from airflow_torch.training.checkpoint.directory import Shelf
+from airflow_torch.training.distributed import World
+from airflow_torch.workspace.usage_marks import Use
 from tests.formats.strategies import SAVED_STEP, on_two_ranks
 from tests.support.datasets import write_dataset
 from tests.support.prepare import run_prepare

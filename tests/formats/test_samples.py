@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from airflow_torch import open_dataset, training
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.folders import begin_try
-from airflow_torch.launch.snapshot import load_snapshot
+from airflow_torch.launch.code_snapshot import load_snapshot
+from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
-from airflow_torch.usage.marks import read_marks
+from airflow_torch.workspace.usage_marks import read_marks
 from tests.formats.samples import INPUTS, TABLE, USE, shelf, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
 

@@ -7,17 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from airflow_torch.contracts.job import Job, Node, Program, RunSettings
-from airflow_torch.contracts.layout import MODEL_NAME
 from airflow_torch.errors import UserCodeError
 from airflow_torch.gpu.inventory import list_gpus
-from airflow_torch.launch.folders import begin_try
-from airflow_torch.launch.local import LocalAgent
 from airflow_torch.launch.monitor import Monitor
-from airflow_torch.launch.site import bundle_file
-from airflow_torch.shipping.bundle import pack_files
+from airflow_torch.launch.run_folders import begin_try
+from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.node.job import Job, Node, Program
+from airflow_torch.node.setup import bundle_file
+from airflow_torch.packaging.bundle import pack_files
+from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.location import Location
 from airflow_torch.training import Loader
+from airflow_torch.workspace.layout import MODEL_NAME
 from tests.support.datasets import write_dataset
 
 SCRIPT = Path(__file__).with_name("on_device.py")

@@ -21,9 +21,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from airflow_torch.contracts import job
-from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import AirflowTorchError
+from airflow_torch.rank.status import pulse
+from airflow_torch.settings import environment
 from airflow_torch.training import Loader, fits, huggingface, lightning
 
 FOLDER, DATASET = Path(sys.argv[1]), sys.argv[2]
@@ -36,8 +36,8 @@ class CrashError(Exception):
 
 def new_try(name, seed=0, **settings):
     folder = str(FOLDER / name)
-    os.environ[job.CHECKPOINTS] = checkpoints = f"{folder}/checkpoints"
-    os.environ[job.SETTINGS] = json.dumps(
+    os.environ[environment.CHECKPOINTS] = checkpoints = f"{folder}/checkpoints"
+    os.environ[environment.SETTINGS] = json.dumps(
         {"folder": folder, "output": f"{folder}/output", "checkpoints": checkpoints, **settings}
     )
     fits._numbers = itertools.count(1)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.rank.status import pulse
 
 RANK = int(os.environ["RANK"])
 DATASET = os.environ["AIRFLOW_TORCH_DATASET"]

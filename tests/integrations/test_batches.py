@@ -1,7 +1,7 @@
 import torch
 
-from airflow_torch.encoding.arrays import LENGTHS_SUFFIX
-from airflow_torch.training.frameworks.batches import Collator
+from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
+from airflow_torch.training.integrations.hf_batches import Collator
 
 
 def test_without_a_collator_a_model_that_takes_a_mask_gets_one():

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.training import Loader
-from airflow_torch.training.frameworks.batches import Collator
+from airflow_torch.training.integrations.hf_batches import Collator
 from tests.support.datasets import write_dataset
 
 

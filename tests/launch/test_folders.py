@@ -1,6 +1,6 @@
 """Which try carries on from which."""
 
-from airflow_torch.launch.folders import Tries, begin_try
+from airflow_torch.launch.run_folders import Tries, begin_try
 from airflow_torch.storage.location import Location
 
 

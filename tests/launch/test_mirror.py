@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from airflow_torch.errors import SignalError
-from airflow_torch.launch.mirror import mirrored
+from airflow_torch.node.mirror import mirrored
 from airflow_torch.storage.location import Location
 from tests.support.servers import eventually
 

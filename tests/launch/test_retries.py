@@ -106,7 +106,7 @@ def test_a_file_that_appears_and_grows_is_no_change(task, tmp_path, folder_of):
 
 
 def test_named_data_that_no_snapshot_holds_is_an_input(task, tmp_path, folder_of, monkeypatch):
-    monkeypatch.setattr("airflow_torch.launch.snapshot.MOST_SNAPSHOT_BYTES", 2000)
+    monkeypatch.setattr("airflow_torch.launch.code_snapshot.MOST_SNAPSHOT_BYTES", 2000)
     (tmp_path / "data/rows.jsonl").write_text("a" * 3000)
     first = folder_of(task.retry)
     (tmp_path / "data/rows.jsonl").write_text("b" * 3000)

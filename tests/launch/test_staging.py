@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch import open_dataset
-from airflow_torch.launch.staging import stage_share
+from airflow_torch.node.staging import stage_share
 from tests.support.datasets import write_dataset
 
 

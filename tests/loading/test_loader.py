@@ -12,7 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading import handouts, plan
+from airflow_torch.loading import observers, plan
 from airflow_torch.loading.loader import Loader, whole_pass
 from tests.support.datasets import write_dataset
 
@@ -211,7 +211,7 @@ class Recorder:
 
 def test_observers_see_each_request_and_each_batch(numbered):
     loader = Loader(numbered(57), batch_size=20, rank=1, world_size=2)
-    handouts.observers.append(recorder := Recorder())
+    observers.observers.append(recorder := Recorder())
     list(loader)
     assert recorder.calls == [("before", 0), ("on", 1), ("before", 1), ("on", 2), ("before", 2)]
     list(whole_pass(loader))
@@ -224,7 +224,7 @@ def test_observers_see_each_request_and_each_batch(numbered):
 def test_an_observer_that_raises_loses_no_batch(numbered, fail_at):
     dataset = numbered(128)
     whole, loader, seen = ids(Loader(dataset, batch_size=32)), Loader(dataset, batch_size=32), []
-    handouts.observers.append(Recorder(fail_at))
+    observers.observers.append(Recorder(fail_at))
     with pytest.raises(KeyboardInterrupt):
         seen.extend(loader)
     assert (loader.epoch, loader.state_dict()["step"]) == (0, len(seen))

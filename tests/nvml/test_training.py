@@ -11,7 +11,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.gpu.inventory import list_gpus
-from airflow_torch.launch.processes import is_alive
+from airflow_torch.node.processes import is_alive
 from tests.support.nvml import DRIVER_NOT_LOADED, Card, uuid
 from tests.support.servers import eventually
 from tests.support.training import Task

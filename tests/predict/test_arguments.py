@@ -10,13 +10,13 @@ from airflow.sdk.exceptions import AirflowFailException
 from safetensors.torch import load_file, save_file
 
 from airflow_torch import PredictOperator, SparkTorchHook
-from airflow_torch.encoding.model_inputs import ModelInputs
-from airflow_torch.encoding.transform import Transform
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.weights import write_model
+from airflow_torch.prepare.transform import Transform
+from airflow_torch.spark.predict.config import reuse_key
 from airflow_torch.spark.predict.job import Job
-from airflow_torch.spark.predict.plan import reuse_key
 from airflow_torch.storage.location import Location
-from airflow_torch.training.models import write_model
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, predict
 

@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import PredictOperator
 from airflow_torch.datasets import export
-from airflow_torch.launch.folders import begin_try, task_folder
+from airflow_torch.launch.run_folders import begin_try, task_folder
 from airflow_torch.sources.listing import Listing
 from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset

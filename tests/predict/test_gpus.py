@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from airflow_torch.gpu.devices import Gpu
-from airflow_torch.scoring import devices
+from airflow_torch.inference import devices
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.nvml import GIB, Card, pretend_gpus, uuid
 

@@ -16,8 +16,8 @@ from pyspark import TaskContext
 
 from airflow_torch import SparkTorchHook, features, open_dataset
 from airflow_torch.datasets.commit import dataset_result
-from airflow_torch.encoding.allowed import has_remote_rows
 from airflow_torch.errors import DataError, UserCodeError
+from airflow_torch.prepare.file_access import has_remote_rows
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict
 from tests.support.prepare import run_prepare

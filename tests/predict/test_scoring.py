@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from airflow_torch import features, open_dataset, training
-from airflow_torch.encoding.files import Files
-from airflow_torch.encoding.fitted import FittedCategorical, dump_features
-from airflow_torch.encoding.model_inputs import ModelInputs
-from airflow_torch.encoding.transform import Transform
 from airflow_torch.errors import ConfigurationError, DataError, OutOfMemoryError, UserCodeError
-from airflow_torch.scoring.batches import Batcher
-from airflow_torch.scoring.job import Findings, Scoring
-from airflow_torch.scoring.scorer import Scorer
+from airflow_torch.inference.batches import Batcher
+from airflow_torch.inference.config import Findings, Scoring
+from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.scorer import Scorer
+from airflow_torch.prepare.encoding.fitted import FittedCategorical, dump_features
+from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.location import Location
 from tests.support.predict import NEW, FareNet, fare_model, saved
 from tests.support.prepare import run_prepare

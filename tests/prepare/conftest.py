@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_torch.encoding import pool, runs
+from airflow_torch.prepare import chunks, pool
 from tests.support.datasets import write_dataset
 
 
@@ -17,7 +17,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def run_per_block(monkeypatch):
-    monkeypatch.setattr(runs, "MIN_RUN_BYTES", 1)
+    monkeypatch.setattr(chunks, "MIN_RUN_BYTES", 1)
 
 
 @pytest.fixture

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 from airflow_torch import open_dataset
 from airflow_torch.datasets import limits
-from airflow_torch.encoding import counts, tasks
-from airflow_torch.encoding.scalars import from_decimals
+from airflow_torch.datasets.columns.scalars import from_decimals
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
 from airflow_torch.loading.loader import Loader
+from airflow_torch.prepare import tasks
+from airflow_torch.prepare.encoding import counts
 from tests.support.columns import as_text, dense, loaded, sparse, vectors
 from tests.support.prepare import run_prepare, stored
 

@@ -10,9 +10,9 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
 from airflow_torch.datasets.manifest import Manifest
-from airflow_torch.encoding import files, runs
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Column, Numeric
+from airflow_torch.prepare import chunks, files
 from airflow_torch.storage.location import Location
 from tests.support.prepare import files_under, run_prepare, stored
 
@@ -32,7 +32,7 @@ def pointing(*paths):
 
 
 def test_features_get_the_bytes_in_order_from_several_tasks(workspace, source, images, monkeypatch):
-    monkeypatch.setattr(runs, "MIN_RUN_FILES", 16)
+    monkeypatch.setattr(chunks, "MIN_RUN_FILES", 16)
     monkeypatch.setattr(files, "_BATCH_BYTES", 100)
     features = {"image": Column("image"), "x": Numeric("n")}
     dataset = source(train=pointing(*images, None, f"file://{images[1]}"))

@@ -3,9 +3,9 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
-from airflow_torch.encoding import counts
 from airflow_torch.errors import DataError
 from airflow_torch.features import Categorical, Label, Numeric, Tokens
+from airflow_torch.prepare.encoding import counts
 from tests.support.airflow_cli import new_home, run_dag
 from tests.support.prepare import run_prepare, stored
 

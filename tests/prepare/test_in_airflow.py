@@ -9,9 +9,9 @@ DAG_FILE = """
 import os
 from airflow.sdk import DAG
 from airflow_torch import PrepareOperator, features
-from airflow_torch.encoding import pool, runs
+from airflow_torch.prepare import chunks, pool
 
-pool.SMALL_BYTES, pool.usable_cores, runs.MIN_RUN_BYTES = 0, lambda: 2, 1
+pool.SMALL_BYTES, pool.usable_cores, chunks.MIN_RUN_BYTES = 0, lambda: 2, 1
 OFFSET = 100
 
 def shifted(batch, times):

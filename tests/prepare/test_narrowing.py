@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch import open_dataset
-from airflow_torch.encoding.narrowing import Narrower, narrow_schema
 from airflow_torch.features import Column, Tokens
+from airflow_torch.prepare.narrowing import Narrower, narrow_schema
 from airflow_torch.training import Loader
 from tests.support.prepare import run_prepare
 

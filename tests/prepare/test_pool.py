@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch import PrepareOperator
-from airflow_torch.encoding import pool
 from airflow_torch.errors import AirflowTorchError, UserCodeError
 from airflow_torch.features import Categorical, Column, Numeric
+from airflow_torch.prepare import pool
 from tests.support.prepare import files_under, run_prepare, stored
 
 SHARDS = [pa.table({"n": range(start, start + 10)}) for start in range(0, 60, 10)]
@@ -107,8 +107,8 @@ def test_on_kill_stops_the_work_and_publishes_nothing(workspace, source, use_wor
 # No main guard, as in a task process.
 STUCK_TASK = """
 import ctypes, os, pathlib, subprocess, sys
-from airflow_torch.encoding.worker import Worker
-from airflow_torch.shipping import payload
+from airflow_torch.prepare.worker import Worker
+from airflow_torch.packaging import pickling
 
 def stuck(folder):
     child = subprocess.Popen(["sleep", "600"])
@@ -117,7 +117,7 @@ def stuck(folder):
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock
 
 worker = Worker()
-worker.send(payload.dumps(stuck), sys.argv[1])
+worker.send(pickling.dumps(stuck), sys.argv[1])
 worker.receive()
 """
 

@@ -9,11 +9,12 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import PrepareOperator, open_dataset
 from airflow_torch.datasets.reader import ShardReader
-from airflow_torch.encoding import counts, pool, tasks
-from airflow_torch.encoding.fitted import load_features
-from airflow_torch.encoding.runs import plan_runs
 from airflow_torch.errors import DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
+from airflow_torch.prepare import pool, tasks
+from airflow_torch.prepare.chunks import plan_runs
+from airflow_torch.prepare.encoding import counts
+from airflow_torch.prepare.encoding.fitted import load_features
 from tests.support.prepare import files_under, run_prepare, stored
 
 TRAIN = pa.table({"age": [10, 30], "city": ["b", "a"], "text": ["x y", "y"], "kind": ["no", "yes"]})

@@ -7,8 +7,8 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import open_dataset
-from airflow_torch.encoding import pool
 from airflow_torch.features import Categorical, Column
+from airflow_torch.prepare import pool
 from tests.support.prepare import run_prepare, stored
 
 

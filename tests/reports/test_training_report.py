@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.hooks.state_store import MOST_BYTES
+from airflow_torch.metrics.downsample import Sketch
 from airflow_torch.reports.advice import advice
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.training.metrics import Metrics
-from airflow_torch.training.sketch import Sketch
 
 
 def started(try_number=1, earlier=None, uri="/run/1"):

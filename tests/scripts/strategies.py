@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import nn
 
 from airflow_torch import ParameterAveraging, ParameterSharing, training
-from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import AirflowTorchError
+from airflow_torch.rank.status import pulse
 from airflow_torch.training.strategies import fsdp
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.shipping.bundle import MOST_BYTES, pack_code, unpack
+from airflow_torch.packaging.bundle import MOST_BYTES, pack_code, unpack
 
 
 @pytest.mark.parametrize(

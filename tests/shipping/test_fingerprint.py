@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from airflow_torch.shipping.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
 
 DAG = """
 import collections, dataclasses, enum, functools, logging, re
@@ -53,8 +53,8 @@ FILES = {
 }
 PRINT = """
 import sys
-from airflow_torch.shipping.fingerprint import fingerprint_code
-from airflow_torch.shipping.imports import importable
+from airflow_torch.packaging.fingerprint import fingerprint_code
+from airflow_torch.packaging.imports import importable
 for folder in sys.argv[1:]:
     with importable(folder):
         print(fingerprint_code(__import__("dag").refine))

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources import unpacking
+from airflow_torch.sources import compression
 from airflow_torch.sources.listing import list_source
 from airflow_torch.storage.location import Location
 
@@ -45,7 +45,7 @@ def listed(folder, files, format_name=None):
 
 
 def unpack(content):
-    with unpacking.unpacked(io.BytesIO(content), Location("/x")) as stream:
+    with compression.unpacked(io.BytesIO(content), Location("/x")) as stream:
         return stream.read()
 
 
@@ -61,11 +61,11 @@ XLSX = archive({"[Content_Types].xml": "", "xl/workbook.xml": ""})
 @pytest.mark.parametrize("packing", PACKERS)
 def test_unpacking_goes_by_content_and_has_a_limit(monkeypatch, packing):
     content = PACKERS[packing](CSV * 1000)
-    assert unpacking.packing_in(content) == packing
+    assert compression.packing_in(content) == packing
     assert unpack(content) == CSV * 1000
     with pytest.raises(DataError, match=f"/x cannot be unpacked as {packing}"):
         unpack(content[:-9])
-    monkeypatch.setattr(unpacking, "MOST_UNPACKED_BYTES", 7999)
+    monkeypatch.setattr(compression, "MOST_UNPACKED_BYTES", 7999)
     with pytest.raises(DataError, match="/x unpacks to more than 7,999 bytes"):
         unpack(content)
 
@@ -73,14 +73,14 @@ def test_unpacking_goes_by_content_and_has_a_limit(monkeypatch, packing):
 def test_only_a_large_file_is_held_to_a_ratio(monkeypatch):
     bomb = bz2.compress(bytes(100_000))
     assert len(unpack(bomb)) == 100_000
-    monkeypatch.setattr(unpacking, "ANY_RATIO_BYTES", 1000)
+    monkeypatch.setattr(compression, "ANY_RATIO_BYTES", 1000)
     with pytest.raises(DataError, match="500 times the packed size"):
         unpack(bomb)
 
 
 @pytest.mark.parametrize("packing", ["gzip", "bz2", "zstd"])
 def test_a_file_beyond_the_ratio_is_refused_when_it_is_listed(tmp_path, monkeypatch, packing):
-    monkeypatch.setattr(unpacking, "ANY_RATIO_BYTES", 6 << 20)
+    monkeypatch.setattr(compression, "ANY_RATIO_BYTES", 6 << 20)
     with pytest.raises(DataError, match=r"x\.csv unpacks to more than"):
         listed(tmp_path, {"x.csv": PACKERS[packing](b"1,2\n" * (1 << 18)) * 8})
 
@@ -96,7 +96,7 @@ def test_only_a_tightly_packed_file_is_unpacked_twice(packing):
 
     for content, times in ((b"".join(b"%d,x\n" % n for n in range(200_000)), 1), (b"1,2\n" * (5 << 20), 2)):
         stream = Counting(PACKERS[packing](content))
-        with unpacking.unpacked(stream, Location("/x")) as opened:
+        with compression.unpacked(stream, Location("/x")) as opened:
             assert b"".join(iter(lambda: opened.read(1 << 16), b"")) == content
         assert stream.taken // len(stream.getvalue()) == times
 
@@ -106,7 +106,7 @@ def test_a_remote_stream_can_be_unpacked_again(packing):
     stream = io.BytesIO(PACKERS[packing](CSV))
 
     def content():
-        with unpacking.unpacked(stream, Location("s3://bucket/x")) as opened:
+        with compression.unpacked(stream, Location("s3://bucket/x")) as opened:
             return opened.read()
 
     assert (content(), content()) == (CSV, CSV)

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from pyiceberg.manifest import DataFileContent
 
 from airflow_torch import features, open_dataset
-from airflow_torch.datasets.alignment import deleted_rows, live_mask
+from airflow_torch.datasets.schema_alignment import deleted_rows, live_mask
 from airflow_torch.errors import ConfigurationError, DataError, UserCodeError
-from airflow_torch.sources.opening import open_location
+from airflow_torch.sources.open_dataset import open_location
 from airflow_torch.storage.location import Location
 from airflow_torch.training import Loader
 from tests.support.prepare import run_prepare

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_torch.spark.repartition.cutting import COMPRESSION, cut_shards
+from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, cut_shards
 
 # Runs of rows: how many, how long each is, and whether it compresses.
 RUNS = st.lists(st.tuples(st.integers(0, 400), st.integers(0, 1000), st.booleans()), min_size=1, max_size=5)

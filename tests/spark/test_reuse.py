@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import RepartitionOperator, SparkTorchHook
 from airflow_torch.errors import DataError
-from airflow_torch.spark.repartition.plan import reuse_key
+from airflow_torch.spark.repartition.config import reuse_key
 from tests.support.datasets import write_dataset
 from tests.support.spark import repartition
 

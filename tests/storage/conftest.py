@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from airflow_torch.loading import compressor
+from airflow_torch.loading.cache import compressor
 from airflow_torch.storage.location import Location
 from tests.support.stores import azurite, gcs_emulator, hdfs, minio
 

@@ -15,8 +15,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.loading import ahead, disk, layout, plan
-from airflow_torch.loading.cache import MEMORY_BYTES, NodeCache
+from airflow_torch.loading import layout, plan, readahead
+from airflow_torch.loading.cache import disk
+from airflow_torch.loading.cache.node import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -94,7 +95,7 @@ def test_plain_parquet_that_was_written_again_is_not_served_from_the_cache(bucke
 def test_restarting_the_store_in_an_epoch_loses_nothing(s3, bucket, monkeypatch):
     uri, _ = stored(bucket)
     monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 128)
-    monkeypatch.setattr("airflow_torch.loading.ahead._AHEAD_BLOCKS", 4)
+    monkeypatch.setattr("airflow_torch.loading.readahead._AHEAD_BLOCKS", 4)
     batches = iter(loader(uri, bucket, prefetch=1))
     seen = ids([next(batches)])
     s3.stop()
@@ -120,12 +121,12 @@ def test_a_damaged_shard_is_named_and_not_cached(bucket):
 @pytest.mark.parametrize("trouble", ["small", "off", "unwritable"])
 def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
     scale = 64  # a rank's share is then twice the memory
-    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", MEMORY_BYTES // scale)
-    for module, name in [(ahead, "_AHEAD_BYTES"), (plan, "LANE_WINDOW_BYTES"), (layout, "PART_BYTES")]:
+    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", MEMORY_BYTES // scale)
+    for module, name in [(readahead, "_AHEAD_BYTES"), (plan, "LANE_WINDOW_BYTES"), (layout, "PART_BYTES")]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)
     # As beside a slow loop, the fetches are always as far ahead as they may be.
     at_once = SimpleNamespace(submit=lambda call, *arguments: call(*arguments), shutdown=lambda **_: None)
-    monkeypatch.setattr(ahead, "ThreadPoolExecutor", lambda *_: at_once)
+    monkeypatch.setattr(readahead, "ThreadPoolExecutor", lambda *_: at_once)
     uri, size = stored(bucket, block_bytes=(1 << 20) // scale)
     if trouble == "unwritable":
         cache_folder.write_text("a file")
@@ -144,8 +145,8 @@ def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, ca
     rows = table().set_column(1, "x", pa.FixedSizeListArray.from_arrays(np.arange(ROWS * 32), 32))
     dataset = write_dataset(bucket.uri, {"train": rows}, options=bucket.options, block_bytes=200_000)
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
-    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", 0)
-    monkeypatch.setattr("airflow_torch.loading.compressor._QUEUE_BYTES", 1)
+    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", 0)
+    monkeypatch.setattr("airflow_torch.loading.cache.compressor._QUEUE_BYTES", 1)
     monkeypatch.setattr("airflow_torch.loading.windows.HELD_BYTES", 0)
     batches = loader(dataset.uri, bucket)
     ids(batches)
@@ -206,7 +207,7 @@ def test_an_older_run_keeps_its_blocks_while_it_lives(cache_folder):
 
 def test_memory_drops_what_was_read_before_what_waits(monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "0")
-    monkeypatch.setattr("airflow_torch.loading.cache.MEMORY_BYTES", 2)
+    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", 2)
     cache, fetched = NodeCache(), []
     for step in ["warm a", "warm b", "get a", "warm c", "get b", "warm b", "warm d", "get b"]:
         call, key = step.split()
@@ -239,7 +240,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 def test_a_rank_waits_for_its_neighbours_fetch_until_that_is_killed(cache_folder):
     script = (
-        "import time; from airflow_torch.loading.cache import NodeCache\n"
+        "import time; from airflow_torch.loading.cache.node import NodeCache\n"
         "NodeCache().get('ab-1', lambda: print(flush=True) or time.sleep(99))"
     )
     with (

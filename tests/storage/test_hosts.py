@@ -12,9 +12,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pytest
 
-from airflow_torch.encoding.files import Files
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.storage import storage_credentials
+from airflow_torch.prepare.files import Files
 from airflow_torch.storage.access import locate
 from tests.support.stores import SECRET_CORE as SECRET
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.alignment import deleted_rows
+from airflow_torch.datasets.schema_alignment import deleted_rows
 from airflow_torch.sources import columnar
 from airflow_torch.sources.pieces import Piece, into_tasks
 from airflow_torch.sources.tables.rows import live_tables

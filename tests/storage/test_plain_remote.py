@@ -9,11 +9,11 @@ import pytest
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.block_reader import LaneSource
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.source import LaneSource
 from airflow_torch.loading.split import Split
-from airflow_torch.sources.opening import open_dataset
+from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.location import Location
 
 ROWS = 2000  # in a row group

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_torch import ParameterSharing
-from airflow_torch.contracts.strategies import as_strategy
+from airflow_torch.settings.strategies import as_strategy
 from airflow_torch.training.strategies import codec
 from airflow_torch.training.strategies.threshold import Threshold
 

@@ -7,8 +7,8 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_torch import ParameterAveraging, ParameterSharing, TorchrunOperator
-from airflow_torch.contracts.strategies import as_strategy
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.strategies import as_strategy
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.training import Task
 

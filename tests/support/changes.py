@@ -8,7 +8,7 @@ import time
 import pyarrow.csv
 import pytest
 
-from airflow_torch.shipping import imports
+from airflow_torch.packaging import imports
 
 
 @pytest.fixture(params=["clock", "variable", "lookup", "package", "module"])

@@ -17,9 +17,9 @@ from airflow_torch.sources import pieces
 from airflow_torch.sources.delimited import blocks, dialect
 from airflow_torch.sources.delimited.columns import choose_columns
 from airflow_torch.sources.delimited.options import parse_options
-from airflow_torch.sources.delimited.survey import survey
+from airflow_torch.sources.delimited.scan import survey
 from airflow_torch.sources.delimited.table import TableReader
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")

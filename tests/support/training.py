@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from airflow_torch import TorchrunOperator
-from airflow_torch.launch.processes import is_alive
+from airflow_torch.node.processes import is_alive
 from tests.support.datasets import write_dataset
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"

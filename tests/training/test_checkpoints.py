@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file
 
 from airflow_torch import training
-from airflow_torch.contracts.job import RunSettings
-from airflow_torch.contracts.pulse import pulse
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError, SignalError
+from airflow_torch.rank.status import pulse
+from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.training import fits
 from tests.support.training import regression_dataset
@@ -269,7 +269,7 @@ def test_a_forked_worker_still_ends_on_sigterm():
 
 
 def test_a_long_epoch_saves_unasked_with_a_batch_to_go(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr("airflow_torch.training.checkpoints.checkpointer._EPOCH_END_SECONDS", 0)
+    monkeypatch.setattr("airflow_torch.training.checkpoint.schedule._EPOCH_END_SECONDS", 0)
     with training.start() as run:
         rows = run.loader(dataset=regression_dataset(tmp_path), batch_size=50)
         run.resume(rows=rows)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from airflow_torch import training
-from airflow_torch.contracts.job import RunSettings
+from airflow_torch.settings.environment import RunSettings
 from tests.support.training import regression_dataset
 
 

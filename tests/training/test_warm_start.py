@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from airflow_torch import open_dataset, training
-from airflow_torch.contracts.job import RunSettings
-from airflow_torch.contracts.pulse import pulse
-from airflow_torch.encoding.model_inputs import ModelInputs
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Categorical, Label, Numeric, Tokens
+from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.weights import write_model
+from airflow_torch.rank.status import pulse
+from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.location import Location
-from airflow_torch.training.models import write_model
 from tests.support.prepare import run_prepare
 from tests.support.training import Task
 
@@ -25,7 +25,7 @@ import json, os, sys
 import pyarrow as pa, torch
 from torch import nn
 from airflow_torch import training
-from airflow_torch.encoding.apply import apply_features
+from airflow_torch.prepare.encoding.apply import apply_features
 
 class Net(nn.Module):
     def __init__(self, fitted):

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from airflow_torch.contracts.arguments import as_int, nearest
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.settings.arguments import as_int, nearest
 
 SPAN_TAG = re.compile(r"O|[BI]|[BIESLUM][-_]\S+|\S+-[BI]")
 WORD_NUMBER = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")  # CoNLL-U has 1-2 for a contraction, and 1.1 for a gap

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.delimited import margins, records
+from airflow_torch.sources.delimited import header_footer, records
 from airflow_torch.sources.delimited.cells import misfits, present
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LONGEST_ROW, LeftOut, Record, Syntax, Why, excerpt
-from airflow_torch.sources.delimited.spellings import candidates
+from airflow_torch.sources.delimited.value_formats import candidates
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.text import count_lines, line_start, text_chunks
 
@@ -94,7 +94,9 @@ class BlockReader:
         skipped: Why = []
         rows = list(self.dialect.syntax.records(text, is_whole=True, skipped=skipped))
         if (count := self.dialect.footer_rows) is None:
-            reasons, is_certain = margins.footer_of(rows, self._width, lambda at: self._holds_sums(rows[at:]))
+            reasons, is_certain = header_footer.footer_of(
+                rows, self._width, lambda at: self._holds_sums(rows[at:])
+            )
         elif count > len(rows) and not is_all:
             raise ConfigurationError(f"For {self._file}, the option skipFooter may be at most {len(rows):,}.")
         else:
@@ -114,7 +116,7 @@ class BlockReader:
     def _holds_sums(self, footer: list[Record]) -> bool:
         """Whether each number in its first row is its column's sum, with either decimal mark."""
         spellings = candidates(self.options, pa.float64(), self.dialect.syntax.sep).values()
-        places = [at for at, cell in enumerate(footer[0].cells) if margins.is_value(cell)]
+        places = [at for at, cell in enumerate(footer[0].cells) if header_footer.is_value(cell)]
 
         def sums(columns: list[pa.Array]) -> np.ndarray:  # (spelling, place), and NaN where it reads nothing
             values = [present(columns[at], self.options) for at in places]

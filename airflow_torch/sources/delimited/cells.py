@@ -8,10 +8,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.contracts.missing import MISSING, MISSING_IN_TEXT
+from airflow_torch.datasets.columns.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.sources.delimited.dates import is_in_calendar
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.spellings import Spelling
+from airflow_torch.sources.delimited.value_formats import Spelling
 
 _FEW_VALUES = 200  # Python checks these in less time than Arrow takes to compile a pattern
 _FIRST_VALUES = 20  # of more, these are checked first, which rules out most spellings at little cost

@@ -9,8 +9,8 @@ import pyarrow as pa
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.cells import Seen
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.spellings import COMMA, DAY_FIRST, POINT, Spelling, candidates
-from airflow_torch.sources.delimited.survey import Surveyed, is_trailing, stored_names
+from airflow_torch.sources.delimited.scan import Surveyed, is_trailing, stored_names
+from airflow_torch.sources.delimited.value_formats import COMMA, DAY_FIRST, POINT, Spelling, candidates
 
 _Evidence = dict[object, set[str]]  # the conventions that a scope shows, in a family
 

@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 
 from airflow_torch.datasets.limits import MAX_COLUMNS
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.delimited import margins, records
-from airflow_torch.sources.delimited.margins import EVIDENCE_ROWS, is_value, regularity
+from airflow_torch.sources.delimited import header_footer, records
+from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_value, regularity
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LINE, SPACES, LeftOut, Record, Syntax, excerpt
 from airflow_torch.sources.pieces import Piece
@@ -119,7 +119,7 @@ class Sample:
         if tables or self._sep:
             return (tables or readings)[0]
         if len(self._wanted) != 1 and self._is_spaced(spaced := self._reading(SPACES)):
-            if not margins.is_data(spaced.table) and "  " not in self._text:
+            if not header_footer.is_data(spaced.table) and "  " not in self._text:
                 raise self._two_separators(SPACES, ",")  # a comma leaves it one column
             return spaced
         # One column. Its numbers may have decimal commas.
@@ -154,7 +154,7 @@ class Sample:
         if not rows or options.skip_rows is not None or options.header is False:
             first, is_certain = 0, True
         elif options.declared is None or options.by_position:
-            first, is_certain = margins.header_index(rows, text)
+            first, is_certain = header_footer.header_index(rows, text)
         else:
             first, is_certain = next((i for i, row in enumerate(rows) if self._is_wanted(row)), 0), True
         return _Reading(syntax, rows[:first], rows[first:], is_certain)
@@ -205,12 +205,14 @@ class Sample:
         if options.header is False or (options.by_position and options.declared is not None):
             return options.header is not False
         if options.declared is None:
-            if options.header is None and (margins.is_data(table) or margins.recurs_below(table)):
+            if options.header is None and (header_footer.is_data(table) or header_footer.recurs_below(table)):
                 raise ConfigurationError(
                     f"{file} seems to have no header: it starts with {excerpt(self._line(head))}. Name its "
                     "columns in source_schema, or pass options={'header': True} if these are names."
                 )
-            if options.header_rows is options.skip_rows is None and (row := margins.rival_header(table)):
+            if options.header_rows is options.skip_rows is None and (
+                row := header_footer.rival_header(table)
+            ):
                 units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "
@@ -222,9 +224,9 @@ class Sample:
             cells, names = (
                 [re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (head.cells, wanted)
             )
-            is_data, in_place = margins.is_data(table), set(enumerate(cells)) & set(enumerate(names))
+            is_data, in_place = header_footer.is_data(table), set(enumerate(cells)) & set(enumerate(names))
             is_named = any(name for _, name in in_place) if is_data else any(set(cells) & set(names))
-            if not (options.header or is_named or margins.has_names(table)):
+            if not (options.header or is_named or header_footer.has_names(table)):
                 return False
             raise DataError(
                 f"source_schema has the columns {wanted}, and {file} has {head.cells[:50]}. Make them "

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from airflow_torch.contracts.arguments import as_bool, as_choice, as_int, nearest
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import as_bool, as_choice, as_int, nearest
 from airflow_torch.sources.text import given_encoding
 
 MOST_BAD_ROWS = 1_000_000

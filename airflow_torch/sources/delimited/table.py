@@ -12,8 +12,8 @@ from airflow_torch.sources.delimited.cells import present
 from airflow_torch.sources.delimited.columns import Column
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.spellings import Spelling
-from airflow_torch.sources.delimited.survey import Surveyed
+from airflow_torch.sources.delimited.scan import Surveyed
+from airflow_torch.sources.delimited.value_formats import Spelling
 from airflow_torch.sources.pieces import Piece, into_tasks
 
 _Chosen = tuple[int | None, Spelling | None]  # a column's place in a file, and its spelling there

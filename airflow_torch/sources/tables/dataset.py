@@ -2,9 +2,9 @@
 
 from itertools import accumulate
 
-from airflow_torch.datasets.alignment import live_mask
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Block, Manifest, Shard
+from airflow_torch.datasets.schema_alignment import live_mask
 from airflow_torch.sources.columnar import Footer, read_footers
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.snapshot import Snapshot

@@ -9,9 +9,9 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from airflow_torch.contracts.arguments import as_int
-from airflow_torch.datasets.alignment import Stored, deleted_rows
+from airflow_torch.datasets.schema_alignment import Stored, deleted_rows
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, as_time, check_options, file_of
 from airflow_torch.storage.location import Location

@@ -18,9 +18,9 @@ from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import ListType, MapType, NestedField
 
-from airflow_torch.contracts.arguments import as_int
-from airflow_torch.datasets.alignment import Stored, deleted_rows
+from airflow_torch.datasets.schema_alignment import Stored, deleted_rows
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
+from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.iceberg_io import LocationIO
 from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, as_time, check_options, file_of

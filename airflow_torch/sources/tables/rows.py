@@ -6,7 +6,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.alignment import Stored, aligned, live_rows, stored_names
+from airflow_torch.datasets.schema_alignment import Stored, aligned, live_rows, stored_names
 from airflow_torch.sources.columnar import stored_tables
 from airflow_torch.sources.pieces import Piece
 

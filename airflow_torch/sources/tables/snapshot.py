@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
-from airflow_torch.contracts.arguments import nearest
-from airflow_torch.contracts.digests import digest
-from airflow_torch.datasets.alignment import Stored
 from airflow_torch.datasets.manifest import schema_as_text
+from airflow_torch.datasets.schema_alignment import Stored
 from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.settings.arguments import nearest
 from airflow_torch.sources.partitions import common_folder
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.hosts import names_host
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 

@@ -10,15 +10,15 @@ from operator import attrgetter
 
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_torch.contracts.arguments import nearest
-from airflow_torch.encoding.entries import entries_of
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.scoring.job import Findings, check_same_outputs
-from airflow_torch.shipping import payload
+from airflow_torch.inference.batch_fields import entries_of
+from airflow_torch.inference.config import Findings, check_same_outputs
+from airflow_torch.packaging import pickling
+from airflow_torch.settings.arguments import nearest
 from airflow_torch.spark.artifacts import is_on_this_host, ship_code
 from airflow_torch.spark.columns import check_names, check_type
 from airflow_torch.spark.failures import clean_errors
-from airflow_torch.spark.predict.plan import SPLIT, Plan, check_same_model
+from airflow_torch.spark.predict.config import SPLIT, Plan, check_same_model
 from airflow_torch.spark.predict.task import REPORT_SCHEMA, Gpus, PredictTask, Report
 from airflow_torch.spark.session import overridden
 from airflow_torch.spark.sources.reading import READ_CONF
@@ -66,7 +66,7 @@ class Job:
             check_type(names[index], fields[index].dataType)
         task = PredictTask(
             folder,
-            payload.dumps(plan.scoring, code=plan.code),
+            pickling.dumps(plan.scoring, code=plan.code),
             ship_code(frame.sparkSession, plan.code),
             columns=[names[index] for index in places],
             unread=[name for name in names if name not in wanted],

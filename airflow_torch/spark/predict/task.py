@@ -13,19 +13,19 @@ from pyspark import TaskContext
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.scoring.job import Findings
-from airflow_torch.shipping import payload
-from airflow_torch.shipping.imports import importable
+from airflow_torch.inference.config import Findings
+from airflow_torch.packaging import pickling
+from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ShippedCode
 from airflow_torch.spark.columns import storable
 from airflow_torch.spark.failures import carrying_errors
-from airflow_torch.spark.predict.plan import SPLIT
+from airflow_torch.spark.predict.config import SPLIT
 from airflow_torch.storage.location import Location
 
 if TYPE_CHECKING:
     import torch
 
-    from airflow_torch.scoring.scorer import Scorer
+    from airflow_torch.inference.scorer import Scorer
 
 REPORT_SCHEMA = "report binary"
 
@@ -82,7 +82,7 @@ class PredictTask:
     def _scorer(self, context: TaskContext) -> "Scorer":
         import torch  # the driver does without it
 
-        from airflow_torch.scoring.scorer import Scorer
+        from airflow_torch.inference.scorer import Scorer
 
         address = self._gpu_address(context)
         if (key := (self.folder.uri, address)) not in _loaded:
@@ -94,7 +94,7 @@ class PredictTask:
                 torch.cuda.set_device(device := _checked_device(address, self.gpus))
             else:
                 device = torch.device("cpu")
-            _loaded[key] = Scorer(payload.loads(self.scoring), device, self.unread)
+            _loaded[key] = Scorer(pickling.loads(self.scoring), device, self.unread)
         return _loaded[key]
 
     def _gpu_address(self, context: TaskContext) -> str | None:
@@ -114,6 +114,6 @@ class PredictTask:
 
 def _checked_device(address: str, gpus: Gpus) -> "torch.device":
     from airflow_torch.gpu.checks import check_devices
-    from airflow_torch.scoring.devices import cuda_device
+    from airflow_torch.inference.devices import cuda_device
 
     return cuda_device(address if gpus.leased else check_devices([address], gpus.min_memory)[0])

@@ -4,11 +4,11 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from airflow_torch.contracts.arguments import nearest
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import nearest
 from airflow_torch.spark.columns import check_names, check_type
 from airflow_torch.spark.failures import reasons
-from airflow_torch.spark.repartition.plan import Plan
+from airflow_torch.spark.repartition.config import Plan
 
 
 def check_columns(frame: DataFrame, plan: Plan) -> None:

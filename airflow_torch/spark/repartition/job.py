@@ -15,9 +15,9 @@ from pyspark.sql import types as T
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.errors import DataError
 from airflow_torch.spark.failures import clean_errors
-from airflow_torch.spark.repartition.drawing import PLACE, SPLIT, draw
-from airflow_torch.spark.repartition.plan import DEFAULT_SHARD_BYTES, Plan
-from airflow_torch.spark.repartition.writing import REPORT_SCHEMA, PartitionWriter, Report
+from airflow_torch.spark.repartition.config import DEFAULT_SHARD_BYTES, Plan
+from airflow_torch.spark.repartition.split_assignment import PLACE, SPLIT, draw
+from airflow_torch.spark.repartition.task import REPORT_SCHEMA, PartitionWriter, Report
 from airflow_torch.spark.session import overridden
 from airflow_torch.spark.sources.reading import READ_CONF
 from airflow_torch.spark.sources.rows import Rows, Written, refined_rows

@@ -12,7 +12,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.conll.parser import Sentence, open_conll
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.spark.sources.task_frames import Framer, files_of, partitions_of, task_frame
 
 _SCHEMA = T.StructType([T.StructField(name, T.ArrayType(T.StringType())) for name in Sentence._fields])

@@ -12,10 +12,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.columns import choose_columns
 from airflow_torch.sources.delimited.options import OWN_OPTIONS, needs_spark, parse_options
-from airflow_torch.sources.delimited.survey import survey
+from airflow_torch.sources.delimited.scan import survey
 from airflow_torch.sources.delimited.table import TableReader
 from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.spark.columns import arrow_type
 from airflow_torch.spark.sources.spark_readers import why_only_spark
 from airflow_torch.spark.sources.task_frames import (

@@ -13,13 +13,13 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from airflow_torch.contracts.arguments import as_choice, nearest
 from airflow_torch.errors import DataError
+from airflow_torch.settings.arguments import as_choice, nearest
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import Survey, parse
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.sources.text import given_encoding
 from airflow_torch.spark.failures import data_error
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, why_only_spark

@@ -7,7 +7,7 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.formats import BINARY, COLUMNAR
 from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.sources.binary_files import binary_frame
 from airflow_torch.spark.sources.columnar_files import columnar_frame

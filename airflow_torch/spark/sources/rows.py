@@ -10,14 +10,14 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
-from airflow_torch.shipping.imports import importable
+from airflow_torch.packaging.imports import importable
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.report import Report
+from airflow_torch.sources.read_report import Report
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
+from airflow_torch.spark.sources.config import Reading
 from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
-from airflow_torch.spark.sources.plan import Reading
 from airflow_torch.spark.sources.reading import read_source
-from airflow_torch.spark.sources.refining import NoMetadataError, apply_refine
+from airflow_torch.spark.sources.refine import NoMetadataError, apply_refine
 from airflow_torch.spark.sources.task_frames import METADATA
 from airflow_torch.storage.location import Location
 

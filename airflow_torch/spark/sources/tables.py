@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-from airflow_torch.datasets.alignment import Stored, aligned
+from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.listing import Source
 from airflow_torch.sources.pieces import Piece, into_tasks

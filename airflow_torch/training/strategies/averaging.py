@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from airflow_torch.training.distributed import World
 from airflow_torch.training.strategies import tensors
-from airflow_torch.training.strategies.replica import State, Step
-from airflow_torch.training.strategies.solo import Solo
-from airflow_torch.training.world import World
+from airflow_torch.training.strategies.base import State, Step
+from airflow_torch.training.strategies.local_step import Solo
 
 
 class Averaging(Solo):

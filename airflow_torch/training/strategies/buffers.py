@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from airflow_torch.training.distributed import World
 from airflow_torch.training.strategies.tensors import add_up, flatten, unflatten
-from airflow_torch.training.world import World
 
 
 class Buffers:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from airflow_torch.training.strategies.replica import Replica, State, Step
-from airflow_torch.training.strategies.thawed import Thawed
-from airflow_torch.training.world import World
+from airflow_torch.training.distributed import World
+from airflow_torch.training.strategies.base import Replica, State, Step
+from airflow_torch.training.strategies.unfrozen_gradients import Thawed
 
 
 class Ddp(Replica):

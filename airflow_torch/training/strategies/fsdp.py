@@ -15,12 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.training.clock import Clock
+from airflow_torch.inference.wrapping import Wrapped
+from airflow_torch.training.distributed import World
+from airflow_torch.training.phase_timer import Clock
 from airflow_torch.training.strategies import tensors
+from airflow_torch.training.strategies.base import Replica, State, Step
 from airflow_torch.training.strategies.buffers import Buffers
-from airflow_torch.training.strategies.replica import Replica, State, Step
-from airflow_torch.training.world import World
-from airflow_torch.training.wrapping import Wrapped
 
 # A smaller layer stays with its parent: gathering it alone would cost more time than it saves memory.
 BLOCK_PARAMETERS = 1 << 20

@@ -7,9 +7,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.futures import Future
 
 from airflow_torch.training import randomness
+from airflow_torch.training.distributed import World
+from airflow_torch.training.strategies.base import State
 from airflow_torch.training.strategies.ddp import Ddp
-from airflow_torch.training.strategies.replica import State
-from airflow_torch.training.world import World
 
 # Above rank 2 torch orthogonalises by QR, which a gradient of zeros does not break.
 DEFAULTS = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 10, "orthogonalization_epsilon": 1e-8}

@@ -10,11 +10,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from airflow_torch.errors import ConfigurationError, NonFiniteLossError
+from airflow_torch.training.distributed import World
 from airflow_torch.training.strategies import codec, tensors
-from airflow_torch.training.strategies.replica import State, Step
-from airflow_torch.training.strategies.solo import Solo
+from airflow_torch.training.strategies.base import State, Step
+from airflow_torch.training.strategies.local_step import Solo
 from airflow_torch.training.strategies.threshold import Threshold
-from airflow_torch.training.world import World
 
 _HEADER_BYTES = 16
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.training.world import World
+from airflow_torch.training.distributed import World
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:

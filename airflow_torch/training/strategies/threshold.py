@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from airflow_torch.training.strategies.replica import State
+from airflow_torch.training.strategies.base import State
 
 _SHAKE = 3
 # In one step a steered threshold falls by 3.5% at most, and rises by 30%.

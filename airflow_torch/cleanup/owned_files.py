@@ -1,0 +1,131 @@
+"""Tells the files that we wrote in a dataset or run folder from all others."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from airflow_torch.cleanup.scan import Item
+from airflow_torch.datasets.manifest import (
+    BAD_ROWS_NAME,
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    SUSPECT_NAME,
+    Manifest,
+)
+from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.entries import Entry, entries, walk
+from airflow_torch.storage.location import Location
+from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import (
+    ABANDONED_NAME,
+    CHECKPOINTS,
+    CURRENT_NAME,
+    EVENTS_NAME,
+    FIT_PATTERN,
+    HISTORY_NAME,
+    METRIC_PARTS,
+    MODEL_NAME,
+    REMOVED_NAME,
+    SNAPSHOT_NAME,
+    TENSORBOARD,
+    TIMELINE_NAME,
+    WORK,
+)
+
+# A dataset that was never finished has no manifest to list them.
+_SHARD = re.compile(r"[^/]+/part-\d{5,}-[0-9a-f]{8}\.(parquet|arrow)|counts/[0-9a-f]{32}\.arrows")
+_IN_FIT = rf"({FIT_PATTERN}/)?"
+_RUN_FOLDER = re.compile(
+    rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
+    r"|try-\d+(/(mail|nodes|output))?"
+)
+_RUN_FILE = re.compile(
+    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
+    rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(EVENTS_NAME)}"
+    r"|try-\d+/(stop|nodes/\d+|mail/control|mail/\d+-\d+)\.json"
+)
+# The task hands these folders to its script, so whatever is in them is the task's.
+_OUTPUT = re.compile(r"try-\d+/output/")
+_MODEL = re.compile(_OUTPUT.pattern + re.escape(MODEL_NAME))
+_FILLED_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{WORK}/|{_OUTPUT.pattern}")
+_RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
+_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS})(/|$)")
+
+
+@dataclass
+class Contents:
+    """Without the item's proof, which goes last."""
+
+    seals: list[Entry] = field(default_factory=list)  # the files that make the rest look whole
+    files: list[Entry] = field(default_factory=list)
+    folders: list[Location] = field(default_factory=list)  # each before those inside it
+    shards: list[str] | None = None  # as the manifest listed them
+
+    @property
+    def count(self) -> int:
+        return len(self.seals) + len(self.files)
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in (*self.seals, *self.files))
+
+
+def removable(item: Item) -> Contents:
+    """A newer format raises ConfigurationError."""
+    if item.kind == "dataset":
+        return _of_dataset(item.folder)
+    found = {entry.location.relative_to(item.folder): entry for entry in walk(item.folder)}
+    if item.is_published:
+        output = {path: entry for path, entry in found.items() if _OUTPUT.match(path)}
+        has_model = any(_MODEL.fullmatch(path) and entry.kind == "file" for path, entry in output.items())
+        # Otherwise, the weights may well lie among the checkpoints.
+        stands_alone = has_model and all(entry.kind in ("file", "folder") for entry in output.values())
+        found = {p: entry for p, entry in found.items() if stands_alone and _FOR_RESUMING.match(p)}
+    return _of_run(found)
+
+
+def _of_dataset(folder: Location) -> Contents:
+    contents = Contents(seals=_pointers_to(folder), shards=_listed_shards(folder))
+    listed = set(contents.shards or ())
+    splits = {path.rpartition("/")[0] for path in listed}
+    for entry in walk(folder):
+        path, is_unlisted = entry.location.relative_to(folder), contents.shards is None
+        if entry.kind == "folder" and (path in {*splits, "counts"} or (is_unlisted and "/" not in path)):
+            contents.folders.append(entry.location)
+        elif entry.kind == "file" and path == MANIFEST_NAME:
+            contents.seals.append(entry)
+        elif entry.kind == "file":
+            is_shard = _SHARD.fullmatch(path) if is_unlisted else path in listed
+            if is_shard or entry.is_draft or path in (BAD_ROWS_NAME, SUSPECT_NAME):
+                contents.files.append(entry)
+    return contents
+
+
+def _pointers_to(folder: Location) -> list[Entry]:
+    file = folder.parent / CURRENT_NAME
+    with suppress(FileNotFoundError, DamagedDataError):
+        if check_version(file.read_json(), FORMAT_VERSION, file.uri).get("attempt") == folder.name:
+            return [entry for entry in entries(folder.parent) if entry.location == file]
+    return []
+
+
+def _listed_shards(folder: Location) -> list[str] | None:
+    with suppress(FileNotFoundError, DamagedDataError):
+        return [shard.path for shards in Manifest.read(folder).splits.values() for shard in shards]
+    with suppress(FileNotFoundError, DamagedDataError):
+        file = folder / REMOVED_NAME
+        return check_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
+    return None
+
+
+def _of_run(found: dict[str, Entry]) -> Contents:
+    contents = Contents()
+    for path, entry in found.items():
+        by_script = _FILLED_BY_SCRIPT.match(path)
+        if entry.kind == "folder":
+            if by_script or _RUN_FOLDER.fullmatch(path):
+                contents.folders.append(entry.location)
+        elif by_script or entry.is_draft or (entry.kind == "file" and _RUN_FILE.fullmatch(path)):
+            is_seal = entry.name == MODEL_NAME or _RECEIPT.fullmatch(entry.name)
+            (contents.seals if is_seal else contents.files).append(entry)
+    return contents

@@ -1,0 +1,149 @@
+"""Finds the datasets and run folders of a workspace, and how each one stands."""
+
+import logging
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from airflow_torch.datasets import manifest
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.launch import run_folders
+from airflow_torch.storage.entries import Entry, entries, subfolders, walk
+from airflow_torch.storage.location import Location
+from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import (
+    ABANDONED_NAME,
+    ATTEMPT_NAME,
+    ATTEMPT_PATTERN,
+    CURRENT_NAME,
+    DATASETS,
+    OWNER_NAME,
+    PUBLISHED_NAME,
+    REMOVED_NAME,
+    RUNS,
+)
+from airflow_torch.workspace.usage_marks import Home, Mark, read_marks
+
+log = logging.getLogger(__name__)
+
+# "removed" is what a cleanup has begun to delete.
+State = Literal["finished", "unfinished", "removed"]
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    kind: Literal["dataset", "run"]
+    folder: Location
+    home: Home
+    marks: list[Mark]
+    state: State
+    written: float
+    is_published: bool = False  # of a run
+    attempt: int = 0  # of a run: the last try that worked in it
+
+    @property
+    def proof(self) -> Location:
+        """The file that shows the folder to be ours."""
+        return self.folder / (ATTEMPT_NAME if self.kind == "dataset" else OWNER_NAME)
+
+    @property
+    def last_used(self) -> float:
+        return max([self.written, *(mark.file.changed for mark in self.marks)])
+
+
+def survey(workspace: Location, check_stop: Callable[[], None]) -> tuple[list[Item], int]:
+    """Also counts the folders that it cannot make out."""
+
+    def look(folder: Location) -> list[Item] | None:
+        check_stop()
+        home = Home(workspace, folder.relative_to(workspace))
+        try:
+            # The marks come first: a task that changes anything after this leaves a mark that differs.
+            marks = read_marks(home.marks)
+            return (_runs if home.path.startswith(f"{RUNS}/") else _dataset)(home, marks)
+        except FileNotFoundError:  # another cleanup is at it
+            return []
+        except (ConfigurationError, DamagedDataError, PermissionError) as error:
+            log.warning("%s is left alone: %s", folder, error)
+            return None
+
+    with ThreadPoolExecutor(1 if workspace.is_local else 8) as pool:
+
+        def below(name: str, levels: int) -> list[Location]:
+            found = [folder for folder in subfolders(workspace) if folder.name == name]
+            for _ in range(levels):
+                found = [folder for inside in pool.map(_open_subfolders, found) for folder in inside]
+            return found
+
+        attempts = [folder for folder in below(DATASETS, 2) if re.fullmatch(ATTEMPT_PATTERN, folder.name)]
+        seen = list(pool.map(look, [*attempts, *below(RUNS, 3)]))
+    return [item for items in seen for item in items or ()], seen.count(None)
+
+
+def _open_subfolders(folder: Location) -> list[Location]:
+    try:
+        return subfolders(folder)
+    except PermissionError as error:
+        log.warning("%s is left alone: %s", folder, error)
+        return []
+
+
+def _dataset(home: Home, marks: list[Mark]) -> list[Item]:
+    inside = entries(home.folder)
+    files = _files(inside)
+    if ATTEMPT_NAME in files:
+        _read(files[ATTEMPT_NAME], manifest.FORMAT_VERSION)
+    elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
+        return []
+    state = _state(files, is_finished=any(entry.name == manifest.MANIFEST_NAME for entry in inside))
+    return [Item("dataset", home.folder, home, marks, state, _written(home.folder, inside, state))]
+
+
+def _runs(home: Home, marks: list[Mark]) -> list[Item]:
+    inside = entries(home.folder)
+    if not (pointer := _files(inside).get(CURRENT_NAME)):
+        return []
+    current = _read(pointer, run_folders.FORMAT_VERSION)
+    if not re.fullmatch("[0-9]+", str(current.get("run"))):
+        raise DamagedDataError(f"{pointer.location} names no run folder.")
+    if all(entry is pointer or entry.is_draft for entry in inside):
+        return [Item("run", home.folder / current["run"], home, marks, "unfinished", pointer.changed)]
+    runs = [entry for entry in inside if entry.kind == "folder" and re.fullmatch("[0-9]+", entry.name)]
+    return [item for run in runs if (item := _run(run.location, home, marks, current))]
+
+
+def _run(folder: Location, home: Home, marks: list[Mark], current: dict[str, Any]) -> Item | None:
+    inside = entries(folder)
+    files = _files(inside)
+    attempt = 0
+    if OWNER_NAME in files:
+        attempt = _read(files[OWNER_NAME], run_folders.FORMAT_VERSION).get("attempt", 0)
+    elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
+        return None
+    is_current = folder.name == current["run"]
+    succeeded = bool(current.get("succeeded")) if is_current else ABANDONED_NAME not in files
+    state = _state(files, is_finished=succeeded and OWNER_NAME in files)
+    is_published = any(entry.name == PUBLISHED_NAME for entry in inside)
+    return Item("run", folder, home, marks, state, _written(folder, inside, state), is_published, attempt)
+
+
+def _files(inside: list[Entry]) -> dict[str, Entry]:
+    return {entry.name: entry for entry in inside if entry.kind == "file"}
+
+
+def _state(files: dict[str, Entry], *, is_finished: bool) -> State:
+    if REMOVED_NAME in files:
+        return "removed"
+    return "finished" if is_finished else "unfinished"
+
+
+def _written(folder: Location, inside: list[Entry], state: State) -> float:
+    """What is unfinished may still be written to, at any depth."""
+    seen = walk(folder) if state == "unfinished" else inside
+    return max((entry.changed for entry in seen if entry.kind == "file"), default=0)
+
+
+def _read(file: Entry, newest: int) -> dict[str, Any]:
+    return check_version(file.location.read_json(), newest, file.location.uri)

@@ -1,0 +1,1 @@
+"""Column types, and the way from Arrow columns to arrays."""

@@ -1,1 +1,0 @@
-"""From Arrow columns to arrays: fitted features, transforms and packing."""

@@ -1,0 +1,153 @@
+"""Makes of new rows the batch that the loader would have handed out.
+
+Nothing tells an input from a target, which new rows lack. So a label that cannot be made is left out, as is
+an entry whose columns are absent or have no value. Its error is raised only if the model asks for it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
+from airflow_torch.datasets.columns.fields import has_field
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.inference.batch_fields import Entry, entries_of
+from airflow_torch.inference.config import Findings
+from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.column_groups import ColumnGroups
+from airflow_torch.loading.devices import mover
+from airflow_torch.prepare.encoding.fitted import UNKNOWN_ID, FittedCategorical, FittedColumn, FittedLabel
+from airflow_torch.prepare.encoding.validation import check_columns
+from airflow_torch.settings.arguments import nearest
+
+_Reason = ConfigurationError | DataError
+_REFINE_TOO = "If training's refine made a column, make it in this task's refine too."
+
+
+class _NoSuchEntry(ConfigurationError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class NewBatch(dict[str, torch.Tensor]):
+    """To ask for an entry that was left out is an error, and so is to do without an input unawares."""
+
+    left_out: dict[str, _Reason]
+    targets: set[str]  # the entries that may be one
+    options: Sequence[str] = ()  # the optional parameters of the model's forward
+
+    def why_left_out(self, name: str) -> _Reason | None:
+        return self.left_out.get(_entry_of(name, self.left_out))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if self._lacks_input(name) else super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        self._check_whole()
+        return super().keys()
+
+    def items(self) -> Any:
+        self._check_whole()
+        return super().items()
+
+    def _check_whole(self) -> None:
+        """In `model(**batch)`, forward would take its default for an input that it had in training."""
+        for name in filter(self._lacks_input, self.options):
+            self.__missing__(name)
+
+    def _lacks_input(self, name: str) -> bool:
+        return _entry_of(name, self.left_out) in self.left_out.keys() - self.targets
+
+    def __missing__(self, name: str) -> NoReturn:
+        if reason := self.why_left_out(name):
+            raise type(reason)(f"The model asked for {name!r}. {reason}")
+        names = list(super().keys())
+        known = nearest(str(name), names) if names else "It has none: was the model saved by run.save_model?"
+        raise _NoSuchEntry(f"The model asked for {name!r}, which is no entry of a batch. {known}")
+
+
+def _entry_of(name: str, entries: dict[str, _Reason]) -> str:
+    """`words_lengths` comes with `words`."""
+    return name if name in entries else str(name).partition(LENGTHS_SUFFIX)[0]
+
+
+class Batcher:
+    """`unread` names the source's other columns, for the hint on a missing one."""
+
+    def __init__(self, inputs: ModelInputs, device: torch.device, unread: Sequence[str] = ()) -> None:
+        self._inputs = inputs
+        self._unread = [pa.field(name, pa.null()) for name in unread]
+        self._move = None if device.type == "cpu" else mover(device)
+        self._known = entries_of(inputs)
+        self.labels = {entry.name for entry in self._known if isinstance(entry.fitted, FittedLabel)}
+        self._schema: pa.Schema | None = None
+        self._present: list[Entry] = []
+        self._absent: dict[str, _Reason] = {}
+        self._notes: dict[str, str] = {}  # for the log, in place of an error that would alarm for nothing
+
+    def __call__(self, rows: pa.RecordBatch, findings: Findings) -> NewBatch:
+        if self._schema is None or rows.schema != self._schema:
+            self._look_at(rows.schema)
+        tensors: dict[str, torch.Tensor] = {}
+        left_out = dict(self._absent)
+        for entry in self._present:
+            try:
+                tensors |= _tensors(entry, entry.encode(rows))
+            except (ConfigurationError, DataError) as error:
+                # `in` would never see the error, nor would `get` or `model(**batch)` for a Column.
+                if entry.name not in self.labels and entry.has_values(rows):
+                    raise type(error)(f"{error} If the model does not read it, drop it in refine.") from None
+                left_out[entry.name] = error
+            else:
+                _count_unseen(entry, tensors[entry.name], findings)
+        findings.left_out |= {name: str(reason) for name, reason in left_out.items()} | self._notes
+        batch = NewBatch(self._move(tensors) if self._move else tensors)
+        batch.left_out, batch.targets = left_out, self.labels | self.columns
+        return batch
+
+    def _look_at(self, schema: pa.Schema) -> None:
+        self._present, self._absent, self._notes = [], {}, {}
+        offered = pa.schema([*schema, *self._unread])
+        # A model with no record of its dataset gets the columns as they are.
+        for entry in self._known or entries_of(replace(self._inputs, schema=schema)):
+            try:
+                check_columns({entry.name: entry.fitted.columns}, offered)
+                self._present.append(entry)
+            except ConfigurationError as error:
+                columns, reason = entry.fitted.columns, ConfigurationError(f"{error} {_REFINE_TOO}")
+                if any(has_field(schema, column) for column in columns):
+                    raise reason from None
+                self._absent[entry.name] = reason
+                if isinstance(entry.fitted, FittedLabel | FittedColumn):
+                    self._notes[entry.name] = f"The rows lack {columns[0]!r}, which is usual for a target."
+        self._schema = schema
+
+    @property
+    def columns(self) -> set[str]:
+        """The entries that are columns as they are, as a regression's target is."""
+        entries = self._known or self._present
+        return {entry.name for entry in entries if isinstance(entry.fitted, FittedColumn)}
+
+
+def _tensors(entry: Entry, packed: pa.Array) -> dict[str, torch.Tensor]:
+    table = pa.table({entry.name: packed})
+    buffer = WindowBuffer(ColumnGroups(list(table.schema)), {})
+    buffer.fill([table], table.num_rows)
+    [tensors] = buffer.gather(np.arange(table.num_rows)[None], {})
+    if entry.dtype:
+        tensors[entry.name] = tensors[entry.name].to(getattr(torch, entry.dtype))
+    return tensors
+
+
+def _count_unseen(entry: Entry, ids: torch.Tensor, findings: Findings) -> None:
+    if isinstance(entry.fitted, FittedCategorical):
+        counts = (ids == UNKNOWN_ID).sum(dim=0).tolist()
+        findings.unseen.update(dict(zip(entry.fitted.columns, counts, strict=True)))

@@ -1,0 +1,62 @@
+"""What a worker is asked to score with, and what it has noticed. The driver imports this without torch."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_torch.errors import DataError
+from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.transform import Transform
+from airflow_torch.storage.location import Location
+
+
+@dataclass(frozen=True)
+class Scoring:
+    model: Location
+    build: Callable[..., Any]
+    build_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    predict: Callable[..., Any] | None = None
+    predict_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    transform: Transform | None = None
+    files: Files | None = None
+    batch_size: int = 1024
+
+
+@dataclass
+class Findings:
+    left_out: dict[str, str] = field(default_factory=dict)  # why batches lacked an entry
+    unseen: Counter[str] = field(default_factory=Counter)  # rows outside the vocabulary, by column
+    non_finite: Counter[str] = field(default_factory=Counter)  # rows with NaN or infinity, by output
+    finite: set[str] = field(default_factory=set)  # the outputs that have a finite number somewhere
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {"left_out": self.left_out, "unseen": self.unseen, "non_finite": self.non_finite}
+
+    def add(self, other: "Findings") -> None:
+        self.left_out |= other.left_out
+        self.unseen += other.unseen
+        self.non_finite += other.non_finite
+        self.finite |= other.finite
+
+    def check_numbers(self, rows: int) -> None:
+        for name, count in self.non_finite.items():
+            if count == rows and name not in self.finite:
+                raise DataError(
+                    f"The output {name!r} is NaN or infinite in all {rows:,} rows, so nothing is published. "
+                    "Check whether the training diverged, and whether a Column has nulls or NaN."
+                )
+
+
+def check_same_outputs(one: pa.Schema, other: pa.Schema) -> None:
+    if one != other:
+        first, second = (
+            [f"{f.name}: {f.type}" for f in a if f not in list(b)] for a, b in ((one, other), (other, one))
+        )
+        raise DataError(
+            f"All batches need the same outputs in one order, and one has {first} where another has "
+            f"{second}. Have predict return tensors, or pyarrow arrays of a stated type."
+        )

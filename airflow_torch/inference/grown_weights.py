@@ -1,0 +1,62 @@
+"""Fits an earlier model's weights to vocabularies and class lists that have grown since."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from operator import attrgetter
+
+import torch
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.prepare.encoding.compatibility import Growth
+
+
+def grown(
+    stored: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor], growths: list[Growth]
+) -> dict[str, torch.Tensor]:
+    """`stored` in the shapes of `own`, whose rows fill the gaps. If it is sharded, all ranks must call."""
+    changed = {
+        name: (tuple(old.shape), tuple(own[name].shape))
+        for name, old in sorted(stored.items())
+        if _has_shape(own.get(name)) and own[name].shape != old.shape
+    }
+    lengths = {(before[0], after[0]) for before, after in changed.values() if before and after}
+    explained = {(one.before, one.after) for one in growths if one.after > one.before}
+    explained -= _of_shared_tables(growths, lengths)
+    state = dict(stored)
+    for name, (before, after) in changed.items():
+        if before[1:] != after[1:] or (*before[:1], *after[:1]) not in explained:
+            raise ConfigurationError(_mismatch(name, before, after, growths))
+        initial = own[name].full_tensor() if hasattr(own[name], "device_mesh") else own[name]  # type: ignore[attr-defined]
+        state[name] = torch.cat([stored[name].to(initial.dtype), initial[before[0] :].cpu()])
+    return state
+
+
+def _has_shape(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+
+
+def _of_shared_tables(growths: list[Growth], lengths: set[tuple[int, int]]) -> set[tuple[int, int]]:
+    """How one table for all of a feature's columns would grow, which may be as another vocabulary did.
+
+    Its later columns' rows would have to move. There is no such table if each column has grown a weight.
+    """
+    features = (list(columns) for _, columns in groupby(growths, attrgetter("feature")))
+    return {
+        (sum(one.before for one in columns), sum(one.after for one in columns))
+        for columns in features
+        if any(one.after > one.before and (one.before, one.after) not in lengths for one in columns[:-1])
+    }
+
+
+def _mismatch(name: str, before: tuple[int, ...], after: tuple[int, ...], growths: list[Growth]) -> str:
+    found = f"The weight {name!r} has the shape {before} in start_from, and {after} in this model."
+    sizes = [f"{one.column!r} from {one.before} to {one.after}" for one in growths if one.after > one.before]
+    if not sizes:
+        return (
+            f"{found} Build the same model. If it is sized for another dataset than the task's, make that "
+            "loader before run.wrap, or under Lightning give it to fit."
+        )
+    return (
+        f"{found} Only a first dimension may grow, and just as the ids of one column did: "
+        f"{', '.join(sizes[:10])}. Give each column an embedding of its own, and build the rest as before."
+    )

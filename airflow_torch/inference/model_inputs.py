@@ -1,0 +1,111 @@
+"""features.json: what a model was trained on, kept beside its weights."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_torch.datasets.manifest import Manifest, schema_as_text, schema_from_text
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.prepare.encoding.compatibility import changed_meanings
+from airflow_torch.prepare.encoding.fitted import Fitted, load_features
+from airflow_torch.prepare.transform import Transform
+from airflow_torch.storage.digests import digest
+from airflow_torch.storage.location import Location
+from airflow_torch.storage.versions import check_version
+
+FORMAT_VERSION = 1
+FEATURES_NAME = "features.json"
+DIGEST_KEY = "airflow_torch_features"  # in the metadata of the weights
+_DETAILS = ("transform", "transform_kwargs_digest", "times")
+_MOST_HEADER_BYTES = 100_000_000  # as in safetensors
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    features: dict[str, Any] = field(default_factory=dict, repr=False)  # the fitted state, by feature name
+    schema: pa.Schema | None = None  # of the dataset, if there was one
+    transform: str | None = None  # the name of the function that it was prepared with
+    transform_kwargs_digest: str | None = None
+    times: dict[str, str] | None = None  # the kind of each column that held times before it was prepared
+    file_digest: str | None = field(default=None, compare=False)  # if it was read from a file
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "ModelInputs":
+        return cls(manifest.features, manifest.schema, *map(manifest.details.get, _DETAILS))
+
+    @classmethod
+    def beside(cls, model: Location) -> "ModelInputs | None":
+        """None for a model that a script saved by itself."""
+        file = model.parent / FEATURES_NAME
+        if not file.exists():
+            return None
+        document = check_version(file.read_json(), FORMAT_VERSION, file.uri)
+        try:
+            packed = document.get("schema")
+            schema = schema_from_text(packed) if packed else None
+            details = {key: document.get(key) for key in _DETAILS}
+            return cls(document["features"], schema, **details, file_digest=_digest(document))
+        except (KeyError, ValueError, OSError) as error:
+            raise DamagedDataError(f"{file} is damaged ({error!r}). Train the model again.") from None
+
+    def other_than(self, given: Transform) -> str | None:
+        """What training had in place of this transform, as far as is known."""
+        if self.transform is None:
+            return None if self.schema is None else "no transform"
+        if self.transform != given.name:
+            return f"the transform {self.transform}"
+        is_same = self.transform_kwargs_digest in (None, given.kwargs_digest)
+        return None if is_same else "other transform_kwargs"
+
+    def check_saved_with(self, model: Location) -> None:
+        """Weights that name no digest pass."""
+        if _metadata(model).get(DIGEST_KEY, self.file_digest) != self.file_digest:
+            raise ConfigurationError(
+                f"{model} was saved with another {FEATURES_NAME} than the one beside it, so its inputs would "
+                "be encoded wrongly. Copy both files from the same training run."
+            )
+
+    def write_beside(self, model: Location) -> str:
+        """Returns the digest for the weights to carry."""
+        schema = None if self.schema is None else schema_as_text(self.schema)
+        details = {key: getattr(self, key) for key in _DETAILS}
+        document = {"version": FORMAT_VERSION, "features": self.features, "schema": schema, **details}
+        (model.parent / FEATURES_NAME).write_json(document)
+        return _digest(document)
+
+
+def record_features(model: Location, manifest: Manifest) -> None:
+    """For weights that a script has saved by itself, so that their ids can be kept and checked too."""
+    if manifest.features and model.exists() and not (model.parent / FEATURES_NAME).exists():
+        ModelInputs.of(manifest).write_beside(model)
+
+
+def trained_features(model: Location) -> dict[str, Fitted]:
+    """Empty for a model that has no record of them."""
+    if (inputs := ModelInputs.beside(model)) is None:
+        return {}
+    inputs.check_saved_with(model)
+    return load_features(inputs.features)
+
+
+def check_warm_start(model: Location, manifest: Manifest) -> None:
+    """Refuse a dataset in which an id or a column means something else than the model has learnt."""
+    if change := next(changed_meanings(trained_features(model), load_features(manifest.features)), None):
+        raise ConfigurationError(f"The model in start_from, {model}, would misread this dataset. {change}")
+
+
+def _digest(document: Any) -> str:
+    """Of the content, so that a tool may lay the file out anew."""
+    return digest(json.dumps(document, sort_keys=True))
+
+
+def _metadata(model: Location) -> dict[str, str]:
+    """From the header alone: safetensors would need the whole file on this host."""
+    size = int.from_bytes(model.read_bytes(0, 8), "little")
+    try:
+        header = json.loads(model.read_bytes(8, 8 + size)) if size <= _MOST_HEADER_BYTES else {}
+        return dict(header["__metadata__"])
+    except (KeyError, TypeError, ValueError):  # whoever loads the weights reports a damaged file
+        return {}

@@ -1,0 +1,108 @@
+"""How a training task asks to be run: its checked settings, and the job that follows from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.launch.run_folders import RESUME_MODES, Try
+from airflow_torch.node.job import Job
+from airflow_torch.settings.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
+from airflow_torch.settings.environment import RunSettings
+from airflow_torch.settings.strategies import as_strategy
+
+MOST_NODES = 1024
+MOST_RANKS_PER_NODE = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    on_spark: bool
+    stage: bool
+    nnodes: int
+    nproc_per_node: int
+    gpus_per_node: int
+    min_gpu_memory: int | None
+    max_restarts: int
+    grace_period: float
+    hang_timeout: float | None
+    slot_timeout: float | None
+    strategy: dict[str, Any] | None
+    collect_stats: bool
+    tensorboard: bool
+    resume: str
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> "Request":
+        """From the operator's rendered arguments, by name."""
+        on_spark = as_choice("launcher", given["launcher"], ("local", "spark")) == "spark"
+        nodes = as_int("nnodes", given["nnodes"], minimum=1, maximum=MOST_NODES)
+        if nodes > 1 and not on_spark:
+            raise ConfigurationError('The local launcher has one node. Set nnodes=1, or launcher="spark".')
+        ranks, gpus = _ranks_and_gpus(given["nproc_per_node"], given["gpus_per_node"])
+        memory = given["min_gpu_memory"]
+        return cls(
+            on_spark=on_spark,
+            stage=as_bool("stage", given["stage"]),
+            nnodes=nodes,
+            nproc_per_node=ranks,
+            gpus_per_node=gpus,
+            min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
+            max_restarts=as_int("max_restarts", given["max_restarts"], minimum=0),
+            grace_period=as_float("grace_period", given["grace_period"], minimum=0),
+            hang_timeout=_seconds("hang_timeout", given["hang_timeout"]),
+            slot_timeout=_seconds("slot_timeout", given["slot_timeout"]),
+            strategy=as_strategy(given["strategy"]),
+            collect_stats=as_bool("collect_stats", given["collect_stats"]),
+            tensorboard=as_bool("tensorboard", given["tensorboard"]),
+            resume=as_choice(
+                "resume", "auto" if is_unset(given["resume"]) else given["resume"], RESUME_MODES
+            ),
+        )
+
+    @property
+    def needs_library(self) -> bool:
+        """Whether it has a setting that only `training.start` acts on."""
+        return self.collect_stats or (self.strategy is not None and self.strategy["name"] != "ddp")
+
+    def job(self, this: Try, start_from: str | None, **rest: Any) -> Job:
+        """`rest` are the fields of the job that follow neither from the settings nor from the try."""
+        settings = RunSettings(
+            folder=this.run.uri,
+            output=this.output.uri,
+            checkpoints=this.checkpoints.uri,
+            attempt=this.attempt,
+            use_gpus=self.gpus_per_node > 0,
+            start_from=start_from,
+            strategy=self.strategy,
+            collect_stats=self.collect_stats,
+        )
+        return Job(
+            token=this.token,
+            try_folder=this.folder.uri,
+            settings=settings,
+            stage=self.stage,
+            nnodes=self.nnodes,
+            nproc_per_node=self.nproc_per_node,
+            gpus_per_node=self.gpus_per_node,
+            min_gpu_memory=self.min_gpu_memory,
+            max_restarts=self.max_restarts,
+            grace_period=self.grace_period,
+            **rest,
+        )
+
+
+def _ranks_and_gpus(ranks: Any, gpus: Any) -> tuple[int, int]:
+    gpus = 0 if is_unset(gpus) else as_int("gpus_per_node", gpus, minimum=0)
+    ranks = (gpus or 1) if is_unset(ranks) else ranks
+    ranks = as_int("nproc_per_node", ranks, minimum=1, maximum=MOST_RANKS_PER_NODE)
+    if 0 < gpus < ranks:
+        raise ConfigurationError(
+            f"nproc_per_node is {ranks} and gpus_per_node {gpus}, but NCCL needs a GPU for each rank. "
+            "Leave nproc_per_node out."
+        )
+    return ranks, gpus
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    return None if is_unset(value) else as_float(name, value, minimum=0)

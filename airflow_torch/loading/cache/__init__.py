@@ -1,0 +1,1 @@
+"""The node's disk cache of remote blocks."""

@@ -1,0 +1,1 @@
+"""Logged numbers, and the sinks that store or show them."""

@@ -1,0 +1,138 @@
+"""The stored metric history: each step once, however many times training was resumed.
+
+Rank 0 appends parts, which are named for their leg (one life of the ranks) and the step that it began at.
+`metrics.jsonl` is made from them, leaving out what a later leg went through again.
+"""
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import FIT_PATTERN, HISTORY_NAME, METRIC_PARTS, fit_name
+
+FORMAT_VERSION = 1
+
+
+def fit_folder(parent: Location, fit: int) -> Location:
+    """Steps begin anew in a later fit, so it keeps its files apart from the first's."""
+    return parent / fit_name(fit) if fit > 1 else parent
+
+
+def fit_folders(run: Location) -> list[Location]:
+    return [run, *(child for child in run.children() if re.fullmatch(FIT_PATTERN, child.name))]
+
+
+def as_lines(steps: list[int], times: list[float], values: pa.StructArray) -> bytes:
+    """A null in `values` was not logged. Arrow prints numbers far faster than Python, and off the GIL."""
+    join = pc.binary_join_element_wise
+    columns = zip(values.type, values.flatten(), strict=True)
+    pairs = [(f"{json.dumps(field.name)}: ", _json_numbers(column)) for field, column in columns]
+    if any(numbers.null_count for _, numbers in pairs):
+        members = [join(*(join(*pair, "") for pair in pairs), ", ", null_handling="skip")]
+    else:  # every step has every metric, and one pass will do
+        members = [
+            part for place, (key, numbers) in enumerate(pairs) for part in (", " * bool(place) + key, numbers)
+        ]
+    lines = join(
+        *(f'{{"version": {FORMAT_VERSION}, "step": ', _text(pa.array(steps))),
+        *(', "time": ', _text(pc.round(pa.array(times), 3))),
+        *(', "metrics": {', *members, "}}\n", ""),
+    )
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer().to_pybytes()
+
+
+def part_file(folder: Location, leg: str, first_step: int, number: int) -> Location:
+    return folder / METRIC_PARTS / f"{leg}-{first_step}-{number:08d}.jsonl"
+
+
+def write_history(folder: Location) -> None:
+    if not (folder / METRIC_PARTS).exists():
+        return
+    with (folder / HISTORY_NAME).staged() as draft, draft.open("wb") as stream:
+        for _, group in groupby(_surviving_lines(folder), key=_step_of):
+            lines = list(group)
+            stream.write(lines[0] if len(lines) == 1 else _merged(lines))
+
+
+def rows_between(folder: Location, after: int, until: int, most_bytes: int) -> list[dict[str, Any]]:
+    """In order. If they are more than `most_bytes` in all, the earliest are left out."""
+    lines: list[bytes] = []
+    for file, last_step in reversed(_surviving_parts(folder)):
+        for line in reversed(file.read_bytes().splitlines()):
+            if (step := _step_of(line)) > min(until, last_step):
+                continue
+            if step <= after or (most_bytes := most_bytes - len(line)) < 0:
+                return list(map(json.loads, reversed(lines)))
+            lines.append(line)
+    return list(map(json.loads, reversed(lines)))
+
+
+def metrics_of_step(folder: Location, step: int) -> dict[str, float | None]:
+    """What holds for this step's weights: its own values, and earlier ones that no later one replaced."""
+    values: dict[str, float | None] = {}
+    its_own: set[str] = set()
+    for row in map(json.loads, _surviving_lines(folder)):
+        if row["step"] > step:
+            for name in row["metrics"].keys() - its_own:
+                values.pop(name, None)
+        else:
+            values |= row["metrics"]
+            its_own.update(row["metrics"] if row["step"] == step else ())
+    return values
+
+
+def _text(numbers: pa.Array) -> pa.Array:
+    return numbers.cast(pa.string())
+
+
+def _json_numbers(column: pa.Array) -> pa.Array:
+    is_finite = pc.is_finite(column)
+    return pc.if_else(is_finite, _text(column), "null") if is_finite.false_count else _text(column)
+
+
+def _step_of(line: bytes) -> int:
+    """Parsing each whole line would take longer than all the logging did."""
+    start = line.index(b'"step":') + len(b'"step":')
+    return int(line[start : line.index(b",", start)])
+
+
+def _merged(lines: list[bytes]) -> bytes:
+    rows = [json.loads(line) for line in lines]
+    values = {name: value for row in rows for name, value in row["metrics"].items()}
+    return json.dumps({**rows[-1], "metrics": values}).encode() + b"\n"
+
+
+def _surviving_lines(folder: Location) -> Iterator[bytes]:
+    for file, last_step in _surviving_parts(folder):
+        lines = io.BytesIO(file.read_bytes())
+        yield from (line for line in lines if last_step == math.inf or _step_of(line) <= last_step)
+
+
+def _surviving_parts(folder: Location) -> list[tuple[Location, float]]:
+    """Each with the last of its steps that no later leg went through again."""
+    parts = [part for part in (folder / METRIC_PARTS).children() if part.name.endswith(".jsonl")]
+    # By leg, so that what one stored before it resumed gives way to what it stored after.
+    by_leg = {
+        (attempt, began): (int(first_step), list(files))
+        for (attempt, began, first_step), files in groupby(parts, lambda part: part.name.split("-")[:3])
+    }
+    legs = list(by_leg.values())
+    # A leg that never got past step 0 may have died on its way to resuming.
+    legs = [(first, files) for first, files in legs if first or _has_moved(files)] or legs[-1:]
+    return [
+        (file, min((first_step for first_step, _ in legs[index + 1 :]), default=math.inf))
+        for index, (_, files) in enumerate(legs)
+        for file in files
+    ]
+
+
+def _has_moved(files: list[Location]) -> bool:
+    return any(_step_of(line) for file in files for line in file.read_bytes().splitlines()[-1:])

@@ -1,0 +1,168 @@
+"""The node agent: runs torchrun, reports on it, and outlives every process that it started.
+
+Its parent writes the job as one line on stdin, then commands, and reads events from stdout.
+stdin is the lifeline: when it closes, the ranks are asked to save, and after the grace period are killed.
+"""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.node import processes
+from airflow_torch.node.heartbeat import Presence
+from airflow_torch.node.job import Job, Node
+from airflow_torch.node.log_forwarder import EventWriter, OutputPump
+from airflow_torch.node.ranks import Rank, Ranks, signal_name
+from airflow_torch.node.resource_usage import Gauges
+from airflow_torch.node.setup import Site, prepared_site
+from airflow_torch.storage.scratch import scratch_folder
+
+_TICK = 0.05
+_PULSE_SECONDS = 0.5
+
+
+class Agent:
+    def __init__(self, job: Job, node: Node, events: EventWriter) -> None:
+        self._job = job
+        self._node = node
+        self._events = events
+        self._supervisor = processes.find_process(node.supervisor) if node.supervisor else None
+        self._stop_reason: str | None = None
+        self._wants_stacks = False
+
+    def stop(self, reason: str) -> None:
+        self._stop_reason = self._stop_reason or reason
+
+    def obey(self) -> None:
+        """Follow the parent's commands until the lifeline closes."""
+        while command := os.read(0, 4096):
+            self._wants_stacks |= b"stacks" in command
+            if b"stop" in command:
+                self.stop("the task asked it to")
+        self.stop("the task's process ended")
+
+    def run(self) -> dict[str, Any]:
+        job = self._job
+        with Presence(job, self._node.index, self.stop), scratch_folder() as scratch:
+            processes.sweep(job.token, job.settings.attempt, job.grace_period)
+            with prepared_site(job, self._node, scratch, self._should_stop, self._note) as site:
+                return self._train(scratch, site)
+
+    def _should_stop(self) -> bool:
+        if self._node.supervisor and not (self._supervisor and processes.is_alive(self._supervisor)):
+            self.stop("the task's supervisor ended")
+        return self._stop_reason is not None
+
+    def _note(self, text: str) -> None:
+        self._events.send("note", text=text)
+
+    def _train(self, scratch: Path, site: Site) -> dict[str, Any]:
+        ranks, pump = Ranks(scratch / "status", site.tree), OutputPump(scratch / "status", self._events)
+        reading, writing = os.pipe()
+        torchrun = subprocess.Popen(
+            site.command,
+            env=site.env,
+            cwd=site.directory,
+            pass_fds=site.descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=writing,
+            stderr=writing,
+        )
+        os.close(writing)
+        pump.start(reading, ranks.read_torchrun)
+        gauges = Gauges(site.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else [])
+        try:
+            self._watch(torchrun, ranks, gauges)
+            code, stopped = torchrun.returncode, self._stop_reason
+            # What goes wrong once we have begun to stop the ranks is our doing, not a cause.
+            early_failures = ranks.failures()
+        finally:
+            self._stop_ranks(torchrun, ranks)
+            gauges.close()
+            pump.finish()
+            self._events.send("finishing")
+        ranks.refresh()
+        self._report(ranks, ranks.current(), gauges)
+        if code is not None and code < 0:
+            stopped = f"torchrun was killed by {signal_name(-code)}"
+        return {
+            "exit_code": code,
+            "stopped": stopped,
+            "failures": early_failures if stopped else ranks.failures(),
+            "torchrun": list(ranks.torchrun_lines) if code else [],
+            "result": ranks.result(),
+        }
+
+    def _watch(self, torchrun: subprocess.Popen[bytes], ranks: Ranks, gauges: Gauges) -> None:
+        next_pulse = 0.0
+        while torchrun.poll() is None and not self._should_stop():
+            if replaced := ranks.refresh():
+                self._report(ranks, replaced, gauges)
+                self._events.send("restart", failures=ranks.failures(replaced))
+            ranks.enforce_grace(self._job.grace_period)
+            processes.reap_orphans(spare=torchrun.pid)
+            if self._wants_stacks:
+                self._wants_stacks = False
+                self._events.send("stacks", ranks=ranks.stacks())
+            if time.monotonic() > next_pulse and not self._events.is_behind:
+                self._events.send("pulse", ranks=ranks.statuses())
+                self._report(ranks, ranks.current(), gauges)
+                next_pulse = time.monotonic() + _PULSE_SECONDS
+            time.sleep(_TICK)
+        ranks.refresh()
+
+    def _report(self, ranks: Ranks, chosen: list[Rank], gauges: Gauges) -> None:
+        with suppress(OSError, ValueError):  # training matters more than its tab
+            if bulletins := ranks.take_bulletins(chosen):
+                self._events.send("bulletins", bulletins=bulletins)
+            if chosen:
+                self._events.send("gauges", ranks=gauges.read(chosen))
+
+    def _stop_ranks(self, torchrun: subprocess.Popen[bytes], ranks: Ranks) -> None:
+        try:
+            # torchrun would restart the ranks, or cut their grace short once the first has gone.
+            torchrun.kill()
+            torchrun.wait()
+            processes.send(ranks.alive(), signal.SIGTERM, signal.SIGCONT)
+            if not processes.wait_until(lambda: not ranks.alive(), self._job.grace_period):
+                self._note(f"Killing the ranks still running after {self._job.grace_period:g} s of grace.")
+        finally:
+            processes.kill_descendants()
+
+
+def main() -> None:
+    processes.become_subreaper()
+    # Unbuffered, so that no command is swallowed with the job.
+    with open(0, "rb", buffering=0, closefd=False) as lifeline:
+        order = json.loads(lifeline.readline())
+    job = Job.from_dict(order["job"])
+    events = EventWriter(sys.stdout.fileno(), job.secrets)
+    agent = Agent(job, Node(**order["node"]), events)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: agent.stop(f"its agent was sent {signal_name(number)}"))
+    threading.Thread(target=agent.obey, daemon=True).start()
+    events.send("started", host=socket.gethostname())
+    try:
+        outcome = agent.run()
+    except AirflowTorchError as error:
+        outcome = {"error": {"kind": type(error).__name__, "message": str(error)}}
+    except Exception:
+        outcome = {
+            "error": {"kind": "NodeLostError", "message": f"The agent failed:\n{traceback.format_exc()}"}
+        }
+    events.send("ended", **outcome)
+    events.close()
+
+
+if __name__ == "__main__":
+    main()

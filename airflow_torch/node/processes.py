@@ -1,0 +1,126 @@
+"""Finds and ends the processes of a job, wherever they have detached themselves to."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+TOKEN = "AIRFLOW_TORCH_TOKEN"
+_PR_SET_CHILD_SUBREAPER = 36
+# A process inside a stuck driver call cannot be killed.
+_KILL_PATIENCE = 30
+_TRACKER_PATIENCE = 3
+
+
+def become_subreaper() -> None:
+    """From now on an orphaned descendant becomes our child, and so cannot slip away."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "Cannot become a subreaper")
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # The main thread of a process that still runs can show as a zombie.
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    except psutil.Error:
+        return False
+
+
+def send(processes: Iterable[psutil.Process], *signals: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            for number in signals:
+                process.send_signal(number)
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.03)
+    return True
+
+
+def reap_orphans(spare: int | None = None) -> None:
+    """Collect the children that have ended, but for one whose exit code its starter will ask for."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is not None:
+            if ended.si_pid == spare:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+def kill_descendants() -> None:
+    trackers_spared_until = time.monotonic() + _TRACKER_PATIENCE
+
+    def none_left() -> bool:
+        reap_orphans()
+        descendants = psutil.Process().children(recursive=True)
+        is_early = time.monotonic() < trackers_spared_until
+        send((one for one in descendants if not (is_early and _is_tracker(one))), signal.SIGKILL)
+        return not descendants
+
+    wait_until(none_left, _KILL_PATIENCE)
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    """Python's resource tracker frees its users' shared memory once they have all ended, and then ends."""
+    try:
+        return "from multiprocessing.resource_tracker import main" in " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def mark(token: str, attempt: int) -> dict[str, str]:
+    """The variable that every process of a try inherits."""
+    return {TOKEN: f"{token}:{attempt}"}
+
+
+def sweep(token: str, before_attempt: int, grace_period: float) -> int:
+    """End what earlier tries of a task left on this host, as when their agent was killed. Count them."""
+    found = _marked(token, before_attempt)
+    if found:
+        # Ranks stop by themselves when their agent dies. This gives them the time to save.
+        ranks = [process for process in found if _is_rank(process)]
+        send(ranks, signal.SIGCONT)
+        wait_until(lambda: not any(map(is_alive, ranks)), grace_period)
+
+        def none_left() -> bool:
+            left = _marked(token, before_attempt)
+            send(left, signal.SIGKILL)
+            return not left
+
+        wait_until(none_left, _KILL_PATIENCE)
+    return len(found)
+
+
+def _marked(token: str, before_attempt: int) -> list[psutil.Process]:
+    found = []
+    for process in map(find_process, psutil.pids()):
+        with suppress(psutil.Error, OSError, ValueError):
+            if process is not None:
+                owner, _, attempt = process.environ().get(TOKEN, "").partition(":")
+                if owner == token and int(attempt) < before_attempt:
+                    found.append(process)
+    return found
+
+
+def find_process(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.Error:
+        return None
+
+
+def _is_rank(process: psutil.Process) -> bool:
+    try:
+        return process.cmdline()[3:4] == ["airflow_torch.rank.entry"]
+    except psutil.Error:
+        return False

@@ -1,0 +1,168 @@
+"""The agent's view of its ranks, put together from their status files and from what torchrun says."""
+
+import json
+import re
+import signal
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from airflow_torch.node.processes import find_process, is_alive, send, wait_until
+from airflow_torch.rank.reporter import STACK_SIGNAL
+
+_CLOSING = re.compile(r"Sending process (\d+) closing signal")
+_EXIT_CODE = re.compile(r"exitcode\s*: (-?\d+)\)?(?: local_rank: \d+)? \(pid: (\d+)\)")
+
+
+@dataclass
+class Rank:
+    process: psutil.Process | None
+    status: dict[str, Any] = field(default_factory=dict)
+    ended: float | None = None
+
+
+class Ranks:
+    def __init__(self, folder: Path, tree: str) -> None:
+        """`tree` is left out of tracebacks, so that they name the user's files and not our copies."""
+        self._folder = folder
+        self._tree = tree
+        self._by_pid: dict[int, Rank] = {}
+        self._known_pids: set[int] = set()
+        self._exit_codes: dict[int, int] = {}
+        self._closed_at: dict[int, float] = {}
+        self._oom_kills = _oom_kills()
+        self.torchrun_lines: deque[str] = deque(maxlen=60)
+
+    def read_torchrun(self, lines: list[str]) -> None:
+        """torchrun alone learns the exit codes, and tells them only in its log."""
+        self.torchrun_lines.extend(lines)
+        for line in lines:
+            if match := _CLOSING.search(line):
+                self._closed_at[int(match[1])] = time.monotonic()
+            elif match := _EXIT_CODE.search(line):
+                self._exit_codes[int(match[2])] = int(match[1])
+
+    def refresh(self) -> list[Rank]:
+        """Read the status files. If torchrun has restarted the ranks, return those that it replaced."""
+        new_pids = {int(file.stem) for file in self._folder.glob("*.json")} - self._known_pids
+        self._known_pids |= new_pids
+        new = {pid: Rank(find_process(pid)) for pid in new_pids}
+        for pid, rank in (self._by_pid | new).items():
+            if rank.ended is None:
+                if rank.process is None or not is_alive(rank.process):
+                    rank.ended = time.time()
+                rank.status = json.loads(self._read(self._folder / f"{pid}.json"))
+        taken = {rank.status["local_rank"] for rank in self._by_pid.values()}
+        replaced = []
+        if any(rank.status["local_rank"] in taken for rank in new.values()):
+            replaced = [self._by_pid.pop(pid) for pid, rank in list(self._by_pid.items()) if rank.ended]
+        self._by_pid |= new
+        return replaced
+
+    def alive(self) -> list[psutil.Process]:
+        return [rank.process for rank in self._by_pid.values() if rank.process and is_alive(rank.process)]
+
+    def statuses(self) -> list[dict[str, Any]]:
+        statuses = []
+        for rank in (rank for rank in self._by_pid.values() if rank.ended is None):
+            status = {key: rank.status[key] for key in ("rank", "progress", "saving", "uses_library")}
+            # One that was frozen in mid-save would say so for ever, and be given a save's patience.
+            if status["saving"] and rank.process and _is_stopped(rank.process):
+                status["saving"] = False
+            statuses.append(status)
+        return statuses
+
+    def current(self) -> list[Rank]:
+        return list(self._by_pid.values())
+
+    def take_bulletins(self, ranks: list[Rank]) -> list[dict[str, Any]]:
+        bulletins = []
+        for rank in ranks:
+            for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.post")):
+                bulletins += json.loads(file.read_text())
+                file.unlink()
+        return bulletins
+
+    def result(self) -> dict[str, Any] | None:
+        return next((r.status["result"] for r in self._by_pid.values() if r.status["rank"] == 0), None)
+
+    def enforce_grace(self, grace_period: float) -> None:
+        """After one rank fails, torchrun gives the others 30 seconds whatever it is told."""
+        for pid, since in list(self._closed_at.items()):
+            rank = self._by_pid.get(pid)
+            if rank and rank.process and rank.ended is None:
+                send(
+                    [rank.process],
+                    signal.SIGKILL if time.monotonic() - since > grace_period else signal.SIGCONT,
+                )
+
+    def failures(self, ranks: list[Rank] | None = None) -> list[dict[str, Any]]:
+        """How each rank failed, but for those that only did as torchrun told them."""
+        found = [(rank, self._failure(rank)) for rank in ranks or self._by_pid.values()]
+        return [{"rank": rank.status["rank"], **failure} for rank, failure in found if failure]
+
+    def stacks(self) -> list[dict[str, Any]]:
+        running = [(rank, rank.process) for rank in self._by_pid.values() if rank.process and not rank.ended]
+        frozen = [process for _, process in running if _is_stopped(process)]
+        # The frozen go last: once woken, they would set the others moving.
+        reports = []
+        for rank, process in sorted(running, key=lambda pair: pair[1] in frozen):
+            state = {key: rank.status[key] for key in ("rank", "collectives")}
+            reports.append({**state, "stopped": process in frozen, "stack": self._stack(process)})
+        return reports
+
+    def _stack(self, process: psutil.Process) -> str:
+        file = self._folder / f"{process.pid}.stack"
+        send([process], STACK_SIGNAL, signal.SIGCONT)
+        wait_until(lambda: file.stat().st_size > 0, 3)
+        time.sleep(0.05)
+        return self._read(file)
+
+    def _read(self, file: Path) -> str:
+        return re.sub(rf'(File \\?"){re.escape(self._tree)}', r"\1", file.read_text(errors="replace"))
+
+    def _failure(self, rank: Rank) -> dict[str, Any] | None:
+        pid, recorded = rank.status["pid"], rank.status["failure"]
+        closed, code = pid in self._closed_at, self._exit_codes.get(pid, 0)
+        terminated = signal.SIGTERM in (self._folder / f"{pid}.signals").read_bytes()
+        if recorded and not (terminated and recorded["kind"] in ("exit", "signal")):
+            return recorded
+        if closed or not (code or terminated):
+            return None
+        if terminated and code >= 0:
+            kind, summary = "signal", "was sent SIGTERM, and stopped before the end"
+        elif code > 0:
+            kind, summary = "exit", f"exited with code {code}"
+        elif code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            kind, summary = "memory", "was killed by the kernel, which ran out of memory"
+        else:
+            kind, summary = "signal", f"was killed by {signal_name(-code)}"
+        return {"kind": kind, "summary": summary, "time": rank.ended or time.time()}
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def _oom_kills() -> int:
+    """The kernel's count for this container, else for the host."""
+    for file in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
+        with suppress(OSError):
+            if match := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
+                return int(match[1])
+    return 0

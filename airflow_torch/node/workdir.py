@@ -1,0 +1,86 @@
+"""A node's copy of the program's folder, which is also where the ranks work.
+
+The copy of /dags/fares is <tree>/dags/fares, so relative paths and package names hold.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib.machinery import all_suffixes
+from pathlib import Path
+
+from airflow_torch.node.job import Program
+from airflow_torch.packaging.bundle import unpack
+
+# In a bundle, it stands before the full path of a file from beyond the program's folder.
+OUTSIDE = ".airflow-torch-outside"
+
+
+class WorkingCopy:
+    def __init__(self, program: Program, bundle: Path, tree: Path) -> None:
+        self._original = program
+        self._tree = tree
+        self.directory = self._place(program.directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        unpack(bundle.read_bytes(), self._place(program.base))
+        bundle.unlink()  # a function's arguments may be secrets, and a killed task would leave them behind
+        above = {folder for path in [*program.folders, *self._place_outsiders()] for folder in path.parents}
+        above = {folder for folder in above if not any(map(folder.is_relative_to, program.folders))}
+        for file in program.copied:
+            self._add(Path(file), as_link=False)
+        self.links: set[str] = set()  # to what is used where it lies
+        for path in [*map(Path, program.linked), *self._surroundings(above)]:
+            self._add(path, as_link=True)
+
+    @property
+    def program(self) -> Program:
+        program = self._original
+        target = program.base / program.target  # a script's path is absolute already
+        return replace(
+            program,
+            target=program.target if program.kind == "module" else str(self._place(target)),
+            directory=str(self.directory),
+            code=program.code and str(self._place(program.code)),
+        )
+
+    def is_saved(self, path: str) -> bool:
+        """Whether the workspace keeps this file of the tree, once the script has written it."""
+        return not path.endswith(".pyc") and path not in self.links
+
+    def is_restored(self, path: str) -> bool:
+        """Nothing through a link, and nothing that Python would import: no code comes from the workspace."""
+        return not path.endswith((".pyc", *all_suffixes())) and os.path.realpath(path).startswith(
+            f"{self._tree.resolve()}/"
+        )
+
+    def _place(self, path: str | Path) -> Path:
+        return self._tree / Path(path).relative_to("/")
+
+    def _place_outsiders(self) -> list[Path]:
+        unpacked = self._place(self._original.base) / OUTSIDE
+        files = [Path("/", file.relative_to(unpacked)) for file in unpacked.rglob("*") if file.is_file()]
+        if files:
+            shutil.copytree(unpacked, self._tree, dirs_exist_ok=True)
+            self._tree.chmod(0o700)  # copytree has given it the mode of the unpacked folder
+            shutil.rmtree(unpacked)
+        return files
+
+    def _surroundings(self, above: set[Path]) -> Iterator[Path]:
+        """So that ../data is found."""
+        for folder in above if self._original.is_on_its_host else ():
+            with suppress(PermissionError, FileNotFoundError):
+                yield from folder.iterdir()
+
+    def _add(self, path: Path, *, as_link: bool) -> None:
+        place = self._place(path)
+        if place.exists():  # the snapshot of an earlier try has it, or it is on the way to the program
+            return
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if as_link:
+            place.symlink_to(path)
+            self.links.add(str(place))
+        else:
+            with suppress(FileNotFoundError):
+                shutil.copy2(path, place)

@@ -1,0 +1,184 @@
+"""Serialises the user's functions for processes that have no Airflow and no DAG folder."""
+
+import functools
+import io
+import linecache
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.packaging.bytecode import closure_values, global_paths
+from airflow_torch.packaging.imports import import_roots, is_user_module
+
+# cloudpickle keeps one list of by-value modules for the whole process.
+_REGISTRY_LOCK = threading.RLock()
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def dumps(value: Any, *, code: Path | None = None) -> bytes:
+    """The user's functions and classes travel by value, except those in `code`, which is shipped whole."""
+    with by_value(code) as modules:
+        try:
+            return serialise(value, modules)
+        except Exception as error:
+            trail, culprit = _find_culprit(value, modules)
+            raise ConfigurationError(
+                f"Cannot send your code to the workers: {', '.join(trail) or 'it'} is a "
+                f"{type(culprit).__name__}, which cannot travel ({error}). Create it inside the function, "
+                "pass a plain value as an argument, or keep it in a module of the folder named by `code`."
+            ) from error
+
+
+def loads(content: bytes) -> Any:
+    """Call it inside `importable(code)`. It runs code, so `content` must come from `dumps`."""
+    try:
+        return pickle.loads(content)
+    except ModuleNotFoundError as error:
+        raise ConfigurationError(
+            f"Your code needs the module {error.name!r}, which {sys.executable} cannot import. "
+            "Install it on every node, or put it in the folder named by `code`."
+        ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    by_value: frozenset[str]
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, type | FunctionType | ModuleType):
+            module = value.__name__ if issubclass(kind, ModuleType) else value.__module__
+            if str(module).partition(".")[0] == "airflow":
+                raise pickle.PicklingError("the workers have no Airflow")
+        # These two would go by name, or take a lock with them.
+        if kind is _CACHED_FUNCTION and value.__module__ in self.by_value:
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind is CodeType:
+            return _code_in_file, (*self.dispatch_table[kind](value), value.co_filename, _lines(value))
+        return super().reducer_override(value)
+
+
+def _lines(code: CodeType) -> dict[int, str]:
+    """Its own source by line number, and nothing else of the file."""
+    last = max((end for _, end, _, _ in code.co_positions() if end), default=0)
+    numbers = range(code.co_firstlineno, last + 1)
+    return {number: line for number in numbers if (line := linecache.getline(code.co_filename, number))}
+
+
+def _code_in_file(
+    build: Callable[..., CodeType], arguments: tuple[Any, ...], file: str, own_lines: dict[int, str]
+) -> CodeType:
+    """For tracebacks. cloudpickle drops the file's name, and the file may be absent here, or be edited."""
+    if own_lines:
+        known = dict(enumerate(linecache.getlines(file), start=1)) | own_lines
+        lines = [known.get(number, "\n") for number in range(1, max(known) + 1)]
+        linecache.cache[file] = (0, None, lines, file)  # with no time, it is never checked against the disk
+    return build(*arguments).replace(co_filename=file)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
+
+
+def serialise(value: Any, by_value: frozenset[str] = frozenset()) -> bytes:
+    """Outside `dumps`, only what cannot be imported here goes by value."""
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.by_value = by_value
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+@contextmanager
+def by_value(code: Path | None, pickler: ModuleType = cloudpickle) -> Iterator[frozenset[str]]:
+    """`pickler` is a copy of cloudpickle. Yields the modules that go by value in the block."""
+    with _REGISTRY_LOCK:
+        users = set(filter(is_user_module, {name.partition(".")[0] for name in list(sys.modules)}))
+        modules = {
+            name: module
+            for name, module in list(sys.modules.items())
+            if name.partition(".")[0] in users and type(module) is ModuleType and module.__name__ == name
+            if not _is_shipped(module, code)
+        }
+        added = [modules[name] for name in modules.keys() - pickler.list_registry_pickle_by_value()]
+        for module in added:
+            pickler.register_pickle_by_value(module)
+        try:
+            yield frozenset(modules)
+        finally:
+            for module in added:
+                pickler.unregister_pickle_by_value(module)
+
+
+def _is_shipped(module: ModuleType, code: Path | None) -> bool:
+    """Whether a node that has `code` finds this module under the same name."""
+    if code is None or module.__name__ == "__main__":
+        return False
+    places = vars(module).get("__path__") or [str(vars(module).get("__file__")).removesuffix(".py")]
+    paths = [root.joinpath(*module.__name__.split(".")) for root in import_roots(code)]
+    shipped = {path.resolve() for path in paths if path.is_relative_to(Path(code).absolute())}
+    return any(Path(place).resolve() in shipped for place in places)
+
+
+def _find_culprit(value: Any, modules: frozenset[str]) -> tuple[list[str], Any]:
+    """Follow the parts that fail, down to one that fails by itself."""
+    trail, seen = [], {id(value)}
+    while True:
+        for label, part in _parts(value):
+            if id(part) not in seen and _fails(part, modules):
+                seen.add(id(part))
+                trail += [label] if label else []
+                value = part
+                break
+        else:
+            return trail, value
+
+
+def _fails(value: Any, modules: frozenset[str]) -> bool:
+    try:
+        serialise(value, modules)
+    except Exception:
+        return True
+    return False
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, FunctionType):
+        used = [path[0] for path in global_paths(value.__code__) if path[0] in value.__globals__]
+        owner = f"of {value.__name__}()"
+        return [
+            *((f"the global {name!r} {owner}", value.__globals__[name]) for name in used),
+            *((f"the variable {name!r} {owner}", part) for name, part in closure_values(value).items()),
+            (f"a default {owner}", (value.__defaults__, value.__kwdefaults__)),
+            (f"an annotation {owner}", value.__annotations__),
+        ]
+    if isinstance(value, functools.partial):
+        return [("", value.func), ("", value.args), ("", value.keywords)]
+    if isinstance(value, MethodType):
+        return [("", value.__func__), ("", value.__self__)]
+    if isinstance(value, dict):
+        return [(f"the entry {key!r}", part) for key, part in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [("", part) for part in value]
+    return _attributes(value)
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    owner = value if isinstance(value, type | ModuleType) else type(value)
+    module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    attributes = getattr(value, "__dict__", {}).items()
+    if module.startswith("airflow_torch."):
+        return [("", part) for _, part in attributes]
+    if not is_user_module(module):
+        return []
+    named = [(f"{owner.__name__}.{name}", part) for name, part in attributes if name != "__builtins__"]
+    return [*named, ("", owner)]

@@ -1,0 +1,1 @@
+"""Turns a dataset's rows into numbers: transform, fit, encode."""

@@ -1,0 +1,77 @@
+"""Prepare's checked arguments, and the reuse key that follows from them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+from airflow_torch.prepare.encoding.compatibility import counterparts
+from airflow_torch.prepare.encoding.fitted import Fitted, dump_features
+from airflow_torch.prepare.encoding.validation import Settings, check_features
+from airflow_torch.prepare.file_revisions import files_revision
+from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.transform import Transform
+from airflow_torch.settings.arguments import as_choice, is_unset
+from airflow_torch.storage.digests import digest
+
+log = logging.getLogger(__name__)
+
+# Raise it when the same arguments come to give other values, so that older datasets are not reused.
+_RULES_VERSION = 3
+_CODECS = ("auto", "none", "lz4", "zstd")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    features: Mapping[str, Settings]
+    transform: Transform | None
+    compression: str
+    files: Files | None = None
+    earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
+
+    @classmethod
+    def checked(
+        cls,
+        features: Any,
+        transform: Any,
+        transform_kwargs: Any,
+        compression: Any,
+        files: Files | None = None,
+    ) -> "Recipe":
+        settings = {} if features is None else check_features(features)
+        if not settings and transform is None:
+            raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
+        codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
+        return cls(settings, Transform.checked(transform, transform_kwargs), codec, files)
+
+    def keeping(self, fitted: Mapping[str, Fitted]) -> "Recipe":
+        """With the scales and ids of these features."""
+        found = counterparts(fitted, self.features)
+        earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}
+        for name, settings in self.features.items():
+            known = earlier[name].columns if name in earlier else []
+            if settings.kind != "column" and (new := [c for c in settings.columns if c not in known]):
+                log.info("fitted_from has nothing for %s in feature %r, so that is fitted afresh.", new, name)
+        return replace(self, earlier=earlier)
+
+    def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:
+        """None if a change of the transform or a file would go unseen. Call it inside `importable(code)`."""
+        try:
+            transform = self.transform and fingerprint_code((self.transform.function, self.transform.kwargs))
+        except Unfingerprintable as error:
+            log.warning("This dataset will not be reused, because in the transform %s.", error)
+            return None
+        features = {name: asdict(settings) for name, settings in self.features.items()}
+        # Without a transform no code runs, so editing the training script beside it costs no rebuild.
+        folder = fingerprint_folder(code) if code and self.transform else None
+        source = dataset.manifest.fingerprint
+        earlier = dump_features(self.earlier)
+        parts = ["prepare", _RULES_VERSION, source, features, earlier, transform, folder, self.compression]
+        if self.files is None:
+            return digest(parts)
+        revision = files_revision(self.files, dataset, check_stop)
+        return revision and digest([*parts, self.files.columns, revision])

@@ -1,0 +1,1 @@
+"""Fits features on the train split, and applies them to a batch."""

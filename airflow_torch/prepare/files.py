@@ -1,0 +1,199 @@
+"""Fetches the files that rows point to, many at once and in bounded memory."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_torch.datasets.columns.values import decoded, is_text
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.prepare.chunks import one_ahead
+from airflow_torch.prepare.file_access import checked_folders, is_allowed
+from airflow_torch.settings.arguments import is_unset, nearest
+from airflow_torch.storage.access import Credentials, locate
+from airflow_torch.storage.failures import RefusedError, UnreachableError, giving_up
+from airflow_torch.storage.location import Location
+
+MAX_FILE_BYTES = 256 << 20
+THREADS = 32
+_FIRST_AT_ONCE = 8  # until a file has told its size
+_FLYING_BYTES = 64 << 20
+_RECENT_FILES = 64
+_BATCH_BYTES = 16 << 20
+_BATCH_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Files:
+    columns: Mapping[str, str]  # for each column of bytes, the column of its URIs
+    credentials: Credentials = field(repr=False)
+    folders: tuple[Location, ...] | None = None  # where local files may lie; None for anywhere
+
+    @classmethod
+    def checked(
+        cls,
+        argument: Any,
+        credentials: Callable[[], Credentials],
+        folders: Any = None,
+        *,
+        remote: bool = False,
+    ) -> "Files | None":
+        """`folders` is `prefetch_folders`. `remote` says that the rows come from another host."""
+        if is_unset(argument):
+            return None
+        names = [argument] if isinstance(argument, str) else argument
+        if isinstance(names, list | tuple):
+            names = {str(name): name for name in names}
+        if not isinstance(names, Mapping) or not all(isinstance(n, str) for n in (*names, *names.values())):
+            raise ConfigurationError(
+                "prefetch_files must be a column's name, a list of names, or a dict from a new column to "
+                f"the column of its URIs, not {argument!r}."
+            )
+        allowed = checked_folders(folders)
+        return cls(dict(names), credentials(), allowed if allowed or remote else None) if names else None
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(self.columns.values()))
+
+    def schema_after(self, schema: pa.Schema) -> pa.Schema:
+        """What the transform or the features see. It refuses columns that cannot hold URIs."""
+        for name, source in self.columns.items():
+            if source not in schema.names:
+                raise ConfigurationError(
+                    f"prefetch_files names the column {source!r}, which the dataset lacks. "
+                    f"{nearest(source, schema.names)}"
+                )
+            if not is_text(kind := decoded(pa.nulls(0, schema.field(source).type)).type):
+                raise ConfigurationError(
+                    f"prefetch_files needs paths or URIs as text, and column {source!r} is {kind}. "
+                    "Give each row one path, in refine."
+                )
+            if name != source and name in schema.names:
+                raise ConfigurationError(
+                    f"prefetch_files would put the files of {source!r} in {name!r}, and the dataset has a "
+                    "column of that name. Choose another."
+                )
+        fields = {column.name: column for column in schema}
+        return pa.schema((fields | {name: pa.field(name, pa.binary()) for name in self.columns}).values())
+
+    def locate(self, column: str, uri: str) -> Location:
+        if "://" not in uri and not uri.startswith(("/", "file:")):
+            raise DataError(
+                f"Column {column!r} holds {uri.partition('?')[0]!r:.300}, and prefetch_files needs an "
+                "absolute path or a URI. Put the folder in front of it in refine, or make it null."
+            )
+        file = locate(uri, self.credentials)
+        if self.folders is not None and not is_allowed(file, self.folders):
+            raise ConfigurationError(
+                f"Column {column!r} points to {file}, which is neither on a known network store nor in "
+                "prefetch_folders. If rows may name files there, add its folder to prefetch_folders; for a "
+                "link, the folder of its target."
+            )
+        return file
+
+    def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The same rows with their files. The next batch is fetched while the caller works on this one."""
+        stopped = threading.Event()
+        return one_ahead(self._filled(batches, stopped), stopped.set)
+
+    def _filled(
+        self, batches: Iterable[pa.RecordBatch], stopped: threading.Event
+    ) -> Generator[pa.RecordBatch, None, None]:
+        with closing(_Fetcher(self, stopped)) as fetcher:
+            for batch in batches:
+                start, size, rows = 0, 0, []
+                for row in fetcher.rows(batch):
+                    rows.append(row)
+                    size += sum(len(content or b"") for content in row.values())
+                    if size >= _BATCH_BYTES or len(rows) in (_BATCH_ROWS, batch.num_rows - start):
+                        yield self._joined(batch.slice(start, len(rows)), rows)
+                        start, size, rows = start + len(rows), 0, []
+
+    def _joined(self, batch: pa.RecordBatch, rows: list[dict[str, bytes | None]]) -> pa.RecordBatch:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name, source in self.columns.items():
+            columns[name] = pa.array([row[source] for row in rows], pa.binary())
+        return pa.RecordBatch.from_pydict(columns)
+
+
+class _Fetcher:
+    """The larger the latest files were, the fewer are under way at once."""
+
+    def __init__(self, files: Files, stopped: threading.Event) -> None:
+        self._files = files
+        self._stopped = stopped
+        self._pool = ThreadPoolExecutor(THREADS, "prepare-files")
+        self._sizes: deque[int] = deque(maxlen=_RECENT_FILES)
+
+    def rows(self, batch: pa.RecordBatch) -> Iterator[dict[str, bytes | None]]:
+        sources = self._files.sources
+        cells = zip(*(batch.column(source).to_pylist() for source in sources), strict=True)
+        with closing(self._in_order(c for row in cells for c in zip(sources, row, strict=True))) as contents:
+            for _ in range(batch.num_rows):
+                if self._stopped.is_set():
+                    raise InterruptedError("The task was abandoned.")
+                yield {source: next(contents) for source in sources}
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._pool.shutdown(cancel_futures=True)
+
+    def _in_order(self, cells: Iterable[tuple[str, str | None]]) -> Generator[bytes | None, None, None]:
+        flying: deque[Future[bytes | None]] = deque()
+        for column, uri in cells:
+            flying.append(self._pool.submit(self._read, column, uri))
+            while len(flying) >= self._at_once():
+                yield flying.popleft().result()
+        while flying:
+            yield flying.popleft().result()
+
+    def _at_once(self) -> int:
+        largest = max(self._sizes.copy(), default=0)
+        return min(THREADS, max(2, _FLYING_BYTES // largest)) if largest else _FIRST_AT_ONCE
+
+    def _read(self, column: str, uri: str | None) -> bytes | None:
+        if uri is None:
+            return None
+        file = self._files.locate(column, uri)
+        try:
+            with giving_up(self._stopped.is_set):
+                content = _content(file)
+        except (RefusedError, UnreachableError) as error:
+            raise type(error)(f"Column {column!r} points to a file that cannot be read. {error}") from None
+        except OSError as error:
+            raise DataError(
+                f"Column {column!r} points to {file}, which {_trouble(error)}. "
+                "Restore it, or drop that row in refine."
+            ) from None
+        if content is None:
+            raise DataError(
+                f"Column {column!r} points to {file}, which is larger than the {MAX_FILE_BYTES >> 20} MiB "
+                "that prefetch_files takes. Read such files in transform."
+            )
+        self._sizes.append(len(content))
+        return content
+
+
+def _trouble(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return "is missing, or is not a file"
+    if isinstance(error, PermissionError):
+        return "may not be read"
+    return f"cannot be read ({error.strerror or type(error).__name__})"
+
+
+def _content(file: Location) -> bytes | None:
+    """None if it is too large."""
+    if not file.is_local:
+        content = file.read_bytes(0, MAX_FILE_BYTES + 1)
+        return content if len(content) <= MAX_FILE_BYTES else None
+    if not Path(file.uri).is_file():  # a pipe or a device may never end
+        raise FileNotFoundError(file.uri)
+    return file.read_bytes() if file.size() <= MAX_FILE_BYTES else None

@@ -1,0 +1,73 @@
+"""Runs prepare's tasks on this machine: in the calling process while the job is small, else in workers."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.packaging import pickling
+from airflow_torch.prepare.chunks import Run
+from airflow_torch.prepare.tasks import Task
+from airflow_torch.prepare.worker import Worker
+
+# Starting workers takes about half a second, which a job below both limits would not win back.
+SMALL_BYTES = 32 << 20
+SMALL_SECONDS = 1.0
+_MAX_WORKERS = 32
+
+
+class LocalPool:
+    """Use it inside `importable(code)`, and close it.
+
+    :param check_stop: called often; it ends the work by raising
+    """
+
+    def __init__(self, code: Path | None, check_stop: Callable[[], None]) -> None:
+        self._code = code
+        self._check_stop = check_stop
+        self._workers: list[Worker] = []
+
+    def map(self, task: Task, runs: list[Run]) -> Iterator[Any]:
+        # Even for work done here, so that code which cannot travel fails on small data too.
+        shipped = pickling.dumps(task, code=self._code)
+        waiting = deque(runs)
+        is_small = not self._workers and sum(run.size for run in runs) < SMALL_BYTES
+        deadline = time.monotonic() + (SMALL_SECONDS if is_small else 0)
+        while waiting and (time.monotonic() < deadline or min(len(waiting), usable_cores()) == 1):
+            yield task(waiting.popleft(), self._check_stop)
+        if waiting:
+            yield from self._in_workers(shipped, waiting)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().stop()
+
+    def _in_workers(self, shipped: bytes, runs: deque[Run]) -> Iterator[Any]:
+        while len(self._workers) < min(len(runs), usable_cores()):
+            self._workers.append(Worker())
+        idle, busy, done = list(self._workers), dict[Worker, int](), {}
+        count = len(runs)
+        for number in range(count):
+            while number not in done:
+                self._check_stop()
+                while idle and runs:
+                    busy[idle[-1]] = count - len(runs)
+                    idle.pop().send(shipped, runs.popleft())
+                ready = wait([worker.connection for worker in busy], timeout=0.1)
+                for worker in [worker for worker in busy if worker.connection in ready]:
+                    done[busy.pop(worker)] = worker.receive()
+                    idle.append(worker)
+            yield done.pop(number)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container sees all of the host's cores, whatever its quota.
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return min(cores, _MAX_WORKERS)

@@ -1,0 +1,202 @@
+"""The work of one task on one run. Each is a picklable callable, for Spark and the local pool alike."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
+
+from airflow_torch.datasets.columns.fields import has_field, select
+from airflow_torch.datasets.columns.packing import check_names, pack
+from airflow_torch.datasets.columns.values import naming
+from airflow_torch.datasets.columns.vectors import as_lists, in_slices, is_vector
+from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
+from airflow_torch.prepare.chunks import Run
+from airflow_torch.prepare.encoding.apply import apply_features
+from airflow_torch.prepare.encoding.fitted import Fitted
+from airflow_torch.prepare.encoding.fitting import Tally
+from airflow_torch.prepare.encoding.validation import Settings
+from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.narrowing import Narrower
+from airflow_torch.prepare.transform import Transform, common_schema, conform, output_subject
+from airflow_torch.storage.disk_full import naming_full_disk
+from airflow_torch.storage.location import Location
+
+# Bytes in memory. A run that gives more, such as one giant row group, is written as several shards.
+SHARD_BYTES = 256 << 20
+
+
+class Written(NamedTuple):
+    split: str
+    shard: Shard
+    schema: pa.Schema
+    unpacked: pa.Schema  # before packing, which gives a type to a column that has no values yet
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Location
+    compression: str  # as the operator takes it
+
+    @property
+    def codec(self) -> str | None:
+        """Unpacking costs the loader more than a local disk does, and less than a network."""
+        if self.compression == "auto":
+            return None if self.folder.is_local else IF_WORTH_IT
+        return None if self.compression == "none" else self.compression
+
+    @property
+    def narrows(self) -> bool:
+        return self.compression != "none"
+
+    def write_packed(
+        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+    ) -> list[Written]:
+        narrow = Narrower()
+        return self.write(run, batches, (lambda batch: narrow(encode(batch))) if self.narrows else encode)
+
+    def write(
+        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+    ) -> list[Written]:
+        written = []
+        for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
+            encoded = (batch for _, batch in group)
+            shard = write_shard(
+                self.folder, run.split, run.number, encoded, kind="arrow", compression=self.codec
+            )
+            if shard is not None:
+                written.append(Written(run.split, shard, schema, unpacked))
+        return written
+
+
+def _by_shard(
+    batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+) -> Iterator[tuple[tuple[int, pa.Schema, pa.Schema], pa.RecordBatch]]:
+    size = 0
+    for batch in batches:
+        encoded = encode(batch)
+        yield (size // SHARD_BYTES, encoded.schema, batch.schema), encoded
+        size += encoded.nbytes
+
+
+@dataclass(frozen=True)
+class Task:
+    """Reads the columns of `schema`, in its types, and then the files that they point to."""
+
+    stage: ClassVar[str]  # as the tab names it
+
+    schema: pa.Schema
+    files: Files | None = field(default=None, kw_only=True)
+
+    def __call__(self, run: Run, check_stop: Callable[[], None] = lambda: None) -> Any:
+        def batches() -> Iterator[pa.RecordBatch]:
+            for batch in self._batches(run):
+                check_stop()
+                yield batch
+
+        return self._work(run, batches())
+
+    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+        batches = (conform(batch, self.schema) for batch in run.batches(self.schema.names))
+        return self.files.over(batches) if self.files else batches
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Fit(Task):
+    stage = "Fitting the features"
+
+    empty: Tally
+    folder: Location
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Tally:
+        tally = copy.deepcopy(self.empty)
+        for batch in in_slices(batches):
+            tally.add(batch)
+        with naming_full_disk(self.folder):
+            tally.park(self.folder)
+        return tally
+
+
+@dataclass(frozen=True)
+class Encode(Task):
+    stage = "Encoding"
+
+    features: Mapping[str, Fitted]
+    output: Output
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        with naming(f"Split {run.split!r}"):
+            return self.output.write_packed(run, in_slices(batches), partial(apply_features, self.features))
+
+
+@dataclass(frozen=True)
+class Rewrite(Task):
+    """Stores a shard again, in the types that the other shards turned out to need."""
+
+    stage = "Widening types"
+
+    output: Output
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        # Anew, because schemas that differ only in their metadata count as equal.
+        return self.output.write(run, batches, lambda b: pa.record_batch(b.columns, schema=self.schema))
+
+
+@dataclass(frozen=True)
+class CallTransform(Task):
+    """Stores the transform's results: packed, or as they are if `features` are to follow."""
+
+    stage = "Applying the transform"
+
+    transform: Transform
+    features: Mapping[str, Settings]
+    output: Output
+
+    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+        return self.transform.over(super()._batches(run))
+
+    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+        results = (batch for batch in batches if batch.num_rows)
+        if self.features:
+            return self.output.write(run, self._widening(results), lambda batch: batch)
+        dense = map(_with_dense_vectors, in_slices(results))
+        return self.output.write_packed(run, self._widening(dense), pack_outputs)
+
+    def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        schema = None
+        for result in results:
+            if self.features:
+                if schema is None:
+                    Tally(self.features, result.schema)  # a misspelt column fails on the first batch
+                result = select(result, [c for c in columns_of(self.features) if has_field(result.schema, c)])
+            schema = result.schema if schema is None else common_schema(schema, result.schema)
+            yield conform(result, schema)
+
+
+def _with_dense_vectors(batch: pa.RecordBatch) -> pa.RecordBatch:
+    for index, output in enumerate(batch.schema):
+        if is_vector(output.type):
+            with naming(output_subject(output.name)):
+                batch = batch.set_column(index, output.name, as_lists(batch.column(index)))
+    return batch
+
+
+def columns_of(features: Mapping[str, Settings]) -> list[str]:
+    return list(dict.fromkeys(column for settings in features.values() for column in settings.columns))
+
+
+def pack_outputs(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = {}
+    for name, values in zip(batch.schema.names, batch.columns, strict=True):
+        with naming(output_subject(name)):
+            columns[name] = pack(values)
+    packed = pa.RecordBatch.from_pydict(columns)
+    check_names(packed.schema)
+    return packed

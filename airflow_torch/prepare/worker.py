@@ -1,0 +1,105 @@
+"""One process of the local pool.
+
+It is a fresh interpreter, not one from multiprocessing: Airflow's task process may be a daemon, has
+threads that make a fork unsafe, and has a main module that must not run again.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from airflow_torch.errors import AirflowTorchError
+from airflow_torch.packaging import pickling
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        lifeline, self._lifeline = os.pipe()
+        self._task: bytes | None = None
+        # The workers fill the cores already. Their output must not wait in a buffer, as they end by a kill.
+        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
+        with theirs, os.fdopen(lifeline):
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), lifeline),
+                env=environment,
+                start_new_session=True,
+            )
+            _kill_group_on_close(lifeline, self._process.pid)
+
+    def send(self, task: bytes, item: Any) -> None:
+        """The task goes only once: it may hold large vocabularies, or a model."""
+        try:
+            self.connection.send((None if task is self._task else task, item))
+        except ConnectionError:
+            raise self._died() from None
+        self._task = task
+
+    def receive(self) -> Any:
+        try:
+            result, error = self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise self._died() from None
+        if error is not None:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        os.close(self._lifeline)
+        self._process.wait()
+        self.connection.close()
+
+    def _died(self) -> AirflowTorchError:
+        code = self._process.wait()
+        how = (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        )
+        return AirflowTorchError(
+            f"A prepare worker {how}. The usual causes are too little memory, and a crash in a library "
+            "that the transform calls; the log above may tell which."
+        )
+
+
+def _kill_group_on_close(lifeline: int, group: int) -> None:
+    """Have Linux kill the group when the pipe's other end closes, as it does however this process ends.
+
+    A watching thread would never run while the transform holds the interpreter's lock.
+    Elsewhere, a worker ends once it finds its connection closed.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _serve(connection: Connection) -> None:
+    while True:
+        shipped, item = connection.recv()
+        try:
+            if shipped is not None:
+                task = pickling.loads(shipped)
+            reply: tuple[Any, Exception | None] = task(item), None
+        except AirflowTorchError as error:
+            reply = None, error
+        except Exception:
+            reply = None, AirflowTorchError(f"A prepare worker failed:\n{traceback.format_exc()}")
+        connection.send(reply)
+
+
+if __name__ == "__main__":
+    # A child of the transform that held the connection would hide this process's death.
+    os.set_inheritable(int(sys.argv[1]), False)
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

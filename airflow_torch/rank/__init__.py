@@ -1,0 +1,1 @@
+"""What runs around the user's program in each rank. Standard library only, so any Python can load it."""

@@ -1,0 +1,122 @@
+"""Runs the user's script as `python script.py` would, or their module or function, and records how it ends.
+
+torchrun starts this in every rank, under the user's Python, which may be older than ours.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import signal
+import sys
+import time
+import traceback
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.gpu.locks import join_lease
+from airflow_torch.rank.reporter import Watcher
+from airflow_torch.rank.status import pulse
+
+# How gloo, NCCL and the store say that another rank has gone.
+_PEER_LOST = re.compile(
+    "Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError|ncclSystemError"
+    "|Failed to recv|Connection was likely closed|communicator was aborted|connectFullMesh failed",
+    re.IGNORECASE,
+)
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|CUDA error:|HIP) out of memory|DefaultCPUAllocator: can't allocate memory"
+)
+_TRACEBACK_CHARACTERS = 20_000
+
+
+def main() -> None:
+    kind, target, *args = sys.argv[1:]
+    join_lease()
+    watcher = Watcher(Path(os.environ["AIRFLOW_TORCH_STATUS"]))
+    watcher.start()
+    try:
+        _run(kind, target, args)
+    except SystemExit as request:
+        if request.code == 128 + signal.SIGTERM:
+            watcher.record_failure({"kind": "signal", "summary": "stopped before the end, on SIGTERM"})
+        elif request.code not in (None, 0):
+            code = request.code if isinstance(request.code, int) else 1
+            said = "" if isinstance(request.code, int) else f": {request.code}"
+            watcher.record_failure({"kind": "exit", "summary": f"exited with code {code}{said}"})
+        raise
+    except BaseException as error:
+        failure = _describe(error)
+        watcher.record_failure(failure)
+        if failure["kind"] == "peer":
+            # The rank at fault must be the first that torchrun finds dead.
+            time.sleep(1)
+        else:
+            print(failure["traceback"], file=sys.stderr)
+        sys.exit(1)
+
+
+def _run(kind: str, target: str, args: list[str]) -> None:
+    sys.argv = [target, *args]
+    if kind == "module":
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    elif kind == "function":
+        _run_function(Path(target))
+    else:
+        _run_script(target)
+
+
+def _run_function(folder: Path) -> None:
+    from airflow_torch.packaging.call import load_call
+
+    is_first = os.environ["RANK"] == "0"
+    call = load_call(folder)
+    from airflow_torch.rank.return_value import as_xcom  # only now is this Python known to be as new as ours
+
+    value = call()
+    if is_first:
+        pulse.result = {**(pulse.result or {}), "value": as_xcom(value)}
+
+
+def _run_script(target: str) -> None:
+    sys.path[0] = str(Path(target).resolve().parent)
+    # Unlike runpy, this leaves the script in place for threads and exit handlers that outlive its last line.
+    script = types.ModuleType("__main__")
+    script.__file__ = target
+    script.__loader__ = SourceFileLoader("__main__", target)
+    sys.modules["airflow_torch.rank.entry"], sys.modules["__main__"] = sys.modules["__main__"], script
+    exec(compile(Path(target).read_bytes(), target, "exec", dont_inherit=True), vars(script))
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if len(text) > _TRACEBACK_CHARACTERS:
+        text = f"{text[: _TRACEBACK_CHARACTERS // 2]}\n[...]\n{text[-_TRACEBACK_CHARACTERS // 2 :]}"
+    summary = f"raised {type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
+    return {"kind": _kind(error, frames), "summary": summary, "traceback": text}
+
+
+def _kind(error: BaseException, frames: types.TracebackType | None) -> str:
+    names = [cls.__name__ for cls in type(error).__mro__]
+    if "MemoryError" in names or "OutOfMemoryError" in names or _OUT_OF_MEMORY.search(str(error)):
+        return "memory"
+    ours = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "airflow_torch.errors"]
+    if ours:
+        return ours[0]
+    if frames is None and isinstance(error, ImportError):
+        return "ConfigurationError"  # runpy found no such module
+    raised_in = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames)][-1:]
+    from_torch = "gloo" in str(error) or any(name.startswith("torch") for name in raised_in)
+    if isinstance(error, RuntimeError) and from_torch and _PEER_LOST.search(str(error)):
+        return "peer"
+    return "exception"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Inside each rank: sends its output to the agent, and keeps a status file that shows its progress.
+
+The files in the status folder are named by process id:
+.out      a FIFO for stdout and stderr
+.json     the status
+.<n>.post the bulletins since the last such file; the agent removes it
+.stack    filled on STACK_SIGNAL, which works even while native code holds the GIL
+.signals  a byte for each signal that a Python handler took
+"""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from airflow_torch.rank.status import pulse
+
+# Frameworks use SIGUSR1 and SIGUSR2 themselves.
+STACK_SIGNAL = signal.SIGRTMIN + 7
+_INTERVAL_MS = 250
+_AGENT_PATIENCE = 300
+
+
+class Watcher:
+    def __init__(self, folder: Path) -> None:
+        self._pid = os.getpid()
+        self._torchrun = os.getppid()
+        self._stem = folder / str(self._pid)
+        self._lock = threading.RLock()
+        self._written: dict[str, Any] = {}
+        self._posts = 0
+        self._failure: dict[str, Any] | None = None
+        self._identity = {
+            "pid": self._pid,
+            "rank": int(os.environ["RANK"]),
+            "local_rank": int(os.environ["LOCAL_RANK"]),
+            "started": time.time(),
+        }
+
+    def start(self) -> None:
+        faulthandler.register(STACK_SIGNAL, self._create(".stack"), all_threads=True)
+        signal.set_wakeup_fd(self._create(".signals"), warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        self._write()
+        pipe = self._connect()
+        _redirect_output(pipe)
+        faulthandler.enable(pipe)
+        atexit.register(self._write)
+        threading.Thread(target=self._watch, args=(pipe,), name="airflow-torch-watcher", daemon=True).start()
+
+    def record_failure(self, failure: dict[str, Any]) -> None:
+        self._failure = {**failure, "time": time.time()}
+        self._write()
+
+    def _create(self, suffix: str) -> int:
+        return os.open(self._stem.with_suffix(suffix), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK)
+
+    def _connect(self) -> int:
+        fifo = self._stem.with_suffix(".out")
+        os.mkfifo(fifo)
+        # The open waits for the agent. If that is dead, the alarm ends this rank.
+        signal.alarm(_AGENT_PATIENCE)
+        pipe = os.open(fifo, os.O_WRONLY)
+        signal.alarm(0)
+        return pipe
+
+    def _watch(self, pipe: int) -> None:
+        reader_gone = select.poll()
+        reader_gone.register(pipe, select.POLLERR)
+        while not reader_gone.poll(_INTERVAL_MS):
+            self._write()
+        self._stop_without_agent()
+
+    def _stop_without_agent(self) -> None:
+        _redirect_output(os.open(os.devnull, os.O_WRONLY))
+        if os.getppid() == self._torchrun:
+            with suppress(ProcessLookupError):
+                os.kill(self._torchrun, signal.SIGKILL)
+        os.kill(self._pid, signal.SIGTERM)
+        time.sleep(float(os.environ["AIRFLOW_TORCH_GRACE_PERIOD"]))
+        os.killpg(0, signal.SIGKILL)
+
+    def _write(self) -> None:
+        if os.getpid() != self._pid:  # a forked child runs our exit handler too
+            return
+        with self._lock, suppress(OSError):
+            collectives = _collectives()
+            status = {
+                **self._identity,
+                "progress": hash((pulse.beats, len(sys.modules), collectives, _model_calls())),
+                "collectives": collectives,
+                "saving": bool(pulse.saves),
+                "uses_library": pulse.uses_library,
+                "result": pulse.result and {**pulse.result, "warm": pulse.has_loaded_start_from},
+                "failure": self._failure,
+                "gauges": _gauges(),
+            }
+            if status != self._written:
+                self._replace(".json", status)
+                self._written = status
+            if bulletins := [pulse.bulletins.popleft() for _ in range(len(pulse.bulletins))]:
+                self._posts += 1
+                self._replace(f".{self._posts:012d}.post", bulletins)
+
+    def _replace(self, suffix: str, content: Any) -> None:
+        draft = self._stem.with_suffix(".draft")
+        draft.write_text(json.dumps(content))
+        draft.replace(self._stem.with_suffix(suffix))
+
+
+def _gauges() -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(pulse.gauges(), allow_nan=False))
+    except Exception:  # they are only for show
+        return {}
+
+
+def _redirect_output(descriptor: int) -> None:
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+
+
+def _collectives() -> int:
+    """How many collective operations this rank has entered. torch has no public count."""
+    try:
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (KeyError, AttributeError, RuntimeError):
+        return 0
+
+
+def _model_calls() -> tuple[int, ...]:
+    """The torch modules that the main thread is inside. This changes while any loop runs a model."""
+    frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
+    calls = []
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl":
+            calls.append(id(frame))
+        frame = frame.f_back
+    return tuple(calls)

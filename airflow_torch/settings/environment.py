@@ -1,0 +1,37 @@
+"""The environment variables through which a rank learns of its task."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+DATASET = "AIRFLOW_TORCH_DATASET"
+OUTPUT = "AIRFLOW_TORCH_OUTPUT"
+CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
+DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
+START_FROM = "AIRFLOW_TORCH_START_FROM"
+SETTINGS = "AIRFLOW_TORCH_SETTINGS"
+SNAPSHOT = "AIRFLOW_TORCH_SNAPSHOT"
+STORAGE = "AIRFLOW_TORCH_STORAGE"
+
+
+def task_credentials() -> dict[str, Any]:
+    """Inside a rank: the job's `storage`. Elsewhere there are none."""
+    return json.loads(os.environ.get(STORAGE, "{}"))
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What the training library needs to know. It travels in the environment, never on a command line."""
+
+    folder: str
+    output: str
+    checkpoints: str
+    attempt: int = 0  # counts the tries of a task, clears included; 0 outside Airflow
+    use_gpus: bool | None = None  # None takes a GPU if there is one
+    start_from: str | None = None
+    strategy: dict[str, Any] | None = None  # from `as_strategy`; None leaves the choice to the script
+    collect_stats: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))

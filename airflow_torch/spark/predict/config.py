@@ -1,0 +1,64 @@
+"""What a prediction is asked to do, checked before Spark starts, and the key under which it is reused."""
+
+import logging
+from dataclasses import dataclass
+
+from airflow_torch.errors import DataError
+from airflow_torch.inference.config import Scoring
+from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
+from airflow_torch.spark.settings import SparkSettings
+from airflow_torch.spark.sources.config import Reading
+from airflow_torch.storage.digests import digest
+from airflow_torch.storage.location import FileEntry, Location
+
+log = logging.getLogger(__name__)
+
+SPLIT = "train"  # as in any dataset that is not split
+MOST_BATCH_ROWS = 10_000_000
+
+_RULES_VERSION = 2  # raise it when the same rows and model come to give other values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Reading):
+    scoring: Scoring
+    model_files: list[FileEntry]  # as they were before anything read them
+    inputs: ModelInputs
+    keys: tuple[str, ...] | None  # None for every column
+    gpus_per_node: int
+    min_gpu_memory: int | None
+
+
+def model_files(model: Location) -> list[FileEntry]:
+    return [*model.files(), *(model.parent / FEATURES_NAME).files()]
+
+
+def check_same_model(plan: Plan) -> None:
+    """Each worker loads the model for itself, at its own time."""
+    for entry in plan.model_files:
+        file = entry.location
+        if file.files() != [entry] if file.is_local else file.has_changed(entry.size, entry.revision):
+            raise DataError(
+                f"{file} changed while the rows were being scored, so two models may have scored them. "
+                "Nothing is published, and a retry uses the new model."
+            )
+
+
+def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
+    """None where a change of the inputs could go unseen."""
+    job, inputs = plan.scoring, plan.inputs
+    if job.files and plan.source_version is None:
+        log.info("The files in prefetch_files may have changed. Set source_version to reuse.")
+        return None
+    transform = job.transform and (job.transform.function, job.transform.kwargs)
+    functions = (job.build, job.build_kwargs, job.predict, job.predict_kwargs, transform)
+    if (code := plan.fingerprint("build, predict or transform", functions)) is None:
+        return None
+    own = {
+        "model": [[entry.location.uri, entry.size, entry.revision] for entry in job.model.files()],
+        "inputs": digest([inputs.features, str(inputs.schema)]),
+        "scoring": [_RULES_VERSION, code, job.files and job.files.columns, job.batch_size, plan.keys],
+        "folders": job.files and [folder.uri for folder in job.files.folders or ()],
+        "on_gpus": plan.gpus_per_node > 0,
+    }
+    return plan.reuse_key("predict", settings, own)

@@ -1,0 +1,102 @@
+"""What a repartition is asked to do, checked before Spark starts, and the key under which it is reused."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.settings.arguments import as_float
+from airflow_torch.spark.settings import SparkSettings
+from airflow_torch.spark.sources.config import Reading
+
+DEFAULT_SHARD_BYTES = 64 << 20
+SMALLEST_SHARD_BYTES = 1000
+MOST_SHARDS = 100_000
+MOST_SPLITS = 100
+
+_SPLIT_NAME = re.compile(r"[^\W_][\w.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Splits:
+    """By fractions, by predicates or, with neither, by source."""
+
+    names: tuple[str, ...]
+    fractions: tuple[float, ...] = ()
+    predicates: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Reading):
+    splits: Splits
+    key: tuple[str, ...] = ()
+    seed: int = 0
+    shuffle: bool = True
+    shard_bytes: int | None = None
+    num_shards: int | None = None
+
+    @property
+    def sql_texts(self) -> list[str]:
+        return [*super().sql_texts, *self.splits.predicates]
+
+
+def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
+    """None where a change of the inputs could go unseen."""
+    own = {
+        "splits": [plan.splits.names, plan.splits.fractions, plan.splits.predicates, plan.key],
+        "layout": [plan.seed, plan.shuffle, plan.shard_bytes, plan.num_shards],
+    }
+    return plan.reuse_key("repartition", settings, own)
+
+
+def parse_splits(splits: Any) -> Splits:
+    if splits is None:
+        return Splits(("train",), fractions=(1.0,))
+    if not isinstance(splits, Mapping):
+        raise ConfigurationError(
+            "splits must be a dict of fractions, like {'train': 0.9, 'valid': 0.1}, or of SQL predicates, "
+            f"not {splits!r}."
+        )
+    names = split_names(splits)
+    predicates = tuple(rule for rule in splits.values() if isinstance(rule, str) and not _is_number(rule))
+    if len(predicates) == len(names):
+        return Splits(names, predicates=predicates)
+    if predicates:
+        raise ConfigurationError(f"splits must be all fractions or all SQL predicates, not {dict(splits)!r}.")
+    fractions = tuple(as_float(f"splits[{name!r}]", splits[name]) for name in names)
+    if min(fractions) <= 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise ConfigurationError(
+            f"The fractions in splits must be above 0 and add up to 1, and {dict(splits)!r} add up to "
+            f"{sum(fractions):g}. To use only a part of the rows, filter or sample them in refine."
+        )
+    return Splits(names, fractions=fractions)
+
+
+def split_names(names: Iterable[Any]) -> tuple[str, ...]:
+    """They name folders."""
+    listed = tuple(names)
+    if not 1 <= len(listed) <= MOST_SPLITS:
+        raise ConfigurationError(f"There must be 1 to {MOST_SPLITS} splits, not {len(listed)}.")
+    for name in listed:
+        if not isinstance(name, str) or not _SPLIT_NAME.fullmatch(name):
+            raise ConfigurationError(
+                f"A split's name must be letters and digits, with '_', '-' or '.' inside, not {name!r}."
+            )
+    return listed
+
+
+def parse_key(key: Any) -> tuple[str, ...]:
+    names = tuple(key) if isinstance(key, list | tuple) else (key,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ConfigurationError(f"key must be a column's name, or a list of names, not {key!r}.")
+    return names
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,111 @@
+"""Gives each row its split and its place in the order.
+
+Nothing here is random. Each draw is a hash of the seed and of what identifies the row, so a Spark
+task that runs again sends every row where it went before.
+"""
+
+from functools import reduce
+from itertools import accumulate
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from airflow_torch.errors import DataError
+from airflow_torch.spark.repartition.columns import check_columns
+from airflow_torch.spark.repartition.config import Plan
+
+SPLIT = "__airflow_torch_split"  # an index into the plan's names; one past them where no predicate holds
+PLACE = "__airflow_torch_place"
+
+_ROW = "__airflow_torch_row"
+_SPLIT_SALT, _ORDER_SALT = 1, 2
+
+
+def draw(frames: dict[str | None, DataFrame], plan: Plan) -> DataFrame:
+    """One frame with the user's columns, then SPLIT and PLACE."""
+    drawn = [_draw(frame, split, plan) for split, frame in frames.items()]
+    _check_alike(frames)
+    rows = reduce(lambda one, other: one.unionByName(other), drawn)
+    if plan.key and not plan.splits.fractions and len(plan.splits.names) > 1:
+        _check_keys_apart(rows, plan)
+    return rows
+
+
+def _column(name: str) -> Column:
+    return F.col(_quoted(name))
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _draw(frame: DataFrame, split: str | None, plan: Plan) -> DataFrame:
+    check_columns(frame, plan)
+    if plan.shuffle and (plan.refine is not None or not plan.source.listings):
+        # After a join or a grouping, the same rows reach a task in any order.
+        frame = frame.sortWithinPartitions(_content_hash(frame))
+    # A position, unlike content, tells identical rows apart.
+    frame = frame.withColumn(_ROW, F.monotonically_increasing_id())
+    index = _split_index(plan) if split is None else F.lit(plan.splits.names.index(split))
+    place = _hash(plan.seed, _ORDER_SALT, F.col(_ROW)) if plan.shuffle else F.col(_ROW)
+    return frame.withColumns({SPLIT: index.cast("byte"), PLACE: place}).drop(_ROW)
+
+
+def _hash(seed: int, salt: int, *values: Column) -> Column:
+    return F.xxhash64(F.lit(seed).cast("long"), F.lit(salt), *values)
+
+
+def _content_hash(frame: DataFrame) -> Column:
+    """Spark cannot hash a map or a variant, and skips nulls, so that (1, null) would equal (null, 1)."""
+    terms = []
+    for name, kind in frame.dtypes:
+        value = _quoted(name)
+        terms += [f"isnull({value})", f"string({value})" if "map<" in kind or "variant" in kind else value]
+    return F.expr(f"xxhash64({', '.join(terms)})")
+
+
+def _split_index(plan: Plan) -> Column:
+    splits = plan.splits
+    if splits.predicates:
+        conditions = [F.expr(predicate) for predicate in splits.predicates]
+    else:
+        # As text, a key keeps its split when its column grows from INT to BIGINT.
+        identity = [_column(name).cast("string") for name in plan.key] or [F.col(_ROW)]
+        share = F.shiftrightunsigned(_hash(plan.seed, _SPLIT_SALT, *identity), 11) / float(1 << 53)
+        conditions = [share < bound for bound in accumulate(splits.fractions[:-1])]
+    if not conditions:
+        return F.lit(0)
+    index = F.when(conditions[0], 0)
+    for number, condition in enumerate(conditions[1:], start=1):
+        index = index.when(condition, number)
+    return index.otherwise(len(conditions))
+
+
+def _check_alike(frames: dict[str | None, DataFrame]) -> None:
+    (first, wanted), *others = ((split, {n.lower(): t for n, t in f.dtypes}) for split, f in frames.items())
+    for split, found in others:
+        for name in sorted(wanted.keys() | found.keys()):
+            if wanted.get(name) != found.get(name):
+                raise DataError(
+                    f"All splits need the same columns, but {name!r} is {wanted.get(name, 'missing')} in "
+                    f"{first!r} and {found.get(name, 'missing')} in {split!r}. "
+                    "Make them agree with source_schema, or in refine."
+                )
+
+
+def _check_keys_apart(rows: DataFrame, plan: Plan) -> None:
+    """Predicates and sources do not go by the key, so here it takes a pass to keep the promise."""
+    names = plan.splits.names
+    shared = (
+        rows.where(F.col(SPLIT) < len(names))
+        .groupBy(*map(_column, plan.key))
+        .agg(F.min(SPLIT).alias(SPLIT), F.max(SPLIT).alias(PLACE))
+        .where(F.col(SPLIT) != F.col(PLACE))
+        .first()
+    )
+    if shared is not None:
+        *values, one, other = shared
+        raise DataError(
+            f"No key may be in two splits, and {dict(zip(plan.key, values, strict=True))} is in "
+            f"{names[one]!r} and {names[other]!r}. Split by fractions, or leave key out."
+        )

@@ -1,0 +1,84 @@
+"""A Loader's batches, as the Hugging Face Trainer wants them, without Accelerate dividing them again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
+
+from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
+from airflow_torch.loading.loader import Batch, Loader
+
+
+def rows_in(batch: Any) -> int:
+    """The length of its first tensor, or 0. A tokenizer's output is a mapping but no dict."""
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), 0)
+
+
+@dataclass
+class Collator:
+    """`of_rows` is the Trainer's collator, or None for its default, which would only stack the rows again."""
+
+    of_rows: Callable[[list[Batch]], Any] | None
+    columns: list[str] | None  # those that the model takes; None for all
+
+    def __call__(self, batch: Batch) -> Any:
+        names = [name for name in batch if self.columns is None or name in self.columns]
+        if self.of_rows is None:
+            inputs = {"labels" if name in ("label", "label_ids") else name: batch[name] for name in names}
+            lengths = batch.get("input_ids" + LENGTHS_SUFFIX)
+            if lengths is not None and "attention_mask" in (self.columns or ()):
+                places = torch.arange(batch["input_ids"].shape[1], device=lengths.device)
+                inputs.setdefault("attention_mask", (places < lengths[:, None]).long())
+            return inputs
+        columns = [_unpadded(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
+        return self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+
+
+def _unpadded(column: torch.Tensor, lengths: torch.Tensor | None) -> list[torch.Tensor]:
+    if lengths is None:
+        return list(column)
+    return [row[:length] for row, length in zip(column, lengths.tolist(), strict=True)]
+
+
+class Batches:
+    def __init__(self, loader: Loader, collator: Collator, **options: Any) -> None:
+        """`options` go to the DataLoader."""
+        self.dataset = range(loader.rows)  # the Trainer counts examples by its length
+        self.most_rows = 2 * -(-loader.rows // len(loader))  # no batch has more
+        self._loader = loader
+        self._batches = DataLoader(loader, batch_size=None, **{"collate_fn": collator, **options})
+        self._skipped = 0
+        self._rows = 0  # in the latest batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches:
+            self._rows = rows_in(batch)
+            yield batch
+
+    def skipping(self, batches: int) -> "Batches":
+        """For the epoch that is named next."""
+        self._skipped = batches
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        skipped, self._skipped = self._skipped, 0
+        self._loader.set_epoch(epoch, skipped)
+
+    def gather(self, accelerator: Any, outputs: Any) -> Any:
+        """The latest batch's outputs from all ranks, whose batches may differ in size."""
+        counts = accelerator.gather(torch.tensor([self._rows], device=accelerator.device)).tolist()
+
+        def joined(tensor: torch.Tensor) -> torch.Tensor:
+            padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
+            padded[: self._rows] = tensor[: self._rows]
+            parts = accelerator.gather(padded).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return tree_map_only(torch.Tensor, joined, outputs)

@@ -1,0 +1,1 @@
+"""Every path in a workspace, and which task uses which."""
