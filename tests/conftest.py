@@ -12,19 +12,21 @@ from hypothesis.internal.constants_ast import Constants
 
 from tests.support.quick_start import quick_environment
 
+pytest_plugins = ["tests.support.store_fixtures"]
+
 # These take minutes. Started late, one of them would keep a worker busy while the other has nothing to do.
 _LONGEST_FILES = [
     "tests/ui/test_tab.py",
     "tests/cluster/test_launchers.py",
     "tests/faults/test_under_scheduler.py",
     "tests/cluster/test_pipelines.py",
-    "tests/integrations/test_frameworks.py",
+    "tests/training/integrations/test_frameworks.py",
     "tests/training/test_resume.py",
     "tests/training/test_run.py",
     "tests/product/test_demo.py",
     "tests/examples/test_ner.py",
     "tests/examples/test_sweep.py",
-    "tests/strategies/test_training.py",
+    "tests/training/strategies/test_training.py",
     "tests/faults/test_hangs.py",
     "tests/launch/test_unchanged_scripts.py",
 ]

@@ -19,7 +19,7 @@ from tests.docs.manual import CHECKOUT, DOCS, PAGES, anchors, links, quoted, row
 
 SETTINGS = "reference/settings.md"
 VARIABLE = re.compile(r"\bAIRFLOW_TORCH_[A-Z_]*[A-Z]\b")
-# Killed and retried by tests/integrations/test_guide.py, which takes that page's two blocks.
+# Killed and retried by tests/training/integrations/test_guide.py, which takes that page's two blocks.
 RUN_ELSEWHERE = {"frameworks#lightning", "frameworks#the-hugging-face-trainer"}
 
 

@@ -10,7 +10,7 @@ from airflow_torch import features, training
 from airflow_torch.errors import DataError
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.storage.location import Location
-from tests.predict.test_scoring import assert_same, batch_of
+from tests.inference.test_scoring import assert_same, batch_of
 from tests.support.datasets import write_dataset
 from tests.support.predict import saved
 from tests.support.prepare import run_prepare

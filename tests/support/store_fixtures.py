@@ -1,3 +1,5 @@
+"""Fixtures of the stores. Each server starts once for a worker, at its first use."""
+
 import json
 import uuid
 

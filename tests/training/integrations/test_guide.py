@@ -18,7 +18,7 @@ from tests.support.training import Task, regression_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
-GUIDE = Path(__file__).parents[2] / "docs/guides/frameworks.md"
+GUIDE = Path(__file__).parents[3] / "docs/guides/frameworks.md"
 LIGHTNING, TRAINER = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
 ROWS = (
     regression_rows(101)
