@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from airflow_torch import ParameterAveraging, ParameterSharing, training
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 
 STRATEGIES: dict[str, Any] = {
     "ddp": "ddp",
@@ -61,8 +61,8 @@ def train(name: str, seed: int, stop_at_goal: bool) -> dict[str, Any]:
                         break
                 began, before = perf_counter(), sent()
     dist.all_reduce(wire := torch.tensor(found["wire"]))
-    assert pulse.result is not None
-    return {**found, "wire": int(wire), "payload": pulse.result["stats"]["bytes_sent"]}
+    assert rank_status.result is not None
+    return {**found, "wire": int(wire), "payload": rank_status.result["stats"]["bytes_sent"]}
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_torch.cleanup.owned_files import Contents, removable
 from airflow_torch.cleanup.removal import remove
-from airflow_torch.cleanup.retention import Judge, Retention
+from airflow_torch.cleanup.retention import Retention, RetentionPolicy
 from airflow_torch.cleanup.scan import Item, survey
 from airflow_torch.cleanup.stale_files import remove_stale_signs, remove_traces
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
@@ -21,7 +21,7 @@ MOST_LISTED = 100
 _REASONS = ("in_use", "grace", "retention", "published", "other_dags", "unreadable")
 
 
-class Sweep:
+class Cleaner:
     def __init__(self, workspace: Location, *, dry_run: bool, check_stop: Callable[[], None]) -> None:
         self._workspace = workspace
         self._dry_run = dry_run
@@ -34,7 +34,7 @@ class Sweep:
         if not self._dry_run:
             remove_stale_signs(self._workspace, now)
         items, unreadable = survey(self._workspace, self._check_stop)
-        judge = Judge(retention, items, now, is_running)
+        judge = RetentionPolicy(retention, items, now, is_running)
         reasons = {item: judge.reason_to_keep(item) or self._try_to_remove(item) for item in items}
         if not self._dry_run:
             kept = [item for item in items if reasons[item] or item.is_published]

@@ -23,7 +23,7 @@ class Retention:
     dag_ids: frozenset[str] | None
 
 
-class Judge:
+class RetentionPolicy:
     """:param is_running: whether the DAG run with this DAG id and run id is queued or running"""
 
     def __init__(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from airflow_torch.cleanup.retention import Judge
+from airflow_torch.cleanup.retention import RetentionPolicy
 from airflow_torch.cleanup.scan import Item
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.entries import entries, remove_file, remove_if_empty, subfolders
@@ -27,7 +27,7 @@ def remove_stale_signs(workspace: Location, now: float) -> None:
 
 
 def remove_traces(
-    workspace: Location, kept: list[Item], judge: Judge, now: float, check_stop: Callable[[], None]
+    workspace: Location, kept: list[Item], judge: RetentionPolicy, now: float, check_stop: Callable[[], None]
 ) -> None:
     surveyed = {item.home.name: item.marks for item in kept}
     for folder in _named_by_digest(workspace, USAGE):

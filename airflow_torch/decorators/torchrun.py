@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.launch.program import Work
     from airflow_torch.launch.run_folders import Try
-    from airflow_torch.node.job import Job
+    from airflow_torch.node.job import JobSpec
 
 _FOR_SCRIPTS = ("script", "module", "args")
 
@@ -117,7 +117,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
             self.log.info("Cannot tell exactly whether a retry has the same inputs: %s.", error)
             return None
 
-    def _result(self, this: Try, job: Job, reported: Mapping[str, Any]) -> dict[str, Any]:
+    def _result(self, this: Try, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
         return {**super()._result(this, job, reported), "value": masked(reported.get("value"))}
 
 

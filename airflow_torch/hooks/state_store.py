@@ -10,7 +10,7 @@ from typing import Any
 from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.task_process import supervisor_pid, without_secrets
 from airflow_torch.masking import rebuilt
-from airflow_torch.reports.report import FORMAT_VERSION, Report
+from airflow_torch.reports.report import FORMAT_VERSION, TaskReport
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _LAST_WRITE_SECONDS = 60
 
 
 @contextmanager
-def stored(report: Report, context: Mapping[str, Any]) -> Iterator[None]:
+def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
     """Stores the report now and then during the block, and at its end. That never fails the task."""
     store = context.get("task_state_store")  # there is none before Airflow 3.3
     if store is None or report.kind is None:
@@ -48,7 +48,7 @@ def stored(report: Report, context: Mapping[str, Any]) -> Iterator[None]:
 class _Writer(threading.Thread):
     """Also makes the last write: a timeout that cut the main thread off would garble its line to Airflow."""
 
-    def __init__(self, store: Any, report: Report) -> None:
+    def __init__(self, store: Any, report: TaskReport) -> None:
         super().__init__(name="airflow-torch-report", daemon=True)
         self.ended = threading.Event()
         self._store = store

@@ -16,7 +16,7 @@ from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
 from airflow_torch.datasets.columns.fields import has_field
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import Entry, entries_of
-from airflow_torch.inference.config import Findings
+from airflow_torch.inference.config import ScoringWarnings
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
@@ -93,7 +93,7 @@ class Batcher:
         self._absent: dict[str, _Reason] = {}
         self._notes: dict[str, str] = {}  # for the log, in place of an error that would alarm for nothing
 
-    def __call__(self, rows: pa.RecordBatch, findings: Findings) -> NewBatch:
+    def __call__(self, rows: pa.RecordBatch, findings: ScoringWarnings) -> NewBatch:
         if self._schema is None or rows.schema != self._schema:
             self._look_at(rows.schema)
         tensors: dict[str, torch.Tensor] = {}
@@ -147,7 +147,7 @@ def _tensors(entry: Entry, packed: pa.Array) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _count_unseen(entry: Entry, ids: torch.Tensor, findings: Findings) -> None:
+def _count_unseen(entry: Entry, ids: torch.Tensor, findings: ScoringWarnings) -> None:
     if isinstance(entry.fitted, FittedCategorical):
         counts = (ids == UNKNOWN_ID).sum(dim=0).tolist()
         findings.unseen.update(dict(zip(entry.fitted.columns, counts, strict=True)))

@@ -14,7 +14,7 @@ from airflow_torch.storage.location import Location
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringConfig:
     model: Location
     build: Callable[..., Any]
     build_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -26,7 +26,7 @@ class Scoring:
 
 
 @dataclass
-class Findings:
+class ScoringWarnings:
     left_out: dict[str, str] = field(default_factory=dict)  # why batches lacked an entry
     unseen: Counter[str] = field(default_factory=Counter)  # rows outside the vocabulary, by column
     non_finite: Counter[str] = field(default_factory=Counter)  # rows with NaN or infinity, by output
@@ -36,7 +36,7 @@ class Findings:
     def details(self) -> dict[str, Any]:
         return {"left_out": self.left_out, "unseen": self.unseen, "non_finite": self.non_finite}
 
-    def add(self, other: "Findings") -> None:
+    def add(self, other: "ScoringWarnings") -> None:
         self.left_out |= other.left_out
         self.unseen += other.unseen
         self.non_finite += other.non_finite

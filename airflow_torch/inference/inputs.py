@@ -4,14 +4,14 @@ import inspect
 import logging
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.config import Scoring
+from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
 from airflow_torch.prepare.transform import Transform
 
 log = logging.getLogger(__name__)
 
 
-def checked_inputs(job: Scoring) -> ModelInputs:
+def checked_inputs(job: ScoringConfig) -> ModelInputs:
     inputs = ModelInputs.beside(job.model) or ModelInputs()
     try:
         inputs.check_saved_with(job.model)

@@ -10,13 +10,13 @@ import torch
 
 from airflow_torch.datasets.columns.values import is_list, join_lists, naming
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.config import Findings
+from airflow_torch.inference.config import ScoringWarnings
 from airflow_torch.prepare.transform import as_array, as_numpy
 
 DEFAULT_NAME = "prediction"
 
 
-def output_columns(result: Any, rows: int, findings: Findings) -> dict[str, pa.Array]:
+def output_columns(result: Any, rows: int, findings: ScoringWarnings) -> dict[str, pa.Array]:
     if isinstance(result, tuple) or result is None or (isinstance(result, Mapping) and not result):
         raise ConfigurationError(
             "A prediction must be a tensor, or a dict of tensors by name, and the model gave "
@@ -57,7 +57,7 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return pa.float32() if pa.types.is_float16(kind) else kind
 
 
-def _note_non_finite(name: str, values: pa.Array, findings: Findings) -> None:
+def _note_non_finite(name: str, values: pa.Array, findings: ScoringWarnings) -> None:
     owners = np.arange(len(values))
     while is_list(values.type):
         owners, values = np.repeat(owners, values.value_lengths().fill_null(0).to_numpy()), values.flatten()

@@ -11,7 +11,7 @@ from torch import nn
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, OutOfMemoryError
 from airflow_torch.inference.batches import Batcher, NewBatch
-from airflow_torch.inference.config import Findings, Scoring, check_same_outputs
+from airflow_torch.inference.config import ScoringConfig, ScoringWarnings, check_same_outputs
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.outputs import output_columns
 from airflow_torch.inference.weights import load_model
@@ -27,7 +27,7 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 class Scorer:
     """`unread` names the source's columns that are not among the rows."""
 
-    def __init__(self, job: Scoring, device: torch.device, unread: Sequence[str] = ()) -> None:
+    def __init__(self, job: ScoringConfig, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._job = job
         inputs = ModelInputs.beside(job.model) or ModelInputs()
         self._batcher = Batcher(inputs, device, unread)
@@ -40,7 +40,7 @@ class Scorer:
         self._is_required = {one.name: one.default is one.empty for one in parameters if one.kind in _NAMED}
 
     def score(
-        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], findings: Findings
+        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], findings: ScoringWarnings
     ) -> Iterator[pa.RecordBatch]:
         """The keys and the outputs of each row, in order, and in one schema."""
         carriers = [_KEY.format(index) for index in range(len(keys))]
@@ -65,7 +65,7 @@ class Scorer:
 
         return files.over(map(with_carriers, batches)) if files else map(with_carriers, batches)
 
-    def _outputs(self, rows: pa.RecordBatch, findings: Findings) -> dict[str, pa.Array]:
+    def _outputs(self, rows: pa.RecordBatch, findings: ScoringWarnings) -> dict[str, pa.Array]:
         job, count = self._job, rows.num_rows
         if job.transform and (rows := job.transform(rows)).num_rows != count:
             raise ConfigurationError(

@@ -15,7 +15,7 @@ from airflow_torch.launch.code_files import (
     named_configs,
     near_roots,
 )
-from airflow_torch.launch.config import Request
+from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.program import Work
 from airflow_torch.launch.run_folders import Tries, Try, begin_try
 from airflow_torch.node.job import Program
@@ -46,7 +46,7 @@ class Inputs:
 
 
 def begin(
-    work: Work, request: Request, workspace: Location, task: Location, tries: Tries | None, key: str
+    work: Work, request: LaunchConfig, workspace: Location, task: Location, tries: Tries | None, key: str
 ) -> Begun:
     """`key` seals the snapshot."""
     program = replace(work.program, is_on_its_host=not request.on_spark)

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.run_folders import RESUME_MODES, Try
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.settings.strategies import as_strategy
@@ -16,7 +16,7 @@ MOST_RANKS_PER_NODE = 256
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchConfig:
     on_spark: bool
     stage: bool
     nnodes: int
@@ -33,7 +33,7 @@ class Request:
     resume: str
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "Request":
+    def checked(cls, given: Mapping[str, Any]) -> "LaunchConfig":
         """From the operator's rendered arguments, by name."""
         on_spark = as_choice("launcher", given["launcher"], ("local", "spark")) == "spark"
         nodes = as_int("nnodes", given["nnodes"], minimum=1, maximum=MOST_NODES)
@@ -65,7 +65,7 @@ class Request:
         """Whether it has a setting that only `training.start` acts on."""
         return self.collect_stats or (self.strategy is not None and self.strategy["name"] != "ddp")
 
-    def job(self, this: Try, start_from: str | None, **rest: Any) -> Job:
+    def job(self, this: Try, start_from: str | None, **rest: Any) -> JobSpec:
         """`rest` are the fields of the job that follow neither from the settings nor from the try."""
         settings = RunSettings(
             folder=this.run.uri,
@@ -77,7 +77,7 @@ class Request:
             strategy=self.strategy,
             collect_stats=self.collect_stats,
         )
-        return Job(
+        return JobSpec(
             token=this.token,
             try_folder=this.folder.uri,
             settings=settings,

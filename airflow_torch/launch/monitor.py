@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from airflow_torch.errors import AirflowTorchError, SignalError
 from airflow_torch.launch.failures import describe, first_failure, is_success, job_error
 from airflow_torch.launch.hangs import HangDetector, hang_error
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 
 _STACK_SECONDS = 30
 # Beyond the grace period, for the agents to kill what is left and to report.
@@ -29,7 +29,11 @@ class Monitor:
     """:param observe: is shown each event, with the name of its host"""
 
     def __init__(
-        self, job: Job, hang_timeout: float | None, log: Any, observe: Callable[[dict[str, Any], str], None]
+        self,
+        job: JobSpec,
+        hang_timeout: float | None,
+        log: Any,
+        observe: Callable[[dict[str, Any], str], None],
     ) -> None:
         self._observe = observe
         self._job = job

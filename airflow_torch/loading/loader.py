@@ -16,7 +16,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import arguments, guards, observers
 from airflow_torch.loading.dataloader_workers import Roster, State
 from airflow_torch.loading.devices import Batch, mover
-from airflow_torch.loading.plan import Plan, RankPlan, new_plan, resized, restarted
+from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, resized, restarted
 from airflow_torch.loading.prefetcher import Feed
 from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 class _Pass:
     """A position, and what is open to go on from it."""
 
-    plan: Plan
+    plan: EpochPlan
     epoch: int
     step: int = 0
     restored: bool = False  # by load_state_dict or set_epoch, with nothing handed out since

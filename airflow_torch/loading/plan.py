@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class EpochPlan:
     """All that decides the order of rows, but for the epoch. A saved state holds it."""
 
     shuffle: bool
@@ -77,15 +77,15 @@ def new_plan(
     seed: int,
     bucket_by: str | None = None,
     drop_last: bool = False,
-) -> Plan:
+) -> EpochPlan:
     rows = layout.rows - (layout.rows % global_batch_size if drop_last else 0)
     schedule = new_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
     lane_rows = min(LANE_WINDOW_BYTES // layout.row_bytes, LANE_WINDOW_ROWS)
     window_steps = max(1, lane_rows * max(LANES, schedule.lanes) // global_batch_size)
-    return Plan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by, drop_last=drop_last)
+    return EpochPlan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by, drop_last=drop_last)
 
 
-def restarted(plan: Plan, layout: Layout, world_size: int) -> Plan:
+def restarted(plan: EpochPlan, layout: Layout, world_size: int) -> EpochPlan:
     """The plan for an epoch that begins at its top."""
     if plan.shuffle:
         return _shuffled_from(plan, 0, world_size)
@@ -93,7 +93,7 @@ def restarted(plan: Plan, layout: Layout, world_size: int) -> Plan:
     return new_plan(layout, size, world_size, shuffle=False, seed=plan.seed, drop_last=plan.drop_last)
 
 
-def resized(plan: Plan, step: int, world_size: int) -> Plan:
+def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     """The plan by which `world_size` ranks go on from a step."""
     schedule = plan.schedule
     if plan.shuffle:
@@ -123,7 +123,7 @@ def resized(plan: Plan, step: int, world_size: int) -> Plan:
     return replace(plan, schedule=rest, stretches=(*plan.stretches, stretch) if done else plan.stretches)
 
 
-def _shuffled_from(plan: Plan, step: int, world_size: int) -> Plan:
+def _shuffled_from(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     """The same order of rows, with no batch of one row where that can be had."""
     # A row from every lane at a time, so that each lane keeps its rows.
     schedule = plan.schedule.paired(world_size, step, unit=plan.schedule.lanes)
@@ -136,7 +136,9 @@ def _shuffled_from(plan: Plan, step: int, world_size: int) -> Plan:
 class RankPlan:
     """What one rank does from a step to the end of an epoch. At least one step must be left."""
 
-    def __init__(self, plan: Plan, layout: Layout, epoch: int, step: int, rank: int, world_size: int) -> None:
+    def __init__(
+        self, plan: EpochPlan, layout: Layout, epoch: int, step: int, rank: int, world_size: int
+    ) -> None:
         owners = plan.schedule.owners(world_size)
         assert owners is not None, "new_plan and resized refuse such a world size"
         self.window_steps = plan.window_steps

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.plan import Plan, Stretch
+from airflow_torch.loading.plan import EpochPlan, Stretch
 from airflow_torch.loading.schedule import Schedule
 from airflow_torch.storage.versions import check_version
 
@@ -14,7 +14,7 @@ STATE_VERSION = 2
 _COUNTS = ("rows", "global_batch_size", "lanes", "steps", "window_steps")
 
 
-def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) -> dict[str, Any]:
+def write_state(plan: EpochPlan, epoch: int, step: int, *, dataset: str, split: str) -> dict[str, Any]:
     return {
         "version": STATE_VERSION,
         "dataset": dataset,
@@ -35,7 +35,7 @@ def write_state(plan: Plan, epoch: int, step: int, *, dataset: str, split: str) 
     }
 
 
-def read_state(state: Any, *, dataset: str, split: str, asked: Plan) -> tuple[Plan, int, int]:
+def read_state(state: Any, *, dataset: str, split: str, asked: EpochPlan) -> tuple[EpochPlan, int, int]:
     """The plan, the epoch and the step. A state of other data is refused."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise _not_a_state(f"a {type(state).__name__} with no version")
@@ -55,7 +55,7 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"bucket_by": None, **state, "drop_last": False, "tail": [], "stretches": numbers}
 
 
-def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: Plan) -> None:
+def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: EpochPlan) -> None:
     if (state["dataset"], state["split"]) != (dataset, split):
         raise ConfigurationError(
             f"The state was saved for split {state['split']!r} of dataset {state['dataset']}, but this "
@@ -70,7 +70,7 @@ def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: 
             )
 
 
-def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
+def _parse(state: Mapping[str, Any]) -> tuple[EpochPlan, int, int]:
     for name in (*_COUNTS, "epoch", "step"):
         if not isinstance(state[name], int) or state[name] < (name in _COUNTS):
             raise _not_a_state(f"one whose {name} is {state[name]!r}")
@@ -78,7 +78,7 @@ def _parse(state: Mapping[str, Any]) -> tuple[Plan, int, int]:
         state["rows"], state["global_batch_size"], state["lanes"], state["steps"], tuple(state["tail"])
     )
     triples = zip(*(state["stretches"][first::3] for first in range(3)), strict=True)
-    plan = Plan(
+    plan = EpochPlan(
         state["shuffle"],
         state["seed"],
         schedule,

@@ -9,7 +9,7 @@ import pyarrow as pa
 from airflow_torch.metrics.buckets import MOST_CURVES, MOST_POINTS, Bucket
 
 
-class Sketch:
+class Downsampler:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
 

@@ -20,7 +20,7 @@ from typing import Any
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.node import processes
 from airflow_torch.node.heartbeat import Presence
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.log_forwarder import EventWriter, OutputPump
 from airflow_torch.node.ranks import Rank, Ranks, signal_name
 from airflow_torch.node.resource_usage import Gauges
@@ -32,7 +32,7 @@ _PULSE_SECONDS = 0.5
 
 
 class Agent:
-    def __init__(self, job: Job, node: Node, events: EventWriter) -> None:
+    def __init__(self, job: JobSpec, node: NodeSpec, events: EventWriter) -> None:
         self._job = job
         self._node = node
         self._events = events
@@ -145,9 +145,9 @@ def main() -> None:
     # Unbuffered, so that no command is swallowed with the job.
     with open(0, "rb", buffering=0, closefd=False) as lifeline:
         order = json.loads(lifeline.readline())
-    job = Job.from_dict(order["job"])
+    job = JobSpec.from_dict(order["job"])
     events = EventWriter(sys.stdout.fileno(), job.secrets)
-    agent = Agent(job, Node(**order["node"]), events)
+    agent = Agent(job, NodeSpec(**order["node"]), events)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.stop(f"its agent was sent {signal_name(number)}"))
     threading.Thread(target=agent.obey, daemon=True).start()

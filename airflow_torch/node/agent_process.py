@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import airflow_torch
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.processes import mark, sweep
 from airflow_torch.storage.scratch import remove_abandoned
 
@@ -25,7 +25,7 @@ _START = (
 class LocalAgent:
     """The local launcher, and the lower half of the Spark one."""
 
-    def __init__(self, job: Job, node: Node) -> None:
+    def __init__(self, job: JobSpec, node: NodeSpec) -> None:
         self._job = job
         self._index = node.index
         self._unread = b""

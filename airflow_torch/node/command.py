@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.packaging.imports import import_roots
 from airflow_torch.settings.environment import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, SNAPSHOT, STORAGE
 
@@ -21,7 +21,7 @@ def placeholders(args: list[str]) -> set[str]:
     return {name for arg in args for name in _PLACEHOLDER.findall(arg)}
 
 
-def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) -> list[str]:
+def torchrun_command(job: JobSpec, node: NodeSpec, python: str, env: Mapping[str, str]) -> list[str]:
     options = {
         "nnodes": job.nnodes,
         "nproc-per-node": job.nproc_per_node,
@@ -43,7 +43,7 @@ def torchrun_command(job: Job, node: Node, python: str, env: Mapping[str, str]) 
 
 
 def rank_environment(
-    job: Job, node: Node, scratch: Path, package: Path, inherited: Mapping[str, str]
+    job: JobSpec, node: NodeSpec, scratch: Path, package: Path, inherited: Mapping[str, str]
 ) -> dict[str, str]:
     interfaces = {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
     defaults = dict(interfaces)

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any
 
 from airflow_torch.node.agent_process import LocalAgent
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 from airflow_torch.node.processes import find_process, is_alive
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.failures import giving_up
@@ -85,7 +85,7 @@ class Mailbox:
                 time.sleep(0.05)
 
 
-def relay(agent: LocalAgent, job: Job, node: int) -> None:
+def relay(agent: LocalAgent, job: JobSpec, node: int) -> None:
     """A node's side. Returns once the agent has ended and its last event is posted."""
     folder, ended = locate(job.try_folder, job.storage) / "mail", threading.Event()
     threading.Thread(target=_pass_commands, args=(folder / "control.json", agent, ended), daemon=True).start()

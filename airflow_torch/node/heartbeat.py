@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 from airflow_torch.node.processes import find_process, is_alive
 from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.host_locks import boot_id
@@ -34,7 +34,7 @@ _UPLOAD_SECONDS = 900.0
 class Presence:
     """The agent's side. Storage trouble never stops training from here."""
 
-    def __init__(self, job: Job, index: int, stop: Callable[[str], None]) -> None:
+    def __init__(self, job: JobSpec, index: int, stop: Callable[[str], None]) -> None:
         self._job = job
         self._index = index
         self._stop = stop

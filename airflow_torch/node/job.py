@@ -42,7 +42,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     """The same on every node."""
 
     name: str  # as people know the task
@@ -68,13 +68,13 @@ class Job:
         return self.nnodes * self.nproc_per_node
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Job":
+    def from_dict(cls, fields: dict[str, Any]) -> "JobSpec":
         parts = {"settings": RunSettings(**fields["settings"]), "program": Program(**fields["program"])}
         return cls(**{**fields, **parts})
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeSpec:
     """What differs between the nodes. The defaults are those of a job on one host."""
 
     index: int = 0

@@ -11,7 +11,7 @@ from pathlib import Path
 import airflow_torch
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.node.command import rank_environment, torchrun_command
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.mirror import Selection, mirrored
 from airflow_torch.node.workdir import WorkingCopy
 from airflow_torch.settings.environment import CHECKPOINTS, DATA_DIR, OUTPUT, START_FROM
@@ -34,7 +34,7 @@ class Site:
 
 @contextmanager
 def prepared_site(
-    job: Job, node: Node, scratch: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
+    job: JobSpec, node: NodeSpec, scratch: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
 ) -> Iterator[Site]:
     for name in ("status", "tmp"):
         (scratch / name).mkdir()
@@ -71,7 +71,7 @@ def bundle_file(bundle: bytes) -> Iterator[str]:
         yield str(scratch / "code.zip")
 
 
-def _fetch_model(job: Job, uri: str, folder: Path) -> str:
+def _fetch_model(job: JobSpec, uri: str, folder: Path) -> str:
     file = locate(uri, job.storage)
     if file.is_local:
         return file.uri
@@ -99,7 +99,7 @@ def _expose_package(scratch: Path) -> Path:
 
 
 def _mirrored(
-    job: Job, uri: str, local: Path, note: Callable[[str], None], selection: Selection | None = None
+    job: JobSpec, uri: str, local: Path, note: Callable[[str], None], selection: Selection | None = None
 ) -> AbstractContextManager[Path]:
     def check_owner() -> None:
         owner = locate(job.settings.folder, job.storage) / OWNER_NAME
@@ -110,7 +110,7 @@ def _mirrored(
 
 
 def _stage(
-    job: Job, node: Node, target: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
+    job: JobSpec, node: NodeSpec, target: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
 ) -> None:
     from airflow_torch.node.staging import stage_share
     from airflow_torch.sources.open_dataset import open_location
@@ -125,7 +125,11 @@ def _stage(
 
 
 def _take_gpus(
-    job: Job, node: Node, stack: ExitStack, should_stop: Callable[[], bool], note: Callable[[str], None]
+    job: JobSpec,
+    node: NodeSpec,
+    stack: ExitStack,
+    should_stop: Callable[[], bool],
+    note: Callable[[str], None],
 ) -> tuple[dict[str, str], list[int]]:
     if not job.gpus_per_node:
         return {}, []

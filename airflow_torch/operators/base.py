@@ -13,7 +13,7 @@ from airflow.sdk import BaseOperator, XComArg
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowFailException
-from airflow_torch.reports.report import Report
+from airflow_torch.reports.report import TaskReport
 from airflow_torch.settings.arguments import is_template, is_unset
 
 if TYPE_CHECKING:
@@ -86,9 +86,9 @@ class WorkspaceOperator(BaseOperator):
         dag_id, run_id = getattr(ti, "dag_id", self.dag_id), getattr(ti, "run_id", "")
         return Use(dag_id, run_id, self.task_id, -1 if index is None else index)
 
-    def _new_report(self, try_number: int) -> Report:
+    def _new_report(self, try_number: int) -> TaskReport:
         """What the task's tab shows; by default, nothing."""
-        return Report(try_number)
+        return TaskReport(try_number)
 
     @abstractmethod
     def _run(self, context: Context) -> dict[str, Any]: ...

@@ -61,7 +61,7 @@ class CleanupOperator(WorkspaceOperator):
         self.dry_run: Any = dry_run
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.cleanup.cleaner import Sweep
+        from airflow_torch.cleanup.cleaner import Cleaner
         from airflow_torch.cleanup.retention import Retention
 
         retention = Retention(
@@ -80,7 +80,7 @@ class CleanupOperator(WorkspaceOperator):
         def is_running(dag_id: str, run_id: str) -> bool:
             return bool(count_runs and count_runs(dag_id, run_ids=[run_id], states=["queued", "running"]))
 
-        sweep = Sweep(self._workspace(), dry_run=dry_run, check_stop=self._check_stop)
+        sweep = Cleaner(self._workspace(), dry_run=dry_run, check_stop=self._check_stop)
         result = sweep.run(retention, is_running)
         verb, size = "Would remove" if dry_run else "Removed", f"{result['bytes']:,}"
         self.log.info("%s %s bytes in %d folders. Kept: %s.", verb, size, result["folders"], result["kept"])

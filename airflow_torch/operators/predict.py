@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.inference.config import Scoring
-    from airflow_torch.spark.predict.config import Plan
-    from airflow_torch.spark.predict.job import Job
+    from airflow_torch.inference.config import ScoringConfig
+    from airflow_torch.spark.predict.config import PredictConfig
+    from airflow_torch.spark.predict.job import PredictJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
     from airflow_torch.workspace.usage_marks import Use
@@ -131,15 +131,15 @@ class PredictOperator(SourceOperator):
             "predict": self.predict,
         }
 
-    def _reuse_key(self, plan: Plan, settings: SparkSettings) -> str | None:
+    def _reuse_key(self, plan: PredictConfig, settings: SparkSettings) -> str | None:
         from airflow_torch.spark.predict.config import reuse_key
 
         return reuse_key(plan, settings)
 
     @contextmanager
     def _job(
-        self, session: SparkSession, plan: Plan, settings: SparkSettings, workspace: Location
-    ) -> Iterator[Job]:
+        self, session: SparkSession, plan: PredictConfig, settings: SparkSettings, workspace: Location
+    ) -> Iterator[PredictJob]:
         from airflow_torch.spark import nodes
         from airflow_torch.spark.predict.job import predict_job
 
@@ -173,9 +173,9 @@ class PredictOperator(SourceOperator):
             "destination": file and file.uri,
         }
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> PredictConfig:
         from airflow_torch.inference.inputs import checked_inputs
-        from airflow_torch.spark.predict.config import Plan, model_files
+        from airflow_torch.spark.predict.config import PredictConfig, model_files
 
         if self._names_splits():
             raise ConfigurationError(
@@ -183,7 +183,7 @@ class PredictOperator(SourceOperator):
             )
         reading, memory = self._reading(), self.min_gpu_memory
         scoring = self._scoring(remote=reading["source"].is_remote)
-        plan = Plan(
+        plan = PredictConfig(
             scoring=scoring,
             model_files=model_files(scoring.model),
             inputs=checked_inputs(scoring),
@@ -195,15 +195,15 @@ class PredictOperator(SourceOperator):
         self._check_destination(plan)
         return plan
 
-    def _scoring(self, *, remote: bool) -> Scoring:
-        from airflow_torch.inference.config import Scoring
+    def _scoring(self, *, remote: bool) -> ScoringConfig:
+        from airflow_torch.inference.config import ScoringConfig
         from airflow_torch.prepare.files import Files
         from airflow_torch.prepare.transform import Transform
         from airflow_torch.spark.predict.config import MOST_BATCH_ROWS
 
         if self.build is None:
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
-        return Scoring(
+        return ScoringConfig(
             build=self.build,
             build_kwargs=checked_kwargs(
                 "build", self.build, self.build_kwargs, "that makes the model", "the fitted features"
@@ -237,7 +237,7 @@ class PredictOperator(SourceOperator):
             raise ConfigurationError(f"destination must be an absolute path or a URI, not {text!r}.")
         return self._locate(text) / FILE_NAME
 
-    def _check_destination(self, plan: Plan) -> None:
+    def _check_destination(self, plan: PredictConfig) -> None:
         from airflow_torch.datasets.export import check_replaceable
 
         if (file := self._destination()) is None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.prepare.chunks import Run
+    from airflow_torch.prepare.chunks import Chunk
     from airflow_torch.prepare.encoding.fitted import Fitted
     from airflow_torch.prepare.job import Mapper
     from airflow_torch.prepare.tasks import Task
@@ -108,7 +108,7 @@ class PrepareOperator(WorkspaceOperator):
     def _reuse_or_build(self) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable, new_attempt
         from airflow_torch.packaging.imports import importable
-        from airflow_torch.prepare.config import Recipe
+        from airflow_torch.prepare.config import PrepareConfig
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import Files
         from airflow_torch.prepare.job import check_input, prepare
@@ -116,7 +116,9 @@ class PrepareOperator(WorkspaceOperator):
         workspace, source = self._workspace(), self._open_dataset(self.dataset)
         remote = has_remote_rows(source)
         files = Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote)
-        recipe = Recipe.checked(self.features, self.transform, self.transform_kwargs, self.compression, files)
+        recipe = PrepareConfig.checked(
+            self.features, self.transform, self.transform_kwargs, self.compression, files
+        )
         if earlier := self._earlier_features():
             recipe = recipe.keeping(earlier)
         reuse, code = may_reuse(self.reuse, transform=self.transform), self._code_folder()
@@ -187,7 +189,7 @@ class PrepareOperator(WorkspaceOperator):
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.progress import following_tasks
 
-                def on_spark(task: Task, runs: list[Run]) -> list[Any]:
+                def on_spark(task: Task, runs: list[Chunk]) -> list[Any]:
                     self._report.begin_stage(task.stage)
                     return map_on_spark(session, task, runs, code=code)
 

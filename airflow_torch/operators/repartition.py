@@ -13,8 +13,8 @@ from airflow_torch.settings.arguments import as_bool, as_bytes, as_int, is_unset
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from airflow_torch.spark.repartition.config import Plan, Splits
-    from airflow_torch.spark.repartition.job import Job
+    from airflow_torch.spark.repartition.config import RepartitionConfig, Splits
+    from airflow_torch.spark.repartition.job import RepartitionJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
 
@@ -57,15 +57,15 @@ class RepartitionOperator(SourceOperator):
         self.shard_size = shard_size
         self.num_shards = num_shards
 
-    def _reuse_key(self, plan: Plan, settings: SparkSettings) -> str | None:
+    def _reuse_key(self, plan: RepartitionConfig, settings: SparkSettings) -> str | None:
         from airflow_torch.spark.repartition.config import reuse_key
 
         return reuse_key(plan, settings)
 
     @contextmanager
     def _job(
-        self, session: SparkSession, plan: Plan, settings: SparkSettings, workspace: Location
-    ) -> Iterator[Job]:
+        self, session: SparkSession, plan: RepartitionConfig, settings: SparkSettings, workspace: Location
+    ) -> Iterator[RepartitionJob]:
         from airflow_torch.spark.nodes import check_nodes
         from airflow_torch.spark.repartition.job import repartition_job
 
@@ -75,12 +75,12 @@ class RepartitionOperator(SourceOperator):
             self._report.begin_stage("Shuffling and writing" if plan.shuffle else "Writing")
             yield job
 
-    def _plan(self) -> Plan:
-        from airflow_torch.spark.repartition.config import Plan, parse_key
+    def _plan(self) -> RepartitionConfig:
+        from airflow_torch.spark.repartition.config import RepartitionConfig, parse_key
 
         shard_bytes, num_shards = self._shard_layout()
         # The source comes last, so that a wrong argument is reported before a slow listing.
-        return Plan(
+        return RepartitionConfig(
             splits=self._splits(),
             key=() if is_unset(self.key) else parse_key(self.key),
             seed=as_int("seed", self.seed, minimum=-(2**63), maximum=2**63 - 1),

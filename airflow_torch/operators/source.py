@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from airflow_torch.sources.listing import Listing, Source
     from airflow_torch.sources.tables.detect import Tables
     from airflow_torch.spark.settings import SparkSettings
-    from airflow_torch.spark.sources.rows import Job
+    from airflow_torch.spark.sources.rows import SourceJob
     from airflow_torch.storage.location import Location
 
 
@@ -104,7 +104,7 @@ class SourceOperator(WorkspaceOperator):
     @abstractmethod
     def _job(
         self, session: SparkSession, plan: Any, settings: SparkSettings, workspace: Location
-    ) -> AbstractContextManager[Job]: ...
+    ) -> AbstractContextManager[SourceJob]: ...
 
     def _functions(self) -> dict[str, Any]:
         """The user's, by the name of the argument."""

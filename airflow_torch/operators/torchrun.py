@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Asset
 
 from airflow_torch.errors import ConfigurationError, SignalError
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.settings.arguments import is_template, is_unset
 from airflow_torch.settings.environment import START_FROM
-from airflow_torch.settings.strategies import Strategy, as_strategy
+from airflow_torch.settings.strategies import StrategySetting, as_strategy
 from airflow_torch.workspace.layout import MODEL_NAME
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.launch.attempt import Begun
-    from airflow_torch.launch.config import Request
+    from airflow_torch.launch.config import LaunchConfig
     from airflow_torch.launch.monitor import Agents, Monitor
     from airflow_torch.launch.program import Work
     from airflow_torch.launch.run_folders import Try
@@ -93,7 +93,7 @@ class TorchrunOperator(WorkspaceOperator):
         gpus_per_node: int | str | None = None,
         min_gpu_memory: int | str | None = None,
         slot_timeout: float | str | None = None,
-        strategy: Strategy | None = None,
+        strategy: StrategySetting | None = None,
         collect_stats: bool | str = False,
         tensorboard: bool | str = False,
         max_restarts: int | str = 0,
@@ -139,14 +139,14 @@ class TorchrunOperator(WorkspaceOperator):
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.task_process import secret_values, without_secrets
         from airflow_torch.inference.model_inputs import check_warm_start, record_features
-        from airflow_torch.launch.config import Request
+        from airflow_torch.launch.config import LaunchConfig
         from airflow_torch.launch.inputs import env_inputs
         from airflow_torch.launch.program import check_data, check_reads_tables
         from airflow_torch.launch.run_folders import mark_published
         from airflow_torch.metrics import tensorboard
         from airflow_torch.storage.access import secrets_in
 
-        request, work = Request.checked(vars(self)), self._work(context)
+        request, work = LaunchConfig.checked(vars(self)), self._work(context)
         check_data(work.program, self.dataset is not None, request.stage)
         if request.tensorboard:
             tensorboard.check_installed()
@@ -228,7 +228,7 @@ class TorchrunOperator(WorkspaceOperator):
         imports = imports_of(program.script) if program.script else [f"{program.target}.__main__"]
         return Work(program, inputs, list(imports))
 
-    def _begin_try(self, ti: Any, work: Work, request: Request) -> Begun:
+    def _begin_try(self, ti: Any, work: Work, request: LaunchConfig) -> Begun:
         from airflow_torch.hooks.installation import installation_key
         from airflow_torch.launch.attempt import begin
         from airflow_torch.launch.run_folders import Tries, find_task_folder
@@ -239,7 +239,7 @@ class TorchrunOperator(WorkspaceOperator):
         return begin(work, request, workspace, find_task_folder(workspace, names, key, tries), tries, key)
 
     def _train(
-        self, request: Request, this: Try, job: Job, bundle: bytes, inputs: list[Location]
+        self, request: LaunchConfig, this: Try, job: JobSpec, bundle: bytes, inputs: list[Location]
     ) -> dict[str, Any]:
         """Returns what rank 0 reported. `inputs` are the folders that every node must see."""
         from airflow_torch.launch.monitor import Monitor
@@ -267,7 +267,7 @@ class TorchrunOperator(WorkspaceOperator):
         self._write_metrics(this.run, request.tensorboard, has_failed=False)
         return reported
 
-    def _result(self, this: Try, job: Job, reported: Mapping[str, Any]) -> dict[str, Any]:
+    def _result(self, this: Try, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
         from airflow_torch.launch.result import training_result
 
         return training_result(this, job, reported)
@@ -289,17 +289,17 @@ class TorchrunOperator(WorkspaceOperator):
             self.log.warning("Cannot write the metric history: %s", error)
 
     @contextmanager
-    def _locally(self, job: Job, bundle: bytes) -> Iterator[Agents]:
+    def _locally(self, job: JobSpec, bundle: bytes) -> Iterator[Agents]:
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.node.agent_process import LocalAgent
         from airflow_torch.node.setup import bundle_file
 
         with bundle_file(bundle) as file:
-            yield LocalAgent(job, Node(supervisor=supervisor_pid(), bundle=file))
+            yield LocalAgent(job, NodeSpec(supervisor=supervisor_pid(), bundle=file))
 
     @contextmanager
     def _on_spark(
-        self, job: Job, bundle: bytes, inputs: list[Location], slot_timeout: float | None
+        self, job: JobSpec, bundle: bytes, inputs: list[Location], slot_timeout: float | None
     ) -> Iterator[Agents]:
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.spark.settings import training_conf

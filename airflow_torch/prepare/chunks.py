@@ -22,7 +22,7 @@ MIN_RUN_FILES = 2048
 
 
 @dataclass
-class Run:
+class Chunk:
     split: str
     number: int
     blocks: list[tuple[ShardReader, int]] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Run:
     part: range | None = None  # of the blocks' rows; by default all
 
     @classmethod
-    def of_shard(cls, split: str, number: int, reader: ShardReader) -> "Run":
+    def of_shard(cls, split: str, number: int, reader: ShardReader) -> "Chunk":
         blocks = [(reader, index) for index in range(len(reader.shard.blocks))]
         return cls(split, number, blocks, reader.shard.size)
 
@@ -65,7 +65,7 @@ def one_ahead(items: Generator[Item, None, None], stop: Callable[[], None] = lam
             stop()
 
 
-def plan_runs(splits: Mapping[str, list[ShardReader]], *, has_files: bool = False) -> list[Run]:
+def plan_runs(splits: Mapping[str, list[ShardReader]], *, has_files: bool = False) -> list[Chunk]:
     total = sum(reader.shard.size for readers in splits.values() for reader in readers)
     target = min(max(total // _WANTED_RUNS, MIN_RUN_BYTES), _MAX_RUN_BYTES)
     runs = [run for split, readers in splits.items() for run in _cut(split, readers, target)]
@@ -75,7 +75,7 @@ def plan_runs(splits: Mapping[str, list[ShardReader]], *, has_files: bool = Fals
     return [replace(part, number=number) for number, part in enumerate(parts)]
 
 
-def _divide(run: Run, most: int) -> list[Run]:
+def _divide(run: Chunk, most: int) -> list[Chunk]:
     rows = sum(reader.shard.blocks[index].rows for reader, index in run.blocks)
     count = min(most, rows // MIN_RUN_FILES)
     if count < 2:
@@ -84,14 +84,14 @@ def _divide(run: Run, most: int) -> list[Run]:
     return [replace(run, size=run.size // count, part=range(*ends)) for ends in pairwise(cuts)]
 
 
-def _cut(split: str, readers: Iterable[ShardReader], target: int) -> list[Run]:
-    runs: list[Run] = []
+def _cut(split: str, readers: Iterable[ShardReader], target: int) -> list[Chunk]:
+    runs: list[Chunk] = []
     for reader in readers:
         for index, block in enumerate(reader.shard.blocks):
             if not block.rows:
                 continue
             if not runs or runs[-1].size >= target:
-                runs.append(Run(split, len(runs)))
+                runs.append(Chunk(split, len(runs)))
             runs[-1].blocks.append((reader, index))
             runs[-1].size += block.size
     return runs

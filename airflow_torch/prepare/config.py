@@ -26,7 +26,7 @@ _CODECS = ("auto", "none", "lz4", "zstd")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PrepareConfig:
     features: Mapping[str, Settings]
     transform: Transform | None
     compression: str
@@ -41,14 +41,14 @@ class Recipe:
         transform_kwargs: Any,
         compression: Any,
         files: Files | None = None,
-    ) -> "Recipe":
+    ) -> "PrepareConfig":
         settings = {} if features is None else check_features(features)
         if not settings and transform is None:
             raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
         codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
         return cls(settings, Transform.checked(transform, transform_kwargs), codec, files)
 
-    def keeping(self, fitted: Mapping[str, Fitted]) -> "Recipe":
+    def keeping(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""
         found = counterparts(fitted, self.features)
         earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}

@@ -16,8 +16,8 @@ from airflow_torch.datasets.commit import Attempt
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.prepare.chunks import Run, plan_runs
-from airflow_torch.prepare.config import Recipe
+from airflow_torch.prepare.chunks import Chunk, plan_runs
+from airflow_torch.prepare.config import PrepareConfig
 from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.fitted import Fitted, dump_features
 from airflow_torch.prepare.encoding.fitting import Tally
@@ -43,10 +43,10 @@ log = logging.getLogger(__name__)
 _MOST_BLOCKS_SEARCHED = 1000
 
 # Gives the task's result for each run, in order.
-Mapper = Callable[[Task, list[Run]], Iterable[Any]]
+Mapper = Callable[[Task, list[Chunk]], Iterable[Any]]
 
 
-def check_input(dataset: Dataset, recipe: Recipe) -> None:
+def check_input(dataset: Dataset, recipe: PrepareConfig) -> None:
     """Refuse what the schema shows to be wrong."""
     if empty := [split for split, rows in dataset.rows.items() if not rows]:
         raise DataError(f"Split {empty[0]!r} of {dataset.uri} has no rows. Check the task that wrote it.")
@@ -64,7 +64,7 @@ def check_input(dataset: Dataset, recipe: Recipe) -> None:
             )
 
 
-def _name_text_among_numbers(dataset: Dataset, recipe: Recipe) -> None:
+def _name_text_among_numbers(dataset: Dataset, recipe: PrepareConfig) -> None:
     """The schema tells only that a column of a `Numeric` is text. The rows tell why."""
     texts = {field.name for field in dataset.schema if is_text(field.type)}
     numeric = (
@@ -79,7 +79,7 @@ def _name_text_among_numbers(dataset: Dataset, recipe: Recipe) -> None:
 
 
 def prepare(
-    dataset: Dataset, recipe: Recipe, attempt: Attempt, mapper: Mapper, check_stop: Callable[[], None]
+    dataset: Dataset, recipe: PrepareConfig, attempt: Attempt, mapper: Mapper, check_stop: Callable[[], None]
 ) -> Dataset:
     output, files = Output(attempt.folder, recipe.compression), recipe.files
     schema = unpacked_schema(dataset.schema)
@@ -141,7 +141,7 @@ def _in_one_schema(
     written: list[Written], schema: pa.Schema, output: Output, mapper: Mapper
 ) -> list[Written]:
     odd = {
-        number: Run.of_shard(part.split, number, _reader(output, part))
+        number: Chunk.of_shard(part.split, number, _reader(output, part))
         for number, part in enumerate(written)
         if not part.schema.equals(schema, check_metadata=True)
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.packaging import pickling
-from airflow_torch.prepare.chunks import Run
+from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.tasks import Task
 from airflow_torch.prepare.worker import Worker
 
@@ -31,7 +31,7 @@ class LocalPool:
         self._check_stop = check_stop
         self._workers: list[Worker] = []
 
-    def map(self, task: Task, runs: list[Run]) -> Iterator[Any]:
+    def map(self, task: Task, runs: list[Chunk]) -> Iterator[Any]:
         # Even for work done here, so that code which cannot travel fails on small data too.
         shipped = pickling.dumps(task, code=self._code)
         waiting = deque(runs)
@@ -46,7 +46,7 @@ class LocalPool:
         while self._workers:
             self._workers.pop().stop()
 
-    def _in_workers(self, shipped: bytes, runs: deque[Run]) -> Iterator[Any]:
+    def _in_workers(self, shipped: bytes, runs: deque[Chunk]) -> Iterator[Any]:
         while len(self._workers) < min(len(runs), usable_cores()):
             self._workers.append(Worker())
         idle, busy, done = list(self._workers), dict[Worker, int](), {}

@@ -15,7 +15,7 @@ from airflow_torch.datasets.columns.values import naming
 from airflow_torch.datasets.columns.vectors import as_lists, in_slices, is_vector
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
-from airflow_torch.prepare.chunks import Run
+from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.fitted import Fitted
 from airflow_torch.prepare.encoding.fitting import Tally
@@ -54,13 +54,19 @@ class Output:
         return self.compression != "none"
 
     def write_packed(
-        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+        self,
+        run: Chunk,
+        batches: Iterable[pa.RecordBatch],
+        encode: Callable[[pa.RecordBatch], pa.RecordBatch],
     ) -> list[Written]:
         narrow = Narrower()
         return self.write(run, batches, (lambda batch: narrow(encode(batch))) if self.narrows else encode)
 
     def write(
-        self, run: Run, batches: Iterable[pa.RecordBatch], encode: Callable[[pa.RecordBatch], pa.RecordBatch]
+        self,
+        run: Chunk,
+        batches: Iterable[pa.RecordBatch],
+        encode: Callable[[pa.RecordBatch], pa.RecordBatch],
     ) -> list[Written]:
         written = []
         for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
@@ -92,7 +98,7 @@ class Task:
     schema: pa.Schema
     files: Files | None = field(default=None, kw_only=True)
 
-    def __call__(self, run: Run, check_stop: Callable[[], None] = lambda: None) -> Any:
+    def __call__(self, run: Chunk, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in self._batches(run):
                 check_stop()
@@ -100,11 +106,11 @@ class Task:
 
         return self._work(run, batches())
 
-    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+    def _batches(self, run: Chunk) -> Iterator[pa.RecordBatch]:
         batches = (conform(batch, self.schema) for batch in run.batches(self.schema.names))
         return self.files.over(batches) if self.files else batches
 
-    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Any:
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
 
 
@@ -115,7 +121,7 @@ class Fit(Task):
     empty: Tally
     folder: Location
 
-    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> Tally:
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> Tally:
         tally = copy.deepcopy(self.empty)
         for batch in in_slices(batches):
             tally.add(batch)
@@ -131,7 +137,7 @@ class Encode(Task):
     features: Mapping[str, Fitted]
     output: Output
 
-    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         with naming(f"Split {run.split!r}"):
             return self.output.write_packed(run, in_slices(batches), partial(apply_features, self.features))
 
@@ -144,7 +150,7 @@ class Rewrite(Task):
 
     output: Output
 
-    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         # Anew, because schemas that differ only in their metadata count as equal.
         return self.output.write(run, batches, lambda b: pa.record_batch(b.columns, schema=self.schema))
 
@@ -159,10 +165,10 @@ class CallTransform(Task):
     features: Mapping[str, Settings]
     output: Output
 
-    def _batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+    def _batches(self, run: Chunk) -> Iterator[pa.RecordBatch]:
         return self.transform.over(super()._batches(run))
 
-    def _work(self, run: Run, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
         results = (batch for batch in batches if batch.num_rows)
         if self.features:
             return self.output.write(run, self._widening(results), lambda batch: batch)

@@ -19,7 +19,7 @@ from typing import Any
 
 from airflow_torch.gpu.locks import join_lease
 from airflow_torch.rank.reporter import Watcher
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 
 # How gloo, NCCL and the store say that another rank has gone.
 _PEER_LOST = re.compile(
@@ -78,7 +78,7 @@ def _run_function(folder: Path) -> None:
 
     value = call()
     if is_first:
-        pulse.result = {**(pulse.result or {}), "value": as_xcom(value)}
+        rank_status.result = {**(rank_status.result or {}), "value": as_xcom(value)}
 
 
 def _run_script(target: str) -> None:

@@ -24,7 +24,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 
 # Frameworks use SIGUSR1 and SIGUSR2 themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -98,18 +98,19 @@ class Watcher:
             collectives = _collectives()
             status = {
                 **self._identity,
-                "progress": hash((pulse.beats, len(sys.modules), collectives, _model_calls())),
+                "progress": hash((rank_status.beats, len(sys.modules), collectives, _model_calls())),
                 "collectives": collectives,
-                "saving": bool(pulse.saves),
-                "uses_library": pulse.uses_library,
-                "result": pulse.result and {**pulse.result, "warm": pulse.has_loaded_start_from},
+                "saving": bool(rank_status.saves),
+                "uses_library": rank_status.uses_library,
+                "result": rank_status.result
+                and {**rank_status.result, "warm": rank_status.has_loaded_start_from},
                 "failure": self._failure,
                 "gauges": _gauges(),
             }
             if status != self._written:
                 self._replace(".json", status)
                 self._written = status
-            if bulletins := [pulse.bulletins.popleft() for _ in range(len(pulse.bulletins))]:
+            if bulletins := [rank_status.bulletins.popleft() for _ in range(len(rank_status.bulletins))]:
                 self._posts += 1
                 self._replace(f".{self._posts:012d}.post", bulletins)
 
@@ -121,7 +122,7 @@ class Watcher:
 
 def _gauges() -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(pulse.gauges(), allow_nan=False))
+        return json.loads(json.dumps(rank_status.gauges(), allow_nan=False))
     except Exception:  # they are only for show
         return {}
 

@@ -14,7 +14,7 @@ from typing import Any
 _MOST_BULLETINS = 100
 
 
-class Pulse:
+class RankStatus:
     """`gauges` is called from another thread, a few times a second.
 
     It may give "phases", this rank's seconds in data, compute, exchange and checkpoint; and on rank 0
@@ -46,4 +46,4 @@ class Pulse:
             self.beats += 1
 
 
-pulse = Pulse()
+rank_status = RankStatus()

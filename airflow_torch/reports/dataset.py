@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from statistics import median
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_torch.reports.report import Report, shrunk
+from airflow_torch.reports.report import TaskReport, shrunk
 
 if TYPE_CHECKING:
     from airflow_torch.datasets.dataset import Dataset
@@ -18,7 +18,7 @@ _MOST_BARS = 60
 _MOST_EXAMPLES = 5
 
 
-class DatasetReport(Report):
+class DatasetReport(TaskReport):
     kind = "dataset"
 
     def __init__(self, try_number: int = 0) -> None:

@@ -14,7 +14,7 @@ _LONGEST_TEXT = 8000
 _MOST_ITEMS = 256
 
 
-class Report:
+class TaskReport:
     """The task fills it in while another thread stores it. One with no `kind` is never stored."""
 
     kind: ClassVar[str | None] = None

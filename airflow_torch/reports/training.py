@@ -12,7 +12,7 @@ from airflow_torch.launch.failures import describe, first_failure
 from airflow_torch.metrics.buckets import Bucket
 from airflow_torch.metrics.curves import Curves
 from airflow_torch.reports.advice import advice
-from airflow_torch.reports.report import Report, shrunk
+from airflow_torch.reports.report import TaskReport, shrunk
 
 if TYPE_CHECKING:
     from airflow_torch.storage.location import Location
@@ -22,7 +22,7 @@ _MOST_MARKS = 60
 _MOST_RANKS = 64
 
 
-class TrainingReport(Report):
+class TrainingReport(TaskReport):
     kind = "training"
 
     def __init__(self, try_number: int = 0) -> None:

@@ -102,7 +102,7 @@ class ParameterSharing(_Settings):
     target_density: float | str | None = None
 
 
-Strategy = str | ParameterAveraging | ParameterSharing
+StrategySetting = str | ParameterAveraging | ParameterSharing
 _DEFAULTS: dict[str, type[_Settings]] = {"averaging": ParameterAveraging, "sharing": ParameterSharing}
 
 

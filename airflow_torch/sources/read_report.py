@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_torch.sources.delimited.cells import missing_spellings
 from airflow_torch.sources.delimited.columns import Column
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import Surveyed
+from airflow_torch.sources.delimited.scan import ScannedPiece
 from airflow_torch.sources.pieces import Piece
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _DESCRIBED_FILES = 10
 
 
 @dataclass
-class Report:
+class ReadReport:
     """Reading fills it in."""
 
     max_bad_rows: int = 0
@@ -38,7 +38,9 @@ class Report:
             layout = self.layouts[str(piece.file)] = layout_of(piece)
             log.info("%s is %s.", piece.file, layout)
 
-    def record_csv(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
+    def record_csv(
+        self, files: Sequence[ScannedPiece], columns: Sequence[Column], options: CsvOptions
+    ) -> None:
         dialects: dict[str, dict[str, Any]] = {}
         for file in files:
             syntax, name, has_header = file.dialect.syntax, str(file.piece.file), bool(file.dialect.header)

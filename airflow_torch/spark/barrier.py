@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
 from airflow_torch.node.events import Mailbox
 from airflow_torch.node.heartbeat import stop_and_wait
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 from airflow_torch.spark import capacity, nodes
 from airflow_torch.spark.artifacts import is_on_this_host, ship_package
 from airflow_torch.spark.barrier_task import THREADS, BarrierTask
@@ -34,7 +34,7 @@ class SparkAgents:
     def __init__(
         self,
         session: SparkSession,
-        job: Job,
+        job: JobSpec,
         bundle: bytes,
         *,
         chosen: Mapping[str, str],

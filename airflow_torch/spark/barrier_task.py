@@ -14,7 +14,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.node import network
 from airflow_torch.node.agent_process import LocalAgent
 from airflow_torch.node.events import relay
-from airflow_torch.node.job import Job, Node
+from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.embedded import machine_limits
 from airflow_torch.spark.failures import carrying_errors
@@ -24,7 +24,7 @@ THREADS = "OMP_NUM_THREADS"
 
 @dataclass(frozen=True)
 class BarrierTask:
-    job: Job
+    job: JobSpec
     bundle: bytes = field(repr=False)
     driver_host: str | None
     leases_gpus: bool  # where Spark runs inside the task, and so allocates none
@@ -50,7 +50,7 @@ class BarrierTask:
         neighbours = hosts.count(hosts[context.partitionId()])
         return str(max(1, machine_limits()[0] // neighbours)) if neighbours > 1 and ranks == 1 else None
 
-    def _meet(self, context: BarrierTaskContext, bundle: str | None) -> Node:
+    def _meet(self, context: BarrierTaskContext, bundle: str | None) -> NodeSpec:
         index, gpus = context.partitionId(), self._allocated_gpus(context)
         known_as = context.getTaskInfos()[index].address.rpartition(":")[0]
         mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
@@ -63,7 +63,7 @@ class BarrierTask:
         # torch gives rank 0 to the first address. Its node tends to finish last, so it keeps the store.
         host, port, keeper = min(offers)
         interface = network.interface_of(address)
-        return Node(
+        return NodeSpec(
             index, f"{host}:{port}", address, keeper == index, interface, bundle=bundle, allocated_gpus=gpus
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.node.job import Job
+from airflow_torch.node.job import JobSpec
 from airflow_torch.spark.containers import gpu_discovery, sized
 
 DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"
@@ -62,7 +62,7 @@ def site_defaults() -> dict[str, str]:
     return dict(re.findall(r"^[ \t]*(spark\.[^\s=:]+)[ \t=:]+(\S.*?)[ \t]*$", text, re.MULTILINE))
 
 
-def training_conf(settings: SparkSettings, job: Job) -> dict[str, str]:
+def training_conf(settings: SparkSettings, job: JobSpec) -> dict[str, str]:
     """The settings of an application that is started to train. A Connect server has its own."""
     if settings.is_connect or settings.is_local:
         return dict(settings.conf)

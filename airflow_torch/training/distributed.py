@@ -21,7 +21,7 @@ _NEVER = timedelta(days=7)
 _joins = itertools.count()
 
 
-class World:
+class DistributedContext:
     def __init__(self, use_gpus: bool | None, *, supervised: bool, joins: bool = True) -> None:
         """With `joins=False` a framework makes the group. Where it has made none, the rank is alone."""
         self.device = _take_device(use_gpus)

@@ -16,7 +16,7 @@ from airflow_torch.inference.weights import load_weights, write_model
 from airflow_torch.loading.loader import Loader
 from airflow_torch.prepare.encoding.compatibility import growths
 from airflow_torch.prepare.encoding.fitted import load_features
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings import environment
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.access import locate
@@ -27,7 +27,7 @@ from airflow_torch.workspace.layout import MODEL_NAME
 _DEFAULT_OUTPUT = "airflow-torch-output"
 
 
-class Surroundings:
+class RunEnvironment:
     def __init__(self) -> None:
         if stored := os.environ.get(environment.SETTINGS):
             self.settings = environment.RunSettings(**json.loads(stored))
@@ -88,13 +88,13 @@ class Surroundings:
             check_warm_start(file, manifest)
         today = load_features(manifest.features) if manifest else {}
         load_weights(model, file, growths(trained_features(file), today))
-        self._started_from, pulse.has_loaded_start_from = file, True
+        self._started_from, rank_status.has_loaded_start_from = file, True
         if speaks:
             say(f"Starting from the weights in {file}")
 
     def save_model(self, state: Mapping[str, Any]) -> None:
         inputs = ModelInputs.of(self._manifest) if self._manifest else ModelInputs()
-        with pulse.saving():
+        with rank_status.saving():
             write_model(self.model_file, state, inputs)
         say(f"Saved the model to {self.model_file}")
 

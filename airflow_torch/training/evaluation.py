@@ -9,7 +9,7 @@ from torch import nn
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Batch
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 
 @contextmanager
@@ -26,7 +26,9 @@ def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
-def mean_over_rows(batches: Iterable[Batch], metric: Callable[[Batch], Any], world: World) -> Any:
+def mean_over_rows(
+    batches: Iterable[Batch], metric: Callable[[Batch], Any], world: DistributedContext
+) -> Any:
     sums: dict[str | None, Any] = {}
     counts: dict[str | None, int] = {}
     for batch in batches:

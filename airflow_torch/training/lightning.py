@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._pytree import tree_leaves
 
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoint import safe_load
 from airflow_torch.training.integrations import callback_run
@@ -139,7 +139,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._begin_evaluation(trainer, pl_module)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        pulse.beats += 1
+        rank_status.beats += 1
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -190,7 +190,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
             fresh = {name: value for name, value in self._logged.items() if before.get(name) is not value}
             self._escort.log(trainer.global_step, fresh)
             self._escort.mark_waiting()
-        elif pulse.result and self._reports_afterwards:
+        elif rank_status.result and self._reports_afterwards:
             callback_run.report_afterwards(trainer.callback_metrics)
 
     def _save_if_due(self, trainer: Any) -> None:

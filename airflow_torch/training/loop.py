@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from airflow_torch.loading.loader import Loader, was_left
 from airflow_torch.loading.observers import Handout
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.training.phase_timer import Clock
 from airflow_torch.training.strategies.base import Step
 
@@ -43,7 +43,7 @@ class Loop:
             hook.remove()
 
     def before_batch(self, loader: object) -> None:
-        pulse.beats += 1
+        rank_status.beats += 1
         if self.between_batches:
             self.between_batches(loader)
 

@@ -11,8 +11,8 @@ import torch
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.metrics import history
-from airflow_torch.metrics.downsample import Sketch
-from airflow_torch.rank.status import pulse
+from airflow_torch.metrics.downsample import Downsampler
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
 from airflow_torch.training.disk_full import needing_room
@@ -43,7 +43,7 @@ class Metrics:
         self._began = time.time()
         self._hand_over_at, self._store_at = self._began, self._began + _STORE_SECONDS
         # These belong to the thread.
-        self._sketch = Sketch()
+        self._sketch = Downsampler()
         self._lines: list[bytes] = []
         self._parts = 0
         self._marked_step: int | None = None
@@ -55,7 +55,7 @@ class Metrics:
         self._thread.submit(self._lines.clear).result()
         self._first_step, self._latest, self._rows = step, latest, []
         if self._folder:
-            pulse.post("resumed", step=step, fit=self._fit)
+            rank_status.post("resumed", step=step, fit=self._fit)
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         now, held = time.time(), values.copy()
@@ -85,7 +85,7 @@ class Metrics:
         """The model has the weights of that step again, so what was logged of later ones no longer counts."""
         if self._folder:
             self._hand_over()
-            with pulse.saving(), needing_room("the metrics", self._folder):
+            with rank_status.saving(), needing_room("the metrics", self._folder):
                 self._thread.submit(self._write_part, self._first_step).result()
                 self._latest, self._of_step = history.metrics_of_step(self._folder, step), {}
 
@@ -103,7 +103,7 @@ class Metrics:
         if self._folder and (self._latest or self._parts):
             self.flush()
             self._behind("store the metric history", history.write_history, self._folder)
-        with pulse.saving():
+        with rank_status.saving():
             self._thread.shutdown()
         self._hand_over_at = 0  # so that a late value is warned of
 
@@ -155,7 +155,7 @@ class Metrics:
         columns = {n: c for n, c in zip(names, values.flatten(), strict=True) if c.null_count < len(c)}
         values = pa.StructArray.from_arrays(list(columns.values()), list(columns))
         self._lines.append(history.as_lines(steps, times, values))
-        pulse.post("curves", curves=self._sketch.add(steps, values), metrics=len(names))
+        rank_status.post("curves", curves=self._sketch.add(steps, values), metrics=len(names))
 
     def _write_part(self, first_step: int) -> None:
         assert self._folder

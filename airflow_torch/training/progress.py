@@ -8,7 +8,7 @@ from typing import Any
 from airflow_torch.loading.cache import compressor
 from airflow_torch.loading.observers import Handout
 from airflow_torch.training.console import say
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 _SECONDS = 10.0
 _SECONDS_AT_NEW_EPOCH = 1.0
@@ -74,7 +74,7 @@ class Progress:
             return max(self._end - last.epoch * last.steps - last.step, 0)
         return last.steps - last.step + max((self._epochs or 0) - last.epoch - 1, 0) * last.steps
 
-    def gauges(self, step: int, world: World) -> dict[str, Any]:
+    def gauges(self, step: int, world: DistributedContext) -> dict[str, Any]:
         """For the task's tab; see `Pulse`."""
         phases = {"phases": {phase: round(seconds, 2) for phase, seconds in world.clock.seconds.items()}}
         return phases if world.rank else {**phases, "progress": {"step": step, **self._standing()}}

@@ -16,17 +16,17 @@ from airflow_torch.inference.weights import whole_state
 from airflow_torch.loading import observers
 from airflow_torch.loading.loader import Batch, Loader, whole_pass
 from airflow_torch.metrics.history import fit_folder
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.arguments import as_bool, as_choice, as_int
-from airflow_torch.settings.strategies import Strategy, as_strategy
+from airflow_torch.settings.strategies import StrategySetting, as_strategy
 from airflow_torch.storage.location import Location
 from airflow_torch.training import randomness, saving, stats
 from airflow_torch.training.checkpoint.manager import Keeper
 from airflow_torch.training.checkpoint.schedule import Checkpointer, no_best
 from airflow_torch.training.checkpoint.train_state import Resumable
 from airflow_torch.training.console import say, warn
-from airflow_torch.training.distributed import World
-from airflow_torch.training.environment import Surroundings
+from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.environment import RunEnvironment
 from airflow_torch.training.evaluation import evaluating, mean_over_rows
 from airflow_torch.training.fits import next_fit, note_model
 from airflow_torch.training.loop import Loop
@@ -37,7 +37,11 @@ from airflow_torch.training.strategies.wrapped_models import Replicas
 
 
 def start(
-    *, seed: int = 0, epochs: int | None = None, strategy: Strategy = "ddp", collect_stats: bool = False
+    *,
+    seed: int = 0,
+    epochs: int | None = None,
+    strategy: StrategySetting = "ddp",
+    collect_stats: bool = False,
 ) -> "Run":
     """Join the other ranks, take this rank's device and seed the generators. Use it in a `with`.
 
@@ -61,11 +65,11 @@ class Run:
     """
 
     def __init__(self, seed: int, epochs: int | None, strategy: dict[str, Any], collect_stats: bool) -> None:
-        pulse.uses_library = True
+        rank_status.uses_library = True
         self._seed = seed
-        self._around = Surroundings()
+        self._around = RunEnvironment()
         settings = self._around.settings
-        self._world = World(settings.use_gpus, supervised=self._around.is_supervised)
+        self._world = DistributedContext(settings.use_gpus, supervised=self._around.is_supervised)
         self.rank: int = self._world.rank
         self.world_size: int = self._world.size
         self.device: torch.device = self._world.device
@@ -89,7 +93,7 @@ class Run:
         self._keeper: Keeper | None = None
         self._checkpointer: Checkpointer | None = None
         self._began = time.monotonic()
-        pulse.gauges = self._gauges
+        rank_status.gauges = self._gauges
         observers.observers.append(self._loop)
         randomness.seed_all(seed)
 
@@ -193,7 +197,7 @@ class Run:
                 optimizer.zero_grad()
             if scaler:
                 scaler.update()
-        pulse.beats += 1
+        rank_status.beats += 1
         self._agreement.after_step()
         if self.rank == 0:
             self._progress.show_if_due(self.global_step)
@@ -203,7 +207,7 @@ class Run:
 
         :param metrics: numbers, or tensors of one number, under at most 1,000 names
         """
-        pulse.beats += 1
+        rank_status.beats += 1
         if self.rank == 0:
             self._metrics.record(self.global_step, metrics)
 
@@ -273,7 +277,7 @@ class Run:
 
     def heartbeat(self) -> None:
         """Say that this rank is at work, in long code that uses no loader and no model."""
-        pulse.beats += 1
+        rank_status.beats += 1
 
     def save_model(self, model: nn.Module) -> str:
         """Write the weights as safetensors, with the fitted features beside them. Return the file's URI.
@@ -304,7 +308,7 @@ class Run:
         finally:
             self._replicas.close()
             self._metrics.close()
-            with pulse.saving():
+            with rank_status.saving():
                 self._background.shutdown()
             self._agreement.release_sigterm()
             self._loop.close()
@@ -345,7 +349,7 @@ class Run:
                 say(f"Perfetto opens the ranks' timeline: {timeline}")
             if self._loop.has_gradients and not self.global_step:
                 warn("The loop never called run.step(optimizer), so no step was counted.")
-        pulse.result = {
+        rank_status.result = {
             "metrics": self._metrics.latest() | self._metrics_of_saved,
             "steps": self.global_step,
             "resumed_from": self._checkpointer.resumed_from if self._checkpointer else None,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.phase_timer import Span
 from airflow_torch.workspace.layout import TIMELINE_NAME
 
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 MOST_SPANS = 500_000  # of all ranks together
 
 
-def phase_stats(world: World) -> dict[str, Any]:
+def phase_stats(world: DistributedContext) -> dict[str, Any]:
     """Every rank must call this. The slowest rank is the one that the others wait for in their exchange."""
     world.clock.stop()
     seconds, sent = zip(*world.from_all((world.clock.seconds, world.clock.bytes_sent)), strict=True)
@@ -39,13 +39,13 @@ def describe(stats: dict[str, Any], ranks: int) -> str:
     return line
 
 
-def write_timeline(world: World, folder: Location) -> dict[str, str]:
+def write_timeline(world: DistributedContext, folder: Location) -> dict[str, str]:
     """Every rank must call this. Gives what `stats` should say of it."""
     spans, file = world.from_all(world.clock.spans), folder / TIMELINE_NAME
     if world.rank:
         return {}
     try:
-        with pulse.saving(), file.staged() as draft, draft.open("w") as stream:
+        with rank_status.saving(), file.staged() as draft, draft.open("w") as stream:
             stream.write(f'{{"otherData": {{"version": {FORMAT_VERSION}}}, "traceEvents": [\n')
             stream.write(",\n".join(map(json.dumps, _events(spans))) + "\n]}\n")
     except Exception as error:  # the model matters more

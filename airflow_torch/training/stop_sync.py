@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from airflow_torch.errors import NonFiniteLossError
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 # Ranks confer about this often, and at least every so many steps, in case steps slow down.
 _SECONDS = 0.2
@@ -19,7 +19,7 @@ _NONE = float("-inf")
 
 
 class Agreement:
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: DistributedContext) -> None:
         self.must_stop = False
         self.now = time.time()  # the same on every rank, as of the last conference
         self._world = world

@@ -12,7 +12,7 @@ from airflow.sdk.definitions.asset import AssetAll
 from PIL import Image
 
 from airflow_torch import TorchrunOperator, open_dataset
-from airflow_torch.launch.config import Request
+from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.training import Loader
 from tests.docs.manual import result_keys
 from tests.docs.stage import trips
@@ -27,7 +27,7 @@ def whole(result):
 
 def launch(task):
     """The operator's own checks of what it would start."""
-    return Request.checked(vars(task)), task._work({}).program
+    return LaunchConfig.checked(vars(task)), task._work({}).program
 
 
 @samples("README#airflow-torch")

@@ -7,8 +7,8 @@ from airflow_torch.launch.hangs import DEFAULT_TIMEOUT, HangDetector
 from tests.support.training import Task, plant, regression_dataset, resumable_task, survivors
 
 FREEZE_IN_MID_SAVE = """
-from airflow_torch.rank.status import pulse
-with pulse.saving():
+from airflow_torch.rank.status import rank_status
+with rank_status.saving():
     time.sleep(0.6)
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)

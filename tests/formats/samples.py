@@ -18,7 +18,7 @@ from airflow_torch.launch.code_snapshot import store_snapshot
 from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.directory import Shelf
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.workspace.usage_marks import Use
 from tests.formats.strategies import SAVED_STEP, on_two_ranks
 from tests.support.datasets import write_dataset
@@ -64,7 +64,7 @@ def train(dataset, run_folder, last_step=10):
 
 
 def shelf(folder):
-    return Shelf(folder / "fit-1", World(False, supervised=False, joins=False))
+    return Shelf(folder / "fit-1", DistributedContext(False, supervised=False, joins=False))
 
 
 def write_framework_checkpoint(target):

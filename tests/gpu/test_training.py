@@ -12,7 +12,7 @@ from airflow_torch.gpu.inventory import list_gpus
 from airflow_torch.launch.monitor import Monitor
 from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.node.agent_process import LocalAgent
-from airflow_torch.node.job import Job, Node, Program
+from airflow_torch.node.job import JobSpec, NodeSpec, Program
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.packaging.bundle import pack_files
 from airflow_torch.settings.environment import RunSettings
@@ -36,7 +36,7 @@ def train(folder, dataset, count, *args):
     """One try, as TorchrunOperator makes it. Returns the result and the weights."""
     this = begin_try(Location.parse(folder), {}, 30)
     program = Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args))
-    job = Job(
+    job = JobSpec(
         name="test_training",
         token=this.token,
         try_folder=this.folder.uri,
@@ -50,7 +50,7 @@ def train(folder, dataset, count, *args):
     )
     monitor = Monitor(job, 300, logging.getLogger(__name__), observe=lambda *_: None)
     with bundle_file(pack_files([SCRIPT], program.base)) as bundle:
-        result = monitor.follow(LocalAgent(job, Node(bundle=bundle)))
+        result = monitor.follow(LocalAgent(job, NodeSpec(bundle=bundle)))
     return result, load_file((this.output / MODEL_NAME).uri)
 
 

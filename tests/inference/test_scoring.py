@@ -13,7 +13,7 @@ from torch import nn
 from airflow_torch import features, open_dataset, training
 from airflow_torch.errors import ConfigurationError, DataError, OutOfMemoryError, UserCodeError
 from airflow_torch.inference.batches import Batcher
-from airflow_torch.inference.config import Findings, Scoring
+from airflow_torch.inference.config import ScoringConfig, ScoringWarnings
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.scorer import Scorer
 from airflow_torch.prepare.encoding.fitted import FittedCategorical, dump_features
@@ -33,7 +33,7 @@ def fares(tmp_path_factory):
 
 
 def batch_of(inputs, rows):
-    return Batcher(inputs, CPU)(pa.table(rows).to_batches()[0], Findings())
+    return Batcher(inputs, CPU)(pa.table(rows).to_batches()[0], ScoringWarnings())
 
 
 def changed(**columns):
@@ -41,8 +41,8 @@ def changed(**columns):
 
 
 def score(model, rows=NEW, build=FareNet, keys=("id",), findings=None, **settings):
-    scorer = Scorer(Scoring(model, build, **settings), CPU)
-    return pa.Table.from_batches(scorer.score(rows.to_batches(17), keys, findings or Findings()))
+    scorer = Scorer(ScoringConfig(model, build, **settings), CPU)
+    return pa.Table.from_batches(scorer.score(rows.to_batches(17), keys, findings or ScoringWarnings()))
 
 
 def assert_same(batch, wanted):
@@ -151,7 +151,7 @@ def test_outputs_of_any_shape_and_what_is_noticed(fares):
             "name": ["cab"] * rows,
         }
 
-    scored = score(fares[0], predict=several, batch_size=50, findings=(findings := Findings()))
+    scored = score(fares[0], predict=several, batch_size=50, findings=(findings := ScoringWarnings()))
 
     assert scored["rows"].to_pylist() == [50] * 100 + [1]
     assert scored.schema.types[2:] == [pa.list_(pa.int64()), pa.list_(pa.list_(pa.float32())), pa.string()]

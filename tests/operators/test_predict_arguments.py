@@ -15,7 +15,7 @@ from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.weights import write_model
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.spark.predict.config import reuse_key
-from airflow_torch.spark.predict.job import Job
+from airflow_torch.spark.predict.job import PredictJob
 from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, predict
@@ -125,8 +125,8 @@ def test_a_model_that_is_replaced_during_scoring_fails_with_a_retry(tmp_path, ar
         (tmp_path / "next").write_bytes(b"WEIGHTS")
         (tmp_path / "next").replace(arguments["model"])
 
-    job = Job(PredictOperator(task_id="t", **arguments)._plan(), Mock(frames={None: None}), None)
-    monkeypatch.setattr(Job, "_score", replace_model)
+    job = PredictJob(PredictOperator(task_id="t", **arguments)._plan(), Mock(frames={None: None}), None)
+    monkeypatch.setattr(PredictJob, "_score", replace_model)
     with pytest.raises(DataError, match="changed while the rows were being scored"):
         job.write(Location.parse(tmp_path / "w"))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.hooks.state_store import MOST_BYTES
-from airflow_torch.metrics.downsample import Sketch
+from airflow_torch.metrics.downsample import Downsampler
 from airflow_torch.reports.advice import advice
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
@@ -41,7 +41,7 @@ def curves_of(report, most_bytes=MOST_BYTES):
 
 
 def test_a_million_steps_of_fifty_metrics_fit_with_their_spikes_and_gaps():
-    report, sketch, noise = started(), Sketch(), np.random.default_rng(0).random(50_000) + 1
+    report, sketch, noise = started(), Downsampler(), np.random.default_rng(0).random(50_000) + 1
     for start in range(0, 1_000_000, 50_000):
         steps = np.arange(start + 1, start + 50_001)
         columns = {f"metric_{i}": np.where(steps == 777 + 19_997 * i, 1e3 + i, noise) for i in range(50)}
@@ -67,7 +67,7 @@ def test_a_million_steps_of_fifty_metrics_fit_with_their_spikes_and_gaps():
 )
 @example([[9999995.0, -99999950045184.0, -99999950045184.0]], 56)  # long numbers, which leave little room
 def test_any_curve_keeps_its_extremes(chunks, repeats):
-    report, sketch, logged = started(), Sketch(), []
+    report, sketch, logged = started(), Downsampler(), []
     for chunk in chunks:
         steps = range(len(logged) + 1, len(logged) + 1 + repeats * len(chunk))
         log(report, sketch, steps, {"m": chunk * repeats})
@@ -84,16 +84,16 @@ def test_any_curve_keeps_its_extremes(chunks, repeats):
 
 def test_a_retry_keeps_the_curve_up_to_its_checkpoint_and_a_fresh_start_drops_it():
     first = started()
-    log(first, Sketch(), range(1, 8), {"loss": [7, 6, 5, 4, 3, 2, math.nan]})
+    log(first, Downsampler(), range(1, 8), {"loss": [7, 6, 5, 4, 3, 2, math.nan]})
     post(first, "checkpoint", step=4)
     first.fail(UserCodeError("Rank 0 raised\nTraceback"))
 
     retry = started(2, earlier=first)
-    log(retry, Sketch(), [0], {"loss": [99]})  # before the script resumes
+    log(retry, Downsampler(), [0], {"loss": [99]})  # before the script resumes
     post(retry, "resumed", step=4, fit=1)
-    log(retry, Sketch(), [5, 6], {"loss": [30, 20]})
+    log(retry, Downsampler(), [5, 6], {"loss": [30, 20]})
     no_checkpoint, afresh = started(2, earlier=first), started(2, earlier=first, uri="/run/2")
-    log(no_checkpoint, Sketch(), [1], {"loss": [8]})
+    log(no_checkpoint, Downsampler(), [1], {"loss": [8]})
 
     assert curves_of(retry)["loss"]["mean"] == [7, 6, 5, 4, 30, 20]
     assert retry.document(MOST_BYTES)["checkpoints"] == [4]
@@ -112,7 +112,7 @@ def test_a_retry_takes_what_the_last_report_lacks_from_the_history(tmp_path):
     # The last report was made well before the checkpoint, or after the run had diverged.
     for reported in (4000, 5003):
         first = started(uri=tmp_path)
-        log(first, Sketch(), range(1, reported + 1), {"loss": list(losses.values())[:reported]})
+        log(first, Downsampler(), range(1, reported + 1), {"loss": list(losses.values())[:reported]})
         retry = started(2, earlier=first, uri=tmp_path)
         post(retry, "resumed", step=5001, fit=1)
 
@@ -128,13 +128,13 @@ def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
         metrics.close()
     first = started(uri=tmp_path)
     post(first, "resumed", step=0, fit=2)
-    log(first, Sketch(), range(1, 9), {"loss": [2] * 8})
+    log(first, Downsampler(), range(1, 9), {"loss": [2] * 8})
     post(first, "checkpoint", step=3)
 
     retry = started(2, earlier=first, uri=tmp_path)
     post(retry, "resumed", step=4, fit=1)
     assert (curves_of(retry)["loss"]["mean"], retry.document(MOST_BYTES)["checkpoints"]) == ([1] * 4, [4])
-    log(retry, Sketch(), range(5, 9), {"loss": [1] * 4})
+    log(retry, Downsampler(), range(5, 9), {"loss": [1] * 4})
     post(retry, "resumed", step=6, fit=2)
     assert (curves_of(retry)["loss"]["mean"], retry.document(MOST_BYTES)["checkpoints"]) == ([2] * 6, [6])
     assert retry.document(MOST_BYTES)["starts"][-1] == {"try": 2, "restart": False, "step": 6, "fit": 2}
@@ -143,7 +143,7 @@ def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
 def test_frequent_overflows_are_marked_and_leave_the_line_whole():
     report = started()
     post(report, "checkpoint", step=5)
-    log(report, Sketch(), range(100_000), {"norm": np.where(np.arange(100_000) % 200, 2.0, math.inf)})
+    log(report, Downsampler(), range(100_000), {"norm": np.where(np.arange(100_000) % 200, 2.0, math.inf)})
 
     curve = curves_of(report)["norm"]
     assert (set(curve["mean"]), len(curve["gaps"]) > 300) == ({2}, True)
@@ -161,7 +161,7 @@ def test_a_secret_is_masked_before_it_is_cut():
 @pytest.mark.parametrize("most_bytes", [MOST_BYTES, 5000])
 def test_the_largest_of_everything_still_fits(most_bytes):
     report = started()
-    log(report, Sketch(), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
+    log(report, Downsampler(), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
     ranks = [{"rank": rank, "memory": 2**34, "phases": {"compute": 100.0}} for rank in range(2048)]
     report.observe({"type": "gauges", "node": 0, "ranks": ranks}, "h" * 250)
     for step in range(1000):

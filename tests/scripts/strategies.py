@@ -19,7 +19,7 @@ from torch import nn
 
 from airflow_torch import ParameterAveraging, ParameterSharing, training
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.training.strategies import fsdp
 
 
@@ -128,7 +128,7 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
         dist.barrier()
         training.load_model(model, uri)
         assert run.evaluate(valid, error) == seen["valid"]
-    seen["stats"] = pulse.result["stats"]
+    seen["stats"] = rank_status.result["stats"]
 
 
 def stop_between_averages(seen, best):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from airflow_torch.errors import DataError
 from airflow_torch.sources.json import records as json_records
 from airflow_torch.sources.json.records import LINES, JsonReader
-from airflow_torch.sources.json.types import Survey
+from airflow_torch.sources.json.types import JsonScan
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.sources.json_files import _check_names
 from airflow_torch.storage.location import Location
@@ -39,7 +39,7 @@ def stored(tmp_path_factory):
 
 def values(*pieces, encoding="utf-8"):
     """A first pass learns their shape, so that the second gives Arrow whatever it will take."""
-    reader, survey = JsonReader(encoding), Survey()
+    reader, survey = JsonReader(encoding), JsonScan()
     first, second = ([block for piece in pieces for block in reader.blocks(piece, survey)] for _ in range(2))
     found = [
         [json.loads(line) for block in one for line in block.lines.split("\n")] for one in (first, second)

@@ -17,9 +17,9 @@ from airflow_torch.sources import pieces
 from airflow_torch.sources.delimited import blocks, dialect
 from airflow_torch.sources.delimited.columns import choose_columns
 from airflow_torch.sources.delimited.options import parse_options
-from airflow_torch.sources.delimited.scan import survey
+from airflow_torch.sources.delimited.scan import scan_piece
 from airflow_torch.sources.delimited.table import TableReader
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")
@@ -36,7 +36,7 @@ def read_csv(paths, options=None, *, declared=None, max_bad_rows=0):
     given = {name.lower(): str(value) for name, value in (options or {}).items()}
     parsed = replace(parse_options(given, max_bad_rows), declared=declared and tuple(declared.items()))
     files = [pieces.Piece(Location.parse(path), path.stat().st_size, {}) for path in paths]
-    surveyed, report = survey(files, parsed), Report()
+    surveyed, report = scan_piece(files, parsed), ReadReport()
     columns = choose_columns(surveyed, parsed) if surveyed else []
     report.record_csv(surveyed, columns, parsed)
     reader = TableReader(surveyed, columns, parsed)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from airflow_torch import training
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError, SignalError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.training import fits
@@ -188,7 +188,7 @@ def test_the_metrics_are_those_of_the_saved_weights(tmp_path, monkeypatch, has_f
     train(4, score)
 
     assert load_file(tmp_path / "model.safetensors")["weight"].item() == step
-    assert pulse.result["metrics"] == {"error": step - 2, "weight": step, "afterwards": 7}
+    assert rank_status.result["metrics"] == {"error": step - 2, "weight": step, "afterwards": 7}
     assert not list(tmp_path.glob("checkpoints-*"))
 
 
@@ -202,7 +202,7 @@ def test_a_retry_reports_the_best_of_the_try_before():
     train(4, score)
 
     assert train(6, score) == (4, 2.0)
-    assert pulse.result["metrics"] == {"error": 0}
+    assert rank_status.result["metrics"] == {"error": 0}
 
 
 def test_a_later_training_keeps_the_model_of_an_earlier_one(tmp_path, folder, monkeypatch):

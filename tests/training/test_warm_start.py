@@ -14,7 +14,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Categorical, Label, Numeric, Tokens
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.weights import write_model
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.location import Location
 from tests.support.prepare import run_prepare
@@ -120,7 +120,7 @@ def yesterday(tmp_path, monkeypatch):
         write_model(Location.parse(file), build(fitted_of(dataset)).state_dict(), inputs)
         settings = RunSettings(str(tmp_path / "run"), str(tmp_path / "run"), "", start_from=str(file))
         monkeypatch.setenv("AIRFLOW_TORCH_SETTINGS", settings.to_json())
-        monkeypatch.setattr(pulse, "has_loaded_start_from", False)
+        monkeypatch.setattr(rank_status, "has_loaded_start_from", False)
         return file
 
     return save
@@ -142,7 +142,7 @@ def test_grown_weights_keep_their_old_rows_and_their_initial_ones(tmp_path, yest
         assert len(value) > len(old[name])
         assert value.equal(torch.cat([old[name], initial[name][len(old[name]) :]]))
     assert model["next_word"].weight is model["words"].weight
-    assert pulse.has_loaded_start_from
+    assert rank_status.has_loaded_start_from
     with pytest.raises(ConfigurationError, match="Build the same model"):
         training.load_model(model, file)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.cells import Seen
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import Surveyed, is_trailing, stored_names
+from airflow_torch.sources.delimited.scan import ScannedPiece, is_trailing, stored_names
 from airflow_torch.sources.delimited.value_formats import COMMA, DAY_FIRST, POINT, Spelling, candidates
 
 _Evidence = dict[object, set[str]]  # the conventions that a scope shows, in a family
@@ -25,7 +25,7 @@ _CURES = {
 class Part(NamedTuple):
     """A column in one file."""
 
-    file: Surveyed
+    file: ScannedPiece
     place: int | None
     seen: Seen
     fits: tuple[Spelling, ...]
@@ -39,7 +39,7 @@ class Column(NamedTuple):
     spellings: list[Spelling | None]  # in each file; None for text, and where it holds no value
 
 
-def choose_columns(files: Sequence[Surveyed], options: CsvOptions) -> list[Column]:
+def choose_columns(files: Sequence[ScannedPiece], options: CsvOptions) -> list[Column]:
     places = [stored_names(file) for file in files]
     forms: dict[object, int] = {}  # numbered, since a wide header takes long to hash
     scopes = [
@@ -59,7 +59,7 @@ def choose_columns(files: Sequence[Surveyed], options: CsvOptions) -> list[Colum
 
 
 def _wanted(
-    files: Sequence[Surveyed], places: list[dict[str, int]], options: CsvOptions
+    files: Sequence[ScannedPiece], places: list[dict[str, int]], options: CsvOptions
 ) -> list[tuple[str, pa.DataType | None]]:
     if options.declared is not None:
         return [(name, kind) for name, kind in options.declared if name.lower() in places[0]]
@@ -73,7 +73,11 @@ def _wanted(
 
 
 def _fits(
-    files: Sequence[Surveyed], seen: list[Seen], name: str, declared: pa.DataType | None, options: CsvOptions
+    files: Sequence[ScannedPiece],
+    seen: list[Seen],
+    name: str,
+    declared: pa.DataType | None,
+    options: CsvOptions,
 ) -> list[tuple[Spelling, ...]]:
     """For each file, the spellings of the one family that fits every file, if there is one."""
     keys = [(file.dialect.syntax.sep, one.fits) for file, one in zip(files, seen, strict=True)]

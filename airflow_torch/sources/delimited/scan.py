@@ -20,7 +20,7 @@ from airflow_torch.storage.location import Location
 
 
 @dataclass
-class Surveyed:
+class ScannedPiece:
     """What was found in a piece, or in a whole file."""
 
     piece: Piece
@@ -34,13 +34,15 @@ class Surveyed:
     cuts: int = 1  # only these pieces are known to begin and end between rows
 
 
-Mapper = Callable[[Callable[[list[Piece]], list[Surveyed]], list[list[Piece]]], Iterable[list[Surveyed]]]
+Mapper = Callable[
+    [Callable[[list[Piece]], list[ScannedPiece]], list[list[Piece]]], Iterable[list[ScannedPiece]]
+]
 
 
-def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) -> list[Surveyed]:
+def scan_piece(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) -> list[ScannedPiece]:
     """The files that have a header or a row, in their order."""
 
-    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, Surveyed]:
+    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, ScannedPiece]:
         parts, tasks = defaultdict(list), into_tasks(some, lambda _: may_cut)
         for part in chain.from_iterable(mapper(partial(_survey_task, options), tasks)):
             parts[part.piece.file].append(part)
@@ -57,13 +59,13 @@ def survey(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) ->
     return list(done.values())
 
 
-def stored_names(file: Surveyed) -> dict[str, int]:
+def stored_names(file: ScannedPiece) -> dict[str, int]:
     """The place of each column, by its name in lower case. A partition's value wins over a stored one."""
     partitions, names = set(map(str.lower, file.piece.partition)), map(str.lower, file.dialect.names)
     return {name: at for at, name in enumerate(names) if name not in partitions}
 
 
-def _check_alike(files: list[Surveyed]) -> None:
+def _check_alike(files: list[ScannedPiece]) -> None:
     """A file with other columns is more often the wrong file, or lacks its header, than a new version."""
     named = [{name for name, at in stored_names(f).items() if not is_trailing(f.dialect, at)} for f in files]
     for file, found in zip(files, named, strict=True):
@@ -83,11 +85,11 @@ def is_trailing(dialect: Dialect, place: int) -> bool:
     return is_unnamed and not any(dialect.header[place:])
 
 
-def _survey_task(options: CsvOptions, task: list[Piece]) -> list[Surveyed]:
+def _survey_task(options: CsvOptions, task: list[Piece]) -> list[ScannedPiece]:
     return [found for piece in task if (found := _survey_piece(piece, options))]
 
 
-def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
+def _survey_piece(piece: Piece, options: CsvOptions) -> ScannedPiece | None:
     """Each piece detects its file's dialect, so that the driver need not open the files."""
     with piece.open() as stream:
         with strictly_decoded(stream, piece.file, options.encoding), unpacked(stream, piece.file) as content:
@@ -97,7 +99,7 @@ def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
         dialect = dialect if content is stream else replace(dialect, can_cut=False)
         declared, sep = {name.lower(): kind for name, kind in options.declared or ()}, dialect.syntax.sep
         spellings = [candidates(options, declared.get(name.lower()), sep) for name in dialect.names]
-        found = Surveyed(piece, dialect, [Seen()] * len(dialect.names))
+        found = ScannedPiece(piece, dialect, [Seen()] * len(dialect.names))
         try:
             for block in BlockReader(piece, stream, dialect, options):
                 for index, column in enumerate(block.columns):
@@ -112,10 +114,10 @@ def _survey_piece(piece: Piece, options: CsvOptions) -> Surveyed | None:
     return found
 
 
-def _joined(parts: list[Surveyed], options: CsvOptions) -> Surveyed:
+def _joined(parts: list[ScannedPiece], options: CsvOptions) -> ScannedPiece:
     piece, dialect = replace(parts[0].piece, index=0, count=1), parts[0].dialect
     columns = [reduce(Seen.merged, seen) for seen in zip(*(part.columns for part in parts), strict=True)]
-    whole = Surveyed(piece, dialect, columns, [], list(dialect.above))
+    whole = ScannedPiece(piece, dialect, columns, [], list(dialect.above))
     lines = dialect.lines_before
     for part in parts:
         whole.bad_rows += [row._replace(line=lines + row.line) for row in part.bad_rows]
@@ -129,7 +131,7 @@ def _joined(parts: list[Surveyed], options: CsvOptions) -> Surveyed:
     return whole
 
 
-def _check_bad_rows(files: list[Surveyed], options: CsvOptions) -> None:
+def _check_bad_rows(files: list[ScannedPiece], options: CsvOptions) -> None:
     bad = [(file.piece.file, row) for file in files for row in file.bad_rows]
     if len(bad) > options.max_bad_rows:
         file, row = bad[options.max_bad_rows]

@@ -12,7 +12,7 @@ from airflow_torch.sources.delimited.cells import present
 from airflow_torch.sources.delimited.columns import Column
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import Surveyed
+from airflow_torch.sources.delimited.scan import ScannedPiece
 from airflow_torch.sources.delimited.value_formats import Spelling
 from airflow_torch.sources.pieces import Piece, into_tasks
 
@@ -29,7 +29,7 @@ class _Layout(NamedTuple):
 class TableReader:
     """It travels to the executors, so files that are written alike share one layout."""
 
-    def __init__(self, files: Sequence[Surveyed], columns: Sequence[Column], options: CsvOptions) -> None:
+    def __init__(self, files: Sequence[ScannedPiece], columns: Sequence[Column], options: CsvOptions) -> None:
         self.schema = pa.schema([(column.name, column.type) for column in columns])
         self._options = options
         self._layouts: dict[str, _Layout] = {}

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 
 from airflow_torch.errors import DataError
-from airflow_torch.sources.json.types import DEEPEST_NESTING, Survey
+from airflow_torch.sources.json.types import DEEPEST_NESTING, JsonScan
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.text import line_start, open_text, text_chunks
 
@@ -48,15 +48,15 @@ class JsonReader:
         form = LINES if 2 * closed >= len(lines) else "records that span lines"
         return ("an array" if sample.lstrip(" \t\n\ufeff").startswith("[") else form) + ", packed" * is_packed
 
-    def survey(self, pieces: Iterable[Piece]) -> Survey:
-        survey = Survey()
+    def survey(self, pieces: Iterable[Piece]) -> JsonScan:
+        survey = JsonScan()
         for piece in pieces:
             for _ in self.blocks(piece, survey):
                 if survey.overrun:
                     raise survey.overrun
         return survey
 
-    def blocks(self, piece: Piece, survey: Survey) -> Iterator[Block]:
+    def blocks(self, piece: Piece, survey: JsonScan) -> Iterator[Block]:
         """`survey` learns what is new in them."""
         by_line = self.passes_bad_lines and self.layout(piece).startswith(LINES)
         with piece.open() as stream:
@@ -70,7 +70,7 @@ class JsonReader:
                 else:
                     return
 
-    def _learnt(self, records: Iterable[_Record], survey: Survey, piece: Piece) -> Iterator[str]:
+    def _learnt(self, records: Iterable[_Record], survey: JsonScan, piece: Piece) -> Iterator[str]:
         """Each as a line, once the survey has seen it."""
         for text, value in records:
             survey.bad_lines += value is None

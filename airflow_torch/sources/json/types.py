@@ -23,7 +23,7 @@ _INEXACT, _WIDE, _HUGE, _NOT_FOR_ARROW = "inexact", "wide", "huge", "not for Arr
 Path = tuple[str | None, ...]  # None stands for a list's items
 
 
-class Survey:
+class JsonScan:
     """Each task makes one, and the driver merges them."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Survey:
             for item in value or [None]:
                 self.add(item, file, (*path, None))
 
-    def merge(self, other: "Survey") -> None:
+    def merge(self, other: "JsonScan") -> None:
         self.bad_lines += other.bad_lines
         for path, marks in other.seen.items():
             for mark, example in marks.items():

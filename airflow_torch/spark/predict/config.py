@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from airflow_torch.errors import DataError
-from airflow_torch.inference.config import Scoring
+from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import Reading
@@ -20,8 +20,8 @@ _RULES_VERSION = 2  # raise it when the same rows and model come to give other v
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Reading):
-    scoring: Scoring
+class PredictConfig(Reading):
+    scoring: ScoringConfig
     model_files: list[FileEntry]  # as they were before anything read them
     inputs: ModelInputs
     keys: tuple[str, ...] | None  # None for every column
@@ -33,7 +33,7 @@ def model_files(model: Location) -> list[FileEntry]:
     return [*model.files(), *(model.parent / FEATURES_NAME).files()]
 
 
-def check_same_model(plan: Plan) -> None:
+def check_same_model(plan: PredictConfig) -> None:
     """Each worker loads the model for itself, at its own time."""
     for entry in plan.model_files:
         file = entry.location
@@ -44,7 +44,7 @@ def check_same_model(plan: Plan) -> None:
             )
 
 
-def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
+def reuse_key(plan: PredictConfig, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
     job, inputs = plan.scoring, plan.inputs
     if job.files and plan.source_version is None:

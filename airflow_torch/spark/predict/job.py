@@ -12,14 +12,14 @@ from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import entries_of
-from airflow_torch.inference.config import Findings, check_same_outputs
+from airflow_torch.inference.config import ScoringWarnings, check_same_outputs
 from airflow_torch.packaging import pickling
 from airflow_torch.settings.arguments import nearest
 from airflow_torch.spark.artifacts import is_on_this_host, ship_code
 from airflow_torch.spark.columns import check_names, check_type
 from airflow_torch.spark.failures import clean_errors
-from airflow_torch.spark.predict.config import SPLIT, Plan, check_same_model
-from airflow_torch.spark.predict.task import REPORT_SCHEMA, Gpus, PredictTask, Report
+from airflow_torch.spark.predict.config import SPLIT, PredictConfig, check_same_model
+from airflow_torch.spark.predict.task import REPORT_SCHEMA, Gpus, PredictTask, ScoredPartition
 from airflow_torch.spark.session import overridden
 from airflow_torch.spark.sources.reading import READ_CONF
 from airflow_torch.spark.sources.rows import Rows, Written, refined_rows
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
-    plan: Plan
+class PredictJob:
+    plan: PredictConfig
     read: Rows
     gpus: Gpus | None
 
@@ -47,7 +47,7 @@ class Job:
                 f"The source is empty: it has no rows{after}. Check that the data has arrived, or skip this "
                 "task when there is none."
             )
-        findings = Findings()
+        findings = ScoringWarnings()
         for report in reports:
             check_same_outputs(reports[0].schema, report.schema)
             findings.add(report.findings)
@@ -57,7 +57,7 @@ class Job:
         details = {"model": self.plan.scoring.model.uri, **findings.details, **self.read.record(folder)}
         return Written(reports[0].schema, {SPLIT: [report.shard for report in reports]}, details)
 
-    def _score(self, frame: DataFrame, folder: Location) -> list[Report]:
+    def _score(self, frame: DataFrame, folder: Location) -> list[ScoredPartition]:
         plan, fields = self.plan, frame.schema.fields
         check_names(names := [field.name for field in fields])
         keys, wanted = _keys(plan, names), _wanted(plan, names)
@@ -83,8 +83,13 @@ class Job:
 
 @contextmanager
 def predict_job(
-    session: SparkSession, plan: Plan, *, keep: Collection[str], holder: str, should_stop: Callable[[], bool]
-) -> Iterator[Job]:
+    session: SparkSession,
+    plan: PredictConfig,
+    *,
+    keep: Collection[str],
+    holder: str,
+    should_stop: Callable[[], bool],
+) -> Iterator[PredictJob]:
     """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
     with (
         overridden(session, {key: value for key, value in READ_CONF.items() if key not in keep}),
@@ -92,12 +97,12 @@ def predict_job(
         refined_rows(session, plan, ordered=False) as read,
         _gpus(session, plan, holder, should_stop) as gpus,
     ):
-        yield Job(plan, read, gpus)
+        yield PredictJob(plan, read, gpus)
 
 
 @contextmanager
 def _gpus(
-    session: SparkSession, plan: Plan, holder: str, should_stop: Callable[[], bool]
+    session: SparkSession, plan: PredictConfig, holder: str, should_stop: Callable[[], bool]
 ) -> Iterator[Gpus | None]:
     count, memory = plan.gpus_per_node, plan.min_gpu_memory
     if not count or not is_on_this_host(session):
@@ -110,7 +115,7 @@ def _gpus(
         yield Gpus(memory, lease.devices)
 
 
-def _keys(plan: Plan, columns: list[str]) -> list[str]:
+def _keys(plan: PredictConfig, columns: list[str]) -> list[str]:
     if missing := min(set(plan.keys or ()) - set(columns), default=None):
         raise ConfigurationError(
             f"keys names {missing!r}, which is not a column. {nearest(missing, columns)}"
@@ -118,7 +123,7 @@ def _keys(plan: Plan, columns: list[str]) -> list[str]:
     return list(plan.keys or columns)
 
 
-def _wanted(plan: Plan, columns: list[str]) -> set[str]:
+def _wanted(plan: PredictConfig, columns: list[str]) -> set[str]:
     """The names that must be read. A transform may use any column."""
     entries, files = entries_of(plan.inputs), plan.scoring.files
     if plan.keys is None or plan.scoring.transform or not entries:
@@ -131,7 +136,7 @@ def _wanted(plan: Plan, columns: list[str]) -> set[str]:
     return {*plan.keys, *(start for name in used for start in accumulate(name.split("."), "{}.{}".format))}
 
 
-def _tell(findings: Findings, rows: int) -> None:
+def _tell(findings: ScoringWarnings, rows: int) -> None:
     for name, reason in findings.left_out.items():
         log.info("Batches went without %r, which the model did not ask for. %s", name, reason)
     for column, count in findings.unseen.items():

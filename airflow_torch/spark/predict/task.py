@@ -13,7 +13,7 @@ from pyspark import TaskContext
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.config import Findings
+from airflow_torch.inference.config import ScoringWarnings
 from airflow_torch.packaging import pickling
 from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ShippedCode
@@ -34,13 +34,13 @@ _loaded: dict[tuple[str, str | None], "Scorer"] = {}
 
 
 @dataclass(frozen=True)
-class Report:
+class ScoredPartition:
     """All that the driver sees of a partition."""
 
     partition: int
     schema: pa.Schema
     shard: Shard
-    findings: Findings
+    findings: ScoringWarnings
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class PredictTask:
         if report is not None:
             yield pa.record_batch({"report": [pickle.dumps(report)]})
 
-    def _score(self, batches: Iterator[pa.RecordBatch]) -> Report | None:
-        first, context, findings = next(batches, None), TaskContext.get(), Findings()
+    def _score(self, batches: Iterator[pa.RecordBatch]) -> ScoredPartition | None:
+        first, context, findings = next(batches, None), TaskContext.get(), ScoringWarnings()
         if first is None or context is None:
             return None
         schema = pa.schema(zip(self.columns, map(storable, first.schema.types), strict=True))
@@ -77,7 +77,7 @@ class PredictTask:
             self.folder, SPLIT, number, chain([head], scored), kind="parquet", compression="snappy"
         )
         assert shard is not None
-        return Report(number, head.schema, shard, findings)
+        return ScoredPartition(number, head.schema, shard, findings)
 
     def _scorer(self, context: TaskContext) -> "Scorer":
         import torch  # the driver does without it

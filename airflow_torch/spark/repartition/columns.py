@@ -8,10 +8,10 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import nearest
 from airflow_torch.spark.columns import check_names, check_type
 from airflow_torch.spark.failures import reasons
-from airflow_torch.spark.repartition.config import Plan
+from airflow_torch.spark.repartition.config import RepartitionConfig
 
 
-def check_columns(frame: DataFrame, plan: Plan) -> None:
+def check_columns(frame: DataFrame, plan: RepartitionConfig) -> None:
     check_names(columns := frame.columns)
     for name in plan.key:
         if name.lower() not in map(str.lower, columns):

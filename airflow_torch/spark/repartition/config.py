@@ -29,7 +29,7 @@ class Splits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan(Reading):
+class RepartitionConfig(Reading):
     splits: Splits
     key: tuple[str, ...] = ()
     seed: int = 0
@@ -42,7 +42,7 @@ class Plan(Reading):
         return [*super().sql_texts, *self.splits.predicates]
 
 
-def reuse_key(plan: Plan, settings: SparkSettings) -> str | None:
+def reuse_key(plan: RepartitionConfig, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
     own = {
         "splits": [plan.splits.names, plan.splits.fractions, plan.splits.predicates, plan.key],

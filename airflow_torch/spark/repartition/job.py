@@ -15,9 +15,9 @@ from pyspark.sql import types as T
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.errors import DataError
 from airflow_torch.spark.failures import clean_errors
-from airflow_torch.spark.repartition.config import DEFAULT_SHARD_BYTES, Plan
+from airflow_torch.spark.repartition.config import DEFAULT_SHARD_BYTES, RepartitionConfig
 from airflow_torch.spark.repartition.split_assignment import PLACE, SPLIT, draw
-from airflow_torch.spark.repartition.task import REPORT_SCHEMA, PartitionWriter, Report
+from airflow_torch.spark.repartition.task import REPORT_SCHEMA, PartitionWriter, WrittenPartition
 from airflow_torch.spark.session import overridden
 from airflow_torch.spark.sources.reading import READ_CONF
 from airflow_torch.spark.sources.rows import Rows, Written, refined_rows
@@ -33,8 +33,8 @@ _SMALLEST_TASK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Job:
-    plan: Plan
+class RepartitionJob:
+    plan: RepartitionConfig
     rows: DataFrame
     read: Rows
 
@@ -58,7 +58,9 @@ class Job:
 
 
 @contextmanager
-def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str]) -> Iterator[Job]:
+def repartition_job(
+    session: SparkSession, plan: RepartitionConfig, *, keep: Collection[str]
+) -> Iterator[RepartitionJob]:
     """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
     conf = {key: value for key, value in _conf(plan).items() if key not in keep}
     with (
@@ -68,7 +70,7 @@ def repartition_job(session: SparkSession, plan: Plan, *, keep: Collection[str])
     ):
         rows = draw(read.frames, plan)
         with overridden(session, {} if _BATCH_BYTES in keep else _unmeasured_batches(rows)):
-            yield Job(plan, rows, read)
+            yield RepartitionJob(plan, rows, read)
 
 
 def _unmeasured_batches(rows: DataFrame) -> dict[str, str]:
@@ -79,7 +81,7 @@ def _unmeasured_batches(rows: DataFrame) -> dict[str, str]:
     return {_BATCH_BYTES: str(2**31 - 1)} if is_narrow else {}
 
 
-def _conf(plan: Plan) -> dict[str, str]:
+def _conf(plan: RepartitionConfig) -> dict[str, str]:
     """Spark merges the shuffle's buckets into tasks by their measured bytes.
 
     Its defaults go by the number of cores, with which the same seed would give other data elsewhere.
@@ -101,11 +103,11 @@ def _conf(plan: Plan) -> dict[str, str]:
     }
 
 
-def _is_local(plan: Plan) -> bool:
+def _is_local(plan: RepartitionConfig) -> bool:
     return all(listing.location.is_local for listing in plan.source.all_listings)
 
 
-def _arrange(rows: DataFrame, plan: Plan) -> DataFrame:
+def _arrange(rows: DataFrame, plan: RepartitionConfig) -> DataFrame:
     count: list[Any] = [plan.num_shards] if plan.num_shards else []
     if not plan.shuffle:
         return rows.repartitionByRange(*count, F.col(PLACE)).sortWithinPartitions(SPLIT, PLACE)
@@ -119,7 +121,7 @@ def _arrange(rows: DataFrame, plan: Plan) -> DataFrame:
     return rows.repartition(*count, F.col(PLACE)).sortWithinPartitions(order)
 
 
-def _write(rows: DataFrame, plan: Plan, folder: Location) -> list[Report]:
+def _write(rows: DataFrame, plan: RepartitionConfig, folder: Location) -> list[WrittenPartition]:
     rows = rows.drop(PLACE)
     columns = rows.columns[:-1]
     shard_bytes = None if plan.num_shards else plan.shard_bytes or DEFAULT_SHARD_BYTES
@@ -130,7 +132,7 @@ def _write(rows: DataFrame, plan: Plan, folder: Location) -> list[Report]:
     return sorted(reports, key=attrgetter("partition"))
 
 
-def _check_filled(shards: dict[str, list[Shard]], unmatched: int, plan: Plan) -> None:
+def _check_filled(shards: dict[str, list[Shard]], unmatched: int, plan: RepartitionConfig) -> None:
     rows = {name: sum(shard.rows for shard in part) for name, part in shards.items()}
     after = "" if plan.refine is None else " after refine"
     if not unmatched and not any(rows.values()):

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from airflow_torch.errors import DataError
 from airflow_torch.spark.repartition.columns import check_columns
-from airflow_torch.spark.repartition.config import Plan
+from airflow_torch.spark.repartition.config import RepartitionConfig
 
 SPLIT = "__airflow_torch_split"  # an index into the plan's names; one past them where no predicate holds
 PLACE = "__airflow_torch_place"
@@ -21,7 +21,7 @@ _ROW = "__airflow_torch_row"
 _SPLIT_SALT, _ORDER_SALT = 1, 2
 
 
-def draw(frames: dict[str | None, DataFrame], plan: Plan) -> DataFrame:
+def draw(frames: dict[str | None, DataFrame], plan: RepartitionConfig) -> DataFrame:
     """One frame with the user's columns, then SPLIT and PLACE."""
     drawn = [_draw(frame, split, plan) for split, frame in frames.items()]
     _check_alike(frames)
@@ -39,7 +39,7 @@ def _quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def _draw(frame: DataFrame, split: str | None, plan: Plan) -> DataFrame:
+def _draw(frame: DataFrame, split: str | None, plan: RepartitionConfig) -> DataFrame:
     check_columns(frame, plan)
     if plan.shuffle and (plan.refine is not None or not plan.source.listings):
         # After a join or a grouping, the same rows reach a task in any order.
@@ -64,7 +64,7 @@ def _content_hash(frame: DataFrame) -> Column:
     return F.expr(f"xxhash64({', '.join(terms)})")
 
 
-def _split_index(plan: Plan) -> Column:
+def _split_index(plan: RepartitionConfig) -> Column:
     splits = plan.splits
     if splits.predicates:
         conditions = [F.expr(predicate) for predicate in splits.predicates]
@@ -93,7 +93,7 @@ def _check_alike(frames: dict[str | None, DataFrame]) -> None:
                 )
 
 
-def _check_keys_apart(rows: DataFrame, plan: Plan) -> None:
+def _check_keys_apart(rows: DataFrame, plan: RepartitionConfig) -> None:
     """Predicates and sources do not go by the key, so here it takes a pass to keep the promise."""
     names = plan.splits.names
     shared = (

@@ -22,7 +22,7 @@ REPORT_SCHEMA = "report binary"
 
 
 @dataclass
-class Report:
+class WrittenPartition:
     """All that the driver sees of a partition."""
 
     partition: int
@@ -46,11 +46,11 @@ class PartitionWriter:
         if report is not None:
             yield pa.record_batch({"report": [pickle.dumps(report)]})
 
-    def _write(self, batches: Iterator[pa.RecordBatch]) -> Report | None:
+    def _write(self, batches: Iterator[pa.RecordBatch]) -> WrittenPartition | None:
         first, task = next(batches, None), TaskContext.get()
         if first is None:
             return None
-        report = Report(task.partitionId() if task else 0, self._schema(first.schema))
+        report = WrittenPartition(task.partitionId() if task else 0, self._schema(first.schema))
         for index, runs in groupby(_runs(chain([first], batches), report.schema), key=itemgetter(0)):
             rows = map(itemgetter(1), runs)
             if index == len(self.splits):

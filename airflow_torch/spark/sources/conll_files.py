@@ -12,14 +12,16 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.conll.parser import Sentence, open_conll
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.spark.sources.task_frames import Framer, files_of, partitions_of, task_frame
 
 _SCHEMA = T.StructType([T.StructField(name, T.ArrayType(T.StringType())) for name in Sentence._fields])
 _BATCH_SENTENCES = 1000
 
 
-def conll_framer(session: SparkSession, listings: list[Listing], source: Source, report: Report) -> Framer:
+def conll_framer(
+    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
+) -> Framer:
     if source.schema is not None:
         raise ConfigurationError(
             "CoNLL gives the columns tokens and tags. Leave source_schema out, and change them in refine."

@@ -12,10 +12,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.columns import choose_columns
 from airflow_torch.sources.delimited.options import OWN_OPTIONS, needs_spark, parse_options
-from airflow_torch.sources.delimited.scan import survey
+from airflow_torch.sources.delimited.scan import scan_piece
 from airflow_torch.sources.delimited.table import TableReader
 from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.spark.columns import arrow_type
 from airflow_torch.spark.sources.spark_readers import why_only_spark
 from airflow_torch.spark.sources.task_frames import (
@@ -30,7 +30,7 @@ from airflow_torch.spark.sources.task_frames import (
 log = logging.getLogger(__name__)
 
 
-def is_for_spark(listings: list[Listing], source: Source, report: Report) -> bool:
+def is_for_spark(listings: list[Listing], source: Source, report: ReadReport) -> bool:
     """Whether Spark's own reader must take these files, and the user has accepted what that means."""
     if (reason := why_only_spark(listings, needs_spark(source.options))) is None:
         return False
@@ -51,7 +51,7 @@ def is_for_spark(listings: list[Listing], source: Source, report: Report) -> boo
 
 
 def csv_framer(
-    session: SparkSession, listings: list[Listing], source: Source, report: Report
+    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
 ) -> Framer | None:
     if is_for_spark(listings, source, report):
         return None
@@ -61,7 +61,7 @@ def csv_framer(
         session_zone=session.conf.get("spark.sql.session.timeZone") or "UTC",
         declared=None if given is None else tuple((f.name, _arrow_type(f.dataType)) for f in given),
     )
-    if not (surveyed := survey(files, options, partial(first_pass, session))):
+    if not (surveyed := scan_piece(files, options, partial(first_pass, session))):
         raise DataError(f"The source is empty: {files[0].file} has no rows. Check what fills it.")
     columns = choose_columns(surveyed, options)
     report.record_csv(surveyed, columns, options)

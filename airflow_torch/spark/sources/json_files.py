@@ -16,10 +16,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, nearest
 from airflow_torch.sources.json.records import LINES, JsonReader
-from airflow_torch.sources.json.types import Survey, parse
+from airflow_torch.sources.json.types import JsonScan, parse
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.sources.text import given_encoding
 from airflow_torch.spark.failures import data_error
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, why_only_spark
@@ -43,7 +43,7 @@ _SMALLEST_CUT_BYTES = 1 << 20
 
 
 def json_framer(
-    session: SparkSession, listings: list[Listing], source: Source, report: Report
+    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
 ) -> Framer | None:
     options, files, given = source.options, files_of(listings), given_schema(source)
     if reason := why_only_spark(listings, _sparks_option(options)):
@@ -62,7 +62,7 @@ def json_framer(
         if mode == "dropmalformed":
             report.left_out["not JSON"] = survey.bad_lines
     else:
-        schema, survey = given, Survey()
+        schema, survey = given, JsonScan()
 
     def frame(part: list[Listing]) -> DataFrame:
         own = files_of(part)
@@ -107,7 +107,7 @@ def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str
 
 
 def _columns(
-    reader: JsonReader, survey: Survey, schema: pa.Schema, names: list[str], piece: Piece
+    reader: JsonReader, survey: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
 ) -> Iterator[list[pa.Array]]:
     for lines, rows in reader.blocks(piece, survey):
         try:
@@ -117,7 +117,7 @@ def _columns(
         yield from (batch.columns for batch in whole.select(names).to_batches())
 
 
-def _records(reader: JsonReader, survey: Survey, piece: Piece) -> Iterator[list[pa.Array]]:
+def _records(reader: JsonReader, survey: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
     for block in reader.blocks(piece, survey):
         texts = pc.split_pattern(pa.array([block.lines]), "\n").flatten()
         yield [texts, pa.repeat(str(piece.file), len(texts))]
@@ -143,7 +143,7 @@ def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
 
 def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
     """Spark fills a column with nulls unless a key has exactly its name."""
-    next(reader.blocks(piece, survey := Survey()), None)
+    next(reader.blocks(piece, survey := JsonScan()), None)
     keys = {str(path[0]) for path in survey.seen if path}
     spellings = {key.lower(): key for key in keys - set(names)}
     for name in (name for name in names if keys and name not in keys):
@@ -162,8 +162,8 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
 
 def _inferred(
     session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
-) -> tuple[T.StructType, Survey]:
-    survey = Survey()
+) -> tuple[T.StructType, JsonScan]:
+    survey = JsonScan()
     if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
         records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, {})
         sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))

@@ -7,7 +7,7 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.formats import BINARY, COLUMNAR
 from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.sources.binary_files import binary_frame
 from airflow_torch.spark.sources.columnar_files import columnar_frame
@@ -30,10 +30,10 @@ _READERS = {"columnar": columnar_frame, BINARY: binary_frame}
 
 
 def read_source(
-    session: SparkSession, source: Source, *, ordered: bool, report: Report | None = None
+    session: SparkSession, source: Source, *, ordered: bool, report: ReadReport | None = None
 ) -> dict[str | None, DataFrame]:
     """A frame for each part of the source. With `ordered`, its rows are in the order of the listing."""
-    report = report or Report()
+    report = report or ReadReport()
     texts = {name: [one for one in source.all_listings if one.format == name] for name in _TEXT_READERS}
     if report.max_bad_rows and not texts["csv"]:
         raise ConfigurationError("max_bad_rows has an effect only on CSV. Leave it out.")

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.packaging.imports import importable
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
 from airflow_torch.spark.sources.config import Reading
 from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
@@ -31,7 +31,7 @@ class Written:
     details: dict[str, Any]  # for the manifest
 
 
-class Job(Protocol):
+class SourceJob(Protocol):
     @property
     def is_reusable(self) -> bool: ...
 
@@ -42,7 +42,7 @@ class Job(Protocol):
 class Rows:
     frames: dict[str | None, DataFrame]
     reading: Reading
-    report: Report
+    report: ReadReport
 
     def is_all_in_key(self, result: DataFrame) -> bool:
         """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
@@ -88,7 +88,7 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
 
 
 def _refined(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
-    report = Report(reading.max_bad_rows)
+    report = ReadReport(reading.max_bad_rows)
     frames = read_source(session, source, ordered=ordered, report=report)
     if reading.has_expressions and source.listings:  # a table keeps its own name
         frames = {split: marked(frame) for split, frame in frames.items()}

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
 from airflow_torch.training.checkpoint.recovery import first_whole
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 FORMAT_VERSION = 1
 RECEIPT_NAME = "receipt.json"
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
 class Shelf:
     """Every rank makes the same calls."""
 
-    def __init__(self, root: Path, world: World) -> None:
+    def __init__(self, root: Path, world: DistributedContext) -> None:
         self.root = root
         self._world = world
 
@@ -63,7 +63,7 @@ class Shelf:
         world.from_all(None)  # all have written their files
         seen = world.from_all(set(_files(folder)))
         mine = seen[world.rank].difference(*seen[: world.rank])
-        with pulse.saving():
+        with rank_status.saving():
             checksums = {name: file_checksum(folder / name) for name in mine}
         files = {name: value for part in world.from_all(checksums) for name, value in part.items()}
         if world.rank == 0:
@@ -74,7 +74,7 @@ class Shelf:
     def prune(self, spared: Container[int | None], newest: int) -> None:
         """Each node tidies its own view. A later step is from an earlier try, and will be written over."""
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            with pulse.saving():
+            with rank_status.saving():
                 for step in self._steps():
                     if step < newest and step not in spared:
                         shutil.rmtree(self.folder(step), ignore_errors=True)

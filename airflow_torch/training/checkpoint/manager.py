@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_torch.errors import DamagedDataError, SignalError
 from airflow_torch.inference.weights import refuse_nan
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.objects import frozen_copy
 from airflow_torch.training.checkpoint.recovery import first_whole, read_together
@@ -15,7 +15,7 @@ from airflow_torch.training.checkpoint.retention import Retention
 from airflow_torch.training.checkpoint.shards import has_stored_shards, sharded_in
 from airflow_torch.training.checkpoint.store import SHARED, Checkpoint, Store, own_file
 from airflow_torch.training.disk_full import needing_room
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.workspace.layout import OWNER_NAME
 
 
@@ -42,7 +42,12 @@ class Loaded:
 
 class Keeper:
     def __init__(
-        self, folder: Location, run_folder: Location, attempt: int, world: World, background: Executor
+        self,
+        folder: Location,
+        run_folder: Location,
+        attempt: int,
+        world: DistributedContext,
+        background: Executor,
     ) -> None:
         self.keep = 3
         self._store = Store(folder)
@@ -88,7 +93,7 @@ class Keeper:
         files = {own_file(self._world.rank): snapshot.own}
         if self._world.rank == 0:
             files[SHARED] = snapshot.shared
-        with pulse.saving():
+        with rank_status.saving():
             files = frozen_copy(files)
         checkpoint = Checkpoint(self._attempt, self._serial, step)
         self._saving = self._background.submit(self._write, checkpoint, files, score, after)
@@ -133,7 +138,10 @@ class Keeper:
         score: dict[str, Any] | None,
         after: Future[None],
     ) -> None:
-        with pulse.saving(), needing_room(f"the checkpoint of step {checkpoint.step}", self._store.folder):
+        with (
+            rank_status.saving(),
+            needing_room(f"the checkpoint of step {checkpoint.step}", self._store.folder),
+        ):
             after.result()
             for content in files.values():
                 for weights in content.get("weights", {}).values():
@@ -145,7 +153,7 @@ class Keeper:
                 checkpoint, self._world.rank, self._world.size, {"checksums": checksums, "score": score}
             )
             if self._world.rank == 0:
-                pulse.post("checkpoint", step=checkpoint.step)
+                rank_status.post("checkpoint", step=checkpoint.step)
             self.prune()
 
     def _is_owner(self) -> bool:

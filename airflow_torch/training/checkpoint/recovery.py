@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.training.console import warn
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 _Content = TypeVar("_Content")
 
 
-def read_together(world: World, read: Callable[[], _Content]) -> _Content:
+def read_together(world: DistributedContext, read: Callable[[], _Content]) -> _Content:
     """Every rank must call this. Each gets what it has read, or all get the first one's DamagedDataError."""
     content, problem = None, None
     try:
-        with pulse.saving():
+        with rank_status.saving():
             content = read()
     except DamagedDataError as error:
         problem = str(error)
@@ -25,7 +25,7 @@ def read_together(world: World, read: Callable[[], _Content]) -> _Content:
 
 
 def first_whole(
-    world: World, folder: object, candidates: Iterable[tuple[int, Callable[[], _Content]]]
+    world: DistributedContext, folder: object, candidates: Iterable[tuple[int, Callable[[], _Content]]]
 ) -> _Content:
     """What the first of these steps' checkpoints gives that every rank can read."""
     problems: list[tuple[int, DamagedDataError]] = []

@@ -24,7 +24,7 @@ from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoi
 from torch.utils._pytree import tree_leaves
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 
 _CURE = (
     "Keep tensors and plain values in its place, or vouch for a class of your own at the top of the script, "
@@ -82,7 +82,7 @@ def refuse_unloadable(name: str, state: Any) -> None:
     plain = (torch.Tensor, torch.nn.Parameter)
     stream, blanks = io.BytesIO(), {id(leaf): 0 for leaf in tree_leaves(state) if type(leaf) in plain}
     try:
-        with pulse.saving():
+        with rank_status.saving():
             torch.save(copy.deepcopy(state, blanks), stream)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise refusal(f"{name} cannot be stored ({error})") from None

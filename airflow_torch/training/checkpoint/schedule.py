@@ -6,7 +6,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.loader import Loader, leave_empty_loops
 from airflow_torch.training.checkpoint.manager import Keeper
 from airflow_torch.training.checkpoint.train_state import Resumable
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.loop import Loop
 from airflow_torch.training.metrics import Metrics
 from airflow_torch.training.stop_sync import Agreement
@@ -31,7 +31,7 @@ class Checkpointer:
         agreement: Agreement,
         loop: Loop,
         metrics: Metrics,
-        world: World,
+        world: DistributedContext,
     ) -> None:
         self.resumed_from: int | None = None
         self._state = state

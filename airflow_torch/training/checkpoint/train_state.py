@@ -12,12 +12,14 @@ from airflow_torch.training.checkpoint.manager import Loaded, Snapshot
 from airflow_torch.training.checkpoint.objects import check_stateful, get_state, set_state
 from airflow_torch.training.checkpoint.safe_load import refuse_unloadable
 from airflow_torch.training.checkpoint.shards import from_plain, has_stored_shards, sharded_in, to_plain
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.wrapped_models import Replicas
 
 
 class Resumable:
-    def __init__(self, objects: dict[str, Any], replicas: Replicas, world: World, seed: int) -> None:
+    def __init__(
+        self, objects: dict[str, Any], replicas: Replicas, world: DistributedContext, seed: int
+    ) -> None:
         for name, value in objects.items():
             check_stateful(name, value)
         self.loaders = [value for value in objects.values() if isinstance(value, Loader)]

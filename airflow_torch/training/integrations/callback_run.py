@@ -19,7 +19,7 @@ from airflow_torch.inference.weights import whole_state
 from airflow_torch.loading.loader import Loader
 from airflow_torch.loading.observers import Handout
 from airflow_torch.metrics.history import fit_folder, metrics_of_step
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings import environment
 from airflow_torch.settings.arguments import as_bool, as_int
 from airflow_torch.storage.location import Location
@@ -27,8 +27,8 @@ from airflow_torch.training import saving, stats
 from airflow_torch.training.checkpoint.directory import Shelf
 from airflow_torch.training.console import warn
 from airflow_torch.training.disk_full import needing_room
-from airflow_torch.training.distributed import World
-from airflow_torch.training.environment import Surroundings
+from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.environment import RunEnvironment
 from airflow_torch.training.fits import next_fit, note_model
 from airflow_torch.training.metrics import MOST_METRICS, Metrics
 from airflow_torch.training.progress import Progress
@@ -69,20 +69,20 @@ def begin(options: Options, ranks: int, cure: str) -> "Escort | None":
 
 def report_afterwards(values: Mapping[str, Any]) -> None:
     """What a test or an evaluation after the training gives belongs in the result too."""
-    if pulse.result:
+    if rank_status.result:
         numbers = {name: float(value) for name, value in _numbers(values).items()}
         finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
-        pulse.result = {**pulse.result, "metrics": pulse.result["metrics"] | finite}
+        rank_status.result = {**rank_status.result, "metrics": rank_status.result["metrics"] | finite}
 
 
 class Escort:
     """For one call of `fit` or `train`. Every rank makes the same calls, but for `log` and the marks."""
 
     def __init__(self, options: Options) -> None:
-        pulse.uses_library = True
+        rank_status.uses_library = True
         self._options = options
-        self._around = Surroundings()
-        self._world = World(False, supervised=self._around.is_supervised, joins=False)
+        self._around = RunEnvironment()
+        self._world = DistributedContext(False, supervised=self._around.is_supervised, joins=False)
         self._is_first = self._world.rank == 0
         self._fit = fit = next_fit()
         self.shelf = Shelf(Path(os.environ[environment.CHECKPOINTS], fit_name(fit)), self._world)
@@ -101,7 +101,7 @@ class Escort:
         self._agreement.catch_sigterm()
         self._agreement.confer()
         self._saved_at = self._agreement.now
-        pulse.gauges = self._gauges
+        rank_status.gauges = self._gauges
         if self.resumed:
             self._metrics.resume(self.resumed.step, self.resumed.metrics)
             self._world.say_once(f"Resuming from the checkpoint of step {self.resumed.step}.")
@@ -115,7 +115,7 @@ class Escort:
         settings = self._around.settings
         is_new = note_model(model)
         if self.resumed:  # from weights that began as those of start_from
-            pulse.has_loaded_start_from |= bool(settings.start_from)
+            rank_status.has_loaded_start_from |= bool(settings.start_from)
         elif is_new:
             self._around.load_first_weights(model, speaks=self._is_first)
         if settings.collect_stats:
@@ -134,7 +134,7 @@ class Escort:
 
     def mark_waiting(self) -> None:
         """The time from the latest of these calls to `mark_working` counts as waiting for data."""
-        pulse.beats += 1
+        rank_status.beats += 1
         self._waiting_since = time.perf_counter()
 
     def mark_working(self) -> None:
@@ -175,18 +175,18 @@ class Escort:
     def saving(self, *, via_temporary: bool = False) -> Iterator[None]:
         """Around the framework's save. The ranks meet first, or the save would hide one that hangs."""
         self._agreement.confer()
-        with self._world.clock.phase("checkpoint"), pulse.saving(), self._needing_room(via_temporary):
+        with self._world.clock.phase("checkpoint"), rank_status.saving(), self._needing_room(via_temporary):
             yield
 
     def commit(self, step: int, *, best: int | None = None) -> None:
         """The framework has saved this step. If the task is being stopped, this ends the rank."""
         with self._world.clock.phase("checkpoint"), self._needing_room(False):
-            with pulse.saving():
+            with rank_status.saving():
                 self._metrics.flush().result()
             self.shelf.commit(step, self._metrics.latest())
             self.shelf.prune({*self.shelf.committed(step)[: self._options.keep], best}, step)
         if self._is_first:
-            pulse.post("checkpoint", step=step)
+            rank_status.post("checkpoint", step=step)
         self._agreement.confer()
         self._is_due, self._saved_step, self._saved_at = False, step, self._agreement.now
         if self.must_stop:
@@ -209,7 +209,7 @@ class Escort:
         if self._is_first and self._options.saves_model:
             self._save_model(model)
         self._step = step
-        pulse.result = {
+        rank_status.result = {
             "metrics": self._metrics.latest(),
             "steps": step,
             "resumed_from": self.resumed.step if self.resumed else None,
@@ -220,7 +220,7 @@ class Escort:
     def replace_model(self, model: nn.Module, step: int) -> None:
         """After the end, on rank 0: the result gets these weights of an earlier step, and its metrics."""
         self._save_model(model)
-        pulse.result = {**(pulse.result or {}), "metrics": metrics_of_step(self._folder, step)}
+        rank_status.result = {**(rank_status.result or {}), "metrics": metrics_of_step(self._folder, step)}
 
     def close(self) -> None:
         """However the training ended. It waits for no other rank."""

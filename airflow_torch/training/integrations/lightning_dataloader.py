@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from airflow_torch.loading.loader import Loader
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.training.console import warn
 
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -133,7 +133,7 @@ class Placer:
         iter(fetcher)
         for _ in range(done):
             next(fetcher)
-            pulse.beats += 1
+            rank_status.beats += 1
         fetcher.fetched -= done  # the loop adds them itself
 
     def _watch_order(self, loaders: list[Any]) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies import tensors
 from airflow_torch.training.strategies.base import State, Step
 from airflow_torch.training.strategies.local_step import Solo
@@ -18,7 +18,7 @@ class Averaging(Solo):
     weighs_loss = False  # the average is weighted instead
     weights_may_differ = True
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         super().__init__(model, world, settings, options)
         self._frequency = settings["averaging_frequency"]
         self._with_optimizers = settings["average_optimizer_state"]

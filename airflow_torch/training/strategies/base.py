@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 State = dict[str, Any]
 
@@ -38,7 +38,9 @@ class Replica(ABC):
     steps = 0  # of this model, the one under way included
 
     @abstractmethod
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None: ...
+    def __init__(
+        self, model: nn.Module, world: DistributedContext, settings: State, options: State
+    ) -> None: ...
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(p) in self._parameter_ids for group in optimizer.param_groups for p in group["params"])

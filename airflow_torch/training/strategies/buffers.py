@@ -4,14 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.tensors import add_up, flatten, unflatten
 
 
 class Buffers:
     """Only those that have ever changed on some rank travel: a table of positions can outweigh the model."""
 
-    def __init__(self, model: nn.Module, world: World) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext) -> None:
         self._model = model
         self._world = world
         self._constant = {name: buffer.clone() for name, buffer in self.stored().items()}

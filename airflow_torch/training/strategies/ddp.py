@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.base import Replica, State, Step
 from airflow_torch.training.strategies.unfrozen_gradients import Thawed
 
@@ -19,7 +19,7 @@ class Ddp(Replica):
 
     wrapped: nn.parallel.DistributedDataParallel
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
         options = {"find_unused_parameters": True, **options}
         self.wrapped = nn.parallel.DistributedDataParallel(model.to(world.device), **options)

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.wrapping import Wrapped
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.phase_timer import Clock
 from airflow_torch.training.strategies import tensors
 from airflow_torch.training.strategies.base import Replica, State, Step
@@ -32,7 +32,7 @@ class Fsdp(Replica):
     has_own_optimizer = True
     is_sharded = True
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         self._world = world
         self._replaced = WeakIdKeyDictionary()
         self._units: list[Any] = [unit for unit in model.modules() if isinstance(unit, FSDPModule)][::-1]

@@ -3,7 +3,7 @@
 from torch import nn
 
 from airflow_torch.inference.wrapping import Wrapped
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies import tensors
 from airflow_torch.training.strategies.base import Replica, State
 from airflow_torch.training.strategies.buffers import Buffers
@@ -13,7 +13,7 @@ class Solo(Replica):
     has_own_optimizer = True
     exchanges_in_step = True
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         self.wrapped = Wrapped(model.to(world.device))
         tensors.take_rank_zeros(model, world.device)
         self._buffers = Buffers(model, world)

@@ -7,7 +7,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.futures import Future
 
 from airflow_torch.training import randomness
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.base import State
 from airflow_torch.training.strategies.ddp import Ddp
 
@@ -18,7 +18,7 @@ DEFAULTS = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 10, "orthogon
 class PowerSgd(Ddp):
     has_state = True
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         for_ddp = {name: value for name, value in options.items() if name not in DEFAULTS}
         # The hook's memory goes by bucket, so the buckets must be the same after a resume.
         super().__init__(model, world, settings, {**for_ddp, "find_unused_parameters": True})

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from airflow_torch.errors import ConfigurationError, NonFiniteLossError
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies import codec, tensors
 from airflow_torch.training.strategies.base import State, Step
 from airflow_torch.training.strategies.local_step import Solo
@@ -22,7 +22,7 @@ _HEADER_BYTES = 16
 class Sharing(Solo):
     """A rank takes its own update back, and applies all messages in rank order. So all stay identical."""
 
-    def __init__(self, model: nn.Module, world: World, settings: State, options: State) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
         super().__init__(model, world, settings, options)
         self._takes_mean = settings["reduce"] == "mean"
         self._threshold = Threshold(settings, settings["update_threshold"])

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -50,7 +50,7 @@ def take_rank_zeros(model: nn.Module, device: torch.device) -> None:
         tensor.copy_(dense)
 
 
-def add_up(flat: torch.Tensor, world: World) -> torch.Tensor:
+def add_up(flat: torch.Tensor, world: DistributedContext) -> torch.Tensor:
     """Replace it with the sum over all ranks."""
     if len(flat):
         dist.all_reduce(flat)

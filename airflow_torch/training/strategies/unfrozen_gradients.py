@@ -4,14 +4,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 
 # What a rank has for a parameter. The ranks go by the highest.
 _NOTHING_NEW, _SPARSE, _DENSE = 0.0, 1.0, 2.0
 
 
 class Thawed:
-    def __init__(self, model: nn.Module, world: World, group: dist.ProcessGroup) -> None:
+    def __init__(self, model: nn.Module, world: DistributedContext, group: dist.ProcessGroup) -> None:
         self._frozen_at_first = [parameter for parameter in model.parameters() if not parameter.requires_grad]
         self._world = world
         self._group = group

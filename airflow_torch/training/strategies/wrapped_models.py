@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import nearest
 from airflow_torch.training.checkpoint.shards import sharded_in
-from airflow_torch.training.distributed import World
+from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies import powersgd
 from airflow_torch.training.strategies.base import Replica, State, Step
 
@@ -37,7 +37,7 @@ def _kind_of(name: str) -> type[Replica]:
 
 
 class Replicas:
-    def __init__(self, strategy: State, world: World) -> None:
+    def __init__(self, strategy: State, world: DistributedContext) -> None:
         self.name: str = strategy["name"]
         self.kind = _kind_of(self.name)
         self._settings = strategy

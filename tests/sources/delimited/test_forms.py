@@ -13,7 +13,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import blocks
 from airflow_torch.sources.delimited.options import needs_spark
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.read_report import Report
+from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.spark.sources.csv_files import is_for_spark
 from tests.support.csv_forms import zipped
 
@@ -291,9 +291,9 @@ def test_what_a_declared_type_holds(read, kind, sep, good, bad, values):
 def test_sparks_own_reader_guesses_types_only_when_asked():
     options = {"pathglobfilter": "*.csv"}
     with pytest.raises(ConfigurationError, match=r"pathGlobFilter.*00123.*source_schema.*inferSchema"):
-        is_for_spark([], Source(options=options), Report())
+        is_for_spark([], Source(options=options), ReadReport())
     for source in (
         Source(options=options, schema="a INT"),
         Source(options=options | {"inferschema": "true"}),
     ):
-        assert is_for_spark([], source, Report())
+        assert is_for_spark([], source, ReadReport())

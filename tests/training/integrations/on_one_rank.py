@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 from airflow_torch.settings import environment
 from airflow_torch.training import Loader, fits, huggingface, lightning
 
@@ -239,7 +239,7 @@ def plateau(name, crash_at, every=None, **settings):
     history = (FOLDER / name / "metrics.jsonl").read_text().splitlines()
     return {
         "rate": trainer.optimizers[0].param_groups[0]["lr"],
-        "resumed": [pulse.result["resumed_from"], validations],
+        "resumed": [rank_status.result["resumed_from"], validations],
         "sums": [
             [row["total"], row["mean"]] for line in history if "mean" in (row := json.loads(line)["metrics"])
         ],
@@ -315,7 +315,7 @@ def saved_weight(name):
 def went_back(name, fit):
     new_try(name)
     fit(net := Counting(), ours(), torch.optim.SGD(net.parameters(), lr=1), best=True)
-    return {"weight": saved_weight(name).item(), **pulse.result["metrics"]}
+    return {"weight": saved_weight(name).item(), **rank_status.result["metrics"]}
 
 
 def failure(fit, *given):
@@ -353,7 +353,7 @@ def warm(name, fit):
 
     def day(folder, dataset, seed, **settings):
         new_try(f"{name}/{folder}", seed, **settings)
-        pulse.has_loaded_start_from, data = False, Loader(dataset, batch_size=2)
+        rank_status.has_loaded_start_from, data = False, Loader(dataset, batch_size=2)
         net = Cities(data.features["x"].cardinalities[0], 2)
         initial = net.weight.tolist()
         return failure(fit, net, data, torch.optim.SGD(net.parameters(), lr=0)) or initial
@@ -362,7 +362,7 @@ def warm(name, fit):
     initial = day("new", GROWN, 1, start_from=start_from)
     found = {"old": old, "initial": initial, "new": saved_weight(f"{name}/new").tolist()}
     day("new", GROWN, 2, start_from=start_from)
-    found["retry"] = [pulse.result["resumed_from"] > 0, pulse.has_loaded_start_from]
+    found["retry"] = [rank_status.result["resumed_from"] > 0, rank_status.has_loaded_start_from]
     return found | {"refitted": day("refitted", REFITTED, 1, start_from=start_from)}
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.rank.status import pulse
+from airflow_torch.rank.status import rank_status
 
 RANK = int(os.environ["RANK"])
 DATASET = os.environ["AIRFLOW_TORCH_DATASET"]
@@ -39,7 +39,7 @@ class Take:
             print(json.dumps([steps_done, epoch, ids.tolist()]), file=rows)
 
     def ended(self, model, **facts):
-        torch.save({"weights": model.state_dict(), "gauges": pulse.gauges(), **facts}, self._stem)
+        torch.save({"weights": model.state_dict(), "gauges": rank_status.gauges(), **facts}, self._stem)
 
     def _misbehave(self):
         if self._mishap == "crash":
