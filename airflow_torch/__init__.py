@@ -4,6 +4,7 @@ Names load on first use: provider discovery and the training nodes import this p
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -38,7 +39,7 @@ __all__ = [
     "training",
 ]
 
-_HOMES = {
+_MODULES = {
     "CleanupOperator": "operators.cleanup",
     "GpuSensor": "sensors.gpu",
     "ParameterAveraging": "settings.strategies",
@@ -54,8 +55,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if module := _MODULES.get(name):
+        if find_spec(f"{__name__}.{module.partition('.')[0]}") is None:
+            raise ImportError(
+                f"{name} needs Airflow, so it is not part of airflow-torch-runtime. Where DAGs run, "
+                "install airflow-torch instead."
+            )
+        return getattr(import_module(f"{__name__}.{module}"), name)
     if name in __all__:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,24 @@
 """The package as users install it, away from the checkout."""
 
+import json
+import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
+from packaging.requirements import Requirement
 
+from airflow_torch import features
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
+from tests.support.cluster import python_with
+from tests.support.datasets import write_dataset
+from tests.support.prepare import run_prepare
+from tests.support.servers import free_port
 
 DAG_FILE = """
 from airflow.sdk import DAG
@@ -40,13 +50,40 @@ with training.start() as run:
     run.save_model(model)
 """
 
+IMPORT_ALL = """
+import importlib, importlib.util, pkgutil, airflow_torch
+
+assert not any(map(importlib.util.find_spec, ["airflow", "pyspark"]))
+for module in pkgutil.walk_packages(airflow_torch.__path__, "airflow_torch."):
+    try:
+        importlib.import_module(module.name)
+    except ImportError as error:
+        print((error.name or str(error)).partition(".")[0])
+from airflow_torch import TorchrunOperator
+"""
+# What the modules behind an extra import.
+EXTRAS = {
+    "aiobotocore",
+    "deltalake",
+    "gcsfs",
+    "hdfs_native",
+    "pyiceberg",
+    "torchmetrics",
+    "transformers",
+    "yarl",
+}
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+
 
 def pip(python, *arguments):
     subprocess.run([python, "-m", "pip", *arguments, "-q", "--no-deps", "--no-build-isolation"], check=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_a_users_own_dag(tmp_path, tmp_path_factory, way):
     # The dependencies are borrowed through a .pth file, which does not pass on the editable install.
     venv.create(tmp_path / "venv")
@@ -72,3 +109,46 @@ def test_an_install_runs_a_users_own_dag(tmp_path, tmp_path_factory, way):
     assert (packages / "airflow_torch/py.typed").exists()
     assert run.results["train"]["metrics"]["accuracy"] > 0.9
     assert Path(run.results["train"]["model_uri"]).exists()
+
+
+def test_the_runtime_asks_for_the_versions_that_the_provider_does():
+    provider, runtime = project(CHECKOUT), project(CHECKOUT / "runtime")
+
+    assert set(runtime["dependencies"]) < set(provider["dependencies"])
+    assert (
+        provider["optional-dependencies"] | runtime["optional-dependencies"]
+        == provider["optional-dependencies"]
+    )
+
+
+@pytest.mark.slow
+def test_the_runtime_alone_trains_under_plain_torchrun(tmp_path):
+    required = [Requirement(line).name for line in project(CHECKOUT / "runtime")["dependencies"]]
+    python = python_with(tmp_path / "venv", required)
+    pip(sys.executable, "wheel", "--wheel-dir", tmp_path, CHECKOUT / "runtime")
+    pip(sys.executable, "--python", python, "install", *tmp_path.glob("*.whl"))
+    points = pa.table({"x": range(-200, 200), "side": ["LR"[x > 0] for x in range(-200, 200)]})
+    rows = write_dataset(tmp_path / "rows", {"train": points, "valid": points}, kind="parquet")
+    encoded = {"x": features.Numeric(["x"]), "y": features.Label("side")}
+    prepared = run_prepare(tmp_path / "workspace", rows.uri, features=encoded)
+    (tmp_path / "fit.py").write_text(SCRIPT)
+    env = os.environ | {
+        "AIRFLOW_TORCH_DATASET": prepared["uri"],
+        "AIRFLOW_TORCH_OUTPUT": str(tmp_path / "out"),
+    }
+
+    def run(*arguments):
+        return subprocess.run([python, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    trained = run(
+        "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", "fit.py"
+    )
+    imported = run("-c", IMPORT_ALL)
+
+    assert trained.returncode == 0, trained.stderr
+    assert f"package at {tmp_path / 'venv'}" in trained.stdout
+    assert (tmp_path / "out/model.safetensors").exists()
+    [history] = tmp_path.rglob("metrics.jsonl")
+    assert json.loads(history.read_text().splitlines()[-1])["metrics"]["accuracy"] > 0.9
+    assert "TorchrunOperator needs Airflow" in imported.stderr
+    assert set(imported.stdout.split()) <= EXTRAS
