@@ -33,7 +33,7 @@ def password(home: AirflowHome, user: str = USER) -> str:
 
 
 @contextmanager
-def serving(home: AirflowHome, port: int, prefix: str = "") -> Iterator[tuple[str, list[subprocess.Popen]]]:
+def serve(home: AirflowHome, port: int, prefix: str = "") -> Iterator[tuple[str, list[subprocess.Popen]]]:
     """Gives the address and the processes. `airflow standalone` would open its log servers to all hosts."""
     url = f"http://{_HOST}:{port}{prefix}"
     settings = {
@@ -60,7 +60,7 @@ def serving(home: AirflowHome, port: int, prefix: str = "") -> Iterator[tuple[st
             log = stack.enter_context((home.folder / f"{command[0]}.log").open("w"))
             processes.append(home.start(*command, output=log))
         deadline = time.monotonic() + _START_SECONDS
-        while not _answers(url):
+        while not _is_healthy(url):
             _check_alive(home, processes)
             if time.monotonic() > deadline:
                 raise SystemExit(
@@ -70,7 +70,7 @@ def serving(home: AirflowHome, port: int, prefix: str = "") -> Iterator[tuple[st
         yield url, processes
 
 
-def _answers(url: str) -> bool:
+def _is_healthy(url: str) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/api/v2/monitor/health", trust_env=False).is_success
     return False
@@ -85,12 +85,15 @@ def _check_alive(home: AirflowHome, processes: list[subprocess.Popen]) -> None:
 
 
 def _stop(processes: list[subprocess.Popen]) -> None:
-    family = []
+    descendants = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            family += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+            descendants += [
+                psutil.Process(process.pid),
+                *psutil.Process(process.pid).children(recursive=True),
+            ]
         process.terminate()
-    for survivor in psutil.wait_procs(family, _STOP_SECONDS)[1]:
+    for survivor in psutil.wait_procs(descendants, _STOP_SECONDS)[1]:
         with suppress(psutil.NoSuchProcess):
             survivor.kill()
 
@@ -103,7 +106,7 @@ def main(folder: Path, port: int) -> None:
     home = AirflowHome(folder, Path(__file__).parents[1] / "dags")
     home.migrate_once()
     print("Starting Airflow", flush=True)
-    with suppress(KeyboardInterrupt), serving(home, port) as (url, processes):
+    with suppress(KeyboardInterrupt), serve(home, port) as (url, processes):
         print(f"\n  Address   {url}\n  User      {USER}\n  Password  {password(home)}\n")
         print("Trigger the DAG 'flights', and open a task's Torch tab. Ctrl-C stops Airflow.", flush=True)
         with suppress(KeyboardInterrupt):

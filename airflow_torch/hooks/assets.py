@@ -1,11 +1,11 @@
-"""Results on Airflow's asset events."""
+"""Attaches a task's result to its asset events, and reads results back from them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from airflow.sdk import Asset
-from airflow.sdk.definitions.asset import AssetRef
-from airflow.sdk.execution_time.context import InletEventsAccessors
+
+from airflow_torch.hooks.internals import AssetRef, asset_events
 
 
 def attach_result(result: Mapping[str, Any], outlets: Iterable[Any], context: Mapping[str, Any]) -> None:
@@ -16,12 +16,9 @@ def attach_result(result: Mapping[str, Any], outlets: Iterable[Any], context: Ma
             event.extra = {**result, **event.extra}
 
 
-def latest_extras(asset: Asset, most: int | None) -> list[Mapping[str, Any]]:
-    """What its last events carry, the newest first. With `most=None`, all of them.
-
-    The asset is not made an inlet of the task, which would draw a loop in Airflow's graph.
-    """
-    events = InletEventsAccessors([asset])[asset]
-    if isinstance(events, list) or most is None:  # Airflow 3.1 has fetched them all by now
-        return [event.extra or {} for event in list(events)[::-1][:most]]
-    return [event.extra or {} for event in events.ascending(False).limit(most)]
+def latest_extras(asset: Asset, limit: int | None) -> list[Mapping[str, Any]]:
+    """The extras of its last `limit` events, or of all, the newest first."""
+    events = asset_events(asset)
+    if isinstance(events, list) or limit is None:  # Airflow 3.1 has fetched them all by now
+        return [event.extra or {} for event in list(events)[::-1][:limit]]
+    return [event.extra or {} for event in events.ascending(False).limit(limit)]

@@ -8,8 +8,8 @@ from urllib.parse import quote
 from airflow.sdk import Connection
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.connections import extras_of
-from airflow_torch.hooks.storage import hide
+from airflow_torch.hooks.connections import mask_credentials, read_extras
+from airflow_torch.storage.stores.generic import options_as_text
 
 _URLS = {
     "postgres": "jdbc:postgresql://{address}/{database}",
@@ -44,8 +44,8 @@ def jdbc_options(
 ) -> dict[str, str]:
     """`given` are the user's options, named in lower case. Secrets are hidden from the log from now on."""
     options = _DEFAULTS | (_settings(connection) if connection else {}) | dict(given)
-    hide({"jdbc": options})
-    options["url"] = _checked(url or options.get("url") or (_url(connection) if connection else None))
+    mask_credentials({"jdbc": options})
+    options["url"] = _check_url(url or options.get("url") or (_url(connection) if connection else None))
     if connection:
         _check_server(connection, options["url"])
     if driver := _DRIVERS.get(options["url"].split(":")[1]):
@@ -62,15 +62,11 @@ def jdbc_options(
 
 
 def _settings(connection: Connection) -> dict[str, str]:
-    extras = extras_of(connection)
+    extras = read_extras(connection)
     settings: dict[str, Any] = {name: value for name, value in extras.items() if name.startswith("ssl")}
     settings |= {"driver": extras.get("driver_class"), **extras.get("jdbc_options", {})}
     settings |= {"user": connection.login, "password": connection.password}
-    return {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in settings.items()
-        if value not in (None, "")
-    }
+    return {name: text for name, text in options_as_text(settings).items() if text}
 
 
 def _url(connection: Connection) -> str | None:
@@ -103,7 +99,7 @@ def _server(url: str) -> tuple[str, str]:
     return (address[1], address[2]) if address else ("", "")
 
 
-def _checked(url: str | None) -> str:
+def _check_url(url: str | None) -> str:
     if not url or not url.startswith("jdbc:"):
         raise ConfigurationError(
             "A JDBC source needs a URL, 'jdbc:...'. Pass it as source, or set source_conn_id to "

@@ -7,7 +7,7 @@ from airflow.sdk import Connection
 from airflow.sdk.log import mask_secret
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.connections import extras_of, find_connection
+from airflow_torch.hooks.connections import find_connection, read_extras
 from airflow_torch.storage.access import Credentials, locate, secrets_in
 
 _SCHEME = "iceberg://"
@@ -17,9 +17,8 @@ def catalog_uri(conn_id: str | None, table: str | None, format_name: str | None)
     """None unless these arguments name a table in an Iceberg catalog."""
     if conn_id is None:
         return None
-    if (format_name or "").lower() != "iceberg" and find_connection(
-        "source_conn_id", conn_id
-    ).conn_type != "iceberg":
+    is_iceberg = (format_name or "").lower() == "iceberg"
+    if not is_iceberg and find_connection("source_conn_id", conn_id).conn_type != "iceberg":
         return None
     if table is None:
         raise ConfigurationError("source_conn_id names an Iceberg catalog. Pass table, as 'namespace.name'.")
@@ -46,16 +45,12 @@ def resolve_table(name: Any, credentials: Credentials) -> Any:
         LocationIO.LOCATE: lambda uri: locate(uri, credentials),
     }
     try:
-        return (
-            load_catalog(properties.pop("catalog_name", conn_id), **properties)
-            .load_table(table)
-            .metadata_location
-        )
+        catalog = load_catalog(properties.pop("catalog_name", conn_id), **properties)
+        return catalog.load_table(table).metadata_location
     except (NoSuchTableError, NoSuchNamespaceError):
         raise ConfigurationError(
-            f"The catalog of connection {conn_id!r} has no table {table!r}. Write it as 'namespace.name'. A "
-            "SQL "
-            'catalog also goes by its own name: set that as "catalog_name" in the extra.'
+            f"The catalog of connection {conn_id!r} has no table {table!r}. Write it as 'namespace.name'. "
+            'A SQL catalog also goes by its own name: set that as "catalog_name" in the extra.'
         ) from None
     except (NotInstalledError, ValueError) as error:
         raise ConfigurationError(f"The catalog of connection {conn_id!r} cannot be opened: {error}") from None
@@ -66,7 +61,7 @@ def _properties(connection: Connection) -> dict[str, Any]:
     properties = {"uri": connection.host} if connection.host else {}
     if connection.login and connection.password:
         properties["credential"] = f"{connection.login}:{connection.password}"
-    extras = extras_of(connection).items()
+    extras = read_extras(connection).items()
     properties |= {name: str(value).lower() if isinstance(value, bool) else value for name, value in extras}
     for secret in [*secrets_in({"iceberg": properties}), urlsplit(properties.get("uri", "")).password]:
         if secret:

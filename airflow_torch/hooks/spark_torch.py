@@ -16,7 +16,7 @@ from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
 from airflow_torch.gpu.inventory import take_inventory
 from airflow_torch.hooks.connections import find_connection
-from airflow_torch.hooks.spark_connection import read_connection, read_keytab
+from airflow_torch.hooks.connections.spark import read_connection, read_keytab
 from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.spark.prerequisites import check_pyspark
 from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_settings
@@ -83,9 +83,9 @@ class SparkTorchHook(BaseHook):
             )
             master, conf = read_connection(found)
         conf |= as_settings("spark_conf", self.spark_conf)
-        if stray := [key for key in conf if not key.startswith("spark.") and key != IGNORE_SSL]:
+        if unknown := [key for key in conf if not key.startswith("spark.") and key != IGNORE_SSL]:
             raise ConfigurationError(
-                f"Names in spark_conf must start with 'spark.', and {stray[0]!r} does not. "
+                f"Names in spark_conf must start with 'spark.', and {unknown[0]!r} does not. "
                 "A Hadoop setting takes the prefix 'spark.hadoop.'."
             )
         settings = SparkSettings(conf.pop("spark.master", master), conf)

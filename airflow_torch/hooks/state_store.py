@@ -23,7 +23,7 @@ _LAST_WRITE_SECONDS = 60
 
 @contextmanager
 def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
-    """Stores the report now and then during the block, and at its end. That never fails the task."""
+    """Stores the report periodically during the block, and at its end. That never fails the task."""
     store = context.get("task_state_store")  # there is none before Airflow 3.3
     if store is None or report.kind is None:
         yield
@@ -33,7 +33,7 @@ def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
             earlier = store.get(KEY)
             if (earlier["version"], earlier["kind"]) == (FORMAT_VERSION, report.kind):
                 report.carry_on(earlier)
-    writer = _Writer(store, report)
+    writer = _ReportWriter(store, report)
     writer.start()
     try:
         yield
@@ -45,8 +45,8 @@ def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
         writer.join(_LAST_WRITE_SECONDS)
 
 
-class _Writer(threading.Thread):
-    """Also makes the last write: a timeout that cut the main thread off would garble its line to Airflow."""
+class _ReportWriter(threading.Thread):
+    """Also makes the last write: a timeout in the main thread would cut off its message to Airflow."""
 
     def __init__(self, store: Any, report: TaskReport) -> None:
         super().__init__(name="airflow-torch-report", daemon=True)
@@ -56,22 +56,24 @@ class _Writer(threading.Thread):
         self._has_warned = False
 
     def run(self) -> None:
-        began, (shortest, longest) = time.monotonic(), _PAUSE_SECONDS
-        # Under `dag.test()`, the line to Airflow cannot be shared with the task's own thread.
+        started, (shortest, longest) = time.monotonic(), _PAUSE_SECONDS
+        # Under `dag.test()`, the channel to Airflow cannot be shared with the task's own thread.
         pause = shortest if supervisor_pid() else None
         while not self.ended.wait(pause):
-            asked = time.monotonic()
+            write_started = time.monotonic()
             is_stored = self._write()
-            pause = min(max(shortest, (asked - began) / 60), longest) if is_stored else 6 * longest
-            pause = max(pause, 5 * (time.monotonic() - asked))  # a slow Airflow is asked less often
+            pause = min(max(shortest, (write_started - started) / 60), longest) if is_stored else 6 * longest
+            pause = max(
+                pause, 5 * (time.monotonic() - write_started)
+            )  # a slow Airflow is write_started less often
         self._write()
 
     def _write(self) -> bool:
         try:
-            from airflow.sdk.execution_time.context import NEVER_EXPIRE
+            from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]  # new in Airflow 3.3
 
             allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MOST_BYTES
-            document = _masked(self._report.document(min(allowed, MOST_BYTES)))
+            document = _mask_secrets(self._report.document(min(allowed, MOST_BYTES)))
             # Airflow deletes it together with the DAG run.
             self._store.set(KEY, document, retention=NEVER_EXPIRE)
         except Exception as error:
@@ -82,6 +84,6 @@ class _Writer(threading.Thread):
         return True
 
 
-def _masked(document: dict[str, Any]) -> Any:
+def _mask_secrets(document: dict[str, Any]) -> Any:
     """Airflow's own masking stops at a depth."""
     return rebuilt(document, lambda item, _: without_secrets(item) if isinstance(item, str) else item)

@@ -6,10 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from airflow.sdk.execution_time import task_runner
-from airflow.sdk.execution_time.comms import CommsDecoder
-
-from airflow_torch.hooks.compatibility import redact
+from airflow_torch.hooks.internals import has_supervisor_process, redact
 
 # Airflow masks by name too, and TOKENIZERS_PARALLELISM=false must not blot out every "false".
 _SHORTEST_SECRET = 8
@@ -17,7 +14,7 @@ _SHORTEST_SECRET = 8
 
 def supervisor_pid() -> int | None:
     """None under `dag.test()`, whose parent is only the shell that started it."""
-    return os.getppid() if isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), CommsDecoder) else None
+    return os.getppid() if has_supervisor_process() else None
 
 
 def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:

@@ -1,17 +1,18 @@
 """Brings this package and the user's code to executors that have neither."""
 
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from pyspark import cloudpickle
+from pyspark import SparkFiles, cloudpickle
 from pyspark.sql import SparkSession
 
 from airflow_torch.packaging import bundle, pickling
-from airflow_torch.spark.session import is_connect
+from airflow_torch.spark.internals import is_connect
 from airflow_torch.storage.checksums import checksum
 from airflow_torch.storage.scratch import scratch_folder
 
@@ -29,8 +30,6 @@ class ShippedCode:
         """On an executor. Spark removes its working directory with the application."""
         if self.packed is None:
             return self.folder
-        from pyspark import SparkFiles
-
         return bundle.unpack_once(self.packed, Path(SparkFiles.getRootDirectory())) / self.folder.name
 
 
@@ -69,19 +68,12 @@ def _add_to_path(session: SparkSession, packed: bytes) -> None:
             (folder / name).write_bytes(packed)
             session.addArtifacts(str(folder / name), pyfile=True)
     else:
-        # The driver serves the file for as long as it runs, and removes this folder as it stops.
-        file = Path(session.sparkContext._temp_dir, name)
+        # The driver serves the file for as long as it runs, and removes its root directory as it stops.
+        file = Path(tempfile.mkdtemp(dir=SparkFiles.getRootDirectory()), name)
         file.write_bytes(packed)
-        with _kept_import_path():
+        import_path = list(sys.path)
+        try:
             session.sparkContext.addPyFile(str(file))
+        finally:
+            sys.path[:] = import_path  # reuse keys are made from the real files, not from the zip's
     added.add(name)
-
-
-@contextmanager
-def _kept_import_path() -> Iterator[None]:
-    """The driver must go on importing the real files, which are what reuse keys are made from."""
-    before = list(sys.path)
-    try:
-        yield
-    finally:
-        sys.path[:] = before

@@ -1,77 +1,73 @@
-"""How many tasks the cluster can run at once for this session."""
+"""Counts and waits for task slots: how many tasks the cluster can run at once for this session."""
 
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.spark.artifacts import is_on_this_host
-from airflow_torch.spark.session import is_connect
+from airflow_torch.spark.internals import is_connect, max_concurrent_tasks
 from airflow_torch.spark.settings import DYNAMIC_ALLOCATION
 
 log = logging.getLogger(__name__)
 
 # Executors of a standalone cluster come in seconds. YARN and Kubernetes may have to find a machine first.
-_FIXED_SECONDS = 20.0
-_ELASTIC_SECONDS = 600.0
-_SETTLE_SECONDS = 2.0
+_STANDALONE_TIMEOUT = 20.0
+_ELASTIC_TIMEOUT = 600.0
+_STABLE_SECONDS = 2.0
 
 
-def slots(session: SparkSession) -> int:
+def count_slots(session: SparkSession) -> int:
     if is_connect(session):
-        # Connect tells no count, but Spark cuts a range by the executors' cores, into at least two parts.
+        # Connect tells no count, but Spark splits a range by the executors' cores, into at least two parts.
         parts = session.range(1 << 16).select(F.spark_partition_id()).distinct().count()
         return max(parts // int(session.conf.get("spark.task.cpus", "1") or 1), 1)
-    driver: Any = session.sparkContext._jsc.sc()
-    return driver.maxNumConcurrentTasks(driver.resourceProfileManager().defaultResourceProfile())
+    return max_concurrent_tasks(session)
 
 
-def default_patience(session: SparkSession, chosen: Mapping[str, str]) -> float:
-    is_dynamic = (chosen.get(DYNAMIC_ALLOCATION) or session.conf.get(DYNAMIC_ALLOCATION, "false")) == "true"
+def default_patience(session: SparkSession, conf: Mapping[str, str]) -> float:
+    is_dynamic = (conf.get(DYNAMIC_ALLOCATION) or session.conf.get(DYNAMIC_ALLOCATION, "false")) == "true"
     is_fixed = (session.conf.get("spark.master", "") or "").startswith(("spark://", "local"))
-    return _FIXED_SECONDS if is_fixed and not is_dynamic else _ELASTIC_SECONDS
+    return _STANDALONE_TIMEOUT if is_fixed and not is_dynamic else _ELASTIC_TIMEOUT
 
 
-def settled_slots(session: SparkSession) -> int:
-    """The count once executors have come and no more are arriving. At least 1, as a task may summon one."""
+def stable_slot_count(session: SparkSession) -> int:
+    """The count once executors have come and no more are arriving. At least 1, as a task may start one."""
     if is_connect(session) or is_on_this_host(session):
-        return slots(session)
-    count, since, deadline = slots(session), time.monotonic(), time.monotonic() + _FIXED_SECONDS
-    while time.monotonic() < (since + _SETTLE_SECONDS if count else deadline):
+        return count_slots(session)
+    count, since, deadline = count_slots(session), time.monotonic(), time.monotonic() + _STANDALONE_TIMEOUT
+    while time.monotonic() < (since + _STABLE_SECONDS if count else deadline):
         time.sleep(0.2)
-        if (now := slots(session)) != count:
+        if (now := count_slots(session)) != count:
             count, since = now, time.monotonic()
     return max(count, 1)
 
 
-def wait_for_slots(
-    session: SparkSession, nodes: int, patience: float, check_stop: Callable[[], None]
-) -> None:
+def wait_for_slots(session: SparkSession, nodes: int, timeout: float, check_stop: Callable[[], None]) -> None:
     """Spark itself would try a barrier stage that does not fit for ten minutes."""
-    found = slots(session)
+    found = count_slots(session)
     if found < nodes and is_on_this_host(session):
         raise ConfigurationError(
             f"nnodes is {nodes}, and the Spark inside this task has {found} task slots. Lower nnodes, or "
             "name a cluster in spark_conn_id."
         )
     if found < nodes:
-        log.info("Waiting up to %g s for %d task slots.", patience, nodes)
-    deadline = time.monotonic() + patience
+        log.info("Waiting up to %g s for %d task slots.", timeout, nodes)
+    deadline = time.monotonic() + timeout
     while found < nodes:
         if time.monotonic() > deadline:
-            raise too_few_slots(nodes, f"has {found}", patience)
+            raise too_few_slots(nodes, f"has {found}", timeout)
         check_stop()
         time.sleep(0.3)
-        found = slots(session)
+        found = count_slots(session)
 
 
-def too_few_slots(nodes: int, found: str, patience: float) -> AirflowTorchError:
+def too_few_slots(nodes: int, found: str, timeout: float) -> AirflowTorchError:
     """Worth a retry, as other applications may hold the rest."""
     return AirflowTorchError(
-        f"Training needs {nodes} Spark task slots at once, one for each node, and after {patience:g} s the "
+        f"Training needs {nodes} Spark task slots at once, one for each node, and after {timeout:g} s the "
         f"cluster {found}. Lower nnodes or gpus_per_node, add workers, or raise slot_timeout to wait longer."
     )

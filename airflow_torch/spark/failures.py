@@ -12,6 +12,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from airflow_torch import errors
+from airflow_torch.spark.internals import java_stack_trace
 
 SPARK_ERRORS = (PySparkException, Py4JJavaError)
 
@@ -111,6 +112,6 @@ def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
 
 
 def _full_text(error: BaseException) -> str:
-    trace = getattr(error, "_stackTrace", None) or ""
+    trace = java_stack_trace(error)
     causes = trace[trace.index("\nCaused by: ") :] if "\nCaused by: " in trace else ""
     return str(error) + causes

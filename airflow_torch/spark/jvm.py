@@ -15,12 +15,12 @@ from typing import Any
 
 from pyspark import SparkContext
 from pyspark.errors import PySparkRuntimeError
-from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.spark.embedded import local_defaults, machine_limits
 from airflow_torch.spark.failures import freeze_messages, reasons
+from airflow_torch.spark.internals import forget_jvm, launch_gateway
 from airflow_torch.spark.prerequisites import check_java
 from airflow_torch.spark.settings import KEYTAB, SparkSettings
 from airflow_torch.storage.scratch import scratch_folder
@@ -28,7 +28,7 @@ from airflow_torch.storage.scratch import scratch_folder
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 10
-_SIGN_OFF_SECONDS = 3  # for the driver of a killed task to give its executors back
+_GRACE_SECONDS = 3  # for the driver of a killed task to give its executors back
 _OUTPUT_NAME = "driver.log"
 
 
@@ -39,19 +39,19 @@ def driver_session(settings: SparkSettings) -> Iterator[SparkSession]:
     with scratch_folder() as scratch:
         conf = _full_conf(settings, scratch)
         with ExitStack() as stack:
-            with _environment(_variables(settings, conf, scratch)):
-                group = stack.enter_context(_doomed_group(0 if settings.is_local else _SIGN_OFF_SECONDS))
-                gateway = stack.enter_context(_gateway(conf, scratch, group))
-                session = _start(gateway, scratch)
+            with _set_environment(_launch_variables(settings, conf, scratch)):
+                group = stack.enter_context(_process_group(0 if settings.is_local else _GRACE_SECONDS))
+                gateway = stack.enter_context(_launch_jvm(conf, scratch, group))
+                session = _start_session(gateway, scratch)
             try:
                 yield session
             except BaseException as error:
                 if gateway.proc.poll() is not None:
-                    error.add_note(f"Spark's JVM has ended. {_last_words(scratch)}")
-                _in_thread(freeze_messages, error)
+                    error.add_note(f"Spark's JVM has ended. {_output_tail(scratch)}")
+                _call_in_thread(freeze_messages, error)
                 raise
             finally:
-                _in_thread(session.stop)
+                _call_in_thread(session.stop)
 
 
 def _full_conf(settings: SparkSettings, scratch: Path) -> dict[str, str]:
@@ -69,14 +69,16 @@ def _full_conf(settings: SparkSettings, scratch: Path) -> dict[str, str]:
     return conf | dict(settings.conf)
 
 
-def _variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) -> dict[str, str]:
+def _launch_variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) -> dict[str, str]:
     # Without UsePerfData, Java writes nothing to /tmp.
     java = shlex.join(["-XX:-UsePerfData", f"-Djava.io.tmpdir={scratch}"])
     # Settings go through a file, since a command line is open to every user of the host.
     submit = shlex.join(["--properties-file", str(scratch / "spark.properties"), "--load-spark-defaults"])
+    # In a short job, Java's optimising compiler takes more processor time than it wins back.
+    compiler = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=128m" if settings.short_job else ""
     variables = {
         "SPARK_LAUNCHER_OPTS": f"{java} -XX:TieredStopAtLevel=1 {os.environ.get('SPARK_LAUNCHER_OPTS', '')}",
-        "SPARK_SUBMIT_OPTS": f"{java} {_tuning(settings)} {os.environ.get('SPARK_SUBMIT_OPTS', '')}",
+        "SPARK_SUBMIT_OPTS": f"{java} {compiler} {os.environ.get('SPARK_SUBMIT_OPTS', '')}",
         "PYSPARK_SUBMIT_ARGS": f"{submit} {os.environ.get('PYSPARK_SUBMIT_ARGS', 'pyspark-shell')}",
         "PYSPARK_DRIVER_PYTHON": sys.executable,
         "TMPDIR": str(scratch),
@@ -88,13 +90,8 @@ def _variables(settings: SparkSettings, conf: Mapping[str, str], scratch: Path) 
     return variables
 
 
-def _tuning(settings: SparkSettings) -> str:
-    """In a short job, Java's optimising compiler takes more processor time than it wins back."""
-    return "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=128m" if settings.short_job else ""
-
-
 @contextmanager
-def _doomed_group(delay: int) -> Iterator[int]:
+def _process_group(delay: int) -> Iterator[int]:
     """A process group that is killed after the block, or `delay` seconds after this process dies.
 
     The JVM watches its input only once it has started, and hangs for ever if its start then fails.
@@ -112,8 +109,8 @@ def _doomed_group(delay: int) -> Iterator[int]:
 
 
 @contextmanager
-def _gateway(conf: Mapping[str, str], scratch: Path, group: int) -> Iterator[Any]:
-    lines = (f"{_escape(key)}={_escape(value)}\n" for key, value in conf.items())
+def _launch_jvm(conf: Mapping[str, str], scratch: Path, group: int) -> Iterator[Any]:
+    lines = (f"{_escape_property(key)}={_escape_property(value)}\n" for key, value in conf.items())
     (scratch / "spark.properties").write_text("".join(lines), encoding="utf-8")
     with (scratch / _OUTPUT_NAME).open("wb") as output:
         try:
@@ -121,43 +118,40 @@ def _gateway(conf: Mapping[str, str], scratch: Path, group: int) -> Iterator[Any
                 popen_kwargs={"stdout": output, "stderr": output, "process_group": group}
             )
         except PySparkRuntimeError:
-            raise AirflowTorchError(f"Spark's JVM did not start. {_last_words(scratch)}") from None
+            raise AirflowTorchError(f"Spark's JVM did not start. {_output_tail(scratch)}") from None
     try:
         yield gateway
     finally:
-        _end(gateway)
+        _stop_jvm(gateway)
 
 
-def _start(gateway: Any, scratch: Path) -> SparkSession:
-    SparkContext._ensure_initialized(gateway=gateway)
+def _start_session(gateway: Any, scratch: Path) -> SparkSession:
     handler = signal.getsignal(signal.SIGINT)
     try:
-        context = SparkContext()
+        context = SparkContext(gateway=gateway)
         session = SparkSession(context)
     except Exception as error:
-        raise AirflowTorchError(f"Spark did not start: {reasons(error)} {_last_words(scratch)}") from None
-    # pyspark's own handler calls the JVM on the line that the signal has interrupted.
+        raise AirflowTorchError(f"Spark did not start: {reasons(error)} {_output_tail(scratch)}") from None
+    # pyspark's own handler calls the JVM on the socket that the signal has interrupted.
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, handler)
     log.info("Started Spark %s on %s.", session.version, context.master)
     return session
 
 
-def _end(gateway: Any) -> None:
-    _in_thread(gateway.shutdown)  # first, or py4j logs each object that it can no longer release
+def _stop_jvm(gateway: Any) -> None:
+    _call_in_thread(gateway.shutdown)  # first, or py4j logs each object that it can no longer release
     gateway.proc.stdin.close()  # the JVM exits when its input ends, as it does when we are killed
     try:
         gateway.proc.wait(_STOP_SECONDS)
     except subprocess.TimeoutExpired:
         gateway.proc.kill()
         gateway.proc.wait()
-    # pyspark would give the next session this dead JVM.
-    SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
-    SparkSession._instantiatedSession = SparkSession._activeSession = None
+    forget_jvm()
 
 
-def _in_thread(function: Any, *arguments: Any) -> None:
-    """A thread has a line to the JVM of its own, and a timeout may have left ours in mid-call."""
+def _call_in_thread(function: Any, *arguments: Any) -> None:
+    """Each thread has its own socket to the JVM, and a timeout may have left this thread's in mid-call."""
 
     def call() -> None:
         with suppress(Exception):
@@ -169,7 +163,7 @@ def _in_thread(function: Any, *arguments: Any) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def _set_environment(variables: Mapping[str, str]) -> Iterator[None]:
     """pyspark takes these from this process, and has no argument for them."""
     before = {name: os.environ.get(name) for name in variables}
     folder = tempfile.tempdir
@@ -186,12 +180,12 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _escape(text: str) -> str:
+def _escape_property(text: str) -> str:
     """For a Java properties file."""
-    return "".join(f"\\u{ord(mark):04x}" if mark in "\\=:#!" or mark <= " " else mark for mark in text)
+    return "".join(f"\\u{ord(char):04x}" if char in "\\=:#!" or char <= " " else char for char in text)
 
 
-def _last_words(scratch: Path) -> str:
+def _output_tail(scratch: Path) -> str:
     with (scratch / _OUTPUT_NAME).open("rb") as output:
         output.seek(max(0, output.seek(0, os.SEEK_END) - 65_536))
         lines = output.read().decode(errors="replace").splitlines()

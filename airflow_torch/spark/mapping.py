@@ -15,8 +15,8 @@ from airflow_torch.spark.failures import carrying_errors, clean_errors
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A task unpacks only the parcel that holds its item.
-_PARCEL_ITEMS = 64
+# A task unpacks only the chunk that holds its item.
+_CHUNK_ITEMS = 64
 
 
 def map_on_spark(
@@ -26,28 +26,28 @@ def map_on_spark(
 
     This package's errors, raised in a task, are raised here with the same type and message.
     """
-    listed = list(items)
-    if not listed:
+    inputs = list(items)
+    if not inputs:
         return []
     ship_package(session)
     shipped = ship_code(session, code)
     packed_function = pickling.dumps(function, code=code)
-    parcels = [
-        pickling.dumps(listed[start : start + _PARCEL_ITEMS], code=code)
-        for start in range(0, len(listed), _PARCEL_ITEMS)
+    chunks = [
+        pickling.dumps(inputs[start : start + _CHUNK_ITEMS], code=code)
+        for start in range(0, len(inputs), _CHUNK_ITEMS)
     ]
 
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             for index in batch.column(0).to_pylist():
-                parcel, place = divmod(index, _PARCEL_ITEMS)
+                chunk, offset = divmod(index, _CHUNK_ITEMS)
                 with carrying_errors(), importable(here := shipped.here() if shipped else None):
-                    result = pickling.loads(packed_function)(pickling.loads(parcels[parcel])[place])
+                    result = pickling.loads(packed_function)(pickling.loads(chunks[chunk])[offset])
                     packed_result = pickling.dumps(result, code=here)
                 yield pa.record_batch({"index": [index], "result": [packed_result]})
 
     with clean_errors("run its tasks"):
-        indexes = session.range(0, len(listed), numPartitions=len(listed))
+        indexes = session.range(0, len(inputs), numPartitions=len(inputs))
         results = dict(map(tuple, indexes.mapInArrow(run, "index long, result binary").collect()))
     with importable(code):
-        return [pickling.loads(results[index]) for index in range(len(listed))]
+        return [pickling.loads(results[index]) for index in range(len(inputs))]

@@ -1,4 +1,4 @@
-"""Asks the executors' hosts about themselves. They import this before they are known to have any library."""
+"""Runs checks on the executors' hosts. They import this before they are known to have any library."""
 
 import importlib.util
 import os
@@ -25,38 +25,32 @@ T = TypeVar("T")
 DATA_LIBRARIES = {name: name for name in ("cloudpickle", "fsspec", "numpy", "psutil", "pyarrow", "xxhash")}
 TRAINING_LIBRARIES = {"torch": "torch", "safetensors": "safetensors"}
 GPU_LIBRARIES = {"pynvml": "nvidia-ml-py"}
-_STORE_LIBRARIES = {
-    "s3": {"s3fs": "s3fs"},
-    "hdfs": {"hdfs_native": "hdfs-native"},
-    "gcs": {"gcsfs": "gcsfs"},
-    "abfs": {"adlfs": "adlfs"},
-}
-_MOST_PROBES = 2000
+_MAX_PROBE_TASKS = 2000
 
 
 def on_each_node(session: SparkSession, function: Callable[[], T]) -> dict[str, T]:
     """What the function returns on each host that has an executor with a free slot, by host name."""
     # These need libraries, so only the driver may import them.
     from airflow_torch.spark.artifacts import ship_package
-    from airflow_torch.spark.capacity import settled_slots
+    from airflow_torch.spark.capacity import stable_slot_count
     from airflow_torch.spark.failures import clean_errors
 
     def probe(_: int) -> bytes:
-        began = time.monotonic()
+        started = time.monotonic()
         try:
             answer: Any = function()
         except AirflowTorchError as error:
             answer = error
         # Holding its slot for a moment sends the other tasks elsewhere.
-        time.sleep(max(0, 0.3 - (time.monotonic() - began)))
+        time.sleep(max(0, 0.3 - (time.monotonic() - started)))
         return pickle.dumps((socket.gethostname(), answer))
 
     ship_package(session)
     with clean_errors("probe its nodes"):
-        tasks = min(settled_slots(session), _MOST_PROBES)
+        tasks = min(stable_slot_count(session), _MAX_PROBE_TASKS)
         # Not through Arrow, so that a node without it can say so.
-        asked = F.udf(probe, "binary", useArrow=False)("id")
-        rows = session.range(0, tasks, numPartitions=tasks).select(asked).collect()
+        results = F.udf(probe, "binary", useArrow=False)("id")
+        rows = session.range(0, tasks, numPartitions=tasks).select(results).collect()
     answers = dict(sorted((pickle.loads(row[0]) for row in rows), key=lambda pair: pair[0]))
     for answer in answers.values():
         if isinstance(answer, AirflowTorchError):
@@ -65,7 +59,7 @@ def on_each_node(session: SparkSession, function: Callable[[], T]) -> dict[str, 
 
 
 def describe_node() -> dict[str, Any]:
-    missing = _missing({**DATA_LIBRARIES, **TRAINING_LIBRARIES})
+    missing = _missing_packages({**DATA_LIBRARIES, **TRAINING_LIBRARIES})
     return {"python": platform.python_version(), "executable": sys.executable, "missing": missing}
 
 
@@ -77,43 +71,44 @@ def check_nodes(
 ) -> None:
     """Name a missing library, or a folder that the nodes cannot reach, before any work starts."""
     from airflow_torch.spark.artifacts import is_on_this_host
-    from airflow_torch.storage.location import protocol_of
+    from airflow_torch.storage.location import store_class
 
     if is_on_this_host(session):
         return
-    places = list(inputs)
+    locations = list(inputs)
     needed = {**DATA_LIBRARIES, **(libraries or {})}
-    for place in (workspace, *places):
-        needed |= _STORE_LIBRARIES.get(protocol_of(place.uri), {})
+    for location in (workspace, *locations):
+        if library := store_class(location.uri).library:
+            needed[library.module] = library.package
     marker = workspace.write_probe()
     try:
         # Packed apart: unpacking a Location imports a library that the node may lack.
-        on_each_node(session, partial(_check_node, needed, pickle.dumps((marker, places))))
+        on_each_node(session, partial(_check_node, needed, pickle.dumps((marker, locations))))
     finally:
         marker.remove()
 
 
-def _check_node(libraries: dict[str, str], packed_places: bytes) -> None:
+def _check_node(libraries: dict[str, str], pickled_locations: bytes) -> None:
     host = socket.gethostname()
-    if missing := _missing(libraries):
+    if missing := _missing_packages(libraries):
         raise ConfigurationError(
             f"The executors' Python on {host} ({sys.executable}) lacks {', '.join(missing)}. On every node, "
             f"run: pip install {' '.join(missing)}. Or name another Python in spark.pyspark.python."
         )
-    marker, places = pickle.loads(packed_places)
-    cure = (
+    marker, locations = pickle.loads(pickled_locations)
+    fix = (
         "Use a store that all hosts reach, such as s3:// or hdfs://, or a folder mounted at one path on all."
     )
     if not marker.exists():
-        raise ConfigurationError(f"The Spark node {host} cannot see the workspace {marker.parent}. {cure}")
+        raise ConfigurationError(f"The Spark node {host} cannot see the workspace {marker.parent}. {fix}")
     if marker.is_local and not os.access(marker.parent.uri, os.W_OK):
         raise ConfigurationError(
             f"The executors on {host} run as user {os.getuid()}, who may not write to the workspace "
             f"{marker.parent}. Run Airflow and Spark as one user, or give both the right."
         )
-    if unseen := [place for place in places if not place.exists()]:
-        raise ConfigurationError(f"The Spark node {host} cannot see {unseen[0]}. {cure}")
+    if missing_inputs := [location for location in locations if not location.exists()]:
+        raise ConfigurationError(f"The Spark node {host} cannot see {missing_inputs[0]}. {fix}")
 
 
-def _missing(libraries: dict[str, str]) -> list[str]:
+def _missing_packages(libraries: dict[str, str]) -> list[str]:
     return [package for module, package in libraries.items() if importlib.util.find_spec(module) is None]

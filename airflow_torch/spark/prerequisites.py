@@ -10,7 +10,7 @@ from pathlib import Path
 from airflow_torch.errors import ConfigurationError
 
 _OLDEST_JAVA = 17
-_JAVA_CURE = (
+_INSTALL_JAVA = (
     "Install it (on Debian or Ubuntu: sudo apt-get install default-jre-headless), or set JAVA_HOME to it."
 )
 
@@ -21,14 +21,14 @@ def check_java() -> str:
     version = _java_version(java)
     if int(version.removeprefix("1.").partition(".")[0]) < _OLDEST_JAVA:
         raise ConfigurationError(
-            f"Spark needs Java {_OLDEST_JAVA} or newer, and {java} is Java {version}. {_JAVA_CURE}"
+            f"Spark needs Java {_OLDEST_JAVA} or newer, and {java} is Java {version}. {_INSTALL_JAVA}"
         )
     return f"Java {version} at {java}"
 
 
 def check_pyspark() -> str:
     """Describe the installed pyspark. It shares a folder with pyspark-client, so the two must match."""
-    full, client = _installed("pyspark"), _installed("pyspark-client")
+    full, client = _installed_version("pyspark"), _installed_version("pyspark-client")
     if full is None:
         wanted = f"pyspark=={client}" if client else "pyspark"
         raise ConfigurationError(f"pyspark is not installed. Run: pip install {wanted}")
@@ -54,18 +54,18 @@ def _find_java() -> Path:
     if found := shutil.which("java"):
         return Path(found)
     raise ConfigurationError(
-        f"Spark needs Java {_OLDEST_JAVA} or newer, and none is on the PATH. {_JAVA_CURE}"
+        f"Spark needs Java {_OLDEST_JAVA} or newer, and none is on the PATH. {_INSTALL_JAVA}"
     )
 
 
 def _java_version(java: Path) -> str:
-    answer = subprocess.run([java, "-version"], capture_output=True, text=True, errors="replace", check=False)
-    if match := re.search(r'version "(\d+(?:\.\d+)*)', answer.stderr + answer.stdout):
+    output = subprocess.run([java, "-version"], capture_output=True, text=True, errors="replace", check=False)
+    if match := re.search(r'version "(\d+(?:\.\d+)*)', output.stderr + output.stdout):
         return match[1]
-    raise ConfigurationError(f"{java} -version tells no version: {answer.stderr.strip()!r}. {_JAVA_CURE}")
+    raise ConfigurationError(f"{java} -version tells no version: {output.stderr.strip()!r}. {_INSTALL_JAVA}")
 
 
-def _installed(package: str) -> str | None:
+def _installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Tells how many tasks of a session's running stages are done."""
+"""Reports how many tasks of a session's running stages are done."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from airflow_torch.spark.session import is_connect
+from airflow_torch.spark.internals import is_connect
 
 _POLL_SECONDS = 1.5
 

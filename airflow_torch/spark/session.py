@@ -1,20 +1,20 @@
 """A SparkSession for the length of a block, whose jobs never outlive the block."""
 
 import logging
-import os
 import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pyspark.errors import AnalysisException
+from pyspark.errors import AnalysisException, PySparkRuntimeError
 from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.spark.internals import is_connect, reconnect_after_interrupt, restore_connect_mode
 from airflow_torch.spark.jvm import driver_session
 from airflow_torch.spark.settings import SparkSettings
 
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = {"spark.sql.session.timeZone": "UTC"}
 _CANCEL_SECONDS = 5
-_CONNECT_MODE = "SPARK_CONNECT_MODE_ENABLED"
 # These print a whole Java stack trace for an error that is then raised anyway.
 _NOISY_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
 
@@ -34,10 +33,10 @@ def open_session(settings: SparkSettings, cancelled: threading.Event) -> Iterato
     try:
         if not cancelled.is_set():
             with (
-                _quiet(),
-                _session(settings) as session,
-                _interruptible(session),
-                _cancelling(session, cancelled),
+                _silence_pyspark(),
+                _find_or_start_session(settings) as session,
+                reconnect_after_interrupt(session),
+                _cancel_jobs_on_exit(session, cancelled),
             ):
                 yield session
     except Exception:
@@ -68,32 +67,29 @@ def overridden(session: SparkSession, conf: Mapping[str, str]) -> Iterator[None]
                     session.conf.set(key, earlier)
 
 
-def _session(settings: SparkSettings) -> AbstractContextManager[SparkSession]:
+def _find_or_start_session(settings: SparkSettings) -> AbstractContextManager[SparkSession]:
     if settings.is_connect:
-        return _connected(settings)
-    # The active session is kept by thread, and a process can hold only one driver.
-    running = SparkSession.getActiveSession() or SparkSession._instantiatedSession
-    return driver_session(settings) if running is None else _borrowed(running, settings)
+        return _connect_session(settings)
+    try:
+        running = SparkSession.active()  # a process can hold only one driver
+    except PySparkRuntimeError:
+        return driver_session(settings)
+    return _reuse_session(running, settings)
 
 
 @contextmanager
-def _connected(settings: SparkSettings) -> Iterator[SparkSession]:
-    was_connected = _CONNECT_MODE in os.environ
-    try:
+def _connect_session(settings: SparkSettings) -> Iterator[SparkSession]:
+    with restore_connect_mode():
         session = SparkSession.builder.remote(str(settings.master)).create()
         try:
             with overridden(session, settings.conf):
                 yield session
         finally:
             session.stop()
-    finally:
-        # pyspark leaves it set, which bars classic Spark from this process and from its children.
-        if not was_connected:
-            os.environ.pop(_CONNECT_MODE, None)
 
 
 @contextmanager
-def _borrowed(session: SparkSession, settings: SparkSettings) -> Iterator[SparkSession]:
+def _reuse_session(session: SparkSession, settings: SparkSettings) -> Iterator[SparkSession]:
     running = SparkSettings(session.conf.get("spark.master", None))
     # Spark adds the scheme to the address of Kubernetes.
     masters = {str(one.master).replace("https://", "") for one in (running, settings)}
@@ -107,7 +103,7 @@ def _borrowed(session: SparkSession, settings: SparkSettings) -> Iterator[SparkS
 
 
 @contextmanager
-def _cancelling(session: SparkSession, cancelled: threading.Event) -> Iterator[None]:
+def _cancel_jobs_on_exit(session: SparkSession, cancelled: threading.Event) -> Iterator[None]:
     """Cancels from a thread: a signal handler would interrupt a call to Spark, and cannot make another."""
     add, remove, cancel = job_tags(session)
     tag, ended = f"airflow-torch-{uuid.uuid4().hex}", threading.Event()
@@ -148,39 +144,7 @@ def job_tags(session: SparkSession) -> JobTags:
 
 
 @contextmanager
-def _interruptible(session: SparkSession) -> Iterator[None]:
-    """A timeout leaves a line to the JVM in mid-call, and pyspark's next call would wait there for the job.
-
-    So the line is closed, and that call opens another.
-    """
-    if is_connect(session):
-        yield
-        return
-    gateway: Any = session.sparkContext._gateway
-    client = gateway._gateway_client
-    send = client.send_command
-
-    def send_command(*arguments: Any, **settings: Any) -> Any:
-        try:
-            return send(*arguments, **settings)
-        except BaseException:
-            with suppress(Exception):
-                client.get_thread_connection().close()
-            raise
-
-    client.send_command = send_command
-    try:
-        yield
-    finally:
-        client.send_command = send
-
-
-def is_connect(session: SparkSession) -> bool:
-    return type(session).__module__.startswith("pyspark.sql.connect")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
+def _silence_pyspark() -> Iterator[None]:
     """Keep pyspark out of the task log."""
     loggers = [PySparkLogger.getLogger(name) for name in _NOISY_LOGGERS] + [logging.getLogger("py4j")]
     levels = [logger.level for logger in loggers]

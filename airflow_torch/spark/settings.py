@@ -1,5 +1,6 @@
-"""Where a session runs and with which settings, as plain data."""
+"""A session's master and settings as plain data, and the resources that its executors ask for."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,11 +10,24 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node.job import JobSpec
-from airflow_torch.spark.containers import gpu_discovery, sized
+from airflow_torch.settings.arguments import as_float, as_int
 
 DYNAMIC_ALLOCATION = "spark.dynamicAllocation.enabled"
 IGNORE_SSL = "pytorch.spark.distributor.ignoreSsl"  # as TorchDistributor spells it
 PRINCIPAL, KEYTAB = "spark.kerberos.principal", "spark.kerberos.keytab"
+
+_CORES_PER_MODEL = 2
+_MIB_PER_MODEL = 4096
+
+_CORES, _TASK_CPUS = "spark.executor.cores", "spark.task.cpus"
+_HEAP, _OVERHEAD = "spark.executor.memory", "spark.executor.memoryOverhead"
+_FACTOR, _MIN_OVERHEAD = "spark.executor.memoryOverheadFactor", "spark.executor.minMemoryOverhead"
+_SCRIPT, _VENDOR = "spark.executor.resource.gpu.discoveryScript", "spark.executor.resource.gpu.vendor"
+_YARN_FILES = "spark.yarn.dist.files"
+_DISCOVERY_SCRIPT = Path(__file__).with_name("find-gpus.sh")
+# A pod looks for its GPUs before it fetches any file, so the script must be in the image. Spark's have this.
+_SCRIPT_IN_IMAGE = "/opt/spark/examples/src/main/scripts/getGpusResources.sh"
+_MIB_IN = {"b": 2**-20, "k": 2**-10, "m": 1, "": 1, "g": 2**10, "t": 2**20}
 
 
 @dataclass(frozen=True)
@@ -52,7 +66,7 @@ def as_settings(name: str, values: Any) -> dict[str, str]:
     }
 
 
-def site_defaults() -> dict[str, str]:
+def read_spark_defaults() -> dict[str, str]:
     """The plain lines of the spark-defaults.conf that the driver will load."""
     home = os.environ.get("SPARK_HOME")
     folder = os.environ.get("SPARK_CONF_DIR") or (home and f"{home}/conf")
@@ -86,6 +100,47 @@ def _executor_conf(settings: SparkSettings, *, tasks: int, models: int, gpus: in
         conf.setdefault("spark.task.resource.gpu.amount", str(gpus))
     if master != "yarn" and not master.startswith("k8s://"):
         return conf
-    site = site_defaults()
-    discovery = gpu_discovery(master, conf, site) if gpus else {}
-    return sized(conf, site, tasks=tasks, models=models) | conf | discovery
+    defaults = read_spark_defaults()
+    discovery = _gpu_discovery(master, conf, defaults) if gpus else {}
+    return _container_size(conf, defaults, tasks=tasks, models=models) | conf | discovery
+
+
+def _container_size(
+    user_conf: Mapping[str, str], defaults: Mapping[str, str], *, tasks: int, models: int
+) -> dict[str, str]:
+    """YARN and Kubernetes give a container only what it asks for: here, room for `tasks` * `models` models.
+
+    The `defaults`, from spark-defaults.conf, count only where they are larger.
+    """
+    cores = max(tasks * models * _CORES_PER_MODEL, as_int(_CORES, defaults.get(_CORES, 1)))
+    if _TASK_CPUS in user_conf:
+        cores = math.ceil(tasks * as_float(_TASK_CPUS, user_conf[_TASK_CPUS]))
+    cores = as_int(_CORES, user_conf.get(_CORES, cores))
+    # With fewer for a task, Spark would put several nodes in a container that is _container_size for one.
+    conf = {_CORES: str(cores), _TASK_CPUS: str(max(1, cores // tasks))}
+    if not user_conf.keys() & {_OVERHEAD, _FACTOR, _MIN_OVERHEAD}:
+        # Not spark.executor.pyspark.memory: that limits address space, of which CUDA takes terabytes.
+        known = {**defaults, **user_conf}
+        share = _mib(known, _HEAP) * as_float(_FACTOR, known.get(_FACTOR, 0.1))
+        mib = max(
+            tasks * models * _MIB_PER_MODEL, share, _mib(defaults, _OVERHEAD), _mib(defaults, _MIN_OVERHEAD)
+        )
+        conf[_OVERHEAD] = f"{int(mib)}m"
+    return conf
+
+
+def _gpu_discovery(master: str, user_conf: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
+    """Without these, no executor with a GPU starts."""
+    known = {**defaults, **user_conf}
+    if master != "yarn":
+        return {_SCRIPT: known.get(_SCRIPT, _SCRIPT_IN_IMAGE), _VENDOR: known.get(_VENDOR, "nvidia.com")}
+    if _SCRIPT in known:
+        return {}
+    files = filter(None, [known.get(_YARN_FILES), _DISCOVERY_SCRIPT.as_uri()])
+    return {_SCRIPT: f"./{_DISCOVERY_SCRIPT.name}", _YARN_FILES: ",".join(files)}
+
+
+def _mib(conf: Mapping[str, str], key: str) -> float:
+    if not (size := re.fullmatch(r"(\d+)(b|[kmgt]?)b?", conf.get(key, "0").strip().lower())):
+        raise ConfigurationError(f"{key} must be a size such as 512m or 8g, not {conf[key]!r}.")
+    return int(size[1]) * _MIB_IN[size[2]]

@@ -1,1 +1,1 @@
-"""Files on any store, and temporary folders on this host."""
+"""Files on any store, and temporary folders and file locks on this host."""

@@ -1,4 +1,4 @@
-"""Which credentials open which URI, and which of them must never be printed."""
+"""Chooses the credentials for a URI, so that they go only to the server that they are meant for."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, urlsplit
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.hosts import HOSTS, WEB, hosts_of, is_on_host, names_host
+from airflow_torch.storage.hosts import HOSTS, WEB, allowed_hosts, is_on_host, names_host
 from airflow_torch.storage.location import Location, protocol_of
 
 # The fsspec options of each protocol, and its HOSTS. It survives JSON, so it can travel to a node.
@@ -40,7 +40,7 @@ def locate(uri: str | os.PathLike[str], credentials: Credentials | None) -> Loca
     protocol = protocol_of(location.uri)
     # A connection of type http may have an https host.
     keys = [key for key in (protocol, *(WEB if protocol in WEB else ()), ANY_PROTOCOL) if key in known]
-    options = next((known[key] for key in keys if _is_for(location, key, known[key])), {})
+    options = next((known[key] for key in keys if _options_apply(location, key, known[key])), {})
     location = Location(location.uri, {name: value for name, value in options.items() if name != HOSTS})
     if known and protocol == "s3" and protocol not in known and not location.options:
         raise ConfigurationError(
@@ -51,11 +51,11 @@ def locate(uri: str | os.PathLike[str], credentials: Credentials | None) -> Loca
     return location
 
 
-def _is_for(location: Location, key: str, options: Mapping[str, Any]) -> bool:
+def _options_apply(location: Location, key: str, options: Mapping[str, Any]) -> bool:
     uri, protocol = location.uri, protocol_of(location.uri)
     if "::" in uri and protocol not in _UNCHAINED:
         return False  # fsspec would hand them on to whatever the chain's other links name
-    hosts, is_any = list(hosts_of(options)), key == ANY_PROTOCOL
+    hosts, is_any = list(allowed_hosts(options)), key == ANY_PROTOCOL
     if not names_host(uri) and not is_any:
         return True
     if hosts and not names_host(uri):  # of the options without a protocol, only Azure's tell their store
@@ -68,10 +68,10 @@ def _is_for(location: Location, key: str, options: Mapping[str, Any]) -> bool:
     if not (secrets_in({key: options}) if protocol in _HADOOP else _has_text(options)):
         return True
     address = f"{protocol}://{urlsplit(uri).netloc.rpartition('@')[2]}"
-    cure = f"set its host to {address}" if names_host(uri) else f'add "protocol": "{protocol}" to its extra'
+    fix = f"set its host to {address}" if names_host(uri) else f'add "protocol": "{protocol}" to its extra'
     raise ConfigurationError(
         "The connection in storage_conn_id does not say which server its options are for, so they are not "
-        f"sent to {location}. If they are for this one, {cure}; if not, give it their own host or protocol."
+        f"sent to {location}. If they are for this one, {fix}; if not, give it their own host or protocol."
     )
 
 

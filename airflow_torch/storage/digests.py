@@ -1,4 +1,4 @@
-"""Stable names for plain data."""
+"""A stable hash of JSON data."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Says which disk is full, in an error that Airflow retries."""
+"""Turns a full disk into an error that names the disk, and that Airflow retries."""
 
 import errno
 import os
@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_full_disk(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _NO_ROOM
+    return isinstance(error, OSError) and error.errno in _FULL_DISK_ERRNOS
 
 
 @contextmanager
@@ -24,14 +24,15 @@ def naming_full_disk(target: Location | None = None) -> Iterator[None]:
     except OSError as error:
         if not is_full_disk(error):
             raise
+        where = _describe_target(target, error)
         raise AirflowTorchError(
-            f"There is no room to write to {_place(target, error)}: {os.strerror(error.errno or 0)}. "
+            f"There is no room to write to {where}: {os.strerror(error.errno or 0)}. "
             "Nothing was published, and earlier datasets are whole. Free some space or raise the limit, "
             "and run the task again."
         ) from error
 
 
-def _place(target: Location | None, error: OSError) -> str:
+def _describe_target(target: Location | None, error: OSError) -> str:
     temporary = f"the temporary folder {tempfile.gettempdir()}"
     if target is None:
         return error.filename or f"the workspace or {temporary}"

@@ -1,4 +1,4 @@
-"""What deleting needs of a store: listings that follow no link, its own clock, and no recursion."""
+"""Lists and deletes directory entries one at a time, following no link. Times are by the store's clock."""
 
 import stat
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.stores.generic import DRAFT_NAME, Info
+from airflow_torch.storage.stores.generic import DRAFT_NAME, FileInfo, base_name
 
 _TIME_KEYS = ("LastModified", "last_modified", "modification_time", "mtime", "created")
 
@@ -39,8 +39,8 @@ def entries(folder: Location) -> list[Entry]:
                 with suppress(FileNotFoundError):
                     found.append(_local_entry(folder / child.name))
     else:
-        infos = folder.on_store(lambda store: store.inside(store.path))
-        found = [_remote_entry(folder / info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
+        infos = folder.call_store(lambda store: store.list_folder(store.path))
+        found = [_remote_entry(folder / base_name(info), info) for info in infos]
     return sorted(found, key=lambda entry: entry.name)
 
 
@@ -61,7 +61,7 @@ def walk(folder: Location) -> Iterator[Entry]:
 def changed_at(file: Location) -> float:
     if file.is_local:
         return _local_entry(file).changed
-    return _remote_entry(file, file.on_store(lambda store: store.info(store.path))).changed
+    return _remote_entry(file, file.call_store(lambda store: store.info(store.path))).changed
 
 
 def store_time(folder: Location) -> float:
@@ -87,7 +87,7 @@ def remove_if_empty(folder: Location) -> None:
         if folder.is_local:
             Path(folder.uri).rmdir()
         else:
-            folder.on_store(lambda store: store.remove_if_empty(store.path))
+            folder.call_store(lambda store: store.remove_if_empty(store.path))
 
 
 def _local_entry(location: Location) -> Entry:
@@ -99,7 +99,7 @@ def _local_entry(location: Location) -> Entry:
     )
 
 
-def _remote_entry(location: Location, info: Info) -> Entry:
+def _remote_entry(location: Location, info: FileInfo) -> Entry:
     is_link = info["type"] == "link" or info.get("islink")
     if info["type"] == "directory" and not is_link:
         return Entry(location, "folder", 0, 0)

@@ -1,4 +1,4 @@
-"""Tells a store's passing errors from its lasting ones, and waits out the first kind."""
+"""Retries a call to a store after a transient error, and defines the errors that end the retries."""
 
 import errno
 import logging
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 RETRY_SECONDS = "AIRFLOW_TORCH_RETRY_SECONDS"
 
-_LONGEST_PAUSE = 5.0
+_MAX_PAUSE_SECONDS = 5.0
 _NETWORK_ERRNOS = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN, errno.EAGAIN)
 # By name, since the libraries that define them are optional.
 _NETWORK_CLASSES = {
@@ -29,7 +29,7 @@ _NETWORK_CLASSES = {
     *("ServiceRequestError", "ServiceResponseError"),
 }
 _QUERY = re.compile(r"(https?://[^\s?]*)\?\S+", re.I)
-_gives_up: ContextVar[Callable[[], bool]] = ContextVar("gives_up", default=lambda: False)
+_stop_retrying: ContextVar[Callable[[], bool]] = ContextVar("stop_retrying", default=lambda: False)
 
 
 class RefusedError(ConfigurationError, PermissionError):
@@ -47,46 +47,50 @@ class ExpiredError(UnreachableError):
 @contextmanager
 def giving_up(when: Callable[[], bool]) -> Iterator[None]:
     """In this block and this thread, a failing call is not tried again once `when()` holds."""
-    token = _gives_up.set(when)
+    token = _stop_retrying.set(when)
     try:
         yield
     finally:
-        _gives_up.reset(token)
+        _stop_retrying.reset(token)
 
 
-def retried(call: Callable[[], Result], uri: str, explain: Callable[[Exception], Exception | None]) -> Result:
-    """`explain` gives the error to raise for a lasting failure, and None for a passing one."""
-    uri, failed_at, pause = shown(uri), None, 0.1
+def call_with_retries(
+    call: Callable[[], Result], uri: str, translate: Callable[[Exception], Exception | None]
+) -> Result:
+    """`translate` returns the error to raise for a permanent failure, and None for a transient one."""
+    uri, failed_at, pause = printable_uri(uri), None, 0.1
     while True:
         try:
             return call()
         except Exception as error:
-            if isinstance(error, AirflowTorchError) or (lasting := explain(error)) is error:
+            if isinstance(error, AirflowTorchError) or (permanent := translate(error)) is error:
                 raise
-            if lasting is not None:
-                raise lasting from None
-            reason = f"{type(error).__name__}: {_without_queries(str(error))[:300]}"
+            if permanent is not None:
+                raise permanent from None
+            message = _QUERY.sub(r"\1?...", str(error))
+            reason = f"{type(error).__name__}: {message[:300]}"
         if failed_at is None:
             failed_at = time.monotonic()
         waited = time.monotonic() - failed_at
-        if waited >= _patience() or _gives_up.get()():
+        if waited >= _patience() or _stop_retrying.get()():
             raise UnreachableError(
                 f"Cannot reach {uri}, after trying for {waited:.0f} s ({reason}). "
                 "Check the store's address, and that it is running."
             )
-        if pause == 0.8:  # once, and not for a mere hiccup
+        if pause == 0.8:  # once, at the fourth failure
             log.warning("Cannot reach %s (%s). Trying again for up to %.0f s.", uri, reason, _patience())
-        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # the script's seeded draws stay its own
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        # SystemRandom leaves the training script's seeded generator untouched.
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
 
-def shown(uri: str) -> str:
+def printable_uri(uri: str) -> str:
     """For messages. The query of a presigned URL is a secret; on other stores, "?" is part of a name."""
     address, mark, _ = uri.partition("?")
     return f"{address}?..." if mark and uri.lower().startswith(("http://", "https://")) else uri
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Causes count too: some file systems report a lost connection as a missing file."""
     while error is not None and "CERTIFICATE_VERIFY_FAILED" not in str(error):
         if _NETWORK_CLASSES & class_names(error) or getattr(error, "errno", None) in _NETWORK_ERRNOS:
@@ -106,10 +110,6 @@ def http_status(error: BaseException) -> int:
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
     return next((status for status in statuses if isinstance(status, int)), 0)
-
-
-def _without_queries(text: str) -> str:
-    return _QUERY.sub(r"\1?...", text)
 
 
 def _patience() -> float:

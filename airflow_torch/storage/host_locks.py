@@ -1,6 +1,6 @@
-"""What the kernel tells the processes of one host about each other.
+"""File locks among the processes of one host, and the id that tells whether two processes share a host.
 
-Ranks load this too, perhaps under an older Python that has none of our libraries.
+Standard library only: ranks load this too, perhaps under an older Python without our dependencies.
 """
 
 import fcntl

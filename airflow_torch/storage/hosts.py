@@ -12,7 +12,7 @@ HOSTS = "hosts"
 
 WEB = ("http", "https")
 # Their URIs name a bucket or a repository, and the options or the client decide which server is asked.
-_OWN_ENDPOINT = {
+_BUCKET_PROTOCOLS = {
     *("s3", "gcs", "oss", "oci", "ocilake", "tos", "tosfs", "lakefs", "webdav", "dbfs"),
     *("box", "dropbox", "gdrive", "gist", "github", "hf", "wandb", "memory"),
 }
@@ -27,10 +27,10 @@ def names_host(uri: str) -> bool:
     protocol, authority = protocol_of(uri), urlsplit(uri).netloc
     if protocol == "abfs":
         return "." in authority  # an account's address; a container's name has no dot
-    return protocol in WEB or (bool(authority) and protocol not in _OWN_ENDPOINT)
+    return protocol in WEB or (bool(authority) and protocol not in _BUCKET_PROTOCOLS)
 
 
-def hosts_of(options: Mapping[str, Any]) -> Iterator[str]:
+def allowed_hosts(options: Mapping[str, Any]) -> Iterator[str]:
     """Those that were listed, and those that fsspec's own options name."""
     yield from options.get(HOSTS, ())
     if host := options.get("host"):
@@ -45,15 +45,15 @@ def hosts_of(options: Mapping[str, Any]) -> Iterator[str]:
 def is_on_host(uri: str, host: str, protocol: str | None, port: Any = None) -> bool:
     """`protocol` is the connection's, if it has one. `port` is the options', for an address without one."""
     scheme = protocol_of(uri)
-    theirs, ours = urlsplit(uri), urlsplit(host if "://" in host else f"//{host}")
-    if ours.scheme:
+    requested, allowed = urlsplit(uri), urlsplit(host if "://" in host else f"//{host}")
+    if allowed.scheme:
         is_right_scheme = scheme == protocol_of(host)
     else:  # nothing goes over the network in the clear unless the connection says so
-        is_on_machine = protocol is None and ours.hostname in _LOOPBACK
-        is_right_scheme = scheme == protocol or scheme not in _UNENCRYPTED or is_on_machine
-    usual = str(port or _PORTS.get(scheme))
+        is_loopback = protocol is None and allowed.hostname in _LOOPBACK
+        is_right_scheme = scheme == protocol or scheme not in _UNENCRYPTED or is_loopback
+    default_port = str(port or _PORTS.get(scheme))
     try:
-        is_right_port = str(theirs.port or usual) == str(ours.port or usual)
+        is_right_port = str(requested.port or default_port) == str(allowed.port or default_port)
     except ValueError:
         return False
-    return is_right_scheme and is_right_port and theirs.hostname == ours.hostname
+    return is_right_scheme and is_right_port and requested.hostname == allowed.hostname

@@ -16,19 +16,26 @@ from urllib.parse import urlsplit
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.digests import digest
-from airflow_torch.storage.failures import is_passing, retried, shown
+from airflow_torch.storage.failures import call_with_retries, is_transient, printable_uri
 from airflow_torch.storage.ranges import RangeStream
 from airflow_torch.storage.scratch import scratch_folder
 from airflow_torch.storage.stores.azure import AzureStore
 from airflow_torch.storage.stores.gcs import GcsStore
-from airflow_torch.storage.stores.generic import DRAFT_NAME, Info, Store, draft_name, has_wildcard
+from airflow_torch.storage.stores.generic import (
+    DRAFT_NAME,
+    FileInfo,
+    FsspecStore,
+    base_name,
+    draft_name,
+    has_wildcard,
+)
 from airflow_torch.storage.stores.hdfs import HdfsStore
 from airflow_torch.storage.stores.http import HttpStore
 from airflow_torch.storage.stores.s3 import S3Store
 
 Result = TypeVar("Result")
 
-_STORES = {
+_STORES: dict[str, type[FsspecStore]] = {
     "s3": S3Store,
     "gcs": GcsStore,
     "abfs": AzureStore,
@@ -37,8 +44,7 @@ _STORES = {
     "http": HttpStore,
     "https": HttpStore,
 }
-_EXTRAS = {"s3": "s3", "gcs": "gcs", "abfs": "azure", "hdfs": "hdfs", "viewfs": "hdfs"}
-_UNMARKED = "unmarked-"
+_UNKNOWN_REVISION = "unmarked-"
 _DOWNLOAD_BYTES = 8 << 20
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gs": "gcs", "az": "abfs", "abfss": "abfs", "ssh": "sftp"}
 
@@ -47,6 +53,10 @@ def protocol_of(uri: str) -> str:
     """One name for each kind of store; "file" for a plain path."""
     scheme = uri.partition("://")[0].lower() if "://" in uri else "file"
     return _ALIASES.get(scheme, scheme)
+
+
+def store_class(uri: str) -> type[FsspecStore]:
+    return _STORES.get(protocol_of(uri), FsspecStore)
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class FileEntry:
 class Location:
     """An absolute path or URI with the options that open it. It pickles, and never prints its options.
 
-    On a remote store each call sees the present state, and waits out passing errors.
+    On a remote store each call sees the present state, and is retried after a transient error.
     """
 
     uri: str
@@ -86,7 +96,7 @@ class Location:
         return Location(f"{self.uri.rstrip('/')}/{relative}", self.options)
 
     def __str__(self) -> str:
-        return shown(self.uri)
+        return printable_uri(self.uri)
 
     @property
     def name(self) -> str:
@@ -111,38 +121,38 @@ class Location:
     def exists(self) -> bool:
         if self.is_local:
             return os.path.exists(self.uri)  # noqa: PTH110 (Path.exists raises where it may not look)
-        return self.on_store(lambda store: store.info_if_there(store.path)) is not None
+        return self.call_store(lambda store: store.info_or_none(store.path)) is not None
 
     def is_folder(self) -> bool:
         """On an object store, a folder exists only while a file lies below it."""
         if self.is_local:
             return os.path.isdir(self.uri)  # noqa: PTH112
-        info = self.on_store(lambda store: store.info_if_there(store.path))
+        info = self.call_store(lambda store: store.info_or_none(store.path))
         return info is not None and info["type"] == "directory"
 
     def size(self) -> int:
         if self.is_local:
             return Path(self.uri).stat().st_size
-        return self.on_store(lambda store: store.info(store.path))["size"]
+        return self.call_store(lambda store: store.info(store.path))["size"]
 
     def has_changed(self, size: int, revision: str | None) -> bool:
-        """Since a listing gave these. Only a remote store's own mark counts: a chmod moves a local one."""
+        """Whether the file differs from its listing. A local revision is ignored, as a chmod changes it."""
         if self.is_local:
             return self.size() != size
-        info = self.on_store(lambda store: store.info(store.path))
+        info = self.call_store(lambda store: store.info(store.path))
         # Some stores quote an ETag in one reply and not in another.
-        marks = {mark.strip('"') for mark in (revision, _revision(info)) if mark}
-        return info["size"] != size or len({mark for mark in marks if not mark.startswith(_UNMARKED)}) > 1
+        tags = {tag.strip('"') for tag in (revision, _revision(info)) if tag}
+        return info["size"] != size or len({tag for tag in tags if not tag.startswith(_UNKNOWN_REVISION)}) > 1
 
     def children(self) -> list["Location"]:
-        """What lies directly in this folder, by name, but for drafts. A missing folder is empty."""
+        """What lies directly in this folder, by name, without drafts. A missing folder is empty."""
         if self.is_local:
             names = []
             with suppress(FileNotFoundError, NotADirectoryError):
                 names = [child.name for child in Path(self.uri).iterdir()]
         else:
-            infos = self.on_store(lambda store: store.inside(store.path))
-            names = [info["name"].rstrip("/").rpartition("/")[2] for info in infos]
+            infos = self.call_store(lambda store: store.list_folder(store.path))
+            names = [base_name(info) for info in infos]
         return [self / name for name in sorted(set(names)) if not DRAFT_NAME.fullmatch(name)]
 
     def files(self) -> list[FileEntry]:
@@ -154,7 +164,7 @@ class Location:
                 matches = glob.glob(self.uri, recursive=True, include_hidden=True)  # noqa: PTH207
             names = {name for match in matches for name in _find(match)}
             return [_local_entry(name) for name in sorted(names)]
-        infos = self.on_store(lambda store: list((store.glob if is_glob else store.find)(store.path)))
+        infos = self.call_store(lambda store: list((store.glob if is_glob else store.find)(store.path)))
         uri_of = self._store().uri_of
         return [
             FileEntry(Location(uri_of(name), self.options), info["size"], _revision(info))
@@ -169,7 +179,7 @@ class Location:
                 return f"{entry.size}-{entry.revision}"
             if protocol_of(self.uri) in ("http", "https"):  # an index page is no listing
                 return None
-            infos = self.on_store(lambda store: store.inside(store.path))
+            infos = self.call_store(lambda store: store.list_folder(store.path))
         except (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError):
             return None
         files = [info for info in infos if info["type"] != "directory"]
@@ -191,7 +201,7 @@ class Location:
                 return stream.read(-1 if end is None else max(0, end - (start or 0)))
         if end is not None and end <= (start or 0):
             return b""  # HTTP takes an empty range for the whole file
-        return self.on_store(lambda store: store.read(store.path, start, end))
+        return self.call_store(lambda store: store.read(store.path, start, end))
 
     def read_json(self) -> Any:
         try:
@@ -201,7 +211,7 @@ class Location:
 
     @contextmanager
     def staged(self, *, durable: bool = False) -> Iterator[Path]:
-        """A local path to write to. When the block ends well, the file appears here, whole."""
+        """An atomic write: a local path to write to, which replaces this file if the block succeeds."""
         if self.is_local:
             target = Path(self.uri)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -225,7 +235,7 @@ class Location:
             with self.staged() as draft:
                 shutil.copyfile(file, draft)
         else:
-            self.on_store(lambda store: store.put(file, store.path))
+            self.call_store(lambda store: store.put(file, store.path))
 
     def write_bytes(self, content: bytes, *, durable: bool = True) -> None:
         """Replace the file in one step. `durable=False` spares the wait for the disk."""
@@ -274,7 +284,7 @@ class Location:
             Path(target.uri).parent.mkdir(parents=True, exist_ok=True)
             Path(self.uri).rename(target.uri)
         elif self.exists():
-            self.on_store(lambda store: store.move(store.path, target._store().path))
+            self.call_store(lambda store: store.move(store.path, target._store().path))
         else:
             raise FileNotFoundError(self.uri)
 
@@ -282,29 +292,29 @@ class Location:
         """Delete this file or folder, if it is there."""
         with suppress(FileNotFoundError):
             if not self.is_local:
-                self.on_store(lambda store: store.remove(store.path))
+                self.call_store(lambda store: store.remove(store.path))
             elif Path(self.uri).is_dir():
                 shutil.rmtree(self.uri)
             else:
                 Path(self.uri).unlink()
 
-    def on_store(self, action: Callable[[Store], Result]) -> Result:
-        """Make a call on the remote store, and repeat it after a passing error."""
+    def call_store(self, action: Callable[[FsspecStore], Result]) -> Result:
+        """Make a call on the remote store, and retry it after a transient error."""
         store = self._store()
-        return retried(lambda: action(store), self.uri, store.explain)
+        return call_with_retries(lambda: action(store), self.uri, store.translate_error)
 
-    def _store(self) -> Store:
-        protocol = protocol_of(self.uri)
+    def _store(self) -> FsspecStore:
+        kind = store_class(self.uri)
         try:
-            return retried(
-                lambda: _STORES.get(protocol, Store)(self.uri, self.options),
+            return call_with_retries(
+                lambda: kind(self.uri, self.options),
                 self.uri,
-                lambda error: None if is_passing(error) else error,
+                lambda error: None if is_transient(error) else error,
             )
         except (ImportError, ValueError, TypeError) as error:
-            is_ours = isinstance(error, ImportError) and protocol in _EXTRAS
-            cure = f". Install airflow-torch[{_EXTRAS[protocol]}]." if is_ours else ""
-            raise ConfigurationError(f"Cannot open {self}: {error}{cure}") from error
+            missing = kind.library if isinstance(error, ImportError) else None
+            fix = f". Install airflow-torch[{missing.extra}]." if missing else ""
+            raise ConfigurationError(f"Cannot open {self}: {error}{fix}") from error
 
 
 def _find(path: str) -> Iterator[str]:
@@ -312,12 +322,12 @@ def _find(path: str) -> Iterator[str]:
     if os.path.isfile(path):  # noqa: PTH113
         yield path
     else:
-        for folder, _, names in os.walk(path, onerror=_refuse_unreadable, followlinks=True):
+        for folder, _, names in os.walk(path, onerror=_raise_if_unreadable, followlinks=True):
             yield from (f"{folder.rstrip('/')}/{name}" for name in names)
 
 
-def _refuse_unreadable(error: OSError) -> None:
-    """Its files would be missing from the listing, without a word. Hidden folders hold no data."""
+def _raise_if_unreadable(error: OSError) -> None:
+    """Its files would be silently missing from the listing. Hidden folders hold no data."""
     name = Path(error.filename).name
     if isinstance(error, PermissionError) and not (name.startswith((".", "_")) or name == "lost+found"):
         raise PermissionError(f"{error.filename} may not be read. Grant that, or leave it out with a glob.")
@@ -329,7 +339,9 @@ def _local_entry(name: str) -> FileEntry:
     return FileEntry(Location(name), stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
 
 
-def _revision(info: Info) -> str:
-    marks = ("ETag", "etag", "generation", "LastModified", "last_modified", "modification_time", "mtime")
+def _revision(info: FileInfo) -> str:
+    keys = ("ETag", "etag", "generation", "LastModified", "last_modified", "modification_time", "mtime")
     # A store that tells no change time never looks unchanged.
-    return str(next((info[mark] for mark in marks if info.get(mark)), None) or _UNMARKED + uuid.uuid4().hex)
+    return str(
+        next((info[key] for key in keys if info.get(key)), None) or _UNKNOWN_REVISION + uuid.uuid4().hex
+    )

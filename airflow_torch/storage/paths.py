@@ -1,4 +1,4 @@
-"""Compares places that may be spelt in several ways."""
+"""Compares locations that may be spelt in several ways."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A file that is read a range at a time, as a stream."""
+"""A seekable stream over a function that reads byte ranges."""
 
 import io
 from collections.abc import Callable

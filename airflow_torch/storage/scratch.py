@@ -1,13 +1,14 @@
-"""Temporary folders that do not outlast their owner, even a killed one."""
+"""Temporary folders that are removed even if the process that made them is killed."""
 
-import fcntl
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from airflow_torch.storage.host_locks import try_exclusive
 
 _PREFIX = "airflow-torch-tmp-"
 
@@ -29,33 +30,32 @@ def scratch_folder(name: str | None = None) -> Iterator[Path]:
 
 def remove_abandoned() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        # An error means that it is in use, another user's, or already gone.
-        with suppress(OSError):
-            lock = _lock(folder)
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(lock)
+        with suppress(OSError):  # it is another user's
+            if (lock := _try_lock(folder)) is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(lock)
 
 
 def _create_locked(name: str | None) -> tuple[Path, int]:
     while True:
         folder, name = Path(tempfile.gettempdir(), _PREFIX + (name or secrets.token_hex(4))), None
+        try:
+            folder.mkdir(0o700, parents=True)
+        except FileExistsError:
+            continue
         # Until it is locked, another process may take a new folder for an abandoned one.
-        with suppress(BlockingIOError, FileNotFoundError):
-            try:
-                folder.mkdir(0o700, parents=True)
-            except FileExistsError:
-                continue
-            lock = _lock(folder)
+        if (lock := _try_lock(folder)) is not None:
             if folder.exists():
                 return folder, lock
             os.close(lock)
 
 
-def _lock(folder: Path) -> int:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
+def _try_lock(folder: Path) -> int | None:
+    """The locked descriptor, or None if the folder is in use or gone."""
+    with suppress(FileNotFoundError), ExitStack() as on_failure:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        on_failure.callback(os.close, descriptor)
+        if try_exclusive(descriptor):
+            on_failure.pop_all()
+            return descriptor
+    return None

@@ -38,7 +38,7 @@ def test_doctor_knows_the_executors_that_lose_the_default_workspace(capsys, monk
     assert "Tasks under KubernetesExecutor lose their disk" in capsys.readouterr().out
 
 
-def test_doctor_gives_each_failure_its_cure(tmp_path, capsys, monkeypatch):
+def test_doctor_says_how_to_fix_each_failure(tmp_path, capsys, monkeypatch):
     (tmp_path / "file").touch()
     (tmp_path / "pyspark_client-4.0.1.dist-info").mkdir()
     (tmp_path / "pyspark_client-4.0.1.dist-info/METADATA").write_text(

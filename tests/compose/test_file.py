@@ -84,10 +84,10 @@ def test_the_image_is_built_from_files_and_extras_that_exist(services):
     assert (context / builder["build"]["dockerfile"]).read_text() == DOCKERFILE
     assert set(builder["build"]["args"]) == set(re.findall(r"^ARG (\w+)", DOCKERFILE, re.MULTILINE))
 
-    let_in = (context / "docker/Dockerfile.dockerignore").read_text().split()
+    included = (context / "docker/Dockerfile.dockerignore").read_text().split()
     for source in " ".join(re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.MULTILINE)).split():
         assert (context / source).exists()
-        assert f"!{source}" in let_in
+        assert f"!{source}" in included
     extras = tomllib.loads((context / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert set(re.search(r'"\.\[(.+)\]"', DOCKERFILE)[1].split(",")) <= extras.keys()
 
@@ -104,12 +104,12 @@ def test_the_gpu_option_gives_each_worker_its_own_gpu_and_a_script_that_finds_it
 
 
 def test_secrets_are_private_and_differ_by_install_and_are_kept(tmp_path):
-    def draw(name):
+    def make_secrets(name):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         subprocess.run([sys.executable, CHECKOUT / "docker/make_secrets.py", folder], check=True)
         assert {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()} == {0o600}
         return {file.read_text() for file in folder.iterdir()}
 
-    first = draw("one")
-    assert first == draw("one")
-    assert first.isdisjoint(draw("other"))
+    first = make_secrets("one")
+    assert first == make_secrets("one")
+    assert first.isdisjoint(make_secrets("other"))

@@ -10,7 +10,7 @@ from tests.support.compose import native_services
 from tests.support.nvml import GIB, Card, pretend_gpus, uuid
 from tests.support.servers import eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def api(services):
         yield api
 
 
-def test_doctor_finds_the_cluster_sound(services):
+def test_doctor_passes_on_the_cluster(services):
     done = services.run("airflow-scheduler", "airflow-torch", "doctor", "--spark-conn-id", "spark_default")
 
     assert done.returncode == 0, done.stdout + done.stderr
@@ -48,7 +48,7 @@ on_executors = {f"spark.executorEnv.{name}": value for name, value in json.loads
 hook = SparkTorchHook("spark_default", spark_conf={**on_executors, "spark.cores.max": 1})
 print("found", [gpu.uuid for gpu in hook.require_gpus(1, min_memory="20GiB")])
 try:
-    SparkTorchHook("spark_default", spark_conf={"spark.executor.memory": "99g"}).gpus(timeout=10)
+    SparkTorchHook("spark_default", spark_conf={"spark.executor.memory": "99g"}).gpus(timeout=2)
 except GpusBusyError as error:
     print(error)
 """
@@ -60,12 +60,12 @@ def test_the_hook_finds_gpus_that_only_executors_have_and_does_not_wait_for_ever
     done = services.run("airflow-scheduler", "python", "-c", PROBES, json.dumps(driver))
 
     assert f"found ['{uuid(1)}']" in done.stdout, done.stdout + done.stderr
-    assert "No executor of 'spark_default' answered in 10 s" in done.stdout, done.stderr
+    assert "No executor of 'spark_default' answered in 2 s" in done.stdout, done.stderr
 
 
 def test_the_flights_dag_trains_on_the_cluster(services, api):
     dag = "/api/v2/dags/flights"
-    eventually(lambda: api.get(dag).is_success, "the DAG")
+    eventually(lambda: api.get(dag).is_success, "the DAG", pause=1)
     run = f"{dag}/dagRuns/test"
     body = {"dag_run_id": "test", "logical_date": None, "conf": {"epochs": 1, "nodes": 2}}
     api.post(f"{dag}/dagRuns", json=body).raise_for_status()
@@ -76,7 +76,7 @@ def test_the_flights_dag_trains_on_the_cluster(services, api):
             file.read_text()[-5000:] for file in services.folder.glob("srv/airflow/logs/dag_id=*/**/*.log")
         )
 
-    eventually(lambda: api.get(run).json()["state"] in ("success", "failed"), logs, seconds=700)
+    eventually(lambda: api.get(run).json()["state"] in ("success", "failed"), logs, seconds=700, pause=2)
 
     assert api.get(run).json()["state"] == "success", logs()
     trained = api.get(f"{run}/taskInstances/train/xcomEntries/return_value").json()["value"]

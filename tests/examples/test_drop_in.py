@@ -7,7 +7,6 @@ from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_training_reads_what_spark_submit_wrote(tmp_path_factory):
     env = {"AIRFLOW_CONN_SPARK_DEFAULT": json.dumps({"conn_type": "spark", "host": "local[2]"})}
     home = new_home(tmp_path_factory, CHECKOUT / "dags", env=env)

@@ -27,12 +27,12 @@ VOCABULARY += ["anna", "##bel", "lee", "bob", "new", "york", "acme"]
 SETTINGS = {"max_length": WINDOW, "epochs": 6, "learning_rate": 0.005, "batch_size": 16}
 
 
-def module(name):
+def example_module(name):
     with importable(SCRIPTS):
         return import_module(name)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="example_module")
 def encoder(tmp_path_factory):
     from transformers import BertConfig, BertModel, BertTokenizer
 
@@ -47,11 +47,11 @@ def encoder(tmp_path_factory):
 
 def write_conll(file, sentences, extra=""):
     """Gives the number of entities. A third of the sentences need several windows."""
-    draw, lines, entities = random.Random(sentences), [], 0
+    rng, lines, entities = random.Random(sentences), [], 0
     for number in range(sentences):
         for _ in range(1 if number % 3 else 12):
-            words, kind = draw.choice(NAMES)
-            lines += [f"{word}\tO" for word in draw.choices(FILLERS, k=draw.randint(1, 3))]
+            words, kind = rng.choice(NAMES)
+            lines += [f"{word}\tO" for word in rng.choices(FILLERS, k=rng.randint(1, 3))]
             lines += [f"{word}\t{'I' if index else 'B'}-{kind}" for index, word in enumerate(words)]
             entities += 1
         lines.append("")
@@ -59,7 +59,7 @@ def write_conll(file, sentences, extra=""):
     return entities
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="example_module")
 def example(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("conll")
     entities = {
@@ -103,7 +103,9 @@ def test_a_long_sentence_goes_on_in_the_next_window_and_keeps_every_word(encoder
     words = ["we", NOTHING, "saw", "the", "the", "Annabelbelbel", "LEE"]
     batch = pa.record_batch({"tokens": [words], "tags": [[*"OOOOO", "I-who", "I-who"]]})
 
-    row = {name: rows[0] for name, rows in module("ner_encoding").encode(batch, encoder, 8, 2).items()}
+    row = {
+        name: rows[0] for name, rows in example_module("ner_encoding").encode(batch, encoder, 8, 2).items()
+    }
 
     pieces = " ".join(VOCABULARY[piece] for piece in row["pieces"])
     assert pieces == "[CLS] we [UNK] saw the the anna [SEP] [CLS] ##bel lee [SEP]"
@@ -116,7 +118,7 @@ def test_decoding_finds_the_best_of_all_well_formed_paths():
     scores, lengths = torch.randn(8, 4, 5, generator=torch.Generator().manual_seed(0)), [1, 2, 3, 4] * 2
     biased = scores + torch.tensor([0.5, 0, 0, 0, 0])
 
-    paths = module("ner_tagger").decode(scores, torch.arange(4) < torch.tensor(lengths)[:, None], 0.5)
+    paths = example_module("ner_tagger").decode(scores, torch.arange(4) < torch.tensor(lengths)[:, None], 0.5)
 
     for path, words, length in zip(paths.tolist(), biased.tolist(), lengths, strict=True):
         well_formed = [
@@ -133,7 +135,7 @@ def test_decoding_finds_the_best_of_all_well_formed_paths():
 )
 def test_a_tagger_that_cannot_work_is_refused(encoder, types, window, message):
     with pytest.raises(ValueError, match=message):
-        module("ner_tagger").Tagger(encoder, types, window)
+        example_module("ner_tagger").Tagger(encoder, types, window)
 
 
 KILLED_ONCE = """
@@ -153,8 +155,7 @@ runpy.run_module("train_ner", run_name="__main__")
 """
 
 
-@pytest.mark.long
-def test_a_retry_resumes_and_ends_as_the_unbroken_run_did(example, encoder, tmp_path):
+def test_a_retry_resumes_and_ends_as_the_uninterrupted_run_did(example, encoder, tmp_path):
     results = example[0].results
     args = [
         f"--{name.replace('_', '-')}={value}" for name, value in (SETTINGS | {"encoder": encoder}).items()

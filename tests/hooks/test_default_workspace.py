@@ -31,7 +31,7 @@ def run(monkeypatch, tmp_path):
         (f"LocalExecutor,{ECS}", ECS),
     ],
 )
-def test_it_is_refused_with_the_cure(run, tmp_path, monkeypatch, executors, own):
+def test_it_is_refused_with_the_fix(run, tmp_path, monkeypatch, executors, own):
     with pytest.raises(AirflowFailException, match=r"disk ends with the task.* Set workspace"):
         run(executors, executor=own)
     assert not (tmp_path / "airflow-torch").exists()

@@ -2,12 +2,12 @@ import json
 from urllib.parse import quote
 
 import pytest
-from airflow.sdk.log import redact
 from pyspark.sql.connect.client.core import DefaultChannelBuilder
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.cli.main import main
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.internals import redact
 from tests.support.servers import free_port
 
 TOKEN = "dummy/token+that=must;not be@seen%41"
@@ -91,7 +91,7 @@ def test_a_pasted_token_is_masked_plain_and_quoted(monkeypatch):
         ({"port": 15002}, "has no host"),
     ],
 )
-def test_a_mistyped_connection_gets_its_cure(monkeypatch, connection, said):
+def test_a_mistyped_connection_is_refused_with_the_fix(monkeypatch, connection, said):
     with pytest.raises(ConfigurationError, match=said):
         settings_of(monkeypatch, connection)
 

@@ -9,19 +9,19 @@ from tests.support.web import web
 CONTENT = bytes(range(251)) * 1000
 
 
-def ignoring(request):
+def ignore_range(request):
     return (404, b"") if "absent" in request.path else (200, CONTENT)
 
 
-def honouring(request):
+def honour_range(request):
     if "absent" in request.path or "Range" not in request.headers:
-        return ignoring(request)
+        return ignore_range(request)
     first, last = request.headers["Range"].removeprefix("bytes=").split("-")
     part = CONTENT[int(first) : int(last) + 1 if last else None]
     return (206 if part else 416), part
 
 
-@pytest.mark.parametrize("reply", [honouring, ignoring])
+@pytest.mark.parametrize("reply", [honour_range, ignore_range])
 def test_every_range_is_the_right_one(reply):
     with web(reply) as url:
         file = Location(f"{url}/data")

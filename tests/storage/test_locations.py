@@ -97,13 +97,13 @@ def test_a_failed_write_leaves_the_old_file(folder):
 
 @pytest.mark.parametrize("folder", SERVERS[1:], indirect=True)
 def test_a_file_that_another_process_replaces_is_always_whole(folder):
-    file = folder / "pulse"
+    file = folder / "heartbeat.json"
     file.write_json([0])
     assert folder.children() == [file]
     script = (
         "from airflow_torch.storage.location import Location\n"
         f"folder = Location.parse({folder.uri!r}, {folder.options!r})\n"
-        "for n in range(1, 16): (folder / 'pulse').write_json([n] * (n % 4 * 999 + 1))\n"
+        "for n in range(1, 16): (folder / 'heartbeat.json').write_json([n] * (n % 4 * 999 + 1))\n"
         "(folder / 'new').write_bytes(b'')"
     )
     with subprocess.Popen([sys.executable, "-"], stdin=subprocess.PIPE, text=True) as writer:
@@ -112,15 +112,15 @@ def test_a_file_that_another_process_replaces_is_always_whole(folder):
         while writer.poll() is None:
             seen = file.read_json()
             assert seen == [seen[0]] * (seen[0] % 4 * 999 + 1)
-            assert {child.name for child in folder.children()} - {"new"} == {"pulse"}
+            assert {child.name for child in folder.children()} - {"new"} == {"heartbeat.json"}
     assert file.read_json()[0] == 15
     assert folder.children() == [folder / "new", file]
 
 
 @pytest.mark.parametrize("odd", ["fold[1].pt", "fold?.pt", "fold*.pt", "fold1.pt#2"])
-def test_a_name_that_looks_like_a_glob_touches_no_neighbour(folder, odd):
-    neighbours = ["a/fold1.pt", "b/fold1.pt/fold1.pt"]
-    for name in [*neighbours, f"a/{odd}", f"b/{odd}/{odd}", f"b/{odd}/fold1.pt"]:
+def test_a_name_that_looks_like_a_glob_touches_no_sibling(folder, odd):
+    siblings = ["a/fold1.pt", "b/fold1.pt/fold1.pt"]
+    for name in [*siblings, f"a/{odd}", f"b/{odd}/{odd}", f"b/{odd}/fold1.pt"]:
         (folder / name).write_bytes(name.encode())
     assert (folder / f"a/{odd}").read_bytes() == f"a/{odd}".encode()
     assert names(folder, f"a/{odd}") == [f"a/{odd}"]
@@ -130,8 +130,8 @@ def test_a_name_that_looks_like_a_glob_touches_no_neighbour(folder, odd):
     for name in (f"a/{odd}", f"a/{odd}", f"c/{odd}"):
         (folder / name).remove()
     assert not (folder / f"c/{odd}").exists()
-    assert names(folder) == neighbours
-    assert [(folder / name).read_bytes().decode() for name in neighbours] == neighbours
+    assert names(folder) == siblings
+    assert [(folder / name).read_bytes().decode() for name in siblings] == siblings
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_folder_that_a_console_made_is_listed_and_removed(azure, gcs):
     for name, marks in [("marked", {"hdi_isfolder": "true"}), ("marked/inner/", None)]:
         with BlobClient.from_connection_string(azure.options["connection_string"], "lake", name) as blob:
             blob.upload_blob(b"", metadata=marks)
-    objects.on_store(lambda store: store.fs.pipe_file("bucket/marked/inner/", b""))
+    objects.call_store(lambda store: store.fs.pipe_file("bucket/marked/inner/", b""))
     for folder in (blobs, objects):
         (folder / "inner/a").write_bytes(b"1")
         assert names(folder) == ["inner/a"]
@@ -220,6 +220,12 @@ def test_wrong_keys_and_a_missing_bucket_are_configuration_errors(s3, call):
     assert SECRET_CORE not in str(caught.value)
     with pytest.raises(ConfigurationError, match=r"bucket of s3://absent/x does not exist"):
         getattr(Location.parse("s3://absent/x", s3.options), call)()
+
+
+def test_s3fs_still_has_the_retry_count_that_we_set():
+    from s3fs import S3FileSystem
+
+    assert S3FileSystem.retries > 1
 
 
 def test_a_workspace_creates_no_bucket(s3):

@@ -53,7 +53,7 @@ print(json.dumps([time.sleep(pause) or file.read_bytes().decode() for pause in {
     return run(script, [uri, credentials], **env)
 
 
-def moment(seconds):
+def time_from_now(seconds):
     return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -61,7 +61,7 @@ def as_json(**fields):
     return 200, json.dumps(fields).encode(), {"Content-Type": "application/json"}
 
 
-def passed_on(request, endpoint):
+def forward(request, endpoint):
     """With its Host header, which is signed."""
     server = HTTPConnection(endpoint.removeprefix("http://"))
     server.request(request.command, request.path, request.body, dict(request.headers))
@@ -107,13 +107,13 @@ def test_a_node_assumes_its_role_again(s3, bucket, connect):
     (bucket / "a").write_bytes(b"1")
     keys = []
 
-    def hurried(request):
+    def expire_soon(request):
         """MinIO's keys last 15 minutes at least."""
-        status, body = passed_on(request, s3.endpoint)
+        status, body = forward(request, s3.endpoint)
         keys.append(re.search(r"Credential=(\w+)", request.headers["Authorization"])[1])
-        return status, re.sub(rb"(?<=<Expiration>)[^<]+", moment(5).encode(), body)
+        return status, re.sub(rb"(?<=<Expiration>)[^<]+", time_from_now(5).encode(), body)
 
-    with web(hurried) as url:
+    with web(expire_soon) as url:
         credentials = storage_credentials(connect(with_role(url)))
         assert read_on_a_node(f"{bucket.uri}/a", credentials, [0, 3.1]) == ["1", "1"]
     first, last = (key for key in keys if key != "tester")
@@ -151,7 +151,7 @@ def test_a_node_renews_a_google_token(connect, google_key, tmp_path, chain):
             return as_json(access_token=f"own{next(numbers)}", expires_in=3600 if chain else 302)
         if request.path == "/last@p.iam.test:generateAccessToken":
             assert json.loads(request.body)["delegates"] == ["first@p.iam.test"]
-            return as_json(accessToken=f"borrowed{next(numbers)}", expireTime=moment(302))
+            return as_json(accessToken=f"borrowed{next(numbers)}", expireTime=time_from_now(302))
         return 200, request.headers["Authorization"].encode()
 
     with web(google) as url:
@@ -215,10 +215,10 @@ with patch.object(credentials_provider, "_SecretManagerClient") as manager:  # i
     manager().get_secret.return_value = json.dumps(given["key"])
     seen["secret"] = ours("gs://bucket/a", "secret").read_bytes().decode()
 hooks = GoogleBaseHook("key").get_credentials()
-own = ours("gs://bucket", "key").on_store(lambda store: store.fs.credentials.credentials)
+own = ours("gs://bucket", "key").call_store(lambda store: store.fs.credentials.credentials)
 seen["google"] = [[one.signer_email, list(one.scopes), one.sign_bytes(b"").hex()] for one in (hooks, own)]
 for name in given["azure"]:
-    own = ours("az://lake", name).on_store(lambda store: store.fs.service_client)
+    own = ours("az://lake", name).call_store(lambda store: store.fs.service_client)
     seen[name] = [identity(WasbHook(name).get_conn()), identity(own)]
 print(json.dumps(seen))
 """
@@ -240,7 +240,7 @@ def test_with_the_providers_installed(google_key, tmp_path):
             "AccessKeyId": "ID",
             "SecretAccessKey": "s",
             "SessionToken": action,
-            "Expiration": moment(3600),
+            "Expiration": time_from_now(3600),
         }
         fields = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
         return 200, f"<R><{action}Result><Credentials>{fields}</Credentials></{action}Result></R>".encode()

@@ -14,6 +14,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from tests.support.airflow_cli import CHECKOUT
+from tests.support.quick_start import quick_node_environment
 from tests.support.servers import eventually, server
 from tests.support.stores import TOOLS, installed, postgres
 
@@ -71,6 +72,7 @@ class NativeServices:
                 lambda: process.poll() is not None or not self.run(name, "sh", "-c", script).returncode,
                 lambda: f"{name}:\n{log.read_text()}",
                 seconds=300,
+                pause=2,  # a check may start a whole Airflow process, beside the service that is starting
             )
             assert process.poll() is None, log.read_text()
         else:
@@ -92,9 +94,9 @@ class NativeServices:
         self._names["postgres:5432"] = f"{address}:{database.port}"
 
     def _environment(self, name):
-        inherited = {
-            key: os.environ[key] for key in ("PATH", "JAVA_HOME", "JAVA_TOOL_OPTIONS") if key in os.environ
-        }
+        inherited = {key: os.environ[key] for key in ("PATH", "JAVA_HOME") if key in os.environ}
+        inherited |= quick_node_environment()
+        inherited["PYTHONPATH"] += f"{os.pathsep}{CHECKOUT}"
         own = {
             key: self.translate(value) for key, value in self._services[name].get("environment", {}).items()
         }

@@ -6,6 +6,7 @@ import re
 import httpx
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
@@ -15,7 +16,7 @@ from tests.support.airflow_cli import CHECKOUT, new_home
 from tests.support.datasets import write_dataset
 from tests.support.scheduler import TaskInstance
 from tests.support.servers import eventually
-from tests.ui.site import SETTINGS, chromium, gather_dags, running_site
+from tests.ui.airflow_ui import SETTINGS, chromium, copy_dags, running_ui
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=300_000)
@@ -24,10 +25,10 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    dags = gather_dags(tmp_path_factory.mktemp("dags"))
-    with running_site(new_home(tmp_path_factory, dags, env=SETTINGS)) as site:
-        yield site
+def ui(tmp_path_factory):
+    dags = copy_dags(tmp_path_factory.mktemp("dags"))
+    with running_ui(new_home(tmp_path_factory, dags, env=SETTINGS)) as ui:
+        yield ui
 
 
 @pytest.fixture(scope="module")
@@ -37,27 +38,27 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def page(site, browser):
-    page = site.log_in(browser)
+def page(ui, browser):
+    page = ui.log_in(browser)
     dialogs, errors, requests = [], [], []
     page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
     page.on("pageerror", lambda error: "airflow-torch/" in (error.stack or "") and errors.append(error))
     page.on("request", lambda request: request.frame.parent_frame and requests.append(request.url))
     yield page
     assert (dialogs, errors) == ([], [])
-    assert [url for url in requests if not url.startswith(f"{site.url}/")] == []
+    assert [url for url in requests if not url.startswith(f"{ui.url}/")] == []
 
 
 @pytest.fixture(scope="module")
-def mishaps(site):
-    run_id = site.trigger("mishaps", "prepare").run_id
-    ended = lambda: [run["state"] for run in site.runs("mishaps")] == ["failed"]  # noqa: E731
-    eventually(ended, "the run to fail", seconds=400)
+def failed_run(ui):
+    run_id = ui.trigger("failing", "prepare").run_id
+    ended = lambda: [run["state"] for run in ui.runs("failing")] == ["failed"]  # noqa: E731
+    eventually(ended, "the run to fail", seconds=400, pause=1)
     return run_id
 
 
-def stored_at(run_id, task_id, map_index=-1):
-    return f"/dags/mishaps/dagRuns/{run_id}/taskInstances/{task_id}/state-store/{KEY}?map_index={map_index}"
+def report_path(run_id, task_id, map_index=-1):
+    return f"/dags/failing/dagRuns/{run_id}/taskInstances/{task_id}/state-store/{KEY}?map_index={map_index}"
 
 
 def last_step(plot):
@@ -70,47 +71,65 @@ def hover(plot, share):
     return plot.locator(".tip")
 
 
-def test_flights_from_the_form_to_the_final_auc(site, page):
-    page.goto(f"{site.url}/dags/flights")
+def test_new_data_from_the_form_is_trained_on_shown_and_published(ui, page):
+    page.goto(f"{ui.url}/dags/flights_arrive")
     page.get_by_test_id("trigger-dag-button").click()
-    expect(page.get_by_text("Passes over the training flights")).to_be_visible()
-    page.locator("input[name=element_epochs]").fill("9")
-    page.locator("input[name=element_epochs]").blur()
+    expect(page.get_by_text("The month of 2013 to add")).to_be_visible()
+    page.locator("input[name=element_month]").fill("3")
+    page.locator("input[name=element_month]").blur()
     page.get_by_test_id("trigger-dag-submit").click()
-    [run] = eventually(lambda: [r for r in site.runs("flights") if r["run_type"] == "manual"], "the run")
-    train = TaskInstance(site, "flights", run["dag_run_id"], "train")
+    [run] = eventually(lambda: ui.runs("retrain"), "the asset to start a run", pause=1)
+    assert list(ui.home.folder.glob("data/*/month-03.parquet"))
+    repartition, train, publish = (
+        TaskInstance(ui, "retrain", run["dag_run_id"], task) for task in ("repartition", "train", "publish")
+    )
 
-    tab = site.open_tab(page, "flights", train.run_id, "train")
+    tab = ui.open_tab(page, "retrain", train.run_id, "train")
     expect(tab.get_by_text("No report yet")).to_be_visible()
+    for task in (repartition, train):
+        task.wait_for("success")
+    result = train.result()
+    expect(tab.get_by_text(result["model_uri"])).to_be_visible()
+    expect(tab.get_by_text("4 of 4")).to_be_visible()
+    auc = float(tab.locator("figure", has_text="valid_auc").locator(".last").inner_text())
+    assert 0.6 < auc == pytest.approx(result["metrics"]["valid_auc"], abs=1e-4)
+    assert last_step(tab.get_by_role("img", name="The curve of loss")) == result["steps"]
+
+    tab = ui.open_tab(page, "retrain", train.run_id, "repartition")
+    expect(tab.get_by_role("row", name="valid")).to_contain_text(f"{repartition.result()['rows']['valid']:,}")
+
+    publish.wait_for("success")
+    events = ui.api.get("/assets/events", params={"source_dag_id": "retrain"}).json()["asset_events"]
+    extras = {event["source_task_id"]: event["extra"] for event in events}
+    assert extras["prepare"]["rows"]["train"] > 20_000
+    assert extras["publish"]["metrics"] == result["metrics"]
+
+
+def test_the_curve_grows_while_the_task_runs(ui, page, tmp_path):
+    table, speed_up = tmp_path / "table.parquet", tmp_path / "speed-up"
+    pq.write_table(pa.table({"x": range(800)}), table)
+    train = ui.trigger("live", "train", table=str(table), speed_up=str(speed_up))
+
+    tab = ui.open_tab(page, "live", train.run_id, "train")
     loss = tab.get_by_role("img", name="The curve of loss")
     expect(loss).to_be_visible()
     first = last_step(loss)
     expect(tab.get_by_text("Time left")).to_be_visible()
     expect(loss).not_to_have_attribute("aria-label", re.compile(f"step {first}$"))
-    assert first < last_step(loss)
+    assert first < last_step(loss) < 400
 
+    speed_up.touch()
     train.wait_for("success")
-    result = train.result()
-    expect(tab.get_by_text(result["model_uri"])).to_be_visible()
-    expect(tab.get_by_text("9 of 9")).to_be_visible()
-    auc = float(tab.locator("figure", has_text="valid_auc").locator(".last").inner_text())
-    assert 0.7 < auc == pytest.approx(result["metrics"]["valid_auc"], abs=1e-4)
-    assert last_step(loss) == result["steps"]
+    expect(loss).to_have_attribute("aria-label", re.compile("step 400$"))
     expect(tab.locator("section", has_text="Ranks").locator("tbody tr")).to_have_text([re.compile("MiB")] * 2)
-    events = site.api.get("/assets/events", params={"source_task_id": "train", "source_dag_id": "flights"})
-    assert result in [event["extra"] for event in events.json()["asset_events"]]
-
-    tab = site.open_tab(page, "flights", train.run_id, "repartition")
-    rows = TaskInstance(site, "flights", train.run_id, "repartition").result()["rows"]
-    expect(tab.get_by_role("row", name="valid")).to_contain_text(f"{rows['valid']:,}")
 
 
-def test_a_failed_mapped_task_shows_its_traceback_and_its_curve_as_text(site, page, mishaps):
-    tab = site.open_tab(page, "mishaps", mishaps, "stumble", map_index=0)
+def test_a_failed_mapped_task_shows_its_traceback_and_its_curve_as_text(ui, page, failed_run):
+    tab = ui.open_tab(page, "failing", failed_run, "crash", map_index=0)
 
     first, latest = tab.locator(".alert.error").nth(0), tab.locator(".alert.error").nth(1)
-    expect(first).to_contain_text("RuntimeError: <b>stumbled</b> at step 130 with ***")
-    expect(first.locator("pre")).to_contain_text(re.compile(r'Traceback.*stumble\.py", line \d+', re.DOTALL))
+    expect(first).to_contain_text("RuntimeError: <b>crashed</b> at step 130 with ***")
+    expect(first.locator("pre")).to_contain_text(re.compile(r'Traceback.*crash\.py", line \d+', re.DOTALL))
     expect(latest).to_contain_text("in try 2")
     expect(tab.locator("figure h3")).to_have_text(HOSTILE)
     plot = tab.locator(".plot")
@@ -120,57 +139,57 @@ def test_a_failed_mapped_task_shows_its_traceback_and_its_curve_as_text(site, pa
     expect(hover(plot, 100 / 200)).to_contain_text("0.01")
     assert tab.locator("main img, main b").count() == 0
 
-    report = site.api.get(stored_at(mishaps, "stumble", 0)).json()["value"]
+    report = ui.api.get(report_path(failed_run, "crash", 0)).json()["value"]
     assert "hunter2" not in json.dumps(report)
     assert report["axes"] == [list(range(1, 201))]
     assert [(start["try"], start["step"]) for start in report["starts"]] == [(1, 0), (2, 100)]
     assert report["checkpoints"] == [50, 100, 150, 200]
 
 
-def test_stored_samples_open_and_an_earlier_run_is_laid_over_the_curve(site, page, mishaps):
+def test_stored_samples_open_and_an_earlier_run_is_laid_over_the_curve(ui, page, failed_run):
     # A run for a later day waits, so its task instance can be given a report without training again.
     later = {"dag_run_id": "later", "logical_date": None, "run_after": "2100-01-01T00:00:00Z"}
-    site.api.post("/dags/mishaps/dagRuns", json=later).raise_for_status()
+    ui.api.post("/dags/failing/dagRuns", json=later).raise_for_status()
     for run_id, task_id, kind in [
-        (mishaps, "write_table", "training"),
+        (failed_run, "write_table", "training"),
         ("later", "write_table", "training"),
         ("later", "prepare", "dataset"),
     ]:
         report = json.loads((CHECKOUT / f"tests/formats/v1/reports/{kind}.json").read_text())
-        site.api.put(stored_at(run_id, task_id), json={"value": report}).raise_for_status()
+        ui.api.put(report_path(run_id, task_id), json={"value": report}).raise_for_status()
 
-    expect(site.open_tab(page, "mishaps", "later", "prepare").get_by_text("104 values")).to_be_visible()
-    tab = site.open_tab(page, "mishaps", "later", "write_table")
-    overlay = tab.get_by_role("checkbox", name=mishaps)
+    expect(ui.open_tab(page, "failing", "later", "prepare").get_by_text("104 values")).to_be_visible()
+    tab = ui.open_tab(page, "failing", "later", "write_table")
+    overlay = tab.get_by_role("checkbox", name=failed_run)
     expect(overlay).to_be_checked()
     expect(hover(tab.locator(".plot"), 0.5).locator(".swatch")).to_have_count(2)
     overlay.uncheck()
     expect(hover(tab.locator(".plot"), 0.4).locator(".swatch")).to_have_count(1)
 
     # A script's second training has steps of its own, which an earlier run's first does not share.
-    second = {**site.api.get(stored_at("later", "write_table")).json()["value"], "fit": 2}
-    site.api.put(stored_at("later", "write_table"), json={"value": second}).raise_for_status()
-    tab = site.open_tab(page, "mishaps", "later", "write_table")
+    second = {**ui.api.get(report_path("later", "write_table")).json()["value"], "fit": 2}
+    ui.api.put(report_path("later", "write_table"), json={"value": second}).raise_for_status()
+    tab = ui.open_tab(page, "failing", "later", "write_table")
     expect(tab.get_by_text("No. 2")).to_be_visible()
     expect(hover(tab.locator(".plot"), 0.5).locator(".swatch")).to_have_count(1)
 
     light = tab.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
     page.evaluate("document.documentElement.classList.replace('light', 'dark')")
     expect(tab.locator("body")).not_to_have_css("background-color", light)
-    site.api.delete(stored_at(mishaps, "write_table")).raise_for_status()
+    ui.api.delete(report_path(failed_run, "write_table")).raise_for_status()
 
 
-def test_a_dataset_then_its_expiry_and_a_foreign_task(site, page, mishaps):
-    tab = site.open_tab(page, "mishaps", mishaps, "prepare")
+def test_a_dataset_then_its_expiry_and_a_foreign_task(ui, page, failed_run):
+    tab = ui.open_tab(page, "failing", failed_run, "prepare")
     fitted = tab.locator("section", has_text="Fitted features").locator("td")
     expect(fitted).to_have_text([HOSTILE, "numeric", HOSTILE, re.compile("mean 3, std 2")])
     assert tab.locator("main img").count() == 0
 
-    site.api.delete(stored_at(mishaps, "prepare")).raise_for_status()
-    expect(site.open_tab(page, "mishaps", mishaps, "prepare").locator("h2")).to_have_text(
+    ui.api.delete(report_path(failed_run, "prepare")).raise_for_status()
+    expect(ui.open_tab(page, "failing", failed_run, "prepare").locator("h2")).to_have_text(
         "The report has expired"
     )
-    expect(site.open_tab(page, "mishaps", mishaps, "write_table").locator("h2")).to_have_text(
+    expect(ui.open_tab(page, "failing", failed_run, "write_table").locator("h2")).to_have_text(
         "Nothing to show for this task"
     )
 
@@ -190,52 +209,39 @@ def test_a_dataset_shows_what_was_left_out(browser, tmp_path):
     expect(page.locator(".alert.warning > *")).to_have_text(["Rows left out: 2 title, 1,200 empty", HOSTILE])
 
 
-def test_nobody_without_access_gets_run_data(site, browser, mishaps):
-    report, query = stored_at(mishaps, "stumble", 0), f"dag=mishaps&run={mishaps}&task=stumble&map=0"
-    instance = f"/dags/mishaps/dagRuns/{mishaps}/taskInstances/stumble/0"
-    anonymous, outsider = site.client(None), site.client("outsider")
+def test_nobody_without_access_gets_run_data(ui, browser, failed_run):
+    report, query = report_path(failed_run, "crash", 0), f"dag=failing&run={failed_run}&task=crash&map=0"
+    instance = f"/dags/failing/dagRuns/{failed_run}/taskInstances/crash/0"
+    anonymous, outsider = ui.client(None), ui.client("outsider")
 
-    assert outsider.get("/dags/contest").status_code == 200
-    for path in (report, instance, "/dags/mishaps/dagRuns/~/taskInstances"):
-        assert [c.get(path).status_code for c in (site.api, anonymous, outsider)] == [200, 401, 403]
+    assert outsider.get("/dags/publishing").status_code == 200
+    for path in (report, instance, "/dags/failing/dagRuns/~/taskInstances"):
+        assert [c.get(path).status_code for c in (ui.api, anonymous, outsider)] == [200, 401, 403]
     for path in ("docs", "openapi.json", "%2e%2e/plugin.py"):
-        assert httpx.get(f"{site.url}/airflow-torch/{path}", trust_env=False).status_code == 404
+        assert httpx.get(f"{ui.url}/airflow-torch/{path}", trust_env=False).status_code == 404
     token = {"Authorization": outsider.headers["Authorization"]}
-    for headers, said in (({}, "You are not logged in"), (token, "You may not see this task")):
+    for headers, heading in (({}, "You are not logged in"), (token, "You may not see this task")):
         with browser.new_context(extra_http_headers=headers) as context:
             page = context.new_page()
-            page.goto(f"{site.url}/airflow-torch/index.html?{query}")
-            expect(page.locator("h2")).to_have_text(said)
-            assert "stumbled" not in page.content()
+            page.goto(f"{ui.url}/airflow-torch/index.html?{query}")
+            expect(page.locator("h2")).to_have_text(heading)
+            assert "crashed" not in page.content()
 
 
-def test_only_a_better_model_is_published(site):
-    last = site.trigger("contest", "better")
+def test_only_a_better_model_is_published(ui):
+    last = ui.trigger("publishing", "better")
     last.wait_for("success", "failed", "skipped")
 
-    worse = TaskInstance(site, "contest", last.run_id, "worse")
+    worse = TaskInstance(ui, "publishing", last.run_id, "worse")
     assert worse.details()["state"] == "skipped"
     assert "auc 0.6 does not beat 0.7" in worse.log()
-    events = site.api.get("/assets/events", params={"source_dag_id": "contest"}).json()["asset_events"]
+    events = ui.api.get("/assets/events", params={"source_dag_id": "publishing"}).json()["asset_events"]
     assert sorted(event["extra"]["metrics"]["auc"] for event in events) == [0.7, 0.8]
-    assert sorted(file.parent.name for file in site.home.dags.glob("*/published.json")) == ["better", "first"]
+    assert sorted(file.parent.name for file in ui.home.dags.glob("*/published.json")) == ["better", "first"]
 
 
-@pytest.mark.long
-def test_new_data_retrains_and_publishes(site):
-    site.trigger("flights_arrive", "land_month", month=3)
-    [run] = eventually(lambda: site.runs("retrain"), "the asset to start a run")
-    publish = TaskInstance(site, "retrain", run["dag_run_id"], "publish")
-    eventually(lambda: publish.details()["state"] in ("success", "failed", "upstream_failed"), "it", 400)
-
-    events = site.api.get("/assets/events", params={"source_dag_id": "retrain"}).json()["asset_events"]
-    extras = {event["source_task_id"]: event["extra"] for event in events}
-    assert extras["prepare"]["rows"]["train"] > 20_000
-    assert extras["publish"]["metrics"]["valid_auc"] > 0.6
-
-
-def test_it_listens_on_loopback_alone(site):
-    parents = [psutil.Process(process.pid) for process in site.processes]
+def test_it_listens_on_loopback_alone(ui):
+    parents = [psutil.Process(process.pid) for process in ui.processes]
     family = {member.pid for parent in parents for member in (parent, *parent.children(recursive=True))}
     listening = [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family]
     assert set(listening) == {"127.0.0.1"}

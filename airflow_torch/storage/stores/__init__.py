@@ -1,1 +1,1 @@
-"""The few calls that a Location makes on a remote store, as each kind of store needs them made."""
+"""A client for each kind of remote store, with the few calls that a Location makes."""

@@ -5,27 +5,47 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.failures import ExpiredError, RefusedError, http_status
-from airflow_torch.storage.stores.generic import Store
+from airflow_torch.storage.stores.generic import ClientLibrary, FsspecStore, endpoint_options
 
 # Not gcsfs's options. The last is a token that Airflow's hook has made, and that no node can renew.
 CHAIN, SCOPES, ACCESS_TOKEN = "impersonation_chain", "scopes", "access_token"
 
-_ANY_SERVICE = ["https://www.googleapis.com/auth/cloud-platform"]
+_DEFAULT_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
 
-class GcsStore(Store):
-    def explain(self, error: Exception) -> Exception | None:
+class GcsStore(FsspecStore):
+    library = ClientLibrary(module="gcsfs", package="gcsfs", extra="gcs")
+
+    def translate_error(self, error: Exception) -> Exception | None:
         if isinstance(error, FileNotFoundError) and str(error) == f"b/{self.path.partition('/')[0]}/o":
             return RefusedError(f"The bucket of {self.uri} does not exist. Create it, or check its name.")
-        if http_status(error) == 401 and self._is_temporary:
+        if http_status(error) == 401 and ACCESS_TOKEN in self.options:
             return ExpiredError(
                 f"The access token for {self.uri} has expired. To have it renewed within a try, give "
                 "storage_conn_id a key in keyfile_dict, or use each host's own identity."
             )
         if http_status(error) == 401 or str(error).startswith("Forbidden"):
-            return self._refused(error)
-        return super().explain(error)
+            return self._access_denied(error)
+        return super().translate_error(error)
+
+    def deltalake_options(self) -> dict[str, Any]:
+        token = self.options.get("token")
+        options = endpoint_options("google_base_url", self.options.get("endpoint_url"))
+        if not (self.options.get(CHAIN) or ACCESS_TOKEN in self.options):
+            if token in (None, "google_default", "cloud"):
+                return options
+            if token == "anon":
+                return options | {"google_skip_signature": True}
+            if isinstance(token, dict) and token.get("type") == "service_account":
+                return options | {"google_service_account_key": json.dumps(token)}
+            if isinstance(token, str) and token.endswith(".json"):
+                return options | {"google_application_credentials": token}
+        raise ConfigurationError(
+            f"deltalake cannot open {self.uri} with the credentials in storage_conn_id. "
+            "On GCS it takes a service account's key, or each host's own identity."
+        )
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
         # The default class first asks a gRPC service about each bucket, and gRPC does not survive a fork.
@@ -33,18 +53,17 @@ class GcsStore(Store):
         from google.auth.exceptions import DefaultCredentialsError
 
         rest = {**options, "use_listings_cache": False}
-        own = {name: rest.pop(name) for name in (CHAIN, SCOPES, ACCESS_TOKEN) if name in rest}
-        self._is_temporary = ACCESS_TOKEN in own
+        identity = {name: rest.pop(name) for name in (CHAIN, SCOPES, ACCESS_TOKEN) if name in rest}
         try:
-            if own:
-                rest["token"] = _credentials(json.dumps(own | {"token": rest.get("token")}))
+            if identity:
+                rest["token"] = _credentials(json.dumps(identity | {"token": rest.get("token")}))
             return GCSFileSystem(**rest), self.uri.partition("://")[2]
         except DefaultCredentialsError as error:
             raise ValueError(error) from None
 
     def _remove_folder(self, folder: str) -> None:
         if "/" in folder:  # or gcsfs would delete the bucket
-            self.fs.rm_file(f"{folder}/")  # a console's mark for a folder
+            self.fs.rm_file(f"{folder}/")  # a web console's folder marker
 
 
 @lru_cache(maxsize=16)  # fsspec shares a client only between calls with the same object
@@ -57,7 +76,7 @@ def _credentials(options: str) -> Any:
     given = json.loads(options)
     if ACCESS_TOKEN in given:
         return Credentials(given[ACCESS_TOKEN])
-    token, scopes = given["token"], given.get(SCOPES) or _ANY_SERVICE
+    token, scopes = given["token"], given.get(SCOPES) or _DEFAULT_SCOPES
     if isinstance(token, dict):
         source, _ = google.auth.load_credentials_from_dict(token, scopes)
     elif token in (None, "google_default"):

@@ -10,16 +10,16 @@ import fsspec
 from fsspec.asyn import sync
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.failures import RefusedError, class_names, http_status, is_passing, shown
-from airflow_torch.storage.stores.generic import Store
+from airflow_torch.storage.failures import RefusedError, class_names, http_status, is_transient, printable_uri
+from airflow_torch.storage.stores.generic import FsspecStore
 
 # Where a server ignores Range, each read fetches all that comes before it too.
-_MOST_SKIPPED = 8 << 20
+_MAX_SKIPPED_BYTES = 8 << 20
 _HEADER_OF = {"auth": "Authorization", "cookies": "Cookie"}
 
 
 @dataclass(frozen=True)  # fsspec shares a client between options that print alike
-class _OnlyTo:
+class _SameOriginHeaders:
     """An aiohttp middleware. On a redirect elsewhere, aiohttp itself keeps headers such as X-Api-Key."""
 
     origin: tuple[str, str | None, int | None]
@@ -36,17 +36,19 @@ def _origin(url: Any) -> tuple[str, str | None, int | None]:
     return url.scheme, url.raw_host, url.port
 
 
-class HttpStore(Store):
-    def explain(self, error: Exception) -> Exception | None:
-        if is_passing(error) or "ClientError" not in class_names(error):
-            return super().explain(error)
+class HttpStore(FsspecStore):
+    def translate_error(self, error: Exception) -> Exception | None:
+        if is_transient(error) or "ClientError" not in class_names(error):
+            return super().translate_error(error)
         if (status := http_status(error)) in (401, 403):
             return RefusedError(
-                f"Access to {shown(self.uri)} is refused (HTTP {status}). A presigned URL may have expired: "
-                "sign it again. Else check the credentials in storage_conn_id, which go only to the scheme, "
-                "host and port of that connection."
+                f"Access to {printable_uri(self.uri)} is refused (HTTP {status}). A presigned URL may have "
+                "expired: sign it again. Else check the credentials in storage_conn_id, which go only to the "
+                "scheme, host and port of that connection."
             )
-        return OSError(errno.EIO, f"HTTP {status}" if status else type(error).__name__, shown(self.uri))
+        return OSError(
+            errno.EIO, f"HTTP {status}" if status else type(error).__name__, printable_uri(self.uri)
+        )
 
     def _read(self, path: str, start: int | None, end: int | None) -> bytes:
         if start is None and end is None:
@@ -60,15 +62,15 @@ class HttpStore(Store):
         options["headers"] = {**dict(options.get("headers") or {}), "Range": span}
         async with (await self.fs.set_session()).get(self.fs.encode_url(url), **options) as reply:
             if reply.status == HTTPStatus.NOT_FOUND:
-                raise FileNotFoundError(shown(url))
+                raise FileNotFoundError(printable_uri(url))
             reply.raise_for_status()
             if reply.status == HTTPStatus.PARTIAL_CONTENT:
                 return await reply.read()
-            if start > _MOST_SKIPPED:
+            if start > _MAX_SKIPPED_BYTES:
                 raise ConfigurationError(
-                    f"The server of {shown(url)} ignores the Range header, so a file of over "
-                    f"{_MOST_SKIPPED >> 20} MiB cannot be read from it in parts. Serve the file from one "
-                    "that honours Range, such as nginx, or copy it to a disk or a bucket."
+                    f"The server of {printable_uri(url)} ignores the Range header, so a file of over "
+                    f"{_MAX_SKIPPED_BYTES >> 20} MiB cannot be read from it in parts. Serve the file from "
+                    "one that honours Range, such as nginx, or copy it to a disk or a bucket."
                 )
             content = bytearray()
             while (end is None or len(content) < end) and (more := await reply.content.readany()):
@@ -76,12 +78,12 @@ class HttpStore(Store):
             return bytes(content[start:end])
 
     def _connect(self, options: Mapping[str, Any]) -> tuple[Any, str]:
-        kind, names = fsspec.get_filesystem_class("http"), set()
+        filesystem, names = fsspec.get_filesystem_class("http"), set()
         for given in (options, options.get("client_kwargs") or {}):
             names |= {*dict(given.get("headers") or {}), *(_HEADER_OF[n] for n in _HEADER_OF if given.get(n))}
         if names:
             from yarl import URL  # it comes with aiohttp, which is optional
 
-            guard = _OnlyTo(_origin(URL(self.uri)), tuple(sorted(names)))
-            options = {**options, "middlewares": (guard,)}
-        return kind(**options), self.uri
+            middleware = _SameOriginHeaders(_origin(URL(self.uri)), tuple(sorted(names)))
+            options = {**options, "middlewares": (middleware,)}
+        return filesystem(**options), self.uri

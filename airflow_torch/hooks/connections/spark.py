@@ -1,4 +1,4 @@
-"""Reads a Spark master and settings from an Airflow connection, however it was typed."""
+"""Reads a Spark master and settings from an Airflow connection in any form: fields, a URI or JSON."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from urllib.parse import quote, quote_plus, unquote
 from airflow.sdk.log import mask_secret
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.connections import extras_of
+from airflow_torch.hooks.connections import read_extras
 from airflow_torch.settings.arguments import as_bool
-from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_settings, site_defaults
+from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_settings, read_spark_defaults
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
@@ -58,21 +58,21 @@ def read_keytab(connection: Connection | None, conf: Mapping[str, str]) -> bytes
     def has(settings: Mapping[str, str], key: str) -> bool:
         return key in settings or key.replace("kerberos", "yarn") in settings  # its older name
 
-    typed = "" if connection is None else str(_extras(connection).get("keytab") or "")
-    packed = "".join(typed.split())
-    for form in {typed, packed} - {""}:
-        _hide(form)
-    if has(conf, KEYTAB) or not (packed or has(conf, PRINCIPAL)):
+    text = "" if connection is None else str(_extras(connection).get("keytab") or "")
+    encoded = "".join(text.split())
+    for form in {text, encoded} - {""}:
+        _mask(form)
+    if has(conf, KEYTAB) or not (encoded or has(conf, PRINCIPAL)):
         return None
-    known = {**site_defaults(), **conf}
-    if not has(known, PRINCIPAL) or not (packed or has(known, KEYTAB)):
+    known = {**read_spark_defaults(), **conf}
+    if not has(known, PRINCIPAL) or not (encoded or has(known, KEYTAB)):
         raise ConfigurationError(
             "Spark needs both a Kerberos principal and its keytab, and has only one. Fill in the Spark "
             f"connection's principal and keytab, or name a keytab file in {KEYTAB}. To use this host's "
             "ticket cache, give neither."
         )
     try:
-        return base64.b64decode(packed, validate=True) or None
+        return base64.b64decode(encoded, validate=True) or None
     except ValueError:
         raise ConfigurationError(
             "The keytab of the Spark connection must be the output of `base64 <the keytab file>`. "
@@ -92,7 +92,7 @@ def _check_type(connection: Connection) -> None:
 
 
 def _extras(connection: Connection) -> dict[str, Any]:
-    extras_of(connection)  # refuses what Airflow would take for no extras
+    read_extras(connection)  # refuses what Airflow would take for no extras
     return connection.extra_dejson
 
 
@@ -115,7 +115,7 @@ def _connect_url(connection: Connection, host: str, extras: dict[str, Any]) -> s
         parameters |= {name: str(value) for name, value in given.items() if value not in (None, "")}
     for name, value in parameters.items():
         if re.search("token|secret|password|authorization", name, re.IGNORECASE):
-            _hide(value)
+            _mask(value)
     if "use_ssl" in parameters:  # pyspark takes any word but "true" for no
         parameters["use_ssl"] = str(as_bool("use_ssl", parameters["use_ssl"])).lower()
     tail = "".join(f";{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()))
@@ -138,6 +138,6 @@ def _parameters(text: str) -> dict[str, str]:
     return dict(part.split("=", 1) for part in text.split(";") if "=" in part)
 
 
-def _hide(secret: str) -> None:
+def _mask(secret: str) -> None:
     for form in {secret, quote(secret), quote(secret, safe=""), quote_plus(secret)}:
         mask_secret(form)

@@ -18,17 +18,26 @@ def write_table():
     return str(FOLDER / "table.parquet")
 
 
-with DAG("mishaps"):
+with DAG("failing"):
     PrepareOperator(task_id="prepare", dataset=write_table(), features={HOSTILE: features.Numeric([HOSTILE])})
     TorchrunOperator.partial(
-        task_id="stumble",
-        script="stumble.py",
+        task_id="crash",
+        script="crash.py",
         env={"API_TOKEN": "hunter2-hunter2"},
         retries=1,
         retry_delay=timedelta(0),
     ).expand(args=[[HOSTILE]])
 
-with DAG("contest"):
+with DAG("live"):
+    TorchrunOperator(
+        task_id="train",
+        script="slow_training.py",
+        dataset="{{ dag_run.conf.table }}",
+        args=["{{ dag_run.conf.speed_up }}"],
+        nproc_per_node=2,
+    )
+
+with DAG("publishing"):
     before = []
     for name, auc in {"first": 0.7, "worse": 0.6, "better": 0.8}.items():
         model = {"uri": str(FOLDER / name), "model_uri": __file__, "metrics": {"auc": auc}}

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from airflow_torch.storage.failures import ExpiredError, RefusedError, is_passing
+from airflow_torch.storage.failures import ExpiredError, RefusedError, is_transient
 
 # Among S3's options, the arguments of STS's AssumeRole, and the address of STS. Not s3fs's.
 ROLE, STS_ENDPOINT = "role", "sts_endpoint_url"
@@ -15,7 +15,7 @@ ROLE, STS_ENDPOINT = "role", "sts_endpoint_url"
 _IDENTITY = ("key", "secret", "token", "profile", ROLE, STS_ENDPOINT)
 
 
-def with_role(options: Mapping[str, Any]) -> dict[str, Any]:
+def with_role_session(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options for s3fs, where a session takes the place of the identity that assumes the role."""
     rest = {name: value for name, value in options.items() if name not in _IDENTITY}
     return rest | {"session": _session(os.getpid(), json.dumps(dict(options), sort_keys=True))}
@@ -29,11 +29,11 @@ def _session(pid: int, options: str) -> Any:
 
     given = json.loads(options)
     session = AioSession(profile=given.get("profile"))
-    session.register_component("credential_provider", AioCredentialResolver([_Role(given)]))
+    session.register_component("credential_provider", AioCredentialResolver([_AssumeRoleProvider(given)]))
     return session
 
 
-class _Role:
+class _AssumeRoleProvider:
     """A provider of credentials, as botocore takes one."""
 
     METHOD = "assume-role"
@@ -45,10 +45,10 @@ class _Role:
         from aiobotocore.credentials import AioRefreshableCredentials
 
         keys = await self._assume()
-        life = (datetime.fromisoformat(keys["expiry_time"]) - datetime.now(UTC)).total_seconds()
+        lifetime = (datetime.fromisoformat(keys["expiry_time"]) - datetime.now(UTC)).total_seconds()
         # By default, keys that last 15 minutes would be renewed for every request.
         return AioRefreshableCredentials.create_from_metadata(
-            keys, self._assume, self.METHOD, advisory_timeout=life / 2, mandatory_timeout=life / 4
+            keys, self._assume, self.METHOD, advisory_timeout=lifetime / 2, mandatory_timeout=lifetime / 4
         )
 
     async def _assume(self) -> dict[str, str]:
@@ -73,7 +73,7 @@ class _Role:
                 keys = (await sts.assume_role(**role))["Credentials"]
         except ClientError as error:
             code = error.response["Error"].get("Code")
-            if is_passing(error) or code == "Throttling":
+            if is_transient(error) or code == "Throttling":
                 raise ConnectionError(str(error)) from None
             raise (ExpiredError if code == "ExpiredToken" else RefusedError)(
                 f"Cannot assume the role {role['RoleArn']}: {str(error).rstrip('.')}. Check the keys, "

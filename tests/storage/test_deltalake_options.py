@@ -65,7 +65,7 @@ def test_a_public_bucket(s3, bucket):
     write(bucket)
     allowed = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"]}
     policy = {"Version": "2012-10-17", "Statement": [allowed | {"Resource": ["arn:aws:s3:::bucket*"]}]}
-    client = bucket.on_store(lambda store: store.fs)
+    client = bucket.call_store(lambda store: store.fs)
     client.call_s3("put_bucket_policy", Bucket="bucket", Policy=json.dumps(policy))
     try:
         assert ids(Location(bucket.uri, {"anon": True, "endpoint_url": s3.endpoint})) == [1, 2, 3]
@@ -86,7 +86,6 @@ def test_a_table_on_azure(azure):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_table_on_hdfs(hadoop):
     table = Location(f"{hadoop.uri}/tables/day=1+2,@!$&'()")
     write(table)

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
-from airflow.sdk.log import redact
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.internals import redact
 from airflow_torch.spark.settings import SparkSettings, scoring_conf, training_conf
 from tests.support.training import Task
 
@@ -29,7 +29,7 @@ def connection(host, **extra):
     return json.dumps({"conn_type": "spark", "host": host, "extra": extra})
 
 
-def to_train(master, conf=None, *, ranks=4, gpus=4):
+def conf_for_training(master, conf=None, *, ranks=4, gpus=4):
     job = SimpleNamespace(nnodes=2, nproc_per_node=ranks, gpus_per_node=gpus)
     return training_conf(SparkSettings(master, conf or {}), job)
 
@@ -63,7 +63,9 @@ def in_jvm(spark):
 
 @pytest.mark.parametrize(("job", "tasks"), [("training", 1), ("scoring", 4)])
 def test_spark_makes_a_pod_with_room_for_the_models(spark, in_jvm, job, tasks):
-    settings = to_train(KUBERNETES) if job == "training" else scoring_conf(SparkSettings(KUBERNETES), 4)
+    settings = (
+        conf_for_training(KUBERNETES) if job == "training" else scoring_conf(SparkSettings(KUBERNETES), 4)
+    )
     more = {"spark.master": KUBERNETES, "spark.kubernetes.container.image": "image", "spark.driver.host": "a"}
     conf, profile = in_jvm(settings | more)
     package, nothing = spark._jvm.org.apache.spark, spark._jvm.scala.Option.empty()
@@ -83,7 +85,7 @@ def test_spark_makes_a_pod_with_room_for_the_models(spark, in_jvm, job, tasks):
 
 
 def test_on_yarn_spark_finds_the_gpus_with_the_script_that_travels(spark, in_jvm, tmp_path):
-    settings = to_train("yarn", {"spark.yarn.dist.files": "/mine.txt"}, ranks=2, gpus=2)
+    settings = conf_for_training("yarn", {"spark.yarn.dist.files": "/mine.txt"}, ranks=2, gpus=2)
     mine, ours = settings["spark.yarn.dist.files"].split(",")
     # As in a container's working directory, beside a driver that has two GPUs.
     shutil.copy(urlsplit(ours).path, tmp_path)
@@ -114,23 +116,28 @@ def test_on_yarn_spark_finds_the_gpus_with_the_script_that_travels(spark, in_jvm
     ],
 )
 def test_the_users_sizes_win(chosen, sizes):
-    conf = to_train("yarn", chosen, gpus=0)
+    conf = conf_for_training("yarn", chosen, gpus=0)
 
     assert (conf[CORES], conf[CPUS], conf.get(OVERHEAD)) == sizes
     assert not [key for key in conf if "gpu" in key]
 
 
-def test_a_sites_defaults_name_its_gpus_and_only_raise_the_sizes(tmp_path, monkeypatch):
+def test_spark_defaults_name_the_gpus_and_only_raise_the_sizes(tmp_path, monkeypatch):
     vendor = "spark.executor.resource.gpu.vendor"
-    lines = [f"{SCRIPT} /site.sh", f"{vendor}=amd.com", f"#{CORES} 64", f"{CORES}  1", f"{OVERHEAD} = 32g"]
+    lines = [f"{SCRIPT} /default.sh", f"{vendor}=amd.com", f"#{CORES} 64", f"{CORES}  1", f"{OVERHEAD} = 32g"]
     (tmp_path / "spark-defaults.conf").write_text("\n".join(lines))
     monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
 
-    conf = to_train(KUBERNETES)
+    conf = conf_for_training(KUBERNETES)
 
-    assert [conf[key] for key in (SCRIPT, vendor, CORES, OVERHEAD)] == ["/site.sh", "amd.com", "8", "32768m"]
-    assert SCRIPT not in to_train("yarn")
-    assert to_train(KUBERNETES, {SCRIPT: "/mine.sh"})[SCRIPT] == "/mine.sh"
+    assert [conf[key] for key in (SCRIPT, vendor, CORES, OVERHEAD)] == [
+        "/default.sh",
+        "amd.com",
+        "8",
+        "32768m",
+    ]
+    assert SCRIPT not in conf_for_training("yarn")
+    assert conf_for_training(KUBERNETES, {SCRIPT: "/mine.sh"})[SCRIPT] == "/mine.sh"
 
 
 def test_spark_gets_the_keytab_in_a_private_file(spark):
@@ -151,7 +158,7 @@ def test_spark_gets_the_keytab_in_a_private_file(spark):
         ({"principal": PRINCIPAL, "keytab": "/etc/ann.keytab"}, "must be the output of `base64"),
     ],
 )
-def test_half_a_login_gets_its_cure(monkeypatch, extra, said):
+def test_half_a_login_is_refused(monkeypatch, extra, said):
     monkeypatch.setenv("AIRFLOW_CONN_HALF", connection("yarn", **extra))
 
     with pytest.raises(ConfigurationError, match=said):

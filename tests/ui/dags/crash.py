@@ -15,4 +15,4 @@ with training.start() as run:
         step = run.global_step
         run.log(**{sys.argv[1]: math.nan if 60 <= step <= 80 else 9.0 if step == 30 else 1 / step})
         run.checkpoint(every=50)
-    raise RuntimeError(f"<b>stumbled</b> at step {run.global_step} with {os.environ['API_TOKEN']}")
+    raise RuntimeError(f"<b>crashed</b> at step {run.global_step} with {os.environ['API_TOKEN']}")

@@ -3,10 +3,10 @@
 from urllib.parse import quote
 
 import pytest
-from airflow.sdk._shared.secrets_masker import redact
 
 from airflow_torch import RepartitionOperator
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.internals import redact
 from airflow_torch.hooks.storage import storage_credentials
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.location import Location

@@ -22,11 +22,11 @@ HEADERS = {"Authorization": f"Bearer {SECRET}", "X-Api-Key": SECRET}
 TOKEN = {"token": SECRET}
 
 
-class Web(BaseHTTPRequestHandler):
+class RedirectHandler(BaseHTTPRequestHandler):
     """`/to/<url>` redirects."""
 
     def do_GET(self):
-        self.server.heard.append(f"{self.path} {self.headers}")
+        self.server.requests.append(f"{self.path} {self.headers}")
         target = unquote(self.path.partition("/to/")[2])
         self.send_response_only(302 if target else 200)
         self.send_header("Location", target)
@@ -38,13 +38,13 @@ class Web(BaseHTTPRequestHandler):
         self.do_GET()
 
 
-class Ftp(StreamRequestHandler):
+class FtpLoginHandler(StreamRequestHandler):
     """As much of FTP as a login takes."""
 
     def handle(self):
         self.wfile.write(b"220 ready\r\n")
         for line in self.rfile:
-            self.server.heard.append(line.decode())
+            self.server.requests.append(line.decode())
             self.wfile.write(b"331 password\r\n" if line.startswith(b"USER") else b"230 done\r\n")
 
 
@@ -61,9 +61,13 @@ def tls(tmp_path_factory):
 @pytest.fixture
 def serve(tls):
     def serve(scheme="http"):
-        kind, handler = (ThreadingTCPServer, Ftp) if scheme == "ftp" else (ThreadingHTTPServer, Web)
+        kind, handler = (
+            (ThreadingTCPServer, FtpLoginHandler)
+            if scheme == "ftp"
+            else (ThreadingHTTPServer, RedirectHandler)
+        )
         server = stack.enter_context(kind(("127.0.0.1", 0), handler))
-        server.heard, server.port, server.daemon_threads = [], server.server_address[1], True
+        server.requests, server.port, server.daemon_threads = [], server.server_address[1], True
         server.url = f"{scheme}://127.0.0.1:{server.port}"
         if scheme == "https":
             server.socket = tls.wrap_socket(server.socket, server_side=True)
@@ -89,7 +93,7 @@ def credentials(monkeypatch):
 
 def has_secret(server):
     """For each request."""
-    return [SECRET in request for request in server.heard]
+    return [SECRET in request for request in server.requests]
 
 
 @pytest.mark.parametrize(
@@ -126,11 +130,11 @@ def test_a_redirect_takes_no_header_to_another_server(serve, credentials, scheme
     known = credentials({"conn_type": "http", "host": own.url, "extra": {"ssl": False, **options}})
 
     assert locate(f"{own.url}/to/{own.url}/a", known).read_bytes() == b"ok"
-    assert [request.count(SECRET) >= len(HEADERS) for request in own.heard] == [True, True]
+    assert [request.count(SECRET) >= len(HEADERS) for request in own.requests] == [True, True]
     moved = locate(f"{own.url}/to/{other.url}/a", known)
     assert (moved.size(), moved.read_bytes(0, 2)) == (2, b"ok")
     assert has_secret(other) == [False, False]
-    assert "bytes=0-1" in other.heard[1]
+    assert "bytes=0-1" in other.requests[1]
 
 
 def test_an_ftp_login_goes_only_to_its_server(serve, credentials):
@@ -209,7 +213,7 @@ def test_which_uris_get_the_options(credentials, connection, own, others):
 
 
 @pytest.mark.parametrize(
-    ("extra", "uri", "cure"),
+    ("extra", "uri", "fix"),
     [
         ({"protocol": "https", "headers": HEADERS}, "https://a.test:8443/b", "host to https://a.test:8443;"),
         ({"sftp": {"password": SECRET}}, "sftp://me@a.test/b", "host to sftp://a.test;"),
@@ -218,7 +222,7 @@ def test_which_uris_get_the_options(credentials, connection, own, others):
         ({"hosts": 1}, "gs://a/b", "must be a list of addresses"),
     ],
 )
-def test_a_connection_that_names_no_server_is_told_the_cure(credentials, extra, uri, cure):
-    with pytest.raises(ConfigurationError, match=cure) as caught:
+def test_a_connection_that_names_no_server_is_refused_with_the_fix(credentials, extra, uri, fix):
+    with pytest.raises(ConfigurationError, match=fix) as caught:
         locate(uri, credentials({"extra": extra}))
     assert SECRET not in str(caught.value)

@@ -1,5 +1,6 @@
 """The Airflow of `make ui`, under a URL prefix, and Chromium to look at it."""
 
+import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,13 @@ from urllib.parse import quote
 import httpx
 from playwright.sync_api import sync_playwright
 
-from scripts.ui import password, serving
+from scripts.ui import password, serve
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.scheduler import Airflow
 from tests.support.servers import eventually, free_port
 
 SETTINGS = {
-    "PYTHONPATH": str(CHECKOUT),
+    "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(CHECKOUT)]),
     "AIRFLOW__CORE__AUTH_MANAGER": "tests.ui.per_dag_access.PerDagAccess",
     "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,outsider:viewer",
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
@@ -25,19 +26,14 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 _ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
-def gather_dags(folder):
+def copy_dags(folder):
     shutil.copytree(Path(__file__).with_name("dags"), folder, dirs_exist_ok=True)
     shutil.copytree(CHECKOUT / "dags/scripts", folder / "scripts")
-    for name in ("flights.py", "retrain.py"):
-        shutil.copy(CHECKOUT / "dags" / name, folder)
-    # Early on a Sunday, a scheduled run would start ahead of the test's own.
-    flights = folder / "flights.py"
-    assert 'schedule="@weekly"' in flights.read_text()
-    flights.write_text(flights.read_text().replace('schedule="@weekly"', "schedule=None"))
+    shutil.copy(CHECKOUT / "dags/retrain.py", folder)
     return folder
 
 
-class Site(Airflow):
+class AirflowUi(Airflow):
     def __init__(self, home, url, processes=()):
         self.home, self.url, self.processes = home, url, processes
         self.api = self.client("admin")
@@ -55,8 +51,8 @@ class Site(Airflow):
 
     def log_in(self, browser, user="admin"):
         # Without a GPU, an animation takes a sixth of a core.
-        looks = {"viewport": {"width": 1500, "height": 1100}, "reduced_motion": "reduce"}
-        page = browser.new_context(**looks).new_page()
+        appearance = {"viewport": {"width": 1500, "height": 1100}, "reduced_motion": "reduce"}
+        page = browser.new_context(**appearance).new_page()
         page.set_default_timeout(180_000)
         page.goto(f"{self.url}/")
         page.fill("input[name=username]", user)
@@ -72,13 +68,12 @@ class Site(Airflow):
 
 
 @contextmanager
-def running_site(home):
+def running_ui(home):
     password(home, "outsider")
-    with serving(home, free_port(), "/team/airflow") as (url, processes):
-        site = Site(home, url, processes)
-        eventually(lambda: site.api.get("/dags").json()["total_entries"] >= 6, "the DAGs to be parsed")
-        site.api.patch("/dags/flights_predict", json={"is_paused": True}).raise_for_status()
-        yield site
+    with serve(home, free_port(), "/team/airflow") as (url, processes):
+        ui = AirflowUi(home, url, processes)
+        eventually(lambda: ui.api.get("/dags").json()["total_entries"] >= 5, "the DAGs to be parsed")
+        yield ui
 
 
 @contextmanager

@@ -1,0 +1,72 @@
+"""Everything that this package uses of Airflow beyond its public interface.
+
+tests/hooks/test_internals.py fails when one of these names moves.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from airflow.sdk import Asset, BaseHook, Connection
+from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.definitions.asset import AssetRef
+from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import CommsDecoder, ErrorResponse, GetVariable
+from airflow.sdk.execution_time.context import InletEventsAccessors
+
+__all__ = ["AssetRef", "redact"]
+
+_PROCESS_CONTEXT = "_AIRFLOW_PROCESS_CONTEXT"
+
+
+def is_in_task() -> bool:
+    """Also true under `dag.test()`."""
+    return getattr(task_runner, "SUPERVISOR_COMMS", None) is not None
+
+
+def has_supervisor_process() -> bool:
+    """False under `dag.test()`, which runs the task in its own process."""
+    return isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), CommsDecoder)
+
+
+def is_variable_missing(key: str) -> bool:
+    """True only if the server says so. `Variable.get` also returns its default when the server fails."""
+    try:
+        reply = task_runner.SUPERVISOR_COMMS.send(GetVariable(key=key))
+    except AirflowRuntimeError as error:
+        reply = error.error
+    return isinstance(reply, ErrorResponse) and reply.error == ErrorType.VARIABLE_NOT_FOUND
+
+
+def asset_events(asset: Asset) -> Any:
+    """As `context["inlet_events"][asset]`. Making the asset an inlet would draw a loop in Airflow's graph."""
+    return InletEventsAccessors([asset])[asset]
+
+
+@contextmanager
+def allow_database_access() -> Iterator[None]:
+    """Outside a task, Airflow looks for connections in its database only in a process marked as a server."""
+    if _PROCESS_CONTEXT in os.environ:
+        yield
+        return
+    os.environ[_PROCESS_CONTEXT] = "server"
+    try:
+        yield
+    finally:
+        del os.environ[_PROCESS_CONTEXT]
+
+
+def get_connection(conn_id: str) -> Connection:
+    try:
+        return BaseHook.get_connection(conn_id)
+    except ImportError as error:
+        # Outside a task, Airflow 3.1.0 asks a supervisor that is not there, rather than its database.
+        if "SUPERVISOR_COMMS" not in str(error):
+            raise
+    from airflow.models.connection import Connection as ConnectionModel
+
+    stored = ConnectionModel.get_connection_from_secrets(conn_id)
+    fields = ("conn_type", "host", "port", "schema", "login", "password", "extra")
+    return Connection(conn_id=conn_id, **{name: getattr(stored, name) for name in fields})
