@@ -97,13 +97,13 @@ def test_a_failed_write_leaves_the_old_file(folder):
 
 @pytest.mark.parametrize("folder", SERVERS[1:], indirect=True)
 def test_a_file_that_another_process_replaces_is_always_whole(folder):
-    file = folder / "heartbeat.json"
+    file = folder / "status"
     file.write_json([0])
     assert folder.children() == [file]
     script = (
         "from airflow_torch.storage.location import Location\n"
         f"folder = Location.parse({folder.uri!r}, {folder.options!r})\n"
-        "for n in range(1, 16): (folder / 'heartbeat.json').write_json([n] * (n % 4 * 999 + 1))\n"
+        "for n in range(1, 16): (folder / 'status').write_json([n] * (n % 4 * 999 + 1))\n"
         "(folder / 'new').write_bytes(b'')"
     )
     with subprocess.Popen([sys.executable, "-"], stdin=subprocess.PIPE, text=True) as writer:
@@ -112,7 +112,7 @@ def test_a_file_that_another_process_replaces_is_always_whole(folder):
         while writer.poll() is None:
             seen = file.read_json()
             assert seen == [seen[0]] * (seen[0] % 4 * 999 + 1)
-            assert {child.name for child in folder.children()} - {"new"} == {"heartbeat.json"}
+            assert {child.name for child in folder.children()} - {"new"} == {"status"}
     assert file.read_json()[0] == 15
     assert folder.children() == [folder / "new", file]
 
