@@ -1,15 +1,15 @@
-"""One cleanup of a workspace, from the survey to the result."""
+"""One cleanup of a workspace, from the scan to the result."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from airflow_torch.cleanup.owned_files import Contents, removable
-from airflow_torch.cleanup.removal import remove
-from airflow_torch.cleanup.retention import Retention, RetentionPolicy
-from airflow_torch.cleanup.scan import Item, survey
-from airflow_torch.cleanup.stale_files import remove_stale_signs, remove_traces
+from airflow_torch.cleanup.owned_files import OwnedFiles, list_removable
+from airflow_torch.cleanup.removal import remove_folder
+from airflow_torch.cleanup.retention import RetentionPolicy, RetentionSettings
+from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
+from airflow_torch.cleanup.stale_files import remove_obsolete_marks, remove_stale_markers
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.storage.entries import store_time
 from airflow_torch.storage.location import Location
@@ -29,16 +29,16 @@ class Cleaner:
         self._removed: list[dict[str, Any]] = []
         self._failures: list[str] = []
 
-    def run(self, retention: Retention, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
+    def run(self, retention: RetentionSettings, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
         now = store_time(self._workspace)
         if not self._dry_run:
-            remove_stale_signs(self._workspace, now)
-        items, unreadable = survey(self._workspace, self._check_stop)
-        judge = RetentionPolicy(retention, items, now, is_running)
-        reasons = {item: judge.reason_to_keep(item) or self._try_to_remove(item) for item in items}
+            remove_stale_markers(self._workspace, now)
+        items, unreadable = scan_workspace(self._workspace, self._check_stop)
+        policy = RetentionPolicy(retention, items, now, is_running)
+        reasons = {item: policy.reason_to_keep(item) or self._try_to_remove(item) for item in items}
         if not self._dry_run:
             kept = [item for item in items if reasons[item] or item.is_published]
-            remove_traces(self._workspace, kept, judge, now, self._check_stop)
+            remove_obsolete_marks(self._workspace, kept, policy, now, self._check_stop)
         if self._failures:
             raise AirflowTorchError(
                 f"{len(self._failures)} folders could not be removed, and {len(self._removed)} were. The "
@@ -55,14 +55,14 @@ class Cleaner:
             "kept": {reason: counts[reason] for reason in _REASONS},
         }
 
-    def _try_to_remove(self, item: Item) -> str | None:
+    def _try_to_remove(self, item: ScannedFolder) -> str | None:
         """Gives the reason if it stays after all."""
         self._check_stop()
         try:
-            contents = removable(item)
+            contents = list_removable(item)
             if item.is_published and not contents.count and not contents.folders:
                 return "published"
-            if not self._dry_run and not remove(item, contents, self._check_stop):
+            if not self._dry_run and not remove_folder(item, contents, self._check_stop):
                 return "in_use"
         except FileNotFoundError:  # another cleanup is at it
             return None
@@ -75,10 +75,10 @@ class Cleaner:
         except ConfigurationError as error:
             log.warning("%s is left alone: %s", item.folder, error)
             return "unreadable"
-        self._note(item, contents)
+        self._record(item, contents)
         return "published" if item.is_published else None
 
-    def _note(self, item: Item, contents: Contents) -> None:
+    def _record(self, item: ScannedFolder, contents: OwnedFiles) -> None:
         if not contents.count:
             return
         kind = "checkpoints" if item.is_published else item.kind

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from airflow_torch.cleanup.scan import Item
+from airflow_torch.cleanup.scan import ScannedFolder
 from airflow_torch.datasets.manifest import (
     BAD_ROWS_NAME,
     FORMAT_VERSION,
@@ -53,27 +53,27 @@ _FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PA
 
 
 @dataclass
-class Contents:
-    """Without the item's proof, which goes last."""
+class OwnedFiles:
+    """Without the owner file, which goes last."""
 
-    seals: list[Entry] = field(default_factory=list)  # the files that make the rest look whole
+    commit_files: list[Entry] = field(default_factory=list)  # the files that make the rest scan whole
     files: list[Entry] = field(default_factory=list)
     folders: list[Location] = field(default_factory=list)  # each before those inside it
     shards: list[str] | None = None  # as the manifest listed them
 
     @property
     def count(self) -> int:
-        return len(self.seals) + len(self.files)
+        return len(self.commit_files) + len(self.files)
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in (*self.seals, *self.files))
+        return sum(entry.size for entry in (*self.commit_files, *self.files))
 
 
-def removable(item: Item) -> Contents:
+def list_removable(item: ScannedFolder) -> OwnedFiles:
     """A newer format raises ConfigurationError."""
     if item.kind == "dataset":
-        return _of_dataset(item.folder)
+        return _dataset_files(item.folder)
     found = {entry.location.relative_to(item.folder): entry for entry in walk(item.folder)}
     if item.is_published:
         output = {path: entry for path, entry in found.items() if _OUTPUT.match(path)}
@@ -81,11 +81,11 @@ def removable(item: Item) -> Contents:
         # Otherwise, the weights may well lie among the checkpoints.
         stands_alone = has_model and all(entry.kind in ("file", "folder") for entry in output.values())
         found = {p: entry for p, entry in found.items() if stands_alone and _FOR_RESUMING.match(p)}
-    return _of_run(found)
+    return _run_files(found)
 
 
-def _of_dataset(folder: Location) -> Contents:
-    contents = Contents(seals=_pointers_to(folder), shards=_listed_shards(folder))
+def _dataset_files(folder: Location) -> OwnedFiles:
+    contents = OwnedFiles(commit_files=_pointers_to(folder), shards=_listed_shards(folder))
     listed = set(contents.shards or ())
     splits = {path.rpartition("/")[0] for path in listed}
     for entry in walk(folder):
@@ -93,7 +93,7 @@ def _of_dataset(folder: Location) -> Contents:
         if entry.kind == "folder" and (path in {*splits, "counts"} or (is_unlisted and "/" not in path)):
             contents.folders.append(entry.location)
         elif entry.kind == "file" and path == MANIFEST_NAME:
-            contents.seals.append(entry)
+            contents.commit_files.append(entry)
         elif entry.kind == "file":
             is_shard = _SHARD.fullmatch(path) if is_unlisted else path in listed
             if is_shard or entry.is_draft or path in (BAD_ROWS_NAME, SUSPECT_NAME):
@@ -118,14 +118,14 @@ def _listed_shards(folder: Location) -> list[str] | None:
     return None
 
 
-def _of_run(found: dict[str, Entry]) -> Contents:
-    contents = Contents()
+def _run_files(found: dict[str, Entry]) -> OwnedFiles:
+    contents = OwnedFiles()
     for path, entry in found.items():
         by_script = _FILLED_BY_SCRIPT.match(path)
         if entry.kind == "folder":
             if by_script or _RUN_FOLDER.fullmatch(path):
                 contents.folders.append(entry.location)
         elif by_script or entry.is_draft or (entry.kind == "file" and _RUN_FILE.fullmatch(path)):
-            is_seal = entry.name == MODEL_NAME or _RECEIPT.fullmatch(entry.name)
-            (contents.seals if is_seal else contents.files).append(entry)
+            is_commit_file = entry.name == MODEL_NAME or _RECEIPT.fullmatch(entry.name)
+            (contents.commit_files if is_commit_file else contents.files).append(entry)
     return contents

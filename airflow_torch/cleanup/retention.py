@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from airflow_torch.cleanup.scan import Item
-from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Mark, Use
+from airflow_torch.cleanup.scan import ScannedFolder
+from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, UsageMark, Use
 
 _HOUR = 3600
 _DAY = 24 * _HOUR
 
 # A series, a place in it, and what stands there.
-_Placed = tuple[Hashable, tuple[float, float], Item]
+_SeriesEntry = tuple[Hashable, tuple[float, float], ScannedFolder]
 
 
 @dataclass(frozen=True)
-class Retention:
+class RetentionSettings:
     keep_last: int | None
     keep_days: float | None
     keep_failed_days: float
@@ -27,18 +27,22 @@ class RetentionPolicy:
     """:param is_running: whether the DAG run with this DAG id and run id is queued or running"""
 
     def __init__(
-        self, retention: Retention, items: list[Item], now: float, is_running: Callable[[str, str], bool]
+        self,
+        retention: RetentionSettings,
+        items: list[ScannedFolder],
+        now: float,
+        is_running: Callable[[str, str], bool],
     ) -> None:
         self._retention = retention
         self._now = now
         self._is_running = is_running
         finished = [item for item in items if item.state == "finished"]
-        self._announced = _newest(_announcements(finished), 1)
-        self._latest: set[Item] = set()
+        self._published = _newest(_published_datasets(finished), 1)
+        self._latest: set[ScannedFolder] = set()
         if retention.keep_last:
             self._latest = _newest(_results(finished), retention.keep_last) | _last_inputs(finished)
 
-    def reason_to_keep(self, item: Item) -> str | None:
+    def reason_to_keep(self, item: ScannedFolder) -> str | None:
         """With None, a published run is past retention and still keeps its model."""
         dag_ids, users = self._retention.dag_ids, {mark.use.dag_id for mark in item.marks}
         if dag_ids is not None and not (users and users <= dag_ids):
@@ -47,7 +51,7 @@ class RetentionPolicy:
             return "in_use"
         if item.state == "removed":
             return None
-        if item in self._announced or (item.is_published and item.state == "unfinished"):
+        if item in self._published or (item.is_published and item.state == "unfinished"):
             return "published"
         if self._is_retained(item):
             return "retention"
@@ -55,7 +59,7 @@ class RetentionPolicy:
             return "grace"
         return "in_use" if any(map(self._is_of_live_run, item.marks)) else None
 
-    def spent_marks(self, marks: list[Mark]) -> list[Mark]:
+    def obsolete_marks(self, marks: list[UsageMark]) -> list[UsageMark]:
         """Those of one folder that say nothing which a later one does not."""
         latest = {_kind(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
         needed = {*latest.values(), max(marks, key=lambda mark: mark.file.changed, default=None)}
@@ -64,12 +68,12 @@ class RetentionPolicy:
         old = (m for m in marks if not m.is_live(self._now) and not self._is_within(m.file.changed, seconds))
         return [mark for mark in old if mark not in needed and not self._is_of_live_run(mark)]
 
-    def _is_in_use(self, item: Item) -> bool:
+    def _is_in_use(self, item: ScannedFolder) -> bool:
         if item.state == "unfinished" and not item.marks:  # its writer could not leave one
             return self._is_within(item.written, SILENCE_SECONDS)
         return any(mark.is_live(self._now) for mark in item.marks)
 
-    def _is_retained(self, item: Item) -> bool:
+    def _is_retained(self, item: ScannedFolder) -> bool:
         days, failed_days = self._retention.keep_days, self._retention.keep_failed_days
         if item.state == "unfinished":
             return item.kind == "run" and self._is_within(item.last_used, max(days or 0, failed_days) * _DAY)
@@ -83,7 +87,7 @@ class RetentionPolicy:
     def _is_within(self, time: float, seconds: float) -> bool:
         return max(self._now - time, 0) < seconds
 
-    def _is_of_live_run(self, mark: Mark) -> bool:
+    def _is_of_live_run(self, mark: UsageMark) -> bool:
         return bool(mark.use.run_id) and self._is_running(mark.use.dag_id, mark.use.run_id)
 
 
@@ -91,47 +95,47 @@ def _kind(use: Use) -> Hashable:
     return use.task, use.state, use.is_result, use.is_published
 
 
-def _failures(marks: list[Mark]) -> list[Mark]:
+def _failures(marks: list[UsageMark]) -> list[UsageMark]:
     """Those of tasks that have yet to succeed in their DAG run, and would need this again if cleared."""
     done = {(use.task, use.run_id) for _, use in marks if use.state == "succeeded"}
     return [mark for mark in marks if (mark.use.task, mark.use.run_id) not in done]
 
 
-def _results(items: list[Item]) -> Iterator[_Placed]:
+def _results(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
     """Each task's results. Datasets whose task is unknown form one series."""
     for item in items:
         makers = [mark for mark in item.marks if mark.use.is_result]
         if item.kind == "run":
-            _, dag, _, task = item.home.path.split("/")
+            _, dag, _, task = item.marked.path.split("/")
             began = max((mark.use.began for mark in makers), default=item.written)
             yield (dag, task), (began, item.attempt), item
         elif makers:
-            yield from (_placed(mark, item) for mark in makers)
+            yield from (_series_entry(mark, item) for mark in makers)
         else:
             yield None, (item.written, 0), item
 
 
-def _announcements(items: list[Item]) -> Iterator[_Placed]:
+def _published_datasets(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
     for item in items:
         if item.kind == "dataset":
-            yield from (_placed(mark, item) for mark in item.marks if mark.use.is_published)
+            yield from (_series_entry(mark, item) for mark in item.marks if mark.use.is_published)
 
 
-def _placed(mark: Mark, item: Item) -> _Placed:
+def _series_entry(mark: UsageMark, item: ScannedFolder) -> _SeriesEntry:
     """S3 tells `began` in whole seconds. Of two that began in the same one, the last to end is the newer."""
     return mark.use.task, (mark.use.began, mark.file.changed), item
 
 
-def _newest(placed: Iterable[_Placed], count: int) -> set[Item]:
+def _newest(entries: Iterable[_SeriesEntry], count: int) -> set[ScannedFolder]:
     """The last few of each series. What stands in one twice counts once."""
-    series: dict[Hashable, dict[Item, None]] = defaultdict(dict)
-    for name, _, item in sorted(placed, key=lambda entry: entry[1], reverse=True):
+    series: dict[Hashable, dict[ScannedFolder, None]] = defaultdict(dict)
+    for name, _, item in sorted(entries, key=lambda entry: entry[1], reverse=True):
         if len(series[name]) < count:
             series[name][item] = None
     return {item for items in series.values() for item in items}
 
 
-def _last_inputs(items: list[Item]) -> set[Item]:
+def _last_inputs(items: list[ScannedFolder]) -> set[ScannedFolder]:
     """What each task read when it last succeeded. The marks of one try have one name."""
     marks = [mark for item in items for mark in item.marks if mark.use.state == "succeeded"]
     tries = {mark.use.task: mark.file.name for mark in sorted(marks, key=lambda mark: mark.use.began)}

@@ -24,7 +24,7 @@ from airflow_torch.workspace.layout import (
     REMOVED_NAME,
     RUNS,
 )
-from airflow_torch.workspace.usage_marks import Home, Mark, read_marks
+from airflow_torch.workspace.usage_marks import MarkedFolder, UsageMark, read_marks
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +33,18 @@ State = Literal["finished", "unfinished", "removed"]
 
 
 @dataclass(frozen=True, eq=False)
-class Item:
+class ScannedFolder:
     kind: Literal["dataset", "run"]
     folder: Location
-    home: Home
-    marks: list[Mark]
+    marked: MarkedFolder
+    marks: list[UsageMark]
     state: State
     written: float
     is_published: bool = False  # of a run
     attempt: int = 0  # of a run: the last try that worked in it
 
     @property
-    def proof(self) -> Location:
+    def owner_file(self) -> Location:
         """The file that shows the folder to be ours."""
         return self.folder / (ATTEMPT_NAME if self.kind == "dataset" else OWNER_NAME)
 
@@ -53,16 +53,16 @@ class Item:
         return max([self.written, *(mark.file.changed for mark in self.marks)])
 
 
-def survey(workspace: Location, check_stop: Callable[[], None]) -> tuple[list[Item], int]:
+def scan_workspace(workspace: Location, check_stop: Callable[[], None]) -> tuple[list[ScannedFolder], int]:
     """Also counts the folders that it cannot make out."""
 
-    def look(folder: Location) -> list[Item] | None:
+    def scan(folder: Location) -> list[ScannedFolder] | None:
         check_stop()
-        home = Home(workspace, folder.relative_to(workspace))
+        marked = MarkedFolder(workspace, folder.relative_to(workspace))
         try:
             # The marks come first: a task that changes anything after this leaves a mark that differs.
-            marks = read_marks(home.marks)
-            return (_runs if home.path.startswith(f"{RUNS}/") else _dataset)(home, marks)
+            marks = read_marks(marked.marks)
+            return (_scan_task if marked.path.startswith(f"{RUNS}/") else _scan_dataset)(marked, marks)
         except FileNotFoundError:  # another cleanup is at it
             return []
         except (ConfigurationError, DamagedDataError, PermissionError) as error:
@@ -78,7 +78,7 @@ def survey(workspace: Location, check_stop: Callable[[], None]) -> tuple[list[It
             return found
 
         attempts = [folder for folder in below(DATASETS, 2) if re.fullmatch(ATTEMPT_PATTERN, folder.name)]
-        seen = list(pool.map(look, [*attempts, *below(RUNS, 3)]))
+        seen = list(pool.map(scan, [*attempts, *below(RUNS, 3)]))
     return [item for items in seen for item in items or ()], seen.count(None)
 
 
@@ -90,31 +90,39 @@ def _open_subfolders(folder: Location) -> list[Location]:
         return []
 
 
-def _dataset(home: Home, marks: list[Mark]) -> list[Item]:
-    inside = entries(home.folder)
+def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
+    inside = entries(marked.folder)
     files = _files(inside)
     if ATTEMPT_NAME in files:
         _read(files[ATTEMPT_NAME], manifest.FORMAT_VERSION)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return []
     state = _state(files, is_finished=any(entry.name == manifest.MANIFEST_NAME for entry in inside))
-    return [Item("dataset", home.folder, home, marks, state, _written(home.folder, inside, state))]
+    return [
+        ScannedFolder(
+            "dataset", marked.folder, marked, marks, state, _last_write(marked.folder, inside, state)
+        )
+    ]
 
 
-def _runs(home: Home, marks: list[Mark]) -> list[Item]:
-    inside = entries(home.folder)
+def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
+    inside = entries(marked.folder)
     if not (pointer := _files(inside).get(CURRENT_NAME)):
         return []
     current = _read(pointer, run_folders.FORMAT_VERSION)
     if not re.fullmatch("[0-9]+", str(current.get("run"))):
         raise DamagedDataError(f"{pointer.location} names no run folder.")
     if all(entry is pointer or entry.is_draft for entry in inside):
-        return [Item("run", home.folder / current["run"], home, marks, "unfinished", pointer.changed)]
+        return [
+            ScannedFolder("run", marked.folder / current["run"], marked, marks, "unfinished", pointer.changed)
+        ]
     runs = [entry for entry in inside if entry.kind == "folder" and re.fullmatch("[0-9]+", entry.name)]
-    return [item for run in runs if (item := _run(run.location, home, marks, current))]
+    return [item for run in runs if (item := _scan_run(run.location, marked, marks, current))]
 
 
-def _run(folder: Location, home: Home, marks: list[Mark], current: dict[str, Any]) -> Item | None:
+def _scan_run(
+    folder: Location, marked: MarkedFolder, marks: list[UsageMark], current: dict[str, Any]
+) -> ScannedFolder | None:
     inside = entries(folder)
     files = _files(inside)
     attempt = 0
@@ -126,7 +134,9 @@ def _run(folder: Location, home: Home, marks: list[Mark], current: dict[str, Any
     succeeded = bool(current.get("succeeded")) if is_current else ABANDONED_NAME not in files
     state = _state(files, is_finished=succeeded and OWNER_NAME in files)
     is_published = any(entry.name == PUBLISHED_NAME for entry in inside)
-    return Item("run", folder, home, marks, state, _written(folder, inside, state), is_published, attempt)
+    return ScannedFolder(
+        "run", folder, marked, marks, state, _last_write(folder, inside, state), is_published, attempt
+    )
 
 
 def _files(inside: list[Entry]) -> dict[str, Entry]:
@@ -139,7 +149,7 @@ def _state(files: dict[str, Entry], *, is_finished: bool) -> State:
     return "finished" if is_finished else "unfinished"
 
 
-def _written(folder: Location, inside: list[Entry], state: State) -> float:
+def _last_write(folder: Location, inside: list[Entry], state: State) -> float:
     """What is unfinished may still be written to, at any depth."""
     seen = walk(folder) if state == "unfinished" else inside
     return max((entry.changed for entry in seen if entry.kind == "file"), default=0)

@@ -1,11 +1,11 @@
-"""Removes the small things that pile up: spent marks, and what killed tasks and cleanups left."""
+"""Removes the small things that pile up: obsolete marks, and what killed tasks and cleanups left."""
 
 import re
 from collections.abc import Callable
 from contextlib import suppress
 
 from airflow_torch.cleanup.retention import RetentionPolicy
-from airflow_torch.cleanup.scan import Item
+from airflow_torch.cleanup.scan import ScannedFolder
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.entries import entries, remove_file, remove_if_empty, subfolders
 from airflow_torch.storage.location import Location
@@ -18,24 +18,28 @@ _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
 _STALE_SECONDS = 24 * 3600
 
 
-def remove_stale_signs(workspace: Location, now: float) -> None:
+def remove_stale_markers(workspace: Location, now: float) -> None:
     for entry in entries(workspace):
-        is_sign = entry.is_draft or _PROBE.fullmatch(entry.name) or NOTICE_NAME.fullmatch(entry.name)
-        if is_sign and entry.kind == "file" and now - entry.changed > _STALE_SECONDS:
+        is_marker = entry.is_draft or _PROBE.fullmatch(entry.name) or NOTICE_NAME.fullmatch(entry.name)
+        if is_marker and entry.kind == "file" and now - entry.changed > _STALE_SECONDS:
             with suppress(PermissionError):
                 remove_file(entry.location)
 
 
-def remove_traces(
-    workspace: Location, kept: list[Item], judge: RetentionPolicy, now: float, check_stop: Callable[[], None]
+def remove_obsolete_marks(
+    workspace: Location,
+    kept: list[ScannedFolder],
+    policy: RetentionPolicy,
+    now: float,
+    check_stop: Callable[[], None],
 ) -> None:
-    surveyed = {item.home.name: item.marks for item in kept}
+    scanned = {item.marked.name: item.marks for item in kept}
     for folder in _named_by_digest(workspace, USAGE):
         check_stop()
         with suppress(PermissionError, ConfigurationError):
-            if folder.name not in surveyed:
+            if folder.name not in scanned:
                 _remove_orphans(workspace, folder, now)
-            for mark in judge.spent_marks(surveyed.get(folder.name, [])):
+            for mark in policy.obsolete_marks(scanned.get(folder.name, [])):
                 remove_file(mark.file.location)
     filled = {item.folder.parent for item in kept}
     for key in set(_named_by_digest(workspace, DATASETS)) - filled:

@@ -24,7 +24,7 @@ from airflow_torch.datasets.manifest import (
     Shard,
     content_fingerprint,
 )
-from airflow_torch.datasets.unfinished import claimed, discard, remove_unfinished
+from airflow_torch.datasets.unfinished import discard, lock_while_writing, remove_unfinished
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.disk_full import is_full_disk, naming_full_disk
 from airflow_torch.storage.location import Location
@@ -85,7 +85,7 @@ def new_attempt(workspace: Location, key: str | None) -> Iterator[Attempt]:
     """Start a dataset, and remove its files if the block fails. With no key it is never reused."""
     attempt = Attempt(workspace, key or uuid.uuid4().hex)
     hold(attempt.folder)
-    with naming_full_disk(workspace), claimed(attempt.folder):
+    with naming_full_disk(workspace), lock_while_writing(attempt.folder):
         try:
             (attempt.folder / ATTEMPT_NAME).write_json({"version": FORMAT_VERSION})
             yield attempt

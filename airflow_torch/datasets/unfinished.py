@@ -1,7 +1,7 @@
 """Gives back the room that killed tasks took in a workspace on disk.
 
 A task holds a lock on a claim, datasets/.unfinished/<boot>~<key>~<attempt>, while it writes. Some shared
-file systems keep locks to one host, so a claim is only judged by the kernel under which it was made.
+file systems keep locks to one host, so a claim is only tested by the kernel under which it was made.
 """
 
 import fcntl
@@ -16,7 +16,7 @@ from airflow_torch.workspace.layout import ATTEMPT_NAME
 
 
 @contextmanager
-def claimed(attempt: Location) -> Iterator[None]:
+def lock_while_writing(attempt: Location) -> Iterator[None]:
     """If this process is killed inside the block, `remove_unfinished` will remove the attempt's folder."""
     with ExitStack() as stack:
         with suppress(OSError):  # without locks, the folder stays

@@ -52,13 +52,13 @@ def context_arguments(
     return found
 
 
-def portable(value: Any) -> Any:
+def to_plain_values(value: Any) -> Any:
     """With a mapped task's outputs fetched, and pendulum's times made standard ones."""
 
     def convert(item: Any, _: str) -> Any:
         package = type(item).__module__.partition(".")[0]
         if package == "airflow" and isinstance(item, Mapping | Sequence):
-            return portable(dict(item) if isinstance(item, Mapping) else list(item))
+            return to_plain_values(dict(item) if isinstance(item, Mapping) else list(item))
         if package == "pendulum" and isinstance(item, datetime):
             return datetime.fromisoformat(item.isoformat())
         return item
@@ -66,14 +66,14 @@ def portable(value: Any) -> Any:
     return rebuilt(value, convert)
 
 
-def texts_among(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
+def find_texts(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each text, after the names and keys that lead to it."""
     items: list[tuple[str, Any]] = []
     rebuilt(dict(arguments), lambda item, name: items.append((name, item)))
     return [(name, item) for name, item in items if isinstance(item, str)]
 
 
-def secrets_among(texts: list[tuple[str, str]]) -> list[str]:
+def find_secrets(texts: list[tuple[str, str]]) -> list[str]:
     """What the nodes must mask, known by its content or by the name that it is passed under."""
     from airflow_torch.hooks.task_process import secret_values
 
@@ -94,7 +94,7 @@ def masked(value: Any) -> Any:
     )
 
 
-def by_fingerprint(value: Any) -> Any:
+def reduce_dataset_results(value: Any) -> Any:
     """With each dataset's result cut down to what tells its content: `reused` flips after a clear."""
     from airflow_torch.sources.listing import is_result
 

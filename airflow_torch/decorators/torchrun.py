@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_decorator_factory
 
 from airflow_torch.decorators.arguments import (
-    by_fingerprint,
     context_arguments,
+    find_secrets,
+    find_texts,
     masked,
-    portable,
-    secrets_among,
-    texts_among,
+    reduce_dataset_results,
+    to_plain_values,
 )
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.torchrun import TorchrunOperator
@@ -25,8 +25,8 @@ from airflow_torch.operators.torchrun import TorchrunOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_torch.launch.program import Work
-    from airflow_torch.launch.run_folders import Try
+    from airflow_torch.launch.program import PackagedProgram
+    from airflow_torch.launch.run_folders import TrainingAttempt
     from airflow_torch.node.job import JobSpec
 
 _FOR_SCRIPTS = ("script", "module", "args")
@@ -70,18 +70,18 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         super().__init__(script=None, module=None, args=None, **kwargs)
         self._templates |= {"op_args": self.op_args, "op_kwargs": self.op_kwargs}
 
-    def _work(self, context: Context) -> Work:
+    def _work(self, context: Context) -> PackagedProgram:
         from airflow_torch.launch.inputs import masked_settings
-        from airflow_torch.launch.program import Work, function_program
+        from airflow_torch.launch.program import PackagedProgram, function_program
         from airflow_torch.packaging.call import pack_call, pack_plain_arguments
 
-        function, code = _checked(self.python_callable), self._code_folder()
+        function, code = _check_plain_function(self.python_callable), self._code_folder()
         program = function_program(self._dag_folder(), code, function.__name__, self.env, self.python)
-        args, kwargs = portable(list(self.op_args)), portable(dict(self.op_kwargs))
-        asked = portable(context_arguments(function, args, kwargs, context))
+        args, kwargs = to_plain_values(list(self.op_args)), to_plain_values(dict(self.op_kwargs))
+        asked = to_plain_values(context_arguments(function, args, kwargs, context))
         call = partial(function, *args, **kwargs, **asked)
         files = pack_call(call, code)
-        texts = texts_among(inspect.signature(function).bind(*args, **kwargs, **asked).arguments)
+        texts = find_texts(inspect.signature(function).bind(*args, **kwargs, **asked).arguments)
         self._hold_named(asked)
         templates = [self._templates["op_args"], self._templates["op_kwargs"]]
         inputs = {
@@ -96,16 +96,16 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
             for some in ({**files, "fingerprint": fingerprint.encode()}, pack_plain_arguments(call))
         )
         code_inputs = {"function": fingerprint}
-        return Work(
-            program, inputs, _imports(function), code_inputs, secrets_among(texts), bundled, for_retry
+        return PackagedProgram(
+            program, inputs, _imports(function), code_inputs, find_secrets(texts), bundled, for_retry
         )
 
     def _arguments_digest(self, args: list[Any], kwargs: dict[str, Any], params: Any) -> str:
-        from airflow_torch.launch.inputs import same_on_each_try
+        from airflow_torch.launch.inputs import without_try_number
 
-        args = same_on_each_try(self._templates["op_args"], args)
-        kwargs = same_on_each_try(self._templates["op_kwargs"], dict(sorted(kwargs.items())))
-        return self._fingerprint(masked(by_fingerprint([args, kwargs, params]))) or uuid.uuid4().hex
+        args = without_try_number(self._templates["op_args"], args)
+        kwargs = without_try_number(self._templates["op_kwargs"], dict(sorted(kwargs.items())))
+        return self._fingerprint(masked(reduce_dataset_results([args, kwargs, params]))) or uuid.uuid4().hex
 
     def _fingerprint(self, value: Any) -> str | None:
         from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code
@@ -117,11 +117,11 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
             self.log.info("Cannot tell exactly whether a retry has the same inputs: %s.", error)
             return None
 
-    def _result(self, this: Try, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
+    def _result(self, this: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
         return {**super()._result(this, job, reported), "value": masked(reported.get("value"))}
 
 
-def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+def _check_plain_function(function: Callable[..., Any]) -> Callable[..., Any]:
     lazy_kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
     if any(is_kind(function) for is_kind in lazy_kinds):
         raise ConfigurationError(

@@ -12,13 +12,13 @@ from airflow_torch.gpu.devices import HEALTHY, Gpu, in_gib
 
 def read_gpus(host: str) -> list[Gpu]:
     """Every GPU of this host, whatever CUDA_VISIBLE_DEVICES says. One in MIG mode gives its instances."""
-    with _loaded(host) as nvml:
-        reader = _Reader(nvml, host)
+    with _open_nvml(host) as nvml:
+        reader = _NvmlReader(nvml, host)
         return [gpu for index in range(nvml.nvmlDeviceGetCount()) for gpu in reader.at(index)]
 
 
 @contextmanager
-def _loaded(host: str) -> Iterator[Any]:
+def _open_nvml(host: str) -> Iterator[Any]:
     try:
         import pynvml
     except ImportError:
@@ -42,7 +42,7 @@ def _loaded(host: str) -> Iterator[Any]:
             pynvml.nvmlShutdown()
 
 
-class _Reader:
+class _NvmlReader:
     def __init__(self, nvml: Any, host: str) -> None:
         self._nvml = nvml
         self._host = host

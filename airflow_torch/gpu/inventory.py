@@ -12,14 +12,14 @@ from airflow_torch.gpu.driver import read_gpus
 
 def list_gpus() -> list[Gpu]:
     """Those that CUDA_VISIBLE_DEVICES leaves, in its order, unhealthy ones too. No driver is an error."""
-    return list(_visible(socket.gethostname()).gpus)
+    return list(_visible_gpus(socket.gethostname()).gpus)
 
 
 def take_inventory() -> Inventory:
     """As `list_gpus`, but a host without a driver has no GPUs and a remark that says so."""
     host = socket.gethostname()
     try:
-        return _visible(host)
+        return _visible_gpus(host)
     except ConfigurationError as error:
         return Inventory(host, remark=str(error))
 
@@ -41,7 +41,7 @@ def numbers_agree(gpus: list[Gpu]) -> bool:
     return alike and all(gpu.healthy and not gpu.is_mig and gpu.index == i for i, gpu in enumerate(gpus))
 
 
-def _visible(host: str) -> Inventory:
+def _visible_gpus(host: str) -> Inventory:
     gpus = [_with_lease(gpu) for gpu in read_gpus(host)]
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask is None:

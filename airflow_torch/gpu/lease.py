@@ -42,7 +42,7 @@ def lease_gpus(
 
     For the lease to last as long as the ranks do, even if this process and torchrun are killed:
     add `lease.environment` to the ranks' own, start torchrun with `pass_fds=lease.descriptors`, and call
-    `locks.join_lease()` first thing in each rank. Sweep an earlier try's ranks first: they hold theirs.
+    `locks.join_lease()` first thing in each rank. End an earlier try's ranks first: they hold theirs.
 
     :param holder: what others are told, such as "churn.train"
     :param on_wait: told who holds the GPUs, at once and then every minute
@@ -71,7 +71,7 @@ def _wait(
             )
         if chosen := demand.choose(inventory):
             uuids = [gpu.uuid for gpu in chosen]
-            if descriptors := locks.take(uuids, holder):
+            if descriptors := locks.lock_gpus(uuids, holder):
                 return _lease([inventory.device(gpu) for gpu in chosen], uuids, descriptors)
             continue  # another task was quicker
         if time.monotonic() >= next_report:

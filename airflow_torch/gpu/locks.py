@@ -31,10 +31,10 @@ def lock_path(name: str) -> Path:
     return _folder() / f"airflow-torch-{quote(name, safe='')}.lock"
 
 
-def take(uuids: Sequence[str], holder: str) -> list[int] | None:
+def lock_gpus(uuids: Sequence[str], holder: str) -> list[int] | None:
     """The descriptors that hold all of these GPUs, or None, with none held, if one is leased."""
     record = json.dumps({"version": _VERSION, "holder": holder[:500]}).encode()
-    with _turn(), ExitStack() as undo:
+    with _host_mutex(), ExitStack() as undo:
         descriptors = []
         for uuid in uuids:
             descriptors.append(_open(lock_path(uuid)))
@@ -52,7 +52,7 @@ def take(uuids: Sequence[str], holder: str) -> list[int] | None:
 def holder_of(uuid: str) -> str | None:
     if not lock_path(uuid).exists():
         return None
-    with _turn(), open(_open(lock_path(uuid)), "rb") as file:
+    with _host_mutex(), open(_open(lock_path(uuid)), "rb") as file:
         if try_exclusive(file.fileno()):
             return None
         with suppress(ValueError, KeyError, TypeError):
@@ -69,7 +69,7 @@ def join_lease() -> None:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
+def _host_mutex() -> Iterator[None]:
     """One process at a time: a look at a lock takes it for a moment, and sharing one lets it go."""
     path, deadline = lock_path("gpus"), time.monotonic() + _TURN_SECONDS
     with open(_open(path), "rb") as file:

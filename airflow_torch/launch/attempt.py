@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from airflow_torch.launch import code_snapshot
 from airflow_torch.launch.code_files import (
     CONFIG_SUFFIXES,
-    files_that_count,
     imported_files,
+    input_files,
+    local_import_roots,
     main_file,
     named_configs,
-    near_roots,
 )
 from airflow_torch.launch.config import LaunchConfig
-from airflow_torch.launch.program import Work
-from airflow_torch.launch.run_folders import Tries, Try, begin_try
+from airflow_torch.launch.program import PackagedProgram
+from airflow_torch.launch.run_folders import TrainingAttempt, TryCount, begin_try
 from airflow_torch.node.job import Program
 from airflow_torch.node.workdir import OUTSIDE
 from airflow_torch.packaging.bundle import extended
@@ -27,15 +27,15 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 
-class Begun(NamedTuple):
-    this: Try
+class PreparedAttempt(NamedTuple):
+    this: TrainingAttempt
     program: Program  # as the agents get it
     bundle: bytes
     text: str  # all of the program's own
 
 
 @dataclass(frozen=True)
-class Inputs:
+class NamedInputs:
     """What a checkpoint belongs to, by name."""
 
     live: dict[str, Any]  # what no snapshot holds
@@ -45,12 +45,17 @@ class Inputs:
     text: str  # all of the program's own
 
 
-def begin(
-    work: Work, request: LaunchConfig, workspace: Location, task: Location, tries: Tries | None, key: str
-) -> Begun:
+def prepare_attempt(
+    work: PackagedProgram,
+    config: LaunchConfig,
+    workspace: Location,
+    task: Location,
+    tries: TryCount | None,
+    key: str,
+) -> PreparedAttempt:
     """`key` seals the snapshot."""
-    program = replace(work.program, is_on_its_host=not request.on_spark)
-    if request.on_spark:
+    program = replace(work.program, is_on_its_host=not config.on_spark)
+    if config.on_spark:
         listing = code_snapshot.listing_for_other_hosts(program)
     else:
         listing = code_snapshot.listing_for_this_host(program, workspace)
@@ -60,10 +65,10 @@ def begin(
     this = begin_try(
         task,
         inputs.live,
-        request.grace_period,
+        config.grace_period,
         tries,
         code=inputs.code,
-        resume=request.resume,
+        resume=config.resume,
         pins=work.pins,
     )
     if this.runs_stored_code:
@@ -71,26 +76,26 @@ def begin(
         changed = [name.removeprefix(OUTSIDE) for name in code_snapshot.changed_files(stored, bundle)]
         # A function's own files, and those that are gone, are not on the disk.
         paths = {name: program.base / name for name in changed}
-        if told := [name for name, path in paths.items() if path in inputs.files or not path.exists()]:
+        if listed := [name for name, path in paths.items() if path in inputs.files or not path.exists()]:
             log.warning(
                 "The DAG's copy of the code has changed (%s). This retry runs the snapshot that wrote its "
                 "checkpoints. To run the new code, clear the task.",
-                ", ".join(told[:10]),
+                ", ".join(listed[:10]),
             )
         if changed:
             program, bundle = _with_stored_configs(program, changed), extended(stored, work.retry_files)
     else:
         code_snapshot.store_snapshot(this.run, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))
-    return Begun(this, replace(program, copied=copied, linked=linked), bundle, inputs.text)
+    return PreparedAttempt(this, replace(program, copied=copied, linked=linked), bundle, inputs.text)
 
 
-def named_inputs(work: Work, listing: code_snapshot.Listing) -> Inputs:
+def named_inputs(work: PackagedProgram, listing: code_snapshot.CodeListing) -> NamedInputs:
     program, main = work.program, main_file(work.program)
     modules, configs, roots = (
         imported_files(program, work.imports),
         named_configs(program),
-        near_roots(program),
+        local_import_roots(program),
     )
     sources = [file.read_bytes() for file in [main, *modules.values(), *configs] if file]
     texts = (content.decode(errors="replace") for content in [*sources, *work.files.values()])
@@ -102,7 +107,7 @@ def named_inputs(work: Work, listing: code_snapshot.Listing) -> Inputs:
     ]
     beyond = {file for file in [*near, *configs] if not any(map(file.is_relative_to, program.folders))}
     outside = sorted(beyond) if program.is_on_its_host else []
-    counted = files_that_count(program, [*listing.packed, *listing.copied], text)
+    counted = input_files(program, [*listing.packed, *listing.copied], text)
     files = {f"code/{os.path.relpath(file, program.directory)}": file for file in [*counted, *configs]}
     files |= {f"module {name}": file for name, file in modules.items()} | ({"script": main} if main else {})
     live, code, held = dict(work.inputs), dict(work.code), {*listing.packed, *outside}
@@ -110,7 +115,7 @@ def named_inputs(work: Work, listing: code_snapshot.Listing) -> Inputs:
         (code if file in held else live)[name] = file_checksum(file)
     if main is None and program.kind == "module":
         code["script"] = program.target
-    return Inputs(live, code, set(files.values()), outside, text)
+    return NamedInputs(live, code, set(files.values()), outside, text)
 
 
 def _with_stored_configs(program: Program, changed: list[str]) -> Program:

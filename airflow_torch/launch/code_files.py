@@ -25,7 +25,7 @@ def main_file(program: Program) -> Path | None:
     return program.script or next((file for file in files if file.is_file()), None)
 
 
-def near_roots(program: Program) -> list[Path]:
+def local_import_roots(program: Program) -> list[Path]:
     """Where a rank finds modules by way of its own folder, and so in its copy."""
     roots = [*program.folders, *(import_roots(Path(program.code)) if program.code else ())]
     if program.script and "sys.path" in (text := program.script.read_text(errors="replace")):
@@ -38,7 +38,12 @@ def near_roots(program: Program) -> list[Path]:
 def imported_files(program: Program, modules: Iterable[str]) -> dict[str, Path]:
     """By name, the user's modules among these, and all of theirs that those import."""
     given = [Path(program.directory, root) for root in program.env.get("PYTHONPATH", "").split(os.pathsep)]
-    roots, found, wanted, seen = list(map(str, [*near_roots(program), *given])), {}, list(modules), set()
+    roots, found, wanted, seen = (
+        list(map(str, [*local_import_roots(program), *given])),
+        {},
+        list(modules),
+        set(),
+    )
     while wanted:
         if (module := wanted.pop(0)) in seen:
             continue
@@ -72,7 +77,7 @@ def named_configs(program: Program) -> list[Path]:
     return found
 
 
-def files_that_count(program: Program, files: Iterable[Path], text: str) -> list[Path]:
+def input_files(program: Program, files: Iterable[Path], text: str) -> list[Path]:
     """Those of its folder that a checkpoint belongs to. Without `code`, other DAGs share the folder.
 
     `text` is all of the program's own: a file or folder that it names in quotes is one that it may read.

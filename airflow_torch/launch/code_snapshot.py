@@ -36,7 +36,7 @@ MOST_COPIED_FILES = 20_000
 
 
 @dataclass
-class Listing:
+class CodeListing:
     """What a program's folder holds, by how each part reaches the working directory."""
 
     packed: list[Path] = field(default_factory=list)
@@ -44,21 +44,21 @@ class Listing:
     linked: list[Path] = field(default_factory=list)
 
 
-def listing_for_other_hosts(program: Program) -> Listing:
+def listing_for_other_hosts(program: Program) -> CodeListing:
     """Without `code`, a script goes alone, and a module is one that the nodes have installed."""
     if program.code is None:
-        return Listing([program.script] if program.script else [])
+        return CodeListing([program.script] if program.script else [])
     files = limited_files(Path(program.code))
     if program.script and program.script not in files:
         raise ConfigurationError(
             f"Only the code folder {program.code} reaches the Spark nodes, and the script {program.script} "
             f"is outside it, or listed in its {IGNORE_NAME}. Move the script there."
         )
-    return Listing(files)
+    return CodeListing(files)
 
 
-def listing_for_this_host(program: Program, workspace: Location) -> Listing:
-    listing = Listing()
+def listing_for_this_host(program: Program, workspace: Location) -> CodeListing:
+    listing = CodeListing()
     sizes = {program.script: 0} if program.script else {}
     parts = [(part, *_measure(walk, part)) for walk, part in _parts(program, Path(workspace.uri))]
     room = MOST_COPIED_BYTES
@@ -101,7 +101,7 @@ def _measure(walk: Walk, part: Path) -> tuple[dict[Path, int], list[Path]]:
     return sizes, left
 
 
-def take_snapshot(program: Program, listing: Listing, more: Mapping[str, bytes]) -> bytes:
+def take_snapshot(program: Program, listing: CodeListing, more: Mapping[str, bytes]) -> bytes:
     return extended(pack_files(listing.packed, program.base), more)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.run_folders import RESUME_MODES, Try
+from airflow_torch.launch.run_folders import RESUME_MODES, TrainingAttempt
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
 from airflow_torch.settings.environment import RunSettings
@@ -65,7 +65,7 @@ class LaunchConfig:
         """Whether it has a setting that only `training.start` acts on."""
         return self.collect_stats or (self.strategy is not None and self.strategy["name"] != "ddp")
 
-    def job(self, this: Try, start_from: str | None, **rest: Any) -> JobSpec:
+    def job(self, this: TrainingAttempt, start_from: str | None, **rest: Any) -> JobSpec:
         """`rest` are the fields of the job that follow neither from the settings nor from the try."""
         settings = RunSettings(
             folder=this.run.uri,

@@ -39,7 +39,7 @@ def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None
     if failure and failure["kind"] != "peer":
         return _rank_error(failure)
     if error := next((outcome["error"] for outcome in failed if "error" in outcome), None):
-        return _type(error["kind"])(error["message"])
+        return _error_type(error["kind"])(error["message"])
     first = failed[0]
     if first["stopped"]:
         return errors.SignalError(f"Training on {first['host']} stopped before its end: {first['stopped']}.")
@@ -48,19 +48,21 @@ def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None
 
 def _rank_error(failure: dict[str, Any]) -> errors.AirflowTorchError:
     parts = [describe(failure), _ADVICE.get(failure["kind"]), failure.get("traceback")]
-    return _type(failure["kind"])("\n".join(filter(None, parts)))
+    return _error_type(failure["kind"])("\n".join(filter(None, parts)))
 
 
 def _torchrun_error(outcome: dict[str, Any]) -> errors.AirflowTorchError:
-    said = "\n".join(outcome["torchrun"])
-    if "No module named 'torch" in said:
+    output = "\n".join(outcome["torchrun"])
+    if "No module named 'torch" in output:
         return errors.ConfigurationError(
-            f"The ranks' Python on {outcome['host']} has no torch. Install it there, or set python.\n{said}"
+            f"The ranks' Python on {outcome['host']} has no torch. Install it there, or set python.\n{output}"
         )
-    if "SignalException" in said:
-        return errors.SignalError(f"torchrun on {outcome['host']} was told to stop by a signal.")
-    return errors.NodeLostError(f"torchrun on {outcome['host']} exited with {outcome['exit_code']}:\n{said}")
+    if "SignalException" in output:
+        return errors.SignalError(f"torchrun on {outcome['host']} was listed to stop by a signal.")
+    return errors.NodeLostError(
+        f"torchrun on {outcome['host']} exited with {outcome['exit_code']}:\n{output}"
+    )
 
 
-def _type(kind: str) -> type[errors.AirflowTorchError]:
+def _error_type(kind: str) -> type[errors.AirflowTorchError]:
     return _TYPES.get(kind) or getattr(errors, kind, errors.AirflowTorchError)

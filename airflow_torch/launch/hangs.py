@@ -20,7 +20,7 @@ class HangDetector:
         """0 turns it off. None is the default for scripts that use the library, and off for others."""
         self._timeout = timeout
         self._nodes = nodes
-        self._moved_at = now
+        self._last_progress = now
         self._ranks: dict[int, list[dict[str, Any]]] = {}
         self._finishing: set[int] = set()
         self._uses_library = False
@@ -31,9 +31,9 @@ class HangDetector:
             return DEFAULT_TIMEOUT if self._uses_library else 0
         return self._timeout
 
-    def on_pulse(self, node: int, ranks: list[dict[str, Any]], now: float) -> None:
+    def on_rank_status(self, node: int, ranks: list[dict[str, Any]], now: float) -> None:
         if self._ranks.get(node) != ranks:
-            self._ranks[node], self._moved_at = ranks, now
+            self._ranks[node], self._last_progress = ranks, now
         self._uses_library |= any(rank["uses_library"] for rank in ranks)
 
     def on_finishing(self, node: int) -> None:
@@ -43,7 +43,7 @@ class HangDetector:
 
     def on_output(self, now: float) -> None:
         if not self._uses_library:
-            self._moved_at = now
+            self._last_progress = now
 
     def is_hung(self, now: float) -> bool:
         if len(self._ranks) < self._nodes:  # one still stages its data, or waits for a GPU
@@ -56,7 +56,7 @@ class HangDetector:
             limit = max(limit, _START_SECONDS)
         elif any(rank["saving"] for rank in ranks):
             limit += _SAVE_SECONDS
-        return self.timeout > 0 and now - self._moved_at > limit
+        return self.timeout > 0 and now - self._last_progress > limit
 
 
 def hang_error(timeout: float, reports: list[dict[str, Any]]) -> HangError:
@@ -68,10 +68,12 @@ def hang_error(timeout: float, reports: list[dict[str, Any]]) -> HangError:
         advice += (
             " Every rank must call run.checkpoint, evaluate and gather: keep them out of `if rank == 0`."
         )
-    return HangError("\n\n".join([f"{_blame(reports)} No progress for {timeout:g} s. {advice}", *stacks]))
+    return HangError(
+        "\n\n".join([f"{_name_stuck_ranks(reports)} No progress for {timeout:g} s. {advice}", *stacks])
+    )
 
 
-def _blame(reports: list[dict[str, Any]]) -> str:
+def _name_stuck_ranks(reports: list[dict[str, Any]]) -> str:
     if not reports:
         return "The ranks did not start."
     if stopped := [report for report in reports if report["stopped"]]:

@@ -13,15 +13,15 @@ _OF_TEXT_MODELS = re.compile(
 _CREDENTIAL = re.compile(r"[\w.~+/=:|, -]{8,}")
 
 
-def same_on_each_try(template: Any, rendered: Any) -> Any:
+def without_try_number(template: Any, rendered: Any) -> Any:
     """A rendered argument, but with the templates that use the try's number as they were written."""
-    return _paired(template, rendered, lambda text, item: text if "try_number" in text else item)
+    return _map_templates(template, rendered, lambda text, item: text if "try_number" in text else item)
 
 
 def masked_settings(template: Any, rendered: Any) -> list[Any]:
     """What came from Variables such as `max_tokens`, which Airflow takes for secrets."""
     pairs: list[tuple[str, Any]] = []
-    _paired(template, rendered, lambda text, item: pairs.append((text, item)))
+    _map_templates(template, rendered, lambda text, item: pairs.append((text, item)))
     pattern = re.compile(rf"\bvar\.[^}}]*({_OF_TEXT_MODELS.pattern})", re.IGNORECASE)
     return [item for text, item in pairs if pattern.search(text)]
 
@@ -29,7 +29,7 @@ def masked_settings(template: Any, rendered: Any) -> list[Any]:
 def env_inputs(template: Any, env: Mapping[str, str], mask: Callable[[Any], Any]) -> dict[str, Any]:
     """A new secret, or the try's number, must not discard a checkpoint. `mask` is Airflow's."""
     env = dict(sorted(env.items()))
-    steady = same_on_each_try(template, env)
+    steady = without_try_number(template, env)
     settings = {f"env {name}": mask(value) for name, value in steady.items() if _is_setting(name, value)}
     return {"env": mask(steady), **settings, "Variables in env": masked_settings(template, env)}
 
@@ -42,15 +42,15 @@ def _is_setting(name: str, value: str) -> bool:
     )
 
 
-def _paired(template: Any, rendered: Any, change: Callable[[str, Any], Any]) -> Any:
+def _map_templates(template: Any, rendered: Any, change: Callable[[str, Any], Any]) -> Any:
     """`change` gets each template with what it became."""
     if isinstance(rendered, dict):
         templates = template if isinstance(template, dict) else {}
-        return {key: _paired(templates.get(key), item, change) for key, item in rendered.items()}
+        return {key: _map_templates(templates.get(key), item, change) for key, item in rendered.items()}
     if isinstance(rendered, list | tuple):
         is_alike = isinstance(template, list | tuple) and len(template) == len(rendered)
         return (
-            [_paired(*pair, change) for pair in zip(template, rendered, strict=True)]
+            [_map_templates(*pair, change) for pair in zip(template, rendered, strict=True)]
             if is_alike
             else rendered
         )

@@ -15,7 +15,7 @@ _STACK_SECONDS = 30
 _STOP_SECONDS = 45
 
 
-class Agents(Protocol):
+class JobHandle(Protocol):
     """A launcher's link to the agents that it has started."""
 
     def send(self, command: str) -> None: ...
@@ -42,24 +42,24 @@ class Monitor:
         self._hosts: dict[int, str] = {}
         self._outcomes: dict[int, dict[str, Any]] = {}
         self._stacks: dict[int, list[dict[str, Any]]] = {}
-        self._agents: Agents | None = None
+        self._handle: JobHandle | None = None
         self._cause: AirflowTorchError | None = None
         self._give_up_at = float("inf")
 
-    def follow(self, agents: Agents) -> dict[str, Any]:
+    def follow(self, handle: JobHandle) -> dict[str, Any]:
         """Return rank 0's result, or raise the first failure. Either way the ranks are gone."""
-        self._agents = agents
+        self._handle = handle
         try:
-            self._listen_until(lambda: self._cause is not None or self._hangs.is_hung(time.monotonic()))
+            self._poll_until(lambda: self._cause is not None or self._hangs.is_hung(time.monotonic()))
             if self._is_running() and self._cause is None:
-                self._cause = self._diagnose_hang(agents)
+                self._cause = self._diagnose_hang(handle)
         finally:
             # Also the way out for Airflow's execution_timeout, which is raised at any line above.
             try:
                 self._stop()
-                self._listen_until(lambda: False)
+                self._poll_until(lambda: False)
             finally:
-                agents.close()
+                handle.close()
         if error := self._cause or job_error(list(self._outcomes.values())):
             raise error
         return next((o["result"] for o in self._outcomes.values() if o["result"]), {})
@@ -73,25 +73,25 @@ class Monitor:
         return len(self._outcomes) < self._job.nnodes
 
     def _stop(self) -> None:
-        if self._agents and self._is_running() and self._give_up_at == float("inf"):
+        if self._handle and self._is_running() and self._give_up_at == float("inf"):
             self._give_up_at = time.monotonic() + self._job.grace_period + _STOP_SECONDS
-            self._agents.send("stop")
+            self._handle.send("stop")
 
-    def _listen_until(self, done: Callable[[], bool]) -> None:
-        assert self._agents
+    def _poll_until(self, done: Callable[[], bool]) -> None:
+        assert self._handle
         while self._is_running() and time.monotonic() < self._give_up_at:
             # Events first: after a pause of this process, they show that the ranks went on.
-            for event in self._agents.poll(0.2):
-                self._handle(event)
+            for event in self._handle.poll(0.2):
+                self._on_event(event)
                 with suppress(Exception):  # training matters more than its tab
                     self._observe(event, self._host(event["node"]))
             if done():
                 return
 
-    def _diagnose_hang(self, agents: Agents) -> AirflowTorchError:
-        agents.send("stacks")
+    def _diagnose_hang(self, handle: JobHandle) -> AirflowTorchError:
+        handle.send("stacks")
         deadline = time.monotonic() + _STACK_SECONDS
-        self._listen_until(
+        self._poll_until(
             lambda: len(self._stacks | self._outcomes) == self._job.nnodes or time.monotonic() > deadline
         )
         reports = [{**r, "host": self._host(node)} for node, ranks in self._stacks.items() for r in ranks]
@@ -107,7 +107,7 @@ class Monitor:
             write = self._log.warning if line.startswith("WARNING") else self._log.info
             write("%s", f"[rank {rank}] {line}")
 
-    def _handle(self, event: dict[str, Any]) -> None:
+    def _on_event(self, event: dict[str, Any]) -> None:
         node = event["node"]
         match event["type"]:
             case "started":
@@ -115,8 +115,8 @@ class Monitor:
             case "output":
                 self._hangs.on_output(time.monotonic())
                 self._write_output(event["rank"], event["lines"])
-            case "pulse":
-                self._hangs.on_pulse(node, event["ranks"], time.monotonic())
+            case "rank_status":
+                self._hangs.on_rank_status(node, event["ranks"], time.monotonic())
             case "finishing":
                 self._hangs.on_finishing(node)
             case "stacks":

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.node.command import placeholders
+from airflow_torch.node.command import find_placeholders
 from airflow_torch.node.job import Program
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.environment import DATA_DIR, DATASET
 
 
 @dataclass(frozen=True)
-class Work:
+class PackagedProgram:
     """A program, and what only the task needs to know of it."""
 
     program: Program
@@ -27,7 +27,9 @@ class Work:
     retry_files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for that of an earlier try
     pins: dict[str, Any] = field(default_factory=dict)  # the versions of its changing inputs
 
-    def having(self, name: str, value: Any, *, pin: Any = None, may_move: bool = False) -> "Work":
+    def with_input(
+        self, name: str, value: Any, *, pin: Any = None, may_move: bool = False
+    ) -> "PackagedProgram":
         """With one more input. One that may move on by itself is like code: a retry keeps its `pin`."""
         work = replace(self, pins=self.pins | {name: pin})
         if may_move:
@@ -57,7 +59,7 @@ def function_program(dag_folder: Path, code: Path | None, name: str, env: Any, p
 
 
 def check_data(program: Program, has_dataset: bool, stage: bool) -> None:
-    used = placeholders(program.args)
+    used = find_placeholders(program.args)
     if not has_dataset and (stage or DATASET in used):
         raise ConfigurationError(
             f"The task has no dataset, which stage and ${{{DATASET}}} need. Pass dataset=."

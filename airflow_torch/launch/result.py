@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_torch.launch.run_folders import Try
+from airflow_torch.launch.run_folders import TrainingAttempt
 from airflow_torch.node.job import JobSpec
 from airflow_torch.workspace.layout import MODEL_NAME
 
 RESULT_VERSION = 1
 
 
-def training_result(this: Try, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
+def training_result(this: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
     """`reported` is what rank 0 said at its end."""
     model = this.output / MODEL_NAME
     return {

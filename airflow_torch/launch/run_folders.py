@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_torch.node.heartbeat import has_begun, stop_and_wait
-from airflow_torch.node.processes import sweep
+from airflow_torch.node.processes import kill_leftovers
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
@@ -44,7 +44,7 @@ FORMAT_VERSION = 1
 RESUME_MODES = ("auto", "always", "never")
 
 
-class Tries(NamedTuple):
+class TryCount(NamedTuple):
     """As Airflow counts them."""
 
     number: int
@@ -52,7 +52,7 @@ class Tries(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Try:
+class TrainingAttempt:
     run: Location
     attempt: int
     runs_stored_code: bool = False
@@ -99,7 +99,7 @@ def task_folder(workspace: Location, dag_id: str, run_id: str, task_id: str, map
 
 
 def find_task_folder(
-    workspace: Location, names: tuple[str, str, str, int], airflow: str, tries: Tries | None
+    workspace: Location, names: tuple[str, str, str, int], airflow: str, tries: TryCount | None
 ) -> Location:
     """`airflow` is the key of the installation: two of them give their scheduled runs the same ids."""
     shared = task_folder(workspace, *names)  # where the first release kept its tries
@@ -116,27 +116,27 @@ def begin_try(
     task: Location,
     inputs: Mapping[str, Any],
     grace_period: float,
-    tries: Tries | None = None,
+    tries: TryCount | None = None,
     *,
     code: Mapping[str, Any] | None = None,
     resume: str = "auto",
     pins: Mapping[str, Any] | None = None,
-) -> Try:
+) -> TrainingAttempt:
     """Take over from the last try.
 
     `inputs` and `code`, which are the inputs that a snapshot holds, are JSON data. Only digests are stored.
     `pins` say which version of a changing input this try got. A retry that runs the stored code keeps them.
     """
     hold(task)
-    current, new = task / CURRENT_NAME, Try(task / "1", 1)
+    current, new = task / CURRENT_NAME, TrainingAttempt(task / "1", 1)
     digests = {name: digest(value) for name, value in {**inputs, **(code or {})}.items()}
     names = sorted(code or ())
     if current.exists():
         last = check_version(current.read_json(), FORMAT_VERSION, current.uri)
-        previous = Try(task / last["run"], last["attempt"])
+        previous = TrainingAttempt(task / last["run"], last["attempt"])
         if _is_there(previous.run):
             stop_and_wait(previous.folder, grace_period)
-        if leftovers := sweep(previous.token, previous.attempt + 1, grace_period):
+        if leftovers := kill_leftovers(previous.token, previous.attempt + 1, grace_period):
             log.info("Ended %d processes that the last try left behind.", leftovers)
         new = _next_try(previous, last, digests, tries, resume)
         if new.runs_stored_code:
@@ -156,10 +156,17 @@ def begin_try(
 
 
 def _next_try(
-    previous: Try, last: dict[str, Any], digests: dict[str, str], tries: Tries | None, resume: str
-) -> Try:
+    previous: TrainingAttempt,
+    last: dict[str, Any],
+    digests: dict[str, str],
+    tries: TryCount | None,
+    resume: str,
+) -> TrainingAttempt:
     attempt, before = previous.attempt + 1, last.get("tries")
-    same, fresh = Try(previous.run, attempt), Try(previous.run.parent / str(attempt), attempt)
+    same, fresh = (
+        TrainingAttempt(previous.run, attempt),
+        TrainingAttempt(previous.run.parent / str(attempt), attempt),
+    )
     is_retry = bool(tries and before and tries.most == before[1] and tries.number > before[0])
     changed = _changed(last["inputs"], digests)
     if resume == "never":
@@ -185,7 +192,7 @@ def _next_try(
             reason += ". Its checkpoints stay: to go on from them, undo that and clear the task"
     if resume != "never" and (earlier := _abandoned_with(previous.run.parent, digests)):
         log.info("Carrying on in %s, where an earlier try had these very inputs.", earlier)
-        return Try(earlier, attempt)
+        return TrainingAttempt(earlier, attempt)
     log.info("Starting afresh: %s.", reason)
     return fresh
 
@@ -199,7 +206,7 @@ def _is_there(run: Location) -> bool:
     return (run / OWNER_NAME).exists() and not is_removed(run)
 
 
-def _has_saved(this: Try) -> bool:
+def _has_saved(this: TrainingAttempt) -> bool:
     """Whether there is anything to resume from, with the code that wrote it."""
     places = (this.checkpoints, this.run / WORK, this.output)
     return (this.run / SNAPSHOT_NAME).exists() and any(place.children() for place in places)
@@ -215,9 +222,9 @@ def _abandoned_with(task: Location, digests: Mapping[str, str]) -> Location | No
     return None
 
 
-def _carry_output(new: Try) -> None:
+def _carry_output(new: TrainingAttempt) -> None:
     """A resumed script does not write again what it wrote before. An old try loses its way to those files."""
-    for earlier in (Try(new.run, attempt) for attempt in range(new.attempt - 1, 0, -1)):
+    for earlier in (TrainingAttempt(new.run, attempt) for attempt in range(new.attempt - 1, 0, -1)):
         if earlier.output.exists():
             earlier.output.move(new.output)
             # An object store moves file by file, so a try that died before its agents began has only a part.

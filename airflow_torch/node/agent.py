@@ -1,7 +1,7 @@
 """The node agent: runs torchrun, reports on it, and outlives every process that it started.
 
 Its parent writes the job as one line on stdin, then commands, and reads events from stdout.
-stdin is the lifeline: when it closes, the ranks are asked to save, and after the grace period are killed.
+When stdin closes, the ranks are asked to save, and after the grace period are killed.
 """
 
 import json
@@ -21,14 +21,14 @@ from airflow_torch.errors import AirflowTorchError
 from airflow_torch.node import processes
 from airflow_torch.node.heartbeat import Presence
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.log_forwarder import EventWriter, OutputPump
-from airflow_torch.node.ranks import Rank, Ranks, signal_name
-from airflow_torch.node.resource_usage import Gauges
-from airflow_torch.node.setup import Site, prepared_site
+from airflow_torch.node.log_forwarder import EventWriter, LogForwarder
+from airflow_torch.node.ranks import RankGroup, RankProcess, signal_name
+from airflow_torch.node.resource_usage import ResourceMonitor
+from airflow_torch.node.setup import TorchrunSpec, prepare_node
 from airflow_torch.storage.scratch import scratch_folder
 
-_TICK = 0.05
-_PULSE_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_STATUS_SECONDS = 0.5
 
 
 class Agent:
@@ -43,8 +43,8 @@ class Agent:
     def stop(self, reason: str) -> None:
         self._stop_reason = self._stop_reason or reason
 
-    def obey(self) -> None:
-        """Follow the parent's commands until the lifeline closes."""
+    def read_commands(self) -> None:
+        """Follow the parent's commands until stdin closes."""
         while command := os.read(0, 4096):
             self._wants_stacks |= b"stacks" in command
             if b"stop" in command:
@@ -54,9 +54,9 @@ class Agent:
     def run(self) -> dict[str, Any]:
         job = self._job
         with Presence(job, self._node.index, self.stop), scratch_folder() as scratch:
-            processes.sweep(job.token, job.settings.attempt, job.grace_period)
-            with prepared_site(job, self._node, scratch, self._should_stop, self._note) as site:
-                return self._train(scratch, site)
+            processes.kill_leftovers(job.token, job.settings.attempt, job.grace_period)
+            with prepare_node(job, self._node, scratch, self._should_stop, self._note) as spec:
+                return self._train(scratch, spec)
 
     def _should_stop(self) -> bool:
         if self._node.supervisor and not (self._supervisor and processes.is_alive(self._supervisor)):
@@ -66,33 +66,38 @@ class Agent:
     def _note(self, text: str) -> None:
         self._events.send("note", text=text)
 
-    def _train(self, scratch: Path, site: Site) -> dict[str, Any]:
-        ranks, pump = Ranks(scratch / "status", site.tree), OutputPump(scratch / "status", self._events)
+    def _train(self, scratch: Path, spec: TorchrunSpec) -> dict[str, Any]:
+        ranks, forwarder = (
+            RankGroup(scratch / "status", spec.tree),
+            LogForwarder(scratch / "status", self._events),
+        )
         reading, writing = os.pipe()
         torchrun = subprocess.Popen(
-            site.command,
-            env=site.env,
-            cwd=site.directory,
-            pass_fds=site.descriptors,
+            spec.command,
+            env=spec.env,
+            cwd=spec.directory,
+            pass_fds=spec.descriptors,
             stdin=subprocess.DEVNULL,
             stdout=writing,
             stderr=writing,
         )
         os.close(writing)
-        pump.start(reading, ranks.read_torchrun)
-        gauges = Gauges(site.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else [])
+        forwarder.start(reading, ranks.read_torchrun)
+        usage = ResourceMonitor(
+            spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
+        )
         try:
-            self._watch(torchrun, ranks, gauges)
+            self._watch(torchrun, ranks, usage)
             code, stopped = torchrun.returncode, self._stop_reason
             # What goes wrong once we have begun to stop the ranks is our doing, not a cause.
             early_failures = ranks.failures()
         finally:
             self._stop_ranks(torchrun, ranks)
-            gauges.close()
-            pump.finish()
+            usage.close()
+            forwarder.finish()
             self._events.send("finishing")
         ranks.refresh()
-        self._report(ranks, ranks.current(), gauges)
+        self._report(ranks, ranks.current(), usage)
         if code is not None and code < 0:
             stopped = f"torchrun was killed by {signal_name(-code)}"
         return {
@@ -103,37 +108,37 @@ class Agent:
             "result": ranks.result(),
         }
 
-    def _watch(self, torchrun: subprocess.Popen[bytes], ranks: Ranks, gauges: Gauges) -> None:
-        next_pulse = 0.0
+    def _watch(self, torchrun: subprocess.Popen[bytes], ranks: RankGroup, usage: ResourceMonitor) -> None:
+        next_status = 0.0
         while torchrun.poll() is None and not self._should_stop():
             if replaced := ranks.refresh():
-                self._report(ranks, replaced, gauges)
+                self._report(ranks, replaced, usage)
                 self._events.send("restart", failures=ranks.failures(replaced))
             ranks.enforce_grace(self._job.grace_period)
             processes.reap_orphans(spare=torchrun.pid)
             if self._wants_stacks:
                 self._wants_stacks = False
                 self._events.send("stacks", ranks=ranks.stacks())
-            if time.monotonic() > next_pulse and not self._events.is_behind:
-                self._events.send("pulse", ranks=ranks.statuses())
-                self._report(ranks, ranks.current(), gauges)
-                next_pulse = time.monotonic() + _PULSE_SECONDS
-            time.sleep(_TICK)
+            if time.monotonic() > next_status and not self._events.is_behind:
+                self._events.send("rank_status", ranks=ranks.statuses())
+                self._report(ranks, ranks.current(), usage)
+                next_status = time.monotonic() + _STATUS_SECONDS
+            time.sleep(_POLL_SECONDS)
         ranks.refresh()
 
-    def _report(self, ranks: Ranks, chosen: list[Rank], gauges: Gauges) -> None:
+    def _report(self, ranks: RankGroup, chosen: list[RankProcess], usage: ResourceMonitor) -> None:
         with suppress(OSError, ValueError):  # training matters more than its tab
             if bulletins := ranks.take_bulletins(chosen):
                 self._events.send("bulletins", bulletins=bulletins)
             if chosen:
-                self._events.send("gauges", ranks=gauges.read(chosen))
+                self._events.send("gauges", ranks=usage.read(chosen))
 
-    def _stop_ranks(self, torchrun: subprocess.Popen[bytes], ranks: Ranks) -> None:
+    def _stop_ranks(self, torchrun: subprocess.Popen[bytes], ranks: RankGroup) -> None:
         try:
             # torchrun would restart the ranks, or cut their grace short once the first has gone.
             torchrun.kill()
             torchrun.wait()
-            processes.send(ranks.alive(), signal.SIGTERM, signal.SIGCONT)
+            processes.send_signals(ranks.alive(), signal.SIGTERM, signal.SIGCONT)
             if not processes.wait_until(lambda: not ranks.alive(), self._job.grace_period):
                 self._note(f"Killing the ranks still running after {self._job.grace_period:g} s of grace.")
         finally:
@@ -143,14 +148,14 @@ class Agent:
 def main() -> None:
     processes.become_subreaper()
     # Unbuffered, so that no command is swallowed with the job.
-    with open(0, "rb", buffering=0, closefd=False) as lifeline:
-        order = json.loads(lifeline.readline())
-    job = JobSpec.from_dict(order["job"])
+    with open(0, "rb", buffering=0, closefd=False) as stdin:
+        request = json.loads(stdin.readline())
+    job = JobSpec.from_dict(request["job"])
     events = EventWriter(sys.stdout.fileno(), job.secrets)
-    agent = Agent(job, NodeSpec(**order["node"]), events)
+    agent = Agent(job, NodeSpec(**request["node"]), events)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: agent.stop(f"its agent was sent {signal_name(number)}"))
-    threading.Thread(target=agent.obey, daemon=True).start()
+    threading.Thread(target=agent.read_commands, daemon=True).start()
     events.send("started", host=socket.gethostname())
     try:
         outcome = agent.run()

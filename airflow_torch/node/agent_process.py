@@ -12,7 +12,7 @@ from typing import Any
 
 import airflow_torch
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.processes import mark, sweep
+from airflow_torch.node.processes import kill_leftovers, token_variable
 from airflow_torch.storage.scratch import remove_abandoned
 
 # The package may be here only on this process's path, as on a Spark executor.
@@ -33,7 +33,7 @@ class LocalAgent:
         self._ended = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(airflow_torch.__file__).parents[1])],
-            env={**os.environ, **mark(job.token, job.settings.attempt)},
+            env={**os.environ, **token_variable(job.token, job.settings.attempt)},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -82,7 +82,7 @@ class LocalAgent:
 
     def _lost(self) -> dict[str, Any]:
         code = self._process.wait()
-        sweep(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
+        kill_leftovers(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
         remove_abandoned()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])

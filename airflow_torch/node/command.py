@@ -16,7 +16,7 @@ _PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DAT
 _FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR|START_FROM)")
 
 
-def placeholders(args: list[str]) -> set[str]:
+def find_placeholders(args: list[str]) -> set[str]:
     """The names of the variables that the arguments ask for."""
     return {name for arg in args for name in _PLACEHOLDER.findall(arg)}
 

@@ -20,14 +20,14 @@ from airflow_torch.storage.location import Location
 
 _VERSION = 1
 _BEAT_SECONDS = 2.0
-_POST_SECONDS = 0.5
+_BATCH_SECONDS = 0.5
 # Without a new heartbeat the task is dead. While the store itself is away, it may well be alive.
 _STALE_SECONDS = 20.0
 _OUTAGE_SECONDS = 300.0
 _MOST_EVENTS = 200
 
 
-class Mailbox:
+class EventChannel:
     """The task's side."""
 
     def __init__(self, try_folder: Location, nodes: int, supervisor: int | None) -> None:
@@ -50,7 +50,9 @@ class Mailbox:
 
     def receive(self) -> list[dict[str, Any]]:
         return [
-            event for events in self._readers.map(self._next_post, range(len(self._next))) for event in events
+            event
+            for events in self._readers.map(self._read_batch, range(len(self._next)))
+            for event in events
         ]
 
     def close(self) -> None:
@@ -60,7 +62,7 @@ class Mailbox:
         with suppress(OSError):
             self._folder.remove()
 
-    def _next_post(self, node: int) -> list[dict[str, Any]]:
+    def _read_batch(self, node: int) -> list[dict[str, Any]]:
         file = self._folder / f"{node}-{self._next[node]}.json"
         try:
             events = file.read_json()["events"]
@@ -85,7 +87,7 @@ class Mailbox:
                 time.sleep(0.05)
 
 
-def relay(agent: LocalAgent, job: JobSpec, node: int) -> None:
+def forward_events(agent: LocalAgent, job: JobSpec, node: int) -> None:
     """A node's side. Returns once the agent has ended and its last event is posted."""
     folder, ended = locate(job.try_folder, job.storage) / "mail", threading.Event()
     threading.Thread(target=_pass_commands, args=(folder / "control.json", agent, ended), daemon=True).start()
@@ -104,7 +106,7 @@ def relay(agent: LocalAgent, job: JobSpec, node: int) -> None:
 
 def _collect(agent: LocalAgent) -> list[dict[str, Any]]:
     events: list[dict[str, Any]] = []
-    due = time.monotonic() + _POST_SECONDS
+    due = time.monotonic() + _BATCH_SECONDS
     while not events or (
         time.monotonic() < due and len(events) < _MOST_EVENTS and events[-1]["type"] != "ended"
     ):
@@ -115,7 +117,7 @@ def _collect(agent: LocalAgent) -> list[dict[str, Any]]:
 def _pass_commands(control: Location, agent: LocalAgent, ended: threading.Event) -> None:
     passed, beat = 0, None
     heard_at = reached_at = time.monotonic()
-    while not ended.wait(_POST_SECONDS):
+    while not ended.wait(_BATCH_SECONDS):
         asked_at = time.monotonic()
         try:
             with giving_up(lambda: True):

@@ -60,7 +60,7 @@ class EventWriter:
                     line = line[os.write(self._descriptor, line) :]
 
 
-class OutputPump:
+class LogForwarder:
     """Reads torchrun's pipe and each rank's FIFO. While the task's log is behind, their writers wait."""
 
     def __init__(self, folder: Path, events: EventWriter) -> None:
@@ -69,7 +69,7 @@ class OutputPump:
         self._selector = selectors.DefaultSelector()
         self._connected: set[Path] = set()
         self._finishing = threading.Event()
-        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread = threading.Thread(target=self._forward, daemon=True)
 
     def start(self, torchrun_output: int, on_torchrun_lines: Callable[[list[str]], None]) -> None:
         self._add(torchrun_output, on_torchrun_lines)
@@ -83,7 +83,7 @@ class OutputPump:
     def _add(self, descriptor: int, deliver: Callable[[list[str]], None]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, (LineSplitter(), deliver))
 
-    def _pump(self) -> None:
+    def _forward(self) -> None:
         while self._selector.get_map() or not self._finishing.is_set():
             self._connect_new_ranks()
             if self._events.is_behind and not self._finishing.is_set():
@@ -104,10 +104,10 @@ class OutputPump:
     def _connect_new_ranks(self) -> None:
         for fifo in set(self._folder.glob("*.out")) - self._connected:
             rank = json.loads(fifo.with_suffix(".json").read_text())["rank"]
-            self._add(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self._labelled(rank))
+            self._add(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self._sender(rank))
             self._connected.add(fifo)
 
-    def _labelled(self, rank: int) -> Callable[[list[str]], None]:
+    def _sender(self, rank: int) -> Callable[[list[str]], None]:
         return lambda lines: self._events.send(
             "output", rank=rank, lines=[line for line in lines if _NOISE not in line]
         )

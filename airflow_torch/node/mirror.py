@@ -26,7 +26,7 @@ _LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?try-\d+-\d+-step-\d+/")
 _Stamps = dict[str, tuple[int, int]]  # by relative path: the time of the last change, and the size
 
 
-class Selection(NamedTuple):
+class MirrorFilter(NamedTuple):
     """Which files a mirror carries in each direction, by their local paths."""
 
     uploads: Callable[[str], bool] = lambda _: True
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
 
 class _Mirror:
     def __init__(
-        self, remote: Location, local: Path, check_owner: Callable[[], None], selection: Selection
+        self, remote: Location, local: Path, check_owner: Callable[[], None], selection: MirrorFilter
     ) -> None:
         self._check_owner = check_owner
         self._remote = remote
@@ -147,15 +147,15 @@ def _stamp(file: Path) -> tuple[int, int]:
 
 
 @contextmanager
-def mirrored(
+def mirror_folder(
     remote: Location,
     local: Path,
     check_owner: Callable[[], None],
     on_error: Callable[[str], None],
-    selection: Selection | None = None,
+    selection: MirrorFilter | None = None,
 ) -> Iterator[Path]:
     """Filled from the store, pushed back every few seconds, and once more at the end."""
-    mirror, ended = _Mirror(remote, local, check_owner, selection or Selection()), threading.Event()
+    mirror, ended = _Mirror(remote, local, check_owner, selection or MirrorFilter()), threading.Event()
 
     def keep_pushing() -> None:
         shortest = pause = _LOCAL_SCAN_SECONDS if remote.is_local else _SCAN_SECONDS

@@ -12,8 +12,8 @@ import psutil
 TOKEN = "AIRFLOW_TORCH_TOKEN"
 _PR_SET_CHILD_SUBREAPER = 36
 # A process inside a stuck driver call cannot be killed.
-_KILL_PATIENCE = 30
-_TRACKER_PATIENCE = 3
+_KILL_SECONDS = 30
+_TRACKER_SECONDS = 3
 
 
 def become_subreaper() -> None:
@@ -32,7 +32,7 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def send(processes: Iterable[psutil.Process], *signals: int) -> None:
+def send_signals(processes: Iterable[psutil.Process], *signals: int) -> None:
     for process in processes:
         with suppress(psutil.Error):
             for number in signals:
@@ -58,16 +58,16 @@ def reap_orphans(spare: int | None = None) -> None:
 
 
 def kill_descendants() -> None:
-    trackers_spared_until = time.monotonic() + _TRACKER_PATIENCE
+    trackers_spared_until = time.monotonic() + _TRACKER_SECONDS
 
     def none_left() -> bool:
         reap_orphans()
         descendants = psutil.Process().children(recursive=True)
         is_early = time.monotonic() < trackers_spared_until
-        send((one for one in descendants if not (is_early and _is_tracker(one))), signal.SIGKILL)
+        send_signals((one for one in descendants if not (is_early and _is_tracker(one))), signal.SIGKILL)
         return not descendants
 
-    wait_until(none_left, _KILL_PATIENCE)
+    wait_until(none_left, _KILL_SECONDS)
 
 
 def _is_tracker(process: psutil.Process) -> bool:
@@ -78,30 +78,30 @@ def _is_tracker(process: psutil.Process) -> bool:
         return False
 
 
-def mark(token: str, attempt: int) -> dict[str, str]:
+def token_variable(token: str, attempt: int) -> dict[str, str]:
     """The variable that every process of a try inherits."""
     return {TOKEN: f"{token}:{attempt}"}
 
 
-def sweep(token: str, before_attempt: int, grace_period: float) -> int:
+def kill_leftovers(token: str, before_attempt: int, grace_period: float) -> int:
     """End what earlier tries of a task left on this host, as when their agent was killed. Count them."""
-    found = _marked(token, before_attempt)
+    found = _find_leftovers(token, before_attempt)
     if found:
         # Ranks stop by themselves when their agent dies. This gives them the time to save.
         ranks = [process for process in found if _is_rank(process)]
-        send(ranks, signal.SIGCONT)
+        send_signals(ranks, signal.SIGCONT)
         wait_until(lambda: not any(map(is_alive, ranks)), grace_period)
 
         def none_left() -> bool:
-            left = _marked(token, before_attempt)
-            send(left, signal.SIGKILL)
+            left = _find_leftovers(token, before_attempt)
+            send_signals(left, signal.SIGKILL)
             return not left
 
-        wait_until(none_left, _KILL_PATIENCE)
+        wait_until(none_left, _KILL_SECONDS)
     return len(found)
 
 
-def _marked(token: str, before_attempt: int) -> list[psutil.Process]:
+def _find_leftovers(token: str, before_attempt: int) -> list[psutil.Process]:
     found = []
     for process in map(find_process, psutil.pids()):
         with suppress(psutil.Error, OSError, ValueError):

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from airflow_torch.node.processes import find_process, is_alive, send, wait_until
+from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
 
 _CLOSING = re.compile(r"Sending process (\d+) closing signal")
@@ -20,18 +20,18 @@ _EXIT_CODE = re.compile(r"exitcode\s*: (-?\d+)\)?(?: local_rank: \d+)? \(pid: (\
 
 
 @dataclass
-class Rank:
+class RankProcess:
     process: psutil.Process | None
     status: dict[str, Any] = field(default_factory=dict)
     ended: float | None = None
 
 
-class Ranks:
+class RankGroup:
     def __init__(self, folder: Path, tree: str) -> None:
         """`tree` is left out of tracebacks, so that they name the user's files and not our copies."""
         self._folder = folder
         self._tree = tree
-        self._by_pid: dict[int, Rank] = {}
+        self._by_pid: dict[int, RankProcess] = {}
         self._known_pids: set[int] = set()
         self._exit_codes: dict[int, int] = {}
         self._closed_at: dict[int, float] = {}
@@ -47,11 +47,11 @@ class Ranks:
             elif match := _EXIT_CODE.search(line):
                 self._exit_codes[int(match[2])] = int(match[1])
 
-    def refresh(self) -> list[Rank]:
+    def refresh(self) -> list[RankProcess]:
         """Read the status files. If torchrun has restarted the ranks, return those that it replaced."""
         new_pids = {int(file.stem) for file in self._folder.glob("*.json")} - self._known_pids
         self._known_pids |= new_pids
-        new = {pid: Rank(find_process(pid)) for pid in new_pids}
+        new = {pid: RankProcess(find_process(pid)) for pid in new_pids}
         for pid, rank in (self._by_pid | new).items():
             if rank.ended is None:
                 if rank.process is None or not is_alive(rank.process):
@@ -77,10 +77,10 @@ class Ranks:
             statuses.append(status)
         return statuses
 
-    def current(self) -> list[Rank]:
+    def current(self) -> list[RankProcess]:
         return list(self._by_pid.values())
 
-    def take_bulletins(self, ranks: list[Rank]) -> list[dict[str, Any]]:
+    def take_bulletins(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
         bulletins = []
         for rank in ranks:
             for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.post")):
@@ -96,12 +96,12 @@ class Ranks:
         for pid, since in list(self._closed_at.items()):
             rank = self._by_pid.get(pid)
             if rank and rank.process and rank.ended is None:
-                send(
+                send_signals(
                     [rank.process],
                     signal.SIGKILL if time.monotonic() - since > grace_period else signal.SIGCONT,
                 )
 
-    def failures(self, ranks: list[Rank] | None = None) -> list[dict[str, Any]]:
+    def failures(self, ranks: list[RankProcess] | None = None) -> list[dict[str, Any]]:
         """How each rank failed, but for those that only did as torchrun told them."""
         found = [(rank, self._failure(rank)) for rank in ranks or self._by_pid.values()]
         return [{"rank": rank.status["rank"], **failure} for rank, failure in found if failure]
@@ -118,7 +118,7 @@ class Ranks:
 
     def _stack(self, process: psutil.Process) -> str:
         file = self._folder / f"{process.pid}.stack"
-        send([process], STACK_SIGNAL, signal.SIGCONT)
+        send_signals([process], STACK_SIGNAL, signal.SIGCONT)
         wait_until(lambda: file.stat().st_size > 0, 3)
         time.sleep(0.05)
         return self._read(file)
@@ -126,7 +126,7 @@ class Ranks:
     def _read(self, file: Path) -> str:
         return re.sub(rf'(File \\?"){re.escape(self._tree)}', r"\1", file.read_text(errors="replace"))
 
-    def _failure(self, rank: Rank) -> dict[str, Any] | None:
+    def _failure(self, rank: RankProcess) -> dict[str, Any] | None:
         pid, recorded = rank.status["pid"], rank.status["failure"]
         closed, code = pid in self._closed_at, self._exit_codes.get(pid, 0)
         terminated = signal.SIGTERM in (self._folder / f"{pid}.signals").read_bytes()

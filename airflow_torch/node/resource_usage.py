@@ -6,12 +6,12 @@ from typing import Any
 
 import psutil
 
-from airflow_torch.node.ranks import Rank
+from airflow_torch.node.ranks import RankProcess
 
 _GPU_SECONDS = 5.0
 
 
-class Gauges:
+class ResourceMonitor:
     """:param devices: the entries of the ranks' CUDA_VISIBLE_DEVICES, if the job has GPUs"""
 
     def __init__(self, devices: list[str]) -> None:
@@ -21,13 +21,13 @@ class Gauges:
             # A driver in trouble can block for ever, and the agent must stay free to stop the ranks.
             threading.Thread(target=self._follow_gpus, args=(devices,), daemon=True).start()
 
-    def read(self, ranks: list[Rank]) -> list[dict[str, Any]]:
-        return [self._of(rank) for rank in ranks]
+    def read(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
+        return [self._read_rank(rank) for rank in ranks]
 
     def close(self) -> None:
         self._closed.set()
 
-    def _of(self, rank: Rank) -> dict[str, Any]:
+    def _read_rank(self, rank: RankProcess) -> dict[str, Any]:
         gauges = {"rank": rank.status["rank"], **rank.status["gauges"]}
         if rank.process and rank.ended is None:
             with suppress(psutil.Error):

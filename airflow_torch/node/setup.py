@@ -12,7 +12,7 @@ import airflow_torch
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.node.command import rank_environment, torchrun_command
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.mirror import Selection, mirrored
+from airflow_torch.node.mirror import MirrorFilter, mirror_folder
 from airflow_torch.node.workdir import WorkingCopy
 from airflow_torch.settings.environment import CHECKPOINTS, DATA_DIR, OUTPUT, START_FROM
 from airflow_torch.storage.access import locate
@@ -24,7 +24,7 @@ from airflow_torch.workspace.layout import OWNER_NAME, WORK
 
 
 @dataclass(frozen=True)
-class Site:
+class TorchrunSpec:
     command: list[str]
     env: dict[str, str]
     directory: str
@@ -33,9 +33,9 @@ class Site:
 
 
 @contextmanager
-def prepared_site(
+def prepare_node(
     job: JobSpec, node: NodeSpec, scratch: Path, should_stop: Callable[[], bool], note: Callable[[str], None]
-) -> Iterator[Site]:
+) -> Iterator[TorchrunSpec]:
     for name in ("status", "tmp"):
         (scratch / name).mkdir()
     python = _find_python(job.program.python)
@@ -44,21 +44,21 @@ def prepared_site(
         tree = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
         copy = WorkingCopy(job.program, Path(node.bundle or ""), tree)
         job = replace(job, program=copy.program)
-        work, selection = f"{job.settings.folder}/{WORK}", Selection(copy.is_saved, copy.is_restored, tree)
-        stack.enter_context(_mirrored(job, work, copy.directory, note, selection))
+        work, selection = f"{job.settings.folder}/{WORK}", MirrorFilter(copy.is_saved, copy.is_restored, tree)
+        stack.enter_context(_mirror(job, work, copy.directory, note, selection))
         env = rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
         if (model := job.settings.start_from) and (job.names_start_from or "://" not in model):
             env[START_FROM] = _fetch_model(job, model, scratch / "start")
         for name in (OUTPUT, CHECKPOINTS):
             if "://" in env[name]:
-                env[name] = str(stack.enter_context(_mirrored(job, env[name], scratch / name, note)))
+                env[name] = str(stack.enter_context(_mirror(job, env[name], scratch / name, note)))
         if job.stage:
             env[DATA_DIR] = str(scratch / "data")
             _stage(job, node, scratch / "data", should_stop, note)
         # Last taken and first given back, so that no GPU idles through a download or an upload.
         variables, descriptors = _take_gpus(job, node, stack, should_stop, note)
         env |= variables
-        yield Site(
+        yield TorchrunSpec(
             torchrun_command(job, node, python, env), env, job.program.directory, descriptors, str(tree)
         )
 
@@ -98,15 +98,15 @@ def _expose_package(scratch: Path) -> Path:
     return scratch / "lib"
 
 
-def _mirrored(
-    job: JobSpec, uri: str, local: Path, note: Callable[[str], None], selection: Selection | None = None
+def _mirror(
+    job: JobSpec, uri: str, local: Path, note: Callable[[str], None], selection: MirrorFilter | None = None
 ) -> AbstractContextManager[Path]:
     def check_owner() -> None:
         owner = locate(job.settings.folder, job.storage) / OWNER_NAME
         if owner.read_json()["attempt"] != job.settings.attempt:
             raise SignalError("A newer try of this task has taken over, so this one uploads nothing more.")
 
-    return mirrored(locate(uri, job.storage), local, check_owner, note, selection)
+    return mirror_folder(locate(uri, job.storage), local, check_owner, note, selection)
 
 
 def _stage(

@@ -21,7 +21,7 @@ from torch.distributed.run import main
 
 _BACKEND = "airflow-torch"
 # Another node may still be staging its data. One that fails stops the job by itself.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 
 
 class _Rendezvous(DynamicRendezvousHandler):
@@ -49,13 +49,13 @@ class _Rendezvous(DynamicRendezvousHandler):
 def _serve(address: str, port: int) -> TCPStore:
     listener = socket.create_server((address, port))
     port = listener.getsockname()[1]
-    return TCPStore(address, port, is_master=True, timeout=_PATIENCE, master_listen_fd=listener.detach())
+    return TCPStore(address, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
 
 
 def _create(settings: rendezvous.RendezvousParameters) -> _Rendezvous:
     address, _, port = settings.endpoint.rpartition(":")
     is_host = settings.get_as_bool("is_host")
-    store = _serve(address, int(port)) if is_host else TCPStore(address, int(port), timeout=_PATIENCE)
+    store = _serve(address, int(port)) if is_host else TCPStore(address, int(port), timeout=_TIMEOUT)
     handler = _Rendezvous.from_backend(
         settings.run_id,
         store,
@@ -63,7 +63,7 @@ def _create(settings: rendezvous.RendezvousParameters) -> _Rendezvous:
         settings.min_nodes,
         settings.max_nodes,
         settings.local_addr,
-        RendezvousTimeout(join=_PATIENCE),
+        RendezvousTimeout(join=_TIMEOUT),
     )
     handler.address = settings.local_addr
     return handler

@@ -22,16 +22,18 @@ class WorkingCopy:
     def __init__(self, program: Program, bundle: Path, tree: Path) -> None:
         self._original = program
         self._tree = tree
-        self.directory = self._place(program.directory)
+        self.directory = self._in_tree(program.directory)
         self.directory.mkdir(parents=True, exist_ok=True)
-        unpack(bundle.read_bytes(), self._place(program.base))
+        unpack(bundle.read_bytes(), self._in_tree(program.base))
         bundle.unlink()  # a function's arguments may be secrets, and a killed task would leave them behind
-        above = {folder for path in [*program.folders, *self._place_outsiders()] for folder in path.parents}
+        above = {
+            folder for path in [*program.folders, *self._unpack_outside_files()] for folder in path.parents
+        }
         above = {folder for folder in above if not any(map(folder.is_relative_to, program.folders))}
         for file in program.copied:
             self._add(Path(file), as_link=False)
         self.links: set[str] = set()  # to what is used where it lies
-        for path in [*map(Path, program.linked), *self._surroundings(above)]:
+        for path in [*map(Path, program.linked), *self._entries_above(above)]:
             self._add(path, as_link=True)
 
     @property
@@ -40,9 +42,9 @@ class WorkingCopy:
         target = program.base / program.target  # a script's path is absolute already
         return replace(
             program,
-            target=program.target if program.kind == "module" else str(self._place(target)),
+            target=program.target if program.kind == "module" else str(self._in_tree(target)),
             directory=str(self.directory),
-            code=program.code and str(self._place(program.code)),
+            code=program.code and str(self._in_tree(program.code)),
         )
 
     def is_saved(self, path: str) -> bool:
@@ -55,11 +57,11 @@ class WorkingCopy:
             f"{self._tree.resolve()}/"
         )
 
-    def _place(self, path: str | Path) -> Path:
+    def _in_tree(self, path: str | Path) -> Path:
         return self._tree / Path(path).relative_to("/")
 
-    def _place_outsiders(self) -> list[Path]:
-        unpacked = self._place(self._original.base) / OUTSIDE
+    def _unpack_outside_files(self) -> list[Path]:
+        unpacked = self._in_tree(self._original.base) / OUTSIDE
         files = [Path("/", file.relative_to(unpacked)) for file in unpacked.rglob("*") if file.is_file()]
         if files:
             shutil.copytree(unpacked, self._tree, dirs_exist_ok=True)
@@ -67,14 +69,14 @@ class WorkingCopy:
             shutil.rmtree(unpacked)
         return files
 
-    def _surroundings(self, above: set[Path]) -> Iterator[Path]:
+    def _entries_above(self, above: set[Path]) -> Iterator[Path]:
         """So that ../data is found."""
         for folder in above if self._original.is_on_its_host else ():
             with suppress(PermissionError, FileNotFoundError):
                 yield from folder.iterdir()
 
     def _add(self, path: Path, *, as_link: bool) -> None:
-        place = self._place(path)
+        place = self._in_tree(path)
         if place.exists():  # the snapshot of an earlier try has it, or it is on the way to the program
             return
         place.parent.mkdir(parents=True, exist_ok=True)

@@ -63,14 +63,14 @@ class WorkspaceOperator(BaseOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.assets import attach_result
         from airflow_torch.hooks.state_store import stored
-        from airflow_torch.workspace.usage import holding
+        from airflow_torch.workspace.usage import track_usage
 
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
-            with stored(self._report, context), holding(self._user(context)) as holder:
+            with stored(self._report, context), track_usage(self._user(context)) as usage:
                 self._hold_named([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
-                holder.succeed(result.get("uri", ""), is_published=bool(self.outlets))
+                usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))
                 self._report.succeed(result)
         except ConfigurationError as error:
             raise AirflowFailException(str(error)) from error

@@ -62,9 +62,9 @@ class CleanupOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.cleanup.cleaner import Cleaner
-        from airflow_torch.cleanup.retention import Retention
+        from airflow_torch.cleanup.retention import RetentionSettings
 
-        retention = Retention(
+        retention = RetentionSettings(
             None if is_unset(self.keep_last) else as_int("keep_last", self.keep_last, minimum=0),
             None if is_unset(self.keep_days) else as_float("keep_days", self.keep_days, minimum=0),
             as_float("keep_failed_days", self.keep_failed_days, minimum=0),
@@ -80,8 +80,8 @@ class CleanupOperator(WorkspaceOperator):
         def is_running(dag_id: str, run_id: str) -> bool:
             return bool(count_runs and count_runs(dag_id, run_ids=[run_id], states=["queued", "running"]))
 
-        sweep = Cleaner(self._workspace(), dry_run=dry_run, check_stop=self._check_stop)
-        result = sweep.run(retention, is_running)
+        cleaner = Cleaner(self._workspace(), dry_run=dry_run, check_stop=self._check_stop)
+        result = cleaner.run(retention, is_running)
         verb, size = "Would remove" if dry_run else "Removed", f"{result['bytes']:,}"
         self.log.info("%s %s bytes in %d folders. Kept: %s.", verb, size, result["folders"], result["kept"])
         if waiting := result["kept"]["grace"]:

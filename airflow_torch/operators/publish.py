@@ -66,20 +66,20 @@ class PublishOperator(WorkspaceOperator):
         """From here until Airflow has recorded this task's event, no other task compares."""
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.storage.digests import digest
-        from airflow_torch.workspace.publish_lock import CLAIMS, Claimant, claimed
+        from airflow_torch.workspace.publish_lock import CLAIMS, Publisher, lock_asset
         from airflow_torch.workspace.usage import workspace_around
 
         count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
 
-        def is_running(who: Claimant) -> bool:
+        def is_running(who: Publisher) -> bool:
             task = {"run_ids": [who.run_id], "task_ids": [who.task_id], "map_index": who.map_index}
             return bool(count and count(who.dag_id, states=["running"], **task))
 
         of_model = workspace_around(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
         folder = (of_model or self._workspace()) / CLAIMS / digest(self.outlets[0].name)
         user, tries = self._user(context), getattr(context.get("ti"), "try_number", 0)
-        me = Claimant(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
-        return claimed(folder, me, is_running, self._check_stop)
+        me = Publisher(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
+        return lock_asset(folder, me, is_running, self._check_stop)
 
     def _last_score(self) -> float | None:
         from airflow_torch.hooks.assets import latest_extras

@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.launch.attempt import Begun
+    from airflow_torch.launch.attempt import PreparedAttempt
     from airflow_torch.launch.config import LaunchConfig
-    from airflow_torch.launch.monitor import Agents, Monitor
-    from airflow_torch.launch.program import Work
-    from airflow_torch.launch.run_folders import Try
+    from airflow_torch.launch.monitor import JobHandle, Monitor
+    from airflow_torch.launch.program import PackagedProgram
+    from airflow_torch.launch.run_folders import TrainingAttempt
     from airflow_torch.storage.location import Location
 
 
@@ -146,17 +146,17 @@ class TorchrunOperator(WorkspaceOperator):
         from airflow_torch.metrics import tensorboard
         from airflow_torch.storage.access import secrets_in
 
-        request, work = LaunchConfig.checked(vars(self)), self._work(context)
-        check_data(work.program, self.dataset is not None, request.stage)
-        if request.tensorboard:
+        config, work = LaunchConfig.checked(vars(self)), self._work(context)
+        check_data(work.program, self.dataset is not None, config.stage)
+        if config.tensorboard:
             tensorboard.check_installed()
         dataset = None if self.dataset is None else self._open_dataset(self.dataset)
         work = self._with_start_from(work)
         work = self._with_dataset(work, dataset)
-        inputs = {"strategy": request.strategy, **work.inputs}
+        inputs = {"strategy": config.strategy, **work.inputs}
         inputs |= env_inputs(self._templates["env"], work.program.env, without_secrets)
         ti, storage = context["ti"], self._credentials()
-        this, program, bundle, text = self._begin_try(ti, replace(work, inputs=inputs), request)
+        this, program, bundle, text = self._begin_try(ti, replace(work, inputs=inputs), config)
         if dataset and (pinned := this.pins["dataset"]) != work.pins["dataset"]:
             dataset = self._open_dataset(*pinned)
         if dataset and dataset.pin:
@@ -165,7 +165,7 @@ class TorchrunOperator(WorkspaceOperator):
             model = self._model_file("start_from", start_from)
             if dataset:
                 check_warm_start(model, dataset.manifest)
-        job = request.job(
+        job = config.job(
             this,
             start_from,
             name=f"{ti.dag_id}.{ti.task_id}",
@@ -176,7 +176,7 @@ class TorchrunOperator(WorkspaceOperator):
             storage=storage,
             secrets=[*secret_values(program.env, program.args), *work.secrets, *secrets_in(storage)],
         )
-        reported = self._train(request, this, job, bundle, [dataset.folder] if dataset else [])
+        reported = self._train(config, this, job, bundle, [dataset.folder] if dataset else [])
         if start_from and not (job.names_start_from or reported.get("warm")):
             raise ConfigurationError(
                 f"{program.target} never took up start_from, so it trained from scratch. Call run.wrap, add "
@@ -186,7 +186,7 @@ class TorchrunOperator(WorkspaceOperator):
         if dataset:
             record_features(this.output / MODEL_NAME, dataset.manifest)
         result = self._result(this, job, reported)
-        if request.needs_library and not result["stats"]:
+        if config.needs_library and not result["stats"]:
             self.log.warning(
                 "strategy and collect_stats had no effect: the script never called training.start."
             )
@@ -195,26 +195,26 @@ class TorchrunOperator(WorkspaceOperator):
         this.mark_succeeded()
         return result
 
-    def _with_start_from(self, work: Work) -> Work:
+    def _with_start_from(self, work: PackagedProgram) -> PackagedProgram:
         from airflow_torch.hooks.published import last_published
 
         is_asset = isinstance(self.start_from, Asset)
         earlier = last_published(self.start_from) if is_asset else self.start_from
         uri = None if is_unset(earlier) else self._model_file("start_from", earlier).uri
-        return work.having("start_from", uri, pin=uri, may_move=is_asset)
+        return work.with_input("start_from", uri, pin=uri, may_move=is_asset)
 
-    def _with_dataset(self, work: Work, dataset: Dataset | None) -> Work:
+    def _with_dataset(self, work: PackagedProgram, dataset: Dataset | None) -> PackagedProgram:
         if dataset is None or not dataset.pin:
-            return work.having("dataset", dataset and dataset.manifest.fingerprint)
+            return work.with_input("dataset", dataset and dataset.manifest.fingerprint)
         pin = [dataset.uri, dataset.pin]
-        work = work.having("the table", str(self.dataset))
-        return work.having("dataset", dataset.manifest.fingerprint, pin=pin, may_move=True)
+        work = work.with_input("the table", str(self.dataset))
+        return work.with_input("dataset", dataset.manifest.fingerprint, pin=pin, may_move=True)
 
-    def _work(self, context: Context) -> Work:
+    def _work(self, context: Context) -> PackagedProgram:
         from airflow_torch.hooks.task_process import without_secrets
         from airflow_torch.launch.code_files import imports_of
-        from airflow_torch.launch.inputs import masked_settings, same_on_each_try
-        from airflow_torch.launch.program import Work, check_program
+        from airflow_torch.launch.inputs import masked_settings, without_try_number
+        from airflow_torch.launch.program import PackagedProgram, check_program
 
         folders = self._dag_folder(), self._code_folder()
         program = check_program(*folders, self.script, self.module, self.args, self.env, self.python)
@@ -222,24 +222,26 @@ class TorchrunOperator(WorkspaceOperator):
             "the program": os.path.relpath(program.script, program.directory)
             if program.script
             else program.target,
-            "args": without_secrets(same_on_each_try(self._templates["args"], program.args)),
+            "args": without_secrets(without_try_number(self._templates["args"], program.args)),
             "Variables in args": masked_settings(self._templates["args"], program.args),
         }
         imports = imports_of(program.script) if program.script else [f"{program.target}.__main__"]
-        return Work(program, inputs, list(imports))
+        return PackagedProgram(program, inputs, list(imports))
 
-    def _begin_try(self, ti: Any, work: Work, request: LaunchConfig) -> Begun:
+    def _begin_try(self, ti: Any, work: PackagedProgram, config: LaunchConfig) -> PreparedAttempt:
         from airflow_torch.hooks.installation import installation_key
-        from airflow_torch.launch.attempt import begin
-        from airflow_torch.launch.run_folders import Tries, find_task_folder
+        from airflow_torch.launch.attempt import prepare_attempt
+        from airflow_torch.launch.run_folders import TryCount, find_task_folder
 
         workspace, key, most_tries = self._workspace(), installation_key(), getattr(ti, "max_tries", None)
-        tries = None if most_tries is None else Tries(ti.try_number, most_tries)
+        tries = None if most_tries is None else TryCount(ti.try_number, most_tries)
         names = ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index
-        return begin(work, request, workspace, find_task_folder(workspace, names, key, tries), tries, key)
+        return prepare_attempt(
+            work, config, workspace, find_task_folder(workspace, names, key, tries), tries, key
+        )
 
     def _train(
-        self, request: LaunchConfig, this: Try, job: JobSpec, bundle: bytes, inputs: list[Location]
+        self, config: LaunchConfig, this: TrainingAttempt, job: JobSpec, bundle: bytes, inputs: list[Location]
     ) -> dict[str, Any]:
         """Returns what rank 0 reported. `inputs` are the folders that every node must see."""
         from airflow_torch.launch.monitor import Monitor
@@ -252,22 +254,22 @@ class TorchrunOperator(WorkspaceOperator):
             this.run,
         )
         self._report.begin(this.run, job.world_size)
-        self._monitor = Monitor(job, request.hang_timeout, self.log, self._report.observe)
+        self._monitor = Monitor(job, config.hang_timeout, self.log, self._report.observe)
         self._check_stop()
-        if request.on_spark:
-            launcher = self._on_spark(job, bundle, inputs, request.slot_timeout)
+        if config.on_spark:
+            launcher = self._on_spark(job, bundle, inputs, config.slot_timeout)
         else:
             launcher = self._locally(job, bundle)
         try:
             with launcher as agents:
                 reported = self._monitor.follow(agents)
         except Exception:  # but not after a timeout, which leaves no time
-            self._write_metrics(this.run, request.tensorboard, has_failed=True)
+            self._write_metrics(this.run, config.tensorboard, has_failed=True)
             raise
-        self._write_metrics(this.run, request.tensorboard, has_failed=False)
+        self._write_metrics(this.run, config.tensorboard, has_failed=False)
         return reported
 
-    def _result(self, this: Try, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
+    def _result(self, this: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
         from airflow_torch.launch.result import training_result
 
         return training_result(this, job, reported)
@@ -289,7 +291,7 @@ class TorchrunOperator(WorkspaceOperator):
             self.log.warning("Cannot write the metric history: %s", error)
 
     @contextmanager
-    def _locally(self, job: JobSpec, bundle: bytes) -> Iterator[Agents]:
+    def _locally(self, job: JobSpec, bundle: bytes) -> Iterator[JobHandle]:
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.node.agent_process import LocalAgent
         from airflow_torch.node.setup import bundle_file
@@ -300,7 +302,7 @@ class TorchrunOperator(WorkspaceOperator):
     @contextmanager
     def _on_spark(
         self, job: JobSpec, bundle: bytes, inputs: list[Location], slot_timeout: float | None
-    ) -> Iterator[Agents]:
+    ) -> Iterator[JobHandle]:
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.spark.settings import training_conf
 
@@ -309,13 +311,13 @@ class TorchrunOperator(WorkspaceOperator):
         hook.spark_conf = {**(self.spark_conf or {}), **training_conf(chosen, job)}
         with hook.session(short_job=True) as session:
             # Only now: the hook has checked that pyspark can be imported.
-            from airflow_torch.spark.barrier import SparkAgents
+            from airflow_torch.spark.barrier import BarrierJob
 
-            yield SparkAgents(
+            yield BarrierJob(
                 session,
                 job,
                 bundle,
-                chosen=chosen.conf,
+                conf=chosen.conf,
                 inputs=inputs,
                 slot_timeout=slot_timeout,
                 supervisor=supervisor_pid(),

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.gpu.locks import join_lease
-from airflow_torch.rank.reporter import Watcher
+from airflow_torch.rank.reporter import RankReporter
 from airflow_torch.rank.status import rank_status
 
 # How gloo, NCCL and the store say that another rank has gone.
@@ -36,21 +36,21 @@ _TRACEBACK_CHARACTERS = 20_000
 def main() -> None:
     kind, target, *args = sys.argv[1:]
     join_lease()
-    watcher = Watcher(Path(os.environ["AIRFLOW_TORCH_STATUS"]))
-    watcher.start()
+    reporter = RankReporter(Path(os.environ["AIRFLOW_TORCH_STATUS"]))
+    reporter.start()
     try:
         _run(kind, target, args)
     except SystemExit as request:
         if request.code == 128 + signal.SIGTERM:
-            watcher.record_failure({"kind": "signal", "summary": "stopped before the end, on SIGTERM"})
+            reporter.record_failure({"kind": "signal", "summary": "stopped before the end, on SIGTERM"})
         elif request.code not in (None, 0):
             code = request.code if isinstance(request.code, int) else 1
-            said = "" if isinstance(request.code, int) else f": {request.code}"
-            watcher.record_failure({"kind": "exit", "summary": f"exited with code {code}{said}"})
+            message = "" if isinstance(request.code, int) else f": {request.code}"
+            reporter.record_failure({"kind": "exit", "summary": f"exited with code {code}{message}"})
         raise
     except BaseException as error:
         failure = _describe(error)
-        watcher.record_failure(failure)
+        reporter.record_failure(failure)
         if failure["kind"] == "peer":
             # The rank at fault must be the first that torchrun finds dead.
             time.sleep(1)

@@ -29,10 +29,10 @@ from airflow_torch.rank.status import rank_status
 # Frameworks use SIGUSR1 and SIGUSR2 themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 7
 _INTERVAL_MS = 250
-_AGENT_PATIENCE = 300
+_AGENT_SECONDS = 300
 
 
-class Watcher:
+class RankReporter:
     def __init__(self, folder: Path) -> None:
         self._pid = os.getpid()
         self._torchrun = os.getppid()
@@ -57,7 +57,7 @@ class Watcher:
         _redirect_output(pipe)
         faulthandler.enable(pipe)
         atexit.register(self._write)
-        threading.Thread(target=self._watch, args=(pipe,), name="airflow-torch-watcher", daemon=True).start()
+        threading.Thread(target=self._watch, args=(pipe,), name="airflow-torch-reporter", daemon=True).start()
 
     def record_failure(self, failure: dict[str, Any]) -> None:
         self._failure = {**failure, "time": time.time()}
@@ -70,7 +70,7 @@ class Watcher:
         fifo = self._stem.with_suffix(".out")
         os.mkfifo(fifo)
         # The open waits for the agent. If that is dead, the alarm ends this rank.
-        signal.alarm(_AGENT_PATIENCE)
+        signal.alarm(_AGENT_SECONDS)
         pipe = os.open(fifo, os.O_WRONLY)
         signal.alarm(0)
         return pipe

@@ -24,7 +24,7 @@ _TOO_LARGE = f"is over {MOST_BYTES >> 20} MiB as JSON"
 def as_xcom(value: Any) -> Any:
     plain = _Conversion().convert(value, "value", 0)
     if len(json.dumps(plain, ensure_ascii=False).encode()) > MOST_BYTES:
-        raise _refusal("value", _TOO_LARGE)
+        raise _unsuitable("value", _TOO_LARGE)
     return plain
 
 
@@ -37,9 +37,9 @@ class _Conversion:
     def convert(self, value: Any, place: str, level: int) -> Any:
         self._room -= 1 + (len(value) if isinstance(value, str) else 0)
         if self._room < 0:
-            raise _refusal("value", _TOO_LARGE)
+            raise _unsuitable("value", _TOO_LARGE)
         if level > MOST_LEVELS:
-            raise _refusal("value", f"is nested over {MOST_LEVELS} levels deep")
+            raise _unsuitable("value", f"is nested over {MOST_LEVELS} levels deep")
         value = _built_in(value, place)
         if isinstance(value, Mapping):
             return self._mapping(value, place, level + 1)
@@ -52,10 +52,10 @@ class _Conversion:
         for key, item in value.items():
             name = self.convert(key, f"a key of {place}", level)
             if isinstance(name, list | dict) or name in _AIRFLOWS_KEYS:
-                raise _refusal(place, f"has the key {key!r}")
+                raise _unsuitable(place, f"has the key {key!r}")
             plain[str(name)] = self.convert(item, f"{place}[{key!r}]", level)
         if len(plain) < len(value):
-            raise _refusal(place, "has keys that are the same as text")
+            raise _unsuitable(place, "has keys that are the same as text")
         return plain
 
 
@@ -77,8 +77,8 @@ def _built_in(value: Any, place: str) -> Any:
         if math.prod(size or 1 for size in value.shape) <= MOST_BYTES:
             return value.tolist()
     except (RuntimeError, TypeError) as error:
-        raise _refusal(place, f"is a {type(value).__name__} that cannot be read ({error})") from None
-    raise _refusal(place, _TOO_LARGE)
+        raise _unsuitable(place, f"is a {type(value).__name__} that cannot be read ({error})") from None
+    raise _unsuitable(place, _TOO_LARGE)
 
 
 def _scalar(value: Any, place: str) -> Any:
@@ -86,18 +86,18 @@ def _scalar(value: Any, place: str) -> Any:
         return value
     if isinstance(value, str):
         if _UNSTORABLE_TEXT.search(value):
-            raise _refusal(place, "holds a NUL or a lone surrogate")
+            raise _unsuitable(place, "holds a NUL or a lone surrogate")
         return str(value)
     if isinstance(value, Integral):
         if not -(2**63) <= int(value) < 2**64:
-            raise _refusal(place, "is an integer of over 64 bits")
+            raise _unsuitable(place, "is an integer of over 64 bits")
         return int(value)
     if isinstance(value, Real):
         return float(value) if math.isfinite(value) else None
-    raise _refusal(place, f"is a {type(value).__name__}")
+    raise _unsuitable(place, f"is a {type(value).__name__}")
 
 
-def _refusal(place: str, fault: str) -> ConfigurationError:
+def _unsuitable(place: str, fault: str) -> ConfigurationError:
     return ConfigurationError(
         f"What the function returns must suit an XCom, and {place} {fault}. Return numbers, text, small "
         "tensors, or lists and dicts of those. Save a model with run.save_model, and write anything else "

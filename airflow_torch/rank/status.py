@@ -1,4 +1,4 @@
-"""What the training library tells the launcher's watcher, inside one rank.
+"""What the training library tells the launcher's reporter, inside one rank.
 
 Unchanged scripts load this too, perhaps under an older Python.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-# Outside the operator, no watcher takes them.
+# Outside the operator, no reporter takes them.
 _MOST_BULLETINS = 100
 
 

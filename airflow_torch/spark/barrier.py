@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
-from airflow_torch.node.events import Mailbox
+from airflow_torch.node.events import EventChannel
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.job import JobSpec
 from airflow_torch.spark import capacity, nodes
@@ -24,11 +24,11 @@ from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-# From the last free slot to the first word of an agent.
+# From the last free slot to the first event of an agent.
 _START_SECONDS = 60
 
 
-class SparkAgents:
+class BarrierJob:
     """The agents' events and the task's commands go through the workspace."""
 
     def __init__(
@@ -37,7 +37,7 @@ class SparkAgents:
         job: JobSpec,
         bundle: bytes,
         *,
-        chosen: Mapping[str, str],
+        conf: Mapping[str, str],
         inputs: list[Location],
         slot_timeout: float | None,
         supervisor: int | None,
@@ -45,49 +45,53 @@ class SparkAgents:
     ) -> None:
         self._session = session
         self._job = job
-        self._patience = capacity.default_patience(session, chosen) if slot_timeout is None else slot_timeout
+        self._slot_timeout = (
+            capacity.default_patience(session, conf) if slot_timeout is None else slot_timeout
+        )
         self._folder = locate(job.try_folder, job.storage)
         self._tag = f"airflow-torch-{job.token}-{job.settings.attempt}"
         with clean_errors("prepare to train"):
-            _check_encryption(session, chosen)
-            capacity.wait_for_slots(session, job.nnodes, self._patience, check_stop)
+            _check_encryption(session, conf)
+            capacity.wait_for_slots(session, job.nnodes, self._slot_timeout, check_stop)
             self._check_nodes(inputs)
             driver = session.conf.get("spark.driver.host", None)
             keeps_threads = session.conf.get(f"spark.executorEnv.{THREADS}", None) is not None
         self._failure: AirflowTorchError | None = None
         self._running = set(range(job.nnodes))
-        self._start_by: float | None = time.monotonic() + self._patience + _START_SECONDS
-        self._mailbox = Mailbox(self._folder, job.nnodes, supervisor)
+        self._start_by: float | None = time.monotonic() + self._slot_timeout + _START_SECONDS
+        self._channel = EventChannel(self._folder, job.nnodes, supervisor)
         task = BarrierTask(job, bundle, driver, is_on_this_host(session), keeps_threads)
         self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
         self._stage.start()
 
     def send(self, command: str) -> None:
-        self._mailbox.send(command)
+        self._channel.send(command)
 
     def poll(self, timeout: float) -> list[dict[str, Any]]:
         is_over = not self._stage.is_alive()
-        if events := self._mailbox.receive():
+        if events := self._channel.receive():
             self._start_by = None
             self._running -= {event["node"] for event in events if event["type"] == "ended"}
             return events
         if is_over:
-            return self._lose_the_rest(self._failure or NodeLostError("A Spark task ended without a report."))
-        if self._start_by and (self._mailbox.is_stopping or time.monotonic() > self._start_by):
-            return self._lose_the_rest(
-                capacity.too_few_slots(self._job.nnodes, "has not freed them", self._patience)
+            return self._fail_running_nodes(
+                self._failure or NodeLostError("A Spark task ended without a report.")
+            )
+        if self._start_by and (self._channel.is_stopping or time.monotonic() > self._start_by):
+            return self._fail_running_nodes(
+                capacity.too_few_slots(self._job.nnodes, "has not freed them", self._slot_timeout)
             )
         time.sleep(timeout)
         return []
 
     def close(self) -> None:
         self._stage.join(0 if self._running else 10)
-        self._mailbox.close()
+        self._channel.close()
         if self._stage.is_alive():
             with suppress(Exception):
                 job_tags(self._session).cancel(self._tag)
         if self._running:
-            # Their lifelines are cut, and they may be saving.
+            # They have lost their Spark task, and they may be saving.
             stop_and_wait(self._folder, self._job.grace_period)
 
     def _check_nodes(self, inputs: list[Location]) -> None:
@@ -110,14 +114,14 @@ class SparkAgents:
         except Exception as error:
             self._failure = NodeLostError(str(error))
 
-    def _lose_the_rest(self, error: AirflowTorchError) -> list[dict[str, Any]]:
+    def _fail_running_nodes(self, error: AirflowTorchError) -> list[dict[str, Any]]:
         failure = {"kind": type(error).__name__, "message": str(error)}
         return [{"type": "ended", "node": node, "error": failure} for node in sorted(self._running)]
 
 
-def _check_encryption(session: SparkSession, chosen: Mapping[str, str]) -> None:
+def _check_encryption(session: SparkSession, conf: Mapping[str, str]) -> None:
     def is_set(key: str) -> bool:
-        return str(chosen.get(key) or session.conf.get(key, "false")).strip().lower() == "true"
+        return str(conf.get(key) or session.conf.get(key, "false")).strip().lower() == "true"
 
     if not is_set("spark.ssl.enabled"):
         return

@@ -13,7 +13,7 @@ from pyspark import BarrierTaskContext
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node import network
 from airflow_torch.node.agent_process import LocalAgent
-from airflow_torch.node.events import relay
+from airflow_torch.node.events import forward_events
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.embedded import machine_limits
@@ -33,10 +33,10 @@ class BarrierTask:
     def run(self, _: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with carrying_errors(), bundle_file(self.bundle) as bundle:
             context = BarrierTaskContext.get()
-            node = self._meet(context, bundle)
-            with _threads_set(self._threads(context)):
+            node = self._exchange_addresses(context, bundle)
+            with _override_threads(self._threads(context)):
                 agent = LocalAgent(self.job, node)
-            relay(agent, self.job, node.index)
+            forward_events(agent, self.job, node.index)
         yield pa.record_batch({"node": [node.index]})
 
     def _threads(self, context: BarrierTaskContext) -> str | None:
@@ -50,7 +50,7 @@ class BarrierTask:
         neighbours = hosts.count(hosts[context.partitionId()])
         return str(max(1, machine_limits()[0] // neighbours)) if neighbours > 1 and ranks == 1 else None
 
-    def _meet(self, context: BarrierTaskContext, bundle: str | None) -> NodeSpec:
+    def _exchange_addresses(self, context: BarrierTaskContext, bundle: str | None) -> NodeSpec:
         index, gpus = context.partitionId(), self._allocated_gpus(context)
         known_as = context.getTaskInfos()[index].address.rpartition(":")[0]
         mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
@@ -61,10 +61,16 @@ class BarrierTask:
             for offer in context.allGather(json.dumps([address, network.free_port(), index]))
         ]
         # torch gives rank 0 to the first address. Its node tends to finish last, so it keeps the store.
-        host, port, keeper = min(offers)
+        host, port, store_index = min(offers)
         interface = network.interface_of(address)
         return NodeSpec(
-            index, f"{host}:{port}", address, keeper == index, interface, bundle=bundle, allocated_gpus=gpus
+            index,
+            f"{host}:{port}",
+            address,
+            store_index == index,
+            interface,
+            bundle=bundle,
+            allocated_gpus=gpus,
         )
 
     def _allocated_gpus(self, context: BarrierTaskContext) -> list[str] | None:
@@ -83,7 +89,7 @@ class BarrierTask:
 
 
 @contextmanager
-def _threads_set(threads: str | None) -> Iterator[None]:
+def _override_threads(threads: str | None) -> Iterator[None]:
     """Only for the block, as Spark gives this process other tasks afterwards."""
     before = os.environ.pop(THREADS, None)
     os.environ.update({THREADS: threads} if threads else {})

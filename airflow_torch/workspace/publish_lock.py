@@ -31,7 +31,7 @@ _CLAIM_NAME = re.compile(r"\d{20}-[0-9a-f]{32}\.json")
 
 
 @dataclass(frozen=True)
-class Claimant:
+class Publisher:
     dag_id: str
     run_id: str
     task_id: str
@@ -45,29 +45,29 @@ class Claimant:
 
 
 @contextmanager
-def claimed(
-    folder: Location, me: Claimant, is_running: Callable[[Claimant], bool], check_stop: Callable[[], None]
+def lock_asset(
+    folder: Location, me: Publisher, is_running: Callable[[Publisher], bool], check_stop: Callable[[], None]
 ) -> Iterator[None]:
     """Waits until no other task's claim counts. Ours stays, unless the block raises."""
     mine = folder / f"{time.time_ns():020}-{uuid.uuid4().hex}.json"
-    awaited: set[Claimant] = set()
+    awaited: set[Publisher] = set()
     try:
         while True:
             check_stop()
             files = {entry.name: entry for entry in entries(folder) if _CLAIM_NAME.fullmatch(entry.name)}
             is_written = files.pop(mine.name, None) is not None
-            rivals = {name: who for name, file in files.items() if (who := _holder(file, me, is_running))}
-            if is_written and not rivals:
+            others = {name: who for name, file in files.items() if (who := _live_owner(file, me, is_running))}
+            if is_written and not others:
                 break
-            if any(name < mine.name for name in rivals):
+            if any(name < mine.name for name in others):
                 if is_written:
                     remove_file(mine)
             elif not is_written:
                 mine.write_json({"version": FORMAT_VERSION, **asdict(me)})
                 continue
-            for rival in set(rivals.values()) - awaited:
-                log.info("Waiting for %s, which publishes to the same asset.", rival)
-                awaited.add(rival)
+            for other in set(others.values()) - awaited:
+                log.info("Waiting for %s, which publishes to the same asset.", other)
+                awaited.add(other)
             time.sleep(_PAUSE_SECONDS)
         yield
     except Exception:
@@ -76,14 +76,14 @@ def claimed(
         raise
 
 
-def _holder(file: Entry, me: Claimant, is_running: Callable[[Claimant], bool]) -> Claimant | None:
+def _live_owner(file: Entry, me: Publisher, is_running: Callable[[Publisher], bool]) -> Publisher | None:
     """None if the claim no longer counts. It is then removed."""
     with suppress(DamagedDataError):
         try:
             fields = check_version(file.location.read_json(), FORMAT_VERSION, file.location.uri)
         except FileNotFoundError:  # withdrawn; it may be written again at any moment
             return None
-        who = Claimant(**{name: value for name, value in fields.items() if name != "version"})
+        who = Publisher(**{name: value for name, value in fields.items() if name != "version"})
         is_earlier_try = str(who) == str(me) and who.try_number <= me.try_number
         if not is_earlier_try and is_running(who) and (who.is_supervised or _is_recent(file)):
             return who

@@ -26,7 +26,7 @@ from airflow_torch.workspace.layout import (
     REMOVED_NAME,
     RUNS,
 )
-from airflow_torch.workspace.usage_marks import Home, Use
+from airflow_torch.workspace.usage_marks import MarkedFolder, Use
 
 log = logging.getLogger(__name__)
 
@@ -35,48 +35,50 @@ _FAILURE_SECONDS = 2.0  # Airflow kills a task 5 s after it has told it to stop
 
 _DATASET = rf"{DATASETS}/[^/]+/{ATTEMPT_PATTERN}"
 _TASK = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
-_HOME = re.compile(rf"(.*)/({_DATASET}|{_TASK})", re.DOTALL)
+_MARKED_FOLDER = re.compile(rf"(.*)/({_DATASET}|{_TASK})", re.DOTALL)
 _DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{_DATASET})|{_TASK}/\d+)", re.DOTALL)
 
 
-class Holder:
+class UsageTracker:
     """The marks of one try."""
 
     def __init__(self, user: Use) -> None:
         self._user = user
         self._name = f"{uuid.uuid4().hex}.json"
-        self._uses: dict[Home, Use] = {}
+        self._uses: dict[MarkedFolder, Use] = {}
         self._ended = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="airflow-torch-marks", daemon=True)
 
-    def hold(self, home: Home) -> None:
-        if home in self._uses:
+    def hold(self, marked: MarkedFolder) -> None:
+        if marked in self._uses:
             return
-        self._uses[home] = replace(self._user, path=home.path, began=time.time())
+        self._uses[marked] = replace(self._user, path=marked.path, began=time.time())
         if self._heart.ident is None:
             self._heart.start()
         try:
-            self._write(home, self._uses[home])
-            now = changed_at(home.marks / self._name)
-            self._uses[home] = replace(self._uses[home], began=now)
-            wait_for_cleanups(home, now)
+            self._write(marked, self._uses[marked])
+            now = changed_at(marked.marks / self._name)
+            self._uses[marked] = replace(self._uses[marked], began=now)
+            wait_for_cleanups(marked, now)
         except Exception as error:
-            log.warning("Cannot mark %s as in use, so a cleanup there may remove it: %s", home.folder, error)
+            log.warning(
+                "Cannot mark %s as in use, so a cleanup there may remove it: %s", marked.folder, error
+            )
 
     def succeed(self, result_uri: str, *, is_published: bool) -> None:
         ended = {}
-        for home, use in self._uses.items():
-            is_result = f"{result_uri}/".startswith(f"{home.folder.uri}/")
-            ended[home] = replace(
+        for marked, use in self._uses.items():
+            is_result = f"{result_uri}/".startswith(f"{marked.folder.uri}/")
+            ended[marked] = replace(
                 use, state="succeeded", is_result=is_result, is_published=is_result and is_published
             )
         self._end_all(ended, _SUCCESS_SECONDS, retries=True)
 
     def close(self) -> None:
-        failed = {home: replace(use, state="failed") for home, use in self._uses.items()}
+        failed = {marked: replace(use, state="failed") for marked, use in self._uses.items()}
         self._end_all(failed, _FAILURE_SECONDS, retries=False)
 
-    def _end_all(self, uses: dict[Home, Use], seconds: float, *, retries: bool) -> None:
+    def _end_all(self, uses: dict[MarkedFolder, Use], seconds: float, *, retries: bool) -> None:
         """In a thread, since a call to a silent store cannot be cut short."""
         self._ended.set()
         self._uses = {}
@@ -88,8 +90,8 @@ class Holder:
             if self._heart.is_alive():  # a beat on its way would overwrite the last mark
                 self._heart.join(seconds / 3)
             with giving_up(lambda: not retries or time.monotonic() > deadline):
-                for home, use in uses.items():
-                    self._end(home, use)
+                for marked, use in uses.items():
+                    self._end(marked, use)
 
         writer = threading.Thread(target=write, name="airflow-torch-last-marks", daemon=True)
         writer.start()
@@ -97,40 +99,40 @@ class Holder:
         if writer.is_alive():
             log.warning("The store has not taken the task's last marks in %.0f s. It ends without.", seconds)
 
-    def _end(self, home: Home, use: Use) -> None:
+    def _end(self, marked: MarkedFolder, use: Use) -> None:
         with suppress(Exception):  # the running mark then goes silent, and still counts as a use
-            if home.folder.exists():
-                self._write(home, use)
+            if marked.folder.exists():
+                self._write(marked, use)
             else:
-                remove_file(home.marks / self._name)
-                remove_if_empty(home.marks)
+                remove_file(marked.marks / self._name)
+                remove_if_empty(marked.marks)
 
-    def _write(self, home: Home, use: Use) -> None:
+    def _write(self, marked: MarkedFolder, use: Use) -> None:
         try:
-            use.write(home.marks / self._name)
+            use.write(marked.marks / self._name)
         except FileNotFoundError:  # the folder was empty, and has just been cleared away
-            use.write(home.marks / self._name)
+            use.write(marked.marks / self._name)
 
     def _beat(self) -> None:
         while not self._ended.wait(usage_marks.BEAT_SECONDS):
-            for home, use in list(self._uses.items()):
+            for marked, use in list(self._uses.items()):
                 with suppress(Exception), giving_up(self._ended.is_set):
-                    self._write(home, use)
+                    self._write(marked, use)
 
 
-_holder: ContextVar[Holder | None] = ContextVar("holder", default=None)
+_tracker: ContextVar[UsageTracker | None] = ContextVar("tracker", default=None)
 
 
 @contextmanager
-def holding(user: Use) -> Iterator[Holder]:
+def track_usage(user: Use) -> Iterator[UsageTracker]:
     """Outside this block, `hold` and `hold_around` do nothing."""
-    holder = Holder(user)
-    token = _holder.set(holder)
+    tracker = UsageTracker(user)
+    token = _tracker.set(tracker)
     try:
-        yield holder
+        yield tracker
     finally:
-        _holder.reset(token)
-        holder.close()
+        _tracker.reset(token)
+        tracker.close()
 
 
 def hold(folder: Location) -> None:
@@ -138,20 +140,20 @@ def hold(folder: Location) -> None:
 
     Only what the caller finds there afterwards is safe: see `is_removed`.
     """
-    if (holder := _holder.get()) and (match := _HOME.fullmatch(folder.uri)):
-        holder.hold(Home(Location(match[1] or "/", folder.options), match[2]))
+    if (tracker := _tracker.get()) and (match := _MARKED_FOLDER.fullmatch(folder.uri)):
+        tracker.hold(MarkedFolder(Location(match[1] or "/", folder.options), match[2]))
 
 
 def hold_around(location: Location) -> None:
     """Hold the dataset or training run that this is, or lies in. Nothing is written beside other files."""
-    if _holder.get() is None:
+    if _tracker.get() is None:
         return
     found = list(ours_around(location))
     if location.is_local and not found:
         with suppress(OSError, RuntimeError, ValueError):  # whoever opens it reports a broken path
             found = list(ours_around(Location(str(Path(location.uri).resolve()))))
-    for home, folder in found:
-        hold(home)
+    for marked, folder in found:
+        hold(marked)
         if is_removed(folder):
             raise ConfigurationError(
                 f"A cleanup has removed {folder}. Run the task that made it again, and keep more in the "
@@ -161,8 +163,8 @@ def hold_around(location: Location) -> None:
 
 def workspace_around(location: Location) -> Location | None:
     """That of the dataset or training run in which this lies."""
-    homes = (_HOME.fullmatch(home.uri) for home, _ in ours_around(location))
-    return next((Location(match[1] or "/", location.options) for match in homes if match), None)
+    matches = (_MARKED_FOLDER.fullmatch(marked.uri) for marked, _ in ours_around(location))
+    return next((Location(match[1] or "/", location.options) for match in matches if match), None)
 
 
 def is_removed(folder: Location) -> bool:
@@ -171,7 +173,7 @@ def is_removed(folder: Location) -> bool:
 
 
 def ours_around(location: Location) -> Iterator[tuple[Location, Location]]:
-    """Each home, with the dataset or run folder itself."""
+    """Each dataset or run folder that this lies in, after the folder that takes its marks."""
     for uri in accumulate(location.uri.split("/"), lambda above, name: f"{above}/{name}"):
         if match := _DATASET_OR_RUN.fullmatch(uri):
             folder = Location(uri, location.options)

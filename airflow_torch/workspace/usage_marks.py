@@ -25,7 +25,7 @@ _MARK_NAME = re.compile(r"[0-9a-f]{32}\.json")
 
 
 @dataclass(frozen=True)
-class Home:
+class MarkedFolder:
     """What gets marks: a dataset's folder, or a training task's with all its run folders."""
 
     workspace: Location
@@ -52,7 +52,7 @@ class Use:
     run_id: str = ""
     task_id: str = ""
     map_index: int = -1
-    path: str = ""  # the home's
+    path: str = ""  # of the marked folder
     state: Literal["running", "succeeded", "failed"] = "running"
     began: float = 0  # by the store's clock. Unlike the file's time, it survives a copy
     is_result: bool = False  # the task made or reused it, and returned it
@@ -66,7 +66,7 @@ class Use:
         file.write_json({"version": FORMAT_VERSION, **asdict(self)}, durable=False)
 
 
-class Mark(NamedTuple):
+class UsageMark(NamedTuple):
     file: Entry
     use: Use
 
@@ -78,12 +78,12 @@ def mark_files(folder: Location) -> list[Entry]:
     return [entry for entry in entries(folder) if entry.kind == "file" and _MARK_NAME.fullmatch(entry.name)]
 
 
-def read_marks(folder: Location) -> list[Mark]:
+def read_marks(folder: Location) -> list[UsageMark]:
     """A newer format raises ConfigurationError."""
     marks = []
     for file in mark_files(folder):
         with suppress(FileNotFoundError):
-            marks.append(Mark(file, _read(file.location)))
+            marks.append(UsageMark(file, _read(file.location)))
     return marks
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_torch.workspace.path_references import paths_in
-from tests.cleanup.workspaces import EVERYTHING, Doing, Workspace, removed
+from tests.cleanup.workspaces import EVERYTHING, FunctionTask, Workspace, removed
 
 
 @dataclass
@@ -35,7 +35,11 @@ def test_a_named_model_stays_while_the_task_runs(tmp_path, form):
     given = FORMS[form](f"{named}/try-1/output/model.safetensors")
 
     during = workspace.run(
-        Doing, "read", given=given, work=lambda _: workspace.clean(**EVERYTHING), workspace=tmp_path / "own"
+        FunctionTask,
+        "read",
+        given=given,
+        work=lambda _: workspace.clean(**EVERYTHING),
+        workspace=tmp_path / "own",
     )
 
     assert removed(during) == {str(other)}
@@ -46,7 +50,7 @@ def test_so_does_what_a_link_leads_to(workspace, tmp_path):
     (tmp_path / "latest").symlink_to(workspace.prepare(0)["uri"])
     given = [f"--rows={tmp_path}/latest"]
 
-    during = workspace.run(Doing, "read", given=given, work=lambda _: workspace.clean(**EVERYTHING))
+    during = workspace.run(FunctionTask, "read", given=given, work=lambda _: workspace.clean(**EVERYTHING))
 
     assert (during["folders"], during["kept"]["in_use"]) == (0, 1)
 
@@ -55,7 +59,7 @@ def test_other_paths_and_hosts_are_not_touched(workspace, tmp_path):
     (lookalike := tmp_path / "mine/runs/a/b/c/1").mkdir(parents=True)
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/runs/a/b/c/1"
-        workspace.run(Doing, "read", given=[lookalike, url, "/a\0b", "/" * 5000], work=lambda _: None)
+        workspace.run(FunctionTask, "read", given=[lookalike, url, "/a\0b", "/" * 5000], work=lambda _: None)
 
         server.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -18,8 +18,8 @@ from airflow_torch.datasets.commit import new_attempt
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace import deletion_notices, usage_marks
-from airflow_torch.workspace import usage as holding
-from tests.cleanup.workspaces import EVERYTHING, Doing, Workspace, files_in, removed
+from airflow_torch.workspace import usage as usage_module
+from tests.cleanup.workspaces import EVERYTHING, FunctionTask, Workspace, files_in, removed
 from tests.support.servers import eventually
 
 
@@ -40,7 +40,7 @@ def test_a_long_task_keeps_what_it_reads_and_writes(workspace, tmp_path, monkeyp
             assert workspace.clean(**EVERYTHING)["folders"] == 0
             assert files_in(Path(dataset["uri"])) == listing
 
-    workspace.run(Doing, "long", work=work, workspace=str(tmp_path / "another"))
+    workspace.run(FunctionTask, "long", work=work, workspace=str(tmp_path / "another"))
     assert workspace.clean(**EVERYTHING)["folders"] == 2
 
 
@@ -67,7 +67,7 @@ def test_no_mark_goes_beside_plain_parquet_and_none_fails_a_task(workspace, tmp_
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch, caplog, fails):
     dataset, answers, written = workspace.prepare(0), threading.Event(), []
-    monkeypatch.setattr(holding, "_FAILURE_SECONDS" if fails else "_SUCCESS_SECONDS", 0.05)
+    monkeypatch.setattr(usage_module, "_FAILURE_SECONDS" if fails else "_SUCCESS_SECONDS", 0.05)
 
     def work(task):
         task._open_dataset(dataset)
@@ -78,7 +78,7 @@ def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch,
             raise InterruptedError
 
     with suppress(InterruptedError):
-        workspace.run(Doing, "ending", work=work)
+        workspace.run(FunctionTask, "ending", work=work)
 
     assert not written
     assert "has not taken the task's last marks" in caplog.text
@@ -86,31 +86,35 @@ def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch,
     eventually(lambda: written == ["failed" if fails else "succeeded"], "the last mark", 60)
 
 
-def test_a_task_that_comes_after_the_survey_wins(workspace, monkeypatch):
-    dataset, removable = workspace.prepare(0), cleaner.removable
+def test_a_task_that_comes_after_the_scan_wins(workspace, monkeypatch):
+    dataset, list_removable = workspace.prepare(0), cleaner.list_removable
 
     def overtaken(item):
         assert workspace.prepare(0)["reused"]
-        return removable(item)
+        return list_removable(item)
 
-    monkeypatch.setattr(cleaner, "removable", overtaken)
+    monkeypatch.setattr(cleaner, "list_removable", overtaken)
 
     assert workspace.clean(**EVERYTHING)["kept"]["in_use"] == 1
     assert open_dataset(dataset).to_arrow()
 
 
 def test_a_task_that_comes_after_the_last_look_waits_and_builds_anew(workspace, monkeypatch):
-    old, is_unopposed, waiting = workspace.prepare(0), deletion_notices.Notice.is_unopposed, threading.Event()
+    old, may_delete, waiting = (
+        workspace.prepare(0),
+        deletion_notices.DeletionNotice.may_delete,
+        threading.Event(),
+    )
     monkeypatch.setattr(deletion_notices.log, "info", lambda *_: waiting.set())
     tasks = []
 
     def then_a_task_starts(notice):
-        verdict = is_unopposed(notice)
+        answer = may_delete(notice)
         tasks.append(pool.submit(workspace.prepare, 0))
         assert waiting.wait(60)
-        return verdict
+        return answer
 
-    monkeypatch.setattr(deletion_notices.Notice, "is_unopposed", then_a_task_starts)
+    monkeypatch.setattr(deletion_notices.DeletionNotice, "may_delete", then_a_task_starts)
     with ThreadPoolExecutor(1) as pool:
         assert removed(workspace.clean(**EVERYTHING)) == {old["uri"]}
 
@@ -209,5 +213,5 @@ def test_a_folder_that_cannot_be_removed_fails_the_task_after_the_others(workspa
             workspace.clean(**EVERYTHING)
 
     assert not run.exists()
-    assert holding.is_removed(Location.parse(stuck))
+    assert usage_module.is_removed(Location.parse(stuck))
     assert [line["reason"] for line in workspace.clean()["removed"]] == ["half removed"]

@@ -9,7 +9,7 @@ import pytest
 
 from airflow_torch import open_dataset
 from airflow_torch.storage.location import Location
-from tests.cleanup.workspaces import EVERYTHING, Doing, Workspace, removed
+from tests.cleanup.workspaces import EVERYTHING, FunctionTask, Workspace, removed
 from tests.support.airflow_cli import new_home, run_dag
 from tests.support.servers import eventually
 from tests.support.stores import hdfs, minio
@@ -93,7 +93,7 @@ def test_on_a_remote_store(tmp_path, monkeypatch, server):
             assert removed(listed) == {old, failed.uri}
             assert open_dataset(read, store.options).to_arrow()
 
-        workspace.run(Doing, "read", work=work, given=[f"--rows={read}/train"])
+        workspace.run(FunctionTask, "read", work=work, given=[f"--rows={read}/train"])
         assert removed(workspace.clean(**EVERYTHING)) == {read, latest, published.uri}
 
         assert notes.read_bytes() == b"mine"

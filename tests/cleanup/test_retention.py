@@ -11,7 +11,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow_torch import CleanupOperator, open_dataset
 from airflow_torch.cleanup import cleaner
 from airflow_torch.errors import DamagedDataError
-from tests.cleanup.workspaces import EVERYTHING, Doing, files_in, removed
+from tests.cleanup.workspaces import EVERYTHING, FunctionTask, files_in, removed
 
 
 def test_keep_last_counts_for_each_task_and_a_reuse_is_a_use(workspace):
@@ -177,7 +177,9 @@ def test_what_we_did_not_write_stays(workspace, tmp_path):
     with pytest.raises(DamagedDataError, match="a cleanup has removed it"):
         open_dataset(dataset)
     with pytest.raises(AirflowFailException, match="A cleanup has removed"):
-        workspace.run(Doing, "read", work=lambda task: task._locate(run / "try-1/output/model.safetensors"))
+        workspace.run(
+            FunctionTask, "read", work=lambda task: task._locate(run / "try-1/output/model.safetensors")
+        )
     assert workspace.train("run").name == "2"
 
 

@@ -22,7 +22,7 @@ _RUN_FILES = (
 )
 
 
-class Doing(WorkspaceOperator):
+class FunctionTask(WorkspaceOperator):
     """A task that calls a function with itself."""
 
     template_fields = (*WorkspaceOperator.template_fields, "given")
@@ -77,7 +77,7 @@ class Workspace:
             return {"uri": this.run.uri}
 
         try:
-            self.run(Doing, "train", dag=dag, run=run, work=work)
+            self.run(FunctionTask, "train", dag=dag, run=run, work=work)
         except InterruptedError:
             assert fail
         return Path(folders[0].uri) if folders[0].is_local else folders[0]

@@ -32,7 +32,7 @@ from airflow.sdk import DAG
 from pyspark.sql import functions as F
 from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator, features
 
-site = json.loads(os.environ["SITE"])
+settings = json.loads(os.environ["SETTINGS"])
 OFFSET = 0.5
 
 def shifted(value):
@@ -45,8 +45,8 @@ def transform(batch):
     from fares.rules import target
     return {"a": batch["a"], "b": batch["b"], "y": target(batch)}
 
-with DAG("fares", default_args={"code": "fares", **site["everywhere"]}):
-    rows = RepartitionOperator(task_id="repartition", refine=refine, num_shards=3, **site["source"])
+with DAG("fares", default_args={"code": "fares", **settings["everywhere"]}):
+    rows = RepartitionOperator(task_id="repartition", refine=refine, num_shards=3, **settings["source"])
     shards = PrepareOperator(
         task_id="prepare",
         dataset=rows.output,
@@ -118,7 +118,7 @@ def run_pipeline(cluster, tmp_path_factory, source, workspace, options, **connec
     if "store" in connections:
         everywhere["storage_conn_id"] = "store"
     env = {f"AIRFLOW_CONN_{name.upper()}": connection for name, connection in connections.items()}
-    env["SITE"] = json.dumps({"source": source, "everywhere": everywhere})
+    env["SETTINGS"] = json.dumps({"source": source, "everywhere": everywhere})
     home = new_home(tmp_path_factory, cluster.private / "dags", env=env)
     commands, finished = set(), threading.Event()
 
@@ -208,8 +208,8 @@ def test_nodes_fetch_only_their_share_and_outlast_a_restart_of_the_store(
                 assert run.gather(torch.cat(ids)).sort().values.tolist() == list(range({rows}))
             pathlib.Path(os.environ["AIRFLOW_TORCH_OUTPUT"], f"{{run.rank}}.txt").write_text("done")
     """
-    site = {"spark_conn_id": "spark", "storage_conn_id": "store", "workspace": f"{minio.uri}/big"}
-    task = Task(tmp_path, source, dataset=dataset.uri, launcher="spark", nnodes=2, **site)
+    settings = {"spark_conn_id": "spark", "storage_conn_id": "store", "workspace": f"{minio.uri}/big"}
+    task = Task(tmp_path, source, dataset=dataset.uri, launcher="spark", nnodes=2, **settings)
     before = sum(host.traffic()[0] for host in cluster.network.hosts)
 
     with ThreadPoolExecutor(1) as pool:

@@ -86,8 +86,8 @@ def test_long_validation_and_a_slow_save_are_no_hang(tmp_path):
 def test_a_hang_is_declared_at_the_timeout(uses_library, timeout, limit):
     detector = HangDetector(timeout, nodes=1, now=0)
     ranks = [{"rank": 0, "progress": 7, "saving": False, "uses_library": uses_library}]
-    detector.on_pulse(0, ranks, now=10)
-    detector.on_pulse(0, ranks, now=20)
+    detector.on_rank_status(0, ranks, now=10)
+    detector.on_rank_status(0, ranks, now=20)
 
     assert (detector.is_hung(10 + limit), detector.is_hung(11 + limit)) == (False, True)
     detector.on_finishing(0)

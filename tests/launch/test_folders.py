@@ -1,12 +1,12 @@
 """Which try carries on from which."""
 
-from airflow_torch.launch.run_folders import Tries, begin_try
+from airflow_torch.launch.run_folders import TryCount, begin_try
 from airflow_torch.storage.location import Location
 
 
 def test_a_retry_after_training_had_ended_carries_on_and_a_clear_does_not(tmp_path):
     runs = []
-    for tries in (Tries(1, 2), Tries(2, 2), Tries(3, 4)):
+    for tries in (TryCount(1, 2), TryCount(2, 2), TryCount(3, 4)):
         this = begin_try(Location.parse(tmp_path), {}, 0, tries)
         this.mark_succeeded()
         runs.append(this.run.name)

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from airflow_torch.errors import SignalError
-from airflow_torch.node.mirror import mirrored
+from airflow_torch.node.mirror import mirror_folder
 from airflow_torch.storage.location import Location
 from tests.support.servers import eventually
 
@@ -18,14 +18,14 @@ def test_a_mirror_uploads_as_the_script_goes_and_fills_the_next_try(tmp_path):
     for name, state in saved.items():
         (remote / name).write_bytes(state)
 
-    with mirrored(remote, tmp_path / "first", lambda: None, errors.append) as local:
+    with mirror_folder(remote, tmp_path / "first", lambda: None, errors.append) as local:
         assert not list(local.iterdir())
         (local / "old.pt").write_bytes(b"1")
         eventually(lambda: (remote / "old.pt").exists(), "an upload while the script runs")
         (local / "deep").mkdir()
         (local / "deep/new.pt").write_bytes(b"2")
         (local / "old.pt").unlink()
-    with mirrored(remote, tmp_path / "second", lambda: None, errors.append) as local:
+    with mirror_folder(remote, tmp_path / "second", lambda: None, errors.append) as local:
         assert content(Location.parse(local)) == {"deep/new.pt": b"2"}
 
     assert content(remote) == {"deep/new.pt": b"2", **saved}
@@ -39,7 +39,7 @@ def test_a_try_that_has_been_replaced_changes_nothing_on_the_store(tmp_path):
     def replaced():
         raise SignalError
 
-    with pytest.raises(SignalError), mirrored(remote, tmp_path / "old", replaced, print) as local:
+    with pytest.raises(SignalError), mirror_folder(remote, tmp_path / "old", replaced, print) as local:
         (local / "last.pt").write_bytes(b"stale")
 
     assert content(remote) == {"last.pt": b"the new try's"}

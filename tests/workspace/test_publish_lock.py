@@ -11,10 +11,10 @@ from airflow_torch import PublishOperator
 from airflow_torch.hooks import assets
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace import publish_lock
-from airflow_torch.workspace.publish_lock import Claimant, claimed
+from airflow_torch.workspace.publish_lock import Publisher, lock_asset
 from tests.cleanup.workspaces import Workspace
 
-FIRST = Claimant("dag", "run", "publish", -1, try_number=1, is_supervised=True)
+FIRST = Publisher("dag", "run", "publish", -1, try_number=1, is_supervised=True)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def gets_through(folder, claimant):
             raise InterruptedError
 
     try:
-        with claimed(Location(str(folder)), claimant, lambda _: True, check_stop):
+        with lock_asset(Location(str(folder)), claimant, lambda _: True, check_stop):
             return True
     except InterruptedError:
         return False
@@ -42,7 +42,7 @@ def test_of_many_at_once_each_gets_its_turn_alone(tmp_path):
 
     def publish(index):
         me = replace(FIRST, map_index=index)
-        with claimed(Location(str(tmp_path)), me, lambda who: who not in ended, lambda: None):
+        with lock_asset(Location(str(tmp_path)), me, lambda who: who not in ended, lambda: None):
             steps.append(index)
         time.sleep(0.02)
         steps.append(index)
