@@ -17,46 +17,27 @@ from airflow_torch.storage.entries import Entry, entries, walk
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import (
-    ABANDONED_NAME,
-    CHECKPOINTS,
     CURRENT_NAME,
-    EVENTS_NAME,
-    FIT_PATTERN,
-    HISTORY_NAME,
-    METRIC_PARTS,
+    IN_OUTPUT,
     MODEL_NAME,
+    ONLY_FOR_RESUMING,
     REMOVED_NAME,
-    SNAPSHOT_NAME,
-    TENSORBOARD,
-    TIMELINE_NAME,
-    WORK,
+    RUN_FILE,
+    RUN_SUBFOLDER,
+    WRITTEN_BY_SCRIPT,
 )
 
 # A dataset that was never finished has no manifest to list them.
 _SHARD = re.compile(r"[^/]+/part-\d{5,}-[0-9a-f]{8}\.(parquet|arrow)|counts/[0-9a-f]{32}\.arrows")
-_IN_FIT = rf"({FIT_PATTERN}/)?"
-_RUN_FOLDER = re.compile(
-    rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
-    r"|try-\d+(/(mail|nodes|output))?"
-)
-_RUN_FILE = re.compile(
-    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
-    rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(EVENTS_NAME)}"
-    r"|try-\d+/(stop|nodes/\d+|mail/control|mail/\d+-\d+)\.json"
-)
-# The task hands these folders to its script, so whatever is in them is the task's.
-_OUTPUT = re.compile(r"try-\d+/output/")
-_MODEL = re.compile(_OUTPUT.pattern + re.escape(MODEL_NAME))
-_FILLED_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{WORK}/|{_OUTPUT.pattern}")
+_MODEL = re.compile(IN_OUTPUT.pattern + re.escape(MODEL_NAME))
 _RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
-_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS})(/|$)")
 
 
 @dataclass
 class OwnedFiles:
     """Without the owner file, which goes last."""
 
-    commit_files: list[Entry] = field(default_factory=list)  # the files that make the rest scan whole
+    commit_files: list[Entry] = field(default_factory=list)  # the files that make the rest look whole
     files: list[Entry] = field(default_factory=list)
     folders: list[Location] = field(default_factory=list)  # each before those inside it
     shards: list[str] | None = None  # as the manifest listed them
@@ -76,11 +57,11 @@ def list_removable(item: ScannedFolder) -> OwnedFiles:
         return _dataset_files(item.folder)
     found = {entry.location.relative_to(item.folder): entry for entry in walk(item.folder)}
     if item.is_published:
-        output = {path: entry for path, entry in found.items() if _OUTPUT.match(path)}
+        output = {path: entry for path, entry in found.items() if IN_OUTPUT.match(path)}
         has_model = any(_MODEL.fullmatch(path) and entry.kind == "file" for path, entry in output.items())
         # Otherwise, the weights may well lie among the checkpoints.
         stands_alone = has_model and all(entry.kind in ("file", "folder") for entry in output.values())
-        found = {p: entry for p, entry in found.items() if stands_alone and _FOR_RESUMING.match(p)}
+        found = {p: entry for p, entry in found.items() if stands_alone and ONLY_FOR_RESUMING.match(p)}
     return _run_files(found)
 
 
@@ -121,11 +102,11 @@ def _listed_shards(folder: Location) -> list[str] | None:
 def _run_files(found: dict[str, Entry]) -> OwnedFiles:
     contents = OwnedFiles()
     for path, entry in found.items():
-        by_script = _FILLED_BY_SCRIPT.match(path)
+        by_script = WRITTEN_BY_SCRIPT.match(path)
         if entry.kind == "folder":
-            if by_script or _RUN_FOLDER.fullmatch(path):
+            if by_script or RUN_SUBFOLDER.fullmatch(path):
                 contents.folders.append(entry.location)
-        elif by_script or entry.is_draft or (entry.kind == "file" and _RUN_FILE.fullmatch(path)):
+        elif by_script or entry.is_draft or (entry.kind == "file" and RUN_FILE.fullmatch(path)):
             is_commit_file = entry.name == MODEL_NAME or _RECEIPT.fullmatch(entry.name)
             (contents.commit_files if is_commit_file else contents.files).append(entry)
     return contents

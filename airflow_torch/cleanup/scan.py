@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from airflow_torch.datasets import manifest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.launch import run_folders
 from airflow_torch.storage.entries import Entry, entries, subfolders, walk
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
@@ -24,6 +23,7 @@ from airflow_torch.workspace.layout import (
     REMOVED_NAME,
     RUNS,
 )
+from airflow_torch.workspace.runs import read_state
 from airflow_torch.workspace.usage_marks import MarkedFolder, UsageMark, read_marks
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ State = Literal["finished", "unfinished", "removed"]
 
 @dataclass(frozen=True, eq=False)
 class ScannedFolder:
+    """A dataset or a run folder, as the scan found it."""
+
     kind: Literal["dataset", "run"]
     folder: Location
     marked: MarkedFolder
@@ -94,7 +96,8 @@ def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedF
     inside = entries(marked.folder)
     files = _files(inside)
     if ATTEMPT_NAME in files:
-        _read(files[ATTEMPT_NAME], manifest.FORMAT_VERSION)
+        file = files[ATTEMPT_NAME].location
+        check_version(file.read_json(), manifest.FORMAT_VERSION, file.uri)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return []
     state = _state(files, is_finished=any(entry.name == manifest.MANIFEST_NAME for entry in inside))
@@ -109,7 +112,7 @@ def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFold
     inside = entries(marked.folder)
     if not (pointer := _files(inside).get(CURRENT_NAME)):
         return []
-    current = _read(pointer, run_folders.FORMAT_VERSION)
+    current = read_state(pointer.location)
     if not re.fullmatch("[0-9]+", str(current.get("run"))):
         raise DamagedDataError(f"{pointer.location} names no run folder.")
     if all(entry is pointer or entry.is_draft for entry in inside):
@@ -127,7 +130,7 @@ def _scan_run(
     files = _files(inside)
     attempt = 0
     if OWNER_NAME in files:
-        attempt = _read(files[OWNER_NAME], run_folders.FORMAT_VERSION).get("attempt", 0)
+        attempt = read_state(files[OWNER_NAME].location).get("attempt", 0)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return None
     is_current = folder.name == current["run"]
@@ -153,7 +156,3 @@ def _last_write(folder: Location, inside: list[Entry], state: State) -> float:
     """What is unfinished may still be written to, at any depth."""
     seen = walk(folder) if state == "unfinished" else inside
     return max((entry.changed for entry in seen if entry.kind == "file"), default=0)
-
-
-def _read(file: Entry, newest: int) -> dict[str, Any]:
-    return check_version(file.location.read_json(), newest, file.location.uri)

@@ -10,8 +10,8 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.entries import entries, remove_file, remove_if_empty, subfolders
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.deletion_notices import NOTICE_NAME
-from airflow_torch.workspace.layout import DATASETS
-from airflow_torch.workspace.usage_marks import USAGE, read_marks
+from airflow_torch.workspace.layout import DATASETS, USAGE
+from airflow_torch.workspace.usage_marks import read_marks
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")

@@ -1,15 +1,12 @@
 """Publishes a dataset in one step, and finds it again by its reuse key.
 
-datasets/<key>/<attempt>/<split>/part-*   shards
-datasets/<key>/<attempt>/manifest.json    written after them
-datasets/<key>/current.json               written last; names the attempt
+The shards are written first, then the manifest, and last the pointer beside the dataset's folder.
 """
 
 import logging
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
@@ -30,7 +27,7 @@ from airflow_torch.storage.disk_full import is_full_disk, naming_full_disk
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import remove_abandoned
 from airflow_torch.storage.versions import check_version
-from airflow_torch.workspace.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS
+from airflow_torch.workspace.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS, new_dataset_name
 from airflow_torch.workspace.usage import hold, is_removed
 
 log = logging.getLogger(__name__)
@@ -42,7 +39,7 @@ class Attempt:
     """A new folder for shards. Readers see nothing of it before `commit`."""
 
     def __init__(self, workspace: Location, key: str) -> None:
-        self.folder = _home(workspace, key) / f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
+        self.folder = workspace / DATASETS / key / new_dataset_name()
         self.may_be_published = False
 
     def commit(
@@ -72,7 +69,7 @@ class Attempt:
         manifest.write(self.folder)
         self.may_be_published = True
         try:
-            _point_at(self.folder, listing)
+            _write_pointer(self.folder, listing)
         except OSError as error:
             # After any other error, such as a lost reply, the pointer may have been written.
             self.may_be_published = not is_full_disk(error)
@@ -103,7 +100,7 @@ def clear_leftovers(workspace: Location) -> None:
 
 def find_reusable(workspace: Location, key: str) -> Dataset | None:
     """The dataset last committed under this key, unless a file of it is missing or damaged."""
-    pointer = _home(workspace, key) / CURRENT_NAME
+    pointer = workspace / DATASETS / key / CURRENT_NAME
     if not pointer.exists():
         return None
     try:
@@ -120,7 +117,7 @@ def find_reusable(workspace: Location, key: str) -> Dataset | None:
     if listing != current.get("listing"):
         with suppress(OSError):  # it only spares the next task the reading
             if pointer.read_json() == current:
-                _point_at(folder, listing)
+                _write_pointer(folder, listing)
     return dataset
 
 
@@ -135,10 +132,6 @@ def dataset_result(dataset: Dataset, *, reused: bool) -> dict[str, Any]:
     }
 
 
-def _home(workspace: Location, key: str) -> Location:
-    return workspace / DATASETS / key
-
-
-def _point_at(attempt: Location, listing: str) -> None:
+def _write_pointer(attempt: Location, listing: str) -> None:
     pointer = {"version": FORMAT_VERSION, "attempt": attempt.name, "listing": listing}
     (attempt.parent / CURRENT_NAME).write_json(pointer)

@@ -12,7 +12,7 @@ from pathlib import Path
 from airflow_torch.datasets.manifest import MANIFEST_NAME
 from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import ATTEMPT_NAME
+from airflow_torch.workspace.layout import ATTEMPT_NAME, UNFINISHED
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def remove_unfinished(datasets: Location) -> None:
 
 
 def discard(attempt: Location) -> None:
-    """The manifest goes first and the mark last, so that what is half removed never opens as a dataset."""
+    """The manifest goes first and attempt.json last, so that no half-removed folder opens as a dataset."""
     (attempt / MANIFEST_NAME).remove()
     for child in attempt.children():
         if child.name != ATTEMPT_NAME:
@@ -57,4 +57,4 @@ def discard(attempt: Location) -> None:
 
 
 def _claims(datasets: Location) -> Path:
-    return Path(datasets.uri, ".unfinished")
+    return Path(datasets.uri, UNFINISHED)

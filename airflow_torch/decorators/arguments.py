@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from airflow.sdk.definitions.context import KNOWN_CONTEXT_KEYS
+from airflow.sdk import Context
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.masking import rebuilt, with_masked_keys
@@ -31,7 +31,7 @@ def context_arguments(
     signature = inspect.signature(function)
     given = {*signature.bind_partial(*args, **kwargs).arguments, *kwargs}
     kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
-    asked = KNOWN_CONTEXT_KEYS & kinds.keys() - given
+    asked = Context.__annotations__.keys() & kinds.keys() - given
     if refused := sorted(asked.difference(_PLAIN_CONTEXT)):
         raise ConfigurationError(
             f"{function.__name__}() asks for {', '.join(refused)} of Airflow's context, but the ranks have "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.launch.program import PackagedProgram
-    from airflow_torch.launch.run_folders import TrainingAttempt
-    from airflow_torch.node.job import JobSpec
 
 _FOR_SCRIPTS = ("script", "module", "args")
 
@@ -82,7 +80,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         call = partial(function, *args, **kwargs, **asked)
         files = pack_call(call, code)
         texts = find_texts(inspect.signature(function).bind(*args, **kwargs, **asked).arguments)
-        self._hold_named(asked)
+        self._hold_paths_in(asked)
         templates = [self._templates["op_args"], self._templates["op_kwargs"]]
         inputs = {
             "the program": program.target,
@@ -117,8 +115,9 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
             self.log.info("Cannot tell exactly whether a retry has the same inputs: %s.", error)
             return None
 
-    def _result(self, this: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
-        return {**super()._result(this, job, reported), "value": masked(reported.get("value"))}
+    def _run(self, context: Context) -> dict[str, Any]:
+        result = super()._run(context)
+        return {**result, "value": masked(result["value"])}
 
 
 def _check_plain_function(function: Callable[..., Any]) -> Callable[..., Any]:

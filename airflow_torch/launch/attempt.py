@@ -17,21 +17,22 @@ from airflow_torch.launch.code_files import (
 )
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.program import PackagedProgram
-from airflow_torch.launch.run_folders import TrainingAttempt, TryCount, begin_try
+from airflow_torch.launch.run_folders import TryCount, begin_try
 from airflow_torch.node.job import Program
 from airflow_torch.node.workdir import OUTSIDE
 from airflow_torch.packaging.bundle import extended
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.runs import TrainingAttempt
 
 log = logging.getLogger(__name__)
 
 
 class PreparedAttempt(NamedTuple):
-    this: TrainingAttempt
+    attempt: TrainingAttempt
     program: Program  # as the agents get it
     bundle: bytes
-    text: str  # all of the program's own
+    text: str  # its sources, arguments and environment, to search in
 
 
 @dataclass(frozen=True)
@@ -40,39 +41,39 @@ class NamedInputs:
 
     live: dict[str, Any]  # what no snapshot holds
     code: dict[str, Any]
-    files: set[Path]  # those that count
+    files: set[Path]  # those among the inputs
     outside: list[Path]  # the files beyond the program's folder that the snapshot holds
-    text: str  # all of the program's own
+    text: str  # its sources, arguments and environment, to search in
 
 
 def prepare_attempt(
-    work: PackagedProgram,
+    packaged: PackagedProgram,
     config: LaunchConfig,
     workspace: Location,
     task: Location,
     tries: TryCount | None,
     key: str,
 ) -> PreparedAttempt:
-    """`key` seals the snapshot."""
-    program = replace(work.program, is_on_its_host=not config.on_spark)
-    if config.on_spark:
-        listing = code_snapshot.listing_for_other_hosts(program)
-    else:
+    """`key` encrypts the snapshot."""
+    program = replace(packaged.program, is_on_worker=config.launcher.runs_on_worker)
+    if program.is_on_worker:
         listing = code_snapshot.listing_for_this_host(program, workspace)
-    inputs = named_inputs(replace(work, program=program), listing)
+    else:
+        listing = code_snapshot.listing_for_other_hosts(program)
+    inputs = named_inputs(replace(packaged, program=program), listing)
     outside = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.outside}
-    bundle = code_snapshot.take_snapshot(program, listing, work.files | outside)
-    this = begin_try(
+    bundle = code_snapshot.take_snapshot(program, listing, packaged.files | outside)
+    attempt = begin_try(
         task,
         inputs.live,
         config.grace_period,
         tries,
         code=inputs.code,
         resume=config.resume,
-        pins=work.pins,
+        pins=packaged.pins,
     )
-    if this.runs_stored_code:
-        stored = code_snapshot.load_snapshot(this.run, key)
+    if attempt.runs_stored_code:
+        stored = code_snapshot.load_snapshot(attempt.run, key)
         changed = [name.removeprefix(OUTSIDE) for name in code_snapshot.changed_files(stored, bundle)]
         # A function's own files, and those that are gone, are not on the disk.
         paths = {name: program.base / name for name in changed}
@@ -83,22 +84,22 @@ def prepare_attempt(
                 ", ".join(listed[:10]),
             )
         if changed:
-            program, bundle = _with_stored_configs(program, changed), extended(stored, work.retry_files)
+            program, bundle = _with_stored_configs(program, changed), extended(stored, packaged.retry_files)
     else:
-        code_snapshot.store_snapshot(this.run, bundle, key)
+        code_snapshot.store_snapshot(attempt.run, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))
-    return PreparedAttempt(this, replace(program, copied=copied, linked=linked), bundle, inputs.text)
+    return PreparedAttempt(attempt, replace(program, copied=copied, linked=linked), bundle, inputs.text)
 
 
-def named_inputs(work: PackagedProgram, listing: code_snapshot.CodeListing) -> NamedInputs:
-    program, main = work.program, main_file(work.program)
+def named_inputs(packaged: PackagedProgram, listing: code_snapshot.CodeListing) -> NamedInputs:
+    program, main = packaged.program, main_file(packaged.program)
     modules, configs, roots = (
-        imported_files(program, work.imports),
+        imported_files(program, packaged.imports),
         named_configs(program),
         local_import_roots(program),
     )
     sources = [file.read_bytes() for file in [main, *modules.values(), *configs] if file]
-    texts = (content.decode(errors="replace") for content in [*sources, *work.files.values()])
+    texts = (content.decode(errors="replace") for content in [*sources, *packaged.files.values()])
     text = "\0".join(["", *program.args, *program.env.values(), *texts, ""])
     near = [
         file
@@ -106,11 +107,11 @@ def named_inputs(work: PackagedProgram, listing: code_snapshot.CodeListing) -> N
         if any(file.is_relative_to(root / name.split(".")[0]) or file.parent == root for root in roots)
     ]
     beyond = {file for file in [*near, *configs] if not any(map(file.is_relative_to, program.folders))}
-    outside = sorted(beyond) if program.is_on_its_host else []
+    outside = sorted(beyond) if program.is_on_worker else []
     counted = input_files(program, [*listing.packed, *listing.copied], text)
     files = {f"code/{os.path.relpath(file, program.directory)}": file for file in [*counted, *configs]}
     files |= {f"module {name}": file for name, file in modules.items()} | ({"script": main} if main else {})
-    live, code, held = dict(work.inputs), dict(work.code), {*listing.packed, *outside}
+    live, code, held = dict(packaged.inputs), dict(packaged.code), {*listing.packed, *outside}
     for name, file in files.items():
         (code if file in held else live)[name] = file_checksum(file)
     if main is None and program.kind == "module":

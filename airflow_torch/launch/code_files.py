@@ -80,12 +80,12 @@ def named_configs(program: Program) -> list[Path]:
 def input_files(program: Program, files: Iterable[Path], text: str) -> list[Path]:
     """Those of its folder that a checkpoint belongs to. Without `code`, other DAGs share the folder.
 
-    `text` is all of the program's own: a file or folder that it names in quotes is one that it may read.
+    `text` is the program's sources and arguments. It may read any file or folder that they name in quotes.
     """
     named = set(_PATH_PART.findall(text))
 
     def counts(file: Path) -> bool:
-        parts = file.relative_to(next(home for home in program.folders if file.is_relative_to(home))).parts
+        parts = file.relative_to(next(root for root in program.folders if file.is_relative_to(root))).parts
         is_beside = len(parts) == 1 and file.suffix in CONFIG_SUFFIXES
         is_named = parts[0] in named and file.suffix in (*_SOURCE_SUFFIXES, *_DATA_SUFFIXES)
         return is_beside or is_named or bool(program.code and file.suffix in _SOURCE_SUFFIXES)

@@ -81,8 +81,8 @@ def _parts(program: Program, workspace: Path) -> Iterator[tuple[Walk, Path]]:
     """What is copied whole or not at all. The folders on the way to the script and to `code` always are."""
     opened = {folder for path in program.folders for folder in (path, *path.parents)}
     for folder in sorted(opened):
-        if homes := [home for home in program.folders if folder.is_relative_to(home)]:
-            walk = Walk(homes[0], also_ignored=workspace)
+        if roots := [root for root in program.folders if folder.is_relative_to(root)]:
+            walk = Walk(roots[0], also_ignored=workspace)
             yield from ((walk, part) for part in sorted(folder.iterdir()) if part not in opened)
 
 

@@ -1,23 +1,25 @@
-"""How a training task asks to be run: its checked settings, and the job that follows from them."""
+"""How a training task asks to be run: its checked settings, and the launcher that they name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.run_folders import RESUME_MODES, TrainingAttempt
-from airflow_torch.node.job import JobSpec
+from airflow_torch.launch.launcher import Launcher
+from airflow_torch.launch.local import LocalLauncher
+from airflow_torch.launch.run_folders import RESUME_MODES
+from airflow_torch.launch.spark import SparkLauncher
 from airflow_torch.settings.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
-from airflow_torch.settings.environment import RunSettings
 from airflow_torch.settings.strategies import as_strategy
 
+LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), "spark": SparkLauncher()}
 MOST_NODES = 1024
 MOST_RANKS_PER_NODE = 256
 
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    on_spark: bool
+    launcher: Launcher
     stage: bool
     nnodes: int
     nproc_per_node: int
@@ -35,14 +37,14 @@ class LaunchConfig:
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> "LaunchConfig":
         """From the operator's rendered arguments, by name."""
-        on_spark = as_choice("launcher", given["launcher"], ("local", "spark")) == "spark"
+        launcher = LAUNCHERS[as_choice("launcher", given["launcher"], tuple(LAUNCHERS))]
         nodes = as_int("nnodes", given["nnodes"], minimum=1, maximum=MOST_NODES)
-        if nodes > 1 and not on_spark:
+        if nodes > 1 and launcher.runs_on_worker:
             raise ConfigurationError('The local launcher has one node. Set nnodes=1, or launcher="spark".')
         ranks, gpus = _ranks_and_gpus(given["nproc_per_node"], given["gpus_per_node"])
         memory = given["min_gpu_memory"]
         return cls(
-            on_spark=on_spark,
+            launcher=launcher,
             stage=as_bool("stage", given["stage"]),
             nnodes=nodes,
             nproc_per_node=ranks,
@@ -50,8 +52,8 @@ class LaunchConfig:
             min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
             max_restarts=as_int("max_restarts", given["max_restarts"], minimum=0),
             grace_period=as_float("grace_period", given["grace_period"], minimum=0),
-            hang_timeout=_seconds("hang_timeout", given["hang_timeout"]),
-            slot_timeout=_seconds("slot_timeout", given["slot_timeout"]),
+            hang_timeout=_optional_seconds("hang_timeout", given["hang_timeout"]),
+            slot_timeout=_optional_seconds("slot_timeout", given["slot_timeout"]),
             strategy=as_strategy(given["strategy"]),
             collect_stats=as_bool("collect_stats", given["collect_stats"]),
             tensorboard=as_bool("tensorboard", given["tensorboard"]),
@@ -61,35 +63,13 @@ class LaunchConfig:
         )
 
     @property
+    def on_spark(self) -> bool:
+        return isinstance(self.launcher, SparkLauncher)
+
+    @property
     def needs_library(self) -> bool:
         """Whether it has a setting that only `training.start` acts on."""
         return self.collect_stats or (self.strategy is not None and self.strategy["name"] != "ddp")
-
-    def job(self, this: TrainingAttempt, start_from: str | None, **rest: Any) -> JobSpec:
-        """`rest` are the fields of the job that follow neither from the settings nor from the try."""
-        settings = RunSettings(
-            folder=this.run.uri,
-            output=this.output.uri,
-            checkpoints=this.checkpoints.uri,
-            attempt=this.attempt,
-            use_gpus=self.gpus_per_node > 0,
-            start_from=start_from,
-            strategy=self.strategy,
-            collect_stats=self.collect_stats,
-        )
-        return JobSpec(
-            token=this.token,
-            try_folder=this.folder.uri,
-            settings=settings,
-            stage=self.stage,
-            nnodes=self.nnodes,
-            nproc_per_node=self.nproc_per_node,
-            gpus_per_node=self.gpus_per_node,
-            min_gpu_memory=self.min_gpu_memory,
-            max_restarts=self.max_restarts,
-            grace_period=self.grace_period,
-            **rest,
-        )
 
 
 def _ranks_and_gpus(ranks: Any, gpus: Any) -> tuple[int, int]:
@@ -104,5 +84,5 @@ def _ranks_and_gpus(ranks: Any, gpus: Any) -> tuple[int, int]:
     return ranks, gpus
 
 
-def _seconds(name: str, value: Any) -> float | None:
+def _optional_seconds(name: str, value: Any) -> float | None:
     return None if is_unset(value) else as_float(name, value, minimum=0)

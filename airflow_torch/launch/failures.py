@@ -58,7 +58,7 @@ def _torchrun_error(outcome: dict[str, Any]) -> errors.AirflowTorchError:
             f"The ranks' Python on {outcome['host']} has no torch. Install it there, or set python.\n{output}"
         )
     if "SignalException" in output:
-        return errors.SignalError(f"torchrun on {outcome['host']} was listed to stop by a signal.")
+        return errors.SignalError(f"torchrun on {outcome['host']} was told to stop by a signal.")
     return errors.NodeLostError(
         f"torchrun on {outcome['host']} exited with {outcome['exit_code']}:\n{output}"
     )

@@ -1,6 +1,7 @@
 """Decides that a job hangs, and which rank is to blame."""
 
 import re
+from itertools import dropwhile
 from typing import Any
 
 from airflow_torch.errors import HangError
@@ -9,8 +10,10 @@ DEFAULT_TIMEOUT = 1800.0
 # For torchrun to start the ranks, and for one save.
 _START_SECONDS = 900.0
 _SAVE_SECONDS = 3600.0
+# Frames are told apart by public names alone, so that our files can move.
 _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)|airflow_torch/training/")
-_ALL_RANKS_CALL = re.compile(r'training/run\.py", line \d+ in (checkpoint|evaluate|gather)')
+_ALL_RANKS_CALL = re.compile(r'airflow_torch/training/[^"]+", line \d+ in (checkpoint|evaluate|gather)\b')
+_START_UP = re.compile(r"airflow_torch/|runpy")
 
 
 class HangDetector:
@@ -94,5 +97,5 @@ def _names(reports: list[dict[str, Any]]) -> str:
 def _main_stack(dump: str) -> str:
     """The main thread's frames, the innermost last. faulthandler lists that thread last."""
     frames = [line for line in dump.strip().rpartition("\n\n")[2].splitlines() if line.startswith("  File")]
-    users = [line for line in frames if not re.search(r'rank/entry\.py"|runpy', line)]
-    return "\n".join(reversed(users)) or "  (no Python stack: it does not answer signals)"
+    program = list(dropwhile(_START_UP.search, reversed(frames)))
+    return "\n".join(program or reversed(frames)) or "  (no Python stack: it does not answer signals)"

@@ -3,26 +3,17 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from airflow_torch.errors import AirflowTorchError, SignalError
 from airflow_torch.launch.failures import describe, first_failure, is_success, job_error
 from airflow_torch.launch.hangs import HangDetector, hang_error
+from airflow_torch.launch.launcher import JobHandle
 from airflow_torch.node.job import JobSpec
 
 _STACK_SECONDS = 30
 # Beyond the grace period, for the agents to kill what is left and to report.
 _STOP_SECONDS = 45
-
-
-class JobHandle(Protocol):
-    """A launcher's link to the agents that it has started."""
-
-    def send(self, command: str) -> None: ...
-
-    def poll(self, timeout: float) -> list[dict[str, Any]]: ...
-
-    def close(self) -> None: ...
 
 
 class Monitor:

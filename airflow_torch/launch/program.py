@@ -1,13 +1,15 @@
-"""Checks what the user asked to run."""
+"""What the user asked to run: checked, and with the inputs that its checkpoints belong to."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.launch.code_files import imports_of
+from airflow_torch.launch.inputs import masked_settings, without_try_number
 from airflow_torch.node.command import find_placeholders
 from airflow_torch.node.job import Program
 from airflow_torch.settings.arguments import is_unset
@@ -31,27 +33,39 @@ class PackagedProgram:
         self, name: str, value: Any, *, pin: Any = None, may_move: bool = False
     ) -> "PackagedProgram":
         """With one more input. One that may move on by itself is like code: a retry keeps its `pin`."""
-        work = replace(self, pins=self.pins | {name: pin})
+        pinned = replace(self, pins=self.pins | {name: pin})
         if may_move:
-            return replace(work, code=self.code | {name: value})
-        return replace(work, inputs=self.inputs | {name: value})
+            return replace(pinned, code=self.code | {name: value})
+        return replace(pinned, inputs=self.inputs | {name: value})
 
 
-def check_program(
+def package_script(program: Program, args_template: Any, mask: Callable[[Any], Any]) -> PackagedProgram:
+    """A script or a module. `args_template` is `args` as it was written, and `mask` is Airflow's."""
+    script = program.script
+    inputs = {
+        "the program": os.path.relpath(script, program.directory) if script else program.target,
+        "args": mask(without_try_number(args_template, program.args)),
+        "Variables in args": masked_settings(args_template, program.args),
+    }
+    imports = imports_of(script) if script else [f"{program.target}.__main__"]
+    return PackagedProgram(program, inputs, list(imports))
+
+
+def script_program(
     dag_folder: Path, code: Path | None, script: Any, module: Any, args: Any, env: Any, python: Any
 ) -> Program:
     if is_unset(script) == is_unset(module):
         raise ConfigurationError("Pass one of script and module.")
     if is_unset(script):
-        kind, target, home = "module", str(module), dag_folder
+        kind, target, root = "module", str(module), dag_folder
     else:
         file = Path(os.path.normpath(dag_folder / script))
         if not file.is_file():
             raise ConfigurationError(
                 f"script must be a file, relative to the DAG file or absolute; {file} is not."
             )
-        kind, target, home = "script", str(file), file.parent
-    return _program(kind, target, home, code, args, env, python)
+        kind, target, root = "script", str(file), file.parent
+    return _program(kind, target, root, code, args, env, python)
 
 
 def function_program(dag_folder: Path, code: Path | None, name: str, env: Any, python: Any) -> Program:
@@ -80,12 +94,12 @@ def check_reads_tables(text: str) -> None:
 
 
 def _program(
-    kind: str, target: str, home: Path, code: Path | None, args: Any, env: Any, python: Any
+    kind: str, target: str, root: Path, code: Path | None, args: Any, env: Any, python: Any
 ) -> Program:
     return Program(
         kind=kind,
         target=target,
-        directory=str(code or home),
+        directory=str(code or root),
         code=str(code) if code else None,
         args=_as_args(args),
         env=_as_env(env),

@@ -19,9 +19,10 @@ from typing import Any
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.node import processes
-from airflow_torch.node.heartbeat import Presence
+from airflow_torch.node.events import EventWriter
+from airflow_torch.node.heartbeat import agent_heartbeat
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.log_forwarder import EventWriter, LogForwarder
+from airflow_torch.node.log_forwarder import LogForwarder
 from airflow_torch.node.ranks import RankGroup, RankProcess, signal_name
 from airflow_torch.node.resource_usage import ResourceMonitor
 from airflow_torch.node.setup import TorchrunSpec, prepare_node
@@ -53,7 +54,7 @@ class Agent:
 
     def run(self) -> dict[str, Any]:
         job = self._job
-        with Presence(job, self._node.index, self.stop), scratch_folder() as scratch:
+        with agent_heartbeat(job, self._node.index, self.stop), scratch_folder() as scratch:
             processes.kill_leftovers(job.token, job.settings.attempt, job.grace_period)
             with prepare_node(job, self._node, scratch, self._should_stop, self._note) as spec:
                 return self._train(scratch, spec)
@@ -82,7 +83,7 @@ class Agent:
             stderr=writing,
         )
         os.close(writing)
-        forwarder.start(reading, ranks.read_torchrun)
+        forwarder.start(reading, ranks.torchrun_lines.extend)
         usage = ResourceMonitor(
             spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
         )
@@ -113,7 +114,7 @@ class Agent:
         while torchrun.poll() is None and not self._should_stop():
             if replaced := ranks.refresh():
                 self._report(ranks, replaced, usage)
-                self._events.send("restart", failures=ranks.failures(replaced))
+                self._events.send("restart", failures=ranks.restart_causes(replaced))
             ranks.enforce_grace(self._job.grace_period)
             processes.reap_orphans(spare=torchrun.pid)
             if self._wants_stacks:

@@ -23,7 +23,7 @@ _START = (
 
 
 class LocalAgent:
-    """The local launcher, and the lower half of the Spark one."""
+    """The local launcher's `JobHandle`. Each of Spark's barrier tasks has one too."""
 
     def __init__(self, job: JobSpec, node: NodeSpec) -> None:
         self._job = job
@@ -62,7 +62,7 @@ class LocalAgent:
             *lines, self._unread = (self._unread + chunk).split(b"\n")
             events = [event for event in map(self._parse, lines) if event]
         else:
-            events = [self._lost()]
+            events = [self._report_loss()]
         self._ended = any(event["type"] == "ended" for event in events)
         return [{**event, "node": self._index} for event in events]
 
@@ -80,7 +80,7 @@ class LocalAgent:
         self._stray = [*self._stray[-30:], line.decode(errors="replace")]
         return None
 
-    def _lost(self) -> dict[str, Any]:
+    def _report_loss(self) -> dict[str, Any]:
         code = self._process.wait()
         kill_leftovers(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
         remove_abandoned()

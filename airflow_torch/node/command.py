@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from airflow_torch.node.job import JobSpec, NodeSpec
+from airflow_torch.node.processes import RANK_MODULE
 from airflow_torch.packaging.imports import import_roots
 from airflow_torch.settings.environment import CHECKPOINTS, DATASET, OUTPUT, SETTINGS, SNAPSHOT, STORAGE
 
@@ -37,7 +38,7 @@ def torchrun_command(job: JobSpec, node: NodeSpec, python: str, env: Mapping[str
         *(python, "-m", "airflow_torch.node.torchrun"),
         *(f"--{name}={value}" for name, value in options.items()),
         # Without the "--", torchrun takes an argument such as --n for a short form of its own.
-        *("--module", "--", "airflow_torch.rank.entry", job.program.kind, job.program.target),
+        *("--module", "--", RANK_MODULE, job.program.kind, job.program.target),
         *(_PLACEHOLDER.sub(lambda match: env.get(match[1], ""), arg) for arg in job.program.args),
     ]
 

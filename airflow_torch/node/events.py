@@ -1,137 +1,68 @@
-"""Carries events and commands between the task and agents on other hosts, through the try's folder.
+"""What an agent and its task say to each other.
 
-mail/control.json          the task's heartbeat, and every command so far
-mail/<node>-<number>.json  a node's events; the task removes each once read
+The task sends commands: "stop", and "stacks" to ask for that event. The agent sends events as JSON lines,
+each with a "type":
+
+started      host
+note         text: a line of the agent's own for the log
+output       rank, lines
+rank_status  ranks: each one's progress, by which a hang is detected
+stacks       ranks: each one's Python stack
+gauges       ranks: each one's progress and use of resources, for the tab
+bulletins    bulletins: what the ranks have posted for the tab
+restart      failures: why torchrun has restarted the ranks
+finishing    the ranks have ended, and the agent may be uploading
+ended        the last: exit_code, stopped, failures, torchrun (its last lines) and result; or only an error
 """
 
+import json
+import os
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from itertools import count
+from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any
 
-from airflow_torch.node.agent_process import LocalAgent
-from airflow_torch.node.job import JobSpec
-from airflow_torch.node.processes import find_process, is_alive
-from airflow_torch.storage.access import locate
-from airflow_torch.storage.failures import giving_up
-from airflow_torch.storage.location import Location
+from airflow_torch.masking import rebuilt, with_masked_keys
 
-_VERSION = 1
-_BEAT_SECONDS = 2.0
-_BATCH_SECONDS = 0.5
-# Without a new heartbeat the task is dead. While the store itself is away, it may well be alive.
-_STALE_SECONDS = 20.0
-_OUTAGE_SECONDS = 300.0
-_MOST_EVENTS = 200
+_BACKLOG = 64
 
 
-class EventChannel:
-    """The task's side."""
+class EventWriter:
+    """`send` never waits, so a parent that does not read cannot keep the agent from stopping the ranks."""
 
-    def __init__(self, try_folder: Location, nodes: int, supervisor: int | None) -> None:
-        self._folder = try_folder / "mail"
-        self._next = [0] * nodes
-        self._commands: list[str] = []
-        self._supervisor = find_process(supervisor) if supervisor else None
-        self._closed = False
-        self._readers = ThreadPoolExecutor(min(nodes, 16))
-        self._heart = threading.Thread(target=self._beat, daemon=True)
-        self._heart.start()
+    def __init__(self, descriptor: int, secrets: list[str]) -> None:
+        self._descriptor = descriptor
+        self._secrets = secrets
+        self._queue: SimpleQueue[bytes | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._write_all, daemon=True)
+        self._thread.start()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        masked = rebuilt(fields, self._masked, reshape=self._masked_keys) if self._secrets else fields
+        self._queue.put(json.dumps({"type": kind, **masked}).encode() + b"\n")
 
     @property
-    def is_stopping(self) -> bool:
-        return "stop" in self._commands
-
-    def send(self, command: str) -> None:
-        """Takes no lock, so it is safe in a signal handler."""
-        self._commands.append(command)
-
-    def receive(self) -> list[dict[str, Any]]:
-        return [
-            event
-            for events in self._readers.map(self._read_batch, range(len(self._next)))
-            for event in events
-        ]
+    def is_behind(self) -> bool:
+        return self._queue.qsize() > _BACKLOG
 
     def close(self) -> None:
-        self._closed = True
-        self._heart.join(timeout=10)
-        self._readers.shutdown(wait=False)
-        with suppress(OSError):
-            self._folder.remove()
+        self._queue.put(None)
+        self._thread.join(timeout=60)
 
-    def _read_batch(self, node: int) -> list[dict[str, Any]]:
-        file = self._folder / f"{node}-{self._next[node]}.json"
-        try:
-            events = file.read_json()["events"]
-        except FileNotFoundError:
-            return []
-        self._next[node] += 1
-        file.remove()
-        return events
+    def _masked_keys(self, mapping: dict[str, Any], name: str) -> dict[str, Any]:
+        """Outside a function's value the keys are ours, and must stay even if a secret spells one."""
+        return with_masked_keys(mapping, self._masked) if name.startswith(".result.value") else mapping
 
-    def _beat(self) -> None:
-        for beat in count():
-            commands = list(self._commands)
-            with suppress(Exception), giving_up(lambda: True):  # the next beat may get through
-                state = {"version": _VERSION, "beat": beat, "commands": commands}
-                (self._folder / "control.json").write_json(state, durable=False)
-            due = time.monotonic() + _BEAT_SECONDS
-            while time.monotonic() < due and commands == self._commands:
-                if self._closed:
-                    return
-                if self._supervisor and not self.is_stopping and not is_alive(self._supervisor):
-                    self.send("stop")
-                time.sleep(0.05)
+    def _masked(self, value: Any, _: str = "") -> Any:
+        """Events may pass through the workspace, before Airflow's own masking sees them."""
+        if isinstance(value, str):
+            for secret in self._secrets:
+                value = value.replace(secret, "***")
+        return value
 
-
-def forward_events(agent: LocalAgent, job: JobSpec, node: int) -> None:
-    """A node's side. Returns once the agent has ended and its last event is posted."""
-    folder, ended = locate(job.try_folder, job.storage) / "mail", threading.Event()
-    threading.Thread(target=_pass_commands, args=(folder / "control.json", agent, ended), daemon=True).start()
-    try:
-        with closing(agent):
-            for number in count():
-                events = _collect(agent)
-                (folder / f"{node}-{number}.json").write_json(
-                    {"version": _VERSION, "events": events}, durable=False
-                )
-                if events[-1]["type"] == "ended":
-                    return
-    finally:
-        ended.set()
-
-
-def _collect(agent: LocalAgent) -> list[dict[str, Any]]:
-    events: list[dict[str, Any]] = []
-    due = time.monotonic() + _BATCH_SECONDS
-    while not events or (
-        time.monotonic() < due and len(events) < _MOST_EVENTS and events[-1]["type"] != "ended"
-    ):
-        events += agent.poll(0.1)
-    return events
-
-
-def _pass_commands(control: Location, agent: LocalAgent, ended: threading.Event) -> None:
-    passed, beat = 0, None
-    heard_at = reached_at = time.monotonic()
-    while not ended.wait(_BATCH_SECONDS):
-        asked_at = time.monotonic()
-        try:
-            with giving_up(lambda: True):
-                state = control.read_json()
-        except FileNotFoundError:
-            state = {"beat": beat, "commands": []}
-        except Exception:
-            state = None
-        now = time.monotonic()
-        if state is not None:
-            for command in state["commands"][passed:]:
-                agent.send(command)
-            passed, reached_at = max(passed, len(state["commands"])), now
-        if state is None or state["beat"] != beat or now - asked_at > _BEAT_SECONDS:
-            beat, heard_at = state["beat"] if state else beat, now
-        if now - heard_at > _STALE_SECONDS or now - reached_at > _OUTAGE_SECONDS:
-            agent.send("stop")
+    def _write_all(self) -> None:
+        while (line := self._queue.get()) is not None:
+            # With the parent gone, the ranks still need their output taken while they save.
+            with suppress(OSError):
+                while line:
+                    line = line[os.write(self._descriptor, line) :]

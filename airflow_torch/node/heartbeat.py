@@ -1,27 +1,22 @@
-"""Lets a new try wait for an old one on any host, through small files in the old try's folder.
-
-nodes/<index>.json   rewritten by the node's agent while it lives
-stop.json            asks the agents to stop
-"""
+"""An agent's heartbeat in its try's folder, by which a new try stops an old one on any host."""
 
 import logging
 import os
-import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
 from airflow_torch.node.job import JobSpec
 from airflow_torch.node.processes import find_process, is_alive
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.access import locate
 from airflow_torch.storage.host_locks import boot_id
-
-if TYPE_CHECKING:
-    from airflow_torch.storage.location import Location
+from airflow_torch.storage.location import Location
+from airflow_torch.workspace.heartbeat import Heartbeat
+from airflow_torch.workspace.layout import HEARTBEATS, STOP_NAME, heartbeat_name
 
 log = logging.getLogger(__name__)
 
@@ -31,62 +26,46 @@ _SILENCE_SECONDS = 15.0
 _UPLOAD_SECONDS = 900.0
 
 
-class Presence:
-    """The agent's side. Storage trouble never stops training from here."""
+@contextmanager
+def agent_heartbeat(job: JobSpec, node: int, stop: Callable[[str], None]) -> Iterator[None]:
+    """Calls `stop` if a newer try asks for it. Storage trouble never stops training from here."""
+    folder = locate(job.try_folder, job.storage)
+    process = {"machine": _machine(), "pid": os.getpid(), "born": psutil.Process().create_time()}
 
-    def __init__(self, job: JobSpec, index: int, stop: Callable[[str], None]) -> None:
-        self._job = job
-        self._index = index
-        self._stop = stop
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._beat, daemon=True)
+    def write(*, ended: bool) -> None:
+        state = {"version": _VERSION, **process, "time": time.time(), "ended": ended}
+        (folder / HEARTBEATS / heartbeat_name(node)).write_json(state, durable=False)
 
-    def __enter__(self) -> None:
-        self._thread.start()
+    def beat() -> None:
+        write(ended=False)
+        if (folder / STOP_NAME).exists():
+            stop("a newer try took over")
 
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._thread.join(timeout=10)
-
-    def _beat(self) -> None:
-        # Imported beside the start of torchrun, not before it.
-        from airflow_torch.storage.access import locate
-
-        folder = locate(self._job.try_folder, self._job.storage)
-        process = {"machine": _machine(), "pid": os.getpid(), "born": psutil.Process().create_time()}
-        while True:
-            ended = self._ended.is_set()
-            with suppress(Exception), giving_up(self._ended.is_set):
-                state = {"version": _VERSION, **process, "time": time.time(), "ended": ended}
-                (folder / f"nodes/{self._index}.json").write_json(state, durable=False)
-                if not ended and (folder / "stop.json").exists():
-                    self._stop("a newer try took over")
-            if ended:
-                return
-            self._ended.wait(_BEAT_SECONDS)
+    heartbeat = Heartbeat(beat, _BEAT_SECONDS, last_beat=lambda: write(ended=True))
+    heartbeat.beat_now()
+    try:
+        yield
+    finally:
+        heartbeat.stop(timeout=10)
 
 
-def has_begun(try_folder: "Location") -> bool:
-    return bool((try_folder / "nodes").children())
-
-
-def stop_and_wait(try_folder: "Location", grace_period: float) -> None:
+def stop_and_wait(try_folder: Location, grace_period: float) -> None:
     """Ask a try's agents to stop, and wait until each has ended or gone silent."""
-    (try_folder / "stop.json").write_json({"version": _VERSION}, durable=False)
+    (try_folder / STOP_NAME).write_json({"version": _VERSION}, durable=False)
     deadline = time.monotonic() + grace_period + _UPLOAD_SECONDS
-    seen, changed_at = _running(try_folder), time.monotonic()
+    seen, changed_at = _running_agents(try_folder), time.monotonic()
     if seen:
         log.info("Waiting for the ranks of the last try to save and stop.")
-    # Silence is judged on our own clock, since the nodes' clocks may differ.
+    # Silence is timed on our own clock, since the nodes' clocks may differ.
     while seen and time.monotonic() < min(deadline, changed_at + _SILENCE_SECONDS):
         time.sleep(0.25)
-        if (now := _running(try_folder)) != seen:
+        if (now := _running_agents(try_folder)) != seen:
             seen, changed_at = now, time.monotonic()
 
 
-def _running(try_folder: "Location") -> list[dict[str, Any]]:
+def _running_agents(try_folder: Location) -> list[dict[str, Any]]:
     states = []
-    for file in (try_folder / "nodes").children():
+    for file in (try_folder / HEARTBEATS).children():
         with suppress(OSError, ValueError):  # caught while it is replaced
             if file.name.endswith(".json"):
                 states.append(file.read_json())

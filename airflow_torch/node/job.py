@@ -20,7 +20,7 @@ class Program:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict, repr=False)
     python: str | None = None
-    is_on_its_host: bool = False  # so that what lies around its folder is there too
+    is_on_worker: bool = False  # so that what lies around its folder is there too
     copied: list[str] = field(default_factory=list, repr=False)  # the files that the bundle has no room for
     linked: list[str] = field(default_factory=list, repr=False)  # what is used where it lies
 

@@ -1,63 +1,57 @@
-"""The agent's voice: events as JSON lines, and the output of torchrun and the ranks among them."""
+"""Reads the output of torchrun and the ranks, and turns it into log lines in bounded memory."""
 
 import json
 import os
+import re
 import selectors
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
 
-from airflow_torch.masking import rebuilt, with_masked_keys
-from airflow_torch.node.lines import LineSplitter
+from airflow_torch.node.events import EventWriter
 
-_BACKLOG = 64
+LONGEST_LINE = 16_384
+_REDRAW_SECONDS = 5.0
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 # Advice on a setting that we chose for the user.
 _NOISE = "find_unused_parameters=True was specified in DDP constructor"
 
 
-class EventWriter:
-    """`send` never waits, so a parent that does not read cannot keep the agent from stopping the ranks."""
+class LineSplitter:
+    """A line that is redrawn with carriage returns, as a progress bar is, shows every few seconds."""
 
-    def __init__(self, descriptor: int, secrets: list[str]) -> None:
-        self._descriptor = descriptor
-        self._secrets = secrets
-        self._queue: SimpleQueue[bytes | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._write_all, daemon=True)
-        self._thread.start()
+    def __init__(self) -> None:
+        self._open = b""  # since the last line end of either kind
+        self._drawn = b""  # the last state of a redrawn line, not yet shown
+        self._next_redraw = 0.0
 
-    def send(self, kind: str, **fields: Any) -> None:
-        masked = rebuilt(fields, self._masked, reshape=self._masked_keys) if self._secrets else fields
-        self._queue.put(json.dumps({"type": kind, **masked}).encode() + b"\n")
+    def feed(self, chunk: bytes, now: float) -> list[str]:
+        *ended, rest = chunk.split(b"\n")
+        lines = []
+        for part in ended:
+            self._extend(part)
+            lines.append(self._open or self._drawn)
+            self._open = self._drawn = b""
+        self._extend(rest)
+        if self._drawn and now >= self._next_redraw:
+            lines.append(self._drawn)
+            self._drawn, self._next_redraw = b"", now + _REDRAW_SECONDS
+        return [text for text in map(_readable, lines) if text]
 
-    @property
-    def is_behind(self) -> bool:
-        return self._queue.qsize() > _BACKLOG
+    def finish(self) -> list[str]:
+        return self.feed(b"\n", 0)
 
-    def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join(timeout=60)
+    def _extend(self, part: bytes) -> None:
+        drawn, carriage_return, rest = (self._open + part).rpartition(b"\r")
+        if carriage_return:
+            self._drawn = drawn.rstrip(b"\r").rpartition(b"\r")[2][: LONGEST_LINE + 1] or self._drawn
+        self._open = rest[: LONGEST_LINE + 1]
 
-    def _masked_keys(self, mapping: dict[str, Any], name: str) -> dict[str, Any]:
-        """Outside a function's value the keys are ours, and must stay even if a secret spells one."""
-        return with_masked_keys(mapping, self._masked) if name.startswith(".result.value") else mapping
 
-    def _masked(self, value: Any, _: str = "") -> Any:
-        """Events may pass through the workspace, before Airflow's own masking sees them."""
-        if isinstance(value, str):
-            for secret in self._secrets:
-                value = value.replace(secret, "***")
-        return value
-
-    def _write_all(self) -> None:
-        while (line := self._queue.get()) is not None:
-            # With the parent gone, the ranks still need their output taken while they save.
-            with suppress(OSError):
-                while line:
-                    line = line[os.write(self._descriptor, line) :]
+def _readable(line: bytes) -> str:
+    text = _TERMINAL_CODES.sub("", line[:LONGEST_LINE].decode(errors="backslashreplace")).rstrip()
+    return f"{text} [line cut]" if len(line) > LONGEST_LINE else text
 
 
 class LogForwarder:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 TOKEN = "AIRFLOW_TORCH_TOKEN"
+RANK_MODULE = "airflow_torch.rank.entry"
 _PR_SET_CHILD_SUBREAPER = 36
 # A process inside a stuck driver call cannot be killed.
 _KILL_SECONDS = 30
@@ -121,6 +122,6 @@ def find_process(pid: int) -> psutil.Process | None:
 
 def _is_rank(process: psutil.Process) -> bool:
     try:
-        return process.cmdline()[3:4] == ["airflow_torch.rank.entry"]
+        return process.cmdline()[3:4] == [RANK_MODULE]
     except psutil.Error:
         return False

@@ -1,4 +1,4 @@
-"""The agent's view of its ranks, put together from their status files and from what torchrun says."""
+"""The agent's view of its ranks, put together from the files that they and torchrun write."""
 
 import json
 import re
@@ -15,15 +15,13 @@ import psutil
 from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
 
-_CLOSING = re.compile(r"Sending process (\d+) closing signal")
-_EXIT_CODE = re.compile(r"exitcode\s*: (-?\d+)\)?(?: local_rank: \d+)? \(pid: (\d+)\)")
-
 
 @dataclass
 class RankProcess:
     process: psutil.Process | None
     status: dict[str, Any] = field(default_factory=dict)
     ended: float | None = None
+    stop_requested: float | None = None  # when torchrun was first seen to have signalled it
 
 
 class RankGroup:
@@ -33,19 +31,8 @@ class RankGroup:
         self._tree = tree
         self._by_pid: dict[int, RankProcess] = {}
         self._known_pids: set[int] = set()
-        self._exit_codes: dict[int, int] = {}
-        self._closed_at: dict[int, float] = {}
         self._oom_kills = _oom_kills()
         self.torchrun_lines: deque[str] = deque(maxlen=60)
-
-    def read_torchrun(self, lines: list[str]) -> None:
-        """torchrun alone learns the exit codes, and tells them only in its log."""
-        self.torchrun_lines.extend(lines)
-        for line in lines:
-            if match := _CLOSING.search(line):
-                self._closed_at[int(match[1])] = time.monotonic()
-            elif match := _EXIT_CODE.search(line):
-                self._exit_codes[int(match[2])] = int(match[1])
 
     def refresh(self) -> list[RankProcess]:
         """Read the status files. If torchrun has restarted the ranks, return those that it replaced."""
@@ -57,6 +44,8 @@ class RankGroup:
                 if rank.process is None or not is_alive(rank.process):
                     rank.ended = time.time()
                 rank.status = json.loads(self._read(self._folder / f"{pid}.json"))
+                if rank.stop_requested is None and (self._folder / f"{pid}.stopped").exists():
+                    rank.stop_requested = time.monotonic()
         taken = {rank.status["local_rank"] for rank in self._by_pid.values()}
         replaced = []
         if any(rank.status["local_rank"] in taken for rank in new.values()):
@@ -71,7 +60,7 @@ class RankGroup:
         statuses = []
         for rank in (rank for rank in self._by_pid.values() if rank.ended is None):
             status = {key: rank.status[key] for key in ("rank", "progress", "saving", "uses_library")}
-            # One that was frozen in mid-save would say so for ever, and be given a save's patience.
+            # One that was frozen in mid-save would say so for ever, and be given a save's time.
             if status["saving"] and rank.process and _is_stopped(rank.process):
                 status["saving"] = False
             statuses.append(status)
@@ -93,18 +82,20 @@ class RankGroup:
 
     def enforce_grace(self, grace_period: float) -> None:
         """After one rank fails, torchrun gives the others 30 seconds whatever it is told."""
-        for pid, since in list(self._closed_at.items()):
-            rank = self._by_pid.get(pid)
-            if rank and rank.process and rank.ended is None:
-                send_signals(
-                    [rank.process],
-                    signal.SIGKILL if time.monotonic() - since > grace_period else signal.SIGCONT,
-                )
+        for rank in self._by_pid.values():
+            if rank.process and rank.stop_requested is not None and rank.ended is None:
+                is_late = time.monotonic() - rank.stop_requested > grace_period
+                send_signals([rank.process], signal.SIGKILL if is_late else signal.SIGCONT)
 
-    def failures(self, ranks: list[RankProcess] | None = None) -> list[dict[str, Any]]:
+    def failures(self) -> list[dict[str, Any]]:
         """How each rank failed, but for those that only did as torchrun told them."""
-        found = [(rank, self._failure(rank)) for rank in ranks or self._by_pid.values()]
-        return [{"rank": rank.status["rank"], **failure} for rank, failure in found if failure]
+        found = (self._failure(rank, self._exit_code(rank)) for rank in self._by_pid.values())
+        return [failure for failure in found if failure]
+
+    def restart_causes(self, replaced: list[RankProcess]) -> list[dict[str, Any]]:
+        """As `failures`, but torchrun gives no exit codes for the ranks that it restarts."""
+        found = (self._failure(rank, 0 if rank.status["returned"] else None) for rank in replaced)
+        return [failure for failure in found if failure]
 
     def stacks(self) -> list[dict[str, Any]]:
         running = [(rank, rank.process) for rank in self._by_pid.values() if rank.process and not rank.ended]
@@ -126,23 +117,32 @@ class RankGroup:
     def _read(self, file: Path) -> str:
         return re.sub(rf'(File \\?"){re.escape(self._tree)}', r"\1", file.read_text(errors="replace"))
 
-    def _failure(self, rank: RankProcess) -> dict[str, Any] | None:
-        pid, recorded = rank.status["pid"], rank.status["failure"]
-        closed, code = pid in self._closed_at, self._exit_codes.get(pid, 0)
-        terminated = signal.SIGTERM in (self._folder / f"{pid}.signals").read_bytes()
+    def _exit_code(self, rank: RankProcess) -> int:
+        """0 unless torchrun has ended, and has counted this rank as failed."""
+        try:
+            return int((self._folder / f"{rank.status['pid']}.exit").read_text())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def _failure(self, rank: RankProcess, code: int | None) -> dict[str, Any] | None:
+        """`code` is None for a rank that died in an unknown way."""
+        number, recorded = rank.status["rank"], rank.status["failure"]
+        terminated = signal.SIGTERM in (self._folder / f"{rank.status['pid']}.signals").read_bytes()
         if recorded and not (terminated and recorded["kind"] in ("exit", "signal")):
-            return recorded
-        if closed or not (code or terminated):
+            return {"rank": number, **recorded}
+        if rank.stop_requested is not None or (code == 0 and not terminated):
             return None
-        if terminated and code >= 0:
+        if terminated and (code or 0) >= 0:
             kind, summary = "signal", "was sent SIGTERM, and stopped before the end"
+        elif code in (None, -signal.SIGKILL) and _oom_kills() > self._oom_kills:
+            kind, summary = "memory", "was killed by the kernel, which ran out of memory"
+        elif code is None:
+            kind, summary = "signal", "died without raising an error, as by a signal or a crash"
         elif code > 0:
             kind, summary = "exit", f"exited with code {code}"
-        elif code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
-            kind, summary = "memory", "was killed by the kernel, which ran out of memory"
         else:
             kind, summary = "signal", f"was killed by {signal_name(-code)}"
-        return {"kind": kind, "summary": summary, "time": rank.ended or time.time()}
+        return {"rank": number, "kind": kind, "summary": summary, "time": rank.ended or time.time()}
 
 
 def signal_name(number: int) -> str:

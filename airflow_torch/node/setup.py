@@ -18,7 +18,8 @@ from airflow_torch.settings.environment import CHECKPOINTS, DATA_DIR, OUTPUT, ST
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.scratch import scratch_folder
-from airflow_torch.workspace.layout import OWNER_NAME, WORK
+from airflow_torch.workspace.layout import WORK
+from airflow_torch.workspace.runs import TrainingAttempt
 
 # The rest is imported where it is needed, so that a plain local job starts at once.
 
@@ -102,8 +103,7 @@ def _mirror(
     job: JobSpec, uri: str, local: Path, note: Callable[[str], None], selection: MirrorFilter | None = None
 ) -> AbstractContextManager[Path]:
     def check_owner() -> None:
-        owner = locate(job.settings.folder, job.storage) / OWNER_NAME
-        if owner.read_json()["attempt"] != job.settings.attempt:
+        if not TrainingAttempt(locate(job.settings.folder, job.storage), job.settings.attempt).is_owner():
             raise SignalError("A newer try of this task has taken over, so this one uploads nothing more.")
 
     return mirror_folder(locate(uri, job.storage), local, check_owner, note, selection)

@@ -1,6 +1,7 @@
 """torchrun, with stores that listen on the node's own address and nowhere else.
 
 Left alone, each of torch's stores listens on every interface, and takes anyone's word.
+It also tells the agent how the ranks ended, by files in the status folder that `rank.reporter` lists.
 The agent starts this under the user's Python, which may be older than ours.
 """
 
@@ -8,16 +9,20 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore, run
 from torch.distributed.elastic import rendezvous
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     DynamicRendezvousHandler,
     RendezvousTimeout,
 )
-from torch.distributed.run import main
 
 _BACKEND = "airflow-torch"
 # Another node may still be staging its data. One that fails stops the job by itself.
@@ -52,7 +57,7 @@ def _serve(address: str, port: int) -> TCPStore:
     return TCPStore(address, port, is_master=True, timeout=_TIMEOUT, master_listen_fd=listener.detach())
 
 
-def _create(settings: rendezvous.RendezvousParameters) -> _Rendezvous:
+def _create_rendezvous(settings: rendezvous.RendezvousParameters) -> _Rendezvous:
     address, _, port = settings.endpoint.rpartition(":")
     is_host = settings.get_as_bool("is_host")
     store = _serve(address, int(port)) if is_host else TCPStore(address, int(port), timeout=_TIMEOUT)
@@ -69,7 +74,28 @@ def _create(settings: rendezvous.RendezvousParameters) -> _Rendezvous:
     return handler
 
 
-if __name__ == "__main__":
+def _write_status(pid: int, suffix: str, text: str = "") -> None:
+    with suppress(OSError):  # a full disk must not keep torchrun from stopping the ranks
+        Path(os.environ["AIRFLOW_TORCH_STATUS"], f"{pid}{suffix}").write_text(text)
+
+
+def _note_signal(event: str, args: tuple[Any, ...]) -> None:
+    """An audit hook. torchrun has no callback for when it stops a rank, which is then no failure of that."""
+    if event in ("os.kill", "os.killpg") and args[1]:
+        _write_status(args[0], ".stopped")
+
+
+def main() -> None:
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or the base class serves one of its own
-    rendezvous.rendezvous_handler_registry.register(_BACKEND, _create)
+    rendezvous.rendezvous_handler_registry.register(_BACKEND, _create_rendezvous)
+    sys.addaudithook(_note_signal)
+    try:
+        run.main()
+    except ChildFailedError as error:
+        for failure in error.failures.values():
+            _write_status(failure.pid, ".exit", str(failure.exitcode))
+        raise
+
+
+if __name__ == "__main__":
     main()

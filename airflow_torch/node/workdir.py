@@ -71,7 +71,7 @@ class WorkingCopy:
 
     def _entries_above(self, above: set[Path]) -> Iterator[Path]:
         """So that ../data is found."""
-        for folder in above if self._original.is_on_its_host else ():
+        for folder in above if self._original.is_on_worker else ():
             with suppress(PermissionError, FileNotFoundError):
                 yield from folder.iterdir()
 

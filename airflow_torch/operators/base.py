@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +67,7 @@ class WorkspaceOperator(BaseOperator):
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
             with stored(self._report, context), track_usage(self._user(context)) as usage:
-                self._hold_named([getattr(self, name, None) for name in self.template_fields])
+                self._hold_paths_in([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
                 usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))
                 self._report.succeed(result)
@@ -128,19 +127,13 @@ class WorkspaceOperator(BaseOperator):
         hold_around(location)
         return location
 
-    def _hold_named(self, arguments: Any) -> None:
+    def _hold_paths_in(self, arguments: Any) -> None:
         """Keep cleanup off each dataset and training run whose path is anywhere in these."""
         from airflow_torch.hooks.workspace import configured_workspace
-        from airflow_torch.storage.access import locate
-        from airflow_torch.workspace.path_references import paths_in
-        from airflow_torch.workspace.usage import hold_around
+        from airflow_torch.workspace.usage import hold_paths_in
 
         workspace = configured_workspace() if is_unset(self.workspace) else str(self.workspace)
-        paths = paths_in(arguments, workspace)
-        credentials = self._credentials() if any("://" in path for path in paths) else {}
-        for path in sorted(paths):
-            with suppress(PermissionError):  # the script may have credentials of its own
-                hold_around(locate(path, credentials))
+        hold_paths_in(arguments, workspace, self._credentials)
 
     def _workspace(self) -> Location:
         from airflow_torch.hooks.workspace import check_writable, default_workspace
@@ -160,17 +153,9 @@ class WorkspaceOperator(BaseOperator):
         return open_location(location, pin or {})
 
     def _model_file(self, name: str, reference: Any) -> Location:
-        """`reference` is the argument of that name: a training task's result, or its `model_uri`."""
-        uri = reference.get("model_uri") if isinstance(reference, Mapping) else reference
-        if (
-            isinstance(uri, str | os.PathLike)
-            and (file := self._locate(uri)).exists()
-            and not file.is_folder()
-        ):
-            return file
-        raise ConfigurationError(
-            f"{name} must be a training result that has a model, or its model_uri; {uri!r:.300} is no file."
-        )
+        from airflow_torch.workspace.runs import find_model
+
+        return find_model(name, reference, self._locate)
 
     def _hook(self) -> SparkTorchHook:
         from airflow_torch.hooks.spark_torch import SparkTorchHook

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,12 +11,10 @@ from airflow.sdk import Asset
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.hooks.compatibility import AirflowSkipException
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.settings.arguments import as_choice, as_float, is_unset, nearest
+from airflow_torch.settings.arguments import as_choice, as_float, is_unset
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
-
-_EVENTS_AT_FIRST = 100
 
 
 class PublishOperator(WorkspaceOperator):
@@ -44,29 +42,29 @@ class PublishOperator(WorkspaceOperator):
             raise ConfigurationError('PublishOperator needs one asset, as in outlets=[Asset("my-model")].')
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.launch.run_folders import mark_published
+        from airflow_torch.hooks.assets import latest_extras
+        from airflow_torch.workspace.publish import PublishRule
+        from airflow_torch.workspace.runs import mark_published
 
-        sign = 1 if as_choice("mode", self.mode, ("min", "max")) == "max" else -1
-        margin, value = as_float("margin", self.margin, minimum=0), self._value()
-        if value is None:
+        higher_is_better = as_choice("mode", self.mode, ("min", "max")) == "max"
+        rule = PublishRule(self.metric, higher_is_better, as_float("margin", self.margin, minimum=0))
+        if (score := rule.score(self.model)) is None:
             self._skip(f"{self.metric} is not finite.")
-        with self._claimed(context):
-            last = self._last_score()
-            if last is not None and sign * (value - last) <= margin:
-                by = f" by over {margin:g}" if margin else ""
-                self._skip(f"{self.metric} {value:g} does not beat {last:g}{by}.")
+        with self._lock_asset(context):
+            last = rule.last_score(lambda most: latest_extras(self.outlets[0], most))
+            if reason := rule.reason_to_skip(score, last):
+                self._skip(reason)
             if not self._locate(self.model["model_uri"] or self.model["output_uri"]).exists():
                 raise DataError(f"The model of the run {self.model['uri']} is not there. Train it again.")
             mark_published(self._locate(self.model["uri"]))
         against = "it is the first with that metric" if last is None else f"the last model had {last:g}"
-        self.log.info("Published with %s %g; %s.", self.metric, value, against)
+        self.log.info("Published with %s %g; %s.", self.metric, score, against)
         return dict(self.model)
 
-    def _claimed(self, context: Context) -> AbstractContextManager[None]:
+    def _lock_asset(self, context: Context) -> AbstractContextManager[None]:
         """From here until Airflow has recorded this task's event, no other task compares."""
         from airflow_torch.hooks.task_process import supervisor_pid
-        from airflow_torch.storage.digests import digest
-        from airflow_torch.workspace.publish_lock import CLAIMS, Publisher, lock_asset
+        from airflow_torch.workspace.publish_lock import Publisher, lock_asset
         from airflow_torch.workspace.usage import workspace_around
 
         count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
@@ -76,21 +74,11 @@ class PublishOperator(WorkspaceOperator):
             return bool(count and count(who.dag_id, states=["running"], **task))
 
         of_model = workspace_around(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
-        folder = (of_model or self._workspace()) / CLAIMS / digest(self.outlets[0].name)
         user, tries = self._user(context), getattr(context.get("ti"), "try_number", 0)
         me = Publisher(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
-        return lock_asset(folder, me, is_running, self._check_stop)
-
-    def _last_score(self) -> float | None:
-        from airflow_torch.hooks.assets import latest_extras
-
-        for most in (_EVENTS_AT_FIRST, None):
-            extras = latest_extras(self.outlets[0], most)
-            # An event that someone made by hand may have no metrics.
-            scores = [score for extra in extras if (score := _score(extra, self.metric)) is not None]
-            if scores or len(extras) < _EVENTS_AT_FIRST:
-                break
-        return scores[0] if scores else None
+        return lock_asset(
+            of_model or self._workspace(), self.outlets[0].name, me, is_running, self._check_stop
+        )
 
     def _stop_error(self) -> AirflowTorchError:
         return AirflowTorchError("The task was stopped, so the model is not published.")
@@ -98,18 +86,3 @@ class PublishOperator(WorkspaceOperator):
     def _skip(self, reason: str) -> NoReturn:
         self.log.info("Not published: %s", reason)  # Airflow's own line says only that it skips
         raise AirflowSkipException(reason)
-
-    def _value(self) -> float | None:
-        if not isinstance(self.model, Mapping) or not {"metrics", "uri", "model_uri"} <= self.model.keys():
-            raise ConfigurationError(f"model must be a training task's output, not {self.model!r}.")
-        metrics = self.model["metrics"]
-        if self.metric not in metrics:
-            known = nearest(self.metric, metrics) if metrics else "It logged none: call run.log."
-            raise ConfigurationError(f"The run logged no metric {self.metric!r}. {known}")
-        return _score(self.model, self.metric)
-
-
-def _score(result: Mapping[str, Any], metric: str) -> float | None:
-    metrics = result.get("metrics")
-    value = metrics.get(metric) if isinstance(metrics, Mapping) else None
-    return value if isinstance(value, int | float) else None

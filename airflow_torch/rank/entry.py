@@ -47,6 +47,8 @@ def main() -> None:
             code = request.code if isinstance(request.code, int) else 1
             message = "" if isinstance(request.code, int) else f": {request.code}"
             reporter.record_failure({"kind": "exit", "summary": f"exited with code {code}{message}"})
+        else:
+            reporter.record_return()
         raise
     except BaseException as error:
         failure = _describe(error)
@@ -57,6 +59,7 @@ def main() -> None:
         else:
             print(failure["traceback"], file=sys.stderr)
         sys.exit(1)
+    reporter.record_return()
 
 
 def _run(kind: str, target: str, args: list[str]) -> None:
@@ -87,7 +90,7 @@ def _run_script(target: str) -> None:
     script = types.ModuleType("__main__")
     script.__file__ = target
     script.__loader__ = SourceFileLoader("__main__", target)
-    sys.modules["airflow_torch.rank.entry"], sys.modules["__main__"] = sys.modules["__main__"], script
+    sys.modules[__spec__.name], sys.modules["__main__"] = sys.modules["__main__"], script
     exec(compile(Path(target).read_bytes(), target, "exec", dont_inherit=True), vars(script))
 
 

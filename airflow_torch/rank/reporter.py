@@ -6,6 +6,8 @@ The files in the status folder are named by process id:
 .<n>.post the bulletins since the last such file; the agent removes it
 .stack    filled on STACK_SIGNAL, which works even while native code holds the GIL
 .signals  a byte for each signal that a Python handler took
+.stopped  from torchrun: it has told the rank to stop
+.exit     from torchrun, as it fails: the rank's exit code
 """
 
 from __future__ import annotations
@@ -21,10 +23,10 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from airflow_torch.rank.status import rank_status
+from airflow_torch.rank.torch_internals import count_collectives, running_modules
 
 # Frameworks use SIGUSR1 and SIGUSR2 themselves.
 STACK_SIGNAL = signal.SIGRTMIN + 7
@@ -41,6 +43,7 @@ class RankReporter:
         self._written: dict[str, Any] = {}
         self._posts = 0
         self._failure: dict[str, Any] | None = None
+        self._has_returned = False
         self._identity = {
             "pid": self._pid,
             "rank": int(os.environ["RANK"]),
@@ -57,7 +60,14 @@ class RankReporter:
         _redirect_output(pipe)
         faulthandler.enable(pipe)
         atexit.register(self._write)
-        threading.Thread(target=self._watch, args=(pipe,), name="airflow-torch-reporter", daemon=True).start()
+        threading.Thread(
+            target=self._report_until_agent_ends, args=(pipe,), name="airflow-torch-reporter", daemon=True
+        ).start()
+
+    def record_return(self) -> None:
+        """The program has ended without an error."""
+        self._has_returned = True
+        self._write()
 
     def record_failure(self, failure: dict[str, Any]) -> None:
         self._failure = {**failure, "time": time.time()}
@@ -75,7 +85,7 @@ class RankReporter:
         signal.alarm(0)
         return pipe
 
-    def _watch(self, pipe: int) -> None:
+    def _report_until_agent_ends(self, pipe: int) -> None:
         reader_gone = select.poll()
         reader_gone.register(pipe, select.POLLERR)
         while not reader_gone.poll(_INTERVAL_MS):
@@ -95,16 +105,17 @@ class RankReporter:
         if os.getpid() != self._pid:  # a forked child runs our exit handler too
             return
         with self._lock, suppress(OSError):
-            collectives = _collectives()
+            collectives = count_collectives()
             status = {
                 **self._identity,
-                "progress": hash((rank_status.beats, len(sys.modules), collectives, _model_calls())),
+                "progress": hash((rank_status.beats, len(sys.modules), collectives, running_modules())),
                 "collectives": collectives,
                 "saving": bool(rank_status.saves),
                 "uses_library": rank_status.uses_library,
                 "result": rank_status.result
                 and {**rank_status.result, "warm": rank_status.has_loaded_start_from},
                 "failure": self._failure,
+                "returned": self._has_returned,
                 "gauges": _gauges(),
             }
             if status != self._written:
@@ -130,23 +141,3 @@ def _gauges() -> dict[str, Any]:
 def _redirect_output(descriptor: int) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-
-
-def _collectives() -> int:
-    """How many collective operations this rank has entered. torch has no public count."""
-    try:
-        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
-        return sum(group._get_sequence_number_for_group() for group in groups)
-    except (KeyError, AttributeError, RuntimeError):
-        return 0
-
-
-def _model_calls() -> tuple[int, ...]:
-    """The torch modules that the main thread is inside. This changes while any loop runs a model."""
-    frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
-    calls = []
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl":
-            calls.append(id(frame))
-        frame = frame.f_back
-    return tuple(calls)

@@ -1,4 +1,4 @@
-"""What the training library tells the launcher's reporter, inside one rank.
+"""What the training library tells the rank's reporter.
 
 Unchanged scripts load this too, perhaps under an older Python.
 """

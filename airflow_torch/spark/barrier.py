@@ -1,4 +1,4 @@
-"""The Spark launcher: one barrier task, and so one agent, for each node."""
+"""A training job as a barrier stage: one task, and so one agent, for each node."""
 
 import logging
 import threading
@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
-from airflow_torch.node.events import EventChannel
+from airflow_torch.node.channel import EventChannel
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.job import JobSpec
 from airflow_torch.spark import capacity, nodes
@@ -29,7 +29,7 @@ _START_SECONDS = 60
 
 
 class BarrierJob:
-    """The agents' events and the task's commands go through the workspace."""
+    """The Spark launcher's `JobHandle`. Events and commands go through the workspace."""
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from pyspark import BarrierTaskContext
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node import network
 from airflow_torch.node.agent_process import LocalAgent
-from airflow_torch.node.events import forward_events
+from airflow_torch.node.channel import forward_events
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.embedded import machine_limits

@@ -14,12 +14,12 @@ from typing import Any
 
 from airflow_torch.storage.entries import Entry, entries, remove_file
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import NOTICE_PREFIX
 from airflow_torch.workspace.usage_marks import FORMAT_VERSION, MarkedFolder, UsageMark, mark_files
 
 log = logging.getLogger(__name__)
 
-# They lie in the workspace itself, since a full disk may have no room for a new folder.
-NOTICE_NAME = re.compile(r"\.cleanup-[0-9a-f]{32}-[0-9a-f]{32}")
+NOTICE_NAME = re.compile(re.escape(NOTICE_PREFIX) + "[0-9a-f]{32}-[0-9a-f]{32}")
 # A task respects a notice for this long, so a killed cleanup holds nobody up. A cleanup acts well within it.
 _VALID_SECONDS = 60.0
 _ACTING_SECONDS = 20.0
@@ -27,7 +27,7 @@ _ACTING_SECONDS = 20.0
 
 class DeletionNotice:
     def __init__(self, marked: MarkedFolder, known: list[UsageMark]) -> None:
-        self.file = marked.workspace / f".cleanup-{marked.name}-{uuid.uuid4().hex}"
+        self.file = marked.workspace / f"{NOTICE_PREFIX}{marked.name}-{uuid.uuid4().hex}"
         self._marked = marked
         self._known = {mark.file for mark in known}
         self._written_at = time.monotonic()
@@ -76,4 +76,8 @@ def write_marker(file: Location, **fields: Any) -> None:
 
 
 def _notices(marked: MarkedFolder) -> list[Entry]:
-    return [entry for entry in entries(marked.workspace) if entry.name.startswith(f".cleanup-{marked.name}-")]
+    return [
+        entry
+        for entry in entries(marked.workspace)
+        if entry.name.startswith(f"{NOTICE_PREFIX}{marked.name}-")
+    ]

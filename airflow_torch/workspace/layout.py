@@ -1,41 +1,115 @@
-"""The names by which tasks and cleanup both know the folders and files of a workspace."""
+"""The name of every folder and file in a workspace. Those of shards are in their dataset's manifest.
+
+datasets/<reuse key>/
+    current.json                  names the latest dataset of this key
+    <time>-<id>/                  a dataset: attempt.json, then <split>/part-*, then manifest.json
+datasets/.unfinished/             a lock file for each dataset that is being written
+runs/<dag>/<DAG run>/<task>/
+    current.json                  the latest try, and its run folder
+    <n>/                          a run folder: one set of inputs, from the first try to success
+        owner.json                the one try that may save checkpoints
+        snapshot.json             its code
+        published.json            once its model has gone out as an asset event
+        abandoned.json            with its inputs, if the task left it before it had succeeded
+        checkpoints/
+        work/                     what the script wrote in its working directory, until it succeeds
+        metrics.jsonl, metric-parts/, timeline.json, tensorboard/, and fit-<n>/ for each later fit
+        try-<n>/
+            output/
+            nodes/<node>.json     each agent's heartbeat
+            stop.json             asks the agents to stop
+            mail/control.json     for agents on other hosts: the task's heartbeat, and its commands
+            mail/<node>-<n>.json  their events
+usage/<folder's digest>/          a mark for each try that has used that folder
+claims/<asset's digest>/          the lock of the tasks that publish to that asset
+.cleanup-<folder's digest>-<id>   a cleanup is about to delete that folder
+"""
+
+import re
+import uuid
+from datetime import UTC, datetime
 
 DATASETS = "datasets"
 RUNS = "runs"
-# The name of a dataset's folder, under its reuse key.
-ATTEMPT_PATTERN = r"\d{8}T\d{6}-[0-9a-f]{8}"
+USAGE = "usage"
+CLAIMS = "claims"
+# Notices lie in the workspace itself, since a full disk may have no room for a new folder.
+NOTICE_PREFIX = ".cleanup-"
 
-# Beside the datasets of a reuse key, or the run folders of a task: names the latest.
 CURRENT_NAME = "current.json"
-# Written before any shard, so that an unfinished folder is never taken for plain Parquet.
-ATTEMPT_NAME = "attempt.json"
-# In a run folder that never succeeded, once its task has started afresh.
-ABANDONED_NAME = "abandoned.json"
-# Cleanup writes it before it deletes anything. From then on, no task uses the folder.
+# Cleanup writes it in a dataset or run folder before it deletes anything. From then on, no task uses that.
 REMOVED_NAME = "removed.json"
 
-# In a run folder.
+UNFINISHED = ".unfinished"
+# Written before any shard, so that an unfinished folder is never taken for plain Parquet.
+ATTEMPT_NAME = "attempt.json"
+
 OWNER_NAME = "owner.json"
-PUBLISHED_NAME = "published.json"
 SNAPSHOT_NAME = "snapshot.json"
+PUBLISHED_NAME = "published.json"
+ABANDONED_NAME = "abandoned.json"
 CHECKPOINTS = "checkpoints"
-# What the script has written in its working directory, until the run succeeds.
 WORK = "work"
 ABOVE = "_above"  # in WORK, it stands for ".."
 MIRROR_INDEX_NAME = ".airflow-torch-index.json"
-TENSORBOARD = "tensorboard"
-# One name, so that a retry's file replaces the last one and no step is there twice.
-EVENTS_NAME = "events.out.tfevents.0.airflow-torch"
-# There too, and in the folder of each later fit.
 HISTORY_NAME = "metrics.jsonl"
 METRIC_PARTS = "metric-parts"
 TIMELINE_NAME = "timeline.json"
-# In a try's output.
-MODEL_NAME = "model.safetensors"
+TENSORBOARD = "tensorboard"
+# One name, so that a retry's file replaces the last one and no step is there twice.
+EVENTS_NAME = "events.out.tfevents.0.airflow-torch"
 
-FIT_PATTERN = r"fit-\d+"
+OUTPUT = "output"
+MODEL_NAME = "model.safetensors"  # in OUTPUT
+HEARTBEATS = "nodes"
+STOP_NAME = "stop.json"
+CHANNEL = "mail"
+CONTROL_NAME = "control.json"  # in CHANNEL
+
+
+def new_dataset_name() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
 
 
 def fit_name(number: int) -> str:
     """A fit is one call of `training.start`, Lightning's `fit` or the Trainer's `train`, counted from 1."""
     return f"fit-{number}"
+
+
+def try_name(number: int) -> str:
+    return f"try-{number}"
+
+
+def heartbeat_name(node: int) -> str:
+    return f"{node}.json"
+
+
+def event_batch_name(node: int, number: int) -> str:
+    return f"{node}-{number}.json"
+
+
+# Regular expressions for single names.
+ATTEMPT_PATTERN = r"\d{8}T\d{6}-[0-9a-f]{8}"
+FIT_PATTERN = r"fit-\d+"
+TRY_PATTERN = r"try-\d+"
+
+# For paths in a workspace.
+DATASET_PATTERN = rf"{DATASETS}/[^/]+/{ATTEMPT_PATTERN}"
+TASK_PATTERN = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
+
+# For paths in a run folder. Cleanup deletes nothing else there, so a new file must be added to these.
+_IN_FIT = rf"({FIT_PATTERN}/)?"
+RUN_SUBFOLDER = re.compile(
+    rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
+    rf"|{TRY_PATTERN}(/({CHANNEL}|{HEARTBEATS}|{OUTPUT}))?"
+)
+RUN_FILE = re.compile(
+    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
+    rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(EVENTS_NAME)}"
+    rf"|{TRY_PATTERN}/({re.escape(STOP_NAME)}|{HEARTBEATS}/\d+\.json)"
+    rf"|{TRY_PATTERN}/{CHANNEL}/({re.escape(CONTROL_NAME)}|\d+-\d+\.json)"
+)
+IN_OUTPUT = re.compile(rf"{TRY_PATTERN}/{OUTPUT}/")
+# The task hands these folders to its script, so whatever is in them is the task's.
+WRITTEN_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{WORK}/|{IN_OUTPUT.pattern}")
+ONLY_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS})(/|$)")

@@ -2,7 +2,7 @@
 
 claims/<digest of the asset>/<time>-<id>.json
 
-A task writes its claim, then lists the folder, and goes ahead only if no other claim counts. So of two tasks,
+A task writes its claim, then lists the folder, and proceeds only if no other claim counts. So of two tasks,
 at least one sees the other. The later one withdraws. A claim outlasts `execute`, since Airflow records the
 event only afterwards, together with the task's success: it counts until Airflow says that its task has ended.
 """
@@ -16,14 +16,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.entries import Entry, entries, remove_file, store_time
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import CLAIMS
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-CLAIMS = "claims"
 # Under `dag.test()` nothing tells Airflow of a task's death, so there a claim also ends with time.
 UNSUPERVISED_SECONDS = 60.0
 _PAUSE_SECONDS = 1.0
@@ -46,9 +47,14 @@ class Publisher:
 
 @contextmanager
 def lock_asset(
-    folder: Location, me: Publisher, is_running: Callable[[Publisher], bool], check_stop: Callable[[], None]
+    workspace: Location,
+    asset: str,
+    me: Publisher,
+    is_running: Callable[[Publisher], bool],
+    check_stop: Callable[[], None],
 ) -> Iterator[None]:
     """Waits until no other task's claim counts. Ours stays, unless the block raises."""
+    folder = workspace / CLAIMS / digest(asset)
     mine = folder / f"{time.time_ns():020}-{uuid.uuid4().hex}.json"
     awaited: set[Publisher] = set()
     try:

@@ -1,31 +1,34 @@
-"""A task's side: marks what it opens, and keeps the marks fresh until it ends. No mark fails a task."""
+"""Marks what a task opens as in use, so that cleanup keeps it. Trouble with a mark fails no task."""
 
 import logging
 import re
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.entries import changed_at, remove_file, remove_if_empty
 from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace import usage_marks
 from airflow_torch.workspace.deletion_notices import wait_for_cleanups
+from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.layout import (
     ATTEMPT_NAME,
-    ATTEMPT_PATTERN,
-    DATASETS,
+    DATASET_PATTERN,
     OWNER_NAME,
     REMOVED_NAME,
-    RUNS,
+    TASK_PATTERN,
 )
+from airflow_torch.workspace.path_references import paths_in
 from airflow_torch.workspace.usage_marks import MarkedFolder, Use
 
 log = logging.getLogger(__name__)
@@ -33,10 +36,8 @@ log = logging.getLogger(__name__)
 _SUCCESS_SECONDS = 30.0
 _FAILURE_SECONDS = 2.0  # Airflow kills a task 5 s after it has told it to stop
 
-_DATASET = rf"{DATASETS}/[^/]+/{ATTEMPT_PATTERN}"
-_TASK = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
-_MARKED_FOLDER = re.compile(rf"(.*)/({_DATASET}|{_TASK})", re.DOTALL)
-_DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{_DATASET})|{_TASK}/\d+)", re.DOTALL)
+_MARKED_FOLDER = re.compile(rf"(.*)/({DATASET_PATTERN}|{TASK_PATTERN})", re.DOTALL)
+_DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{DATASET_PATTERN})|{TASK_PATTERN}/\d+)", re.DOTALL)
 
 
 class UsageTracker:
@@ -46,15 +47,13 @@ class UsageTracker:
         self._user = user
         self._name = f"{uuid.uuid4().hex}.json"
         self._uses: dict[MarkedFolder, Use] = {}
-        self._ended = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="airflow-torch-marks", daemon=True)
+        self._heartbeat: Heartbeat | None = None
 
     def hold(self, marked: MarkedFolder) -> None:
         if marked in self._uses:
             return
         self._uses[marked] = replace(self._user, path=marked.path, began=time.time())
-        if self._heart.ident is None:
-            self._heart.start()
+        self._heartbeat = self._heartbeat or Heartbeat(self._refresh, usage_marks.BEAT_SECONDS)
         try:
             self._write(marked, self._uses[marked])
             now = changed_at(marked.marks / self._name)
@@ -80,15 +79,13 @@ class UsageTracker:
 
     def _end_all(self, uses: dict[MarkedFolder, Use], seconds: float, *, retries: bool) -> None:
         """In a thread, since a call to a silent store cannot be cut short."""
-        self._ended.set()
-        self._uses = {}
-        if not uses:
+        heartbeat, self._heartbeat, self._uses = self._heartbeat, None, {}
+        if heartbeat is None:
             return
         deadline = time.monotonic() + seconds
 
         def write() -> None:
-            if self._heart.is_alive():  # a beat on its way would overwrite the last mark
-                self._heart.join(seconds / 3)
+            heartbeat.stop(seconds / 3)  # a beat on its way would overwrite the last mark
             with giving_up(lambda: not retries or time.monotonic() > deadline):
                 for marked, use in uses.items():
                     self._end(marked, use)
@@ -113,11 +110,10 @@ class UsageTracker:
         except FileNotFoundError:  # the folder was empty, and has just been cleared away
             use.write(marked.marks / self._name)
 
-    def _beat(self) -> None:
-        while not self._ended.wait(usage_marks.BEAT_SECONDS):
-            for marked, use in list(self._uses.items()):
-                with suppress(Exception), giving_up(self._ended.is_set):
-                    self._write(marked, use)
+    def _refresh(self) -> None:
+        for marked, use in list(self._uses.items()):
+            with suppress(Exception):  # the others may lie on another store
+                self._write(marked, use)
 
 
 _tracker: ContextVar[UsageTracker | None] = ContextVar("tracker", default=None)
@@ -159,6 +155,15 @@ def hold_around(location: Location) -> None:
                 f"A cleanup has removed {folder}. Run the task that made it again, and keep more in the "
                 "cleanup if it is needed for longer."
             )
+
+
+def hold_paths_in(arguments: Any, workspace: str, get_credentials: Callable[[], Credentials]) -> None:
+    """Hold each dataset and training run whose path is anywhere in a task's arguments."""
+    paths = paths_in(arguments, workspace)
+    credentials = get_credentials() if any("://" in path for path in paths) else {}
+    for path in sorted(paths):
+        with suppress(PermissionError):  # the script may have credentials of its own
+            hold_around(locate(path, credentials))
 
 
 def workspace_around(location: Location) -> Location | None:

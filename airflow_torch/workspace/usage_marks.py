@@ -15,9 +15,9 @@ from airflow_torch.storage.digests import digest
 from airflow_torch.storage.entries import Entry, entries
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import USAGE
 
 FORMAT_VERSION = 1
-USAGE = "usage"
 BEAT_SECONDS = 60.0
 # Without a beat for this long, the task is taken for dead. Its ranks have then had time to save and stop.
 SILENCE_SECONDS = 1200.0

@@ -1,4 +1,4 @@
-"""Kills an operator's tries, retries it as Airflow would, and judges what comes out."""
+"""Kills an operator's tries, retries it as Airflow would, and checks what comes out."""
 
 import random
 import signal
@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
-from chaos_parts.stages import GRACE_PERIOD, Aim, Stage
-from chaos_parts.tries import Try, end_orphans
+from chaos_parts.stages import GRACE_PERIOD, KillPlan, Stage
+from chaos_parts.tries import TaskProcess, end_orphans
 
 FAULTS = ("wrong results", "false successes", "orphans", "needless failures", "temp files")
 _HANG_SECONDS = 300
@@ -65,9 +65,9 @@ class Campaign:
         *early, last = self._stage.phases
         plan = self._chance.sample(list(islice(cycle(early), kills - 1)), kills - 1)
         for phase in [*plan, last if plan else self._chance.choice(early), None]:
-            aim = self._stage.aim(phase, self._chance) if phase else None
-            attempt = self._start(aim.stop_at if aim else None)
-            was_hit = aim is not None and self._strike(attempt, aim)
+            plan = self._stage.plan_kill(phase, self._chance) if phase else None
+            attempt = self._start(plan.stop_at if plan else None)
+            was_hit = plan is not None and self._kill(attempt, plan)
             outcome = self._finish(attempt)
             for published in self._stage.published():
                 self._compare(published, "wrong results", attempt)
@@ -79,11 +79,11 @@ class Campaign:
                 self._fault("needless failures", outcome["error"], attempt)
         return None
 
-    def _strike(self, attempt: Try, aim: Aim) -> bool:
+    def _kill(self, attempt: TaskProcess, plan: KillPlan) -> bool:
         number = self._chance.choice([signal.SIGKILL, signal.SIGTERM])
         role_draw, process_draw = self._chance.random(), self._chance.random()
         while attempt.is_running() and time.monotonic() < attempt.started + _HANG_SECONDS:
-            if aim.is_due(attempt):
+            if plan.is_due(attempt):
                 victims = attempt.victims()
                 roles = self._least_hit(victims)
                 role = roles[int(role_draw * len(roles))]
@@ -92,7 +92,7 @@ class Campaign:
                 if attempt.hit(victim, number):
                     self.score.kills.append((phase, role, number.name))
                     print(
-                        f"{attempt.log.stem}: {number.name} to {role} in {aim.stop_at or phase}", flush=True
+                        f"{attempt.log.stem}: {number.name} to {role} in {plan.stop_at or phase}", flush=True
                     )
                     return True
             time.sleep(_POLL_SECONDS)
@@ -108,17 +108,17 @@ class Campaign:
         self._stage.workspace = self._folder / name
         self._stage.workspace.mkdir(parents=True)
 
-    def _start(self, stop_at: str | None = None) -> Try:
+    def _start(self, stop_at: str | None = None) -> TaskProcess:
         log = self._stage.workspace / f"{self._stage.name}-{next(self._tries)}.log"
-        return Try(self._stage.operator(), log, stop_at)
+        return TaskProcess(self._stage.operator(), log, stop_at)
 
-    def _finish(self, attempt: Try) -> dict[str, Any]:
+    def _finish(self, attempt: TaskProcess) -> dict[str, Any]:
         outcome = attempt.finish(_HANG_SECONDS)
         for command in end_orphans(GRACE_PERIOD + 5):
             self._fault("orphans", command, attempt)
         return outcome
 
-    def _compare(self, result: Any, fault: str, attempt: Try) -> None:
+    def _compare(self, result: Any, fault: str, attempt: TaskProcess) -> None:
         try:
             found = self._stage.describe(result)
         except Exception as error:
@@ -127,12 +127,12 @@ class Campaign:
         if differing := [name for name, value in self._stage.expected.items() if found[name] != value]:
             self._fault(fault, f"{' and '.join(differing)} differ from the unbroken run", attempt)
 
-    def _check_temp(self, attempt: Try, was_hit: bool) -> None:
+    def _check_temp(self, attempt: TaskProcess, was_hit: bool) -> None:
         """What a kill leaves may stay until the next task starts."""
         for path in [] if was_hit else self._temp.iterdir():
             self._fault("temp files", path.name, attempt)
             path.rename(attempt.log.with_name(path.name))
 
-    def _fault(self, kind: str, detail: str, attempt: Try) -> None:
+    def _fault(self, kind: str, detail: str, attempt: TaskProcess) -> None:
         self.score.faults[kind] += 1
         print(f"FAULT, {kind}: {detail[:500]} (see {attempt.log})", flush=True)

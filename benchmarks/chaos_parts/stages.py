@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator, features, open_dataset
 from airflow_torch.prepare import chunks, pool
-from chaos_parts.tries import COMMIT_POINTS, Try
+from chaos_parts.tries import COMMIT_POINTS, TaskProcess
 
 GRACE_PERIOD = 10
 _ROWS = 20_000
@@ -27,10 +27,10 @@ def write_source(file: Path) -> None:
 
 
 @dataclass
-class Aim:
-    """When to strike in one try."""
+class KillPlan:
+    """When to kill in one try."""
 
-    is_due: Callable[[Try], bool]
+    is_due: Callable[[TaskProcess], bool]
     stop_at: str | None = None
 
 
@@ -52,10 +52,10 @@ class Stage:
         """For the next try."""
         raise NotImplementedError
 
-    def phase(self, attempt: Try) -> str:
+    def phase(self, attempt: TaskProcess) -> str:
         raise NotImplementedError
 
-    def aim(self, phase: str, chance: random.Random) -> Aim:
+    def plan_kill(self, phase: str, chance: random.Random) -> KillPlan:
         raise NotImplementedError
 
     def describe(self, result: Any) -> dict[str, Any]:
@@ -66,32 +66,32 @@ class Stage:
         """What another task could pick up now."""
         return []
 
-    def _during(self, phase: str, chance: random.Random) -> Aim:
+    def _during(self, phase: str, chance: random.Random) -> KillPlan:
         """A uniform moment of the phase as it ran unbroken, or its end if that comes sooner."""
         place = self.phases.index(phase)
         end = min(seconds for name, seconds in self.marks.items() if self.phases.index(name) > place)
         delay, entered = chance.uniform(0, end - self.marks.get(phase, end)), []
 
-        def is_due(attempt: Try) -> bool:
+        def is_due(attempt: TaskProcess) -> bool:
             now = self.phases.index(self.phase(attempt))
             if now == place and not entered:
                 entered.append(time.monotonic())
             return now > place or (now == place and time.monotonic() > entered[0] + delay)
 
-        return Aim(is_due)
+        return KillPlan(is_due)
 
 
 class DataStage(Stage):
     phases = ("start", "compute", "write", "commit")
 
-    def phase(self, attempt: Try) -> str:
+    def phase(self, attempt: TaskProcess) -> str:
         if attempt.is_stopped() or self._new("manifest.json"):
             return "commit"
         return "write" if self._new("train") else "compute" if self._new("attempt.json") else "start"
 
-    def aim(self, phase: str, chance: random.Random) -> Aim:
+    def plan_kill(self, phase: str, chance: random.Random) -> KillPlan:
         if phase == "commit":
-            return Aim(Try.is_stopped, chance.choice(COMMIT_POINTS))
+            return KillPlan(TaskProcess.is_stopped, chance.choice(COMMIT_POINTS))
         return self._during(phase, chance)
 
     def describe(self, result: Any) -> dict[str, Any]:
@@ -174,20 +174,20 @@ class Train(Stage):
             grace_period=GRACE_PERIOD,
         )
 
-    def phase(self, attempt: Try) -> str:
+    def phase(self, attempt: TaskProcess) -> str:
         steps = self._steps()
         if not steps:
             return "start"
         return "end" if steps[-1] == self.expected.get("steps") else "save" if self._is_saving() else "epoch"
 
-    def aim(self, phase: str, chance: random.Random) -> Aim:
+    def plan_kill(self, phase: str, chance: random.Random) -> KillPlan:
         if phase == "start":
             return self._during(phase, chance)
         if phase == "end":
             delay = chance.uniform(0, 0.1)
-            return Aim(lambda attempt: self.phase(attempt) == "end" and not time.sleep(delay))
+            return KillPlan(lambda attempt: self.phase(attempt) == "end" and not time.sleep(delay))
         steps = chance.randint(1, 35)
-        return Aim(lambda attempt: len(self._steps()) >= steps and self.phase(attempt) in (phase, "end"))
+        return KillPlan(lambda attempt: len(self._steps()) >= steps and self.phase(attempt) in (phase, "end"))
 
     def describe(self, result: Any) -> dict[str, Any]:
         lines = map(json.loads, Path(result["uri"], "metrics.jsonl").read_text().splitlines())

@@ -29,7 +29,7 @@ _ROLES = {  # the first match counts: torchrun's command line names the ranks' m
 }
 
 
-class Try:
+class TaskProcess:
     def __init__(self, operator: Any, log: Path, stop_at: str | None = None) -> None:
         self.log = log
         self._outcome = log.with_suffix(".json")
@@ -38,7 +38,7 @@ class Try:
         sys.stdout.flush()
         if not (pid := os.fork()):
             try:
-                _be_task(operator, log, self._outcome, stop_at)
+                _run_task(operator, log, self._outcome, stop_at)
             finally:
                 os._exit(1)
         self.process = psutil.Process(pid)
@@ -100,7 +100,7 @@ def end_orphans(seconds: float) -> list[str]:
     return commands
 
 
-def _be_task(operator: Any, log: Path, outcome_file: Path, stop_at: str | None) -> None:
+def _run_task(operator: Any, log: Path, outcome_file: Path, stop_at: str | None) -> None:
     os.setsid()
     with log.open("w") as stream:
         os.dup2(stream.fileno(), 1)

@@ -12,7 +12,6 @@ from airflow_torch.storage.location import Location
 from tests.cleanup.workspaces import EVERYTHING, FunctionTask, Workspace, removed
 from tests.support.airflow_cli import new_home, run_dag
 from tests.support.servers import eventually
-from tests.support.stores import hdfs, minio
 from tests.support.training import Task
 
 SCRIPT = """
@@ -74,39 +73,38 @@ def test_cleanup_leaves_the_old_work_that_a_training_task_is_given(workspace, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", [minio, pytest.param(hdfs, marks=pytest.mark.long)])
-def test_on_a_remote_store(tmp_path, monkeypatch, server):
-    with server(tmp_path) as store:
-        monkeypatch.setenv("AIRFLOW_CONN_STORE", store.connection)
-        root = Location.parse(f"{store.uri}/workspace", store.options)
-        workspace = Workspace(root.uri, tmp_path, storage_conn_id="store")
-        read, old, latest = (workspace.prepare(number)["uri"] for number in range(3))
-        published, failed = workspace.train("a", publish=True), workspace.train("b", fail=True)
-        (notes := Location.parse(old, store.options) / "train/notes.txt").write_bytes(b"mine")
-        assert workspace.clean(keep_last=0, keep_failed_days=0)["kept"]["grace"] == 5
+@pytest.mark.parametrize("server", ["s3", "hadoop"])
+def test_on_a_remote_store(tmp_path, monkeypatch, request, server):
+    store = request.getfixturevalue(server)
+    monkeypatch.setenv("AIRFLOW_CONN_STORE", store.connection)
+    root = Location.parse(f"{store.uri}/cleanup", store.options)
+    workspace = Workspace(root.uri, tmp_path, storage_conn_id="store")
+    read, old, latest = (workspace.prepare(number)["uri"] for number in range(3))
+    published, failed = workspace.train("a", publish=True), workspace.train("b", fail=True)
+    (notes := Location.parse(old, store.options) / "train/notes.txt").write_bytes(b"mine")
+    assert workspace.clean(keep_last=0, keep_failed_days=0)["kept"]["grace"] == 5
 
-        def work(task):
-            settings, before = {**EVERYTHING, "keep_last": 1}, root.files()
-            listed = workspace.clean(**settings, dry_run=True)
-            assert root.files() == before
-            assert workspace.clean(**settings) == {**listed, "dry_run": False}
-            assert removed(listed) == {old, failed.uri}
-            assert open_dataset(read, store.options).to_arrow()
+    def work(task):
+        settings, before = {**EVERYTHING, "keep_last": 1}, root.files()
+        listed = workspace.clean(**settings, dry_run=True)
+        assert root.files() == before
+        assert workspace.clean(**settings) == {**listed, "dry_run": False}
+        assert removed(listed) == {old, failed.uri}
+        assert open_dataset(read, store.options).to_arrow()
 
-        workspace.run(FunctionTask, "read", work=work, given=[f"--rows={read}/train"])
-        assert removed(workspace.clean(**EVERYTHING)) == {read, latest, published.uri}
+    workspace.run(FunctionTask, "read", work=work, given=[f"--rows={read}/train"])
+    assert removed(workspace.clean(**EVERYTHING)) == {read, latest, published.uri}
 
-        assert notes.read_bytes() == b"mine"
-        assert [folder.name for folder in (root / "runs/dag").children()] == ["a"]
-        assert (root / "datasets").children() == [notes.parent.parent.parent]
-        assert {child.name for child in published.children()} == {
-            *("fit-2", "metrics.jsonl", "owner.json", "published.json", "try-1")
-        }
-        assert not workspace.prepare(1)["reused"]
+    assert notes.read_bytes() == b"mine"
+    assert [folder.name for folder in (root / "runs/dag").children()] == ["a"]
+    assert (root / "datasets").children() == [notes.parent.parent.parent]
+    assert {child.name for child in published.children()} == {
+        *("fit-2", "metrics.jsonl", "owner.json", "published.json", "try-1")
+    }
+    assert not workspace.prepare(1)["reused"]
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_airflow_tells_which_dag_runs_are_live(workspace, tmp_path, tmp_path_factory):
     old = workspace.prepare(0, dag="tidy")
     pq.write_table(pa.table({"m": [1]}), tmp_path / "new.parquet")

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch import CleanupOperator, PrepareOperator, features
-from airflow_torch.launch.run_folders import begin_try, mark_published, task_folder
+from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.operators.base import WorkspaceOperator
+from airflow_torch.workspace.runs import mark_published, task_folder
 
 EVERYTHING = {"keep_last": 0, "keep_failed_days": 0, "grace_hours": 0}
 _RUN_FILES = (
@@ -63,18 +64,18 @@ class Workspace:
         def work(task):
             if dataset:
                 task._open_dataset(dataset)
-            this = begin_try(task_folder(task._workspace(), dag, run, "train", -1), inputs or {}, 0)
-            folders.append(this.run)
+            attempt = begin_try(task_folder(task._workspace(), dag, run, "train", -1), inputs or {}, 0)
+            folders.append(attempt.run)
             for name in _RUN_FILES:
-                (this.run / name).write_bytes(b"{}", durable=False)
+                (attempt.run / name).write_bytes(b"{}", durable=False)
             for name in ("features.json", "model.safetensors", "plots/loss.png"):
-                (this.output / name).write_bytes(b"{}", durable=False)
+                (attempt.output / name).write_bytes(b"{}", durable=False)
             if fail:
                 raise InterruptedError
             if publish:
-                mark_published(this.run)
-            this.mark_succeeded()
-            return {"uri": this.run.uri}
+                mark_published(attempt.run)
+            attempt.mark_succeeded()
+            return {"uri": attempt.run.uri}
 
         try:
             self.run(FunctionTask, "train", dag=dag, run=run, work=work)

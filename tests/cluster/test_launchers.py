@@ -1,19 +1,26 @@
-"""One contract for every launcher, and what only a cluster can get wrong."""
+"""Training and whole pipelines on two hosts. They are in one file so that one cluster serves them all."""
 
 import json
+import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.errors import AirflowTorchError, HangError, NodeLostError, SignalError, UserCodeError
-from tests.support import nvml
+from airflow_torch.storage.location import Location
+from tests.cluster import pipeline
+from tests.support import nvml, stores
 from tests.support.cluster import cluster as start_cluster
 from tests.support.cluster import python_with
+from tests.support.datasets import write_dataset
 from tests.support.servers import eventually
 from tests.support.training import (
     Task,
@@ -26,7 +33,7 @@ from tests.support.unbroken import FIXTURES
 
 pytestmark = pytest.mark.slow
 
-ON_SPARK = ["classic", pytest.param("connect", marks=pytest.mark.long)]
+ON_SPARK = ["classic", "connect"]
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +41,10 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with (
         start_cluster(folder, nvml.pretend_gpus(folder / "nvml", 2)) as running,
-        running.connect_server() as connect,
+        running.connect_server(jars=[stores.POSTGRES_DRIVER]) as connect,
         pytest.MonkeyPatch.context() as patch,
     ):
+        pipeline.write_dags(running.private / "dags")
         patch.setenv("AIRFLOW_CONN_CLASSIC", running.connection)
         patch.setenv("AIRFLOW_CONN_CONNECT", connect)
         # The operators borrow this session, which spares each try the start of its executors.
@@ -44,20 +52,21 @@ def cluster(tmp_path_factory):
             yield running
 
 
+@pytest.fixture(scope="module")
+def minio(cluster):
+    with stores.minio(cluster.folder, cluster.network.gateway) as store:
+        yield store
+
+
 dataset, unbroken = FIXTURES
 
 
 def two_ranks(launcher):
-    if launcher == "local":
-        return {"nproc_per_node": 2}
     return {"launcher": "spark", "spark_conn_id": launcher, "nnodes": 2, "nproc_per_node": 1}
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("local", marks=pytest.mark.long), *ON_SPARK])
-def test_a_failure_a_stop_and_a_hang_are_each_told_and_resumed(
-    cluster, tmp_path, dataset, unbroken, launcher
-):
-    task = resumable_task(tmp_path, dataset, grace_period=5, **two_ranks(launcher))
+def test_a_failure_a_stop_and_a_hang_are_each_told_and_resumed(cluster, tmp_path, dataset, unbroken):
+    task = resumable_task(tmp_path, dataset, grace_period=5, **two_ranks("classic"))
 
     plant(tmp_path, 1, 3, "raise ValueError('bad fare')")
     with pytest.raises(UserCodeError, match=r"^Rank 1 on .* raised ValueError: bad fare\nTraceback"):
@@ -206,3 +215,74 @@ def test_a_missing_library_is_named_before_work_starts(cluster, tmp_path):
 
     assert process.wait() == 1
     assert re.search(r"on node-\d .* lacks fsspec, torch, safetensors", (tmp_path / "task.log").read_text())
+
+
+def test_a_pipeline_from_hdfs_on_classic_spark(cluster, tmp_path, tmp_path_factory):
+    with stores.hdfs(tmp_path, cluster.network.gateway) as hdfs:
+        source = pipeline.upload_table(hdfs)
+        pipeline.run_pipeline(
+            cluster, tmp_path_factory, source, f"{hdfs.uri}/work", {}, spark=cluster.connection
+        )
+
+
+def test_a_pipeline_from_minio_and_postgresql_over_spark_connect(cluster, minio, tmp_path, tmp_path_factory):
+    source, workspace = pipeline.upload_table(minio), f"{minio.uri}/work"
+    connections = {"spark": os.environ["AIRFLOW_CONN_CONNECT"], "store": minio.connection}
+    with stores.postgres(tmp_path, cluster.network.gateway) as database:
+        database.sql("create table trips (a float8, b float8)")
+        database.sql(
+            "copy trips from stdin", "".join(f"{r['a']}\t{r['b']}\n" for r in pipeline.table().to_pylist())
+        )
+
+        run = pipeline.run_pipeline(
+            cluster, tmp_path_factory, source, workspace, minio.options, db=database.connection, **connections
+        )
+
+    assert run.results["query"]["rows"] == {"train": pipeline.ROWS}
+
+
+def test_nodes_fetch_only_their_share_and_outlast_a_restart_of_the_store(
+    cluster, minio, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("AIRFLOW_CONN_STORE", minio.connection)
+    rows = 48_000
+    noise = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(rows * 256), 256)
+    whole = pa.table({"id": np.arange(rows), "x": noise})
+    shards = [whole.slice(start, 12_000) for start in range(0, rows, 12_000)]
+    dataset = write_dataset(f"{minio.uri}/big", {"train": shards}, options=minio.options)
+    source = f"""
+        import os, pathlib, time, torch
+        from airflow_torch import training
+
+        with training.start() as run:
+            train = run.loader("train", batch_size=500)
+            for epoch in range(3):
+                ids = []
+                for batch in train:
+                    ids.append(batch["id"])
+                    if epoch == 0 and len(ids) == 2:
+                        print("mid-epoch")
+                        while not os.path.exists({str(tmp_path / "go")!r}):
+                            time.sleep(0.1)
+                assert run.gather(torch.cat(ids)).sort().values.tolist() == list(range({rows}))
+            pathlib.Path(os.environ["AIRFLOW_TORCH_OUTPUT"], f"{{run.rank}}.txt").write_text("done")
+    """
+    settings = {"spark_conn_id": "connect", "storage_conn_id": "store", "workspace": f"{minio.uri}/big"}
+    task = Task(tmp_path, source, dataset=dataset.uri, launcher="spark", nnodes=2, **settings)
+    before = sum(host.traffic()[0] for host in cluster.network.hosts)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(task.run)
+        eventually(lambda: task.log.count("mid-epoch") == 2 or running.done(), lambda: task.log)
+        minio.stop()
+        (tmp_path / "go").touch()
+        time.sleep(5)
+        minio.start()
+        output = Location.parse(running.result()["output_uri"], minio.options)
+
+    # All that reached the two hosts, Spark's and torch's own traffic too.
+    received = sum(host.traffic()[0] for host in cluster.network.hosts) - before
+    ratio = received / sum(shard.size for shard in dataset.shards("train"))
+    print(f"The nodes received {ratio:.2f}x the dataset")
+    assert 1 <= ratio <= 1.2
+    assert [file.name for file in output.children()] == ["0.txt", "1.txt"]

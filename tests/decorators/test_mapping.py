@@ -65,7 +65,6 @@ pathlib.Path(os.environ["AIRFLOW_TORCH_OUTPUT"], "seen").write_text(repr(seen))
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_every_operator_and_the_decorator_expand(tmp_path, tmp_path_factory):
     (tmp_path / "mapped.py").write_text(DAG_FILE)
     (tmp_path / "show.py").write_text(SCRIPT)

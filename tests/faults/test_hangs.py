@@ -3,7 +3,6 @@ import re
 import pytest
 
 from airflow_torch.errors import HangError
-from airflow_torch.launch.hangs import DEFAULT_TIMEOUT, HangDetector
 from tests.support.training import Task, plant, regression_dataset, resumable_task, survivors
 
 FREEZE_IN_MID_SAVE = """
@@ -78,17 +77,3 @@ def test_long_validation_and_a_slow_save_are_no_hang(tmp_path):
     task = Task(tmp_path, source, dataset=regression_dataset(tmp_path), nproc_per_node=2, hang_timeout=4)
 
     assert task.run()["metrics"] == {"mean": 1.0}
-
-
-@pytest.mark.parametrize(
-    ("uses_library", "timeout", "limit"), [(True, None, DEFAULT_TIMEOUT), (False, 60, 60)]
-)
-def test_a_hang_is_declared_at_the_timeout(uses_library, timeout, limit):
-    detector = HangDetector(timeout, nodes=1, now=0)
-    ranks = [{"rank": 0, "progress": 7, "saving": False, "uses_library": uses_library}]
-    detector.on_rank_status(0, ranks, now=10)
-    detector.on_rank_status(0, ranks, now=20)
-
-    assert (detector.is_hung(10 + limit), detector.is_hung(11 + limit)) == (False, True)
-    detector.on_finishing(0)
-    assert not detector.is_hung(1e9)

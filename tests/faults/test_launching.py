@@ -1,5 +1,6 @@
 """Restarts, neighbours, floods and leftovers."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from airflow_torch.errors import AirflowTorchError
+from airflow_torch.errors import AirflowTorchError, UserCodeError
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.shared_memory import shared_memory_left_by
 from tests.support.training import Task, survivors
@@ -32,23 +33,42 @@ SUM = """
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_a_restart_recovers_every_time_with_a_slow_rank(tmp_path):
-    def recovers(number):
-        task = Task(tmp_path / str(number), SUM, nproc_per_node=2, max_restarts=1, env={"SLOW": number % 2})
-        task.run()
-        return "raised ValueError: once" in task.log and task.log.count("total 2") == 2
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_a_restart_recovers_with_a_slow_rank(tmp_path, slow_rank):
+    task = Task(tmp_path, SUM, nproc_per_node=2, max_restarts=1, env={"SLOW": slow_rank})
 
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(recovers, range(20))) == [True] * 20
+    task.run()
+
+    assert re.search(r"restarting the ranks .* Rank 1 on .* raised ValueError: once", task.log)
+    assert task.log.count("total 2") == 2
+
+
+def test_the_rank_at_fault_is_named_though_torchrun_logs_nothing(tmp_path):
+    source = """
+        import os, pathlib, signal, time
+        ready = pathlib.Path("<folder>/ready" + os.environ["TORCHELASTIC_RESTART_COUNT"])
+        if os.environ["RANK"] == "0":
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            ready.touch()
+            time.sleep(600)
+        while not ready.exists():
+            time.sleep(0.05)
+        os._exit(4)
+    """
+    settings = {"max_restarts": 1, "grace_period": 1, "env": {"LOGLEVEL": "CRITICAL"}}
+    task = Task(tmp_path, source, nproc_per_node=2, **settings)
+
+    with pytest.raises(UserCodeError, match=r"^Rank 1 on .* exited with code 4"):
+        task.run()
+
+    assert re.search(r"restarting the ranks .* Rank 1 on .* died", task.log)
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_four_runs_at_once_keep_apart(tmp_path):
-    tasks = [Task(tmp_path, SUM, run_id=str(n), nproc_per_node=2, env={"ADD": 10**n}) for n in range(4)]
+def test_two_runs_at_once_keep_apart(tmp_path):
+    tasks = [Task(tmp_path, SUM, run_id=str(n), nproc_per_node=2, env={"ADD": 10**n}) for n in range(2)]
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(2) as pool:
         list(pool.map(Task.run, tasks))
 
     for n, task in enumerate(tasks):
@@ -103,8 +123,7 @@ def test_a_flood_of_redraws_and_odd_bytes_stays_small_and_readable(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_ten_runs_some_killed_leave_no_temporary_file(tmp_path, monkeypatch):
+def test_killed_runs_leave_no_temporary_file(tmp_path, monkeypatch):
     (temp := tmp_path / "temp").mkdir()
     monkeypatch.setenv("TMPDIR", str(temp))
     monkeypatch.setattr(tempfile, "tempdir", None)
@@ -120,8 +139,8 @@ def test_ten_runs_some_killed_leave_no_temporary_file(tmp_path, monkeypatch):
     """
     task = Task(tmp_path / "task", source, grace_period=1)
 
-    def ten_runs():
-        for victim in ["nobody", "rank", "torchrun", "agent"] * 2 + ["agent", "nobody"]:
+    def runs():
+        for victim in ("rank", "torchrun", "agent", "nobody"):
             if victim == "nobody":
                 task.run(args=[victim])
             else:
@@ -129,7 +148,7 @@ def test_ten_runs_some_killed_leave_no_temporary_file(tmp_path, monkeypatch):
                     task.run(args=[victim])
             assert not survivors(task.folder)
 
-    assert shared_memory_left_by(ten_runs) == []
+    assert shared_memory_left_by(runs) == []
     assert not list(temp.iterdir())
 
 

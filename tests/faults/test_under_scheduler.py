@@ -65,7 +65,7 @@ def airflow(tmp_path_factory):
         yield running
 
 
-def strike(fault, task, rank):
+def inject(fault, task, rank):
     """Returns once the fault has happened."""
     torchrun, agent, task_process, supervisor = rank.parents()[:4]
     victims = {
@@ -91,8 +91,8 @@ def set_timeout(airflow, seconds):
     file.write_text(str(seconds)) if seconds else file.unlink(missing_ok=True)
 
 
-def go_through(airflow, task, ready_rank, timeout):
-    """Strikes one try after another, and yields each fault once nothing of its try is left."""
+def inject_each_fault(airflow, task, ready_rank, timeout):
+    """Breaks one try after another, and yields each fault once nothing of its try is left."""
     for fault, following in zip(FAULTS, [*FAULTS[1:], None], strict=True):
         began = time.monotonic()
         rank = eventually(ready_rank, task.log)
@@ -101,7 +101,7 @@ def go_through(airflow, task, ready_rank, timeout):
         set_timeout(airflow, seconds if following == "timeout" else None)
         agent = rank.parents()[1]
         family = {agent, *agent.children(recursive=True)}
-        strike(fault, task, rank)
+        inject(fault, task, rank)
         assert wait_until(lambda: not any(map(is_alive, family)), GRACE + SLACK), (fault, task.log())  # noqa: B023
         yield fault, family
         if fault == "mark failed":
@@ -124,7 +124,7 @@ def test_no_process_outlives_any_fault_and_none_is_a_success(airflow, tmp_path):
         return psutil.Process(int(pid))
 
     # The agent, torchrun, four ranks and the detached child.
-    assert {len(family) for _, family in go_through(airflow, task, ready_rank, timeout=20)} == {7}
+    assert {len(family) for _, family in inject_each_fault(airflow, task, ready_rank, timeout=20)} == {7}
 
     eventually(ready_rank, task.log)
     task.mark_failed()
@@ -160,16 +160,16 @@ def test_each_fault_saves_and_the_run_ends_as_an_unbroken_one(airflow, tmp_path)
     (folder / "control/pause").touch()
     settings = {"script": str(folder / "train.py"), "args": args, "env": {"CONTROL": str(folder / "control")}}
     task = airflow.trigger("faults", "train", dataset=dataset, ranks=2, **settings)
-    struck, saved = set(), []
+    broken, saved = set(), []
 
     def ready_rank():
         """Rank 1, once this try has taken steps."""
         since_start = task.log().rpartition("Its files go to")[2]
-        ranks = [p for p in survivors(folder) if p not in struck and p.environ().get("RANK") == "1"]
+        ranks = [p for p in survivors(folder) if p not in broken and p.environ().get("RANK") == "1"]
         return ranks[0] if ranks and since_start.count("[rank 1] step done") > 2 else None
 
-    for _, family in go_through(airflow, task, ready_rank, timeout=35):
-        struck |= family
+    for _, family in inject_each_fault(airflow, task, ready_rank, timeout=35):
+        broken |= family
         receipts = airflow.home.folder.glob(
             "airflow-torch/runs/faults/*/train/*/checkpoints/*/rank-1-of-2.json"
         )

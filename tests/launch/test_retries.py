@@ -9,8 +9,8 @@ from airflow.sdk import Asset
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 
-from airflow_torch import TorchrunOperator
 from airflow_torch.errors import UserCodeError
+from airflow_torch.launch.training import Training
 from tests.support.training import Task
 
 COUNTS = """
@@ -44,8 +44,8 @@ class Launched(Exception):
 def job_of(monkeypatch):
     """Makes a try that saves something and fails, without ranks, and gives its job."""
 
-    def train(self, request, this, job, bundle, inputs):
-        (this.checkpoints / f"of-try-{this.attempt}").write_bytes(b"")
+    def train(self, attempt, job, bundle, inputs):
+        (attempt.checkpoints / f"of-try-{attempt.attempt}").write_bytes(b"")
         raise Launched(job)
 
     def job_of(next_try, **changes):
@@ -53,7 +53,7 @@ def job_of(monkeypatch):
             next_try(**changes)
         return launched.value.args[0]
 
-    monkeypatch.setattr(TorchrunOperator, "_train", train)
+    monkeypatch.setattr(Training, "_run_job", train)
     return job_of
 
 

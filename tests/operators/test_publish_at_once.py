@@ -8,7 +8,6 @@ import pytest
 from airflow_torch.storage.location import Location
 from tests.support.scheduler import running_airflow
 from tests.support.servers import eventually
-from tests.support.stores import minio
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +32,7 @@ def model(loss):
 
 rule = {"task_id": "publish", "metric": "loss", "mode": "min"}
 for name in ("disk", "bucket", "killed"):
-    place = {"workspace": "s3://bucket/ws", "storage_conn_id": "store"} if name == "bucket" else {}
+    place = {"workspace": "s3://bucket/publishers", "storage_conn_id": "store"} if name == "bucket" else {}
     with DAG(name, params={"loss": 0.0, "lingers": False}, render_template_as_native_obj=True):
         PublishOperator(
             model=model("{{ params.loss }}"), outlets=[Asset(name)], post_execute=linger, **rule, **place
@@ -45,16 +44,10 @@ with DAG("mapped"):
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    with minio(tmp_path_factory.mktemp("store")) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def airflow(tmp_path_factory, store):
+def airflow(tmp_path_factory, s3):
     dags = tmp_path_factory.mktemp("dags")
     (dags / "contest.py").write_text(DAG_FILE)
-    with running_airflow(tmp_path_factory, dags, AIRFLOW_CONN_STORE=store.connection) as running:
+    with running_airflow(tmp_path_factory, dags, AIRFLOW_CONN_STORE=s3.connection) as running:
         yield running
 
 
@@ -74,7 +67,7 @@ def overlapping(airflow, dag_id, first_loss, second_loss):
 
 
 @pytest.mark.parametrize("dag_id", ["disk", "bucket"])
-def test_the_better_model_is_the_last_event_in_either_order(airflow, store, dag_id):
+def test_the_better_model_is_the_last_event_in_either_order(airflow, s3, dag_id):
     for scores, state, events in [
         ((0.1, 0.9), "skipped", [0.1]),
         ((0.09, 0.01), "success", [0.1, 0.09, 0.01]),
@@ -87,7 +80,7 @@ def test_the_better_model_is_the_last_event_in_either_order(airflow, store, dag_
         assert losses(airflow, dag_id) == events
         assert second.details()["state"] == state
     if dag_id == "bucket":
-        assert len(Location.parse("s3://bucket/ws/claims", store.options).files()) == 1
+        assert len(Location.parse("s3://bucket/publishers/claims", s3.options).files()) == 1
 
 
 def test_a_killed_publisher_neither_blocks_nor_counts(airflow):

@@ -22,7 +22,7 @@ def _short_pauses(monkeypatch):
     monkeypatch.setattr(publish_lock, "_PAUSE_SECONDS", 0.01)
 
 
-def gets_through(folder, claimant):
+def gets_through(folder, publisher):
     """While Airflow says that every task runs."""
     deadline = time.monotonic() + 1
 
@@ -31,7 +31,7 @@ def gets_through(folder, claimant):
             raise InterruptedError
 
     try:
-        with lock_asset(Location(str(folder)), claimant, lambda _: True, check_stop):
+        with lock_asset(Location(str(folder)), "model", publisher, lambda _: True, check_stop):
             return True
     except InterruptedError:
         return False
@@ -42,7 +42,7 @@ def test_of_many_at_once_each_gets_its_turn_alone(tmp_path):
 
     def publish(index):
         me = replace(FIRST, map_index=index)
-        with lock_asset(Location(str(tmp_path)), me, lambda who: who not in ended, lambda: None):
+        with lock_asset(Location(str(tmp_path)), "model", me, lambda who: who not in ended, lambda: None):
             steps.append(index)
         time.sleep(0.02)
         steps.append(index)

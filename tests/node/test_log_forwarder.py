@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_torch.node.lines import LONGEST_LINE, LineSplitter
+from airflow_torch.node.log_forwarder import LONGEST_LINE, LineSplitter
 
 
 def split(chunks):

@@ -13,7 +13,7 @@ from airflow.sdk.serde import deserialize, serialize
 
 from airflow_torch.decorators.arguments import masked
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.node.log_forwarder import EventWriter
+from airflow_torch.node.events import EventWriter
 from airflow_torch.rank.return_value import MOST_BYTES, as_xcom
 
 Score = dataclasses.make_dataclass("Score", ["f1"])

@@ -7,8 +7,8 @@ from airflow_torch.storage.location import Location
 def test_a_retry_after_training_had_ended_carries_on_and_a_clear_does_not(tmp_path):
     runs = []
     for tries in (TryCount(1, 2), TryCount(2, 2), TryCount(3, 4)):
-        this = begin_try(Location.parse(tmp_path), {}, 0, tries)
-        this.mark_succeeded()
-        runs.append(this.run.name)
+        attempt = begin_try(Location.parse(tmp_path), {}, 0, tries)
+        attempt.mark_succeeded()
+        runs.append(attempt.run.name)
 
     assert runs == ["1", "1", "3"]

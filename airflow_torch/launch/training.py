@@ -1,0 +1,236 @@
+"""One try of a training task, from its checked arguments to its result."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.model_inputs import check_warm_start, record_features
+from airflow_torch.launch.attempt import PreparedAttempt, prepare_attempt
+from airflow_torch.launch.config import LaunchConfig
+from airflow_torch.launch.inputs import env_inputs
+from airflow_torch.launch.launcher import LaunchRequest, SparkHook
+from airflow_torch.launch.monitor import Monitor
+from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
+from airflow_torch.launch.run_folders import TryCount, find_task_folder
+from airflow_torch.metrics import tensorboard
+from airflow_torch.node.job import JobSpec
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.environment import START_FROM, RunSettings
+from airflow_torch.storage.access import Credentials, secrets_in
+from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.location import Location
+from airflow_torch.workspace.runs import TrainingAttempt, find_model, mark_published
+
+if TYPE_CHECKING:
+    from airflow_torch.datasets.dataset import Dataset
+
+RESULT_VERSION = 1
+
+
+class JobObserver(Protocol):
+    def begin(self, folder: Location, world_size: int) -> None: ...
+
+    def observe(self, event: Mapping[str, Any], host: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class AirflowTask:
+    """All that a training needs from Airflow, which this layer does not import."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    tries: TryCount | None
+    has_outlets: bool
+    supervisor: int | None
+    log: Any
+    report: JobObserver
+    credentials: Callable[[], Credentials]
+    workspace: Callable[[], Location]
+    installation_key: Callable[[], str]
+    locate: Callable[[Any], Location]  # and keeps cleanup off it, as does the next
+    open_dataset: Callable[..., "Dataset"]  # by a reference and, for a table, a pin
+    spark_hook: Callable[[], SparkHook]
+    mask: Callable[[Any], Any]
+    find_secrets: Callable[[Mapping[str, str], list[str]], list[str]]  # in an environment and arguments
+    check_stop: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """The operator's arguments beside the program and the `LaunchConfig`."""
+
+    dataset: Any
+    start_from: Any
+    start_from_moves: bool  # it is an asset's last model, which may be another by the next try
+    env_template: Any = field(repr=False)  # `env` as it was written
+
+
+class Training:
+    def __init__(self, config: LaunchConfig, task: AirflowTask) -> None:
+        self._config = config
+        self._task = task
+        self._monitor: Monitor | None = None
+        self._is_cancelled = False
+
+    def run(self, packaged: PackagedProgram, inputs: TrainingInputs) -> dict[str, Any]:
+        config, task = self._config, self._task
+        check_data(packaged.program, inputs.dataset is not None, config.stage)
+        if config.tensorboard:
+            tensorboard.check_installed()
+        dataset = None if inputs.dataset is None else task.open_dataset(inputs.dataset)
+        packaged = self._add_inputs(packaged, inputs, dataset)
+
+        prepared = self._prepare_attempt(packaged)
+        attempt = prepared.attempt
+        # A retry keeps the version of a table, and the model, that its first try had.
+        if dataset and (pinned := attempt.pins["dataset"]) != packaged.pins["dataset"]:
+            dataset = task.open_dataset(*pinned)
+        if dataset and dataset.pin:
+            check_reads_tables(prepared.text)
+        if start_from := attempt.pins["start_from"]:
+            model = find_model("start_from", start_from, task.locate)
+            if dataset:
+                check_warm_start(model, dataset.manifest)
+
+        job = self._build_job(prepared, dataset, packaged.secrets)
+        reported = self._run_job(attempt, job, prepared.bundle, [dataset.folder] if dataset else [])
+        if start_from and not (job.names_start_from or reported.get("warm")):
+            raise ConfigurationError(
+                f"{job.program.target} never took up start_from, so it trained from scratch. Call run.wrap, "
+                f"add our callback, or load the file that args can name as ${{{START_FROM}}}."
+            )
+
+        attempt.collect_work()
+        if dataset:
+            record_features(attempt.model, dataset.manifest)
+        result = _build_result(attempt, job, reported)
+        if config.needs_library and not result["stats"]:
+            task.log.warning(
+                "strategy and collect_stats had no effect: the script never called training.start."
+            )
+        if task.has_outlets:
+            mark_published(attempt.run)
+        attempt.mark_succeeded()
+        return result
+
+    def cancel(self) -> None:
+        """Safe in a signal handler."""
+        self._is_cancelled = True
+        if self._monitor:
+            self._monitor.cancel()
+
+    def _add_inputs(
+        self, packaged: PackagedProgram, inputs: TrainingInputs, dataset: "Dataset | None"
+    ) -> PackagedProgram:
+        """Beside the program's own, the other things that a checkpoint belongs to."""
+        task, model = self._task, inputs.start_from
+        uri = None if is_unset(model) else find_model("start_from", model, task.locate).uri
+        packaged = packaged.with_input("start_from", uri, pin=uri, may_move=inputs.start_from_moves)
+        if dataset and dataset.pin:
+            packaged = packaged.with_input("the table", str(inputs.dataset)).with_input(
+                "dataset", dataset.manifest.fingerprint, pin=[dataset.uri, dataset.pin], may_move=True
+            )
+        else:
+            packaged = packaged.with_input("dataset", dataset and dataset.manifest.fingerprint)
+        env = env_inputs(inputs.env_template, packaged.program.env, task.mask)
+        return replace(packaged, inputs={"strategy": self._config.strategy, **packaged.inputs, **env})
+
+    def _prepare_attempt(self, packaged: PackagedProgram) -> PreparedAttempt:
+        task = self._task
+        workspace, key = task.workspace(), task.installation_key()
+        folder = find_task_folder(
+            workspace, (task.dag_id, task.run_id, task.task_id, task.map_index), key, task.tries
+        )
+        return prepare_attempt(packaged, self._config, workspace, folder, task.tries, key)
+
+    def _build_job(self, prepared: PreparedAttempt, dataset: "Dataset | None", secrets: list[str]) -> JobSpec:
+        config, task, attempt, program = self._config, self._task, prepared.attempt, prepared.program
+        storage = task.credentials()
+        settings = RunSettings(
+            folder=attempt.run.uri,
+            output=attempt.output.uri,
+            checkpoints=attempt.checkpoints.uri,
+            attempt=attempt.attempt,
+            use_gpus=config.gpus_per_node > 0,
+            start_from=attempt.pins["start_from"],
+            strategy=config.strategy,
+            collect_stats=config.collect_stats,
+        )
+        return JobSpec(
+            name=f"{task.dag_id}.{task.task_id}",
+            token=attempt.token,
+            try_folder=attempt.folder.uri,
+            settings=settings,
+            program=program,
+            dataset=dataset.uri if dataset else None,
+            snapshot=dataset.pin if dataset else {},
+            stage=config.stage,
+            names_start_from=START_FROM in prepared.text,
+            storage=storage,
+            secrets=[*task.find_secrets(program.env, program.args), *secrets, *secrets_in(storage)],
+            nnodes=config.nnodes,
+            nproc_per_node=config.nproc_per_node,
+            gpus_per_node=config.gpus_per_node,
+            min_gpu_memory=config.min_gpu_memory,
+            max_restarts=config.max_restarts,
+            grace_period=config.grace_period,
+        )
+
+    def _run_job(
+        self, attempt: TrainingAttempt, job: JobSpec, bundle: bytes, inputs: list[Location]
+    ) -> dict[str, Any]:
+        """Returns what rank 0 reported."""
+        config, task = self._config, self._task
+        has_gpus = job.gpus_per_node or "CUDA_VISIBLE_DEVICES" in job.program.env
+        task.log.info(
+            "Running %s on %d ranks%s. Its files go to %s",
+            *(job.program.target, job.world_size),
+            "" if has_gpus else ", which see no GPU unless gpus_per_node asks for some",
+            attempt.run,
+        )
+        task.report.begin(attempt.run, job.world_size)
+        self._monitor = Monitor(job, config.hang_timeout, task.log, task.report.observe)
+        task.check_stop()  # a kill before this line found no monitor
+        request = LaunchRequest(
+            job, bundle, inputs, config.slot_timeout, task.supervisor, task.check_stop, task.spark_hook
+        )
+        try:
+            with config.launcher.launch(request) as handle:
+                reported = self._monitor.follow(handle)
+        except Exception:  # but not after a timeout, which leaves no time
+            self._write_metrics(attempt.run, has_failed=True)
+            raise
+        self._write_metrics(attempt.run, has_failed=False)
+        return reported
+
+    def _write_metrics(self, run: Location, *, has_failed: bool) -> None:
+        task = self._task
+        try:
+            with giving_up(lambda: has_failed):
+                if has_failed and not self._is_cancelled:  # rank 0 may have died without writing it
+                    from airflow_torch.metrics.history import fit_folders, write_history
+
+                    for fit in fit_folders(run):
+                        write_history(fit)
+                if self._config.tensorboard and (folder := tensorboard.write_events(run, task.check_stop)):
+                    task.log.info("For TensorBoard, run: tensorboard --logdir %s", folder)
+        except Exception as error:  # the model, or the failure, matters more
+            task.log.warning("Cannot write the metric history: %s", error)
+
+
+def _build_result(attempt: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "version": RESULT_VERSION,
+        "uri": attempt.run.uri,
+        "output_uri": attempt.output.uri,
+        "model_uri": attempt.model.uri if attempt.model.exists() else None,
+        "metrics": reported.get("metrics", {}),
+        "steps": reported.get("steps", 0),
+        "world_size": job.world_size,
+        "resumed_from": reported.get("resumed_from"),
+        "stats": reported.get("stats", {}),
+        **({"value": reported.get("value")} if job.program.kind == "function" else {}),
+    }
