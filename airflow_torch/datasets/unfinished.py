@@ -1,7 +1,7 @@
 """Gives back the room that killed tasks took in a workspace on disk.
 
 A task holds a lock on a claim, datasets/.unfinished/<boot>~<key>~<attempt>, while it writes. Some shared
-file systems keep locks to one host, so a claim is only judged by the kernel under which it was made.
+file systems keep locks to one host, so a claim is only tested by the kernel under which it was made.
 """
 
 import fcntl
@@ -12,11 +12,11 @@ from pathlib import Path
 from airflow_torch.datasets.manifest import MANIFEST_NAME
 from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import ATTEMPT_NAME
+from airflow_torch.workspace.layout import ATTEMPT_NAME, UNFINISHED
 
 
 @contextmanager
-def claimed(attempt: Location) -> Iterator[None]:
+def lock_while_writing(attempt: Location) -> Iterator[None]:
     """If this process is killed inside the block, `remove_unfinished` will remove the attempt's folder."""
     with ExitStack() as stack:
         with suppress(OSError):  # without locks, the folder stays
@@ -48,7 +48,7 @@ def remove_unfinished(datasets: Location) -> None:
 
 
 def discard(attempt: Location) -> None:
-    """The manifest goes first and the mark last, so that what is half removed never opens as a dataset."""
+    """The manifest goes first and attempt.json last, so that no half-removed folder opens as a dataset."""
     (attempt / MANIFEST_NAME).remove()
     for child in attempt.children():
         if child.name != ATTEMPT_NAME:
@@ -57,4 +57,4 @@ def discard(attempt: Location) -> None:
 
 
 def _claims(datasets: Location) -> Path:
-    return Path(datasets.uri, ".unfinished")
+    return Path(datasets.uri, UNFINISHED)

@@ -1,6 +1,7 @@
 """Decides that a job hangs, and which rank is to blame."""
 
 import re
+from itertools import dropwhile
 from typing import Any
 
 from airflow_torch.errors import HangError
@@ -9,8 +10,10 @@ DEFAULT_TIMEOUT = 1800.0
 # For torchrun to start the ranks, and for one save.
 _START_SECONDS = 900.0
 _SAVE_SECONDS = 3600.0
+# Frames are told apart by public names alone, so that our files can move.
 _WAITING = re.compile(r"torch/(distributed/|nn/parallel/|autograd/)|airflow_torch/training/")
-_ALL_RANKS_CALL = re.compile(r'training/run\.py", line \d+ in (checkpoint|evaluate|gather)')
+_ALL_RANKS_CALL = re.compile(r'airflow_torch/training/[^"]+", line \d+ in (checkpoint|evaluate|gather)\b')
+_START_UP = re.compile(r"airflow_torch/|runpy")
 
 
 class HangDetector:
@@ -20,7 +23,7 @@ class HangDetector:
         """0 turns it off. None is the default for scripts that use the library, and off for others."""
         self._timeout = timeout
         self._nodes = nodes
-        self._moved_at = now
+        self._last_progress = now
         self._ranks: dict[int, list[dict[str, Any]]] = {}
         self._finishing: set[int] = set()
         self._uses_library = False
@@ -31,9 +34,9 @@ class HangDetector:
             return DEFAULT_TIMEOUT if self._uses_library else 0
         return self._timeout
 
-    def on_pulse(self, node: int, ranks: list[dict[str, Any]], now: float) -> None:
+    def on_rank_status(self, node: int, ranks: list[dict[str, Any]], now: float) -> None:
         if self._ranks.get(node) != ranks:
-            self._ranks[node], self._moved_at = ranks, now
+            self._ranks[node], self._last_progress = ranks, now
         self._uses_library |= any(rank["uses_library"] for rank in ranks)
 
     def on_finishing(self, node: int) -> None:
@@ -43,7 +46,7 @@ class HangDetector:
 
     def on_output(self, now: float) -> None:
         if not self._uses_library:
-            self._moved_at = now
+            self._last_progress = now
 
     def is_hung(self, now: float) -> bool:
         if len(self._ranks) < self._nodes:  # one still stages its data, or waits for a GPU
@@ -56,7 +59,7 @@ class HangDetector:
             limit = max(limit, _START_SECONDS)
         elif any(rank["saving"] for rank in ranks):
             limit += _SAVE_SECONDS
-        return self.timeout > 0 and now - self._moved_at > limit
+        return self.timeout > 0 and now - self._last_progress > limit
 
 
 def hang_error(timeout: float, reports: list[dict[str, Any]]) -> HangError:
@@ -68,10 +71,12 @@ def hang_error(timeout: float, reports: list[dict[str, Any]]) -> HangError:
         advice += (
             " Every rank must call run.checkpoint, evaluate and gather: keep them out of `if rank == 0`."
         )
-    return HangError("\n\n".join([f"{_blame(reports)} No progress for {timeout:g} s. {advice}", *stacks]))
+    return HangError(
+        "\n\n".join([f"{_name_stuck_ranks(reports)} No progress for {timeout:g} s. {advice}", *stacks])
+    )
 
 
-def _blame(reports: list[dict[str, Any]]) -> str:
+def _name_stuck_ranks(reports: list[dict[str, Any]]) -> str:
     if not reports:
         return "The ranks did not start."
     if stopped := [report for report in reports if report["stopped"]]:
@@ -92,5 +97,5 @@ def _names(reports: list[dict[str, Any]]) -> str:
 def _main_stack(dump: str) -> str:
     """The main thread's frames, the innermost last. faulthandler lists that thread last."""
     frames = [line for line in dump.strip().rpartition("\n\n")[2].splitlines() if line.startswith("  File")]
-    users = [line for line in frames if not re.search(r'rank/entry\.py"|runpy', line)]
-    return "\n".join(reversed(users)) or "  (no Python stack: it does not answer signals)"
+    program = list(dropwhile(_START_UP.search, reversed(frames)))
+    return "\n".join(program or reversed(frames)) or "  (no Python stack: it does not answer signals)"

@@ -12,7 +12,7 @@ from typing import Any
 
 import airflow_torch
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.processes import mark, sweep
+from airflow_torch.node.processes import kill_leftovers, token_variable
 from airflow_torch.storage.scratch import remove_abandoned
 
 # The package may be here only on this process's path, as on a Spark executor.
@@ -23,7 +23,7 @@ _START = (
 
 
 class LocalAgent:
-    """The local launcher, and the lower half of the Spark one."""
+    """The local launcher's `JobHandle`. Each of Spark's barrier tasks has one too."""
 
     def __init__(self, job: JobSpec, node: NodeSpec) -> None:
         self._job = job
@@ -33,7 +33,7 @@ class LocalAgent:
         self._ended = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(airflow_torch.__file__).parents[1])],
-            env={**os.environ, **mark(job.token, job.settings.attempt)},
+            env={**os.environ, **token_variable(job.token, job.settings.attempt)},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -62,7 +62,7 @@ class LocalAgent:
             *lines, self._unread = (self._unread + chunk).split(b"\n")
             events = [event for event in map(self._parse, lines) if event]
         else:
-            events = [self._lost()]
+            events = [self._report_loss()]
         self._ended = any(event["type"] == "ended" for event in events)
         return [{**event, "node": self._index} for event in events]
 
@@ -80,9 +80,9 @@ class LocalAgent:
         self._stray = [*self._stray[-30:], line.decode(errors="replace")]
         return None
 
-    def _lost(self) -> dict[str, Any]:
+    def _report_loss(self) -> dict[str, Any]:
         code = self._process.wait()
-        sweep(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
+        kill_leftovers(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
         remove_abandoned()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])
