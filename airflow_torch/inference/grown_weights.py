@@ -10,7 +10,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.prepare.encoding.compatibility import Growth
 
 
-def grown(
+def grow_weights(
     stored: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor], growths: list[Growth]
 ) -> dict[str, torch.Tensor]:
     """`stored` in the shapes of `own`, whose rows fill the gaps. If it is sharded, all ranks must call."""
@@ -21,11 +21,11 @@ def grown(
     }
     lengths = {(before[0], after[0]) for before, after in changed.values() if before and after}
     explained = {(one.before, one.after) for one in growths if one.after > one.before}
-    explained -= _of_shared_tables(growths, lengths)
+    explained -= _shared_table_growths(growths, lengths)
     state = dict(stored)
     for name, (before, after) in changed.items():
         if before[1:] != after[1:] or (*before[:1], *after[:1]) not in explained:
-            raise ConfigurationError(_mismatch(name, before, after, growths))
+            raise ConfigurationError(_describe_mismatch(name, before, after, growths))
         initial = own[name].full_tensor() if hasattr(own[name], "device_mesh") else own[name]  # type: ignore[attr-defined]
         state[name] = torch.cat([stored[name].to(initial.dtype), initial[before[0] :].cpu()])
     return state
@@ -35,7 +35,7 @@ def _has_shape(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
-def _of_shared_tables(growths: list[Growth], lengths: set[tuple[int, int]]) -> set[tuple[int, int]]:
+def _shared_table_growths(growths: list[Growth], lengths: set[tuple[int, int]]) -> set[tuple[int, int]]:
     """How one table for all of a feature's columns would grow, which may be as another vocabulary did.
 
     Its later columns' rows would have to move. There is no such table if each column has grown a weight.
@@ -48,7 +48,9 @@ def _of_shared_tables(growths: list[Growth], lengths: set[tuple[int, int]]) -> s
     }
 
 
-def _mismatch(name: str, before: tuple[int, ...], after: tuple[int, ...], growths: list[Growth]) -> str:
+def _describe_mismatch(
+    name: str, before: tuple[int, ...], after: tuple[int, ...], growths: list[Growth]
+) -> str:
     found = f"The weight {name!r} has the shape {before} in start_from, and {after} in this model."
     sizes = [f"{one.column!r} from {one.before} to {one.after}" for one in growths if one.after > one.before]
     if not sizes:

@@ -9,11 +9,11 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
-from airflow_torch.inference.grown_weights import grown
+from airflow_torch.inference.grown_weights import grow_weights
 from airflow_torch.inference.model_inputs import DIGEST_KEY, ModelInputs
+from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.inference.wrapping import uncompiled_name, unwrap
 from airflow_torch.prepare.encoding.compatibility import Growth
 from airflow_torch.storage.location import Location
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "airflow_torch_version"
 
 
-def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     """For a sharded model every rank must call this. Only one that keeps the weights needs the room."""
     state = {}
     for name, value in unwrap(model).state_dict().items():
@@ -33,7 +33,7 @@ def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     return state
 
 
-def _sharded_like(state: dict[str, torch.Tensor], like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def _shard_like(state: dict[str, torch.Tensor], like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     for name, own in like.items():
         if hasattr(own, "device_mesh") and name in state:
             from torch.distributed.tensor import distribute_tensor  # slow, and FSDP has imported it
@@ -42,21 +42,21 @@ def _sharded_like(state: dict[str, torch.Tensor], like: Mapping[str, Any]) -> di
     return state
 
 
-def refuse_nan(state: Mapping[str, Any], saving: str) -> None:
+def refuse_nan(state: Mapping[str, Any], what: str) -> None:
     """An infinity may be a mask, but a NaN is never meant."""
     for name, value in state.items():
         parts = (part for part in tree_leaves(value) if isinstance(part, torch.Tensor))
         if any(part.is_floating_point() and part.isnan().any() for part in parts):
             raise NonFiniteLossError(
-                f"The weights {name!r} hold NaN, so {saving} was not saved. "
+                f"The weights {name!r} hold NaN, so {what} was not saved. "
                 "Lower the learning rate, clip the gradients, or check the inputs."
             )
 
 
 def write_model(file: Location, state: Mapping[str, Any], inputs: ModelInputs) -> None:
-    if odd := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
+    if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise ConfigurationError(
-            f"safetensors holds only tensors, and the model's state has {odd}. "
+            f"safetensors holds only tensors, and the model's state has {others}. "
             "Make them buffers, or save the model yourself under AIRFLOW_TORCH_OUTPUT."
         )
     # Tied weights are stored under each name, so that a plain load_state_dict takes the file.
@@ -107,9 +107,9 @@ def load_weights(model: nn.Module, file: Location, growths: list[Growth] | None 
     names = {uncompiled_name(name): name for name in own}
     state = {names.get(uncompiled_name(name), name): value for name, value in _read_weights(file).items()}
     if growths is not None:
-        state = grown(state, own, growths)
+        state = grow_weights(state, own, growths)
     try:
-        module.load_state_dict(_sharded_like(state, own))
+        module.load_state_dict(_shard_like(state, own))
     except RuntimeError as error:
         raise ConfigurationError(
             f"{file} is not of this model's shape. Build the same model. {error}"

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from airflow_torch.inference.torch_internals import COMPILED_CHILD
+
 
 class Wrapped(nn.Module):
     """Holds the user's model as `module`, as DDP does, so that a script suits every strategy."""
@@ -24,7 +26,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | Wrapped):
             model = model.module
-        elif isinstance(inner := model._modules.get("_orig_mod"), nn.Module):
+        elif (inner := dict(model.named_children()).get(COMPILED_CHILD)) is not None:
             model = inner
         else:
             return model
@@ -32,4 +34,4 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def uncompiled_name(name: str) -> str:
     """A key of a `state_dict`, as it would be if `torch.compile` had wrapped no part of the model."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    return ".".join(part for part in name.split(".") if part != COMPILED_CHILD)

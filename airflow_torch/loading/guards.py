@@ -1,5 +1,6 @@
 """Refuses the ways of reading a loader that would lose or repeat rows without a word."""
 
+import inspect
 import sys
 from traceback import walk_stack
 from typing import Any
@@ -16,7 +17,8 @@ def refuse_second_sharding(world_size: int) -> None:
     """Accelerate asks no dataset whether it is sharded, so only the stack shows who is reading."""
     if world_size == 1 or _ACCELERATE not in sys.modules:
         return
-    if any(frame.f_globals.get("__name__") == _ACCELERATE for frame, _ in walk_stack(sys._getframe())):
+    callers = (frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe()))
+    if _ACCELERATE in callers:
         raise ConfigurationError(
             f"This Loader is already divided among {world_size} ranks, and Accelerate would divide it again "
             "and lose rows. Give the Trainer airflow_torch.training.huggingface.AirflowCallback, or keep "
@@ -26,7 +28,7 @@ def refuse_second_sharding(world_size: int) -> None:
 
 def refuse_wrapper(loader: object, worker: Any) -> None:
     """Nothing shows whether a dataset around the loader takes a worker's share. `worker` is torch's."""
-    if worker.num_workers > 1 and not _passes_on(worker.dataset, loader):
+    if worker.num_workers > 1 and not _reads_directly(worker.dataset, loader):
         raise ConfigurationError(
             f"This Loader is read through a {type(worker.dataset).__name__} in {worker.num_workers} workers, "
             "and cannot tell whether that divides the batches among them, so rows could be lost or repeated. "
@@ -35,9 +37,9 @@ def refuse_wrapper(loader: object, worker: Any) -> None:
         )
 
 
-def _passes_on(dataset: Any, loader: object) -> bool:
+def _reads_directly(dataset: Any, loader: object) -> bool:
     is_chain = type(dataset) is ChainDataset
-    return dataset is loader or (is_chain and any(_passes_on(part, loader) for part in dataset.datasets))
+    return dataset is loader or (is_chain and any(_reads_directly(part, loader) for part in dataset.datasets))
 
 
 def refuse_late_group() -> None:

@@ -12,12 +12,14 @@ from typing import Any, Never, Self
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.loading import arguments, guards, observers
-from airflow_torch.loading.dataloader_workers import Roster, State
+from airflow_torch.loading import arguments, guards
+from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
 from airflow_torch.loading.devices import Batch, mover
 from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, resized, restarted
 from airflow_torch.loading.prefetcher import Feed
+from airflow_torch.loading.protocol import BatchInfo, active_listener
 from airflow_torch.loading.split import Split
 from airflow_torch.loading.state import read_state, write_state
 from airflow_torch.loading.windows import Memory, open_windows
@@ -29,19 +31,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Pass:
-    """A position, and what is open to go on from it."""
+class _Position:
+    """A place in an epoch, and the state of the one loop that goes on from it."""
 
     plan: EpochPlan
     epoch: int
     step: int = 0
-    restored: bool = False  # by load_state_dict or set_epoch, with nothing handed out since
+    restored: bool = False  # by load_state_dict or set_epoch, with no batch taken since
     has_iterator: bool = False
     has_begun: bool = False
     is_closed: bool = False
     asked_past_end: bool = False
     superseded: bool = False
     feed: Feed | None = None
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether its loop took every batch without asking for more, as islice and zip do."""
+        return self.step == self.plan.steps and not (self.restored or self.asked_past_end)
 
     def close(self) -> None:
         feed, self.feed, self.is_closed = self.feed, None, True
@@ -126,12 +133,12 @@ class Loader(IterableDataset[Batch]):
             drop_last=drop_last,
         )
         self._memory = Memory()
-        self._roster = Roster()
-        self._pass = _Pass(plan, 0)
+        self._workers = WorkerCoordinator()
+        self._current = _Position(plan, 0)
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        return self._pass.plan.steps
+        return self._current.plan.steps
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Unshuffled, a new loop starts from the top unless a state was loaded."""
@@ -140,30 +147,32 @@ class Loader(IterableDataset[Batch]):
             guards.refuse_late_group()
         if self._divides_among_workers and (worker := get_worker_info()):
             return self._as_worker(worker)
-        if state := self._roster.after_workers():
-            self._move_to(self._position(state))
-        self._roster.announce(None)
-        last = self._pass
-        if last.step == last.plan.steps and not (last.restored or last.asked_past_end):
-            # The last loop took every batch without asking for more, as islice does.
-            self._move_to(self._top_of(last.epoch + 1))
+        if state := self._workers.state_after_workers():
+            self._move_to(self._parse_state(state))
+        self._workers.set_next_state(None)
+        last = self._current
+        if last.is_exhausted:
+            self._move_to(self._start_of(last.epoch + 1))
         elif last.plan.shuffle or last.restored:
-            self._move_to(_Pass(last.plan, last.epoch, last.step, last.restored))
+            self._move_to(_Position(last.plan, last.epoch, last.step, last.restored))
         else:
-            self._move_to(self._top_of(last.epoch))
-        self._pass.has_iterator = True
-        return self._hand_out(self._pass)
+            self._move_to(self._start_of(last.epoch))
+        self._current.has_iterator = True
+        return self._iterate(self._current)
 
     def __getstate__(self) -> dict[str, Any]:
         """An open loop stays behind."""
-        state = self._roster.after_workers()
-        return {**vars(self), "_pass": self._position(state) if state else replace(self._pass, feed=None)}
+        state = self._workers.state_after_workers()
+        return {
+            **vars(self),
+            "_pass": self._parse_state(state) if state else replace(self._current, feed=None),
+        }
 
     @property
     def epoch(self) -> int:
         """The number of epochs that have been iterated to their end, or begun by a DataLoader's workers."""
-        state = self._roster.after_workers()
-        return state["epoch"] if state else self._pass.epoch
+        state = self._workers.state_after_workers()
+        return state["epoch"] if state else self._current.epoch
 
     @property
     def sampler(self) -> Self:
@@ -177,8 +186,13 @@ class Loader(IterableDataset[Batch]):
         :param step: the batches to leave out; by default none, or those before a state just loaded in it
         """
         guards.refuse_second_sharding(self._world_size)
-        now, wanted = self._pass, self._top_of(as_int("epoch", epoch, minimum=0))
-        if step is None and now.restored and now.epoch == wanted.epoch and not self._roster.after_workers():
+        now, wanted = self._current, self._start_of(as_int("epoch", epoch, minimum=0))
+        if (
+            step is None
+            and now.restored
+            and now.epoch == wanted.epoch
+            and not self._workers.state_after_workers()
+        ):
             return
         wanted.step = as_int("step", step or 0, minimum=0, maximum=wanted.plan.steps)
         wanted.restored = wanted.step > 0
@@ -186,40 +200,71 @@ class Loader(IterableDataset[Batch]):
             self._move_to(wanted)
         else:  # Lightning names the epoch after it has made the iterator
             vars(now).update(vars(wanted))
-        self._roster.announce(self._state_of(wanted))
+        self._workers.set_next_state(self._state_of(wanted))
 
     @property
     def rows(self) -> int:
         """The rows in an epoch, on all ranks together."""
-        return self._split.layout.rows - self._pass.plan.left_out(self._split.layout.rows)
+        return self._split.layout.rows - self._current.plan.left_out(self._split.layout.rows)
+
+    @property
+    def manifest(self) -> Manifest:
+        """Of its dataset."""
+        return self._dataset.manifest
 
     @cached_property
     def features(self) -> dict[str, Fitted]:
         """What PrepareOperator fitted, by feature name."""
-        return load_features(self._dataset.manifest.features)
+        return load_features(self.manifest.features)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far. It is the same on every rank."""
-        if self._roster.after_workers():
+        if self._workers.state_after_workers():
             raise ConfigurationError(
                 "A DataLoader's workers read ahead, so this Loader cannot know which batches the loop has "
                 "had. Save the loop's own count and resume with set_epoch(epoch, step), or use no workers."
             )
-        return self._state_of(self._pass)
+        return self._state_of(self._current)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, at any world size, with the saved seed and global batch size.
 
         :param state: what `state_dict` returned, on any rank
         """
-        asked = self._pass.plan
-        self._move_to(replace(self._position(state), restored=True))
-        self._roster.announce(self._state_of(self._pass))
-        saved = self._pass.plan.schedule.global_batch_size, self._pass.plan.seed
+        asked = self._current.plan
+        self._move_to(replace(self._parse_state(state), restored=True))
+        self._workers.set_next_state(self._state_of(self._current))
+        saved = self._current.plan.schedule.global_batch_size, self._current.plan.seed
         if saved != (asked.schedule.global_batch_size, asked.seed):
             log.warning(
                 "The loader keeps the global batch size (%d) and the seed (%d) of its saved state.", *saved
             )
+
+    # The rest of `ResumableLoader`, which only a run calls.
+
+    def is_in_epoch(self, epoch: int) -> bool:
+        """False too if the loop was left early, as by `break` or in a `zip`."""
+        return epoch == self.epoch and not self._current.is_closed
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """As `state_dict`, but the top of the next epoch if a loop took every batch and has been left."""
+        now = self._current
+        if now.is_closed and now.is_exhausted:
+            return self._state_of(self._start_of(now.epoch + 1))
+        return self.state_dict()
+
+    def close_empty_loop(self) -> None:
+        """After a resume at an epoch's end, `zip` stops at its first loader and never asks the others."""
+        now = self._current
+        if now.restored and now.step == now.plan.steps and now.has_iterator and not now.has_begun:
+            now.restored = False
+            now.close()
+
+    def all_batches(self) -> Iterator[Batch]:
+        """Every row once, in stored order, leaving the position alone."""
+        size = self._current.plan.schedule.global_batch_size
+        plan = new_plan(self._split.layout, size, self._world_size, shuffle=False, seed=0)
+        return self._iterate(_Position(plan, self.epoch))
 
     def _as_worker(self, worker: Any) -> Iterator[Batch]:
         """A DataLoader asks its workers in turn, so it gives the very batches that the loader alone would."""
@@ -229,83 +274,81 @@ class Loader(IterableDataset[Batch]):
                 "move each batch in the loop."
             )
         guards.refuse_wrapper(self, worker)
-        observers.observers.clear()  # a forked copy of the run must not speak to the other ranks
-        now = self._pass
-        own = now if now.restored else self._top_of(now.epoch + (now.step == now.plan.steps))
-        start = self._roster.join(worker, self._state_of(own), self._state_after)
-        return islice(self._hand_out(self._position(start)), worker.id, None, worker.num_workers)
+        now = self._current
+        own = now if now.restored else self._start_of(now.epoch + (now.step == now.plan.steps))
+        start = self._workers.join(worker, self._state_of(own), self._state_after)
+        return islice(self._iterate(self._parse_state(start)), worker.id, None, worker.num_workers)
 
     def _state_after(self, state: State) -> State:
-        plan = restarted(self._position(state).plan, self._split.layout, self._world_size)
-        return self._state_of(_Pass(plan, state["epoch"] + 1))
+        plan = restarted(self._parse_state(state).plan, self._split.layout, self._world_size)
+        return self._state_of(_Position(plan, state["epoch"] + 1))
 
-    def _state_of(self, position: _Pass) -> State:
+    def _state_of(self, position: _Position) -> State:
         return write_state(position.plan, position.epoch, position.step, **self._identity())
 
-    def _position(self, state: Mapping[str, Any]) -> _Pass:
-        plan, epoch, step = read_state(state, asked=self._pass.plan, **self._identity())
-        return _Pass(resized(plan, step, self._world_size), epoch, step)
+    def _parse_state(self, state: Mapping[str, Any]) -> _Position:
+        plan, epoch, step = read_state(state, asked=self._current.plan, **self._identity())
+        return _Position(resized(plan, step, self._world_size), epoch, step)
 
-    def _hand_out(self, this: _Pass) -> Iterator[Batch]:
-        steps, this.has_begun = this.plan.steps, True
-        with closing(this):
+    def _iterate(self, position: _Position) -> Iterator[Batch]:
+        steps, position.has_begun = position.plan.steps, True
+        with closing(position):
             while True:
-                this.asked_past_end = this.step == steps
-                for observer in observers.observers:
-                    observer.before_batch(self)
-                if this.superseded:
+                position.asked_past_end = position.step == steps
+                if listener := active_listener():
+                    listener.before_batch(self, at_end=position.asked_past_end)
+                if position.superseded:
                     raise ConfigurationError(
                         "A loader serves one loop at a time, and a newer loop or load_state_dict has taken "
                         "over from this one. Make a second Loader for the second loop."
                     )
-                if this.step == steps:
+                if position.step == steps:
                     break
-                yield self._next_batch(this, steps)
-        if this is self._pass:
-            self._pass = self._top_of(this.epoch + 1)
+                yield self._next_batch(position, steps)
+        if position is self._current:
+            self._current = self._start_of(position.epoch + 1)
 
-    def _next_batch(self, this: _Pass, steps: int) -> Batch:
+    def _next_batch(self, position: _Position, steps: int) -> Batch:
         began = perf_counter()
-        if this.feed is None:
+        if position.feed is None:
             plan = RankPlan(
-                this.plan, self._split.layout, this.epoch, this.step, self._rank, self._world_size
+                position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
             )
             windows = open_windows(self._split, self._fields, plan, self._memory, ahead=self._prefetch > 0)
-            this.feed = Feed(windows, plan, self._prefetch, self._early_casts)
-        batch, rows, global_rows = next(this.feed.batches)
-        batch = self._delivered(batch)
-        this.step += 1
-        if observers.observers:
+            position.feed = Feed(windows, plan, self._prefetch, self._early_casts)
+        batch, rows, global_rows = next(position.feed.batches)
+        batch = self._to_device(batch)
+        position.step += 1
+        if listener := active_listener():
             waited = perf_counter() - began
-            handout = observers.Handout(
-                rows, global_rows, self._world_size, this.epoch, this.step, steps, waited
+            info = BatchInfo(
+                rows, global_rows, self._world_size, position.epoch, position.step, steps, waited
             )
             try:
-                for observer in observers.observers:
-                    observer.on_batch(self, handout)
+                listener.after_batch(self, info)
             except BaseException:
-                this.step -= 1  # the loop never gets this batch
+                position.step -= 1  # the loop never gets this batch
                 raise
-        this.restored = False
+        position.restored = False
         return batch
 
-    def _delivered(self, batch: Batch) -> Batch:
+    def _to_device(self, batch: Batch) -> Batch:
         if self._move:
             batch = self._move(batch)
         for name, dtype in self._late_casts.items():
             batch[name] = batch[name].to(dtype)
         return batch
 
-    def _top_of(self, epoch: int) -> _Pass:
-        return _Pass(restarted(self._pass.plan, self._split.layout, self._world_size), epoch)
+    def _start_of(self, epoch: int) -> _Position:
+        return _Position(restarted(self._current.plan, self._split.layout, self._world_size), epoch)
 
-    def _move_to(self, position: _Pass) -> None:
-        self._pass.superseded = True
-        self._pass.close()
-        self._pass = position
+    def _move_to(self, position: _Position) -> None:
+        self._current.superseded = True
+        self._current.close()
+        self._current = position
 
     def _identity(self) -> dict[str, Any]:
-        return {"dataset": self._dataset.manifest.fingerprint, "split": self._split_name}
+        return {"dataset": self.manifest.fingerprint, "split": self._split_name}
 
     def _check_rows(self, least_batch: int) -> None:
         where, rows = f"Split {self._split_name!r} of {self._dataset.uri}", self._split.layout.rows
@@ -323,28 +366,4 @@ class Loader(IterableDataset[Batch]):
             )
 
 
-def whole_pass(loader: Loader) -> Iterator[Batch]:
-    """Every row once, in stored order, leaving the loader's state alone."""
-    size = loader._pass.plan.schedule.global_batch_size
-    plan = new_plan(loader._split.layout, size, loader._world_size, shuffle=False, seed=0)
-    return loader._hand_out(_Pass(plan, loader.epoch))
-
-
-def was_left(loader: Loader) -> bool:
-    """Whether its last loop ended before the epoch did, as by `break` or in a `zip`."""
-    return loader._pass.is_closed
-
-
-def state_past_spent_loop(loader: Loader) -> State | None:
-    """The top of the next epoch, if a loop took every batch and left without asking for more, as zip does."""
-    now = loader._pass
-    is_spent = now.is_closed and now.step == now.plan.steps and not (now.restored or now.asked_past_end)
-    return loader._state_of(loader._top_of(now.epoch + 1)) if is_spent else None
-
-
-def leave_empty_loops(asked: Loader, loaders: list[Loader]) -> None:
-    """After a resume at an epoch's end, zip stops at its first loader and never asks the others."""
-    for now in (loader._pass for loader in loaders if asked._pass.asked_past_end):
-        if now.restored and now.step == now.plan.steps and now.has_iterator and not now.has_begun:
-            now.restored = False
-            now.close()
+whole_pass = Loader.all_batches

@@ -38,14 +38,14 @@ def write_state(plan: EpochPlan, epoch: int, step: int, *, dataset: str, split: 
 def read_state(state: Any, *, dataset: str, split: str, asked: EpochPlan) -> tuple[EpochPlan, int, int]:
     """The plan, the epoch and the step. A state of other data is refused."""
     if not isinstance(state, Mapping) or "version" not in state:
-        raise _not_a_state(f"a {type(state).__name__} with no version")
+        raise _invalid_state(f"a {type(state).__name__} with no version")
     check_version(dict(state), STATE_VERSION, "The loader's state")
     try:
         state = _from_version_1(state) if state["version"] == 1 else state
         _check_same_data(state, dataset, split, asked)
         return _parse(state)
     except KeyError as error:
-        raise _not_a_state(f"one without {error}") from None
+        raise _invalid_state(f"one without {error}") from None
 
 
 def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -73,7 +73,7 @@ def _check_same_data(state: Mapping[str, Any], dataset: str, split: str, asked: 
 def _parse(state: Mapping[str, Any]) -> tuple[EpochPlan, int, int]:
     for name in (*_COUNTS, "epoch", "step"):
         if not isinstance(state[name], int) or state[name] < (name in _COUNTS):
-            raise _not_a_state(f"one whose {name} is {state[name]!r}")
+            raise _invalid_state(f"one whose {name} is {state[name]!r}")
     schedule = Schedule(
         state["rows"], state["global_batch_size"], state["lanes"], state["steps"], tuple(state["tail"])
     )
@@ -88,9 +88,9 @@ def _parse(state: Mapping[str, Any]) -> tuple[EpochPlan, int, int]:
         state["drop_last"],
     )
     if not plan.first_step <= state["step"] <= plan.steps:
-        raise _not_a_state(f"one at step {state['step']} of {plan.steps}")
+        raise _invalid_state(f"one at step {state['step']} of {plan.steps}")
     return plan, state["epoch"], state["step"]
 
 
-def _not_a_state(found: str) -> ConfigurationError:
+def _invalid_state(found: str) -> ConfigurationError:
     return ConfigurationError(f"load_state_dict takes what Loader.state_dict returned, not {found}.")

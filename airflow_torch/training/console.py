@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 
-def say(message: str) -> None:
+def info(message: str) -> None:
     # A lost reader must not keep the rank from its last checkpoint.
     with suppress(OSError):
         print(message, flush=True)
 
 
 def warn(message: str) -> None:
-    say(f"WARNING: {message}")
+    info(f"WARNING: {message}")

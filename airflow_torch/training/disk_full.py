@@ -12,19 +12,19 @@ from airflow_torch.storage.disk_full import is_full_disk
 from airflow_torch.storage.location import Location
 
 # safetensors gives the cause only as text, and torch's writer only says that the file came out short.
-_NO_ROOM = re.compile(
+_DISK_FULL = re.compile(
     "No space left on device|Disk quota exceeded|File too large"
     "|PytorchStreamWriter failed writing|unexpected pos \\d+ vs|iostream error"
 )
 
 
 @contextmanager
-def needing_room(what: str, folder: Location, *, via_temporary: bool = False) -> Iterator[None]:
+def explain_full_disk(what: str, folder: Location, *, via_temporary: bool = False) -> Iterator[None]:
     """Files pass through the temporary folder if `folder` is remote, or with `via_temporary`."""
     try:
         yield
     except Exception as error:
-        if not _says_no_room(error):
+        if not _is_disk_full(error):
             raise
         places = [Path(folder.uri)] if folder.is_local else []
         places += [Path(tempfile.gettempdir())] if via_temporary or not places else []
@@ -40,9 +40,9 @@ def needing_room(what: str, folder: Location, *, via_temporary: bool = False) ->
         ) from error
 
 
-def _says_no_room(error: BaseException | None) -> bool:
+def _is_disk_full(error: BaseException | None) -> bool:
     while error is not None:
-        if is_full_disk(error) or _NO_ROOM.search(str(error)):
+        if is_full_disk(error) or _DISK_FULL.search(str(error)):
             return True
         error = error.__cause__ or error.__context__
     return False

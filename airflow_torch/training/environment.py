@@ -21,7 +21,7 @@ from airflow_torch.settings import environment
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.access import locate
 from airflow_torch.storage.location import Location
-from airflow_torch.training.console import say
+from airflow_torch.training.console import info
 from airflow_torch.workspace.layout import MODEL_NAME
 
 _DEFAULT_OUTPUT = "airflow-torch-output"
@@ -38,7 +38,7 @@ class RunEnvironment:
             )
         self.folder = _locate(self.settings.folder)
         self.model_file = _locate(self.settings.output) / MODEL_NAME
-        # A script under a debugger should not resume from its last session unasked.
+        # A script under a debugger should not resume from its last run unasked.
         self.checkpoints = _locate(self.settings.checkpoints) if self.settings.checkpoints else None
         self._training_loader: Loader | None = None
         self._started_from: Location | None = None
@@ -50,8 +50,8 @@ class RunEnvironment:
     @training_loader.setter
     def training_loader(self, loader: Loader | None) -> None:
         """One that comes after the first weights may be of another dataset than they were checked against."""
-        if self._started_from and loader is not None and loader._dataset.manifest is not self._manifest:
-            check_warm_start(self._started_from, loader._dataset.manifest)
+        if self._started_from and loader is not None and loader.manifest is not self._manifest:
+            check_warm_start(self._started_from, loader.manifest)
         self._training_loader = loader
 
     @property
@@ -76,27 +76,27 @@ class RunEnvironment:
     def _manifest(self) -> Manifest | None:
         """Of the dataset that is trained on, which need not be the operator's."""
         if self.training_loader is not None:
-            return self.training_loader._dataset.manifest
+            return self.training_loader.manifest
         return self.dataset.manifest if self._has_dataset else None
 
-    def load_first_weights(self, model: nn.Module, *, speaks: bool) -> None:
+    def load_start_from(self, model: nn.Module, *, verbose: bool) -> None:
         """Those of the operator's `start_from`, if it has one."""
         if not self.settings.start_from:
             return
         file, manifest = _locate(self.settings.start_from), self._manifest
         if manifest:
             check_warm_start(file, manifest)
-        today = load_features(manifest.features) if manifest else {}
-        load_weights(model, file, growths(trained_features(file), today))
+        current = load_features(manifest.features) if manifest else {}
+        load_weights(model, file, growths(trained_features(file), current))
         self._started_from, rank_status.has_loaded_start_from = file, True
-        if speaks:
-            say(f"Starting from the weights in {file}")
+        if verbose:
+            info(f"Starting from the weights in {file}")
 
     def save_model(self, state: Mapping[str, Any]) -> None:
         inputs = ModelInputs.of(self._manifest) if self._manifest else ModelInputs()
         with rank_status.saving():
             write_model(self.model_file, state, inputs)
-        say(f"Saved the model to {self.model_file}")
+        info(f"Saved the model to {self.model_file}")
 
 
 def _locate(uri: str) -> Location:

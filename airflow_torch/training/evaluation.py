@@ -13,7 +13,7 @@ from airflow_torch.training.distributed import DistributedContext
 
 
 @contextmanager
-def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
+def eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
     """No gradients and no dropout. Afterwards each module is in the mode that it had."""
     modes = {module: module.training for model in models for module in model.modules()}
     for model in models:
@@ -27,7 +27,7 @@ def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def mean_over_rows(
-    batches: Iterable[Batch], metric: Callable[[Batch], Any], world: DistributedContext
+    batches: Iterable[Batch], metric: Callable[[Batch], Any], context: DistributedContext
 ) -> Any:
     sums: dict[str | None, Any] = {}
     counts: dict[str | None, int] = {}
@@ -37,7 +37,7 @@ def mean_over_rows(
         for name, value in answer.items() if isinstance(answer, Mapping) else [(None, answer)]:
             sums[name] = sums.get(name, 0) + _batch_mean(value, rows) * rows
             counts[name] = counts.get(name, 0) + rows
-    ranks = world.from_all({name: (float(total), counts[name]) for name, total in sums.items()})
+    ranks = context.all_gather_object({name: (float(total), counts[name]) for name, total in sums.items()})
     means = {}
     for name in dict.fromkeys(name for rank in ranks for name in rank):
         totals, rows_seen = zip(*(rank[name] for rank in ranks if name in rank), strict=True)

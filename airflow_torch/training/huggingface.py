@@ -1,27 +1,30 @@
 """The callback for the Hugging Face Trainer."""
 
 import math
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
-from traceback import walk_stack
 from typing import Any
 
 from torch.serialization import get_unsafe_globals_in_checkpoint
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.training.checkpoint import safe_load
-from airflow_torch.training.integrations import callback_run
-from airflow_torch.training.integrations.hf_batches import Batches
-from airflow_torch.training.integrations.hf_dataloader import accept_loaders, overriding
+from airflow_torch.training.integrations import hf_internals
+from airflow_torch.training.integrations.callback_run import (
+    CallbackOptions,
+    CallbackRun,
+    add_to_result,
+    start_callback_run,
+)
+from airflow_torch.training.integrations.hf_batches import TrainerBatches
+from airflow_torch.training.integrations.hf_dataloader import accept_loaders, override_attributes
 
 __all__ = ["AirflowCallback"]
 
-_CURE = "On CPUs, set use_cpu=True in the TrainingArguments, or ACCELERATE_USE_CPU=true."
+_ADVICE = "On CPUs, set use_cpu=True in the TrainingArguments, or ACCELERATE_USE_CPU=true."
 _NOT_METRICS = ("epoch", "step", "total_flos")
 _PICKLES = ("optimizer.pt", "scheduler.pt", "scaler.pt")  # which the Trainer loads with weights_only=True
 
@@ -36,21 +39,19 @@ class AirflowCallback(TrainerCallback):
     """
 
     def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
-        self._options = callback_run.Options.checked(every, keep, save_model)
-        self._escort: callback_run.Escort | None = None
+        self._options = CallbackOptions.parse(every, keep, save_model)
+        self._run: CallbackRun | None = None
         self._handler: Any = None  # the Trainer's, which holds its callbacks
         self._redirection = ExitStack()
         self._steps_in_epoch = self._rows_in_step = 1
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        # No hook is given the Trainer, or runs before `train` has chosen its checkpoint. This one's
-        # caller is the Trainer's constructor.
-        selves = (frame.f_locals.get("self") for frame, _line in walk_stack(sys._getframe()))
-        trainer = next(found for found in selves if isinstance(found, Trainer))
+        trainer = hf_internals.find_calling_trainer()
         accept_loaders(trainer)
-        trainer.train = partial(self._train, trainer, trainer.train)
-        trainer._save_checkpoint = partial(self._save, trainer._save_checkpoint)
-        trainer._load_best_model = partial(self._load_best, trainer, trainer._load_best_model)
+        # No hook runs before `train` has chosen its checkpoint, or before a save.
+        hf_internals.wrap_method(trainer, "train", self._train)
+        hf_internals.wrap_method(trainer, hf_internals.SAVE_CHECKPOINT, self._save)
+        hf_internals.wrap_method(trainer, hf_internals.LOAD_BEST_MODEL, self._load_best)
         self._handler = trainer.callback_handler
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -59,55 +60,59 @@ class AirflowCallback(TrainerCallback):
                 "AirflowCallback must be there when the Trainer is made: pass Trainer(callbacks=[...]) in "
                 "place of add_callback."
             )
-        if not self._escort:
+        if not self._run:
             return
-        shelf = self._escort.shelf
+        store = self._run.store
         # We prune, since the Trainer would remove the old checkpoint before the new one has its receipt.
         self._redirection.enter_context(
-            overriding(args, output_dir=str(shelf.root), save_total_limit=None, save_only_model=False)
+            override_attributes(
+                args, output_dir=store.folder.uri, save_total_limit=None, save_only_model=False
+            )
         )
-        if (step := _best_step(state)) and (best := shelf.folder(step)).exists():
+        if (step := _best_step(state)) and (best := store.path(step)).exists():
             state.best_model_checkpoint = str(best)  # a mirror has another path in each try
-        if self._escort.resumed and not args.restore_callback_states_from_checkpoint:
+        if self._run.resumed and not args.restore_callback_states_from_checkpoint:
             _restore_states(self._handler.callbacks, state.stateful_callbacks)
-        self._escort.prepare(given["model"], args.device)
-        self._escort.expect(self._measure(args, state, given["train_dataloader"]), state.max_steps)
+        self._run.apply_settings(given["model"], args.device)
+        self._run.core.progress.set_length(
+            self._measure(args, state, given["train_dataloader"]), state.max_steps
+        )
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._escort:
-            self._escort.mark_working()
+        if self._run:
+            self._run.end_data_wait()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._escort:
+        if not self._run:
             return
         epoch, before = divmod(state.global_step - 1, self._steps_in_epoch)
-        self._escort.count(self._rows_in_step, epoch, before + 1, self._steps_in_epoch)
+        self._run.count_batch(self._rows_in_step, epoch, before + 1, self._steps_in_epoch)
         ends_epoch = before + 1 == self._steps_in_epoch
-        if self._escort.after_step(state.global_step, ends_epoch=ends_epoch) and not _is_over(state, control):
+        if self._run.after_step(state.global_step, ends_epoch=ends_epoch) and not _is_over(state, control):
             control.should_save = True
-        self._escort.mark_waiting()
+        self._run.start_data_wait()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # Resumed from its very end, the Trainer would take one more step, or go on after an early stop.
-        if self._escort and not _is_over(state, control):
+        if self._run and not _is_over(state, control):
             if state.is_world_process_zero:
-                _refuse_unloadable(self._escort.shelf.folder(state.global_step))
-            self._escort.commit(state.global_step, best=_best_step(state))
-        self._mark_waiting()
+                _refuse_unloadable(self._run.store.path(state.global_step))
+            self._run.commit(state.global_step, best_step=_best_step(state))
+        self._start_data_wait()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         values = _metrics_in(logs or {})
-        if self._escort:
-            self._escort.log(state.global_step, values)
-            self._escort.mark_waiting()
+        if self._run:
+            self._run.log(state.global_step, values)
+            self._run.start_data_wait()
         else:
-            callback_run.report_afterwards(values)
+            add_to_result(values)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._mark_waiting()
+        self._start_data_wait()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._mark_waiting()
+        self._start_data_wait()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._redirection.close()
@@ -115,60 +120,60 @@ class AirflowCallback(TrainerCallback):
     def _train(
         self,
         trainer: Any,
-        usual: Callable[..., Any],
+        original: Callable[..., Any],
         resume_from_checkpoint: Any = None,
         trial: Any = None,
         *rest: Any,
         **named: Any,
     ) -> Any:
         # A search draws other settings in each try, so its trials cannot be resumed.
-        begun = (
-            None if trial is not None else callback_run.begin(self._options, trainer.args.world_size, _CURE)
+        run = (
+            None if trial is not None else start_callback_run(self._options, trainer.args.world_size, _ADVICE)
         )
-        if begun is None:
-            return usual(resume_from_checkpoint, trial, *rest, **named)
-        self._escort = begun
-        begun.train_on(trainer.train_dataset)
+        if run is None:
+            return original(resume_from_checkpoint, trial, *rest, **named)
+        self._run = run
+        run.set_training_data(trainer.train_dataset)
         try:
-            with closing(begun), self._redirection, safe_load.plain_values():
-                checkpoint = str(begun.resumed.folder) if begun.resumed else resume_from_checkpoint
-                output = usual(checkpoint, trial, *rest, **named)
-                begun.finish(trainer.state.global_step, None if _is_sharded(trainer) else trainer.model)
+            with closing(run.core), self._redirection, safe_load.allow_plain_values():
+                checkpoint = str(run.resumed.folder) if run.resumed else resume_from_checkpoint
+                output = original(checkpoint, trial, *rest, **named)
+                run.finish(trainer.state.global_step, None if _is_sharded(trainer) else trainer.model)
         finally:
-            self._escort = None
+            self._run = None
         return output
 
-    def _save(self, usual: Callable[..., None], *rest: Any, **named: Any) -> None:
-        with self._escort.saving() if self._escort else ExitStack():
-            usual(*rest, **named)
+    def _save(self, trainer: Any, original: Callable[..., None], *rest: Any, **named: Any) -> None:
+        with self._run.saving() if self._run else ExitStack():
+            original(*rest, **named)
 
-    def _load_best(self, trainer: Any, usual: Callable[[], None]) -> None:
+    def _load_best(self, trainer: Any, original: Callable[[], None]) -> None:
         best, step = trainer.state.best_model_checkpoint, _best_step(trainer.state)
-        if self._escort and not Path(best).exists():  # the Trainer would only warn
+        if self._run and not Path(best).exists():  # the Trainer would only warn
             raise DamagedDataError(
                 f"load_best_model_at_end needs {best}, which is gone. Put it back, or leave that setting out."
             )
-        usual()
-        if self._escort and step:
-            self._escort.go_back_to(step)
+        original()
+        if self._run and step:
+            self._run.core.metrics.rewind_to(step)
             # The Trainer's last line sums up the whole training.
-            self._escort.log(trainer.state.global_step, _metrics_in(trainer.state.log_history[-1]))
+            self._run.log(trainer.state.global_step, _metrics_in(trainer.state.log_history[-1]))
 
     def _measure(self, args: Any, state: Any, batches: Any) -> int:
-        """Gives the epochs. The Trainer takes data of no known length as one."""
+        """Returns the epochs. The Trainer takes data of no known length as one."""
         try:
             self._steps_in_epoch = max(1, math.ceil(len(batches) / args.gradient_accumulation_steps))
         except TypeError:
             self._steps_in_epoch = state.max_steps
-        if isinstance(batches, Batches):
+        if isinstance(batches, TrainerBatches):
             self._rows_in_step = round(len(batches.dataset) / self._steps_in_epoch)
         else:
             self._rows_in_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         return math.ceil(state.max_steps / self._steps_in_epoch)
 
-    def _mark_waiting(self) -> None:
-        if self._escort:
-            self._escort.mark_waiting()
+    def _start_data_wait(self) -> None:
+        if self._run:
+            self._run.start_data_wait()
 
 
 def _restore_states(callbacks: list[Any], saved: dict[str, Any]) -> None:
@@ -195,7 +200,7 @@ def _best_step(state: Any) -> int | None:
 def _refuse_unloadable(folder: Path) -> None:
     for file in (folder / name for name in _PICKLES):
         if file.is_file() and (unknown := get_unsafe_globals_in_checkpoint(file)):
-            raise safe_load.refusal(f"the state of the {file.stem} holds {', '.join(sorted(unknown))}")
+            raise safe_load.refusal_error(f"the state of the {file.stem} holds {', '.join(sorted(unknown))}")
 
 
 def _is_over(state: Any, control: Any) -> bool:

@@ -12,25 +12,30 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.rank.status import rank_status
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoint import safe_load
-from airflow_torch.training.integrations import callback_run
-from airflow_torch.training.integrations.hf_batches import rows_in
-from airflow_torch.training.integrations.lightning_best import HYPERPARAMETERS, SavedModel, carry_best
-from airflow_torch.training.integrations.lightning_dataloader import Placer, rewind_evaluation
-from airflow_torch.training.integrations.lightning_loop import (
-    EpochMetrics,
-    after_each_batch,
-    finish_saved_step,
+from airflow_torch.training.integrations import lightning_internals
+from airflow_torch.training.integrations.callback_run import (
+    CallbackOptions,
+    CallbackRun,
+    add_to_result,
+    rows_in,
+    start_callback_run,
 )
+from airflow_torch.training.integrations.lightning_best import (
+    HYPERPARAMETERS,
+    BestModelTracker,
+    carry_over_best,
+)
+from airflow_torch.training.integrations.lightning_dataloader import LoaderPositioner, rewind_evaluation
 
 __all__ = ["AirflowCallback"]
 
 _CHECKPOINT_NAME = "lightning.ckpt"
-_CURE = "Set devices to the operator's nproc_per_node and num_nodes to its nnodes, or leave both out."
+_ADVICE = "Set devices to the operator's nproc_per_node and num_nodes to its nnodes, or leave both out."
 _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 
 
@@ -49,88 +54,90 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
     :param save_model: whether the trained weights become the result's `model_uri`
     """
 
-    _saved_model: ClassVar[SavedModel | None] = None  # the last fit's; another Trainer may test it
+    _best_tracker: ClassVar[BestModelTracker | None] = None  # the last fit's; another Trainer may test it
 
     def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
-        self._options = callback_run.Options.checked(every, keep, save_model)
-        self._escort: callback_run.Escort | None = None
+        self._options = CallbackOptions.parse(every, keep, save_model)
+        self._run: CallbackRun | None = None
         self._sigterm_handler: Any = None
-        self._own: dict[str, Any] = {}  # this rank's part of the checkpoint that is resumed
-        self._epoch_metrics: EpochMetrics | None = None
+        self._rank_state: dict[str, Any] = {}  # this rank's part of the checkpoint that is resumed
+        self._epoch_metrics: lightning_internals.EpochMetrics | None = None
         self._unhook: Callable[[], object] = dict
-        self._placer = Placer(None)
+        self._positioner = LoaderPositioner(None)
         self._logged: dict[str, Any] = {}
         self._step = 0
         self._is_due = False
-        self._reports_afterwards = True
+        self._adds_to_result = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        self._escort = callback_run.begin(self._options, trainer.world_size, _CURE)
+        self._run = start_callback_run(self._options, trainer.world_size, _ADVICE)
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
-        self._placer = Placer({} if self._escort else None)
-        if self._escort and (saved := self._escort.resumed):
+        self._positioner = LoaderPositioner({} if self._run else None)
+        if self._run and (saved := self._run.resumed):
             _resume_from(trainer, saved.folder / _CHECKPOINT_NAME)
-            file = _generators_file(trainer, saved.folder)
-            self._own = safe_load.load(file, read=partial(torch.load, file, "cpu", weights_only=True))
-            self._placer = Placer(self._own.get("samplers", {}))
+            file = _rank_state_file(trainer, saved.folder)
+            self._rank_state = safe_load.load(file, read=partial(torch.load, file, "cpu", weights_only=True))
+            self._positioner = LoaderPositioner(self._rank_state.get("samplers", {}))
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._escort and self._escort.resumed:
-            carry_best(trainer, checkpoint["callbacks"], self._own.get("directory"))
+        if self._run and self._run.resumed:
+            carry_over_best(trainer, checkpoint["callbacks"], self._rank_state.get("directory"))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._escort:
+        if self._run:
             # Those given to `fit`. One from a `train_dataloader` hook is made only after the weights are set.
-            self._escort.train_on(*tree_leaves(trainer.fit_loop._data_source.instance))
-            self._escort.prepare(pl_module, trainer.strategy.root_device)
+            self._run.set_training_data(*tree_leaves(lightning_internals.loaders_given_to_fit(trainer)))
+            self._run.apply_settings(pl_module, trainer.strategy.root_device)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        self._take_sigterm_back()
+        self._restore_sigterm_handler()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._take_sigterm_back()
-        if not self._escort:
+        self._restore_sigterm_handler()
+        if not self._run:
             return
         self._step = trainer.global_step
-        self._escort.train_on(*tree_leaves(trainer.train_dataloader))
-        self._escort.expect(*_length(trainer))
-        self._epoch_metrics = EpochMetrics(trainer)
-        self._unhook = after_each_batch(trainer, partial(self._save_if_due, trainer))
-        if resumed := self._escort.resumed:
-            self._placer.resume(trainer, self._own.get("order"))
-            self._epoch_metrics.restore(self._own.get("metrics", {}), resumed.metrics)
+        self._run.set_training_data(*tree_leaves(trainer.train_dataloader))
+        self._run.core.progress.set_length(*_training_length(trainer))
+        self._epoch_metrics = lightning_internals.EpochMetrics(trainer)
+        self._unhook = lightning_internals.after_each_batch(trainer, partial(self._save_if_due, trainer))
+        if resumed := self._run.resumed:
+            self._positioner.resume(trainer, self._rank_state.get("order"))
+            self._epoch_metrics.restore(self._rank_state.get("metrics", {}), resumed.metrics)
             self._logged = dict(trainer.callback_metrics)
-            finish_saved_step(trainer, partial(randomness.restore, self._own, trainer.strategy.root_device))
+            lightning_internals.finish_saved_step(
+                trainer, partial(randomness.restore, self._rank_state, trainer.strategy.root_device)
+            )
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._placer.begin_epoch(trainer)
+        self._positioner.begin_epoch(trainer)
         if self._epoch_metrics:
             self._epoch_metrics.end_epoch()
         self._log(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._placer.note_batch(trainer)
-        if self._escort:
-            self._escort.mark_working()
+        self._positioner.note_batch(trainer)
+        if self._run:
+            self._run.end_data_wait()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (self._escort and self._epoch_metrics):
+        if not (self._run and self._epoch_metrics):
             return
         self._epoch_metrics.add_earlier()
         batches = trainer.num_training_batches
         if math.isfinite(batches):
-            self._escort.count(
+            self._run.count_batch(
                 rows_in(batch) * trainer.world_size, trainer.current_epoch, batch_idx + 1, batches
             )
         if trainer.global_step != self._step:  # otherwise gradients are adding up
             self._step, ends_epoch = trainer.global_step, trainer.is_last_batch or batch_idx + 1 == batches
             self._log(trainer)
-            self._is_due = self._escort.after_step(self._step, ends_epoch=ends_epoch)
-        self._escort.mark_waiting()
+            self._is_due = self._run.after_step(self._step, ends_epoch=ends_epoch)
+        self._run.start_data_wait()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin_evaluation(trainer, pl_module)
@@ -152,12 +159,14 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._log(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._escort:
+        if self._run:
             is_sharded = any(kind.__name__ in _SHARDING for kind in type(trainer.strategy).__mro__)
-            self._escort.train_on(*tree_leaves(trainer.train_dataloader))
-            self._escort.finish(trainer.global_step, None if is_sharded else pl_module)
-            has_saved = self._escort.has_saved_model
-            AirflowCallback._saved_model = SavedModel(self._escort, trainer, pl_module) if has_saved else None
+            self._run.set_training_data(*tree_leaves(trainer.train_dataloader))
+            self._run.finish(trainer.global_step, None if is_sharded else pl_module)
+            has_saved = self._run.has_saved_model
+            AirflowCallback._best_tracker = (
+                BestModelTracker(self._run, trainer, pl_module) if has_saved else None
+            )
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close()
@@ -166,63 +175,66 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._close()
 
     def _close(self) -> None:
-        begun, self._escort, self._sigterm_handler, self._logged = self._escort, None, None, {}
+        run, self._run, self._sigterm_handler, self._logged = self._run, None, None, {}
         self._unhook()
-        self._placer.close()
-        self._placer, self._own, self._epoch_metrics, self._unhook = Placer(None), {}, None, dict
-        if begun:
-            begun.close()
+        self._positioner.close()
+        self._positioner, self._rank_state, self._epoch_metrics, self._unhook = (
+            LoaderPositioner(None),
+            {},
+            None,
+            dict,
+        )
+        if run:
+            run.core.close()
 
     def _begin_evaluation(self, trainer: Any, pl_module: Any) -> None:
         rewind_evaluation(trainer)
-        if not self._escort and self._saved_model:
-            self._reports_afterwards = self._saved_model.follow(pl_module)
+        if not self._run and self._best_tracker:
+            self._adds_to_result = self._best_tracker.adopt_if_best(pl_module)
 
-    def _take_sigterm_back(self) -> None:
+    def _restore_sigterm_handler(self) -> None:
         """Lightning's handler starts a collective wherever the rank is, then exits with 0 and no save."""
-        if self._escort and callable(self._sigterm_handler):
+        if self._run and callable(self._sigterm_handler):
             signal.signal(signal.SIGTERM, self._sigterm_handler)
 
     def _log(self, trainer: Any) -> None:
-        if self._escort:
+        if self._run:
             # Lightning keeps every metric's last value. One that is new is another tensor.
             before, self._logged = self._logged, dict(trainer.callback_metrics)
             fresh = {name: value for name, value in self._logged.items() if before.get(name) is not value}
-            self._escort.log(trainer.global_step, fresh)
-            self._escort.mark_waiting()
-        elif rank_status.result and self._reports_afterwards:
-            callback_run.report_afterwards(trainer.callback_metrics)
+            self._run.log(trainer.global_step, fresh)
+            self._run.start_data_wait()
+        elif rank_status.result and self._adds_to_result:
+            add_to_result(trainer.callback_metrics)
 
     def _save_if_due(self, trainer: Any) -> None:
         is_due, self._is_due = self._is_due, False
         # Resumed from its last step, Lightning would leave out all that follows it.
         is_last = trainer.global_step == trainer.max_steps
-        if is_due and not is_last and not (trainer.should_stop and trainer.fit_loop._can_stop_early):
+        if is_due and not is_last and not lightning_internals.is_stopping_early(trainer):
             self._save(trainer)
 
     def _save(self, trainer: Any) -> None:
-        assert self._escort
+        assert self._run
         assert self._epoch_metrics
         self._log(trainer)
-        folder = self._escort.shelf.folder(self._step)
-        with self._escort.saving(via_temporary=True):
+        folder = self._run.store.path(self._step)
+        with self._run.saving(via_temporary=True):
             folder.mkdir(parents=True, exist_ok=True)
             own = randomness.capture(trainer.strategy.root_device) | {
-                "samplers": self._placer.seeds,
-                "order": self._placer.order(),
+                "samplers": self._positioner.seeds,
+                "order": self._positioner.order(),
                 "metrics": self._epoch_metrics.capture(),
                 "directory": str(Path.cwd()),
             }
             safe_load.refuse_unloadable("the state of the module's metrics", own["metrics"])
-            torch.save(own, _generators_file(trainer, folder))
+            torch.save(own, _rank_state_file(trainer, folder))
             trainer.save_checkpoint(folder / _CHECKPOINT_NAME, weights_only=False)
-            # With AsyncCheckpointIO the file is yet to be written. Its one thread works in order.
-            if writer := getattr(trainer.strategy._checkpoint_io, "_executor", None):
-                writer.submit(int).result()
+            lightning_internals.wait_for_checkpoint_io(trainer)
             if trainer.is_global_zero:
                 _refuse_unloadable(folder / _CHECKPOINT_NAME)
-        self._escort.commit(self._step)
-        self._escort.mark_waiting()
+        self._run.commit(self._step)
+        self._run.start_data_wait()
 
 
 def _refuse_unloadable(file: Path) -> None:
@@ -230,14 +242,14 @@ def _refuse_unloadable(file: Path) -> None:
         if zipfile.is_zipfile(file):  # a plugin or a sharding strategy has a form of its own
             safe_load.load(file, unused=HYPERPARAMETERS)
     except safe_load.UnloadableError as error:
-        raise safe_load.refusal(error.found) from None
+        raise safe_load.refusal_error(error.found) from None
 
 
-def _generators_file(trainer: Any, folder: Path) -> Path:
+def _rank_state_file(trainer: Any, folder: Path) -> Path:
     return folder / f"generators-{trainer.global_rank}.pt"
 
 
-def _length(trainer: Any) -> tuple[int | None, int | None]:
+def _training_length(trainer: Any) -> tuple[int | None, int | None]:
     """The epochs and the batches of the whole training, where it has an end."""
     epochs, per_epoch = (
         trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None,
@@ -253,15 +265,6 @@ def _length(trainer: Any) -> tuple[int | None, int | None]:
 
 
 def _resume_from(trainer: Any, file: Path) -> None:
-    """`fit` has chosen its checkpoint before the first hook, but has yet to load it."""
-    connector = trainer._checkpoint_connector
-
-    def read() -> Any:
-        connector.resume_start(str(file), weights_only=True)
-        return connector._loaded_checkpoint
-
-    def load_ours(*_: Any, **__: Any) -> None:
-        del connector.resume_start
-        safe_load.load(file, unused=HYPERPARAMETERS, read=read)
-
-    connector.resume_start = load_ours
+    lightning_internals.resume_from(
+        trainer, file, lambda read: safe_load.load(file, unused=HYPERPARAMETERS, read=read)
+    )

@@ -15,13 +15,13 @@ from airflow_torch.metrics.downsample import Downsampler
 from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
-from airflow_torch.training.disk_full import needing_room
+from airflow_torch.training.disk_full import explain_full_disk
 
-MOST_METRICS = 1000
+MAX_METRICS = 1000
 _STORE_SECONDS = 30.0
-# The values are handed over often at first, while someone is likely to be watching.
-_HAND_OVER_SECONDS = (1.0, 10.0)
-_MOST_HELD_VALUES = 500_000
+# The values are sent to the thread often at first, while someone is likely to be watching.
+_SEND_SECONDS = (1.0, 10.0)
+_MAX_HELD_VALUES = 500_000
 _EXACT_INTEGERS = 2**53
 
 _Row = tuple[int, float, dict[str, Any]]  # step, time, values
@@ -33,7 +33,7 @@ class Metrics:
     def __init__(self, folder: Location | None, attempt: int, fit: int = 1) -> None:
         self._folder, self._fit = folder, fit
         self._thread = ThreadPoolExecutor(1, "airflow-torch-metrics")
-        self._leg = f"{attempt:06d}-{time.time_ns()}"
+        self._segment = f"{attempt:06d}-{time.time_ns()}"
         self._first_step = 0
         self._rows: list[_Row] = []
         self._has_tensors = False
@@ -41,9 +41,9 @@ class Metrics:
         self._step = 0
         self._of_step: dict[str, Any] = {}
         self._began = time.time()
-        self._hand_over_at, self._store_at = self._began, self._began + _STORE_SECONDS
+        self._send_at, self._store_at = self._began, self._began + _STORE_SECONDS
         # These belong to the thread.
-        self._sketch = Downsampler()
+        self._downsampler = Downsampler()
         self._lines: list[bytes] = []
         self._parts = 0
         self._marked_step: int | None = None
@@ -61,11 +61,11 @@ class Metrics:
         now, held = time.time(), values.copy()
         for name, value in values.items():
             if type(value) is not float:
-                held[name] = self._hold(name, value)
+                held[name] = self._as_number(name, value)
         self._latest.update(held)
-        if len(self._latest) > MOST_METRICS:
+        if len(self._latest) > MAX_METRICS:
             raise ConfigurationError(
-                f"A run may log {MOST_METRICS} metrics. Keep steps and epochs out of their names."
+                f"A run may log {MAX_METRICS} metrics. Keep steps and epochs out of their names."
             )
         if self._rows and step == self._step:
             self._rows[-1][2].update(held)
@@ -75,17 +75,17 @@ class Metrics:
             self._step, self._of_step = step, self._of_step | held if step == self._step else held
         if now > self._store_at:
             self.flush()
-        elif now > self._hand_over_at or len(self._rows) * len(self._latest) > _MOST_HELD_VALUES:
-            self._hand_over()
+        elif now > self._send_at or len(self._rows) * len(self._latest) > _MAX_HELD_VALUES:
+            self._send_rows()
 
     def latest(self) -> dict[str, float | None]:
         return {name: _plain(value) for name, value in self._latest.items()}
 
-    def go_back_to(self, step: int) -> None:
+    def rewind_to(self, step: int) -> None:
         """The model has the weights of that step again, so what was logged of later ones no longer counts."""
         if self._folder:
-            self._hand_over()
-            with rank_status.saving(), needing_room("the metrics", self._folder):
+            self._send_rows()
+            with rank_status.saving(), explain_full_disk("the metrics", self._folder):
                 self._thread.submit(self._write_part, self._first_step).result()
                 self._latest, self._of_step = history.metrics_of_step(self._folder, step), {}
 
@@ -95,19 +95,19 @@ class Metrics:
 
     def flush(self) -> Future[None]:
         """Once the future is done, all that was logged is stored. It never fails."""
-        self._hand_over()
+        self._send_rows()
         self._store_at = time.time() + _STORE_SECONDS
-        return self._behind("store metrics", self._write_part, self._first_step)
+        return self._submit("store metrics", self._write_part, self._first_step)
 
     def close(self) -> None:
         if self._folder and (self._latest or self._parts):
             self.flush()
-            self._behind("store the metric history", history.write_history, self._folder)
+            self._submit("store the metric history", history.write_history, self._folder)
         with rank_status.saving():
             self._thread.shutdown()
-        self._hand_over_at = 0  # so that a late value is warned of
+        self._send_at = 0  # so that a late value is warned of
 
-    def _hold(self, name: str, value: Any) -> Any:
+    def _as_number(self, name: str, value: Any) -> Any:
         """A number, or a tensor to be read later, so that logging does not wait for the GPU."""
         try:
             if isinstance(value, torch.Tensor):
@@ -124,14 +124,14 @@ class Metrics:
                 f"run.log takes single numbers, and {name} is {found}. Reduce it first."
             ) from None
 
-    def _hand_over(self) -> None:
+    def _send_rows(self) -> None:
         rows, self._rows, now = self._rows, [], time.time()
-        soonest, latest = _HAND_OVER_SECONDS
-        self._hand_over_at = now + min(max(soonest, (now - self._began) / 20), latest)
+        soonest, latest = _SEND_SECONDS
+        self._send_at = now + min(max(soonest, (now - self._began) / 20), latest)
         if rows:
-            self._behind("record metrics", self._digest, rows, list(self._latest), self._has_tensors)
+            self._submit("record metrics", self._process_rows, rows, list(self._latest), self._has_tensors)
 
-    def _behind(self, doing: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
+    def _submit(self, doing: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
         def attempt() -> None:
             try:
                 if self._folder:
@@ -147,28 +147,28 @@ class Metrics:
             ended.set_result(None)
             return ended
 
-    def _digest(self, rows: list[_Row], names: list[str], has_tensors: bool) -> None:
+    def _process_rows(self, rows: list[_Row], names: list[str], has_tensors: bool) -> None:
         steps, times, logged = map(list, zip(*rows, strict=True))
         if has_tensors:
-            logged = _off_the_device(logged)
+            logged = _copy_to_host(logged)
         values = pa.array(logged, pa.struct([(name, pa.float64()) for name in names]))
         columns = {n: c for n, c in zip(names, values.flatten(), strict=True) if c.null_count < len(c)}
         values = pa.StructArray.from_arrays(list(columns.values()), list(columns))
         self._lines.append(history.as_lines(steps, times, values))
-        rank_status.post("curves", curves=self._sketch.add(steps, values), metrics=len(names))
+        rank_status.post("curves", curves=self._downsampler.add(steps, values), metrics=len(names))
 
     def _write_part(self, first_step: int) -> None:
         assert self._folder
         content = b"".join(self._lines)
-        # An empty first part still marks where this leg began.
+        # An empty first part still marks where this segment of the history began.
         if content or first_step != self._marked_step:
-            file = history.part_file(self._folder, self._leg, first_step, self._parts)
+            file = history.part_file(self._folder, self._segment, first_step, self._parts)
             file.write_bytes(content, durable=False)
             self._parts, self._marked_step = self._parts + 1, first_step
         self._lines.clear()  # only now, so that the next part makes up for a write that failed
 
 
-def _off_the_device(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _copy_to_host(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """In one copy, since each copy waits for the device."""
     tensors = [value for row in rows for value in row.values() if isinstance(value, torch.Tensor)]
     stacked = [tensor.to(tensors[0].device, torch.float64) for tensor in tensors]

@@ -13,12 +13,12 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def seed_apart(seed: int, rank: int, step: int) -> None:
+def seed_rank(seed: int, rank: int, step: int) -> None:
     """Give a rank a stream of its own, so that ranks do not share dropout masks."""
     seed_all(int(np.random.SeedSequence([seed, rank, step]).generate_state(1)[0]))
 
 
-def portable(state: Any) -> tuple[Any, ...]:
+def portable_state(state: Any) -> tuple[Any, ...]:
     """A RandomState's state with its keys as a list, which loads under any numpy."""
     name, keys, *rest = state
     return name, np.asarray(keys).tolist(), *rest
@@ -27,7 +27,7 @@ def portable(state: Any) -> tuple[Any, ...]:
 def capture(device: torch.device) -> dict[str, Any]:
     return {
         "python": random.getstate(),
-        "numpy": portable(np.random.get_state(legacy=True)),
+        "numpy": portable_state(np.random.get_state(legacy=True)),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }

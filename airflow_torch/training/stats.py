@@ -1,4 +1,4 @@
-"""All ranks' clocks as a run's `stats`, and as a timeline in the trace format that Perfetto opens."""
+"""All ranks' timers as a run's `stats`, and as a timeline in the trace format that Perfetto opens."""
 
 import json
 from collections.abc import Iterator
@@ -13,17 +13,19 @@ from airflow_torch.training.phase_timer import Span
 from airflow_torch.workspace.layout import TIMELINE_NAME
 
 FORMAT_VERSION = 1
-MOST_SPANS = 500_000  # of all ranks together
+MAX_SPANS = 500_000  # of all ranks together
 
 
-def phase_stats(world: DistributedContext) -> dict[str, Any]:
+def phase_stats(context: DistributedContext) -> dict[str, Any]:
     """Every rank must call this. The slowest rank is the one that the others wait for in their exchange."""
-    world.clock.stop()
-    seconds, sent = zip(*world.from_all((world.clock.seconds, world.clock.bytes_sent)), strict=True)
+    context.timer.stop()
+    seconds, sent = zip(
+        *context.all_gather_object((context.timer.seconds, context.timer.bytes_sent)), strict=True
+    )
     busy = [rank["data"] + rank["compute"] + rank["checkpoint"] for rank in seconds]
     return {
         **{f"{phase}_seconds": round(fmean(rank[phase] for rank in seconds), 3) for phase in seconds[0]},
-        "bytes_sent": sum(sent) if world.size > 1 else 0,
+        "bytes_sent": sum(sent) if context.world_size > 1 else 0,
         "slowest_rank": busy.index(max(busy)),
     }
 
@@ -39,10 +41,10 @@ def describe(stats: dict[str, Any], ranks: int) -> str:
     return line
 
 
-def write_timeline(world: DistributedContext, folder: Location) -> dict[str, str]:
-    """Every rank must call this. Gives what `stats` should say of it."""
-    spans, file = world.from_all(world.clock.spans), folder / TIMELINE_NAME
-    if world.rank:
+def write_timeline(context: DistributedContext, folder: Location) -> dict[str, str]:
+    """Every rank must call this. Returns what `stats` should say of it."""
+    spans, file = context.all_gather_object(context.timer.spans), folder / TIMELINE_NAME
+    if context.rank:
         return {}
     try:
         with rank_status.saving(), file.staged() as draft, draft.open("w") as stream:

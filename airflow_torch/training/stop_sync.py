@@ -5,29 +5,29 @@ import signal
 import threading
 import time
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from airflow_torch.errors import NonFiniteLossError
 from airflow_torch.training.distributed import DistributedContext
 
-# Ranks confer about this often, and at least every so many steps, in case steps slow down.
+# Ranks sync about this often, and at least every so many steps, in case steps slow down.
 _SECONDS = 0.2
-_MOST_STEPS = 16
+_MAX_STEPS = 16
 _NONE = float("-inf")
 
 
-class Agreement:
-    def __init__(self, world: DistributedContext) -> None:
+class StopSync:
+    def __init__(self, context: DistributedContext) -> None:
         self.must_stop = False
-        self.now = time.time()  # the same on every rank, as of the last conference
-        self._world = world
+        self.now = time.time()  # the same on every rank, as of the last sync
+        self._context = context
         self._signalled = False
         self._former_handler: Any = None
         self._losses: list[tuple[int, torch.Tensor]] = []
         self._interval = self._countdown = 1
-        self._conferred_at = time.monotonic()
+        self._synced_at = time.monotonic()
 
     def catch_sigterm(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -46,34 +46,29 @@ class Agreement:
     def after_step(self) -> None:
         self._countdown -= 1
         if not self._countdown:
-            self.confer()
+            self.sync()
 
-    def confer(self) -> None:
+    def sync(self) -> None:
         """Every rank must call this at the same point."""
         bad_step = self._first_bad_step()
         mine = [
             float(self._signalled),
             _NONE if bad_step is None else -bad_step,
-            (time.monotonic() - self._conferred_at) / max(self._interval - self._countdown, 1),
+            (time.monotonic() - self._synced_at) / max(self._interval - self._countdown, 1),
             time.time(),
         ]
-        signalled, earliest, step_seconds, self.now = self._world.maximum(mine)
+        signalled, earliest, step_seconds, self.now = self._context.all_reduce_max(mine)
         self.must_stop = bool(signalled)
         suited = int(_SECONDS / max(step_seconds, 1e-9))
-        self._interval = self._countdown = max(1, min(suited, 2 * self._interval, _MOST_STEPS))
-        self._conferred_at = time.monotonic()
+        self._interval = self._countdown = max(1, min(suited, 2 * self._interval, _MAX_STEPS))
+        self._synced_at = time.monotonic()
         if earliest != _NONE:
-            rank = self._world.from_all(bad_step).index(int(-earliest))
+            rank = self._context.all_gather_object(bad_step).index(int(-earliest))
             raise NonFiniteLossError(
                 f"The loss of step {-earliest:.0f} on rank {rank} is not finite: NaN or infinite. No "
                 "checkpoint was saved from that step on. Lower the learning rate, clip the gradients, or "
                 "check the inputs."
             )
-
-    def exit_after_saving(self, step: int) -> NoReturn:
-        """The end of a stop, with the exit code that SIGTERM would have given."""
-        self._world.say_once(f"Asked to stop: saved a last checkpoint at step {step}.")
-        raise SystemExit(128 + signal.SIGTERM)
 
     def _first_bad_step(self) -> int | None:
         losses, self._losses = self._losses, []

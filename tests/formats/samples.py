@@ -17,7 +17,7 @@ from airflow_torch import features, open_dataset, training
 from airflow_torch.launch.code_snapshot import store_snapshot
 from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.storage.location import Location
-from airflow_torch.training.checkpoint.directory import Shelf
+from airflow_torch.training.checkpoint.framework_store import FrameworkStore
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.workspace.usage_marks import Use
 from tests.formats.strategies import SAVED_STEP, on_two_ranks
@@ -63,14 +63,16 @@ def train(dataset, run_folder, last_step=10):
     return resumed, seen, model.module.state_dict()
 
 
-def shelf(folder):
-    return Shelf(folder / "fit-1", DistributedContext(False, supervised=False, joins=False))
+def framework_store(folder):
+    context = DistributedContext(False, supervised=False, creates_group=False)
+    return FrameworkStore(Location.parse(folder / "fit-1"), context)
 
 
 def write_framework_checkpoint(target):
-    shelf(target).folder(7).mkdir(parents=True)
-    (shelf(target).folder(7) / "state.txt").write_text("the framework's own\n")
-    shelf(target).commit(7, {"loss": 0.5})
+    store = framework_store(target)
+    store.path(7).mkdir(parents=True)
+    (store.path(7) / "state.txt").write_text("the framework's own\n")
+    store.commit(7, {"loss": 0.5})
 
 
 def write_samples(target):

@@ -15,7 +15,7 @@ from airflow_torch.launch.run_folders import begin_try
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.usage_marks import read_marks
-from tests.formats.samples import INPUTS, TABLE, USE, shelf, train
+from tests.formats.samples import INPUTS, TABLE, USE, framework_store, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
 
 
@@ -79,7 +79,7 @@ def test_a_retry_carries_a_stored_report_on(sample):
 
 
 def test_the_receipt_of_a_frameworks_checkpoint(sample):
-    assert shelf(sample).newest() == (7, sample / "fit-1/checkpoint-7", {"loss": 0.5})
+    assert framework_store(sample).find_newest() == (7, sample / "fit-1/checkpoint-7", {"loss": 0.5})
 
 
 def test_a_newer_format_asks_for_an_upgrade(sample):

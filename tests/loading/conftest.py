@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from airflow_torch.loading import observers, plan
+from airflow_torch.loading import plan
 from tests.support.datasets import write_dataset
 
 
@@ -10,7 +10,6 @@ from tests.support.datasets import write_dataset
 def alone(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
-    monkeypatch.setattr(observers, "observers", [])
 
 
 @pytest.fixture

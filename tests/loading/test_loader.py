@@ -12,8 +12,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading import observers, plan
-from airflow_torch.loading.loader import Loader, whole_pass
+from airflow_torch.loading import plan
+from airflow_torch.loading.loader import Loader
+from airflow_torch.loading.protocol import listening
 from tests.support.datasets import write_dataset
 
 pytestmark = pytest.mark.usefixtures("small_windows")
@@ -180,27 +181,27 @@ def test_a_new_loop_releases_an_iterator_that_is_still_held(numbered):
     assert loader.epoch == 1
 
 
-def test_a_whole_pass_inside_the_loop_leaves_the_state_alone(numbered):
+def test_reading_all_batches_inside_the_loop_leaves_the_state_alone(numbered):
     dataset = numbered(100)
     loader, seen = Loader(dataset, batch_size=32), []
     for batch in loader:
         seen.append(batch)
         state = loader.state_dict()
-        assert list(chain(*ids(whole_pass(loader)))) == list(range(100))
+        assert list(chain(*ids(loader.all_batches()))) == list(range(100))
         assert loader.state_dict() == state
     assert ids(seen) == ids(Loader(dataset, batch_size=32))
 
 
 class Recorder:
     def __init__(self, fail_at=None):
-        self.calls, self.handouts, self.fail_at = [], [], fail_at
+        self.calls, self.batches, self.fail_at = [], [], fail_at
 
-    def before_batch(self, loader):
+    def before_batch(self, loader, *, at_end):
         self._record("before", loader)
 
-    def on_batch(self, loader, handout):
-        self.handouts.append(handout)
-        self._record("on", loader)
+    def after_batch(self, loader, batch):
+        self.batches.append(batch)
+        self._record("after", loader)
 
     def _record(self, name, loader):
         self.calls.append((name, loader.state_dict()["step"]))
@@ -209,23 +210,24 @@ class Recorder:
             raise KeyboardInterrupt
 
 
-def test_observers_see_each_request_and_each_batch(numbered):
+def test_the_listener_sees_each_request_and_each_batch(numbered):
     loader = Loader(numbered(57), batch_size=20, rank=1, world_size=2)
-    observers.observers.append(recorder := Recorder())
+    with listening(recorder := Recorder()):
+        list(loader)
+    assert recorder.calls == [("before", 0), ("after", 1), ("before", 1), ("after", 2), ("before", 2)]
+    with listening(recorder):
+        list(loader.all_batches())
     list(loader)
-    assert recorder.calls == [("before", 0), ("on", 1), ("before", 1), ("on", 2), ("before", 2)]
-    list(whole_pass(loader))
     assert len(recorder.calls) == 10
-    seen = [(h.rows, h.global_rows, h.world_size, h.epoch, h.step, h.steps) for h in recorder.handouts]
+    seen = [(h.rows, h.global_rows, h.world_size, h.epoch, h.step, h.steps) for h in recorder.batches]
     assert seen == [(20, 40, 2, 0, 1, 2), (9, 17, 2, 0, 2, 2), (20, 40, 2, 1, 1, 2), (9, 17, 2, 1, 2, 2)]
 
 
-@pytest.mark.parametrize("fail_at", [("before", 2), ("on", 2), ("before", 4)])
-def test_an_observer_that_raises_loses_no_batch(numbered, fail_at):
+@pytest.mark.parametrize("fail_at", [("before", 2), ("after", 2), ("before", 4)])
+def test_a_listener_that_raises_loses_no_batch(numbered, fail_at):
     dataset = numbered(128)
     whole, loader, seen = ids(Loader(dataset, batch_size=32)), Loader(dataset, batch_size=32), []
-    observers.observers.append(Recorder(fail_at))
-    with pytest.raises(KeyboardInterrupt):
+    with listening(Recorder(fail_at)), pytest.raises(KeyboardInterrupt):
         seen.extend(loader)
     assert (loader.epoch, loader.state_dict()["step"]) == (0, len(seen))
     assert ids(seen) + ids(loader) == whole

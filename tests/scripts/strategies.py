@@ -75,7 +75,7 @@ def break_if_due(run, odd, has_resumed):
     if run.global_step == odd.get("break_at"):
         raise Break
     if run.global_step - 2 == odd.get("kill_at") and not has_resumed:
-        run._keeper.wait()
+        run._checkpoints.manager.wait()
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -103,7 +103,7 @@ def train(seen, strategy="ddp", optimizer="Adam", noisy=True, epochs=3, accumula
             run.checkpoint()
         for _ in range(rows.epoch, epochs):
             for index, batch in enumerate(rows, 1):
-                module.frozen.requires_grad_(run.global_step >= odd.get("thaw_at", math.inf))
+                module.frozen.requires_grad_(run.global_step >= odd.get("unfreeze_at", math.inf))
                 steps = index % accumulate == 0 or index == len(rows)
                 with nullcontext() if steps else run.no_sync():
                     run.backward(error(batch))
@@ -148,7 +148,7 @@ def stop_between_averages(seen, best):
         run.save_model(model)
 
 
-def thaw_a_table(seen, sparse):
+def unfreeze_a_table(seen, sparse):
     """Only rank 0 looks it up, and the script unscales before the step, as for clipping by hand."""
     with training.start() as run:
         line = nn.Linear(1, 1)
@@ -184,7 +184,7 @@ def train_each(root, trainings):
         os.environ.update(AIRFLOW_TORCH_OUTPUT=str(folder), AIRFLOW_TORCH_CHECKPOINTS=f"{folder}/checkpoints")
         try:
             with suppress(Break):
-                special = {"best": stop_between_averages, "sparse": thaw_a_table}
+                special = {"best": stop_between_averages, "sparse": unfreeze_a_table}
                 special.get(next(iter(settings)), train)(seen, **settings)
         except AirflowTorchError as error:
             seen["error"] = f"{type(error).__name__}: {error}"

@@ -28,7 +28,7 @@ SCRIPT = """
                 run.log(fold=fold)
                 run.checkpoint(every=4)
                 if (fold, run.global_step) == (3, 7) and (here / "kill").exists():
-                    run._keeper.wait()
+                    run._checkpoints.manager.wait()
                     torch.distributed.barrier()
                     os.kill(os.getpid(), 9)
             if run.rank == 0:

@@ -29,7 +29,7 @@ SCRIPT = """
                 run.backward((model(batch["x"]).squeeze(1) - batch["y"]).square().mean())
                 run.step(optimizer)
                 if (fit, run.global_step, resumed) == (3, 7, None):
-                    run._keeper.wait()
+                    run._checkpoints.manager.wait()
                     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 19, 1 << 19))
                 if fit == 3:
                     run.checkpoint(every=4)

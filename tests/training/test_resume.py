@@ -17,7 +17,7 @@ from tests.support.training import (
 )
 from tests.support.unbroken import FIXTURES
 
-KILL = "run._keeper.wait(); os.kill(os.getpid(), signal.SIGKILL)"
+KILL = "run._checkpoints.manager.wait(); os.kill(os.getpid(), signal.SIGKILL)"
 
 
 dataset, unbroken = FIXTURES
@@ -71,7 +71,6 @@ def test_sigterm_to_one_rank_saves_on_all_and_is_no_success(tmp_path, dataset):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_resume_at_three_ranks_and_at_one_sees_the_same_rows(tmp_path, dataset):
     arguments = {"args": ["--dropout", 0, "--every", 1]}
     whole = resumable_task(tmp_path / "whole", dataset, **arguments)

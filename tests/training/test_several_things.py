@@ -13,7 +13,7 @@ from tests.support.training import regression_dataset
 
 
 @pytest.fixture(autouse=True)
-def _surroundings(tmp_path, monkeypatch):
+def _environment(tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_OUTPUT", str(tmp_path))
     monkeypatch.setenv("AIRFLOW_TORCH_DATASET", regression_dataset(tmp_path, 40))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

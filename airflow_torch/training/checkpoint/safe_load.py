@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoint, safe_globals
-from torch.utils._pytree import tree_leaves
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.rank.status import rank_status
 
-_CURE = (
+_ADVICE = (
     "Keep tensors and plain values in its place, or vouch for a class of your own at the top of the script, "
     "with torch.serialization.add_safe_globals([TheClass])."
 )
@@ -36,18 +36,18 @@ class UnloadableError(DamagedDataError):
     """Loading would run code."""
 
     def __init__(self, file: object, found: str) -> None:
-        super().__init__(f"{file} cannot be loaded with weights_only=True: {found}. {_CURE}")
+        super().__init__(f"{file} cannot be loaded with weights_only=True: {found}. {_ADVICE}")
         self.found = found
 
 
-def refusal(found: str) -> ConfigurationError:
+def refusal_error(found: str) -> ConfigurationError:
     return ConfigurationError(
         f"This checkpoint is refused, since a resume runs no code from one and could not load it: {found}. "
-        f"{_CURE}"
+        f"{_ADVICE}"
     )
 
 
-def plain_values() -> AbstractContextManager[None]:
+def allow_plain_values() -> AbstractContextManager[None]:
     """In this block, `weights_only=True` takes numpy's values, dates, paths and the like."""
     already = set(get_safe_globals())
     return safe_globals([entry for entry in _plain_globals() if entry not in already])
@@ -63,13 +63,13 @@ def load(
     :param read: loads the file with `weights_only=True`
     """
     read = read or partial(torch.load, file, map_location="cpu", weights_only=True, mmap=True)
-    with plain_values():
+    with allow_plain_values():
         try:
-            return _Reading(file, []).run(read, name, unused)
+            return _Reader(file, []).run(read, name, unused)
         except pickle.UnpicklingError:
             unknown = sorted(set(_unknown_globals(file)) - {"collections.deque", "collections.defaultdict"})
         try:
-            return _Reading(file, unknown).run(read, name, unused)
+            return _Reader(file, unknown).run(read, name, unused)
         except (pickle.UnpicklingError, TypeError, AttributeError, ValueError) as error:
             if isinstance(error, UnloadableError):
                 raise
@@ -85,7 +85,7 @@ def refuse_unloadable(name: str, state: Any) -> None:
         with rank_status.saving():
             torch.save(copy.deepcopy(state, blanks), stream)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise refusal(f"{name} cannot be stored ({error})") from None
+        raise refusal_error(f"{name} cannot be stored ({error})") from None
 
     def read() -> Any:
         stream.seek(0)
@@ -94,7 +94,7 @@ def refuse_unloadable(name: str, state: Any) -> None:
     try:
         load(stream, name=name, read=read)
     except UnloadableError as error:
-        raise refusal(error.found) from None
+        raise refusal_error(error.found) from None
 
 
 def _unknown_globals(file: Any) -> list[str]:
@@ -106,7 +106,7 @@ def _unknown_globals(file: Any) -> list[str]:
         return []
 
 
-class _Reading:
+class _Reader:
     """torch fills no deque or defaultdict, so a list or a dict stands in until the file has been read.
 
     Each of the `unknown` globals gives an empty object, which tells where in the state it was.
@@ -129,9 +129,9 @@ class _Reading:
         if not (self._pending or self._unknown):
             return content
         if unused:
-            content |= {key: self._mend(value, key) for key, value in content.items() if key not in unused}
+            content |= {key: self._restore(value, key) for key, value in content.items() if key not in unused}
             return content
-        content = self._mend(content, name)
+        content = self._restore(content, name)
         if self._unknown or self._pending.keys() - self._done.keys():
             raise pickle.UnpicklingError("It lies inside an object that cannot be searched.")
         return content
@@ -161,7 +161,7 @@ class _Reading:
         self._empty[id(placeholder)] = placeholder, name
         return placeholder
 
-    def _mend(self, value: Any, path: str) -> Any:
+    def _restore(self, value: Any, path: str) -> Any:
         key = id(value)
         if key in self._empty:
             raise UnloadableError(self._file, f"{path} is {self._empty[key][1]}")
@@ -170,26 +170,26 @@ class _Reading:
         if isinstance(value, str | int | float | type | torch.Tensor):
             return value
         self._done[key] = value, value
-        mended = self._mend_parts(value, path)
+        restored = self._restore_parts(value, path)
         if key in self._pending:
-            mended = self._pending[key][1]()
-            self._mend(getattr(mended, "default_factory", None), f"the default of {path}")
-        self._done[key] = value, mended
-        return mended
+            restored = self._pending[key][1]()
+            self._restore(getattr(restored, "default_factory", None), f"the default of {path}")
+        self._done[key] = value, restored
+        return restored
 
-    def _mend_parts(self, value: Any, path: str) -> Any:
+    def _restore_parts(self, value: Any, path: str) -> Any:
         if isinstance(value, dict):
             for name, item in list(value.items()):
-                self._mend(name, f"a key of {path}")
-                value[name] = self._mend(item, f"{path}[{name!r}]" if path else str(name))
+                self._restore(name, f"a key of {path}")
+                value[name] = self._restore(item, f"{path}[{name!r}]" if path else str(name))
         elif isinstance(value, list | tuple | set | frozenset):
-            items = [self._mend(item, f"{path}[{index}]") for index, item in enumerate(value)]
+            items = [self._restore(item, f"{path}[{index}]") for index, item in enumerate(value)]
             if isinstance(value, list):
                 value[:] = items
             elif any(new is not old for new, old in zip(items, value, strict=True)):
                 return getattr(value, "_make", type(value))(items)
         elif type(attributes := getattr(value, "__dict__", None)) is dict:
-            self._mend(attributes, path)
+            self._restore(attributes, path)
         return value
 
 

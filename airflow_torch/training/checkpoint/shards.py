@@ -7,14 +7,14 @@ import sys
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.torch_internals import tree_leaves, tree_map, tree_map_only
 
 _MARK = "airflow_torch_shard_of"
 
 
-def sharded_in(state: Any) -> list[Any]:
+def find_dtensors(state: Any) -> list[Any]:
     """Its DTensors. Importing their module takes a second, and without it there are none."""
     module = sys.modules.get("torch.distributed.tensor")
     return [leaf for leaf in tree_leaves(state) if isinstance(leaf, module.DTensor)] if module else []
@@ -38,7 +38,7 @@ def from_plain(own: Any, ranks: list[Any], live: list[Any]) -> Any:
     layouts = {_layout(one): one for one in live if not any(place.is_partial() for place in one.placements)}
 
     def rebuild(value: Any, *parts: Any) -> Any:
-        return _rebuilt(list(parts), layouts) if _is_plain(value) else value
+        return _rebuild(list(parts), layouts) if _is_plain(value) else value
 
     return tree_map(rebuild, own, *ranks, is_leaf=_is_plain)
 
@@ -58,10 +58,10 @@ def _plain(tensor: Any) -> dict[str, Any]:
     return stored | {"first_row": rows[0], "rows": tensor.to_local()}
 
 
-def _rebuilt(parts: list[dict[str, Any]], layouts: dict[str, Any]) -> torch.Tensor:
+def _rebuild(parts: list[dict[str, Any]], layouts: dict[str, Any]) -> torch.Tensor:
     shape, is_whole = torch.Size(parts[0][_MARK]), "whole" in parts[0]
     if not layouts:
-        return parts[0]["whole"].clone() if is_whole else _cut(parts, 0, shape[0])
+        return parts[0]["whole"].clone() if is_whole else _slice_rows(parts, 0, shape[0])
     from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
     same = layouts.get(parts[0].get("layout", ""))
@@ -71,17 +71,17 @@ def _rebuilt(parts: list[dict[str, Any]], layouts: dict[str, Any]) -> torch.Tens
         placements = [Replicate()] * mesh.ndim if same is None else placements
         return distribute_tensor(parts[0]["whole"].clone(), mesh, placements, src_data_rank=None)
     if (rows := _own_rows(like, shape)) is None:
-        raise _sharded_otherwise()
+        raise _layout_error()
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(_cut(parts, *rows), mesh, placements, shape=shape, stride=stride)
+    return DTensor.from_local(_slice_rows(parts, *rows), mesh, placements, shape=shape, stride=stride)
 
 
-def _cut(parts: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
+def _slice_rows(parts: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
     # On a mesh that also replicates, several ranks have stored the same rows.
     runs = sorted({part["first_row"]: part["rows"] for part in parts}.items())
     rows = torch.cat([run[max(0, start - first) : max(0, stop - first)] for first, run in runs])
     if len(rows) != stop - start:
-        raise _sharded_otherwise()
+        raise _layout_error()
     return rows
 
 
@@ -97,7 +97,7 @@ def _own_rows(like: Any, shape: torch.Size) -> tuple[int, int] | None:
     return min(rank * each, shape[0]), min((rank + 1) * each, shape[0])
 
 
-def _sharded_otherwise() -> ConfigurationError:
+def _layout_error() -> ConfigurationError:
     return ConfigurationError(
         "The checkpoint's tensors were sharded in another way than the model is now. Shard it as before, "
         "and do so before run.resume."

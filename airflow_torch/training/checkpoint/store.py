@@ -1,114 +1,130 @@
-"""The stored form of checkpoints.
+"""A folder of checkpoints, whoever writes their files.
 
-try-<attempt>-<serial>-step-<step>/
-    shared.pt                what is the same on every rank, written by rank 0
-    rank-<r>.pt              what is this rank's own
-    rank-<r>-of-<n>.json     its receipt: checksums, written last
-
-A checkpoint is committed once it has all n receipts, so no rank waits for another. Names sort by try
-first, so whatever an old try still writes never counts as the newest.
+A checkpoint is a folder. It is committed by receipts, which are written last and hold a checksum of every
+file. A resume takes the newest that every rank finds intact, and deletes nothing if there is none.
 """
 
-import itertools
-import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-import torch
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.checksums import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
-from airflow_torch.training.checkpoint import safe_load
+from airflow_torch.training.console import warn
+from airflow_torch.training.distributed import DistributedContext
 
-FORMAT_VERSION = 1
-SHARED = "shared.pt"
-_NAME = re.compile(r"try-(\d+)-(\d+)-step-(\d+)")
-_RECEIPT = re.compile(r"rank-(\d+)-of-(\d+)\.json")
-_OWN = re.compile(r"rank-(\d+)\.pt")
+_Content = TypeVar("_Content")
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, order=True, kw_only=True)
 class Checkpoint:
-    attempt: int
-    serial: int
+    """They sort by try first, so whatever an old try still writes never counts as the newest."""
+
+    attempt: int = 0
+    serial: int = 0  # counts the saves, since one step may be saved twice
     step: int
 
-    @property
-    def name(self) -> str:
-        return f"try-{self.attempt:04d}-{self.serial:08d}-step-{self.step}"
 
+class CheckpointStore(ABC):
+    """A subclass says how its checkpoints are named, and which receipts they need."""
 
-def own_file(rank: int) -> str:
-    return f"rank-{rank}.pt"
-
-
-class Store:
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, context: DistributedContext) -> None:
         self.folder = folder
+        self._context = context
+
+    @abstractmethod
+    def location(self, checkpoint: Checkpoint) -> Location: ...
+
+    @abstractmethod
+    def is_committed(self, checkpoint: Checkpoint) -> bool: ...
+
+    @abstractmethod
+    def _parse_name(self, name: str) -> Checkpoint | None: ...
+
+    @abstractmethod
+    def _never_committed(self, checkpoints: list[Checkpoint]) -> bool:
+        """Whether all are first saves that were cut off, as against checkpoints that have lost a receipt."""
 
     def newest_first(self) -> list[Checkpoint]:
         """Committed or not. Whatever else lies in the folder is the user's, and is left alone."""
-        matches = (_NAME.fullmatch(child.name) for child in self.folder.children())
-        return sorted((Checkpoint(*map(int, match.groups())) for match in matches if match), reverse=True)
+        return sorted(filter(None, (self._parse_name(c.name) for c in self.folder.children())), reverse=True)
 
-    def committed_ranks(self, checkpoint: Checkpoint) -> int:
-        """The world size that it was saved at, or 0 if a receipt is missing."""
-        matches = (_RECEIPT.fullmatch(file.name) for file in (self.folder / checkpoint.name).children())
-        sizes = [int(match[2]) for match in matches if match]
-        return len(sizes) if sizes and sizes[0] == len(sizes) else 0
+    def list_for_resume(self) -> tuple[list[Checkpoint], bool]:
+        """Every rank gets rank 0's listing, and whether any of it was ever committed."""
 
-    def were_never_committed(self, checkpoints: list[Checkpoint]) -> bool:
-        """Whether all are first saves that were cut off, as against checkpoints that have lost a receipt."""
-        # Only a commit prunes.
-        if any(map(self.committed_ranks, checkpoints)) or min((c.serial for c in checkpoints), default=1) > 1:
-            return False
-        # A rank writes its receipt before it begins the next save.
-        return not any(
-            self._ranks_with(later, _OWN) - self._ranks_with(earlier, _RECEIPT)
-            for later, earlier in itertools.pairwise(checkpoints)
-            if later.attempt == earlier.attempt and later.step > earlier.step
+        def list_here() -> tuple[list[Checkpoint], bool]:
+            found = self.newest_first()
+            return found, not self._never_committed(found)
+
+        return self._context.from_rank_zero(list_here)
+
+    def read_first_intact(self, found: list[Checkpoint], read: Callable[[Checkpoint], _Content]) -> _Content:
+        """Every rank must call this. All fall back together, if any of them finds damage."""
+        problems: list[tuple[int, DamagedDataError]] = []
+        for checkpoint in found:
+            try:
+                content = self.read_on_all_ranks(checkpoint, read)
+            except DamagedDataError as error:
+                problems.append((checkpoint.step, error))
+                continue
+            for step, problem in problems if self._context.rank == 0 else ():
+                warn(
+                    f"The checkpoint of step {step} is damaged or unfinished: {problem} "
+                    "Trying the one before."
+                )
+            return content
+        raise DamagedDataError(
+            f"There are checkpoints in {self.folder}, and none of them loads. "
+            + "".join(f"Step {step}: {problem} " for step, problem in problems)
+            + "Nothing was deleted. Put the files right and run the task again. To start from zero, move "
+            'that folder away, or clear the task with resume="never" on its operator.'
         )
 
-    def write(self, checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, str]:
-        checksums = {}
-        for name, state in files.items():
-            with (self.folder / checkpoint.name / name).staged(durable=True) as draft:
-                with draft.open("wb") as stream:
-                    torch.save(state, stream)
-                checksums[name] = file_checksum(draft)
-        return checksums
-
-    def commit(self, checkpoint: Checkpoint, rank: int, ranks: int, receipt: dict[str, Any]) -> None:
-        self._receipt_file(checkpoint, rank, ranks).write_json({"version": FORMAT_VERSION, **receipt})
-
-    def receipt(self, checkpoint: Checkpoint, rank: int, ranks: int) -> dict[str, Any]:
-        file = self._receipt_file(checkpoint, rank, ranks)
-        return check_version(file.read_json(), FORMAT_VERSION, file.uri)
-
-    def read(self, checkpoint: Checkpoint, name: str, rank: int, ranks: int, *, mapped: bool = False) -> Any:
-        """A file that `rank` wrote."""
-        file = self.folder / checkpoint.name / name
+    def read_on_all_ranks(self, checkpoint: Checkpoint, read: Callable[[Checkpoint], _Content]) -> _Content:
+        """Each rank gets what it has read, or all get the first one's DamagedDataError."""
+        content, problem = None, None
         try:
-            expected = self.receipt(checkpoint, rank, ranks).get("checksums", {}).get(name)
-            with file.local_copy() as path:
-                if file_checksum(path) != expected:
-                    raise DamagedDataError(f"{file} does not match its checksum.")
-                read = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mapped)
-                return safe_load.load(path, read=read)
-        except safe_load.UnloadableError as error:
-            raise safe_load.UnloadableError(file, error.found) from None
-        except FileNotFoundError:
-            raise DamagedDataError(f"{file} is missing.") from None
+            with rank_status.saving():
+                content = read(checkpoint)
+        except DamagedDataError as error:
+            problem = str(error)
+        if problem := next(filter(None, self._context.all_gather_object(problem)), None):
+            raise DamagedDataError(problem)
+        return cast(_Content, content)
 
-    def remove(self, checkpoint: Checkpoint) -> None:
-        (self.folder / checkpoint.name).remove()
+    def remove_old(self, committed: list[Checkpoint], keep: int, best: Checkpoint | None) -> None:
+        """Keep the first `keep` of `committed`, which has the newest first, and the best."""
+        if not committed:
+            return
+        newest = committed[0]
+        reached = [checkpoint for checkpoint in committed if checkpoint.step <= newest.step]
+        kept = {*reached[:keep], best}
+        # A newer one may be waiting for another rank's receipt. An older one of a later step did not load,
+        # and is worth repairing until training has got that far again.
+        for checkpoint in self.newest_first():
+            if checkpoint < newest and checkpoint.step <= newest.step and checkpoint not in kept:
+                self._remove(checkpoint)
 
-    def _ranks_with(self, checkpoint: Checkpoint, pattern: re.Pattern[str]) -> set[str]:
-        matches = (pattern.fullmatch(file.name) for file in (self.folder / checkpoint.name).children())
-        return {match[1] for match in matches if match}
+    def _remove(self, checkpoint: Checkpoint) -> None:
+        self.location(checkpoint).remove()
 
-    def _receipt_file(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Location:
-        return self.folder / checkpoint.name / f"rank-{rank}-of-{ranks}.json"
+
+def read_receipt(file: Location, newest_version: int) -> dict[str, Any]:
+    try:
+        return check_version(file.read_json(), newest_version, file.uri)
+    except FileNotFoundError:
+        raise missing_file_error(file) from None
+
+
+def verify_checksum(file: Location, local_copy: Path, expected: str | None) -> None:
+    if file_checksum(local_copy) != expected:
+        raise DamagedDataError(f"{file} does not match its checksum.")
+
+
+def missing_file_error(file: Location) -> DamagedDataError:
+    return DamagedDataError(f"{file} is missing.")

@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
 from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
+from airflow_torch.inference.torch_internals import tree_map_only
 from airflow_torch.loading.loader import Batch, Loader
-
-
-def rows_in(batch: Any) -> int:
-    """The length of its first tensor, or 0. A tokenizer's output is a mapping but no dict."""
-    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), 0)
+from airflow_torch.training.integrations.callback_run import rows_in
 
 
 @dataclass
@@ -34,21 +29,21 @@ class Collator:
                 places = torch.arange(batch["input_ids"].shape[1], device=lengths.device)
                 inputs.setdefault("attention_mask", (places < lengths[:, None]).long())
             return inputs
-        columns = [_unpadded(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
+        columns = [_strip_padding(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
         return self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
 
 
-def _unpadded(column: torch.Tensor, lengths: torch.Tensor | None) -> list[torch.Tensor]:
+def _strip_padding(column: torch.Tensor, lengths: torch.Tensor | None) -> list[torch.Tensor]:
     if lengths is None:
         return list(column)
     return [row[:length] for row, length in zip(column, lengths.tolist(), strict=True)]
 
 
-class Batches:
+class TrainerBatches:
     def __init__(self, loader: Loader, collator: Collator, **options: Any) -> None:
         """`options` go to the DataLoader."""
         self.dataset = range(loader.rows)  # the Trainer counts examples by its length
-        self.most_rows = 2 * -(-loader.rows // len(loader))  # no batch has more
+        self.max_rows = 2 * -(-loader.rows // len(loader))  # no batch has more
         self._loader = loader
         self._batches = DataLoader(loader, batch_size=None, **{"collate_fn": collator, **options})
         self._skipped = 0
@@ -62,7 +57,7 @@ class Batches:
             self._rows = rows_in(batch)
             yield batch
 
-    def skipping(self, batches: int) -> "Batches":
+    def skip_batches(self, batches: int) -> "TrainerBatches":
         """For the epoch that is named next."""
         self._skipped = batches
         return self

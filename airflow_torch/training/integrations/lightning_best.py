@@ -13,8 +13,8 @@ import fsspec
 import torch
 
 from airflow_torch.training.checkpoint import safe_load
-from airflow_torch.training.console import say, warn
-from airflow_torch.training.integrations.callback_run import Escort
+from airflow_torch.training.console import info, warn
+from airflow_torch.training.integrations.callback_run import CallbackRun
 
 # A resume does not read them, and they may hold any object.
 HYPERPARAMETERS = (
@@ -26,24 +26,24 @@ HYPERPARAMETERS = (
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 
 
-class SavedModel:
+class BestModelTracker:
     """The weights that a fit has saved as the task's model. Only rank 0 has one."""
 
-    def __init__(self, escort: Escort, trainer: Any, model: torch.nn.Module) -> None:
-        self._escort = escort
+    def __init__(self, run: CallbackRun, trainer: Any, model: torch.nn.Module) -> None:
+        self._run = run
         self._best_file = getattr(trainer.checkpoint_callback, "best_model_path", "")
         self._checksums = _checksums(model.state_dict())
 
-    def follow(self, model: torch.nn.Module) -> bool:
+    def adopt_if_best(self, model: torch.nn.Module) -> bool:
         """Whether this model's metrics belong in the result. If it has the best weights, they are saved."""
         if (checksums := _checksums(model.state_dict())) == self._checksums:
             return True
         best = self._read_best()
         if _checksums(best.get("state_dict", {})) != checksums:
-            say("These weights are not those of the task's model, so their metrics stay out of the result.")
+            info("These weights are not those of the task's model, so their metrics stay out of the result.")
             return False
-        say(f"The task's model is now the best one, of step {best['global_step']}.")
-        self._escort.replace_model(model, best["global_step"])
+        info(f"The task's model is now the best one, of step {best['global_step']}.")
+        self._run.replace_model(model, best["global_step"])
         self._checksums = checksums
         return True
 
@@ -67,18 +67,18 @@ def _checksums(state: Mapping[str, Any]) -> list[int]:
     return [zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data) for tensor in tensors]
 
 
-def carry_best(trainer: Any, states: dict[str, Any], former_directory: str | None) -> None:
+def carry_over_best(trainer: Any, states: dict[str, Any], former_directory: str | None) -> None:
     """Edits the callbacks' states in a checkpoint that is about to be loaded. Every rank must call this."""
     for callback in trainer.checkpoint_callbacks:
         state = states.get(callback.state_key) or {}
         if not (state.get("monitor") and state.get("best_k_models")):
             continue
         if former_directory:
-            state |= _moved(state, former_directory, str(Path.cwd()))
+            state |= _rebase_paths(state, former_directory, str(Path.cwd()))
         old, new = state.get("dirpath", ""), getattr(callback, "dirpath", "")
-        found = _find(state, old, new) if trainer.is_global_zero else None
+        found = _find_best_folder(state, old, new) if trainer.is_global_zero else None
         if found := trainer.strategy.broadcast(found):
-            state |= _moved(state, old, found) | {"dirpath": new}
+            state |= _rebase_paths(state, old, found) | {"dirpath": new}
         elif trainer.is_global_zero:
             warn(
                 f"ModelCheckpoint's files in {old} are gone, so its best is only the best from here on. "
@@ -86,7 +86,7 @@ def carry_best(trainer: Any, states: dict[str, Any], former_directory: str | Non
             )
 
 
-def _find(state: dict[str, Any], old: str, new: str) -> str | None:
+def _find_best_folder(state: dict[str, Any], old: str, new: str) -> str | None:
     """A logger's folders stay, and the best may lie in any try's. The output folder moves to the new try."""
     if any(_has_files(path.rpartition("/")[0]) for path in state["best_k_models"]):
         return old
@@ -98,7 +98,7 @@ def _has_files(folder: str) -> bool:
     return bool(store.isdir(path) and store.ls(path))
 
 
-def _moved(state: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+def _rebase_paths(state: dict[str, Any], old: str, new: str) -> dict[str, Any]:
     def moved(path: str) -> str:
         return new + path.removeprefix(old) if f"{path}/".startswith(f"{old}/") else path
 

@@ -1,4 +1,4 @@
-"""What every strategy is: one rank's copy of one model, with a say at the points of the loop."""
+"""The base classes of the strategies. An instance keeps this rank's copy of one model in step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -9,17 +9,20 @@ from typing import Any, ClassVar, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from airflow_torch.inference.wrapping import Wrapped
 from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.strategies.buffers import BufferAverager
+from airflow_torch.training.strategies.tensors import broadcast_from_rank_zero
 
 State = dict[str, Any]
 
 
-class Step(NamedTuple):
+class StepInfo(NamedTuple):
     rows: int  # that this rank trained on in it
     ends_epoch: bool
 
 
-class Replica(ABC):
+class Strategy(ABC):
     """Every rank makes the same calls. A checkpoint must leave the course of training as it is."""
 
     # Whether a rank's loss is scaled by its share of the step's rows.
@@ -29,7 +32,7 @@ class Replica(ABC):
     is_sharded: ClassVar[bool] = False
     # Whether each rank has whole weights of its own between two exchanges.
     weights_may_differ: ClassVar[bool] = False
-    # Whether a resume has more to restore, or to fold, than the model and the optimizer.
+    # Whether a resume has more to restore, or to reshard, than the model and the optimizer.
     has_state: ClassVar[bool] = True
     # Whether an optimizer's step that bypasses `run.step` would let the ranks drift apart.
     exchanges_in_step: ClassVar[bool] = False
@@ -39,7 +42,7 @@ class Replica(ABC):
 
     @abstractmethod
     def __init__(
-        self, model: nn.Module, world: DistributedContext, settings: State, options: State
+        self, model: nn.Module, context: DistributedContext, settings: State, options: State
     ) -> None: ...
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
@@ -58,10 +61,10 @@ class Replica(ABC):
     def before_step(self, optimizers: Iterable[Optimizer]) -> None:
         return None
 
-    def after_step(self, step: Step) -> None:
+    def after_step(self, step: StepInfo) -> None:
         return None
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Make the model the same on every rank, as validating and saving need."""
         return
 
@@ -73,6 +76,22 @@ class Replica(ABC):
         """At the world size that saved it, after the model has its weights."""
         return
 
-    def fold(self, shared: State, ranks: list[State]) -> str | None:
-        """At another world size, from every old rank's state. Say what became of it."""
+    def reshard(self, shared: State, ranks: list[State]) -> str | None:
+        """At another world size, from every old rank's state. Returns a note for the log."""
         return None
+
+
+class LocalStepStrategy(Strategy):
+    """What averaging and sharing have in common: each rank steps alone, and the exchange comes after."""
+
+    has_own_optimizer = True
+    exchanges_in_step = True
+
+    def __init__(
+        self, model: nn.Module, context: DistributedContext, settings: State, options: State
+    ) -> None:
+        self.wrapped = Wrapped(model.to(context.device))
+        broadcast_from_rank_zero(model, context.device)
+        self._buffers = BufferAverager(model, context)
+        self._model = model
+        self._context = context

@@ -6,7 +6,7 @@ Its length tells which, since indices are used only when they are shorter than t
 import torch
 
 
-def take(residual: torch.Tensor, threshold: float) -> torch.Tensor:
+def quantize(residual: torch.Tensor, threshold: float) -> torch.Tensor:
     """int8 signs of the values that reach the threshold. Each of them loses one threshold, in place."""
     signs = (residual >= threshold).to(torch.int8) - (residual <= -threshold).to(torch.int8)
     residual.sub_(signs, alpha=threshold)

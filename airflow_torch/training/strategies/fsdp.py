@@ -9,31 +9,37 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.torch_internals import (
+    default_fsdp_collectives,
+    is_view,
+    tree_leaves,
+    tree_map_only,
+)
 from airflow_torch.inference.wrapping import Wrapped
 from airflow_torch.training.distributed import DistributedContext
-from airflow_torch.training.phase_timer import Clock
+from airflow_torch.training.phase_timer import PhaseTimer
 from airflow_torch.training.strategies import tensors
-from airflow_torch.training.strategies.base import Replica, State, Step
-from airflow_torch.training.strategies.buffers import Buffers
+from airflow_torch.training.strategies.base import State, StepInfo, Strategy
+from airflow_torch.training.strategies.buffers import BufferAverager
 
 # A smaller layer stays with its parent: gathering it alone would cost more time than it saves memory.
 BLOCK_PARAMETERS = 1 << 20
 
 
-class Fsdp(Replica):
+class FsdpStrategy(Strategy):
     """A model that the script has sharded itself is taken as it is."""
 
     has_own_optimizer = True
     is_sharded = True
 
-    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
-        self._world = world
+    def __init__(
+        self, model: nn.Module, context: DistributedContext, settings: State, options: State
+    ) -> None:
+        self._context = context
         self._replaced = WeakIdKeyDictionary()
         self._units: list[Any] = [unit for unit in model.modules() if isinstance(unit, FSDPModule)][::-1]
         if not self._units:
@@ -43,8 +49,8 @@ class Fsdp(Replica):
                 "Only parts of this model are sharded, so its other weights would differ from rank to rank. "
                 "Call fully_shard on the whole model too."
             )
-        self.settle()
-        self._buffers = Buffers(model, world)
+        self.synchronize()
+        self._buffers = BufferAverager(model, context)
         self.wrapped = Wrapped(model, self.no_sync)
         self._parameter_ids = set(map(id, model.parameters()))  # now: a forward pass swaps in whole ones
 
@@ -53,17 +59,18 @@ class Fsdp(Replica):
             raise ConfigurationError(
                 f"FSDP cannot shard {scalars[0]!r}, a parameter with no dimension. Give it the shape (1,)."
             )
-        world = self._world
+        context = self._context
         self._replaced.update(dict.fromkeys(model.parameters()))
-        tensors.take_rank_zeros(model, world.device)
-        options = {"mesh": init_device_mesh(world.device.type, (world.size,)), **options}
+        tensors.broadcast_from_rank_zero(model, context.device)
+        options = {"mesh": init_device_mesh(context.device.type, (context.world_size,)), **options}
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
         self._units = [*_blocks(model, uses), model]
         for unit in self._units:
             unit.register_forward_hook(_without_views)
             fully_shard(unit, **options)
-            unit.set_custom_all_gather(_Measured(DefaultAllGather(), world.clock))
-            unit.set_custom_reduce_scatter(_Measured(DefaultReduceScatter(), world.clock))
+            all_gather, reduce_scatter = default_fsdp_collectives()
+            unit.set_custom_all_gather(_TimedCollective(all_gather, context.timer))
+            unit.set_custom_reduce_scatter(_TimedCollective(reduce_scatter, context.timer))
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in older releases of torch
                 unit.set_reduce_scatter_unused_params(True)
 
@@ -85,19 +92,19 @@ class Fsdp(Replica):
         return super().is_trained_by(optimizer)
 
     def before_step(self, optimizers: Iterable[Optimizer]) -> None:
-        self.settle()
+        self.synchronize()
 
-    def after_step(self, step: Step) -> None:
-        with self._world.clock.phase("exchange"):
-            self._buffers.average(1, self._world.size)
+    def after_step(self, step: StepInfo) -> None:
+        with self._context.timer.phase("exchange"):
+            self._buffers.average(1, self._context.world_size)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """A forward pass with no backward leaves whole weights behind, which a step would not update."""
         for unit in self._units:
             unit.reshard()
 
-    def fold(self, shared: State, ranks: list[State]) -> str:
-        return f"Cut the shards of {len(ranks)} ranks anew for {self._world.size}, with nothing lost."
+    def reshard(self, shared: State, ranks: list[State]) -> str:
+        return f"Resharded the state of {len(ranks)} ranks for {self._context.world_size}, with nothing lost."
 
 
 def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
@@ -114,19 +121,19 @@ def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
 
 def _without_views(_: nn.Module, __: Any, output: Any) -> Any:
     """Changing a view in place, as ReLU(inplace=True) may, would drop the hook that FSDP puts on it."""
-    views = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf._is_view()]
+    views = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and is_view(leaf)]
     return tree_map_only(torch.Tensor, torch.clone, output) if any(v.requires_grad for v in views) else output
 
 
-class _Measured:
+class _TimedCollective:
     """One of FSDP's collectives, timed and counted."""
 
-    def __init__(self, collective: Any, clock: Clock) -> None:
+    def __init__(self, collective: Any, timer: PhaseTimer) -> None:
         self.allocate = collective.allocate
         self._collective = collective
-        self._clock = clock
+        self._timer = timer
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any) -> Any:
-        self._clock.bytes_sent += input_tensor.nbytes
-        with self._clock.phase("exchange"):
+        self._timer.bytes_sent += input_tensor.nbytes
+        with self._timer.phase("exchange"):
             return self._collective(output_tensor, input_tensor, **options)

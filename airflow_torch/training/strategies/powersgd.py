@@ -9,26 +9,28 @@ from torch.futures import Future
 from airflow_torch.training import randomness
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.base import State
-from airflow_torch.training.strategies.ddp import Ddp
+from airflow_torch.training.strategies.ddp import DdpStrategy
 
 # Above rank 2 torch orthogonalises by QR, which a gradient of zeros does not break.
 DEFAULTS = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 10, "orthogonalization_epsilon": 1e-8}
 
 
-class PowerSgd(Ddp):
+class PowerSgdStrategy(DdpStrategy):
     has_state = True
 
-    def __init__(self, model: nn.Module, world: DistributedContext, settings: State, options: State) -> None:
+    def __init__(
+        self, model: nn.Module, context: DistributedContext, settings: State, options: State
+    ) -> None:
         for_ddp = {name: value for name, value in options.items() if name not in DEFAULTS}
         # The hook's memory goes by bucket, so the buckets must be the same after a resume.
-        super().__init__(model, world, settings, {**for_ddp, "find_unused_parameters": True})
-        self._device = world.device
+        super().__init__(model, context, settings, {**for_ddp, "find_unused_parameters": True})
+        self._device = context.device
         self._state = PowerSGDState(None, **{name: options.get(name, DEFAULTS[name]) for name in DEFAULTS})
         self.wrapped.register_comm_hook(None, self._exchange)
 
     def capture(self) -> tuple[State, State]:
         state = self._state
-        generator = randomness.portable(state.rng.get_state())
+        generator = randomness.portable_state(state.rng.get_state())
         shared = {"iter": state.iter, "rng": generator, "p": state.p_memory_dict, "q": state.q_memory_dict}
         return shared, {"errors": state.error_dict}
 
@@ -41,10 +43,10 @@ class PowerSgd(Ddp):
             for saved in (shared["p"], shared["q"], own["errors"])
         )
 
-    def fold(self, shared: State, ranks: list[State]) -> str:
+    def reshard(self, shared: State, ranks: list[State]) -> str:
         means = {key: sum(rank["errors"][key] for rank in ranks) / len(ranks) for key in ranks[0]["errors"]}
         self.restore(shared, {"errors": means})
-        return f"Folded in the compression errors of {len(ranks)} ranks: every rank goes on with their mean."
+        return f"Merged the compression errors of {len(ranks)} ranks: every rank goes on with their mean."
 
     def _payload(self) -> int:
         return 0  # the hook counts it
@@ -52,12 +54,12 @@ class PowerSgd(Ddp):
     def _exchange(self, _: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         state, buffer = self._state, bucket.buffer()
         before = state.total_numel_after_compression
-        with self._clock.phase("exchange"):
+        with self._timer.phase("exchange"):
             done = powerSGD_hook(state, _NoScalars(bucket))  # type: ignore[arg-type]
             # The hook chains three collectives. Those of two buckets would mix in any order, and hang.
             done.wait()
         sent = state.total_numel_after_compression - before or buffer.numel()
-        self._clock.bytes_sent += sent * buffer.element_size()
+        self._timer.bytes_sent += sent * buffer.element_size()
         if not buffer.isfinite().all():
             # A scaler skips this step, and the overflow must not live on in the hook's memory.
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):

@@ -11,7 +11,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.training.distributed import DistributedContext
 
 
-def trained(model: nn.Module) -> dict[str, nn.Parameter]:
+def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Tied parameters count once."""
     found = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if odd := [name for name, parameter in found.items() if not parameter.is_floating_point()]:
@@ -42,7 +42,7 @@ def unflatten(flat: torch.Tensor, tensors: Iterable[torch.Tensor]) -> None:
 
 
 @torch.no_grad()
-def take_rank_zeros(model: nn.Module, device: torch.device) -> None:
+def broadcast_from_rank_zero(model: nn.Module, device: torch.device) -> None:
     """One tensor at a time, so that a large model needs no second copy."""
     for tensor in (*model.parameters(), *model.buffers()):
         dense = tensor.detach().to(device).contiguous()
@@ -50,9 +50,9 @@ def take_rank_zeros(model: nn.Module, device: torch.device) -> None:
         tensor.copy_(dense)
 
 
-def add_up(flat: torch.Tensor, world: DistributedContext) -> torch.Tensor:
+def all_reduce_sum(flat: torch.Tensor, context: DistributedContext) -> torch.Tensor:
     """Replace it with the sum over all ranks."""
     if len(flat):
         dist.all_reduce(flat)
-        world.clock.bytes_sent += flat.nbytes
+        context.timer.bytes_sent += flat.nbytes
     return flat

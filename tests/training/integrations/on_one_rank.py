@@ -1,4 +1,4 @@
-"""Both frameworks in one process: 80 rows, 10 steps an epoch. It notes what each scene saw, in seen.json."""
+"""Both frameworks in one process: 80 rows, 10 steps an epoch. What each scenario saw goes to seen.json."""
 
 import itertools
 import json
@@ -159,14 +159,14 @@ def best(name, fate):
     with redirect_stdout(StringIO()) as log:
         for (folder, following), crash_at in zip(itertools.pairwise(folders), (17, 27, None), strict=True):
             new_try(name)
-            keeper = pl.callbacks.ModelCheckpoint(folder, "{epoch}", monitor="score")
-            callbacks = [keeper, lightning.AirflowCallback(every=5)]
+            model_checkpoint = pl.callbacks.ModelCheckpoint(folder, "{epoch}", monitor="score")
+            callbacks = [model_checkpoint, lightning.AirflowCallback(every=5)]
             with suppress(CrashError):
                 trainer = new_trainer(callbacks=callbacks, enable_checkpointing=True)
                 trainer.fit(Scored(ours, crash_at), val_dataloaders=ours())
             if crash_at:
                 fate(folder, following)
-    file = Path(keeper.best_model_path)
+    file = Path(model_checkpoint.best_model_path)
     return [file.name, file.exists(), "WARNING: ModelCheckpoint" in log.getvalue()]
 
 
@@ -375,7 +375,7 @@ def refitted_in_a_hook(name):
 
 
 reloading = {"reload_dataloaders_every_n_epochs": 1}
-scenes = {
+scenarios = {
     "estimating": partial(resumed, data=ours, estimates=True),
     "peeked": partial(resumed, data=peeked),
     "peeked in workers": partial(resumed, data=partial(peeked, num_workers=2, persistent_workers=True)),
@@ -395,17 +395,17 @@ scenes = {
     "plateau late": partial(plateau, crash_at=18, every=5),
     "plateau at a validation": partial(plateau, crash_at=18, every=5, val_check_interval=5),
     **{
-        f"{scene.__name__} {framework}": partial(scene, fit=fit)
-        for scene in (went_back, refused, full, warm)
+        f"{scenario.__name__} {framework}": partial(scenario, fit=fit)
+        for scenario in (went_back, refused, full, warm)
         for framework, fit in (("lightning", by_lightning), ("trainer", by_trainer))
     },
     "refitted in a hook": refitted_in_a_hook,
 }
 torch.set_num_threads(1)
 seen = {}
-for scene, run in scenes.items():
+for scenario, run in scenarios.items():
     try:
-        seen[scene] = run(scene)
-    except Exception:  # only this scene's tests should fail
+        seen[scenario] = run(scenario)
+    except Exception:  # only this scenario's tests should fail
         traceback.print_exc()
 (FOLDER / "seen.json").write_text(json.dumps(seen))

@@ -13,11 +13,11 @@ from tests.support.training import StateStore, Task, history, regression_dataset
 
 pytestmark = pytest.mark.slow
 
-SCENES = ["damaged", "stopped", "ordinary", "accumulating", "killed"]
+SCENARIOS = ["damaged", "stopped", "ordinary", "accumulating", "killed"]
 
 
-class Play:
-    """Two tries of a script that is built on stage.py."""
+class TwoTries:
+    """Two tries of a script that is built on scenarios.py."""
 
     def __init__(self, folder, script):
         self.control = folder / "control"
@@ -35,7 +35,7 @@ class Play:
             task.run()
         self.first_log = task.log
         [self.checkpoints] = folder.glob("workspace/runs/*/*/*/*/checkpoints")
-        # Of the first scene's last two checkpoints, the newer gets a file that is cut short.
+        # Of the first scenario's last two checkpoints, the newer gets a file that is cut short.
         newest = self.checkpoints / "fit-1/checkpoint-15"
         max(newest.iterdir(), key=lambda file: file.stat().st_size).write_bytes(b"half")
         # All of the sixth's lose the generators of rank 1.
@@ -46,87 +46,90 @@ class Play:
         self.result, self.log = task.run(), task.log
         [self.report] = store.values()
 
-    def rows(self, scene, role, rank):
-        lines = (self.control / f"{scene}-{role}-{rank}.rows").read_text().splitlines()
+    def rows(self, scenario, role, rank):
+        lines = (self.control / f"{scenario}-{role}-{rank}.rows").read_text().splitlines()
         return [json.loads(line) for line in lines]
 
-    def resumed_from(self, scene):
-        return self.rows(scene, "resumed", 0)[0][0]
+    def resumed_from(self, scenario):
+        return self.rows(scenario, "resumed", 0)[0][0]
 
-    def surviving_rows(self, scene, rank):
-        before = [row for row in self.rows(scene, "broken", rank) if row[0] < self.resumed_from(scene)]
-        return before + self.rows(scene, "resumed", rank)
+    def surviving_rows(self, scenario, rank):
+        before = [row for row in self.rows(scenario, "broken", rank) if row[0] < self.resumed_from(scenario)]
+        return before + self.rows(scenario, "resumed", rank)
 
-    def end(self, scene, role="resumed", rank=0):
-        return torch.load(self.control / f"{scene}-{role}-{rank}")
+    def end(self, scenario, role="resumed", rank=0):
+        return torch.load(self.control / f"{scenario}-{role}-{rank}")
 
-    def assert_as_unbroken(self, scene):
-        assert self.resumed_from(scene) > 0
+    def assert_as_unbroken(self, scenario):
+        assert self.resumed_from(scenario) > 0
         for rank in (0, 1):
-            assert self.surviving_rows(scene, rank) == self.rows(scene, "unbroken", rank)
-            weights, expected = self.end(scene, rank=rank)["weights"], self.end(scene, "unbroken")["weights"]
+            assert self.surviving_rows(scenario, rank) == self.rows(scenario, "unbroken", rank)
+            weights, expected = (
+                self.end(scenario, rank=rank)["weights"],
+                self.end(scenario, "unbroken")["weights"],
+            )
             torch.testing.assert_close(weights, expected, rtol=0, atol=0)
 
 
 @pytest.fixture(scope="module")
 def lightning(tmp_path_factory):
-    return Play(tmp_path_factory.mktemp("lightning"), "with_lightning.py")
+    return TwoTries(tmp_path_factory.mktemp("lightning"), "with_lightning.py")
 
 
 @pytest.fixture(scope="module")
 def trainer(tmp_path_factory):
-    return Play(tmp_path_factory.mktemp("trainer"), "with_trainer.py")
+    return TwoTries(tmp_path_factory.mktemp("trainer"), "with_trainer.py")
 
 
 @pytest.fixture(params=["lightning", "trainer"], scope="module")
-def play(request):
+def tries(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize("scene", SCENES)
-def test_a_retry_has_the_rows_and_the_weights_of_an_unbroken_run(play, scene):
-    play.assert_as_unbroken(scene)
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_retry_has_the_rows_and_the_weights_of_an_unbroken_run(tries, scenario):
+    tries.assert_as_unbroken(scenario)
 
 
-@pytest.mark.parametrize("scene", ["killed", "stopped", "ordinary"])
-def test_every_row_comes_once_an_epoch_in_a_new_order(play, scene):
-    first, second = (play.surviving_rows(scene, rank) for rank in (0, 1))
+@pytest.mark.parametrize("scenario", ["killed", "stopped", "ordinary"])
+def test_every_row_comes_once_an_epoch_in_a_new_order(tries, scenario):
+    first, second = (tries.surviving_rows(scenario, rank) for rank in (0, 1))
     assert [row[:2] for row in first] == [row[:2] for row in second]
     epochs = [[i for _, at, ids in first + second if at == epoch for i in ids] for epoch in range(3)]
-    rows = len(epochs[0]) if scene == "ordinary" else 101
+    rows = len(epochs[0]) if scenario == "ordinary" else 101
     assert rows >= 96
     assert [sorted(ids) for ids in epochs] == [list(range(rows))] * 3
     assert len(set(map(tuple, epochs))) == 3
 
 
-def test_a_half_written_checkpoint_gives_way_to_the_one_before(play):
-    assert re.search("step 15 is damaged or unfinished.*Trying the one before", play.log)
-    assert play.resumed_from("damaged") == 12
+def test_a_half_written_checkpoint_gives_way_to_the_one_before(tries):
+    assert re.search("step 15 is damaged or unfinished.*Trying the one before", tries.log)
+    assert tries.resumed_from("damaged") == 12
 
 
-def test_if_none_loads_both_ranks_fail_and_delete_nothing(play):
+def test_if_none_loads_both_ranks_fail_and_delete_nothing(tries):
     assert (
-        len(re.findall(r"lost failed: .*none of them loads. Step 6: \S+ is missing. Step 3", play.log)) == 2
+        len(re.findall(r"lost failed: .*none of them loads. Step 6: \S+ is missing. Step 3", tries.log)) == 2
     )
-    assert set(play.checkpoints.glob("fit-6/*/*")) == play.left
+    assert set(tries.checkpoints.glob("fit-6/*/*")) == tries.left
 
 
-def test_sigterm_to_one_rank_saves_on_both(play):
-    assert f"saved a last checkpoint at step {play.resumed_from('stopped')}." in play.first_log
-    assert play.first_log.count("stopped exited with 143") == 2
+def test_sigterm_to_one_rank_saves_on_both(tries):
+    assert f"saved a last checkpoint at step {tries.resumed_from('stopped')}." in tries.first_log
+    assert tries.first_log.count("stopped exited with 143") == 2
 
 
-def test_old_checkpoints_are_pruned(play):
-    kept = sorted(file.parent.name for file in play.checkpoints.glob("fit-7/*/receipt.json"))
+def test_old_checkpoints_are_pruned(tries):
+    kept = sorted(file.parent.name for file in tries.checkpoints.glob("fit-7/*/receipt.json"))
     assert kept == ["checkpoint-15", "checkpoint-18"]
-    assert not (play.checkpoints / "fit-7/checkpoint-9").exists()
+    assert not (tries.checkpoints / "fit-7/checkpoint-9").exists()
 
 
-def test_the_result_has_the_model_and_the_metrics(play):
-    result = play.result
+def test_the_result_has_the_model_and_the_metrics(tries):
+    result = tries.result
     assert (result["steps"], result["resumed_from"], result["world_size"]) == (21, 9, 2)
     torch.testing.assert_close(
-        load_file(result["model_uri"]), dict(play.end("killed", "unbroken")["weights"])
+        load_file(result["model_uri"]), dict(tries.end("killed", "unbroken")["weights"])
     )
     assert {"test", "test_loss"} & result["metrics"].keys()  # from after the training
     assert result["stats"]["rows_per_second"] > 0
@@ -136,14 +139,14 @@ def test_the_result_has_the_model_and_the_metrics(play):
     assert validated[-2:] == [14, 21]
 
 
-def test_the_tab_follows(play):
-    progress = play.end("killed")["gauges"]["progress"]
+def test_the_tab_follows(tries):
+    progress = tries.end("killed")["gauges"]["progress"]
     assert (progress["step"], progress["epoch"], progress["epochs"], progress["fraction"]) == (21, 3, 3, 1)
-    assert play.end("accumulating")["gauges"]["progress"]["fraction"] == 1
-    assert play.end("killed", rank=1)["gauges"]["phases"]["checkpoint"] > 0
-    assert play.report["checkpoints"][-3:] == [12, 15, 18]
-    assert play.report["starts"][-1] == {"try": 2, "restart": False, "step": 9, "fit": 7}
-    assert '"loss"' in json.dumps(play.report)
+    assert tries.end("accumulating")["gauges"]["progress"]["fraction"] == 1
+    assert tries.end("killed", rank=1)["gauges"]["phases"]["checkpoint"] > 0
+    assert tries.report["checkpoints"][-3:] == [12, 15, 18]
+    assert tries.report["starts"][-1] == {"try": 2, "restart": False, "step": 9, "fit": 7}
+    assert '"loss"' in json.dumps(tries.report)
 
 
 def test_lightning_resumes_epochs_of_one_step(lightning):
@@ -161,9 +164,9 @@ def test_the_trainer_keeps_its_best_across_a_retry(trainer):
     assert trainer.end("best")["output_dir"] == str(trainer.control / "output")
 
 
-@pytest.mark.parametrize("scene", ["killed", "stopped"])
-def test_the_trainer_evaluates_every_row_once(trainer, scene):
-    found = trainer.end(scene)["evaluation"]
+@pytest.mark.parametrize("scenario", ["killed", "stopped"])
+def test_the_trainer_evaluates_every_row_once(trainer, scenario):
+    found = trainer.end(scenario)["evaluation"]
     assert found["test_rows"] == 37
     assert found["test_loss"] == pytest.approx(found["test_error"], rel=1e-5)
 

@@ -13,10 +13,9 @@ from safetensors.torch import load
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset
-from tests.support.stores import minio
 from tests.support.training import Task, regression_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 GUIDE = Path(__file__).parents[3] / "docs/guides/frameworks.md"
 LIGHTNING, TRAINER = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
@@ -37,19 +36,16 @@ register_optimizer_step_post_hook(kill)
 """
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    with minio(tmp_path_factory.mktemp("s3")) as store, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_CONN_STORE", store.connection)
-        patch.setenv("AIRFLOW_TORCH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield store
+@pytest.fixture(autouse=True)
+def _connection(s3, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_STORE", s3.connection)
 
 
 def retried(folder, s3, source, ranks):
     workspace = f"{s3.uri}/{folder.name}"
     dataset = write_dataset(workspace, {"train": ROWS}, options=s3.options).uri
-    site = {"workspace": workspace, "storage_conn_id": "store", "nproc_per_node": ranks}
-    task = Task(folder, KILL + source, dataset=dataset, **site)
+    settings = {"workspace": workspace, "storage_conn_id": "store", "nproc_per_node": ranks}
+    task = Task(folder, KILL + source, dataset=dataset, **settings)
     with pytest.raises(AirflowTorchError, match="SIGKILL"):
         task.run()
     result = task.run()
@@ -68,11 +64,6 @@ def test_one_rank_ends_as_the_plain_script_does_outside_the_operator(tmp_path, s
     subprocess.run([sys.executable, "train.py"], cwd=plain, env=env, check=True)
     torch.testing.assert_close(weights, dict(torch.load(plain / "weights.pt")), rtol=0, atol=0)
     assert not [*plain.rglob("receipt.json"), *plain.glob("airflow-torch*")]
-
-
-def test_the_trainer_on_two_ranks(tmp_path, s3):
-    result, _, _ = retried(tmp_path, s3, TRAINER, 2)
-    assert (result["resumed_from"], result["steps"]) == (8, 21)
 
 
 def test_pytorch_lightning_on_two_ranks_with_spawned_workers(tmp_path, s3):

@@ -1,4 +1,4 @@
-"""The scenes of on_one_rank.py."""
+"""The scenarios of on_one_rank.py."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def days(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, dataset, days):
-    folder, script = tmp_path_factory.mktemp("scenes"), Path(__file__).with_name("on_one_rank.py")
+    folder, script = tmp_path_factory.mktemp("scenarios"), Path(__file__).with_name("on_one_rank.py")
     subprocess.run([sys.executable, script, folder, dataset, *days], check=True, cwd=folder, timeout=600)
     return json.loads((folder / "seen.json").read_text())
 
@@ -51,15 +51,15 @@ def alone(dataset):
 
 
 @pytest.mark.parametrize(
-    "scene", ["estimating", "peeked", "peeked in workers", "reloaded", "reloaded in workers"]
+    "scenario", ["estimating", "peeked", "peeked in workers", "reloaded", "reloaded in workers"]
 )
-def test_both_tries_have_the_batches_of_the_loader_alone(seen, alone, scene):
-    assert (seen[scene]["first"], seen[scene]["second"]) == (alone[:17], alone[15:])
+def test_both_tries_have_the_batches_of_the_loader_alone(seen, alone, scenario):
+    assert (seen[scenario]["first"], seen[scenario]["second"]) == (alone[:17], alone[15:])
 
 
-@pytest.mark.parametrize("scene", ["shuffled", "shuffled in workers", "own sampler"])
-def test_an_ordinary_shuffle_resumes_in_its_own_order(seen, scene):
-    first, second = seen[scene]["first"], seen[scene]["second"]
+@pytest.mark.parametrize("scenario", ["shuffled", "shuffled in workers", "own sampler"])
+def test_an_ordinary_shuffle_resumes_in_its_own_order(seen, scenario):
+    first, second = seen[scenario]["first"], seen[scenario]["second"]
     assert first[15:] == second[:2]
     rows = [row for batch in first[:15] + second for row in batch]
     epochs = [tuple(rows[start : start + 80]) for start in (0, 80, 160)]
@@ -69,9 +69,9 @@ def test_an_ordinary_shuffle_resumes_in_its_own_order(seen, scene):
 
 def test_only_a_stream_of_unknown_order_gets_a_warning(seen):
     warning = "WARNING: The resume leaves out the first 5 batches"
-    assert [scene for scene in ("stream", "own sampler", "peeked") if warning in seen[scene]["log"]] == [
-        "stream"
-    ]
+    assert [
+        scenario for scenario in ("stream", "own sampler", "peeked") if warning in seen[scenario]["log"]
+    ] == ["stream"]
 
 
 def test_a_loop_that_was_cut_short_takes_nothing_from_the_next(seen, alone):
@@ -94,13 +94,13 @@ def test_a_retry_keeps_the_best_of_a_model_checkpoint_or_warns(seen):
 
 
 @pytest.mark.parametrize(
-    ("scene", "step", "validations"),
+    ("scenario", "step", "validations"),
     [("plateau", 11, 3), ("plateau late", 15, 3), ("plateau at a validation", 15, 6)],
 )
-def test_a_resume_loses_no_validation_no_step_of_a_scheduler_and_no_sum(seen, scene, step, validations):
-    assert seen[scene]["resumed"] == [step, validations]
-    assert seen[scene]["rate"] == 0.0125
-    assert seen[scene]["sums"] == [[sum(range(80)), 39.5]] * 4
+def test_a_resume_loses_no_validation_no_step_of_a_scheduler_and_no_sum(seen, scenario, step, validations):
+    assert seen[scenario]["resumed"] == [step, validations]
+    assert seen[scenario]["rate"] == 0.0125
+    assert seen[scenario]["sums"] == [[sum(range(80)), 39.5]] * 4
 
 
 @pytest.mark.parametrize(("framework", "later"), [("lightning", "test_loss"), ("trainer", "train_runtime")])

@@ -5,7 +5,7 @@ from functools import partial
 
 import lightning.pytorch as pl
 import torch
-from stage import DATASET, IS_FIRST_TRY, Take, play
+from scenarios import DATASET, IS_FIRST_TRY, Training, run_scenarios
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -14,16 +14,16 @@ from airflow_torch.training.lightning import AirflowCallback
 
 
 class Model(pl.LightningModule):
-    def __init__(self, take, dropout=0.3):
+    def __init__(self, training, dropout=0.3):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 1)).double()
-        self.take = take
+        self.training = training
 
     def error(self, batch):
         return (self.net(batch["x"]).squeeze(1) - batch["y"]).square().mean()
 
     def training_step(self, batch):
-        self.take.saw(self.global_step, self.current_epoch, batch["id"])
+        self.training.saw(self.global_step, self.current_epoch, batch["id"])
         self.log("loss", loss := self.error(batch))
         return loss
 
@@ -57,27 +57,27 @@ def new_trainer(callbacks, **settings):
     return pl.Trainer(callbacks=callbacks, **{"max_epochs": 3, **quiet, **settings})
 
 
-def fit(data, take, every=3, **settings):
-    model, valid = Model(take), Loader(DATASET, "valid", batch_size=8, shuffle=False)
-    callbacks = [AirflowCallback(every=every, keep=2)] if take.has_callback else []
+def fit(data, training, every=3, **settings):
+    model, valid = Model(training), Loader(DATASET, "valid", batch_size=8, shuffle=False)
+    callbacks = [AirflowCallback(every=every, keep=2)] if training.has_callback else []
     trainer = new_trainer(callbacks, enable_checkpointing=False, **settings)
     trainer.fit(model, data(), valid)
     trainer.test(model, valid, verbose=False)
-    take.ended(model)
+    training.ended(model)
 
 
 def resume_by_hand():
     """With no callback of ours, from Lightning's own checkpoint of an epoch's last batch."""
     folder = os.environ["CONTROL"]
     saver = pl.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=7, save_top_k=-1)
-    new_trainer([saver]).fit(Model(Take("by hand", "unbroken")), ours())
+    new_trainer([saver]).fit(Model(Training("by hand", "unbroken")), ours())
     trainer = new_trainer([], enable_checkpointing=False)
-    trainer.fit(Model(Take("by hand", "resumed")), ours(), ckpt_path=f"{folder}/step=7.ckpt")
+    trainer.fit(Model(Training("by hand", "resumed")), ours(), ckpt_path=f"{folder}/step=7.ckpt")
 
 
 if IS_FIRST_TRY:
     resume_by_hand()
-play(
+run_scenarios(
     {
         "damaged": (partial(fit, ours), "crash", 17),
         "stopped": (partial(fit, in_workers, every=100), "SIGTERM", 2),

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from accelerate import Accelerator
-from stage import DATASET, IS_FIRST_TRY, play
+from scenarios import DATASET, IS_FIRST_TRY, run_scenarios
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments, default_data_collator
@@ -45,7 +45,7 @@ def counted(outputs):
     return {"rows": len(outputs.label_ids), "error": ((outputs.predictions - outputs.label_ids) ** 2).mean()}
 
 
-def train(data, take, every=3, collator=None, **settings):
+def train(data, training, every=3, collator=None, **settings):
     model, dataset = Model(), data()
     usual = {"num_train_epochs": 3, "learning_rate": 0.05, "logging_steps": 1, "eval_strategy": "epoch"}
     args = TrainingArguments(
@@ -56,7 +56,7 @@ def train(data, take, every=3, collator=None, **settings):
         **usual | settings,
     )
     is_ours = isinstance(dataset, Loader)
-    callbacks = [AirflowCallback(every=every, keep=2)] if take.has_callback or is_ours else []
+    callbacks = [AirflowCallback(every=every, keep=2)] if training.has_callback or is_ours else []
     trainer = Trainer(
         model,
         args,
@@ -67,15 +67,17 @@ def train(data, take, every=3, collator=None, **settings):
         compute_metrics=counted,
     )
     steps = -(-len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps)
-    model.on_rows = lambda ids: take.saw(trainer.state.global_step, trainer.state.global_step // steps, ids)
+    model.on_rows = lambda ids: training.saw(
+        trainer.state.global_step, trainer.state.global_step // steps, ids
+    )
     # Without this variable it is as outside the operator, where the callback only takes the Loaders in.
     checkpoints = os.environ["AIRFLOW_TORCH_CHECKPOINTS"]
-    os.environ["AIRFLOW_TORCH_CHECKPOINTS"] = checkpoints if take.has_callback else ""
+    os.environ["AIRFLOW_TORCH_CHECKPOINTS"] = checkpoints if training.has_callback else ""
     try:
         trainer.train()
     finally:
         os.environ["AIRFLOW_TORCH_CHECKPOINTS"] = checkpoints
-    take.ended(model, evaluation=trainer.evaluate(metric_key_prefix="test"), output_dir=args.output_dir)
+    training.ended(model, evaluation=trainer.evaluate(metric_key_prefix="test"), output_dir=args.output_dir)
 
 
 def misuse():
@@ -102,7 +104,7 @@ if IS_FIRST_TRY:
     misuse()
 workers = {"dataloader_num_workers": 2, "collator": of_rows}
 best = {"save_strategy": "epoch", "load_best_model_at_end": True, "greater_is_better": True}
-play(
+run_scenarios(
     {
         "damaged": (partial(train, ours), "crash", 17),
         "stopped": (partial(train, ours, every=100, **workers), "SIGTERM", 2),

@@ -25,7 +25,7 @@ def residuals(draw):
 @given(residuals(), st.sampled_from([0.125, 0.5, 3.0]), st.integers(0, 3))
 def test_a_message_plus_the_residual_is_what_there_was(residual, threshold, misalignment):
     before, sent = residual.clone(), torch.zeros_like(residual)
-    signs = codec.take(residual, threshold)
+    signs = codec.quantize(residual, threshold)
     count = int(signs.count_nonzero())
     message = codec.encode(signs, count)
     received = torch.cat([message.new_zeros(misalignment), message])[misalignment:]

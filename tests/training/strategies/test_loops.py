@@ -55,23 +55,23 @@ def test_a_generator_and_a_discriminator_with_a_scaler(strategy, monkeypatch):
     monkeypatch.setattr(fsdp, "BLOCK_PARAMETERS", 10)
     with training.start(strategy=strategy) as run:
         layers = nn.Linear(4, 4), nn.ReLU(inplace=True), nn.BatchNorm1d(3), nn.Linear(4, 4)
-        maker, judge = run.wrap(nn.Sequential(*layers)), run.wrap(nn.Linear(4, 1))
-        optimizers = [torch.optim.Adam(model.parameters(), lr=0.01) for model in (judge, maker)]
+        generator, discriminator = run.wrap(nn.Sequential(*layers)), run.wrap(nn.Linear(4, 1))
+        optimizers = [torch.optim.Adam(model.parameters(), lr=0.01) for model in (discriminator, generator)]
         first, scaler = (
-            [weights(maker), weights(judge)],
+            [weights(generator), weights(discriminator)],
             torch.amp.GradScaler("cpu", enabled=strategy != "fsdp"),
         )
         for _ in range(6):
-            judge.zero_grad()  # the generator's loss flowed through it
-            with judge.no_sync():
-                run.backward(-judge(torch.ones(4)).mean(), scaler=scaler)
-            made = maker(torch.randn(8, 3, 4))
+            discriminator.zero_grad()  # the generator's loss flowed through it
+            with discriminator.no_sync():
+                run.backward(-discriminator(torch.ones(4)).mean(), scaler=scaler)
+            made = generator(torch.randn(8, 3, 4))
             for optimizer, loss in zip(
-                optimizers, (lambda m: judge(m.detach()), lambda m: -judge(m)), strict=True
+                optimizers, (lambda m: discriminator(m.detach()), lambda m: -discriminator(m)), strict=True
             ):
                 run.backward(loss(made).mean(), scaler=scaler)
                 run.step(optimizer, scaler=scaler)
-        assert not any(map(torch.equal, first, [weights(maker), weights(judge)]))
+        assert not any(map(torch.equal, first, [weights(generator), weights(discriminator)]))
 
 
 @pytest.mark.parametrize("strategy", ["averaging", "sharing"])

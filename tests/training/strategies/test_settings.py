@@ -59,7 +59,6 @@ def test_a_script_that_cannot_take_a_strategy_is_told_so(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_example_takes_its_strategy_from_the_form(tmp_path, tmp_path_factory):
     for name, rows in {"train": 1024, "t10k": 100}.items():
         labels = np.arange(rows, dtype=np.uint8) % 10

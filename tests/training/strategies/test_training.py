@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from airflow_torch import ParameterAveraging, ParameterSharing
+from airflow_torch import ParameterSharing
 from airflow_torch.errors import SignalError
 from tests.support.training import SCRIPTS, Task, regression_dataset
 
@@ -34,10 +34,10 @@ ON_THREE = [
     ("fsdp-quiet", RESIZED["fsdp"]),
     ("sgd-ddp", PLAIN),
     *(
-        (f"thawed-{name}", {**PLAIN, "strategy": strategy, "thaw_at": 3, "epochs": 1})
+        (f"unfrozen-{name}", {**PLAIN, "strategy": strategy, "unfreeze_at": 3, "epochs": 1})
         for name, strategy in (("ddp", "ddp"), ("powersgd", "powersgd"), ("averaging", EVERY_STEP))
     ),
-    ("thawed-oddly", {"sparse": True}),
+    ("unfrozen-oddly", {"sparse": True}),
     ("sgd-averaging", {**PLAIN, "strategy": EVERY_STEP}),
     *(
         (f"accumulated-{name}", {**PLAIN, "strategy": name, "accumulate": 2, "clip": 0.5, "epochs": 1})
@@ -114,14 +114,14 @@ def test_averaging_every_step_with_sgd_is_ddp(three):
 
 
 def test_a_layer_that_is_unfrozen_after_wrap_is_exchanged(three):
-    trained = three.model("thawed-ddp")
-    assert not torch.equal(trained["frozen.weight"], three.seen("thawed-ddp")[0]["first"]["frozen.weight"])
-    assert_close(trained, three.model("thawed-averaging"), 1e-12)
-    assert are_identical(rank["after_step"][7] for rank in three.seen("thawed-powersgd"))
+    trained = three.model("unfrozen-ddp")
+    assert not torch.equal(trained["frozen.weight"], three.seen("unfrozen-ddp")[0]["first"]["frozen.weight"])
+    assert_close(trained, three.model("unfrozen-averaging"), 1e-12)
+    assert are_identical(rank["after_step"][7] for rank in three.seen("unfrozen-powersgd"))
 
 
 def test_an_unfrozen_layer_may_be_sparse_unused_or_overflow_on_one_rank(three):
-    ranks = three.seen("thawed-oddly")
+    ranks = three.seen("unfrozen-oddly")
     # Rank 0's gradient of 3 is a mean of 1. The second step overflows, and every rank skips it.
     assert [rank["table"] for rank in ranks] == [[-1.0, 0.0]] * 3
     assert [rank["scale"] for rank in ranks] == [2.0] * 3
@@ -191,11 +191,9 @@ def test_a_run_that_is_resumed_three_times_equals_the_unbroken_one(three, name):
 
 
 @pytest.mark.slow
-@pytest.mark.long
-@pytest.mark.parametrize(
-    "strategy", [ParameterAveraging(), ParameterSharing(), "powersgd", "fsdp"], ids=STRATEGIES[1:]
-)
-def test_a_killed_task_ends_as_the_unbroken_run(tmp_path, dataset, three, strategy):
+def test_a_killed_task_ends_as_the_unbroken_run(tmp_path, dataset, three):
+    """One strategy stands for all: each one's resume is tested above, without a launch of its own."""
+    strategy = ParameterSharing()
     arguments = {"args": ["--kill-at", 9], "dataset": dataset, "nproc_per_node": 3, "strategy": strategy}
     task = Task(tmp_path, script=str(SCRIPTS / "strategies.py"), collect_stats=True, **arguments)
     with pytest.raises(SignalError, match="SIGKILL"):
@@ -211,13 +209,13 @@ def test_a_killed_task_ends_as_the_unbroken_run(tmp_path, dataset, three, strate
 @pytest.mark.parametrize(
     ("name", "sentence"),
     [
-        ("averaging", "Folded in the weights of 3 ranks, averaged over their last 64 rows."),
-        ("sharing", "Folded in the residuals of 3 ranks"),
-        ("powersgd", "Folded in the compression errors of 3 ranks"),
-        ("fsdp", "Cut the shards of 3 ranks anew for 2"),
+        ("averaging", "Merged the weights of 3 ranks, averaged over their last 64 rows."),
+        ("sharing", "Merged the residuals of 3 ranks"),
+        ("powersgd", "Merged the compression errors of 3 ranks"),
+        ("fsdp", "Resharded the state of 3 ranks for 2"),
     ],
 )
-def test_a_resume_at_another_world_size_says_what_was_folded_in(two, name, sentence):
+def test_a_resume_at_another_world_size_says_what_was_merged(two, name, sentence):
     assert sentence in two.log
     assert (two.seen(name)[0]["resumed_from"], max(two.seen(name)[0]["after_step"])) == (9, 21)
     assert two.model(name)

@@ -1,7 +1,7 @@
-"""For the frameworks' scripts. Imports are slow, so one launch plays many trainings.
+"""For the frameworks' scripts. Imports are slow, so one launch runs many trainings.
 
-The first try plays each scene unbroken and without the callback, then with it and a mishap. Only the last
-mishap ends the try. The second try plays each scene with the callback again.
+The first try runs each scenario unbroken and without the callback, then with it and a fault. Only the last
+fault ends the try. The second try runs each scenario with the callback again.
 """
 
 import json
@@ -23,43 +23,43 @@ class CrashError(Exception):
     pass
 
 
-class Take:
-    """One training. It notes the rows of each step, and has its mishap once `at` steps are done."""
+class Training:
+    """One training. It notes the rows of each step, and has its fault once `at` steps are done."""
 
-    def __init__(self, scene, role, mishap=None, at=None):
+    def __init__(self, scenario, role, fault=None, at=None):
         self.has_callback = role != "unbroken"
-        self._stem = Path(os.environ["CONTROL"], f"{scene}-{role}-{RANK}")
-        self._mishap, self._at = mishap, at
+        self._stem = Path(os.environ["CONTROL"], f"{scenario}-{role}-{RANK}")
+        self._fault, self._at = fault, at
         torch.manual_seed(0)
 
     def saw(self, steps_done, epoch, ids):
         if steps_done == self._at:
-            self._misbehave()
+            self._inject_fault()
         with self._stem.with_suffix(".rows").open("a") as rows:
             print(json.dumps([steps_done, epoch, ids.tolist()]), file=rows)
 
     def ended(self, model, **facts):
         torch.save({"weights": model.state_dict(), "gauges": rank_status.gauges(), **facts}, self._stem)
 
-    def _misbehave(self):
-        if self._mishap == "crash":
+    def _inject_fault(self):
+        if self._fault == "crash":
             raise CrashError
         if RANK == 1:
-            os.kill(os.getpid(), getattr(signal, self._mishap))
+            os.kill(os.getpid(), getattr(signal, self._fault))
 
 
-def play(scenes):
-    """Each scene is (a function of a take, its mishap, the step of that)."""
-    for name, (train, mishap, at) in scenes.items():
+def run_scenarios(scenarios):
+    """Each scenario is (a function of a training, its fault, the step of that)."""
+    for name, (train, fault, at) in scenarios.items():
         if not IS_FIRST_TRY:
             try:
-                train(Take(name, "resumed"))
+                train(Training(name, "resumed"))
             except DamagedDataError as error:
                 print(f"{name} failed: {error}")
             continue
-        train(Take(name, "unbroken"))
+        train(Training(name, "unbroken"))
         try:
-            train(Take(name, "broken", mishap, at))
+            train(Training(name, "broken", fault, at))
         except CrashError:
             pass
         except SystemExit as stop:

@@ -1,0 +1,110 @@
+"""The life of one training on one rank, whoever owns the loop: start, progress, stop, model and result.
+
+`Run` uses it for a script's own loop, and `CallbackRun` for Lightning's and the Trainer's.
+"""
+
+import signal
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from airflow_torch.metrics.history import fit_folder
+from airflow_torch.rank.status import rank_status
+from airflow_torch.training import fits, stats
+from airflow_torch.training.disk_full import explain_full_disk
+from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.environment import RunEnvironment
+from airflow_torch.training.metrics import Metrics
+from airflow_torch.training.progress import Progress
+from airflow_torch.training.stop_sync import StopSync
+
+
+class RunCore:
+    """Every rank makes the same calls, unless a method says otherwise."""
+
+    def __init__(self, *, in_framework: bool) -> None:
+        """A framework takes the device and makes the process group itself."""
+        rank_status.uses_library = True
+        self.environment = environment = RunEnvironment()
+        self.context = context = DistributedContext(
+            False if in_framework else environment.settings.use_gpus,
+            supervised=environment.is_supervised,
+            creates_group=not in_framework,
+        )
+        # In a notebook, the next `start` is a cell that is run again, and should find its checkpoints.
+        self.fit = fit = fits.next_fit() if in_framework or environment.is_supervised else 1
+        self.folder = fit_folder(environment.folder, fit)
+        self.metrics = Metrics(self.folder if context.rank == 0 else None, environment.settings.attempt, fit)
+        self.progress = Progress(None, self.metrics.latest)
+        self.stop_sync = StopSync(context)
+        self.step = 0
+        self.resumed_from: int | None = None
+        self.saved_step = 0  # of the last checkpoint
+        self._saved_at = 0.0
+        self._began = time.monotonic()
+        self._writes_timeline = False
+        rank_status.gauges = self._gauges
+
+    def record_timeline(self, device: torch.device) -> None:
+        self._writes_timeline = True
+        self.context.timer.keep_spans(stats.MAX_SPANS // self.context.world_size, device)
+
+    def load_start_from(self, model: nn.Module) -> None:
+        """Only into a model that is trained for the first time: any other keeps what it has learnt."""
+        if fits.register_model(model):
+            self.environment.load_start_from(model, verbose=self.context.rank == 0)
+
+    def resume(self, step: int, metrics: dict[str, Any], ranks: int) -> None:
+        """Go on from a checkpoint that so many ranks saved, with the latest metrics that it holds."""
+        self.step = self.saved_step = self.resumed_from = step
+        self.metrics.resume(step, metrics)
+        self.context.info_once(f"Resumed from the checkpoint of step {step}, saved by {ranks} ranks.")
+
+    def mark_saved(self) -> None:
+        """A resume would begin at this step. The time is that of the last `stop_sync.sync`."""
+        self.saved_step, self._saved_at = self.step, self.stop_sync.now
+
+    @property
+    def seconds_since_save(self) -> float:
+        """The same on every rank."""
+        return self.stop_sync.now - self._saved_at
+
+    def exit_if_stopped(self) -> None:
+        """For when a checkpoint is committed. The exit code is the one that SIGTERM would have given."""
+        if self.stop_sync.must_stop:
+            self.context.info_once(f"Asked to stop: saved a last checkpoint at step {self.step}.")
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def save_model(self, state: Mapping[str, Any]) -> None:
+        """On rank 0."""
+        file = self.environment.model_file
+        with explain_full_disk("the model", file.parent), fits.keeping_earlier_model(file, self.fit):
+            self.environment.save_model(state)
+
+    def collect_stats(self) -> dict[str, Any]:
+        """At the end: the `stats` of the result."""
+        measured = stats.phase_stats(self.context)
+        if self._writes_timeline:
+            measured |= stats.write_timeline(self.context, self.folder)
+        return {"seconds": round(time.monotonic() - self._began, 3), **self.progress.totals(), **measured}
+
+    def finish(self, run_stats: dict[str, Any], metrics: dict[str, float | None]) -> None:
+        """The training has ended well: set the task's result, and leave the other ranks."""
+        rank_status.result = {
+            "metrics": metrics,
+            "steps": self.step,
+            "resumed_from": self.resumed_from,
+            "stats": run_stats,
+        }
+        self.context.close()
+
+    def close(self) -> None:
+        """However it ended. The group stays open, or the other ranks would fail before this one reports."""
+        self.metrics.close()
+        self.stop_sync.release_sigterm()
+
+    def _gauges(self) -> dict[str, Any]:
+        return self.progress.gauges(self.step, self.context)
