@@ -279,7 +279,7 @@ def test_a_long_epoch_saves_unasked_with_a_batch_to_go(tmp_path, folder, monkeyp
     assert saved_steps(folder) == [3]
 
 
-def test_misuse_is_named():
+def test_wrong_calls_are_refused():
     with training.start() as run:
         with pytest.raises(ConfigurationError, match=r"Call run\.resume"):
             run.checkpoint()
