@@ -163,10 +163,8 @@ class Loader(IterableDataset[Batch]):
     def __getstate__(self) -> dict[str, Any]:
         """An open loop stays behind."""
         state = self._workers.state_after_workers()
-        return {
-            **vars(self),
-            "_pass": self._parse_state(state) if state else replace(self._current, feed=None),
-        }
+        position = self._parse_state(state) if state else replace(self._current, feed=None)
+        return {**vars(self), "_current": position}
 
     @property
     def epoch(self) -> int:

@@ -150,10 +150,11 @@ def test_what_would_repeat_rows_or_cannot_work_is_refused(dataset, monkeypatch):
     early = Loader(dataset, batch_size=8)
     with pytest.raises(ConfigurationError, match="step"):
         early.set_epoch(0, 14)
-    monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
-    with pytest.raises(ConfigurationError, match="made before the 2 ranks had joined"):
-        iter(early)
+    with monkeypatch.context() as joined:  # undone before the fixture that destroys a leftover group
+        joined.setattr(dist, "is_initialized", lambda: True)
+        joined.setattr(dist, "get_world_size", lambda: 2)
+        with pytest.raises(ConfigurationError, match="made before the 2 ranks had joined"):
+            iter(early)
 
 
 def test_the_trainers_collator_gets_rows_without_our_padding(dataset):
