@@ -2,17 +2,18 @@
 
 A column's name may also be a struct's field, as in "address.zip".
 These are settings only. Column names and numbers may be templates, so they are checked when the task runs.
+Each has a module of its name in `prepare/encoding/kinds`, which does the work.
 """
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-__all__ = ["Categorical", "Column", "Feature", "Label", "Numeric", "Tokens"]
+__all__ = ["Feature", "Numeric", "Categorical", "Label", "Tokens", "Column"]  # noqa: RUF022 (as in errors)
 
 
 class Feature:
-    """The base of the five features below. For another encoding, use `transform`."""
+    """The base of the features below. For another encoding, use `transform`."""
 
     template_fields: ClassVar[Sequence[str]] = ()
 

@@ -21,8 +21,11 @@ from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.devices import mover
-from airflow_torch.prepare.encoding.fitted import UNKNOWN_ID, FittedCategorical, FittedColumn, FittedLabel
-from airflow_torch.prepare.encoding.validation import check_columns
+from airflow_torch.prepare.encoding.apply import check_columns
+from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
+from airflow_torch.prepare.encoding.kinds.column import FittedColumn
+from airflow_torch.prepare.encoding.kinds.label import FittedLabel
+from airflow_torch.prepare.encoding.vocabulary import UNKNOWN_ID
 from airflow_torch.settings.arguments import nearest
 
 _Reason = ConfigurationError | DataError

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.columns.values import is_list, join_lists, naming
+from airflow_torch.datasets.columns.fields import is_list, prefix_errors
+from airflow_torch.datasets.columns.values import join_lists
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.config import ScoringWarnings
 from airflow_torch.prepare.transform import as_array, as_numpy
@@ -24,7 +25,7 @@ def output_columns(result: Any, rows: int, findings: ScoringWarnings) -> dict[st
         )
     columns = {}
     for name, values in (result if isinstance(result, Mapping) else {DEFAULT_NAME: result}).items():
-        with naming(f"The output {name!r}"):
+        with prefix_errors(f"The output {name!r}"):
             columns[str(name)] = _column(values, rows)
         _note_non_finite(str(name), columns[str(name)], findings)
     return columns

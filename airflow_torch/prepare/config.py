@@ -2,32 +2,42 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.feature.arguments import as_choice, is_unset
 from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
-from airflow_torch.prepare.encoding.compatibility import counterparts
-from airflow_torch.prepare.encoding.fitted import Fitted, dump_features
-from airflow_torch.prepare.encoding.validation import Settings, check_features
+from airflow_torch.prepare.encoding.compatibility import match_features
+from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, check_features, dump_features
 from airflow_torch.prepare.file_revisions import files_revision
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.transform import Transform
-from airflow_torch.settings.arguments import as_choice, is_unset
 from airflow_torch.storage.digests import digest
 
 log = logging.getLogger(__name__)
 
 # Raise it when the same arguments come to give other values, so that older datasets are not reused.
 _RULES_VERSION = 3
+# Stored reuse keys hold all of these for every feature, in this order. Another option needs no entry.
+_KEYED_OPTIONS = {
+    "standardize": True,
+    "min_count": 1,
+    "max_size": None,
+    "max_length": None,
+    "lowercase": False,
+    "classes": None,
+    "dtype": None,
+    "fill": None,
+}
 _CODECS = ("auto", "none", "lz4", "zstd")
 
 
 @dataclass(frozen=True)
 class PrepareConfig:
-    features: Mapping[str, Settings]
+    features: Mapping[str, FeatureConfig]
     transform: Transform | None
     compression: str
     files: Files | None = None
@@ -42,19 +52,19 @@ class PrepareConfig:
         compression: Any,
         files: Files | None = None,
     ) -> "PrepareConfig":
-        settings = {} if features is None else check_features(features)
-        if not settings and transform is None:
+        checked = {} if features is None else check_features(features)
+        if not checked and transform is None:
             raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
         codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
-        return cls(settings, Transform.checked(transform, transform_kwargs), codec, files)
+        return cls(checked, Transform.checked(transform, transform_kwargs), codec, files)
 
     def keeping(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""
-        found = counterparts(fitted, self.features)
+        found = match_features(fitted, self.features)
         earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}
-        for name, settings in self.features.items():
+        for name, feature in self.features.items():
             known = earlier[name].columns if name in earlier else []
-            if settings.kind != "column" and (new := [c for c in settings.columns if c not in known]):
+            if feature.kind != "column" and (new := [c for c in feature.columns if c not in known]):
                 log.info("fitted_from has nothing for %s in feature %r, so that is fitted afresh.", new, name)
         return replace(self, earlier=earlier)
 
@@ -65,7 +75,10 @@ class PrepareConfig:
         except Unfingerprintable as error:
             log.warning("This dataset will not be reused, because in the transform %s.", error)
             return None
-        features = {name: asdict(settings) for name, settings in self.features.items()}
+        features = {
+            name: {"kind": feature.kind, "columns": feature.columns, **_KEYED_OPTIONS, **feature.options}
+            for name, feature in self.features.items()
+        }
         # Without a transform no code runs, so editing the training script beside it costs no rebuild.
         folder = fingerprint_folder(code) if code and self.transform else None
         source = dataset.manifest.fingerprint

@@ -1,6 +1,5 @@
 """The steps of prepare: transform, fit on `train`, encode, commit. The caller decides where tasks run."""
 
-import copy
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import select_schema
 from airflow_torch.datasets.columns.packing import unpacked_schema
-from airflow_torch.datasets.columns.values import check_spells_numbers, is_text, naming
+from airflow_torch.datasets.columns.values import is_text
 from airflow_torch.datasets.commit import Attempt
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
@@ -19,10 +18,10 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.chunks import Chunk, plan_runs
 from airflow_torch.prepare.config import PrepareConfig
 from airflow_torch.prepare.encoding.apply import apply_features
-from airflow_torch.prepare.encoding.fitted import Fitted, dump_features
-from airflow_torch.prepare.encoding.fitting import Tally
-from airflow_torch.prepare.encoding.times import time_kinds
-from airflow_torch.prepare.encoding.validation import subject
+from airflow_torch.prepare.encoding.coercion import time_kinds
+from airflow_torch.prepare.encoding.fitted import Fitted, column_errors, dump_features
+from airflow_torch.prepare.encoding.fitting import FeatureFitter
+from airflow_torch.prepare.encoding.kinds.numeric import check_spells_numbers
 from airflow_torch.prepare.narrowing import narrow_schema
 from airflow_torch.prepare.tasks import (
     CallTransform,
@@ -53,7 +52,7 @@ def check_input(dataset: Dataset, recipe: PrepareConfig) -> None:
     schema = recipe.files.schema_after(dataset.schema) if recipe.files else dataset.schema
     if recipe.transform is None:
         try:
-            _check_fittable(dataset.rows, Tally(recipe.features, schema))
+            _check_fittable(dataset.rows, FeatureFitter(recipe.features, schema))
         except ConfigurationError:
             _name_text_among_numbers(dataset, recipe)
             raise
@@ -73,7 +72,7 @@ def _name_text_among_numbers(dataset: Dataset, recipe: PrepareConfig) -> None:
     for name, column in (pair for pair in numeric if pair[1] in texts):
         readers = (reader for split in dataset.rows for reader in dataset.readers(split))
         blocks = (reader.read(at, [column]) for reader in readers for at in range(len(reader.shard.blocks)))
-        with naming(subject(name, column)):
+        with column_errors(name, column):
             for block in islice(blocks, _MOST_BLOCKS_SEARCHED):
                 check_spells_numbers(block.column(0))
 
@@ -95,10 +94,10 @@ def prepare(
         splits = {split: [_reader(output, p) for p in written if p.split == split] for split in splits}
     if recipe.features:
         seen = files.schema_after(schema) if files else schema
-        tally = Tally(recipe.features, seen)
-        _check_fittable(splits, tally)
-        _count(tally, schema, splits.get("train", []), attempt.folder / "counts", mapper)
-        fitted = tally.fitted(recipe.earlier)
+        fitter = FeatureFitter(recipe.features, seen)
+        _check_fittable(splits, fitter)
+        _count(fitter, schema, splits.get("train", []), attempt.folder / "counts", mapper)
+        fitted = fitter.fit(recipe.earlier)
         log.info("Encoding %s.", ", ".join(fitted))
         read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(recipe.features))
         task = Encode(select_schema(schema, list(read)), fitted, output, files=files)
@@ -125,16 +124,18 @@ def prepare(
 
 
 def _count(
-    tally: Tally, schema: pa.Schema, train: list[ShardReader], folder: Location, mapper: Mapper
+    fitter: FeatureFitter, schema: pa.Schema, train: list[ShardReader], folder: Location, mapper: Mapper
 ) -> None:
-    def count(empty: Tally) -> None:
-        if empty.columns:
-            log.info("Fitting on %d columns of 'train'.", len(empty.columns))
-            tally.merge(mapper(Fit(select_schema(schema, empty.columns), empty, folder), runs))
-
     runs = plan_runs({"train": train})
-    count(copy.deepcopy(tally))
-    count(tally.start_recount())
+
+    def read_train() -> None:
+        if columns := fitter.columns:
+            log.info("Fitting on %d columns of 'train'.", len(columns))
+            fitter.merge(mapper(Fit(select_schema(schema, columns), fitter.copy_for_task(), folder), runs))
+
+    read_train()
+    fitter.start_recount()
+    read_train()
 
 
 def _in_one_schema(
@@ -151,8 +152,8 @@ def _in_one_schema(
     return _gather(rewritten.get(number, [part]) for number, part in enumerate(written))
 
 
-def _check_fittable(splits: Mapping[str, Any], tally: Tally) -> None:
-    if tally.columns and "train" not in splits:
+def _check_fittable(splits: Mapping[str, Any], fitter: FeatureFitter) -> None:
+    if fitter.columns and "train" not in splits:
         raise ConfigurationError(
             f"Features are fitted on the split 'train', and the dataset has only {list(splits)}. "
             "Name one split 'train'."

@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.arrays import DTYPE_KEY, handed_dtype
-from airflow_torch.datasets.columns.fields import innermost
+from airflow_torch.datasets.columns.fields import innermost, is_list
 from airflow_torch.datasets.columns.packing import with_leaf
-from airflow_torch.datasets.columns.values import is_list
 
 # Unsigned first, so that shards with 0 to 100 and 0 to 200 agree.
 _TYPES = [np.dtype(name) for name in ("uint8", "int8", "uint16", "int16", "int32", "int64")]

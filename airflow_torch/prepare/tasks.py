@@ -1,6 +1,5 @@
 """The work of one task on one run. Each is a picklable callable, for Spark and the local pool alike."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,17 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.fields import has_field, select
+from airflow_torch.datasets.columns.fields import has_field, prefix_errors, select
 from airflow_torch.datasets.columns.packing import check_names, pack
-from airflow_torch.datasets.columns.values import naming
 from airflow_torch.datasets.columns.vectors import as_lists, in_slices, is_vector
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.apply import apply_features
-from airflow_torch.prepare.encoding.fitted import Fitted
-from airflow_torch.prepare.encoding.fitting import Tally
-from airflow_torch.prepare.encoding.validation import Settings
+from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted
+from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.narrowing import Narrower
 from airflow_torch.prepare.transform import Transform, common_schema, conform, output_subject
@@ -118,16 +115,16 @@ class Task:
 class Fit(Task):
     stage = "Fitting the features"
 
-    empty: Tally
+    empty: FeatureFitter
     folder: Location
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> Tally:
-        tally = copy.deepcopy(self.empty)
+    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> FeatureFitter:
+        fitter = self.empty.copy_for_task()
         for batch in in_slices(batches):
-            tally.add(batch)
+            fitter.add(batch)
         with naming_full_disk(self.folder):
-            tally.park(self.folder)
-        return tally
+            fitter.spill(self.folder)
+        return fitter
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,7 @@ class Encode(Task):
     output: Output
 
     def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
-        with naming(f"Split {run.split!r}"):
+        with prefix_errors(f"Split {run.split!r}"):
             return self.output.write_packed(run, in_slices(batches), partial(apply_features, self.features))
 
 
@@ -162,7 +159,7 @@ class CallTransform(Task):
     stage = "Applying the transform"
 
     transform: Transform
-    features: Mapping[str, Settings]
+    features: Mapping[str, FeatureConfig]
     output: Output
 
     def _batches(self, run: Chunk) -> Iterator[pa.RecordBatch]:
@@ -180,7 +177,7 @@ class CallTransform(Task):
         for result in results:
             if self.features:
                 if schema is None:
-                    Tally(self.features, result.schema)  # a misspelt column fails on the first batch
+                    FeatureFitter(self.features, result.schema)  # a misspelt column fails on the first batch
                 result = select(result, [c for c in columns_of(self.features) if has_field(result.schema, c)])
             schema = result.schema if schema is None else common_schema(schema, result.schema)
             yield conform(result, schema)
@@ -189,19 +186,19 @@ class CallTransform(Task):
 def _with_dense_vectors(batch: pa.RecordBatch) -> pa.RecordBatch:
     for index, output in enumerate(batch.schema):
         if is_vector(output.type):
-            with naming(output_subject(output.name)):
+            with prefix_errors(output_subject(output.name)):
                 batch = batch.set_column(index, output.name, as_lists(batch.column(index)))
     return batch
 
 
-def columns_of(features: Mapping[str, Settings]) -> list[str]:
-    return list(dict.fromkeys(column for settings in features.values() for column in settings.columns))
+def columns_of(features: Mapping[str, FeatureConfig]) -> list[str]:
+    return list(dict.fromkeys(column for feature in features.values() for column in feature.columns))
 
 
 def pack_outputs(batch: pa.RecordBatch) -> pa.RecordBatch:
     columns = {}
     for name, values in zip(batch.schema.names, batch.columns, strict=True):
-        with naming(output_subject(name)):
+        with prefix_errors(output_subject(name)):
             columns[name] = pack(values)
     packed = pa.RecordBatch.from_pydict(columns)
     check_names(packed.schema)

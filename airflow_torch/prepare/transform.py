@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.values import decoded, is_list, is_number, join_lists, naming, nest
+from airflow_torch.datasets.columns.fields import is_list, prefix_errors
+from airflow_torch.datasets.columns.values import decoded, is_number, join_lists, nest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code
 from airflow_torch.settings.functions import checked_kwargs, users_failure
@@ -79,7 +80,7 @@ def common_schema(one: pa.Schema, other: pa.Schema) -> pa.Schema:
         raise DataError(f"The transform returned {odd} for some batches only. Return the same keys for all.")
     fields = []
     for field in one:
-        with naming(output_subject(field.name)):
+        with prefix_errors(output_subject(field.name)):
             fields.append((field.name, _common_type(field.type, other.field(field.name).type)))
     return pa.schema(fields)
 
@@ -127,7 +128,7 @@ def _as_batch(result: Any) -> pa.RecordBatch:
         )
     columns = {}
     for name, values in result.items():
-        with naming(output_subject(name)):
+        with prefix_errors(output_subject(name)):
             columns[name] = as_array(values)
     lengths = {name: len(values) for name, values in columns.items()}
     if len(set(lengths.values())) > 1:

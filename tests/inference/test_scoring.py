@@ -16,7 +16,8 @@ from airflow_torch.inference.batches import Batcher
 from airflow_torch.inference.config import ScoringConfig, ScoringWarnings
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.scorer import Scorer
-from airflow_torch.prepare.encoding.fitted import FittedCategorical, dump_features
+from airflow_torch.prepare.encoding.fitted import dump_features
+from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.location import Location

@@ -4,10 +4,12 @@ In a list of structs, a field is the list of its values.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
+from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import nearest
 
 
@@ -64,7 +66,7 @@ def nearest_fields(name: str, schema: pa.Schema) -> str:
 
 def innermost(kind: pa.DataType) -> pa.DataType:
     """The type inside any lists."""
-    return innermost(kind.value_type) if _is_list(kind) else kind
+    return innermost(kind.value_type) if is_list(kind) else kind
 
 
 def _path(parent: pa.Schema | pa.StructType, name: str) -> list[int]:
@@ -89,12 +91,12 @@ def _members(kind: pa.DataType) -> pa.StructType | None:
     return inner if pa.types.is_struct(inner := innermost(kind)) else None
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def _in_lists(outer: pa.DataType, leaf: pa.DataType) -> pa.DataType:
-    if not _is_list(outer):
+    if not is_list(outer):
         return leaf
     inner = _in_lists(outer.value_type, leaf)
     if pa.types.is_large_list(outer):
@@ -111,3 +113,12 @@ def _child_values(values: Any, index: int) -> pa.Array:
     kind = _in_lists(values.type, innermost(values.type).field(index).type)
     buffers, items = values.buffers()[: kind.num_buffers], _child_values(values.values, index)
     return pa.Array.from_buffers(kind, len(values), buffers, values.null_count, values.offset, [items])
+
+
+@contextmanager
+def prefix_errors(prefix: str) -> Iterator[None]:
+    """Say which column or feature an error about values is about."""
+    try:
+        yield
+    except (ConfigurationError, DataError) as error:
+        raise type(error)(f"{prefix}: {error}") from None

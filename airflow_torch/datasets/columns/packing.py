@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.arrays import handed_dtype, length_names
+from airflow_torch.datasets.columns.fields import is_list
 from airflow_torch.datasets.columns.scalars import from_decimals, has_unit, microseconds
 from airflow_torch.datasets.columns.values import (
     decoded,
     fixed_items,
-    is_list,
     is_number,
     join_lists,
     nest,

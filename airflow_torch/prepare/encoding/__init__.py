@@ -1,1 +1,1 @@
-"""Fits features on the train split, and applies them to a batch."""
+"""Fits features on the train split, and applies them to a batch. Each kind is one module in `kinds`."""

@@ -3,15 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_torch.prepare.encoding.fitted import (
-    RESERVED_IDS,
-    Fitted,
-    FittedCategorical,
-    FittedLabel,
-    FittedNumeric,
-    FittedTokens,
-)
-from airflow_torch.prepare.encoding.validation import Settings, subject
+from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, column_title
 
 _CURE = (
     "Prepare the dataset with PrepareOperator(fitted_from=...) set to that model, which keeps every id, "
@@ -21,7 +13,7 @@ _CHANGED = "fitted_from cannot make up for that: define the feature as it was, o
 
 
 class Growth(NamedTuple):
-    """The number of ids of one vocabulary or class list."""
+    """The number of ids of one vocabulary or class list, in the earlier model and today."""
 
     feature: str
     column: str
@@ -29,7 +21,9 @@ class Growth(NamedTuple):
     after: int
 
 
-def counterparts(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted | Settings]) -> dict[str, Fitted]:
+def match_features(
+    earlier: Mapping[str, Fitted], today: Mapping[str, Fitted | FeatureConfig]
+) -> dict[str, Fitted]:
     """By today's names. A new name stands for one that is gone, if it has its kind and one of its columns."""
     gone = [old for name, old in earlier.items() if name not in today]
     found = {}
@@ -40,79 +34,37 @@ def counterparts(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted | Set
     return found
 
 
-def vocabularies(fitted: Fitted) -> list[list[Any]]:
-    """The values of each column in the order of their ids, where it has such."""
-    match fitted:
-        case FittedCategorical():
-            return fitted.vocabularies
-        case FittedLabel():
-            return [fitted.classes]
-        case FittedTokens() if fitted.vocabulary is not None:
-            return [fitted.vocabulary]
-    return []
-
-
-def vocabulary_of(fitted: Fitted | None, column: str) -> list[Any]:
-    """Empty if it has none for that column."""
-    return dict(zip(fitted.columns, vocabularies(fitted), strict=False)).get(column, []) if fitted else []
-
-
-def scale_of(fitted: Fitted | None, column: str) -> tuple[list[float], list[float]]:
-    """The means and the spreads. Empty if it has none for that column."""
-    if not isinstance(fitted, FittedNumeric) or column not in fitted.columns:
-        return [], []
-    index = fitted.columns.index(column)
-    part = slice(sum(fitted.widths[:index]), sum(fitted.widths[: index + 1]))
-    return fitted.mean[part], fitted.std[part]
-
-
 def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> Iterator[str]:
     """Each way in which weights that were trained on `earlier` would misread `today`, with its cure."""
-    for name, old in counterparts(earlier, today).items():
+    for name, old in match_features(earlier, today).items():
         new = today[name]
-        if _kind(old) != _kind(new):
-            if vocabularies(old) or vocabularies(new):
-                yield f"Feature {name!r} was {_kind(old)} and is now {_kind(new)}. {_CHANGED}"
-        elif isinstance(old, FittedNumeric | FittedCategorical) and _shared(old.columns, new.columns) < min(
-            len(old.columns), len(new.columns)
-        ):
+        old_values, new_values = old.values_by_id(), new.values_by_id()
+        fewest = min(len(old.columns), len(new.columns))
+        if (was := old.describe_kind()) != new.describe_kind():
+            if old_values or new_values:
+                yield f"Feature {name!r} was {was} and is now {new.describe_kind()}. {_CHANGED}"
+        elif old.stacks_columns and _common_prefix(old.columns, new.columns) < fewest:
             yield f"Feature {name!r} had the columns {old.columns} and now has {new.columns}. {_CHANGED}"
         else:
-            first = 0 if isinstance(old, FittedLabel) else RESERVED_IDS
-            for column, before, after in zip(new.columns, vocabularies(old), vocabularies(new), strict=False):
+            for column, before, after in zip(new.columns, old_values, new_values, strict=False):
                 # The values are not shown, since they may be personal data.
-                if (shared := _shared(before, after)) < len(before):
+                if (shared := _common_prefix(before, after)) < len(before):
                     now = "another value" if shared < len(after) else "no value"
                     cure = _CURE if column in old.columns else f"It read {old.columns[0]!r}. {_CHANGED}"
-                    yield f"{subject(name, column)}: id {first + shared} now stands for {now}. {cure}"
+                    title = column_title(name, column)
+                    yield f"{title}: id {old.first_id + shared} now stands for {now}. {cure}"
 
 
 def growths(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> list[Growth]:
     """Of every column with ids, also where nothing was added."""
     return [
         Growth(name, *sizes)
-        for name, old in counterparts(earlier, today).items()
-        for sizes in zip(today[name].columns, _sizes(old), _sizes(today[name]), strict=False)
+        for name, old in match_features(earlier, today).items()
+        for sizes in zip(today[name].columns, old.id_counts(), today[name].id_counts(), strict=False)
     ]
 
 
-def _sizes(fitted: Fitted) -> list[int]:
-    match fitted:
-        case FittedCategorical():
-            return fitted.cardinalities
-        case FittedLabel():
-            return [fitted.num_classes]
-        case FittedTokens():
-            return [fitted.vocab_size]
-    return []
-
-
-def _kind(fitted: Fitted) -> str:
-    has_given_ids = isinstance(fitted, FittedTokens) and fitted.vocabulary is None
-    return fitted.kind.title() + (" of given ids" if has_given_ids else "")
-
-
-def _shared(one: list[Any], other: list[Any]) -> int:
+def _common_prefix(one: list[Any], other: list[Any]) -> int:
     """How many items both begin with."""
     differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))

@@ -23,41 +23,41 @@ _SMALL_BYTES = 64 << 10
 
 
 class Counts:
-    """:param refusal: if given, the error for more than `limit` distinct values"""
+    """:param overflow_advice: if given, more than `limit` distinct values are an error, with this advice"""
 
-    def __init__(self, limit: int, *, refusal: str | None = None) -> None:
+    def __init__(self, limit: int, *, overflow_advice: str | None = None) -> None:
         self.total = 0
         self.is_exact = True
         self._limit = limit
-        self._refusal = refusal
+        self._overflow_advice = overflow_advice
         self._parts: list[pa.Table] = []
-        self._held = 0
+        self._rows = 0
         self._new_bytes = 0
         self._compacted = 0
-        self._parked: Location | None = None
+        self._spill_file: Location | None = None
         self._candidates: pa.Array | None = None
 
     def add(self, values: pa.Array) -> None:
         counted = pc.value_counts(values.drop_null())
         self.total += len(values) - values.null_count
-        self._hold(pa.table({"value": counted.field("values"), "count": counted.field("counts")}))
+        self._append(pa.table({"value": counted.field("values"), "count": counted.field("counts")}))
 
     def merge(self, other: "Counts") -> None:
         self.total += other.total
         self.is_exact &= other.is_exact
-        if other._parked is not None:
-            self._hold(pa.ipc.open_stream(other._parked.read_bytes()).read_all())
+        if other._spill_file is not None:
+            self._append(pa.ipc.open_stream(other._spill_file.read_bytes()).read_all())
         for part in other._parts:
-            self._hold(part)
+            self._append(part)
 
-    def park(self, folder: Location) -> None:
-        """Get ready to travel. Large counts go by file, so that the merger holds one task's at a time."""
+    def spill(self, folder: Location) -> None:
+        """Move large counts to a file, so that the merging process holds one task's at a time."""
         self._compact()
         self._candidates = None
         if self._parts and self._parts[0].nbytes > _SMALL_BYTES:
             table = self._parts.pop()
-            self._parked = folder / f"{uuid.uuid4().hex}.arrows"
-            with self._parked.staged() as draft, pa.ipc.new_stream(str(draft), table.schema) as writer:
+            self._spill_file = folder / f"{uuid.uuid4().hex}.arrows"
+            with self._spill_file.staged() as draft, pa.ipc.new_stream(str(draft), table.schema) as writer:
                 writer.write_table(table)
 
     def recount(self) -> "Counts | None":
@@ -88,13 +88,13 @@ class Counts:
             table = table.sort_by([("count", "descending"), ("value", "ascending")]).slice(0, max_size)
         return table.sort_by("value")["value"].to_pylist()
 
-    def _hold(self, part: pa.Table) -> None:
+    def _append(self, part: pa.Table) -> None:
         self._parts.append(part)
-        self._held += part.num_rows
+        self._rows += part.num_rows
         self._new_bytes += part.nbytes
         is_large = len(self._parts) > 1000 or self._new_bytes > MAX_VOCABULARY_BYTES // 2
         # Waiting until the rows have doubled keeps the work linear.
-        if self._held > max(2 * self._compacted, self._limit // 8) or is_large:
+        if self._rows > max(2 * self._compacted, self._limit // 8) or is_large:
             self._compact()
 
     def _compact(self) -> None:
@@ -106,18 +106,18 @@ class Counts:
         sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
         table = pa.table({"value": sums["value"], "count": sums["count_sum"]})
         if table.num_rows > self._limit:
-            table = self._thinned(table)
+            table = self._drop_rarest(table)
         if table["value"].nbytes > MAX_VOCABULARY_BYTES:
             raise DataError(
                 f"its distinct values take over {MAX_VOCABULARY_BYTES:,} bytes. Use Tokens for long texts, "
                 "or hash the column in transform."
             )
         self._parts, self._new_bytes = [table], 0
-        self._held = self._compacted = table.num_rows
+        self._rows = self._compacted = table.num_rows
 
-    def _thinned(self, table: pa.Table) -> pa.Table:
-        if self._refusal is not None:
-            raise DataError(f"it has over {self._limit:,} distinct values. {self._refusal}")
+    def _drop_rarest(self, table: pa.Table) -> pa.Table:
+        if self._overflow_advice is not None:
+            raise DataError(f"it has over {self._limit:,} distinct values. {self._overflow_advice}")
         self.is_exact = False
         counts = table["count"].to_numpy()
         lowered = counts - np.partition(counts, -self._limit - 1)[-self._limit - 1]

@@ -1,111 +1,157 @@
-"""What each feature learned from `train`, and its stored form. A loader's `.features` holds these."""
+"""What every kind of feature provides, and how features are checked, stored and loaded."""
 
-from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
-from functools import cached_property
-from typing import Any, ClassVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import MISSING, dataclass, fields
+from importlib import import_module
+from typing import Any, ClassVar, Self
 
-from airflow_torch.errors import DamagedDataError
-from airflow_torch.prepare.encoding.vocabulary import Ids
+import pyarrow as pa
+
+from airflow_torch import features as user_features
+from airflow_torch.datasets.columns.fields import prefix_errors
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
 
 STATE_VERSION = 1
 
-NULL_ID = 0  # padding, among tokens
-UNKNOWN_ID = 1
-RESERVED_IDS = 2
+_KINDS = {name.lower(): getattr(user_features, name) for name in user_features.__all__ if name != "Feature"}
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FeatureConfig:
+    """A user's feature, with its templates rendered and its options checked."""
+
+    kind: str
+    columns: list[str]
+    options: dict[str, Any]
+
+
+class ColumnFitter:
+    """Gathers statistics of one column of `train`. Each task fills a copy, and the copies are merged.
+
+    A subclass refuses a wrong type in its constructor, which gets the column with no rows.
+    """
+
+    needs_rows = True  # False where the type and the options tell all
+    output_type: pa.DataType = pa.null()  # only its lists of varying length matter
+
+    def __init__(self, title: str, options: Mapping[str, Any], empty: pa.Array) -> None:
+        self.title = title  # for the log
+        self.options = options
+
+    def add(self, values: pa.Array) -> None:
+        raise NotImplementedError
+
+    def merge(self, other: Self) -> None:
+        raise NotImplementedError
+
+    def spill(self, folder: Location) -> None:
+        """Move to a file whatever is too large to go back as a task's result."""
+
+    def start_recount(self) -> bool:
+        """Whether a second pass over the column is needed. If so, be ready for it."""
+        return False
+
+
+@dataclass(frozen=True)
+class Fitted(ABC):
+    """What a feature learned from `train`. A loader's `.features` holds these.
+
+    The fields are the stored form, so they hold JSON data, and one that is added later needs a default.
+    """
+
     kind: ClassVar[str]
+    option_checks: ClassVar[Mapping[str, Callable[[str, Any], Any]]]  # each takes the name and the value
+    fitter: ClassVar[type[ColumnFitter]]
+    holds_ids: ClassVar[bool] = False  # ids are stored narrow, and loaded as int64
+    first_id: ClassVar[int] = 0  # of a vocabulary's first value
+    stacks_columns: ClassVar[bool] = False  # if so, a model knows each column by its position
 
     columns: list[str]
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, fitters: list[Any], columns: list[str], earlier: Self | None) -> Self:
+        """From a fitter for each column. `earlier` is the feature whose scales and ids are kept."""
+
+    @abstractmethod
+    def encode(self, name: str, batch: pa.RecordBatch) -> pa.Array:
+        """The feature's packed column. `name` is for errors."""
+
+    def coerce(self, values: pa.Array, index: int) -> pa.Array:
+        """Column `index` of rows to predict on, which a source may have typed otherwise than in training."""
+        return values
+
+    def values_by_id(self) -> list[list[Any]]:
+        """Each column's vocabulary, where it has one."""
+        return []
+
+    def id_counts(self) -> list[int]:
+        """The size of each column's embedding, where it has ids."""
+        return [self.first_id + len(values) for values in self.values_by_id()]
+
+    def describe_kind(self) -> str:
+        """Two features whose descriptions differ encode the same rows in unrelated ways."""
+        return self.kind.title()
 
     def to_json(self) -> dict[str, Any]:
         state = {part.name: getattr(self, part.name) for part in fields(self)}
         return {"version": STATE_VERSION, "kind": self.kind, **state}
 
 
-@dataclass(frozen=True)
-class FittedNumeric(Fitted):
-    """`mean` and `std` have one entry for each of the `width` outputs. A constant has a `std` of 1."""
-
-    kind = "numeric"
-
-    widths: list[int]  # the outputs of each column: 1, or the length of its lists
-    mean: list[float]
-    std: list[float]
-    standardize: bool
-
-    @property
-    def width(self) -> int:
-        return sum(self.widths)
+def fitted_class(kind: str) -> type[Fitted]:
+    """Imported on first use, so that nobody loads the libraries of a kind that they do not use."""
+    name = f"Fitted{_KINDS[kind].__name__}"
+    return getattr(import_module(f"{__package__}.kinds.{kind}"), name)
 
 
-@dataclass(frozen=True)
-class FittedCategorical(Fitted):
-    """In column `c`, the value `vocabularies[c][i]` has the id `i + 2`."""
-
-    kind = "categorical"
-
-    vocabularies: list[list[Any]] = field(repr=False)
-
-    @property
-    def cardinalities(self) -> list[int]:
-        """The size of each column's embedding, reserved ids included."""
-        return [len(vocabulary) + RESERVED_IDS for vocabulary in self.vocabularies]
-
-    @cached_property
-    def ids(self) -> list[Ids]:
-        return [Ids.of(vocabulary, RESERVED_IDS) for vocabulary in self.vocabularies]
+def column_title(name: str, column: str) -> str:
+    return f"Feature {name!r}, column {column!r}"
 
 
-@dataclass(frozen=True)
-class FittedLabel(Fitted):
-    """`classes[i]` has the id `i`."""
-
-    kind = "label"
-
-    classes: list[Any]
-
-    @property
-    def num_classes(self) -> int:
-        return len(self.classes)
-
-    @cached_property
-    def ids(self) -> Ids:
-        return Ids.of(self.classes)
+def column_errors(name: str, column: str) -> AbstractContextManager[None]:
+    """Names the feature and the column in an error about values."""
+    return prefix_errors(column_title(name, column))
 
 
-@dataclass(frozen=True)
-class FittedTokens(Fitted):
-    """`vocabulary[i]` has the id `i + 2`. There is no vocabulary where the column held ids already."""
-
-    kind = "tokens"
-
-    vocabulary: list[str] | None = field(repr=False)
-    vocab_size: int  # the size of the embedding, reserved ids included
-    max_length: int | None
-    lowercase: bool
-
-    @cached_property
-    def ids(self) -> Ids:
-        return Ids.of(self.vocabulary or [], RESERVED_IDS)
+def check_features(given: Any) -> dict[str, FeatureConfig]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) and name for name in given):
+        raise ConfigurationError(
+            f"features must map names to features, as in {{'x': features.Numeric(['age'])}}, not {given!r}."
+        )
+    checked = {}
+    for name, feature in given.items():
+        with prefix_errors(f"Feature {name!r}"):
+            checked[name] = _check_feature(feature)
+    return checked
 
 
-@dataclass(frozen=True)
-class FittedColumn(Fitted):
-    kind = "column"
+def _check_feature(feature: Any) -> FeatureConfig:
+    kind = next((kind for kind, cls in _KINDS.items() if isinstance(feature, cls)), None)
+    if kind is None:
+        *others, last = (name for name in user_features.__all__ if name.lower() in _KINDS)
+        raise ConfigurationError(
+            f"it must be a {', '.join(others)} or {last}, not {feature!r}. "
+            "For another encoding, use transform."
+        )
+    options = {}
+    for name, check in fitted_class(kind).option_checks.items():
+        value = getattr(feature, name)
+        options[name] = getattr(_KINDS[kind], name) if is_unset(value) else check(name, value)
+    given = feature.columns if "columns" in _KINDS[kind].template_fields else [feature.column]
+    columns = list(given) if is_ordered(given) else [given]
+    if not columns or not all(isinstance(name, str) for name in columns):
+        raise ConfigurationError(f"columns are named by text, and at least one is needed; found {given!r}.")
+    return FeatureConfig(kind, columns, options)
 
-    dtype: str | None = None
-    fill: str | None = None  # as text, because JSON has no NaN or infinity
-    size: int | None = None  # of Spark ML vectors
 
-
-_KINDS: dict[str, type[Fitted]] = {
-    cls.kind: cls for cls in (FittedNumeric, FittedCategorical, FittedLabel, FittedTokens, FittedColumn)
-}
+def is_ordered(given: Any) -> bool:
+    """A set would give other ids in each process."""
+    return isinstance(given, Iterable) and not isinstance(given, str | bytes | set | frozenset)
 
 
 def dump_features(features: Mapping[str, Fitted]) -> dict[str, Any]:
@@ -120,7 +166,7 @@ def load_features(state: Mapping[str, Any]) -> dict[str, Fitted]:
 def _load(what: str, entry: Any) -> Fitted:
     state = check_version(entry, STATE_VERSION, what)
     try:
-        cls = _KINDS[state["kind"]]
+        cls = fitted_class(state["kind"])
         names = [part.name for part in fields(cls) if part.name in state or part.default is MISSING]
         return cls(**{name: state[name] for name in names})
     except KeyError as error:

@@ -14,7 +14,7 @@ def count_in_parts(empty, values, part_size, folder):
     for start in range(0, len(values), part_size):
         part = copy.deepcopy(empty)
         part.add(pa.array(values[start : start + part_size]))
-        part.park(Location.parse(folder))
+        part.spill(Location.parse(folder))
         merged.merge(part)
     return merged
 

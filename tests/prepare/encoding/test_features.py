@@ -10,9 +10,8 @@ import pytest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
 from airflow_torch.prepare.encoding.apply import apply_features
-from airflow_torch.prepare.encoding.fitted import dump_features, load_features
-from airflow_torch.prepare.encoding.fitting import Tally
-from airflow_torch.prepare.encoding.validation import check_features
+from airflow_torch.prepare.encoding.fitted import check_features, dump_features, load_features
+from airflow_torch.prepare.encoding.fitting import FeatureFitter
 
 INF, NAN = math.inf, math.nan
 
@@ -20,10 +19,10 @@ INF, NAN = math.inf, math.nan
 def fit(feature, train):
     """By way of JSON, as a manifest holds it."""
     batch = pa.record_batch({"c": train})
-    tally = Tally(check_features({"f": feature}), batch.schema)
+    fitter = FeatureFitter(check_features({"f": feature}), batch.schema)
     for row in range(0, batch.num_rows, 2):
-        tally.add(batch.slice(row, 2))
-    return load_features(json.loads(json.dumps(dump_features(tally.fitted()), allow_nan=False)))["f"]
+        fitter.add(batch.slice(row, 2))
+    return load_features(json.loads(json.dumps(dump_features(fitter.fit()), allow_nan=False)))["f"]
 
 
 def encode(fitted, values):
@@ -224,7 +223,7 @@ def test_a_value_without_an_encoding_is_refused_by_name(feature, values, message
 )
 def test_bad_settings_are_refused_from_the_schema_alone(feature, values, message):
     with pytest.raises(ConfigurationError, match=f"Feature 'f'.*{message}"):
-        Tally(check_features({"f": feature}), pa.table({"c": values}).schema)
+        FeatureFitter(check_features({"f": feature}), pa.table({"c": values}).schema)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])

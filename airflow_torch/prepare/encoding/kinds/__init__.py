@@ -1,0 +1,5 @@
+"""One module for each kind of feature: its options, how it is fitted, its stored form and its encoding.
+
+To add a kind, such as `Image`, write its arguments as a dataclass in `airflow_torch/features.py`, list that
+in `__all__` there, and define `FittedImage` in `image.py` here. `categorical.py` is a short one to follow.
+"""
