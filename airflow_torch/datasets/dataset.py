@@ -1,6 +1,6 @@
 """A dataset: a folder, and the manifest of its shards."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 
@@ -52,9 +52,7 @@ class Dataset:
 
         :param split: its name
         """
-        blocks = [
-            reader.read(index) for reader in self.readers(split) for index in range(len(reader.shard.blocks))
-        ]
+        blocks = [reader.read(index) for reader, index in self.blocks(split)]
         return pa.concat_tables(blocks) if blocks else self.schema.empty_table()
 
     def shards(self, split: str) -> list[Shard]:
@@ -66,3 +64,9 @@ class Dataset:
 
     def readers(self, split: str) -> list[ShardReader]:
         return [ShardReader(self.folder, s, self.manifest.kind, self.schema) for s in self.shards(split)]
+
+    def blocks(self, *splits: str) -> Iterator[tuple[ShardReader, int]]:
+        """Each block's reader and index, in stored order. By default of every split."""
+        for split in splits or self.rows:
+            for reader in self.readers(split):
+                yield from ((reader, index) for index in range(len(reader.shard.blocks)))

@@ -18,7 +18,10 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.disk_full import naming_full_disk
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.paths import is_inside, resolved
 from airflow_torch.storage.versions import check_version
+from airflow_torch.workspace.layout import DATASETS, RUNS
+from airflow_torch.workspace.usage import ours_around
 from airflow_torch.workspace.usage_marks import Use
 
 FORMAT_VERSION = 1
@@ -28,6 +31,15 @@ _OWN_DESTINATION = (
 )
 
 
+def check_outside_workspaces(file: Location, workspace: Location) -> None:
+    in_this_one = any(is_inside(file, workspace / name) for name in (RUNS, DATASETS))
+    if in_this_one or any(ours_around(resolved(file.parent))):
+        raise ConfigurationError(
+            f"destination {file.parent} lies in a workspace's {RUNS}/ or {DATASETS}/, where a cleanup "
+            "may delete it. Choose a folder outside them."
+        )
+
+
 def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
     """The file's mark, or None if there is no file. Only one that this task may replace passes."""
     cure = "Move it away, or choose another destination."
@@ -35,7 +47,7 @@ def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
         raise ConfigurationError(f"destination must be a folder, and {file.parent} is a file. {cure}")
     if not file.exists():
         return None
-    if (mark := None if file.is_folder() else _mark(file)) is None:
+    if (mark := None if file.is_folder() else _read_mark(file)) is None:
         raise ConfigurationError(f"{file} was not written by airflow-torch, so it is not replaced. {cure}")
     found = check_version(json.loads(mark), FORMAT_VERSION, file.uri)
     other = found.get("writer") or {}
@@ -54,20 +66,19 @@ def export(dataset: Dataset, file: Location, user: Use) -> None:
     mark = {"version": FORMAT_VERSION, "fingerprint": dataset.manifest.fingerprint, "writer": _writer(user)}
     if check_replaceable(file, user) == mark:
         return
-    readers = (reader for split in dataset.rows for reader in dataset.readers(split))
-    blocks = (reader.read(index) for reader in readers for index in range(len(reader.shard.blocks)))
+    blocks = (reader.read(index) for reader, index in dataset.blocks())
     first = next(blocks)
     with naming_full_disk(file), ExitStack() as until_replaced, file.staged(durable=True) as draft:
         with parquet_writer(draft, first, "snappy") as writer:
             for block in chain([first], blocks):
                 writer.write_table(block, row_group_size=block.num_rows)
             writer.add_key_value_metadata({_MARK: json.dumps(mark)})
-        until_replaced.enter_context(_alone(file, user))
+        until_replaced.enter_context(_exclusive_write(file, user))
         check_replaceable(file, user)  # another task may have ended during the copy
 
 
 @contextmanager
-def _alone(file: Location, user: Use) -> Iterator[None]:
+def _exclusive_write(file: Location, user: Use) -> Iterator[None]:
     """Each task shows itself before it looks for others of its DAG run, so of two, one sees the other."""
     prefix = f".writing-{digest([user.dag_id, user.run_id])}-"
     claim = file.parent / f"{prefix}{digest(_writer(user))}"
@@ -90,7 +101,7 @@ def _writer(user: Use) -> dict[str, Any] | None:
     return {name: getattr(user, name) for name in names} if user.run_id else None
 
 
-def _mark(file: Location) -> bytes | None:
+def _read_mark(file: Location) -> bytes | None:
     with file.open() as stream:
         try:
             return (pq.read_metadata(stream).metadata or {}).get(_MARK)

@@ -1,12 +1,11 @@
 """Reads one shard a block at a time, and checks each block against the manifest."""
 
-import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import accumulate
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -56,20 +55,21 @@ class ShardReader:
 
     def read(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
         """The rows of one block. `columns` may name the fields of structs, here and below."""
-        names = self._top(columns)
-        return _selected(self._read(index, names), names, columns)
+        names = self._top_columns(columns)
+        return _select(self._read(index, names), names, columns)
 
     def _read(self, index: int, names: list[str]) -> pa.Table:
-        with self._naming_damage():
+        with self._report_damage():
             if self._kind == "arrow":
                 batch = pa.ipc.read_record_batch(pa.py_buffer(self._block_bytes(index)), self._schema)
                 return pa.Table.from_batches([batch.select(names)])
             if self.shard.checksum is None:
                 with self._open_plain() as file:
-                    rows = file.read_row_group(index, self._stored(names))
-                return self._live(self._conform(rows, names), index, 0)
-            window = _Window(self._block_bytes(index), self.shard.blocks[index].offset, self.shard.size)
-            file = pq.ParquetFile(window, metadata=self._checked_footer(), pre_buffer=False)
+                    rows = file.read_row_group(index, self._stored_names(names))
+                return self._drop_deleted(self._conform(rows, names), index, 0)
+            file = pq.ParquetFile(
+                self._checked_stream(index), metadata=self._checked_footer(), pre_buffer=False
+            )
             return self._conform(file.read_row_group(index, names, use_threads=False), names)
 
     def stream(self, index: int, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
@@ -77,23 +77,23 @@ class ShardReader:
         if self.shard.checksum is not None:
             yield self.read(index, columns)
             return
-        names = self._top(columns)
-        with self._naming_damage(), self._open_plain() as file:
+        names = self._top_columns(columns)
+        with self._report_damage(), self._open_plain() as file:
             group = file.metadata.row_group(index)
             # Each piece costs some calls for each column, so those of a wide table are larger.
             size = max(4 << 20, len(names) << 14)
             rows = max(1, min(65_536, size * group.num_rows // max(group.total_byte_size, 1)))
             first = 0
-            for batch in file.iter_batches(rows, [index], self._stored(names), use_threads=False):
+            for batch in file.iter_batches(rows, [index], self._stored_names(names), use_threads=False):
                 whole = self._conform(pa.Table.from_batches([batch]), names)
-                yield _selected(self._live(whole, index, first), names, columns)
+                yield _select(self._drop_deleted(whole, index, first), names, columns)
                 first += batch.num_rows
 
     def spans(self, index: int, columns: Sequence[str] | None = None) -> list[Span]:
         """What `read` asks of the cache. Our own blocks are checked whole, whatever the columns."""
         block = self.shard.blocks[index]
         if columns is not None and self._skips_columns(columns):
-            return self._column_pages(index, self._top(columns))
+            return self._column_pages(index, self._top_columns(columns))
         if self.shard.checksum is None:
             return self._pages(block.offset, block.offset + block.size)
         footer = [self._footer_span()] if self._kind == "parquet" and self._footer is None else []
@@ -114,12 +114,12 @@ class ShardReader:
             return content
         self._check_unchanged()  # afterwards, so that it covers these bytes
         if len(content) != (wanted := span.end - span.start):
-            raise self._damaged(f"cannot be read: the store sent {len(content):,} bytes for {wanted:,}")
+            raise self._damage_error(f"cannot be read: the store sent {len(content):,} bytes for {wanted:,}")
         return content
 
     def _check(self, span: Span, content: bytes) -> None:
         if checksum(content) != span.checksum:
-            raise self._damaged(f"is damaged: {span.name} does not match its checksum")
+            raise self._damage_error(f"is damaged: {span.name} does not match its checksum")
 
     def _bytes(self, span: Span) -> bytes:
         return self.fetch(span) if self.cache is None else self.cache.get(span.key, partial(self.fetch, span))
@@ -141,6 +141,12 @@ class ShardReader:
             sound.add(index)
         return content
 
+    def _checked_stream(self, index: int) -> RangeStream:
+        """One block standing in for the whole file, so that Parquet decodes the bytes that we checked."""
+        content: Any = memoryview(self._block_bytes(index))
+        offset = self.shard.blocks[index].offset
+        return RangeStream(self.shard.size, lambda start, end: content[start - offset : end - offset])
+
     def _footer_span(self) -> Span:
         last = self.shard.blocks[-1]
         return _checked_span(
@@ -161,14 +167,17 @@ class ShardReader:
 
     def _skips_columns(self, columns: Sequence[str]) -> bool:
         is_plain = self.shard.checksum is None
-        return is_plain and not set(self._schema.names) <= {*self._top(columns), *self.shard.partition}
+        return is_plain and not set(self._schema.names) <= {
+            *self._top_columns(columns),
+            *self.shard.partition,
+        }
 
     def _column_pages(self, index: int, names: list[str]) -> list[Span]:
         if (footer := self._footer) is None:
             with self._open_plain() as file:
                 footer = file.metadata
         group, pages = footer.row_group(index), set()
-        wanted = set(self._stored(names))
+        wanted = set(self._stored_names(names))
         for chunk in map(group.column, range(group.num_columns)):
             # A nested column has a chunk for each leaf.
             if not wanted.isdisjoint(accumulate(chunk.path_in_schema.split("."), "{}.{}".format)):
@@ -182,7 +191,7 @@ class ShardReader:
 
     def _check_unchanged(self) -> None:
         if self.location.has_changed(self.shard.size, self.shard.revision):
-            raise self._damaged("has changed since the dataset was opened")
+            raise self._damage_error("has changed since the dataset was opened")
 
     def _plain_stream(self) -> BinaryIO | RangeStream:
         if self.cache is not None:
@@ -207,13 +216,13 @@ class ShardReader:
         if self.cache is None:
             self._check_unchanged()
 
-    def _top(self, columns: Sequence[str] | None) -> list[str]:
+    def _top_columns(self, columns: Sequence[str] | None) -> list[str]:
         return self._schema.names if columns is None else top_columns(self._schema, columns)
 
-    def _stored(self, names: list[str]) -> list[str]:
+    def _stored_names(self, names: list[str]) -> list[str]:
         return stored_names(self._file_schema, names, self.shard.stored)
 
-    def _live(self, rows: pa.Table, index: int, first: int) -> pa.Table:
+    def _drop_deleted(self, rows: pa.Table, index: int, first: int) -> pa.Table:
         """`rows` begin at the block's row `first`."""
         if not (self.shard.deleted and self._footer):
             return rows
@@ -227,18 +236,18 @@ class ShardReader:
         return aligned(table, schema, self.shard.stored, self.shard.partition, str(self.location))
 
     @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
+    def _report_damage(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError as error:
-            raise self._damaged("is missing") from error
+            raise self._damage_error("is missing") from error
         except (pa.ArrowInvalid, OSError) as error:
             # Arrow reports bad pages as an OSError with no errno.
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
                 raise
-            raise self._damaged(f"cannot be read ({error})") from error
+            raise self._damage_error(f"cannot be read ({error})") from error
 
-    def _damaged(self, what: str) -> DamagedDataError:
+    def _damage_error(self, what: str) -> DamagedDataError:
         if self.shard.checksum is not None:
             with suppress(Exception):  # a reader may have no right to write
                 if self.location.exists():
@@ -248,7 +257,7 @@ class ShardReader:
         )
 
 
-def _selected(table: pa.Table, names: list[str], columns: Sequence[str] | None) -> pa.Table:
+def _select(table: pa.Table, names: list[str], columns: Sequence[str] | None) -> pa.Table:
     if columns is None or list(columns) == names:
         return table
     batches = [select(batch, columns) for batch in table.to_batches()]
@@ -257,28 +266,3 @@ def _selected(table: pa.Table, names: list[str], columns: Sequence[str] | None) 
 
 def _checked_span(start: int, end: int, expected: str | None, name: str) -> Span:
     return Span(f"{expected}-{end - start}", start, end, expected, name)
-
-
-class _Window(io.RawIOBase):
-    """One range of a file, standing in for the whole, so that Parquet decodes the bytes that we checked."""
-
-    def __init__(self, content: bytes, offset: int, file_size: int) -> None:
-        self._content = memoryview(content)
-        self._offset = offset
-        self._file_size = file_size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = io.SEEK_SET) -> int:
-        self._position = position + (0, self._position, self._file_size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int = -1) -> memoryview:
-        start = self._position - self._offset
-        self._position += size
-        return self._content[start : start + size]

@@ -1,13 +1,13 @@
-"""The entries of the batches that a model was trained on, each with the way to make it from new rows."""
+"""The fields of the batches that a model was trained on, each with the way to make it from new rows."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.arrays import check_fields, handed_dtype, to_nested
-from airflow_torch.datasets.columns.fields import children, innermost, values_of
-from airflow_torch.datasets.columns.values import decoded, is_text
+from airflow_torch.datasets.columns.arrays import check_fields, tensor_dtype, to_nested
+from airflow_torch.datasets.columns.fields import innermost, struct_members, values_of
+from airflow_torch.datasets.columns.lists import decoded, is_text
 from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import ModelInputs
@@ -25,7 +25,7 @@ from airflow_torch.prepare.encoding.kinds.column import FittedColumn
 
 
 @dataclass(frozen=True)
-class Entry:
+class BatchField:
     name: str
     fitted: Fitted
     trained: pa.DataType | None = None  # of a `Column`, as the dataset stored it
@@ -60,39 +60,39 @@ class Entry:
         return as_time_kind(values, self.times.get(column, NUMBER))
 
 
-def entries_of(inputs: ModelInputs) -> list[Entry]:
+def batch_fields(inputs: ModelInputs) -> list[BatchField]:
     """The fitted features. Without any, each column that the loader can hand out."""
-    fields = list(_leaves(inputs.schema or ()))
-    stored = {field.name: entry for field in fields if (entry := _from_stored_column(field))}
+    columns = list(_leaves(inputs.schema or ()))
+    stored = {column.name: field for column in columns if (field := _from_stored_column(column))}
     if not inputs.features:
         # Prepare stores times as numbers. In other datasets, the schema tells their kinds.
-        times = inputs.times if inputs.times is not None or inputs.transform else time_kinds(fields)
-        return [replace(entry, times=times) for entry in stored.values()]
-    entries = []
+        times = inputs.times if inputs.times is not None or inputs.transform else time_kinds(columns)
+        return [replace(field, times=times) for field in stored.values()]
+    fields = []
     for name, fitted in load_features(inputs.features).items():
         if not isinstance(fitted, FittedColumn):
-            entries.append(Entry(name, fitted, dtype="int64" if fitted.holds_ids else None))
+            fields.append(BatchField(name, fitted, dtype="int64" if fitted.holds_ids else None))
         elif name in stored:
-            entries.append(replace(stored[name], fitted=replace(fitted, dtype=stored[name].dtype)))
+            fields.append(replace(stored[name], fitted=replace(fitted, dtype=stored[name].dtype)))
         else:
-            entries.append(Entry(name, fitted))
-    return [replace(entry, times=inputs.times) for entry in entries]
+            fields.append(BatchField(name, fitted))
+    return [replace(field, times=inputs.times) for field in fields]
 
 
 def _leaves(fields: Iterable[pa.Field]) -> Iterator[pa.Field]:
     for field in fields:
-        members = [] if is_vector(innermost(field.type)) else children(field)
+        members = struct_members(field)
         yield from _leaves(members) if members else [field]
 
 
-def _from_stored_column(field: pa.Field) -> Entry | None:
+def _from_stored_column(field: pa.Field) -> BatchField | None:
     try:
         check_fields([field])
     except ConfigurationError:
         return None
     if is_vector(field.type):
-        return Entry(field.name, FittedColumn([field.name]), dtype=handed_dtype(field))
+        return BatchField(field.name, FittedColumn([field.name]), dtype=tensor_dtype(field))
     empty = pa.nulls(0, field.type)
-    dtype = handed_dtype(field) or to_nested(field, empty)[0].dtype.name
+    dtype = tensor_dtype(field) or to_nested(field, empty)[0].dtype.name
     packed = "float32" if dtype == "bfloat16" else dtype  # Arrow has none
-    return Entry(field.name, FittedColumn([field.name], packed), decoded(empty).type, dtype)
+    return BatchField(field.name, FittedColumn([field.name], packed), decoded(empty).type, dtype)

@@ -1,7 +1,7 @@
-"""Makes of new rows the batch that the loader would have handed out.
+"""Turns new rows into the batch that the loader would have given the model.
 
 Nothing tells an input from a target, which new rows lack. So a label that cannot be made is left out, as is
-an entry whose columns are absent or have no value. Its error is raised only if the model asks for it.
+a field whose columns are absent or have no value. Its error is raised only if the model asks for it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,9 @@ import torch
 from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
 from airflow_torch.datasets.columns.fields import has_field
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.inference.batch_fields import Entry, entries_of
-from airflow_torch.inference.config import ScoringWarnings
+from airflow_torch.inference.batch_fields import BatchField, batch_fields
 from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.report import ScoringReport
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.devices import mover
@@ -32,20 +32,20 @@ _Reason = ConfigurationError | DataError
 _REFINE_TOO = "If training's refine made a column, make it in this task's refine too."
 
 
-class _NoSuchEntry(ConfigurationError, KeyError):
+class _NoSuchFieldError(ConfigurationError, KeyError):
     def __str__(self) -> str:
         return str(self.args[0])
 
 
-class NewBatch(dict[str, torch.Tensor]):
-    """To ask for an entry that was left out is an error, and so is to do without an input unawares."""
+class InferenceBatch(dict[str, torch.Tensor]):
+    """To ask for a field that was left out is an error, and so is to skip an input unnoticed."""
 
     left_out: dict[str, _Reason]
-    targets: set[str]  # the entries that may be one
+    targets: set[str]  # the fields that may be one
     options: Sequence[str] = ()  # the optional parameters of the model's forward
 
     def why_left_out(self, name: str) -> _Reason | None:
-        return self.left_out.get(_entry_of(name, self.left_out))
+        return self.left_out.get(_field_of(name, self.left_out))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if self._lacks_input(name) else super().get(name, default)
@@ -67,90 +67,90 @@ class NewBatch(dict[str, torch.Tensor]):
             self.__missing__(name)
 
     def _lacks_input(self, name: str) -> bool:
-        return _entry_of(name, self.left_out) in self.left_out.keys() - self.targets
+        return _field_of(name, self.left_out) in self.left_out.keys() - self.targets
 
     def __missing__(self, name: str) -> NoReturn:
         if reason := self.why_left_out(name):
             raise type(reason)(f"The model asked for {name!r}. {reason}")
         names = list(super().keys())
         known = nearest(str(name), names) if names else "It has none: was the model saved by run.save_model?"
-        raise _NoSuchEntry(f"The model asked for {name!r}, which is no entry of a batch. {known}")
+        raise _NoSuchFieldError(f"The model asked for {name!r}, which is no entry of a batch. {known}")
 
 
-def _entry_of(name: str, entries: dict[str, _Reason]) -> str:
+def _field_of(name: str, fields: dict[str, _Reason]) -> str:
     """`words_lengths` comes with `words`."""
-    return name if name in entries else str(name).partition(LENGTHS_SUFFIX)[0]
+    return name if name in fields else str(name).partition(LENGTHS_SUFFIX)[0]
 
 
-class Batcher:
+class BatchBuilder:
     """`unread` names the source's other columns, for the hint on a missing one."""
 
     def __init__(self, inputs: ModelInputs, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._inputs = inputs
         self._unread = [pa.field(name, pa.null()) for name in unread]
         self._move = None if device.type == "cpu" else mover(device)
-        self._known = entries_of(inputs)
-        self.labels = {entry.name for entry in self._known if isinstance(entry.fitted, FittedLabel)}
+        self._known = batch_fields(inputs)
+        self.labels = {field.name for field in self._known if isinstance(field.fitted, FittedLabel)}
         self._schema: pa.Schema | None = None
-        self._present: list[Entry] = []
+        self._present: list[BatchField] = []
         self._absent: dict[str, _Reason] = {}
         self._notes: dict[str, str] = {}  # for the log, in place of an error that would alarm for nothing
 
-    def __call__(self, rows: pa.RecordBatch, findings: ScoringWarnings) -> NewBatch:
+    def __call__(self, rows: pa.RecordBatch, report: ScoringReport) -> InferenceBatch:
         if self._schema is None or rows.schema != self._schema:
-            self._look_at(rows.schema)
+            self._match_columns(rows.schema)
         tensors: dict[str, torch.Tensor] = {}
         left_out = dict(self._absent)
-        for entry in self._present:
+        for field in self._present:
             try:
-                tensors |= _tensors(entry, entry.encode(rows))
+                tensors |= _tensors(field, field.encode(rows))
             except (ConfigurationError, DataError) as error:
                 # `in` would never see the error, nor would `get` or `model(**batch)` for a Column.
-                if entry.name not in self.labels and entry.has_values(rows):
+                if field.name not in self.labels and field.has_values(rows):
                     raise type(error)(f"{error} If the model does not read it, drop it in refine.") from None
-                left_out[entry.name] = error
+                left_out[field.name] = error
             else:
-                _count_unseen(entry, tensors[entry.name], findings)
-        findings.left_out |= {name: str(reason) for name, reason in left_out.items()} | self._notes
-        batch = NewBatch(self._move(tensors) if self._move else tensors)
+                _count_unseen(field, tensors[field.name], report)
+        report.left_out |= {name: str(reason) for name, reason in left_out.items()} | self._notes
+        batch = InferenceBatch(self._move(tensors) if self._move else tensors)
         batch.left_out, batch.targets = left_out, self.labels | self.columns
         return batch
 
-    def _look_at(self, schema: pa.Schema) -> None:
+    def _match_columns(self, schema: pa.Schema) -> None:
         self._present, self._absent, self._notes = [], {}, {}
         offered = pa.schema([*schema, *self._unread])
         # A model with no record of its dataset gets the columns as they are.
-        for entry in self._known or entries_of(replace(self._inputs, schema=schema)):
+        for field in self._known or batch_fields(replace(self._inputs, schema=schema)):
             try:
-                check_columns({entry.name: entry.fitted.columns}, offered)
-                self._present.append(entry)
+                check_columns({field.name: field.fitted.columns}, offered)
+                self._present.append(field)
             except ConfigurationError as error:
-                columns, reason = entry.fitted.columns, ConfigurationError(f"{error} {_REFINE_TOO}")
+                columns, reason = field.fitted.columns, ConfigurationError(f"{error} {_REFINE_TOO}")
                 if any(has_field(schema, column) for column in columns):
                     raise reason from None
-                self._absent[entry.name] = reason
-                if isinstance(entry.fitted, FittedLabel | FittedColumn):
-                    self._notes[entry.name] = f"The rows lack {columns[0]!r}, which is usual for a target."
+                self._absent[field.name] = reason
+                if isinstance(field.fitted, FittedLabel | FittedColumn):
+                    self._notes[field.name] = f"The rows lack {columns[0]!r}, which is usual for a target."
         self._schema = schema
 
     @property
     def columns(self) -> set[str]:
-        """The entries that are columns as they are, as a regression's target is."""
-        entries = self._known or self._present
-        return {entry.name for entry in entries if isinstance(entry.fitted, FittedColumn)}
+        """The fields that are columns as they are, as a regression's target is."""
+        fields = self._known or self._present
+        return {field.name for field in fields if isinstance(field.fitted, FittedColumn)}
 
 
-def _tensors(entry: Entry, packed: pa.Array) -> dict[str, torch.Tensor]:
-    table = pa.table({entry.name: packed})
+def _tensors(field: BatchField, packed: pa.Array) -> dict[str, torch.Tensor]:
+    table = pa.table({field.name: packed})
     buffer = WindowBuffer(ColumnGroups(list(table.schema)), {})
     buffer.fill([table], table.num_rows)
     [tensors] = buffer.gather(np.arange(table.num_rows)[None], {})
-    if entry.dtype:
-        tensors[entry.name] = tensors[entry.name].to(getattr(torch, entry.dtype))
+    if field.dtype:
+        tensors[field.name] = tensors[field.name].to(getattr(torch, field.dtype))
     return tensors
 
 
-def _count_unseen(entry: Entry, ids: torch.Tensor, findings: ScoringWarnings) -> None:
-    if isinstance(entry.fitted, FittedCategorical):
+def _count_unseen(field: BatchField, ids: torch.Tensor, report: ScoringReport) -> None:
+    if isinstance(field.fitted, FittedCategorical):
         counts = (ids == UNKNOWN_ID).sum(dim=0).tolist()
-        findings.unseen.update(dict(zip(entry.fitted.columns, counts, strict=True)))
+        report.unseen.update(dict(zip(field.fitted.columns, counts, strict=True)))

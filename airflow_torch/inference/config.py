@@ -1,16 +1,20 @@
-"""What a worker is asked to score with, and what it has noticed. The driver imports this without torch."""
+"""What to score with, and the check that it encodes rows as training did. It imports no torch."""
 
-from collections import Counter
+import inspect
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-
-from airflow_torch.errors import DataError
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH_ROWS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -25,38 +29,45 @@ class ScoringConfig:
     batch_size: int = 1024
 
 
-@dataclass
-class ScoringWarnings:
-    left_out: dict[str, str] = field(default_factory=dict)  # why batches lacked an entry
-    unseen: Counter[str] = field(default_factory=Counter)  # rows outside the vocabulary, by column
-    non_finite: Counter[str] = field(default_factory=Counter)  # rows with NaN or infinity, by output
-    finite: set[str] = field(default_factory=set)  # the outputs that have a finite number somewhere
-
-    @property
-    def details(self) -> dict[str, Any]:
-        return {"left_out": self.left_out, "unseen": self.unseen, "non_finite": self.non_finite}
-
-    def add(self, other: "ScoringWarnings") -> None:
-        self.left_out |= other.left_out
-        self.unseen += other.unseen
-        self.non_finite += other.non_finite
-        self.finite |= other.finite
-
-    def check_numbers(self, rows: int) -> None:
-        for name, count in self.non_finite.items():
-            if count == rows and name not in self.finite:
-                raise DataError(
-                    f"The output {name!r} is NaN or infinite in all {rows:,} rows, so nothing is published. "
-                    "Check whether the training diverged, and whether a Column has nulls or NaN."
-                )
-
-
-def check_same_outputs(one: pa.Schema, other: pa.Schema) -> None:
-    if one != other:
-        first, second = (
-            [f"{f.name}: {f.type}" for f in a if f not in list(b)] for a, b in ((one, other), (other, one))
+def load_checked_inputs(job: ScoringConfig) -> ModelInputs:
+    inputs = ModelInputs.beside(job.model) or ModelInputs()
+    try:
+        inputs.check_saved_with(job.model)
+    except ConfigurationError:
+        if inputs.file_digest is not None:
+            raise
+        raise ConfigurationError(
+            f"{job.model} was saved with a {FEATURES_NAME}, which says how its inputs are encoded, and none "
+            "lies beside it. Copy both files from the same training run."
+        ) from None
+    if job.transform:
+        _check_transform(inputs, job.transform)
+    elif inputs.transform:
+        raise ConfigurationError(
+            f"The model was trained on rows that went through the transform {inputs.transform}, so new "
+            "rows must too. Pass it as transform, with its transform_kwargs."
         )
-        raise DataError(
-            f"All batches need the same outputs in one order, and one has {first} where another has "
-            f"{second}. Have predict return tensors, or pyarrow arrays of a stated type."
+    if not inputs.features and inputs.schema is None:
+        log.info("The model has no record of a dataset, so it gets the numeric columns as they are.")
+    return inputs
+
+
+def _check_transform(inputs: ModelInputs, given: Transform) -> None:
+    """Another function may stand in for training's, since new rows lack the label."""
+    has_same_kwargs = inputs.transform_kwargs_digest in (None, given.kwargs_digest)
+    if not has_same_kwargs and (given.name == inputs.transform or _has_options(given)):
+        raise ConfigurationError(
+            f"The model's dataset was prepared by {inputs.transform} with other transform_kwargs, so the "
+            "model would get other inputs than in training. Pass the same names, values and types; a "
+            "template gives text. If the difference is meant, pass another function that takes the batch "
+            "alone."
         )
+    if other := inputs.describe_difference(given):
+        log.info("New rows go through the transform %s, where training had %s.", given.name, other)
+
+
+def _has_options(transform: Transform) -> bool:
+    try:
+        return len(inspect.signature(transform.function, follow_wrapped=False).parameters) > 1
+    except ValueError:  # a compiled function need not tell its signature
+        return bool(transform.kwargs)

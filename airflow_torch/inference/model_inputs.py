@@ -1,12 +1,15 @@
 """features.json: what a model was trained on, kept beside its weights."""
 
 import json
+import logging
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from airflow_torch.datasets.manifest import Manifest, schema_as_text, schema_from_text
+from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, schema_as_text, schema_from_text
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.prepare.encoding.compatibility import changed_meanings
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
@@ -14,6 +17,8 @@ from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.versions import check_version
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FEATURES_NAME = "features.json"
@@ -50,7 +55,7 @@ class ModelInputs:
         except (KeyError, ValueError, OSError) as error:
             raise DamagedDataError(f"{file} is damaged ({error!r}). Train the model again.") from None
 
-    def other_than(self, given: Transform) -> str | None:
+    def describe_difference(self, given: Transform) -> str | None:
         """What training had in place of this transform, as far as is known."""
         if self.transform is None:
             return None if self.schema is None else "no transform"
@@ -88,6 +93,23 @@ def trained_features(model: Location) -> dict[str, Fitted]:
         return {}
     inputs.check_saved_with(model)
     return load_features(inputs.features)
+
+
+def load_fitted_from(given: Any, locate: Callable[[str | os.PathLike[str]], Location]) -> dict[str, Fitted]:
+    """The features of a model or a prepared dataset, which `given` names by a task's result or a URI."""
+    uri = given.get("model_uri", given.get("uri")) if isinstance(given, Mapping) else given
+    place, features = locate(uri) if isinstance(uri, str | os.PathLike) else None, {}
+    if place and place.exists() and not place.is_folder():
+        features = trained_features(place)
+    elif place and (place / MANIFEST_NAME).exists():
+        features = load_features(Manifest.read(place).features)
+    if not features:
+        raise ConfigurationError(
+            f"fitted_from finds no fitted features in {str(place or given)!r:.300}. Pass a training's "
+            "result or model_uri, or a dataset that was prepared with features; or None, to fit afresh."
+        )
+    log.info("Keeping the scales and ids of %s.", place)
+    return features
 
 
 def check_warm_start(model: Location, manifest: Manifest) -> None:

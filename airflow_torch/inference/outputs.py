@@ -9,15 +9,15 @@ import pyarrow as pa
 import torch
 
 from airflow_torch.datasets.columns.fields import is_list, prefix_errors
-from airflow_torch.datasets.columns.values import join_lists
+from airflow_torch.datasets.columns.lists import join_lists
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.config import ScoringWarnings
+from airflow_torch.inference.report import ScoringReport
 from airflow_torch.prepare.transform import as_array, as_numpy
 
 DEFAULT_NAME = "prediction"
 
 
-def output_columns(result: Any, rows: int, findings: ScoringWarnings) -> dict[str, pa.Array]:
+def output_columns(result: Any, rows: int, report: ScoringReport) -> dict[str, pa.Array]:
     if isinstance(result, tuple) or result is None or (isinstance(result, Mapping) and not result):
         raise ConfigurationError(
             "A prediction must be a tensor, or a dict of tensors by name, and the model gave "
@@ -27,7 +27,7 @@ def output_columns(result: Any, rows: int, findings: ScoringWarnings) -> dict[st
     for name, values in (result if isinstance(result, Mapping) else {DEFAULT_NAME: result}).items():
         with prefix_errors(f"The output {name!r}"):
             columns[str(name)] = _column(values, rows)
-        _note_non_finite(str(name), columns[str(name)], findings)
+        _count_non_finite(str(name), columns[str(name)], report)
     return columns
 
 
@@ -58,12 +58,12 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return pa.float32() if pa.types.is_float16(kind) else kind
 
 
-def _note_non_finite(name: str, values: pa.Array, findings: ScoringWarnings) -> None:
+def _count_non_finite(name: str, values: pa.Array, report: ScoringReport) -> None:
     owners = np.arange(len(values))
     while is_list(values.type):
         owners, values = np.repeat(owners, values.value_lengths().fill_null(0).to_numpy()), values.flatten()
     if pa.types.is_floating(values.type):
         is_finite = np.isfinite(values.fill_null(0).to_numpy())
-        findings.non_finite[name] += len(np.unique(owners[~is_finite]))
+        report.non_finite[name] += len(np.unique(owners[~is_finite]))
         if is_finite.any():
-            findings.finite.add(name)
+            report.finite.add(name)

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, OutOfMemoryError
-from airflow_torch.inference.batches import Batcher, NewBatch
-from airflow_torch.inference.config import ScoringConfig, ScoringWarnings, check_same_outputs
+from airflow_torch.inference.batches import BatchBuilder, InferenceBatch
+from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.outputs import output_columns
+from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.inference.weights import load_model
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.prepare.encoding.fitted import load_features
@@ -30,7 +31,7 @@ class Scorer:
     def __init__(self, job: ScoringConfig, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._job = job
         inputs = ModelInputs.beside(job.model) or ModelInputs()
-        self._batcher = Batcher(inputs, device, unread)
+        self._batch_builder = BatchBuilder(inputs, device, unread)
         model = _call("build", job.build, load_features(inputs.features), **job.build_kwargs)
         if not isinstance(model, nn.Module):
             raise ConfigurationError(f"build must return a torch.nn.Module, not a {type(model).__name__}.")
@@ -40,56 +41,60 @@ class Scorer:
         self._is_required = {one.name: one.default is one.empty for one in parameters if one.kind in _NAMED}
 
     def score(
-        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], findings: ScoringWarnings
+        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], report: ScoringReport
     ) -> Iterator[pa.RecordBatch]:
         """The keys and the outputs of each row, in order, and in one schema."""
-        carriers = [_KEY.format(index) for index in range(len(keys))]
+        key_aliases = [_KEY.format(index) for index in range(len(keys))]
         schema: pa.Schema | None = None
-        for rows in _of_size(self._with_files(batches, keys, carriers), self._job.batch_size):
-            outputs = self._outputs(rows.drop_columns(carriers), findings)
-            scored = pa.record_batch([*map(rows.column, carriers), *outputs.values()], [*keys, *outputs])
+        for rows in _rebatch(self._with_files(batches, keys, key_aliases), self._job.batch_size):
+            outputs = self._outputs(rows.drop_columns(key_aliases), report)
+            scored = pa.record_batch([*map(rows.column, key_aliases), *outputs.values()], [*keys, *outputs])
             if schema is None:
                 _check_names((schema := scored.schema).names)
             check_same_outputs(schema, scored.schema)
             yield scored
 
     def _with_files(
-        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], carriers: list[str]
+        self, batches: Iterable[pa.RecordBatch], keys: Sequence[str], key_aliases: list[str]
     ) -> Iterator[pa.RecordBatch]:
         files = self._job.files
 
-        def with_carriers(rows: pa.RecordBatch) -> pa.RecordBatch:
+        def with_aliases(rows: pa.RecordBatch) -> pa.RecordBatch:
             if files:
                 files.schema_after(rows.schema)
-            return pa.record_batch([*rows.columns, *map(rows.column, keys)], [*rows.schema.names, *carriers])
+            return pa.record_batch(
+                [*rows.columns, *map(rows.column, keys)], [*rows.schema.names, *key_aliases]
+            )
 
-        return files.over(map(with_carriers, batches)) if files else map(with_carriers, batches)
+        return files.over(map(with_aliases, batches)) if files else map(with_aliases, batches)
 
-    def _outputs(self, rows: pa.RecordBatch, findings: ScoringWarnings) -> dict[str, pa.Array]:
+    def _outputs(self, rows: pa.RecordBatch, report: ScoringReport) -> dict[str, pa.Array]:
         job, count = self._job, rows.num_rows
         if job.transform and (rows := job.transform(rows)).num_rows != count:
             raise ConfigurationError(
                 f"Each row gets one prediction, and the transform {job.transform.name} made {rows.num_rows} "
                 f"rows of {count}. Keep the rows and their order; drop or add rows in refine."
             )
-        batch = self._batcher(rows, findings)
+        batch = self._batch_builder(rows, report)
         batch.options = [name for name, is_required in self._is_required.items() if not is_required]
         with torch.inference_mode():
             if job.predict:
                 result = _call("predict", job.predict, self._model, batch, **job.predict_kwargs)
             else:
                 result = _call("With no predict to say how to call it, the model", self._forward, batch)
-            return output_columns(result, count, findings)
+            return output_columns(result, count, report)
 
-    def _forward(self, batch: NewBatch) -> Any:
+    def _forward(self, batch: InferenceBatch) -> Any:
         """By name where `forward` names entries, else with the whole batch."""
         known = {name for name in self._is_required if name in batch or batch.why_left_out(name)}
-        known -= self._batcher.labels
+        known -= self._batch_builder.labels
         names = [name for name, is_required in self._is_required.items() if is_required or name in known]
         required = [name for name in names if self._is_required[name]]
         if not names or (len(required) == 1 and required[0] not in known):
             return self._model(batch)
-        if unclear := [name for name in names if name not in required and name in self._batcher.columns]:
+        if unclear := [
+            name for name in names if name not in required and name in self._batch_builder.columns
+        ]:
             raise ConfigurationError(
                 f"The model's forward takes {unclear[0]!r} as an option, and nothing tells whether that "
                 "column is an input or a target. Pass predict, a function that calls the model on a batch. "
@@ -98,7 +103,7 @@ class Scorer:
         return self._model(**{name: batch[name] for name in names})
 
 
-def _call(subject: str, function: Callable[..., Any], /, *arguments: Any, **kwargs: Any) -> Any:
+def _call(title: str, function: Callable[..., Any], /, *arguments: Any, **kwargs: Any) -> Any:
     try:
         return function(*arguments, **kwargs)
     except AirflowTorchError:
@@ -106,10 +111,10 @@ def _call(subject: str, function: Callable[..., Any], /, *arguments: Any, **kwar
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise OutOfMemoryError(f"Scoring ran out of memory. Lower batch_size. {error}") from None
     except (Exception, SystemExit) as error:
-        raise users_failure(subject, error) from None
+        raise users_failure(title, error) from None
 
 
-def _of_size(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+def _rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """The last may be shorter."""
     held: list[pa.RecordBatch] = []
     room = size

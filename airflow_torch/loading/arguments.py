@@ -11,22 +11,20 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 
-from airflow_torch.datasets.columns.arrays import check_fields, handed_dtype, is_ragged
+from airflow_torch.datasets.columns.arrays import check_fields, is_ragged, tensor_dtype
 from airflow_torch.datasets.columns.fields import (
     all_names,
-    children,
     field_of,
     has_field,
-    innermost,
     nearest_fields,
+    struct_members,
 )
-from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.settings.environment import DATASET, task_credentials
 from airflow_torch.storage.access import locate
 
-_INSTEAD = {
+_DATALOADER_ARGUMENTS = {
     (
         "num_workers",
         "persistent_workers",
@@ -49,7 +47,7 @@ _INSTEAD = {
 def refuse_others(arguments: Mapping[str, object]) -> None:
     """Those of a DataLoader come out of habit, so each gets an answer."""
     for name in arguments:
-        for names, answer in _INSTEAD.items():
+        for names, answer in _DATALOADER_ARGUMENTS.items():
             if name in names:
                 raise ConfigurationError(f"A Loader takes no {name}: leave it out. {answer}")
         raise TypeError(f"Loader got an unexpected keyword argument {name!r}")
@@ -109,7 +107,7 @@ def chosen_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.F
 
 def _leaves(field: pa.Field, uses: Counter[str]) -> Iterator[pa.Field]:
     """A struct is handed out field by field."""
-    if is_vector(innermost(field.type)) or not (members := children(field)):
+    if not (members := struct_members(field)):
         yield field
         return
     for member in members:
@@ -141,7 +139,7 @@ def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
     """The columns that are handed out as another dtype than the stored one."""
     dtypes = {}
     for field in fields:
-        if name := handed_dtype(field):
+        if name := tensor_dtype(field):
             dtype = getattr(torch, name, None)
             if not isinstance(dtype, torch.dtype):
                 raise ConfigurationError(

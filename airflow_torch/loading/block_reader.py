@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.cache_warmer import CacheWarmer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.readahead import ReadAhead
 from airflow_torch.loading.split import Split
 from airflow_torch.storage.failures import giving_up
 
@@ -27,15 +27,15 @@ class LaneSource:
         self._groups = groups
         self._lanes = [deque(lane) for lane in pieces]
         self._leftovers: list[pa.Table | None] = [None] * len(pieces)
-        self._wanted: dict[int, set[Piece]] = defaultdict(set)
+        self._unread: dict[int, set[Piece]] = defaultdict(set)
         for lane in pieces:
             for piece in lane:
-                self._wanted[piece.block].add(piece)
-        self._held: dict[int, _InMemory | _OnDisk] = {}
+                self._unread[piece.block].add(piece)
+        self._open_blocks: dict[int, _BlockInMemory | _BlockOnDisk] = {}
         self.stopped = False
-        self._ahead = None
+        self._warmer = None
         if ahead and split.cache:
-            self._ahead = ReadAhead(split, split.cache, groups.names, pieces, lambda: self.stopped)
+            self._warmer = CacheWarmer(split, split.cache, groups.names, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""
@@ -49,46 +49,46 @@ class LaneSource:
             yield table
 
     def close(self) -> None:
-        if self._ahead:
-            self._ahead.close()
-        while self._held:
-            self._held.popitem()[1].close()
+        if self._warmer:
+            self._warmer.close()
+        while self._open_blocks:
+            self._open_blocks.popitem()[1].close()
         self._leftovers = [None] * len(self._lanes)
 
     def _read(self, piece: Piece) -> pa.Table:
         self._check_running()
-        if piece.block not in self._held:
-            if self._ahead:
-                self._ahead.opening(piece.block)
+        if piece.block not in self._open_blocks:
+            if self._warmer:
+                self._warmer.before_read(piece.block)
             with giving_up(lambda: self.stopped):
-                self._held[piece.block] = self._open(piece.block)
-        table = self._held[piece.block].read(piece.start, piece.stop)
+                self._open_blocks[piece.block] = self._open(piece.block)
+        table = self._open_blocks[piece.block].read(piece.start, piece.stop)
         if table.num_rows != piece.stop - piece.start:
             reader, index = self._split.blocks[piece.block]
             raise DamagedDataError(
                 f"Shard {reader.location} is damaged: block {index} has fewer rows than it should. "
                 "Restore it, or write it again."
             )
-        self._wanted[piece.block].remove(piece)
-        if not self._wanted[piece.block]:
-            self._held.pop(piece.block).close()
+        self._unread[piece.block].remove(piece)
+        if not self._unread[piece.block]:
+            self._open_blocks.pop(piece.block).close()
         return table
 
-    def _open(self, block: int) -> "_InMemory | _OnDisk":
+    def _open(self, block: int) -> "_BlockInMemory | _BlockOnDisk":
         reader, index = self._split.blocks[block]
         is_small = reader.shard.checksum is not None and not self._groups.members
         if is_small or reader.shard.blocks[index].rows <= _PARTS_IN_MEMORY * self._split.layout.part_rows:
-            return _InMemory(self._groups.of(reader.read(index, self._groups.names)))
-        start = min(piece.start for piece in self._wanted[block])
-        stop = max(piece.stop for piece in self._wanted[block])
-        return _OnDisk(start, self._stream(reader, index, start, stop))
+            return _BlockInMemory(self._groups.group(reader.read(index, self._groups.names)))
+        start = min(piece.start for piece in self._unread[block])
+        stop = max(piece.stop for piece in self._unread[block])
+        return _BlockOnDisk(start, self._stream(reader, index, start, stop))
 
     def _stream(self, reader: ShardReader, index: int, start: int, stop: int) -> Iterator[pa.Table]:
         first, size = 0, -(-self._split.layout.part_rows // 2)
         with closing(reader.stream(index, self._groups.names)) as tables:  # type: ignore[type-var]
             for table in tables:
                 self._check_running()
-                wanted = self._groups.of(table[max(0, start - first) : stop - first])
+                wanted = self._groups.group(table[max(0, start - first) : stop - first])
                 for offset in range(0, wanted.num_rows, size):
                     yield wanted.slice(offset, size)
                 first += table.num_rows
@@ -100,7 +100,7 @@ class LaneSource:
             raise InterruptedError("The pass was abandoned.")
 
 
-class _InMemory:
+class _BlockInMemory:
     def __init__(self, table: pa.Table) -> None:
         self._table = table
 
@@ -111,7 +111,7 @@ class _InMemory:
         pass
 
 
-class _OnDisk:
+class _BlockOnDisk:
     """The rank's rows of a large row group, decoded once into a temporary file that has no name.
 
     Parquet decodes a row group only from its top, and a decoder per lane would hold pages of every column.

@@ -10,12 +10,12 @@ import torch
 from airflow_torch.datasets.columns.arrays import (
     LENGTHS_SUFFIX,
     Ragged,
-    converter,
     length_names,
+    numpy_converter,
     to_nested,
-    uneven_inner_lists,
+    uneven_inner_lists_error,
 )
-from airflow_torch.datasets.columns.vectors import Vectors, is_vector, one_size
+from airflow_torch.datasets.columns.vectors import Vectors, common_size, is_vector
 from airflow_torch.datasets.limits import check_row_bytes
 from airflow_torch.errors import DataError
 from airflow_torch.loading.column_groups import ColumnGroups
@@ -28,7 +28,7 @@ class WindowBuffer:
         self.shapes = shapes
         self.row_bytes = 1
         self._groups = groups
-        self._columns = [_holder(field)(field, shapes) for field in groups.fields]
+        self._columns = [_column_class(field)(field, shapes) for field in groups.fields]
 
     def fill(self, tables: Iterable[pa.Table], rows: int) -> None:
         """Copy the tables in, each while it is still in the processor's cache."""
@@ -51,10 +51,10 @@ class WindowBuffer:
         for column in self._columns:
             arrays |= column.gather(positions, dtypes.get(column.field.name))
         steps = zip(*(map(torch.from_numpy, parts) for parts in arrays.values()), strict=True)
-        return [self._groups.apart(dict(zip(arrays, tensors, strict=True))) for tensors in steps]
+        return [self._groups.ungroup(dict(zip(arrays, tensors, strict=True))) for tensors in steps]
 
 
-def _holder(field: pa.Field) -> type["_Column"]:
+def _column_class(field: pa.Field) -> type["_Column"]:
     if is_vector(field.type):
         return _VectorColumn
     return {0: _Column, 1: _RaggedColumn}.get(len(length_names(field)), _NestedColumn)
@@ -65,7 +65,7 @@ class _Column:
 
     def __init__(self, field: pa.Field, shapes: dict[str, tuple[int, ...]]) -> None:
         self.field = field
-        self._convert = converter(field)
+        self._convert = numpy_converter(field)
         self._name = field.name
         self._shapes = shapes
         self._values = np.empty(0)
@@ -82,7 +82,7 @@ class _Column:
         assert isinstance(values, np.ndarray)
         shape = self._shapes.setdefault(self._name, values.shape[1:]) if len(values) else None
         if shape is not None and shape != values.shape[1:]:
-            raise uneven_inner_lists(self.field, shape, values.shape[1:])
+            raise uneven_inner_lists_error(self.field, shape, values.shape[1:])
         if not self._used:
             shape = self._shapes.get(self._name, values.shape[1:])
             if (self._values.dtype, self._values.shape[1:]) != (values.dtype, shape):
@@ -116,7 +116,7 @@ class _Column:
 
 
 class _RaggedColumn(_Column):
-    """Pads with two gathers: a run of values from each row's start, and a mask that clears past its end."""
+    """Pads with two gathers: a range of values from each row's start, and a mask that clears past its end."""
 
     def clear(self, rows: int) -> None:
         super().clear(0)
@@ -133,7 +133,7 @@ class _RaggedColumn(_Column):
         self._starts = np.cumsum(self.lengths) - self.lengths
         longest = int(self.lengths.max())
         check_row_bytes(self._values[:longest].nbytes, f"A row of column {self._name!r}")
-        self._reserve(longest)  # the last row's run reaches past it
+        self._reserve(longest)  # the last row's range reaches past it
         # As integers, so that a mask also clears a neighbour's NaN.
         self._edge = np.zeros((2 * longest, *self._values.shape[1:]), f"i{self._values.itemsize}")
         self._edge[:longest] = -1
@@ -146,9 +146,9 @@ class _RaggedColumn(_Column):
         # Steps of one width are padded together: a call costs more than a few rows do.
         for width in set(widths.tolist()):
             (steps,) = (widths == width).nonzero()
-            rows = _runs(self._values, starts[steps], width)
+            rows = _copy_ranges(self._values, starts[steps], width)
             bits = rows.view(self._edge.dtype)
-            bits &= _runs(self._edge, mask_starts[steps], width)
+            bits &= _copy_ranges(self._edge, mask_starts[steps], width)
             for step, batch in zip(
                 steps.tolist(), rows if dtype is None else rows.astype(dtype), strict=True
             ):
@@ -217,7 +217,7 @@ class _VectorColumn(_Column):
     def append(self, chunk: pa.Array) -> None:
         try:
             self._parts.append(part := Vectors.of(chunk))
-            self._shapes[self._name] = (one_size(self._shapes.get(self._name, (0,))[0], part.size),)
+            self._shapes[self._name] = (common_size(self._shapes.get(self._name, (0,))[0], part.size),)
         except DataError as error:
             raise DataError(f"Column {self._name!r}: {error}") from None
 
@@ -239,11 +239,11 @@ class _VectorColumn(_Column):
         return {self._name: rows if dtype is None else rows.astype(dtype, copy=False)}
 
 
-def _runs(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
+def _copy_ranges(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
     """A copy of `values[start : start + width]` for each start."""
     shape, stride = (*starts.shape, width, *values.shape[1:]), values.strides[0]
     if 0 in shape:
         return np.empty(shape, values.dtype)
-    # Each run as one opaque item, which numpy copies far faster than a slice.
-    runs = np.ndarray(len(values) - width + 1, f"V{width * stride}", values, strides=(stride,))
-    return runs[starts.ravel()].view(values.dtype).reshape(shape)
+    # Each range as one opaque item, which numpy copies far faster than a slice.
+    ranges = np.ndarray(len(values) - width + 1, f"V{width * stride}", values, strides=(stride,))
+    return ranges[starts.ravel()].view(values.dtype).reshape(shape)

@@ -7,16 +7,18 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.columns.arrays import handed_dtype, to_numpy
+from airflow_torch.datasets.columns.arrays import tensor_dtype, to_numpy
 
 _FEWEST_COLUMNS = 64
 
 
 class ColumnGroups:
+    """`group` joins the columns of a table, and `ungroup` parts them again in a batch."""
+
     def __init__(self, fields: Sequence[pa.Field]) -> None:
         alike: dict[pa.DataType, list[int]] = defaultdict(list)
         for index, field in enumerate(fields):
-            if (pa.types.is_integer(field.type) or pa.types.is_floating(field.type)) and not handed_dtype(
+            if (pa.types.is_integer(field.type) or pa.types.is_floating(field.type)) and not tensor_dtype(
                 field
             ):
                 alike[field.type].append(index)
@@ -33,7 +35,7 @@ class ColumnGroups:
             for group in self._groups
         ]
 
-    def of(self, table: pa.Table) -> pa.Table:
+    def group(self, table: pa.Table) -> pa.Table:
         """From a table of the fields that were given to one of `self.fields`."""
         if not self._groups:
             return table
@@ -47,7 +49,7 @@ class ColumnGroups:
             grouped.append(pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), len(group)))
         return pa.Table.from_arrays(grouped, schema=pa.schema(self.fields))
 
-    def apart(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def ungroup(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """From a batch of `self.fields` to one of the fields that were given, in their order."""
         if not self.members:
             return batch

@@ -17,7 +17,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-class Layout:
+class BlockLayout:
     """`block_rows` holds the rows of each block, in stored order; `row_bytes` is a row's size in memory."""
 
     def __init__(self, block_rows: Sequence[int], row_bytes: int) -> None:

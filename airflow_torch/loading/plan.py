@@ -1,4 +1,10 @@
-"""The lane plan: which rows a rank hands out at each step. It is pure, and reads nothing."""
+"""Which rows a rank gets at each step. It is pure, and reads nothing.
+
+A *lane* is one of the contiguous ranges, usually 16, into which a split's rows are cut. Every global batch
+takes its share of rows from each lane, and each rank reads some neighbouring lanes. So the global batches
+do not depend on the number of ranks. A *window* is the rows of some consecutive steps, which are in memory
+together and are shuffled among themselves. A rank's *share* is the rows of its lanes.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.layout import Layout, Piece, skip_rows, slice_ranges
-from airflow_torch.loading.schedule import LANES, Schedule, check_batch_size, new_schedule, unpaired_schedule
+from airflow_torch.loading.layout import BlockLayout, Piece, skip_rows, slice_ranges
+from airflow_torch.loading.schedule import LANES, Schedule, base_schedule, check_batch_size, new_schedule
 
 # What one lane adds to a window. Sixteen of them still fit a server's L3 cache, where gathering is fast.
 LANE_WINDOW_BYTES = 3 << 19
@@ -23,7 +29,7 @@ class Stretch(NamedTuple):
 
     world_size: int
     steps: int
-    is_paired: bool  # whether its schedule had a tail
+    has_tail: bool
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class Window(NamedTuple):
     lane_rows: list[int]
 
 
-class Steps(NamedTuple):
+class StepGroup(NamedTuple):
     """Neighbouring steps of one size."""
 
     positions: np.ndarray  # (steps, the rank's rows), among the window's rows
@@ -69,7 +75,7 @@ class Steps(NamedTuple):
 
 
 def new_plan(
-    layout: Layout,
+    layout: BlockLayout,
     global_batch_size: int,
     world_size: int,
     *,
@@ -85,7 +91,7 @@ def new_plan(
     return EpochPlan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by, drop_last=drop_last)
 
 
-def restarted(plan: EpochPlan, layout: Layout, world_size: int) -> EpochPlan:
+def restarted(plan: EpochPlan, layout: BlockLayout, world_size: int) -> EpochPlan:
     """The plan for an epoch that begins at its top."""
     if plan.shuffle:
         return _shuffled_from(plan, 0, world_size)
@@ -101,7 +107,7 @@ def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
             most = max(size for size in range(1, schedule.lanes + 1) if schedule.owners(size))
             raise ConfigurationError(
                 f"The saved run cannot go on with {world_size} ranks: it has {schedule.lanes} lanes, and its "
-                f"smallest global batch has {min(size for _, size in schedule.runs)} rows. "
+                f"smallest global batch has {min(size for _, size in schedule.step_groups)} rows. "
                 f"Resume with at most {most} ranks, or start a new run."
             )
         return _shuffled_from(plan, step, world_size)
@@ -110,7 +116,7 @@ def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     if step == plan.steps or (is_same and not schedule.has_lone_row(world_size, done)):
         return plan
     # Each rank reads in order, so what is left must be cut anew.
-    left = schedule.rows - schedule.taken(range(schedule.lanes), done)
+    left = schedule.rows - schedule.rows_before(range(schedule.lanes), done)
     if left < world_size:
         raise ConfigurationError(
             f"The saved epoch has {left} rows left, too few to give a batch to each of {world_size} ranks. "
@@ -126,10 +132,10 @@ def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
 def _shuffled_from(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     """The same order of rows, with no batch of one row where that can be had."""
     # A row from every lane at a time, so that each lane keeps its rows.
-    schedule = plan.schedule.paired(world_size, step, unit=plan.schedule.lanes)
+    schedule = plan.schedule.without_lone_rows(world_size, step, unit=plan.schedule.lanes)
     if step == 0 and schedule.has_lone_row(world_size):  # before an epoch begins, the lanes may change
-        anew = new_schedule(schedule.rows, schedule.global_batch_size, world_size, shuffle=True)
-        schedule = schedule if anew.has_lone_row(world_size) else anew
+        fresh = new_schedule(schedule.rows, schedule.global_batch_size, world_size, shuffle=True)
+        schedule = schedule if fresh.has_lone_row(world_size) else fresh
     return replace(plan, schedule=schedule)
 
 
@@ -137,7 +143,7 @@ class RankPlan:
     """What one rank does from a step to the end of an epoch. At least one step must be left."""
 
     def __init__(
-        self, plan: EpochPlan, layout: Layout, epoch: int, step: int, rank: int, world_size: int
+        self, plan: EpochPlan, layout: BlockLayout, epoch: int, step: int, rank: int, world_size: int
     ) -> None:
         owners = plan.schedule.owners(world_size)
         assert owners is not None, "new_plan and resized refuse such a world size"
@@ -168,13 +174,13 @@ class RankPlan:
         """Where the rank's rows lie in every epoch; None while earlier stretches have left holes in them."""
         if self._plan.stretches:
             return None
-        first, last = self._schedule.extent(self._lanes[0]), self._schedule.extent(self._lanes[-1])
+        first, last = self._schedule.row_range(self._lanes[0]), self._schedule.row_range(self._lanes[-1])
         return range(first.start, last.stop + self._left_out)
 
     def pieces(self) -> list[list[Piece]]:
         """For each of the rank's lanes, what it has yet to read, in order."""
         return [
-            skip_rows(self._lane_pieces(lane), self._schedule.taken(range(lane, lane + 1), self._start))
+            skip_rows(self._lane_pieces(lane), self._schedule.rows_before(range(lane, lane + 1), self._start))
             for lane in self._lanes
         ]
 
@@ -183,50 +189,52 @@ class RankPlan:
         while start < self._schedule.steps:
             is_last = self._plan.shuffle and start == self._last_window
             stop = self._schedule.steps if is_last else start + self.window_steps
-            runs = self._schedule.runs_between(start, stop)
-            shares = (self._shares(lane, runs) for lane in self._lanes)
+            step_groups = self._schedule.step_groups_between(start, stop)
+            shares = (self._shares(lane, step_groups) for lane in self._lanes)
             yield Window(start, stop, [sum(steps * share for steps, share in lane) for lane in shares])
             start = stop
 
-    def steps(self, window: Window, lengths: np.ndarray | None = None) -> list[Steps]:
+    def steps(self, window: Window, lengths: np.ndarray | None = None) -> list[StepGroup]:
         """The window's steps that are still to come. Given its rows' lengths, a step gets similar ones."""
-        runs = self._schedule.runs_between(window.start, window.stop)
-        shapes = [(steps, self._schedule.share(size, self._lanes)) for steps, size in runs]
+        step_groups = self._schedule.step_groups_between(window.start, window.stop)
+        shapes = [(steps, self._schedule.share(size, self._lanes)) for steps, size in step_groups]
         tables = [np.empty(shape, np.int64) for shape in shapes]
-        filled = [0] * len(runs)
+        filled = [0] * len(step_groups)
         for lane, order in zip(self._lanes, self._orders(window, lengths), strict=True):
-            for run, (steps, share) in enumerate(self._shares(lane, runs)):
+            for group, (steps, share) in enumerate(self._shares(lane, step_groups)):
                 part, order = order[: steps * share], order[steps * share :]
-                tables[run][:, filled[run] : filled[run] + share] = part.reshape(steps, share)
-                filled[run] += share
+                tables[group][:, filled[group] : filled[group] + share] = part.reshape(steps, share)
+                filled[group] += share
         left, done = [], self._step - window.start
-        for table, (steps, size) in zip(tables, runs, strict=True):
+        for table, (steps, size) in zip(tables, step_groups, strict=True):
             if done < steps:
-                left.append(Steps(table[max(0, done) :], size))
+                left.append(StepGroup(table[max(0, done) :], size))
             done -= steps
         return left
 
     def _orders(self, window: Window, lengths: np.ndarray | None) -> Iterator[np.ndarray]:
         """For each lane, its positions among the window's rows, in the order in which steps take them."""
         starts = range(window.start, window.stop, self.window_steps)
-        runs = {start: self._ordering.runs_between(start, start + self.window_steps) for start in starts}
+        step_groups = {
+            start: self._ordering.step_groups_between(start, start + self.window_steps) for start in starts
+        }
         # The same for every lane, so that a step is short or long on all ranks at once.
         turns = {
-            start: self._random(_STEP_ORDER, start).permutation(sum(steps for steps, _ in runs[start]))
+            start: self._random(_STEP_ORDER, start).permutation(sum(steps for steps, _ in step_groups[start]))
             for start in (starts if lengths is not None else ())
         }
         first = 0
         for lane in self._lanes:
             parts = []
             for start in starts:
-                shares = self._shares(lane, runs[start])
+                shares = self._shares(lane, step_groups[start])
                 order = self._row_order(lane, start, sum(steps * share for steps, share in shares)) + first
                 parts.append(order if lengths is None else _bucketed(order, lengths, shares, turns[start]))
                 first += len(order)
             yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _lane_pieces(self, lane: int) -> list[Piece]:
-        extent = self._schedule.extent(lane)
+        extent = self._schedule.row_range(lane)
         ranges = slice_ranges(self._unread(), extent.start, extent.stop)
         blocks = [self._layout.parts(piece) for rows in ranges for piece in self._layout.pieces(rows)]
         if self._plan.shuffle:
@@ -239,10 +247,12 @@ class RankPlan:
     def _unread(self) -> list[range]:
         """The rows of this epoch that its earlier stretches left."""
         unread = self._kept()
-        for world_size, steps, is_paired in self._plan.stretches:
-            rows, make = sum(map(len, unread)), new_schedule if is_paired else unpaired_schedule
+        for world_size, steps, has_tail in self._plan.stretches:
+            rows, make = sum(map(len, unread)), new_schedule if has_tail else base_schedule
             earlier = make(rows, self._schedule.global_batch_size, world_size, shuffle=False)
-            rests = [earlier.extent(i)[earlier.taken(range(i, i + 1), steps) :] for i in range(world_size)]
+            rests = [
+                earlier.row_range(i)[earlier.rows_before(range(i, i + 1), steps) :] for i in range(world_size)
+            ]
             unread = [part for rest in rests for part in slice_ranges(unread, rest.start, rest.stop)]
         return unread
 
@@ -255,9 +265,9 @@ class RankPlan:
         gap = int(self._random(_LEFT_OUT).randint(rows, dtype=np.int64))
         return [range(max(0, gap + left_out - rows), gap), range(gap + left_out, rows)]
 
-    def _shares(self, lane: int, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """For each run, (steps, the rows that the lane gives to each)."""
-        return [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in runs]
+    def _shares(self, lane: int, step_groups: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """For each group of steps, (steps, the rows that the lane gives to each)."""
+        return [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in step_groups]
 
     def _row_order(self, lane: int, start: int, rows: int) -> np.ndarray:
         return (

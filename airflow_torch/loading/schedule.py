@@ -17,30 +17,30 @@ class Schedule:
     global_batch_size: int
     lanes: int
     steps: int
-    tail: tuple[int, ...] = ()  # the rows in each of the last steps, where `paired` has cut them anew
+    tail: tuple[int, ...] = ()  # the rows in each of the last steps, if `without_lone_rows` cut them
 
     @cached_property
-    def runs(self) -> list[tuple[int, int]]:
+    def step_groups(self) -> list[tuple[int, int]]:
         """The epoch as (steps, rows in each of them), in order."""
         if self.tail:
-            head = replace(self, tail=()).runs_between(0, self.steps - len(self.tail))
+            head = replace(self, tail=()).step_groups_between(0, self.steps - len(self.tail))
             return head + [(len(list(same)), size) for size, same in groupby(self.tail)]
         full, steps = self.global_batch_size, self.steps
         lack = steps * full - self.rows
         if lack <= 0 or full - lack >= self.lanes:
-            runs = [(steps - 1, full), (1, full - lack)]
+            step_groups = [(steps - 1, full), (1, full - lack)]
         else:
             # The last step borrows from those before it, so that more ranks would each get a row too.
             least = min(self.lanes, self.rows // steps)
             short, rest = divmod(lack, full - least)
             between = int(rest > 0)
-            runs = [(steps - short - between, full), (between, full - rest), (short, least)]
-        return [run for run in runs if run[0]]
+            step_groups = [(steps - short - between, full), (between, full - rest), (short, least)]
+        return [group for group in step_groups if group[0]]
 
-    def runs_between(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The part of `runs` from step `start` up to step `stop`."""
+    def step_groups_between(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The part of `step_groups` from step `start` up to step `stop`."""
         parts, first = [], 0
-        for steps, size in self.runs:
+        for steps, size in self.step_groups:
             if (inside := min(stop, first + steps) - max(start, first)) > 0:
                 parts.append((inside, size))
             first += steps
@@ -50,24 +50,24 @@ class Schedule:
         """The rows that neighbouring lanes give to a step of `size` rows. Remainders are spread evenly."""
         return size * lanes.stop // self.lanes - size * lanes.start // self.lanes
 
-    def taken(self, lanes: range, step: int) -> int:
+    def rows_before(self, lanes: range, step: int) -> int:
         """The rows that neighbouring lanes have given before a step."""
-        return sum(steps * self.share(size, lanes) for steps, size in self.runs_between(0, step))
+        return sum(steps * self.share(size, lanes) for steps, size in self.step_groups_between(0, step))
 
-    def extent(self, lane: int) -> range:
+    def row_range(self, lane: int) -> range:
         """The lane's rows, by their numbers in the dataset."""
-        return range(self.taken(range(lane), self.steps), self.taken(range(lane + 1), self.steps))
+        return range(self.rows_before(range(lane), self.steps), self.rows_before(range(lane + 1), self.steps))
 
     def owners(self, world_size: int) -> list[range] | None:
-        """A run of lanes for each rank, with two rows in every batch or else one; None if there is none."""
+        """Each rank's lanes, with two rows in every batch or else one; None if that cannot be."""
         return self._owners(world_size, 2) or self._owners(world_size, 1)
 
     def has_lone_row(self, world_size: int, step: int = 0) -> bool:
         """Whether, from this step on, some rank gets a batch of one row. BatchNorm fails on that."""
-        sizes = [size for _, size in self.runs_between(step, self.steps)]
+        sizes = [size for _, size in self.step_groups_between(step, self.steps)]
         return any(self.share(size, lanes) < 2 for lanes in self.owners(world_size) or () for size in sizes)
 
-    def paired(self, world_size: int, step: int, unit: int) -> "Schedule":
+    def without_lone_rows(self, world_size: int, step: int, unit: int) -> "Schedule":
         """The steps from this one on, cut so that no batch has one row. Unchanged if that cannot be.
 
         Short steps take rows from the latest ones that can spare them, `unit` rows at a time.
@@ -75,11 +75,13 @@ class Schedule:
         if not self.has_lone_row(world_size, step):
             return self
         enough = -(-2 * self.lanes // (self.lanes // world_size))
-        runs = [(n, size, (size - enough) // unit) for n, size in self.runs_between(step, self.steps)]
-        if sum(steps * spare for steps, _, spare in runs) < 0:
+        step_groups = [
+            (n, size, (size - enough) // unit) for n, size in self.step_groups_between(step, self.steps)
+        ]
+        if sum(steps * spare for steps, _, spare in step_groups) < 0:
             return self
-        lacking = owed = -sum(steps * spare for steps, _, spare in runs if spare < 0)
-        backwards = ((size, spare) for steps, size, spare in reversed(runs) for _ in range(steps))
+        lacking = owed = -sum(steps * spare for steps, _, spare in step_groups if spare < 0)
+        backwards = ((size, spare) for steps, size, spare in reversed(step_groups) for _ in range(steps))
         tail: tuple[int, ...] = ()
         while lacking or owed:
             size, spare = next(backwards)
@@ -92,20 +94,20 @@ class Schedule:
     def _owners(self, world_size: int, least: int) -> list[range] | None:
         """As even as can be with `least` rows in every batch."""
 
-        def feeds(start: int, stop: int) -> bool:
-            return all(self.share(size, range(start, stop)) >= least for _, size in self.runs)
+        def has_enough(start: int, stop: int) -> bool:
+            return all(self.share(size, range(start, stop)) >= least for _, size in self.step_groups)
 
         # Cutting from the right, as late as possible, leaves the most for the ranks before.
         latest = [self.lanes]
         for _ in range(world_size):
-            starts = (lane for lane in reversed(range(latest[-1])) if feeds(lane, latest[-1]))
+            starts = (lane for lane in reversed(range(latest[-1])) if has_enough(lane, latest[-1]))
             if (start := next(starts, None)) is None:
                 return None
             latest.append(start)
         cuts = [0]
         for rank in range(1, world_size):
             cut = min(rank * self.lanes // world_size, latest[world_size - rank])
-            while not feeds(cuts[-1], cut):
+            while not has_enough(cuts[-1], cut):
                 cut += 1
             cuts.append(cut)
         return [range(start, stop) for start, stop in pairwise([*cuts, self.lanes])]
@@ -113,17 +115,17 @@ class Schedule:
 
 def new_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
     """The schedule of a run that starts at this world size. There must be a row for each rank."""
-    schedule = unpaired_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
+    schedule = base_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
     if not shuffle:
-        return schedule.paired(world_size, 0, unit=1)
-    schedule, least = schedule.paired(world_size, 0, unit=schedule.lanes), rows // schedule.steps
+        return schedule.without_lone_rows(world_size, 0, unit=1)
+    schedule, least = schedule.without_lone_rows(world_size, 0, unit=schedule.lanes), rows // schedule.steps
     if least >= 2 * world_size and schedule.has_lone_row(world_size):
         # Every lane gives to every step, and each rank has two.
         return replace(schedule, lanes=min(max(schedule.lanes, 2 * world_size), least))
     return schedule
 
 
-def unpaired_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
+def base_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle: bool) -> Schedule:
     """With no batch empty, but perhaps some of one row."""
     check_batch_size(global_batch_size, world_size)
     steps = min(-(-rows // global_batch_size), rows // world_size)

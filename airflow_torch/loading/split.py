@@ -11,12 +11,14 @@ from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import BLOCK_BYTES
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.cache.node import NodeCache
-from airflow_torch.loading.layout import Layout
+from airflow_torch.loading.layout import BlockLayout
 
 _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is taken as 8
 
 
 class Split:
+    """The readers of a split's blocks, their layout, and the node's cache if they are remote."""
+
     def __init__(self, dataset: Dataset, name: str) -> None:
         readers = dataset.readers(name)
         self.cache = None if dataset.folder.is_local else NodeCache()
@@ -24,7 +26,7 @@ class Split:
             reader.cache = self.cache
         self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
         rows = [block.rows for reader in readers for block in reader.shard.blocks]
-        self.layout = Layout(rows, max(_row_bytes(dataset, readers, rows), 1) if any(rows) else 1)
+        self.layout = BlockLayout(rows, max(_row_bytes(dataset, readers, rows), 1) if any(rows) else 1)
 
 
 def _row_bytes(dataset: Dataset, readers: list[ShardReader], block_rows: list[int]) -> int:

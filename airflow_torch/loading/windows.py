@@ -1,4 +1,4 @@
-"""Where a pass gets its windows: read from the dataset, or picked from a small share that stays in memory."""
+"""The two sources of a pass's windows: the dataset, or a rank's small share that stays in memory."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,15 +11,15 @@ from airflow_torch.loading.block_reader import LaneSource
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.plan import RankPlan, Steps, Window
+from airflow_torch.loading.plan import RankPlan, StepGroup, Window
 from airflow_torch.loading.split import Split
 
 # Little more than the two windows that streaming holds anyway.
-HELD_BYTES = 64 << 20
+IN_MEMORY_BYTES = 64 << 20
 
 
-class Filled(NamedTuple):
-    runs: list[Steps]
+class FilledWindow(NamedTuple):
+    groups: list[StepGroup]
     buffer: WindowBuffer
 
 
@@ -28,8 +28,8 @@ class Memory:
 
     def __init__(self) -> None:
         self.spare: list[WindowBuffer] = []
-        self.passed: set[range] = set()  # shares that a pass has gone through to its end
-        self.held: dict[range, WindowBuffer] = {}  # at most one
+        self.finished_shares: set[range] = set()  # shares that a pass has gone through to its end
+        self.whole_share: dict[range, WindowBuffer] = {}  # at most one
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memory, ()
@@ -37,17 +37,17 @@ class Memory:
 
 def open_windows(
     split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
-) -> "Streamed | Held":
-    """A share is held from its second pass on, so that a first batch never waits for all of it."""
+) -> "StreamedWindows | InMemoryWindows":
+    """A share stays in memory from its second pass on, so that a first batch never waits for all of it."""
     share = plan.share
-    fits = share is not None and len(share) * split.layout.row_bytes <= HELD_BYTES
-    if share in memory.held or (fits and share in memory.passed and not memory.held):
-        return Held(split, fields, plan, memory, ahead=ahead)
-    return Streamed(split, fields, plan, memory, ahead=ahead)
+    fits = share is not None and len(share) * split.layout.row_bytes <= IN_MEMORY_BYTES
+    if share in memory.whole_share or (fits and share in memory.finished_shares and not memory.whole_share):
+        return InMemoryWindows(split, fields, plan, memory, ahead=ahead)
+    return StreamedWindows(split, fields, plan, memory, ahead=ahead)
 
 
-class Streamed:
-    """One thread at a time may call `fill`."""
+class StreamedWindows:
+    """Reads each window from the dataset into a reused buffer. One thread at a time may call `fill`."""
 
     def __init__(
         self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
@@ -60,7 +60,7 @@ class Streamed:
         self._free, memory.spare = deque(memory.spare), []
         self._shapes = self._free[0].shapes if self._free else {}
 
-    def fill(self) -> Filled | None:
+    def fill(self) -> FilledWindow | None:
         window = next(self._windows, None)
         if window is None:
             return None
@@ -70,18 +70,18 @@ class Streamed:
         )
         buffer.fill(tables, sum(window.lane_rows))
         by = self._plan.bucket_by
-        return Filled(self._plan.steps(window, None if by is None else buffer.lengths(by)), buffer)
+        return FilledWindow(self._plan.steps(window, None if by is None else buffer.lengths(by)), buffer)
 
     def release(self, buffer: WindowBuffer) -> None:
         self._free.append(buffer)
 
-    def ended(self) -> None:
+    def finish(self) -> None:
         self._memory.spare = list(self._free)
         if self._plan.share is not None:
-            self._memory.passed.add(self._plan.share)
+            self._memory.finished_shares.add(self._plan.share)
 
 
-class Held:
+class InMemoryWindows:
     """The same windows, as row numbers in one buffer that has the rank's whole share."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Held:
         assert plan.share is not None
         self._share = plan.share
         self._layout = layout = split.layout
-        unread = [] if self._share in memory.held else layout.pieces(self._share)
+        unread = [] if self._share in memory.whole_share else layout.pieces(self._share)
         pieces = [part for piece in unread for part in layout.parts(piece)]
         self._groups = ColumnGroups(fields)
         self.source = LaneSource(split, self._groups, [pieces], ahead=ahead)
@@ -99,27 +99,29 @@ class Held:
         self._lanes = [deque(lane) for lane in plan.pieces()]
         self._memory = memory
 
-    def fill(self) -> Filled | None:
+    def fill(self) -> FilledWindow | None:
         window = next(self._windows, None)
         if window is None:
             return None
-        buffer, rows, by = self._buffer(), self._rows(window), self._plan.bucket_by
-        runs = self._plan.steps(window, None if by is None else buffer.lengths(by).take(rows))
-        return Filled([run._replace(positions=rows.take(run.positions)) for run in runs], buffer)
+        buffer, rows, by = self._load_share(), self._rows(window), self._plan.bucket_by
+        groups = self._plan.steps(window, None if by is None else buffer.lengths(by).take(rows))
+        return FilledWindow(
+            [group._replace(positions=rows.take(group.positions)) for group in groups], buffer
+        )
 
     def release(self, buffer: WindowBuffer) -> None:
         pass
 
-    def ended(self) -> None:
+    def finish(self) -> None:
         pass
 
-    def _buffer(self) -> WindowBuffer:
-        if self._share not in self._memory.held:
+    def _load_share(self) -> WindowBuffer:
+        if self._share not in self._memory.whole_share:
             self._memory.spare = []
             buffer, rows = WindowBuffer(self._groups, {}), len(self._share)
             buffer.fill(self.source.take(0, rows), rows)
-            self._memory.held[self._share] = buffer
-        return self._memory.held[self._share]
+            self._memory.whole_share[self._share] = buffer
+        return self._memory.whole_share[self._share]
 
     def _rows(self, window: Window) -> np.ndarray:
         lanes = zip(self._lanes, window.lane_rows, strict=True)

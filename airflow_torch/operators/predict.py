@@ -11,7 +11,6 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
 from airflow_torch.settings.arguments import as_bytes, as_int, is_unset
 from airflow_torch.settings.functions import checked_kwargs
-from airflow_torch.workspace.layout import DATASETS, RUNS
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
     from airflow_torch.workspace.usage_marks import Use
-
-FILE_NAME = "predictions.parquet"
 
 
 class PredictOperator(SourceOperator):
@@ -102,18 +99,11 @@ class PredictOperator(SourceOperator):
         return super()._run(context)
 
     def _workspace(self) -> Location:
-        from airflow_torch.storage.paths import is_inside, resolved
-        from airflow_torch.workspace.usage import ours_around
+        from airflow_torch.datasets.export import check_outside_workspaces
 
-        workspace, file = super()._workspace(), self._destination()
-        if file and (
-            any(is_inside(file, workspace / name) for name in (RUNS, DATASETS))
-            or any(ours_around(resolved(file.parent)))  # of another workspace
-        ):
-            raise ConfigurationError(
-                f"destination {file.parent} lies in a workspace's {RUNS}/ or {DATASETS}/, where a cleanup "
-                "may delete it. Choose a folder outside them."
-            )
+        workspace = super()._workspace()
+        if file := self._destination():
+            check_outside_workspaces(file, workspace)
         return workspace
 
     def _hook(self) -> SparkTorchHook:
@@ -140,13 +130,9 @@ class PredictOperator(SourceOperator):
     def _job(
         self, session: SparkSession, plan: PredictConfig, settings: SparkSettings, workspace: Location
     ) -> Iterator[PredictJob]:
-        from airflow_torch.spark import nodes
-        from airflow_torch.spark.predict.job import predict_job
+        from airflow_torch.spark.predict.job import check_predict_nodes, predict_job
 
-        libraries = nodes.TRAINING_LIBRARIES | (nodes.GPU_LIBRARIES if plan.gpus_per_node else {})
-        nodes.check_nodes(
-            session, workspace, [plan.scoring.model, *plan.source.fetched_folders[:1]], libraries
-        )
+        check_predict_nodes(session, plan, workspace)
         self._report.begin_stage("Reading the source")
         holder = f"{self.dag_id}.{self.task_id}"
         with predict_job(
@@ -174,8 +160,13 @@ class PredictOperator(SourceOperator):
         }
 
     def _plan(self) -> PredictConfig:
-        from airflow_torch.inference.inputs import checked_inputs
-        from airflow_torch.spark.predict.config import PredictConfig, model_files
+        from airflow_torch.inference.config import load_checked_inputs
+        from airflow_torch.spark.predict.config import (
+            PredictConfig,
+            check_destination,
+            model_files,
+            parse_keys,
+        )
 
         if self._names_splits():
             raise ConfigurationError(
@@ -186,20 +177,20 @@ class PredictOperator(SourceOperator):
         plan = PredictConfig(
             scoring=scoring,
             model_files=model_files(scoring.model),
-            inputs=checked_inputs(scoring),
-            keys=self._keys(),
+            inputs=load_checked_inputs(scoring),
+            keys=parse_keys(self.keys),
             gpus_per_node=self._gpus(),
             min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
             **reading,
         )
-        self._check_destination(plan)
+        if file := self._destination():
+            check_destination(file, plan, self._writer or self._user({}))
         return plan
 
     def _scoring(self, *, remote: bool) -> ScoringConfig:
-        from airflow_torch.inference.config import ScoringConfig
+        from airflow_torch.inference.config import MAX_BATCH_ROWS, ScoringConfig
         from airflow_torch.prepare.files import Files
         from airflow_torch.prepare.transform import Transform
-        from airflow_torch.spark.predict.config import MOST_BATCH_ROWS
 
         if self.build is None:
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
@@ -214,38 +205,14 @@ class PredictOperator(SourceOperator):
             ),
             transform=Transform.checked(self.transform, self.transform_kwargs),
             files=Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote),
-            batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MOST_BATCH_ROWS),
+            batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MAX_BATCH_ROWS),
             model=self._model_file("model", self.model),
         )
-
-    def _keys(self) -> tuple[str, ...] | None:
-        if is_unset(self.keys):
-            return None
-        names = self.keys if isinstance(self.keys, list | tuple) else [self.keys]
-        if not names or not all(isinstance(name, str) and name for name in names):
-            raise ConfigurationError(f"keys must be a column's name, or a list of names, not {self.keys!r}.")
-        return tuple(dict.fromkeys(map(str, names)))
 
     def _gpus(self) -> int:
         return 0 if is_unset(self.gpus_per_node) else as_int("gpus_per_node", self.gpus_per_node, minimum=0)
 
     def _destination(self) -> Location | None:
-        if is_unset(self.destination):
-            return None
-        text = str(self.destination).strip()
-        if "://" not in text and not text.startswith(("/", "~", "file:")):
-            raise ConfigurationError(f"destination must be an absolute path or a URI, not {text!r}.")
-        return self._locate(text) / FILE_NAME
+        from airflow_torch.spark.predict.config import destination_file
 
-    def _check_destination(self, plan: PredictConfig) -> None:
-        from airflow_torch.datasets.export import check_replaceable
-
-        if (file := self._destination()) is None:
-            return
-        check_replaceable(file, self._writer or self._user({}))
-        for listing in plan.source.listings.get(None, ()):
-            if listing.would_hold(file):
-                raise ConfigurationError(
-                    f"destination lies in the source {listing.location}, so the next run would score its own "
-                    "predictions. Choose a folder outside it."
-                )
+        return destination_file(self.destination, self._locate)

@@ -15,16 +15,17 @@ from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
 from airflow_torch.settings.arguments import is_unset
-from airflow_torch.settings.functions import may_reuse
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.prepare.chunks import Chunk
+    from airflow_torch.prepare.config import PrepareConfig
     from airflow_torch.prepare.encoding.fitted import Fitted
     from airflow_torch.prepare.job import Mapper
-    from airflow_torch.prepare.tasks import Task
+    from airflow_torch.prepare.tasks import ChunkTask
     from airflow_torch.storage.location import Location
 
 
@@ -100,54 +101,44 @@ class PrepareOperator(WorkspaceOperator):
         return DatasetReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.datasets.commit import dataset_result
+        from airflow_torch.prepare.job import reuse_or_prepare
         from airflow_torch.storage.disk_full import naming_full_disk
 
         with naming_full_disk():
-            return self._reuse_or_build()
+            workspace, source = self._workspace(), self._open_dataset(self.dataset)
+            config, code = self._config(source), self._code_folder()
+            dataset, reused = reuse_or_prepare(
+                source,
+                config,
+                workspace,
+                reuse=self.reuse,
+                code=code,
+                open_mapper=lambda: self._mapper(code, workspace, source.folder),
+                check_stop=self._check_stop,
+            )
+        if reused:
+            self.log.info("Nothing has changed, so %s is reused.", dataset.uri)
+        else:
+            self.log.info("Wrote %s, with the rows %s.", dataset.uri, dataset.rows)
+        self._report.show(dataset)
+        return dataset_result(dataset, reused=reused)
 
-    def _reuse_or_build(self) -> dict[str, Any]:
-        from airflow_torch.datasets.commit import clear_leftovers, dataset_result, find_reusable, new_attempt
-        from airflow_torch.packaging.imports import importable
+    def _config(self, source: Dataset) -> PrepareConfig:
         from airflow_torch.prepare.config import PrepareConfig
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import Files
-        from airflow_torch.prepare.job import check_input, prepare
 
-        workspace, source = self._workspace(), self._open_dataset(self.dataset)
         remote = has_remote_rows(source)
         files = Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote)
-        recipe = PrepareConfig.checked(
+        config = PrepareConfig.checked(
             self.features, self.transform, self.transform_kwargs, self.compression, files
         )
-        if earlier := self._earlier_features():
-            recipe = recipe.keeping(earlier)
-        reuse, code = may_reuse(self.reuse, transform=self.transform), self._code_folder()
-        clear_leftovers(workspace)
-        check_input(source, recipe)
-        with importable(code):
-            # What nobody vouched for is stored under no key. False replaces what is stored, unless that
-            # would take a look at every file.
-            is_keyed = reuse or not (files or is_unset(self.reuse))
-            key = recipe.reuse_key(source, code, self._check_stop) if is_keyed else None
-            if reuse and key and (found := find_reusable(workspace, key)):
-                self.log.info("Nothing has changed, so %s is reused.", found.uri)
-                self._report.show(found)
-                return dataset_result(found, reused=True)
-            # In this order, the tasks have stopped before a failed attempt's files are removed.
-            with (
-                new_attempt(workspace, key) as attempt,
-                self._mapper(code, workspace, source.folder) as mapper,
-            ):
-                prepared = prepare(source, recipe, attempt, mapper, self._check_stop)
-        self.log.info("Wrote %s, with the rows %s.", prepared.uri, prepared.rows)
-        self._report.show(prepared)
-        return dataset_result(prepared, reused=False)
+        return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:
-        from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
         from airflow_torch.hooks.published import last_published
-        from airflow_torch.inference.model_inputs import trained_features
-        from airflow_torch.prepare.encoding.fitted import load_features
+        from airflow_torch.inference.model_inputs import load_fitted_from
 
         given = self.fitted_from
         if is_unset(given):
@@ -157,19 +148,7 @@ class PrepareOperator(WorkspaceOperator):
         if isinstance(given, Asset) and (given := last_published(given)) is None:
             self.log.info("%s has no model yet, so the features are fitted afresh.", self.fitted_from.name)
             return {}
-        uri = given.get("model_uri", given.get("uri")) if isinstance(given, Mapping) else given
-        place, features = self._locate(uri) if isinstance(uri, str | os.PathLike) else None, {}
-        if place and place.exists() and not place.is_folder():
-            features = trained_features(place)
-        elif place and (place / MANIFEST_NAME).exists():
-            features = load_features(Manifest.read(place).features)
-        if not features:
-            raise ConfigurationError(
-                f"fitted_from finds no fitted features in {str(place or given)!r:.300}. Pass a training's "
-                "result or model_uri, or a dataset that was prepared with features; or None, to fit afresh."
-            )
-        self.log.info("Keeping the scales and ids of %s.", place)
-        return features
+        return load_fitted_from(given, self._locate)
 
     @contextmanager
     def _mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
@@ -177,7 +156,9 @@ class PrepareOperator(WorkspaceOperator):
             from airflow_torch.prepare.pool import LocalPool
 
             with closing(LocalPool(code, self._check_stop)) as pool:
-                yield lambda task, runs: self._report.counted(task.stage, pool.map(task, runs), len(runs))
+                yield lambda task, chunks: self._report.counted(
+                    task.stage, pool.map(task, chunks), len(chunks)
+                )
             return
         self._spark = self._hook()
         try:
@@ -189,9 +170,9 @@ class PrepareOperator(WorkspaceOperator):
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.progress import following_tasks
 
-                def on_spark(task: Task, runs: list[Chunk]) -> list[Any]:
+                def on_spark(task: ChunkTask, chunks: list[Chunk]) -> list[Any]:
                     self._report.begin_stage(task.stage)
-                    return map_on_spark(session, task, runs, code=code)
+                    return map_on_spark(session, task, chunks, code=code)
 
                 check_nodes(session, workspace, [source])
                 with following_tasks(session, self._report.advance):

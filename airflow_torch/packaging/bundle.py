@@ -17,15 +17,14 @@ from airflow_torch.storage.checksums import checksum
 # A bundle travels inside a Spark task, and Spark Connect takes messages of up to 128 MiB.
 MOST_BYTES = 64 << 20
 MOST_FILES = 20_000
-_NEEDS_AIRFLOW = {"operators", "sensors", "hooks", "cli", "ui", "decorators"}
+# The folders that may import Airflow, which the nodes lack. A test holds this to the import contract.
+NEEDS_AIRFLOW = {"operators", "sensors", "hooks", "cli", "ui", "decorators"}
 
 
 @cache
 def pack_package() -> bytes:
     package = Path(airflow_torch.__file__).parent
-    files = (
-        f for f in sorted(package.rglob("*.py")) if f.relative_to(package).parts[0] not in _NEEDS_AIRFLOW
-    )
+    files = (f for f in sorted(package.rglob("*.py")) if f.relative_to(package).parts[0] not in NEEDS_AIRFLOW)
     return _pack((file, file.relative_to(package.parent)) for file in files)
 
 

@@ -66,8 +66,7 @@ def load_call(folder: Path) -> Callable[[], Any]:
             f"{_PYTHON}. Set python to a {wanted} interpreter, or run a script with TorchrunOperator."
         )
     sys.path.append(str(folder))
-    from airflow_torch.packaging.pickling import loads
-    from airflow_torch.packaging.spawn import send_by_value
+    from airflow_torch.packaging.pickling import loads, send_by_value
 
     send_by_value()
     call, newer = loads((folder / CALL_NAME).read_bytes()), folder / _ARGUMENTS_NAME

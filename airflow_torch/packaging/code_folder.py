@@ -19,6 +19,8 @@ def code_files(folder: Path) -> Iterator[Path]:
 
 
 class Walk:
+    """Lists what is below a folder, and tells what its ignore rules leave out."""
+
     def __init__(self, folder: Path, also_ignored: Path | None = None) -> None:
         import pathspec  # not among the nodes' requirements
 

@@ -1,4 +1,4 @@
-"""Names the user's code by what it does, for reuse keys.
+"""Names the user's code by what it does, for reuse keys and for the record of a model's transform.
 
 A fingerprint is the same in every process and wherever the code stands in its file. Where in doubt it
 differs: that costs a rebuild, while a false match would serve stale data.
@@ -8,10 +8,13 @@ import copyreg
 import functools
 import hashlib
 import importlib.util
+import json
+import logging
 import os
 import sys
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +24,8 @@ from airflow_torch.packaging.bytecode import closure_values, global_paths, inner
 from airflow_torch.packaging.code_folder import code_files
 from airflow_torch.packaging.imports import is_installed, is_user_module
 from airflow_torch.storage.digests import digest
+
+log = logging.getLogger(__name__)
 
 _LITERALS = (type(None), bool, float, complex, str, type(...), type(NotImplemented))
 _CLASS_BOOKKEEPING = {
@@ -45,9 +50,28 @@ def fingerprint_code(value: Any, *, run_imports: bool = True) -> str:
     imported here, so call it inside `importable(code)`; without `run_imports` they are not covered.
     """
     try:
-        return _Walk(ChainMap(), [], run_imports).digest((sys.version_info[:2], value))
+        return _Hasher(ChainMap(), [], run_imports).digest((sys.version_info[:2], value))
     except RecursionError:
         raise Unfingerprintable("it holds a value that is nested too deeply") from None
+
+
+def fingerprint_for_reuse(name: str, value: Any) -> str | None:
+    """As `fingerprint_code`, or None with a warning that names the argument."""
+    try:
+        return fingerprint_code(value)
+    except Unfingerprintable as error:
+        log.warning("This dataset will not be reused, since a change of %s could go unseen: %s.", name, error)
+        return None
+
+
+def fingerprint_kwargs(kwargs: Mapping[str, Any]) -> str | None:
+    """Models keep this to compare with later, so its values must never change. None if it cannot be told."""
+    # `fingerprint_code` also changes with Python's version, so plain data does without it.
+    with suppress(TypeError, ValueError, RecursionError):
+        return digest(json.dumps(dict(kwargs), sort_keys=True))
+    with suppress(Unfingerprintable):
+        return fingerprint_code(sorted(kwargs.items()), run_imports=False)
+    return None
 
 
 def fingerprint_folder(path: str | os.PathLike[str]) -> str:
@@ -70,12 +94,12 @@ class _Named:
         self.value = value
 
 
-class _Walk:
-    def __init__(self, seen: ChainMap[int, tuple[int, Any]], trail: list[str], run_imports: bool) -> None:
+class _Hasher:
+    def __init__(self, seen: ChainMap[int, tuple[int, Any]], path: list[str], run_imports: bool) -> None:
         self._hash = hashlib.sha256()
         self._seen = seen  # holds each object too, so that its id is not given to another
         self._count = 0
-        self._trail = trail
+        self._path = path
         self._run_imports = run_imports
 
     def digest(self, value: Any) -> str:
@@ -93,9 +117,9 @@ class _Walk:
         elif kind in (bytes, bytearray, memoryview):
             self._write(kind.__name__, bytes(value))
         elif kind is _Named:
-            self._trail.append(value.name)
+            self._path.append(value.name)
             self._add((value.name, value.value))
-            self._trail.pop()
+            self._path.pop()
         elif kind is tuple:
             self._write(f"tuple of {len(value)}")
             for item in value:
@@ -103,7 +127,7 @@ class _Walk:
         elif kind in (set, frozenset):
             # Their order differs between processes, so no item may see what another has visited.
             items = sorted(
-                _Walk(self._seen.new_child(), self._trail, self._run_imports).digest(item) for item in value
+                _Hasher(self._seen.new_child(), self._path, self._run_imports).digest(item) for item in value
             )
             self._write(kind.__name__, "".join(items).encode())
         elif id(value) in self._seen:
@@ -120,7 +144,7 @@ class _Walk:
         except RecursionError:
             raise
         except Exception as error:
-            where = " -> ".join(self._trail) or "a value"
+            where = " -> ".join(self._path) or "a value"
             raise Unfingerprintable(
                 f"{where} holds a {type(value).__name__}, whose content cannot be read ({error})"
             ) from error

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,12 +28,12 @@ def dumps(value: Any, *, code: Path | None = None) -> bytes:
     """The user's functions and classes travel by value, except those in `code`, which is shipped whole."""
     with by_value(code) as modules:
         try:
-            return serialise(value, modules)
+            return _pickle(value, modules)
         except Exception as error:
-            trail, culprit = _find_culprit(value, modules)
+            path, part = _find_unpicklable(value, modules)
             raise ConfigurationError(
-                f"Cannot send your code to the workers: {', '.join(trail) or 'it'} is a "
-                f"{type(culprit).__name__}, which cannot travel ({error}). Create it inside the function, "
+                f"Cannot send your code to the workers: {', '.join(path) or 'it'} is a "
+                f"{type(part).__name__}, which cannot travel ({error}). Create it inside the function, "
                 "pass a plain value as an argument, or keep it in a module of the folder named by `code`."
             ) from error
 
@@ -89,7 +90,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
     return functools.lru_cache(**parameters)(function)
 
 
-def serialise(value: Any, by_value: frozenset[str] = frozenset()) -> bytes:
+def _pickle(value: Any, by_value: frozenset[str] = frozenset()) -> bytes:
     """Outside `dumps`, only what cannot be imported here goes by value."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
@@ -129,23 +130,23 @@ def _is_shipped(module: ModuleType, code: Path | None) -> bool:
     return any(Path(place).resolve() in shipped for place in places)
 
 
-def _find_culprit(value: Any, modules: frozenset[str]) -> tuple[list[str], Any]:
+def _find_unpicklable(value: Any, modules: frozenset[str]) -> tuple[list[str], Any]:
     """Follow the parts that fail, down to one that fails by itself."""
-    trail, seen = [], {id(value)}
+    path, seen = [], {id(value)}
     while True:
         for label, part in _parts(value):
             if id(part) not in seen and _fails(part, modules):
                 seen.add(id(part))
-                trail += [label] if label else []
+                path += [label] if label else []
                 value = part
                 break
         else:
-            return trail, value
+            return path, value
 
 
 def _fails(value: Any, modules: frozenset[str]) -> bool:
     try:
-        serialise(value, modules)
+        _pickle(value, modules)
     except Exception:
         return True
     return False
@@ -182,3 +183,30 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
         return []
     named = [(f"{owner.__name__}.{name}", part) for name, part in attributes if name != "__builtins__"]
     return [*named, ("", owner)]
+
+
+def send_by_value() -> None:
+    """Let code that arrived by value go on to spawned processes, such as a DataLoader's workers.
+
+    multiprocessing sends classes and functions by name, and no process on a node can import a DAG file.
+    Only what it would have refused is affected.
+    """
+    setattr(ForkingPickler, "reducer_override", _reduce_for_spawn)  # noqa: B010
+
+
+def _reduce_for_spawn(_: ForkingPickler, value: Any) -> Any:
+    if issubclass(type(value), type | FunctionType) and not _is_importable(value):
+        return _load_in_spawned, (_pickle(value),)
+    return NotImplemented
+
+
+def _load_in_spawned(content: bytes) -> Any:
+    send_by_value()  # a worker may send an instance back
+    return loads(content)
+
+
+def _is_importable(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is value

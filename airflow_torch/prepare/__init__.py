@@ -1,1 +1,1 @@
-"""Turns a dataset's rows into numbers: transform, fit, encode."""
+"""Turns a dataset's rows into numbers: transform, fit, encode. `job.py` has the steps."""

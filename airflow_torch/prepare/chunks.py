@@ -1,24 +1,20 @@
-"""Cuts a dataset into runs of blocks, one for each task, and reads a run ahead of its use."""
+"""Cuts a dataset into chunks of blocks, one for each task, and reads them."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TypeVar
 
 import pyarrow as pa
 
+from airflow_torch.datasets.prefetch import prefetch
 from airflow_torch.datasets.reader import ShardReader
-
-Item = TypeVar("Item")
 
 # Stored bytes. The cut depends on the data alone, so every machine writes the same shards.
 MIN_RUN_BYTES = 1 << 20
-_MAX_RUN_BYTES = 64 << 20
-_WANTED_RUNS = 64
+_MAX_CHUNK_BYTES = 64 << 20
+_WANTED_CHUNKS = 64
 # Where rows point to files, their own bytes say little about the work.
-MIN_RUN_FILES = 2048
+MIN_CHUNK_FILES = 2048
 
 
 @dataclass
@@ -36,7 +32,7 @@ class Chunk:
 
     def batches(self, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
         """The rows in order. A thread fetches the next piece while the caller works on this one."""
-        for table in one_ahead(self._read(columns)):
+        for table in prefetch(self._read(columns), "prepare-read"):
             yield from table.to_batches()
 
     def _read(self, columns: Sequence[str] | None) -> Generator[pa.Table, None, None]:
@@ -53,45 +49,33 @@ class Chunk:
                     return
 
 
-def one_ahead(items: Generator[Item, None, None], stop: Callable[[], None] = lambda: None) -> Iterator[Item]:
-    """A thread makes the next item while the caller has this one. `stop` tells it to hurry to its end."""
-    with closing(items), ThreadPoolExecutor(1, "prepare-fetch") as fetcher:
-        try:
-            coming = fetcher.submit(next, items, None)
-            while (item := coming.result()) is not None:
-                coming = fetcher.submit(next, items, None)
-                yield item
-        finally:
-            stop()
-
-
-def plan_runs(splits: Mapping[str, list[ShardReader]], *, has_files: bool = False) -> list[Chunk]:
+def plan_chunks(splits: Mapping[str, list[ShardReader]], *, has_files: bool = False) -> list[Chunk]:
     total = sum(reader.shard.size for readers in splits.values() for reader in readers)
-    target = min(max(total // _WANTED_RUNS, MIN_RUN_BYTES), _MAX_RUN_BYTES)
-    runs = [run for split, readers in splits.items() for run in _cut(split, readers, target)]
+    target = min(max(total // _WANTED_CHUNKS, MIN_RUN_BYTES), _MAX_CHUNK_BYTES)
+    chunks = [chunk for split, readers in splits.items() for chunk in _cut(split, readers, target)]
     if not has_files:
-        return runs
-    parts = [part for run in runs for part in _divide(run, _WANTED_RUNS // len(runs))]
+        return chunks
+    parts = [part for chunk in chunks for part in _split_by_rows(chunk, _WANTED_CHUNKS // len(chunks))]
     return [replace(part, number=number) for number, part in enumerate(parts)]
 
 
-def _divide(run: Chunk, most: int) -> list[Chunk]:
-    rows = sum(reader.shard.blocks[index].rows for reader, index in run.blocks)
-    count = min(most, rows // MIN_RUN_FILES)
+def _split_by_rows(chunk: Chunk, most: int) -> list[Chunk]:
+    rows = sum(reader.shard.blocks[index].rows for reader, index in chunk.blocks)
+    count = min(most, rows // MIN_CHUNK_FILES)
     if count < 2:
-        return [run]
+        return [chunk]
     cuts = [rows * number // count for number in range(count + 1)]
-    return [replace(run, size=run.size // count, part=range(*ends)) for ends in pairwise(cuts)]
+    return [replace(chunk, size=chunk.size // count, part=range(*ends)) for ends in pairwise(cuts)]
 
 
 def _cut(split: str, readers: Iterable[ShardReader], target: int) -> list[Chunk]:
-    runs: list[Chunk] = []
+    chunks: list[Chunk] = []
     for reader in readers:
         for index, block in enumerate(reader.shard.blocks):
             if not block.rows:
                 continue
-            if not runs or runs[-1].size >= target:
-                runs.append(Chunk(split, len(runs)))
-            runs[-1].blocks.append((reader, index))
-            runs[-1].size += block.size
-    return runs
+            if not chunks or chunks[-1].size >= target:
+                chunks.append(Chunk(split, len(chunks)))
+            chunks[-1].blocks.append((reader, index))
+            chunks[-1].size += block.size
+    return chunks

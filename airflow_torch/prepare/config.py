@@ -8,13 +8,12 @@ from typing import Any
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.feature.arguments import as_choice, is_unset
-from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
 from airflow_torch.prepare.encoding.compatibility import match_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, check_features, dump_features
-from airflow_torch.prepare.file_revisions import files_revision
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.transform import Transform
+from airflow_torch.settings.arguments import as_choice, is_unset
 from airflow_torch.storage.digests import digest
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ class PrepareConfig:
         codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
         return cls(checked, Transform.checked(transform, transform_kwargs), codec, files)
 
-    def keeping(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
+    def with_earlier(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""
         found = match_features(fitted, self.features)
         earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}
@@ -70,11 +69,11 @@ class PrepareConfig:
 
     def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:
         """None if a change of the transform or a file would go unseen. Call it inside `importable(code)`."""
-        try:
-            transform = self.transform and fingerprint_code((self.transform.function, self.transform.kwargs))
-        except Unfingerprintable as error:
-            log.warning("This dataset will not be reused, because in the transform %s.", error)
-            return None
+        transform = None
+        if self.transform:
+            transform = fingerprint_for_reuse("transform", (self.transform.function, self.transform.kwargs))
+            if transform is None:
+                return None
         features = {
             name: {"kind": feature.kind, "columns": feature.columns, **_KEYED_OPTIONS, **feature.options}
             for name, feature in self.features.items()
@@ -86,5 +85,5 @@ class PrepareConfig:
         parts = ["prepare", _RULES_VERSION, source, features, earlier, transform, folder, self.compression]
         if self.files is None:
             return digest(parts)
-        revision = files_revision(self.files, dataset, check_stop)
+        revision = self.files.revision(dataset, check_stop)
         return revision and digest([*parts, self.files.columns, revision])

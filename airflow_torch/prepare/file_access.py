@@ -20,7 +20,7 @@ def has_remote_rows(dataset: Dataset) -> bool:
     return not dataset.folder.is_local or bool(dataset.manifest.details.get("remote_source"))
 
 
-def checked_folders(argument: Any) -> tuple[Location, ...]:
+def parse_folders(argument: Any) -> tuple[Location, ...]:
     names = argument if isinstance(argument, list | tuple) else [argument]
     texts = [str(name) for name in names if not is_unset(name)]
     if not all(text.startswith(("/", "~", "file:")) or "://" in text for text in texts):

@@ -1,29 +1,34 @@
-"""Fetches the files that rows point to, many at once and in bounded memory."""
+"""`prefetch_files`: fetches the files that rows point to, in bounded memory, and tells when they change."""
 
+import hashlib
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.values import decoded, is_text
+from airflow_torch.datasets.columns.lists import decoded, is_text
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.prefetch import Prefetcher, prefetch
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.prepare.chunks import one_ahead
-from airflow_torch.prepare.file_access import checked_folders, is_allowed
+from airflow_torch.prepare.file_access import is_allowed, parse_folders
 from airflow_torch.settings.arguments import is_unset, nearest
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.failures import RefusedError, UnreachableError, giving_up
 from airflow_torch.storage.location import Location
 
+log = logging.getLogger(__name__)
+
 MAX_FILE_BYTES = 256 << 20
 THREADS = 32
 _FIRST_AT_ONCE = 8  # until a file has told its size
-_FLYING_BYTES = 64 << 20
+_IN_FLIGHT_BYTES = 64 << 20
 _RECENT_FILES = 64
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1024
@@ -55,7 +60,7 @@ class Files:
                 "prefetch_files must be a column's name, a list of names, or a dict from a new column to "
                 f"the column of its URIs, not {argument!r}."
             )
-        allowed = checked_folders(folders)
+        allowed = parse_folders(folders)
         return cls(dict(names), credentials(), allowed if allowed or remote else None) if names else None
 
     @property
@@ -98,12 +103,49 @@ class Files:
             )
         return file
 
+    def revision(self, dataset: Dataset, check_stop: Callable[[], None]) -> str | None:
+        """Changes when a file does, and reads none. None if that cannot be told."""
+        state = hashlib.sha256()
+        with closing(self._revisions(dataset, check_stop)) as revisions:
+            for place, revision in revisions:
+                if revision is None:
+                    log.warning(
+                        "This dataset will not be reused, because this host cannot tell when %s changes.",
+                        place,
+                    )
+                    return None
+                state.update(f"{revision}\n".encode())
+        return state.hexdigest()
+
+    def _revisions(
+        self, dataset: Dataset, check_stop: Callable[[], None]
+    ) -> Generator[tuple[Location, str | None]]:
+        """A remote folder is listed whole: one request covers a thousand files."""
+        folders: dict[Location, None] = {}
+        for file in self._locations(dataset, check_stop):
+            if file.is_local:
+                yield file, file.revision()
+            else:
+                folders[file.parent] = None
+        with closing(Prefetcher(THREADS, "prepare-list")) as prefetcher:
+            listings = prefetcher.results((folder.revision for folder in folders), THREADS)
+            for pair in zip(folders, listings, strict=True):
+                check_stop()
+                yield pair
+
+    def _locations(self, dataset: Dataset, check_stop: Callable[[], None]) -> Iterator[Location]:
+        for reader, index in dataset.blocks():
+            for table in reader.stream(index, self.sources):
+                check_stop()
+                for column in self.sources:
+                    yield from (self.locate(column, uri) for uri in table[column].drop_null().to_pylist())
+
     def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The same rows with their files. The next batch is fetched while the caller works on this one."""
         stopped = threading.Event()
-        return one_ahead(self._filled(batches, stopped), stopped.set)
+        return prefetch(self._fetch_batches(batches, stopped), "prepare-batches", stopped.set)
 
-    def _filled(
+    def _fetch_batches(
         self, batches: Iterable[pa.RecordBatch], stopped: threading.Event
     ) -> Generator[pa.RecordBatch, None, None]:
         with closing(_Fetcher(self, stopped)) as fetcher:
@@ -113,10 +155,10 @@ class Files:
                     rows.append(row)
                     size += sum(len(content or b"") for content in row.values())
                     if size >= _BATCH_BYTES or len(rows) in (_BATCH_ROWS, batch.num_rows - start):
-                        yield self._joined(batch.slice(start, len(rows)), rows)
+                        yield self._add_contents(batch.slice(start, len(rows)), rows)
                         start, size, rows = start + len(rows), 0, []
 
-    def _joined(self, batch: pa.RecordBatch, rows: list[dict[str, bytes | None]]) -> pa.RecordBatch:
+    def _add_contents(self, batch: pa.RecordBatch, rows: list[dict[str, bytes | None]]) -> pa.RecordBatch:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for name, source in self.columns.items():
             columns[name] = pa.array([row[source] for row in rows], pa.binary())
@@ -129,13 +171,14 @@ class _Fetcher:
     def __init__(self, files: Files, stopped: threading.Event) -> None:
         self._files = files
         self._stopped = stopped
-        self._pool = ThreadPoolExecutor(THREADS, "prepare-files")
+        self._prefetcher = Prefetcher(THREADS, "prepare-files")
         self._sizes: deque[int] = deque(maxlen=_RECENT_FILES)
 
     def rows(self, batch: pa.RecordBatch) -> Iterator[dict[str, bytes | None]]:
         sources = self._files.sources
         cells = zip(*(batch.column(source).to_pylist() for source in sources), strict=True)
-        with closing(self._in_order(c for row in cells for c in zip(sources, row, strict=True))) as contents:
+        reads = (partial(self._read, *cell) for row in cells for cell in zip(sources, row, strict=True))
+        with closing(self._prefetcher.results(reads, lambda: self._at_once() - 1)) as contents:
             for _ in range(batch.num_rows):
                 if self._stopped.is_set():
                     raise InterruptedError("The task was abandoned.")
@@ -143,20 +186,11 @@ class _Fetcher:
 
     def close(self) -> None:
         self._stopped.set()
-        self._pool.shutdown(cancel_futures=True)
-
-    def _in_order(self, cells: Iterable[tuple[str, str | None]]) -> Generator[bytes | None, None, None]:
-        flying: deque[Future[bytes | None]] = deque()
-        for column, uri in cells:
-            flying.append(self._pool.submit(self._read, column, uri))
-            while len(flying) >= self._at_once():
-                yield flying.popleft().result()
-        while flying:
-            yield flying.popleft().result()
+        self._prefetcher.close()
 
     def _at_once(self) -> int:
         largest = max(self._sizes.copy(), default=0)
-        return min(THREADS, max(2, _FLYING_BYTES // largest)) if largest else _FIRST_AT_ONCE
+        return min(THREADS, max(2, _IN_FLIGHT_BYTES // largest)) if largest else _FIRST_AT_ONCE
 
     def _read(self, column: str, uri: str | None) -> bytes | None:
         if uri is None:
@@ -164,12 +198,12 @@ class _Fetcher:
         file = self._files.locate(column, uri)
         try:
             with giving_up(self._stopped.is_set):
-                content = _content(file)
+                content = _read_file(file)
         except (RefusedError, UnreachableError) as error:
             raise type(error)(f"Column {column!r} points to a file that cannot be read. {error}") from None
         except OSError as error:
             raise DataError(
-                f"Column {column!r} points to {file}, which {_trouble(error)}. "
+                f"Column {column!r} points to {file}, which {_describe_error(error)}. "
                 "Restore it, or drop that row in refine."
             ) from None
         if content is None:
@@ -181,7 +215,7 @@ class _Fetcher:
         return content
 
 
-def _trouble(error: OSError) -> str:
+def _describe_error(error: OSError) -> str:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return "is missing, or is not a file"
     if isinstance(error, PermissionError):
@@ -189,7 +223,7 @@ def _trouble(error: OSError) -> str:
     return f"cannot be read ({error.strerror or type(error).__name__})"
 
 
-def _content(file: Location) -> bytes | None:
+def _read_file(file: Location) -> bytes | None:
     """None if it is too large."""
     if not file.is_local:
         content = file.read_bytes(0, MAX_FILE_BYTES + 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.datasets.columns.arrays import DTYPE_KEY, handed_dtype
+from airflow_torch.datasets.columns.arrays import DTYPE_KEY, tensor_dtype
 from airflow_torch.datasets.columns.fields import innermost, is_list
 from airflow_torch.datasets.columns.packing import with_leaf
 
@@ -22,11 +22,11 @@ class Narrower:
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         pairs = list(zip(batch.schema, batch.columns, strict=True))
-        fields = [self._narrowed(*pair) if _can_narrow(pair[0]) else pair[0] for pair in pairs]
+        fields = [self._narrow_field(*pair) if _can_narrow(pair[0]) else pair[0] for pair in pairs]
         columns = [values.cast(field.type) for field, (_, values) in zip(fields, pairs, strict=True)]
         return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
-    def _narrowed(self, field: pa.Field, values: pa.Array) -> pa.Field:
+    def _narrow_field(self, field: pa.Field, values: pa.Array) -> pa.Field:
         while is_list(values.type):
             values = values.flatten()
         found, (low, high) = pc.min_max(values).as_py(), self._ranges.get(field.name, (0, 0))
@@ -47,7 +47,7 @@ def narrow_schema(packed: pa.Schema, shards: Sequence[pa.Schema]) -> pa.Schema:
 def _can_narrow(field: pa.Field) -> bool:
     """Ids from a vocabulary are narrow already, in a type that is the same for every shard."""
     leaf = innermost(field.type)
-    return pa.types.is_signed_integer(leaf) and handed_dtype(field) in (None, str(leaf))
+    return pa.types.is_signed_integer(leaf) and tensor_dtype(field) in (None, str(leaf))
 
 
 def _stored_as(field: pa.Field, dtype: np.dtype) -> pa.Field:

@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_torch.packaging import pickling
 from airflow_torch.prepare.chunks import Chunk
-from airflow_torch.prepare.tasks import Task
+from airflow_torch.prepare.tasks import ChunkTask
 from airflow_torch.prepare.worker import Worker
 
 # Starting workers takes about half a second, which a job below both limits would not win back.
@@ -31,11 +31,11 @@ class LocalPool:
         self._check_stop = check_stop
         self._workers: list[Worker] = []
 
-    def map(self, task: Task, runs: list[Chunk]) -> Iterator[Any]:
+    def map(self, task: ChunkTask, chunks: list[Chunk]) -> Iterator[Any]:
         # Even for work done here, so that code which cannot travel fails on small data too.
         shipped = pickling.dumps(task, code=self._code)
-        waiting = deque(runs)
-        is_small = not self._workers and sum(run.size for run in runs) < SMALL_BYTES
+        waiting = deque(chunks)
+        is_small = not self._workers and sum(chunk.size for chunk in chunks) < SMALL_BYTES
         deadline = time.monotonic() + (SMALL_SECONDS if is_small else 0)
         while waiting and (time.monotonic() < deadline or min(len(waiting), usable_cores()) == 1):
             yield task(waiting.popleft(), self._check_stop)
@@ -46,17 +46,17 @@ class LocalPool:
         while self._workers:
             self._workers.pop().stop()
 
-    def _in_workers(self, shipped: bytes, runs: deque[Chunk]) -> Iterator[Any]:
-        while len(self._workers) < min(len(runs), usable_cores()):
+    def _in_workers(self, shipped: bytes, chunks: deque[Chunk]) -> Iterator[Any]:
+        while len(self._workers) < min(len(chunks), usable_cores()):
             self._workers.append(Worker())
         idle, busy, done = list(self._workers), dict[Worker, int](), {}
-        count = len(runs)
+        count = len(chunks)
         for number in range(count):
             while number not in done:
                 self._check_stop()
-                while idle and runs:
-                    busy[idle[-1]] = count - len(runs)
-                    idle.pop().send(shipped, runs.popleft())
+                while idle and chunks:
+                    busy[idle[-1]] = count - len(chunks)
+                    idle.pop().send(shipped, chunks.popleft())
                 ready = wait([worker.connection for worker in busy], timeout=0.1)
                 for worker in [worker for worker in busy if worker.connection in ready]:
                     done[busy.pop(worker)] = worker.receive()

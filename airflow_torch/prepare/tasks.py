@@ -1,4 +1,4 @@
-"""The work of one task on one run. Each is a picklable callable, for Spark and the local pool alike."""
+"""The work of one task on one chunk. Each is a picklable callable, for Spark and the local pool alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import has_field, prefix_errors, select
 from airflow_torch.datasets.columns.packing import check_names, pack
-from airflow_torch.datasets.columns.vectors import as_lists, in_slices, is_vector
+from airflow_torch.datasets.columns.vectors import as_lists, is_vector, slice_for_vectors
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
 from airflow_torch.prepare.chunks import Chunk
@@ -19,15 +19,15 @@ from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.files import Files
 from airflow_torch.prepare.narrowing import Narrower
-from airflow_torch.prepare.transform import Transform, common_schema, conform, output_subject
+from airflow_torch.prepare.transform import Transform, common_schema, conform, output_title
 from airflow_torch.storage.disk_full import naming_full_disk
 from airflow_torch.storage.location import Location
 
-# Bytes in memory. A run that gives more, such as one giant row group, is written as several shards.
+# Bytes in memory. A chunk that gives more, such as one giant row group, is written as several shards.
 SHARD_BYTES = 256 << 20
 
 
-class Written(NamedTuple):
+class WrittenShard(NamedTuple):
     split: str
     shard: Shard
     schema: pa.Schema
@@ -35,7 +35,7 @@ class Written(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Output:
+class ShardWriter:
     folder: Location
     compression: str  # as the operator takes it
 
@@ -52,27 +52,27 @@ class Output:
 
     def write_packed(
         self,
-        run: Chunk,
+        chunk: Chunk,
         batches: Iterable[pa.RecordBatch],
         encode: Callable[[pa.RecordBatch], pa.RecordBatch],
-    ) -> list[Written]:
+    ) -> list[WrittenShard]:
         narrow = Narrower()
-        return self.write(run, batches, (lambda batch: narrow(encode(batch))) if self.narrows else encode)
+        return self.write(chunk, batches, (lambda batch: narrow(encode(batch))) if self.narrows else encode)
 
     def write(
         self,
-        run: Chunk,
+        chunk: Chunk,
         batches: Iterable[pa.RecordBatch],
         encode: Callable[[pa.RecordBatch], pa.RecordBatch],
-    ) -> list[Written]:
+    ) -> list[WrittenShard]:
         written = []
         for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
             encoded = (batch for _, batch in group)
             shard = write_shard(
-                self.folder, run.split, run.number, encoded, kind="arrow", compression=self.codec
+                self.folder, chunk.split, chunk.number, encoded, kind="arrow", compression=self.codec
             )
             if shard is not None:
-                written.append(Written(run.split, shard, schema, unpacked))
+                written.append(WrittenShard(chunk.split, shard, schema, unpacked))
         return written
 
 
@@ -87,7 +87,7 @@ def _by_shard(
 
 
 @dataclass(frozen=True)
-class Task:
+class ChunkTask:
     """Reads the columns of `schema`, in its types, and then the files that they point to."""
 
     stage: ClassVar[str]  # as the tab names it
@@ -95,32 +95,32 @@ class Task:
     schema: pa.Schema
     files: Files | None = field(default=None, kw_only=True)
 
-    def __call__(self, run: Chunk, check_stop: Callable[[], None] = lambda: None) -> Any:
+    def __call__(self, chunk: Chunk, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in self._batches(run):
+            for batch in self._batches(chunk):
                 check_stop()
                 yield batch
 
-        return self._work(run, batches())
+        return self._work(chunk, batches())
 
-    def _batches(self, run: Chunk) -> Iterator[pa.RecordBatch]:
-        batches = (conform(batch, self.schema) for batch in run.batches(self.schema.names))
+    def _batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        batches = (conform(batch, self.schema) for batch in chunk.batches(self.schema.names))
         return self.files.over(batches) if self.files else batches
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> Any:
+    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Fit(Task):
+class FitTask(ChunkTask):
     stage = "Fitting the features"
 
     empty: FeatureFitter
     folder: Location
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> FeatureFitter:
+    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> FeatureFitter:
         fitter = self.empty.copy_for_task()
-        for batch in in_slices(batches):
+        for batch in slice_for_vectors(batches):
             fitter.add(batch)
         with naming_full_disk(self.folder):
             fitter.spill(self.folder)
@@ -128,51 +128,53 @@ class Fit(Task):
 
 
 @dataclass(frozen=True)
-class Encode(Task):
+class EncodeTask(ChunkTask):
     stage = "Encoding"
 
     features: Mapping[str, Fitted]
-    output: Output
+    output: ShardWriter
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
-        with prefix_errors(f"Split {run.split!r}"):
-            return self.output.write_packed(run, in_slices(batches), partial(apply_features, self.features))
+    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> list[WrittenShard]:
+        with prefix_errors(f"Split {chunk.split!r}"):
+            return self.output.write_packed(
+                chunk, slice_for_vectors(batches), partial(apply_features, self.features)
+            )
 
 
 @dataclass(frozen=True)
-class Rewrite(Task):
+class RewriteTask(ChunkTask):
     """Stores a shard again, in the types that the other shards turned out to need."""
 
     stage = "Widening types"
 
-    output: Output
+    output: ShardWriter
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> list[WrittenShard]:
         # Anew, because schemas that differ only in their metadata count as equal.
-        return self.output.write(run, batches, lambda b: pa.record_batch(b.columns, schema=self.schema))
+        return self.output.write(chunk, batches, lambda b: pa.record_batch(b.columns, schema=self.schema))
 
 
 @dataclass(frozen=True)
-class CallTransform(Task):
+class TransformTask(ChunkTask):
     """Stores the transform's results: packed, or as they are if `features` are to follow."""
 
     stage = "Applying the transform"
 
     transform: Transform
     features: Mapping[str, FeatureConfig]
-    output: Output
+    output: ShardWriter
 
-    def _batches(self, run: Chunk) -> Iterator[pa.RecordBatch]:
-        return self.transform.over(super()._batches(run))
+    def _batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        return self.transform.over(super()._batches(chunk))
 
-    def _work(self, run: Chunk, batches: Iterator[pa.RecordBatch]) -> list[Written]:
+    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> list[WrittenShard]:
         results = (batch for batch in batches if batch.num_rows)
         if self.features:
-            return self.output.write(run, self._widening(results), lambda batch: batch)
-        dense = map(_with_dense_vectors, in_slices(results))
-        return self.output.write_packed(run, self._widening(dense), pack_outputs)
+            return self.output.write(chunk, self._widen_types(results), lambda batch: batch)
+        dense = map(_with_dense_vectors, slice_for_vectors(results))
+        return self.output.write_packed(chunk, self._widen_types(dense), pack_outputs)
 
-    def _widening(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _widen_types(self, results: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         schema = None
         for result in results:
             if self.features:
@@ -186,7 +188,7 @@ class CallTransform(Task):
 def _with_dense_vectors(batch: pa.RecordBatch) -> pa.RecordBatch:
     for index, output in enumerate(batch.schema):
         if is_vector(output.type):
-            with prefix_errors(output_subject(output.name)):
+            with prefix_errors(output_title(output.name)):
                 batch = batch.set_column(index, output.name, as_lists(batch.column(index)))
     return batch
 
@@ -198,7 +200,7 @@ def columns_of(features: Mapping[str, FeatureConfig]) -> list[str]:
 def pack_outputs(batch: pa.RecordBatch) -> pa.RecordBatch:
     columns = {}
     for name, values in zip(batch.schema.names, batch.columns, strict=True):
-        with prefix_errors(output_subject(name)):
+        with prefix_errors(output_title(name)):
             columns[name] = pack(values)
     packed = pa.RecordBatch.from_pydict(columns)
     check_names(packed.schema)

@@ -1,8 +1,6 @@
 """Calls the user's transform, and turns what it returns into Arrow."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import is_list, prefix_errors
-from airflow_torch.datasets.columns.values import decoded, is_number, join_lists, nest
+from airflow_torch.datasets.columns.lists import decoded, is_number, join_lists, nest
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code
+from airflow_torch.packaging.fingerprint import fingerprint_kwargs
 from airflow_torch.settings.functions import checked_kwargs, users_failure
-from airflow_torch.storage.digests import digest
 
 # A row can grow a great deal, as from a path to an image. So the first call is small, and later ones
 # are sized by what came back.
@@ -45,12 +42,7 @@ class Transform:
     @property
     def kwargs_digest(self) -> str | None:
         """Stored in their place, since they may hold a secret. None where they cannot be read."""
-        # A fingerprint also changes with Python's version, so plain data does without one.
-        with suppress(TypeError, ValueError, RecursionError):
-            return digest(json.dumps(dict(self.kwargs), sort_keys=True))
-        with suppress(Unfingerprintable):
-            return fingerprint_code(sorted(self.kwargs.items()), run_imports=False)
-        return None
+        return fingerprint_kwargs(self.kwargs)
 
     def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rows = _FIRST_ROWS
@@ -70,7 +62,7 @@ class Transform:
         return _as_batch(result)
 
 
-def output_subject(name: str) -> str:
+def output_title(name: str) -> str:
     return f"The transform's output {name!r}"
 
 
@@ -80,7 +72,7 @@ def common_schema(one: pa.Schema, other: pa.Schema) -> pa.Schema:
         raise DataError(f"The transform returned {odd} for some batches only. Return the same keys for all.")
     fields = []
     for field in one:
-        with prefix_errors(output_subject(field.name)):
+        with prefix_errors(output_title(field.name)):
             fields.append((field.name, _common_type(field.type, other.field(field.name).type)))
     return pa.schema(fields)
 
@@ -94,7 +86,7 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
             columns.append(batch.column(field.name).cast(field.type))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise DataError(
-                f"{output_subject(field.name)} is {field.type} in some batches, which cannot hold a value "
+                f"{output_title(field.name)} is {field.type} in some batches, which cannot hold a value "
                 f"of another ({error}). Return arrays of one dtype."
             ) from None
     return pa.RecordBatch.from_arrays(columns, schema=schema)
@@ -128,7 +120,7 @@ def _as_batch(result: Any) -> pa.RecordBatch:
         )
     columns = {}
     for name, values in result.items():
-        with prefix_errors(output_subject(name)):
+        with prefix_errors(output_title(name)):
             columns[name] = as_array(values)
     lengths = {name: len(values) for name, values in columns.items()}
     if len(set(lengths.values())) > 1:
@@ -141,7 +133,11 @@ def as_array(values: Any) -> pa.Array:
         values = values.combine_chunks()
     if isinstance(values, pa.Array):
         return decoded(values)
-    if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__len__") or not _rank(values):
+    if (
+        isinstance(values, str | bytes | Mapping | set)
+        or not hasattr(values, "__len__")
+        or not _dimensions(values)
+    ):
         raise ConfigurationError(f"it must be an array or a list with one entry a row, not {values!r:.200}.")
     try:
         if _is_tensor(values) or (isinstance(values, np.ndarray) and not values.dtype.hasobject):
@@ -182,5 +178,5 @@ def _is_tensor(values: Any) -> bool:
     return hasattr(values, "detach") and hasattr(values, "numpy")
 
 
-def _rank(values: Any) -> int:
+def _dimensions(values: Any) -> int:
     return getattr(values, "ndim", 1)

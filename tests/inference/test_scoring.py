@@ -12,9 +12,10 @@ from torch import nn
 
 from airflow_torch import features, open_dataset, training
 from airflow_torch.errors import ConfigurationError, DataError, OutOfMemoryError, UserCodeError
-from airflow_torch.inference.batches import Batcher
-from airflow_torch.inference.config import ScoringConfig, ScoringWarnings
+from airflow_torch.inference.batches import BatchBuilder
+from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.report import ScoringReport
 from airflow_torch.inference.scorer import Scorer
 from airflow_torch.prepare.encoding.fitted import dump_features
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
@@ -34,16 +35,16 @@ def fares(tmp_path_factory):
 
 
 def batch_of(inputs, rows):
-    return Batcher(inputs, CPU)(pa.table(rows).to_batches()[0], ScoringWarnings())
+    return BatchBuilder(inputs, CPU)(pa.table(rows).to_batches()[0], ScoringReport())
 
 
 def changed(**columns):
     return pa.table({**dict(zip(NEW.column_names, NEW.columns, strict=True)), **columns})
 
 
-def score(model, rows=NEW, build=FareNet, keys=("id",), findings=None, **settings):
+def score(model, rows=NEW, build=FareNet, keys=("id",), report=None, **settings):
     scorer = Scorer(ScoringConfig(model, build, **settings), CPU)
-    return pa.Table.from_batches(scorer.score(rows.to_batches(17), keys, findings or ScoringWarnings()))
+    return pa.Table.from_batches(scorer.score(rows.to_batches(17), keys, report or ScoringReport()))
 
 
 def assert_same(batch, wanted):
@@ -135,7 +136,7 @@ def test_the_transform_and_the_files_are_as_in_training(tmp_path, fitted):
     )
 
     inputs = ModelInputs.beside(Location.parse(tmp_path / "model.safetensors"))
-    differences = [inputs.other_than(Transform(measure, {"unit": unit})) for unit in (2, 3)]
+    differences = [inputs.describe_difference(Transform(measure, {"unit": unit})) for unit in (2, 3)]
     assert (inputs.transform, differences) == ("measure", [None, "other transform_kwargs"])
     assert scored["file"].equals(rows["file"])
     torch.testing.assert_close(torch.tensor(scored["prediction"].to_pylist()), model(batch["size"]))
@@ -152,16 +153,16 @@ def test_outputs_of_any_shape_and_what_is_noticed(fares):
             "name": ["cab"] * rows,
         }
 
-    scored = score(fares[0], predict=several, batch_size=50, findings=(findings := ScoringWarnings()))
+    scored = score(fares[0], predict=several, batch_size=50, report=(report := ScoringReport()))
 
     assert scored["rows"].to_pylist() == [50] * 100 + [1]
     assert scored.schema.types[2:] == [pa.list_(pa.int64()), pa.list_(pa.list_(pa.float32())), pa.string()]
     assert [len(scored["padded"][row]) for row in (0, 100)] == [5, 3]
     assert scored["grid"][2].as_py() == [[0.5] * 3] * 2
-    assert (+findings.non_finite, findings.unseen["zone"]) == ({"grid": 26}, 25)
-    assert findings.finite == {"grid"}
-    assert set(findings.left_out) == {"fare", "kind"}
-    assert all("usual for a target" in reason for reason in findings.left_out.values())
+    assert (+report.non_finite, report.unseen["zone"]) == ({"grid": 26}, 25)
+    assert report.finite == {"grid"}
+    assert set(report.left_out) == {"fare", "kind"}
+    assert all("usual for a target" in reason for reason in report.left_out.values())
 
 
 def test_a_forward_that_names_no_entry_gets_the_whole_batch(fares):

@@ -7,15 +7,15 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.loading import layout, plan, readahead
+from airflow_torch.loading import cache_warmer, layout, plan
 from airflow_torch.loading.cache import disk
 from airflow_torch.loading.cache.node import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.loader import Loader
@@ -95,7 +95,7 @@ def test_plain_parquet_that_was_written_again_is_not_served_from_the_cache(bucke
 def test_restarting_the_store_in_an_epoch_loses_nothing(s3, bucket, monkeypatch):
     uri, _ = stored(bucket)
     monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 128)
-    monkeypatch.setattr("airflow_torch.loading.readahead._AHEAD_BLOCKS", 4)
+    monkeypatch.setattr("airflow_torch.loading.cache_warmer._PREFETCH_BLOCKS", 4)
     batches = iter(loader(uri, bucket, prefetch=1))
     seen = ids([next(batches)])
     s3.stop()
@@ -122,11 +122,14 @@ def test_a_damaged_shard_is_named_and_not_cached(bucket):
 def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
     scale = 64  # a rank's share is then twice the memory
     monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", MEMORY_BYTES // scale)
-    for module, name in [(readahead, "_AHEAD_BYTES"), (plan, "LANE_WINDOW_BYTES"), (layout, "PART_BYTES")]:
+    for module, name in [
+        (cache_warmer, "_PREFETCH_BYTES"),
+        (plan, "LANE_WINDOW_BYTES"),
+        (layout, "PART_BYTES"),
+    ]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)
     # As beside a slow loop, the fetches are always as far ahead as they may be.
-    at_once = SimpleNamespace(submit=lambda call, *arguments: call(*arguments), shutdown=lambda **_: None)
-    monkeypatch.setattr(readahead, "ThreadPoolExecutor", lambda *_: at_once)
+    monkeypatch.setattr(Prefetcher, "start", lambda _, call: call())
     uri, size = stored(bucket, block_bytes=(1 << 20) // scale)
     if trouble == "unwritable":
         cache_folder.write_text("a file")
@@ -147,7 +150,7 @@ def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, ca
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
     monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", 0)
     monkeypatch.setattr("airflow_torch.loading.cache.compressor._QUEUE_BYTES", 1)
-    monkeypatch.setattr("airflow_torch.loading.windows.HELD_BYTES", 0)
+    monkeypatch.setattr("airflow_torch.loading.windows.IN_MEMORY_BYTES", 0)
     batches = loader(dataset.uri, bucket)
     ids(batches)
     before = s3.sent_bytes()

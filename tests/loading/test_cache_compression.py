@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_torch.loading.cache import compressor, entries
+from airflow_torch.loading.cache import codec, compressor
 from airflow_torch.loading.cache.disk import DiskCache
 from airflow_torch.loading.cache.node import NodeCache
 from airflow_torch.training.progress import Progress
@@ -34,7 +34,7 @@ def floats(number):
     return np.random.default_rng(number).random(BLOCK // 4, np.float32).tobytes()
 
 
-def settle():
+def wait_for_compression():
     for thread in threading.enumerate():
         if thread.name == "airflow-torch-compress" and thread.is_alive():
             thread.join()
@@ -45,7 +45,7 @@ def epoch(cache, make, numbers=range(COUNT)):
     fetched = []
     for number in numbers:
         assert cache.get(f"{number:x}-1", lambda n=number: fetched.append(n) or make(n)) == make(number)
-    settle()
+    wait_for_compression()
     return len(fetched)
 
 
@@ -57,7 +57,7 @@ def sizes(folder):
 @given(st.binary(max_size=20), st.integers(0, 3000), st.integers(0, 7))
 def test_any_length_comes_back(unit, count, extra):
     for content in (unit * count + bytes(extra), integers(0)[: 8 * count + extra]):
-        assert entries.content_of(*(entries.compressed(content) or entries.plain(content))) == content
+        assert codec.unpack(*(codec.pack_compressed(content) or codec.pack_plain(content))) == content
 
 
 def test_a_small_cache_comes_to_hold_everything(cache_folder, caplog):
@@ -85,8 +85,8 @@ def test_random_floats_are_left_alone(cache_folder):
     assert compressor.outcome.blocks == 0 < compressor.outcome.skipped
 
 
-def test_one_block_that_shrinks_starts_no_sweep_of_those_that_do_not(monkeypatch):
-    monkeypatch.setattr(compressor, "_PATIENCE", 4)
+def test_one_block_that_shrinks_starts_no_scan_of_those_that_do_not(monkeypatch):
+    monkeypatch.setattr(compressor, "_MAX_MISSES", 4)
     epoch(cache := NodeCache(), floats, range(FITTING))
     epoch(cache, integers, [98, 99])
     assert compressor.outcome.skipped == 4
@@ -99,7 +99,7 @@ def test_room_is_made_for_a_block_that_does_not_shrink(cache_folder):
     assert not cache.is_overflowing
 
 
-def test_the_end_of_the_process_stops_a_sweep(monkeypatch):
+def test_the_end_of_the_process_stops_a_scan(monkeypatch):
     def slow(content):
         assert threading.current_thread().daemon
         began.set()
@@ -107,12 +107,12 @@ def test_the_end_of_the_process_stops_a_sweep(monkeypatch):
 
     began = threading.Event()
     monkeypatch.setattr(compressor, "_exiting", threading.Event())
-    monkeypatch.setattr(entries, "compressed", slow)
+    monkeypatch.setattr(codec, "pack_compressed", slow)
     epoch(cache := NodeCache(), floats, range(FITTING))
     cache.get("63-1", lambda: floats(99))
     assert began.wait(10)
     compressor._stop()
-    settle()
+    wait_for_compression()
     assert compressor.outcome == compressor.Outcome(skipped=1)
 
 
@@ -123,7 +123,7 @@ def test_the_reader_does_not_wait_and_an_error_is_reported(monkeypatch, caplog):
         was_read.wait()
         raise OSError("no memory")
 
-    monkeypatch.setattr(entries, "compressed", failing)
+    monkeypatch.setattr(codec, "pack_compressed", failing)
     cache = NodeCache()
     try:
         assert all(cache.get(f"{n:x}-1", lambda n=n: integers(n)) == integers(n) for n in range(COUNT))
@@ -149,7 +149,7 @@ def test_a_kill_in_a_swap_leaves_the_plain_block(cache_folder):
         "import os, pathlib, sys; from airflow_torch.loading.cache import disk, entries\n"
         "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
         "cache = disk.DiskCache(pathlib.Path(sys.argv[1]), 1 << 30)\n"
-        "cache.swap('1-1', entries.compressed(cache.read('1-1')))"
+        "cache.swap('1-1', codec.pack_compressed(cache.read('1-1')))"
     )
     assert subprocess.run([sys.executable, "-c", script, cache_folder]).returncode == -9
     assert DiskCache(cache_folder, BUDGET).read_plain("1-1") == integers(1)
@@ -159,6 +159,6 @@ def test_a_kill_in_a_swap_leaves_the_plain_block(cache_folder):
 
 @pytest.mark.parametrize("place", [0, 4, 7, 10, 24, 30, 9000])
 def test_a_damaged_compressed_entry_is_not_served(place):
-    stored = bytearray(b"".join(entries.compressed(integers(0))))
+    stored = bytearray(b"".join(codec.pack_compressed(integers(0))))
     stored[place] ^= 0x55
-    assert entries.content_of(bytes(stored[:24]), bytes(stored[24:])) is None
+    assert codec.unpack(bytes(stored[:24]), bytes(stored[24:])) is None

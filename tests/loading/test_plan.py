@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.layout import PART_BYTES, Layout
+from airflow_torch.loading.layout import PART_BYTES, BlockLayout
 from airflow_torch.loading.plan import RankPlan, new_plan, resized
 from airflow_torch.loading.schedule import new_schedule
 
@@ -19,7 +19,7 @@ worlds = st.integers(1, 8)
 class Case:
     def __init__(self, blocks, size, world, shuffle, seed=0, window_steps=3, part_rows=1000, lengths=None):
         self.starts = [0, *accumulate(blocks)]
-        self.layout = Layout(blocks, PART_BYTES // part_rows)
+        self.layout = BlockLayout(blocks, PART_BYTES // part_rows)
         self.lengths = lengths  # of each row, to bucket by
         self.rows, self.size, self.world = sum(blocks), size, world
         plan = new_plan(self.layout, size, world, shuffle=shuffle, seed=seed)
@@ -98,13 +98,13 @@ def test_no_batch_is_empty_or_larger_than_asked_unless_arithmetic_forces_it(shuf
             continue
         schedule = new_schedule(rows, size, world, shuffle=shuffle)
         owners = schedule.owners(world)
-        shares = [schedule.share(n, lanes) for _, n in schedule.runs for lanes in owners]
+        shares = [schedule.share(n, lanes) for _, n in schedule.step_groups for lanes in owners]
         assert [lane for lanes in owners for lane in lanes] == list(range(schedule.lanes))
-        assert sum(steps * n for steps, n in schedule.runs) == rows
+        assert sum(steps * n for steps, n in schedule.step_groups) == rows
         assert min(shares) >= 1
         if -(-rows // size) * world <= rows:
             assert schedule.steps == -(-rows // size)
-            assert max(n for _, n in schedule.runs) <= size
+            assert max(n for _, n in schedule.step_groups) <= size
             assert size % world or max(shares) <= size // world
         else:
             assert schedule.steps == rows // world
@@ -195,7 +195,10 @@ def test_resumes_at_other_world_sizes_have_no_batch_of_one_row_where_that_can_be
     for world in worlds:
         done = data.draw(st.integers(0, len(rest) - 1))
         step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
-        if world > min(plan.schedule.lanes, *(size for _, size in plan.schedule.runs)) and plan.shuffle:
+        if (
+            world > min(plan.schedule.lanes, *(size for _, size in plan.schedule.step_groups))
+            and plan.shuffle
+        ):
             continue
         if world > min(case.size, len(flat(rest))):
             continue

@@ -151,6 +151,6 @@ def test_a_small_share_is_read_twice_and_then_gives_the_same_batches_from_memory
 
     held = four_epochs()
     assert not reads
-    monkeypatch.setattr("airflow_torch.loading.windows.HELD_BYTES", 1000)
+    monkeypatch.setattr("airflow_torch.loading.windows.IN_MEMORY_BYTES", 1000)
     assert four_epochs() == held
     assert reads

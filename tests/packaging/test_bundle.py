@@ -1,9 +1,10 @@
 import os
+import tomllib
 
 import pytest
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.packaging.bundle import MOST_BYTES, pack_code, unpack
+from airflow_torch.packaging.bundle import MOST_BYTES, NEEDS_AIRFLOW, pack_code, unpack
 
 
 @pytest.mark.parametrize(
@@ -30,3 +31,10 @@ def test_a_folder_past_the_limit_is_refused_with_its_largest_file(tmp_path):
 
     with pytest.raises(ConfigurationError, match=r"weights\.bin .*\.airflow-torch-ignore"):
         pack_code(tmp_path)
+
+
+def test_the_package_travels_without_the_folders_that_may_import_airflow(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())
+    contracts = project["tool"]["importlinter"]["contracts"]
+    [allowed] = [one["allowed_importers"] for one in contracts if one.get("protected_modules") == ["airflow"]]
+    assert {name.removeprefix("airflow_torch.") for name in allowed} == NEEDS_AIRFLOW

@@ -16,12 +16,12 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def run_per_block(monkeypatch):
+def chunk_per_block(monkeypatch):
     monkeypatch.setattr(chunks, "MIN_RUN_BYTES", 1)
 
 
 @pytest.fixture
-def in_workers(monkeypatch, run_per_block):
+def in_workers(monkeypatch, chunk_per_block):
     """Treats small data as large."""
     monkeypatch.setattr(pool, "SMALL_BYTES", 0)
     monkeypatch.setattr(pool, "usable_cores", lambda: 2)

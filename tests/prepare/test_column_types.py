@@ -157,7 +157,7 @@ def test_a_wrong_column_is_refused_from_the_schema(plain, load, monkeypatch, nam
     assert name in str(raised.value)
 
 
-def test_a_dtype_settles_what_has_no_exact_form(plain, workspace):
+def test_a_dtype_decides_what_has_no_exact_form(plain, workspace):
     source = plain({"id": [1, None, BIG], "u": [Decimal(2**64 - 1)] * 3, "d": [Decimal(1) / 3] * 3})
     features = {
         "id": Column("id", fill=-1),

@@ -32,7 +32,7 @@ def pointing(*paths):
 
 
 def test_features_get_the_bytes_in_order_from_several_tasks(workspace, source, images, monkeypatch):
-    monkeypatch.setattr(chunks, "MIN_RUN_FILES", 16)
+    monkeypatch.setattr(chunks, "MIN_CHUNK_FILES", 16)
     monkeypatch.setattr(files, "_BATCH_BYTES", 100)
     features = {"image": Column("image"), "x": Numeric("n")}
     dataset = source(train=pointing(*images, None, f"file://{images[1]}"))
@@ -61,7 +61,7 @@ def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
             together.wait()
         return bytes(100)
 
-    monkeypatch.setattr(files, "_content", content)
+    monkeypatch.setattr(files, "_read_file", content)
     monkeypatch.setattr(files, "_BATCH_BYTES", 1000)
     batches = files.Files({"image": "image"}, {}).over(pointing(*images * 20).to_batches())
     assert next(batches).num_rows == 10
@@ -70,7 +70,7 @@ def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
 
 
 def test_one_large_file_slows_only_its_neighbours(images, monkeypatch):
-    monkeypatch.setattr(files, "_FLYING_BYTES", 64)
+    monkeypatch.setattr(files, "_IN_FLIGHT_BYTES", 64)
     fetcher = files._Fetcher(files.Files({"image": "image"}, {}), threading.Event())
     at_once = []
     for path in [images[40], *[images[1]] * 64]:

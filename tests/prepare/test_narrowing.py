@@ -23,7 +23,7 @@ def test_the_common_type_holds_every_shard(shards):
 
 
 @pytest.mark.parametrize("by_transform", [False, True])
-def test_integers_are_stored_narrow_and_handed_out_wide(workspace, source, run_per_block, by_transform):
+def test_integers_are_stored_narrow_and_handed_out_wide(workspace, source, chunk_per_block, by_transform):
     def rows(n, ids, big):
         return pa.table({"n": [n], "ids": pa.array([ids], pa.list_(pa.int32())), "big": [big]})
 

@@ -52,7 +52,7 @@ def test_workers_of_a_daemon_keep_the_order_and_end_with_the_job(workspace, sour
     assert not any(map(is_alive, rows["pid"]))
 
 
-@pytest.mark.usefixtures("run_per_block")
+@pytest.mark.usefixtures("chunk_per_block")
 def test_a_small_job_that_proves_slow_moves_to_workers(workspace, source, monkeypatch):
     monkeypatch.setattr(pool, "SMALL_SECONDS", 0.25)
     monkeypatch.setattr(pool, "usable_cores", lambda: 2)

@@ -12,7 +12,7 @@ from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
 from airflow_torch.prepare import pool, tasks
-from airflow_torch.prepare.chunks import plan_runs
+from airflow_torch.prepare.chunks import plan_chunks
 from airflow_torch.prepare.encoding import counts
 from airflow_torch.prepare.encoding.fitted import load_features
 from tests.support.prepare import files_under, run_prepare, stored
@@ -133,14 +133,14 @@ def test_the_next_input_is_fetched_during_the_work(source, monkeypatch):
 
     dataset = open_dataset(source(train=[TRAIN, TRAIN]))
     monkeypatch.setattr(ShardReader, "read", announcing_read)
-    (run,) = plan_runs({"train": dataset.readers("train")})
-    batches = run.batches(None)
+    (chunk,) = plan_chunks({"train": dataset.readers("train")})
+    batches = chunk.batches(None)
     next(batches)
     assert fetched.acquire(timeout=30)
     assert fetched.acquire(timeout=30)
 
 
-@pytest.mark.usefixtures("run_per_block")
+@pytest.mark.usefixtures("chunk_per_block")
 def test_a_column_with_too_many_values(workspace, source, monkeypatch):
     monkeypatch.setattr(counts, "MAX_VOCABULARY", 50)
     table = pa.table({"id": [f"u{n}" if n % 4 else f"hot{n % 12}" for n in range(1200)]})

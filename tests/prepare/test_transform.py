@@ -71,7 +71,7 @@ def test_types_guessed_from_lists_end_as_one_schema(workspace, source, features,
         return {"ids": [list(range(n))], "half": [[None, 1, 0.5][n]]}
 
     if not one_task:
-        request.getfixturevalue("run_per_block")
+        request.getfixturevalue("chunk_per_block")
     dataset = source(train=[numbers(0), numbers(1), numbers(2)], valid=numbers(0))
     result = run_prepare(workspace, dataset, transform=transform, features=features)
     assert repr(stored(result)) == "{'ids': [[], [0], [0, 1]], 'half': [nan, 1.0, 0.5]}"

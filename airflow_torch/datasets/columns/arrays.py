@@ -23,15 +23,15 @@ class Ragged(NamedTuple):
     lengths: np.ndarray  # (rows,) int64
 
 
-def handed_dtype(field: pa.Field) -> str | None:
+def tensor_dtype(field: pa.Field) -> str | None:
     """The dtype that the field asks to be handed out as, where it is stored as another."""
     name = (field.metadata or {}).get(DTYPE_KEY)
     return name.decode() if name else None
 
 
 def is_ragged(kind: pa.DataType) -> bool:
-    kind = _stored_type(kind)
-    return _is_list(kind) and not pa.types.is_fixed_size_list(kind)
+    kind = _storage_type(kind)
+    return _is_any_list(kind) and not pa.types.is_fixed_size_list(kind)
 
 
 def length_names(field: pa.Field) -> list[str]:
@@ -39,14 +39,14 @@ def length_names(field: pa.Field) -> list[str]:
     kind, names = field.type, list[str]()
     while is_ragged(kind):
         names.append(field.name + LENGTHS_SUFFIX + (f"_{len(names) + 1}" if names else ""))
-        kind = _stored_type(kind).value_type
+        kind = _storage_type(kind).value_type
     return names
 
 
 def has_fixed_size(kind: pa.DataType) -> bool:
     """Whether no list in this type can vary in length."""
-    kind = _stored_type(kind)
-    return not _is_list(kind) or (not is_ragged(kind) and has_fixed_size(kind.value_type))
+    kind = _storage_type(kind)
+    return not _is_any_list(kind) or (not is_ragged(kind) and has_fixed_size(kind.value_type))
 
 
 def check_fields(fields: list[pa.Field]) -> None:
@@ -78,7 +78,7 @@ def to_numpy(field: pa.Field, array: pa.Array) -> np.ndarray | Ragged:
     """(rows, *shape), or Ragged for a list of varying length. The result may be a read-only view."""
     if not is_ragged(array.type):
         return _dense(field, array)
-    array = _stored(array)
+    array = _to_storage(array)
     return Ragged(_dense(field, _items(array)), _lengths(array))
 
 
@@ -86,13 +86,13 @@ def to_nested(field: pa.Field, array: pa.Array) -> tuple[np.ndarray, list[np.nda
     """The innermost items of lists of lists, end to end, and the lengths at each level."""
     levels = []
     while is_ragged(array.type):
-        array = _stored(array)
+        array = _to_storage(array)
         levels.append(_lengths(array))
         array = _items(array)
     return _dense(field, array), levels
 
 
-def converter(field: pa.Field) -> Callable[[pa.Array], np.ndarray | Ragged]:
+def numpy_converter(field: pa.Field) -> Callable[[pa.Array], np.ndarray | Ragged]:
     """`to_numpy` for many arrays of one field. Packed numbers skip its Python, which holds the GIL."""
     general = partial(to_numpy, field)
     is_packed = pa.types.is_fixed_size_list(field.type)
@@ -119,8 +119,8 @@ def _dense(field: pa.Field, array: pa.Array) -> np.ndarray:
         tensors = tensors.reshape(len(array), *array.type.shape)
         order = array.type.permutation
         return tensors.transpose(0, *(axis + 1 for axis in order)) if order else tensors
-    array = _stored(array)
-    if not _is_list(array.type):
+    array = _to_storage(array)
+    if not _is_any_list(array.type):
         return _leaf(field, array)
     width = array.type.list_size if pa.types.is_fixed_size_list(array.type) else _one_length(field, array)
     items = _dense(field, _items(array))
@@ -153,7 +153,7 @@ def _leaf(field: pa.Field, array: pa.Array) -> np.ndarray:
 
 def _as_numbers(field: pa.Field, array: pa.Array) -> pa.Array:
     try:
-        return microseconds(array) if has_unit(array.type) else from_decimals(array, handed_dtype(field))
+        return microseconds(array) if has_unit(array.type) else from_decimals(array, tensor_dtype(field))
     except DataError as error:
         raise DataError(f"Column {field.name!r}: {error}") from None
 
@@ -161,7 +161,7 @@ def _as_numbers(field: pa.Field, array: pa.Array) -> pa.Array:
 def _dtype_with_nan(field: pa.Field, stored: np.dtype) -> np.dtype:
     if stored.kind == "f":
         return stored
-    if "float" in (handed_dtype(field) or ""):
+    if "float" in (tensor_dtype(field) or ""):
         return np.dtype(np.float64)
     raise DataError(
         f"Column {field.name!r} ({field.type}) has a null, and only a float tensor can hold one, as NaN. "
@@ -173,11 +173,11 @@ def _dtype_with_nan(field: pa.Field, stored: np.dtype) -> np.dtype:
 def _one_length(field: pa.Field, array: pa.Array) -> int:
     lengths = _lengths(array)[_valid(array)] if array.null_count else _lengths(array)
     if len(lengths) and lengths.min() != lengths.max():
-        raise uneven_inner_lists(field, lengths.min(), lengths.max())
+        raise uneven_inner_lists_error(field, lengths.min(), lengths.max())
     return int(lengths[0]) if len(lengths) else 0
 
 
-def uneven_inner_lists(field: pa.Field, one: object, other: object) -> DataError:
+def uneven_inner_lists_error(field: pa.Field, one: object, other: object) -> DataError:
     return DataError(
         f"Lists inside the fixed-size lists of column {field.name!r} need one size, and have the sizes "
         f"{one} and {other}. Give them one size with a transform in PrepareOperator, "
@@ -221,26 +221,26 @@ def _bits(buffer: pa.Buffer, array: pa.Array) -> np.ndarray:
     return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(np.bool_)
 
 
-def _stored(array: pa.Array) -> pa.Array:
+def _to_storage(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
-        return _stored(array.storage)
-    return _stored(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
+        return _to_storage(array.storage)
+    return _to_storage(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
 
 
-def _stored_type(kind: pa.DataType) -> pa.DataType:
+def _storage_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType):
-        return _stored_type(kind.storage_type)
-    return _stored_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+        return _storage_type(kind.storage_type)
+    return _storage_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def _is_any_list(kind: pa.DataType) -> bool:
     lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
     return isinstance(kind, lists) and not pa.types.is_map(kind)
 
 
 def _leaf_dtype(kind: pa.DataType) -> np.dtype | None:
-    kind = _stored_type(kind)
-    if _is_list(kind):
+    kind = _storage_type(kind)
+    if _is_any_list(kind):
         return _leaf_dtype(kind.value_type)
     if pa.types.is_boolean(kind):
         return np.dtype(np.bool_)
@@ -258,8 +258,8 @@ def _leaf_dtype(kind: pa.DataType) -> np.dtype | None:
 
 
 def _least_bytes(kind: pa.DataType) -> int:
-    kind = _stored_type(kind)
-    if _is_list(kind):
+    kind = _storage_type(kind)
+    if _is_any_list(kind):
         return getattr(kind, "list_size", 1) * _least_bytes(kind.value_type)
     dtype = _leaf_dtype(kind)
     return 0 if dtype is None else dtype.itemsize

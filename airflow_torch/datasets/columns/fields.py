@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import nearest
 
@@ -52,6 +53,11 @@ def top_columns(schema: pa.Schema, names: Sequence[str]) -> list[str]:
 def children(field: pa.Field) -> list[pa.Field]:
     """The fields one level down, with their dotted names. Only structs, and lists of them, have any."""
     return [_child(field, member) for member in _members(field.type) or ()]
+
+
+def struct_members(field: pa.Field) -> list[pa.Field]:
+    """The children that become tensors in its place. A Spark ML vector is one tensor, and has none."""
+    return [] if is_vector(innermost(field.type)) else children(field)
 
 
 def all_names(fields: pa.Schema | list[pa.Field]) -> Iterator[str]:

@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.datasets.columns.arrays import handed_dtype, length_names
+from airflow_torch.datasets.columns.arrays import length_names, tensor_dtype
 from airflow_torch.datasets.columns.fields import is_list
-from airflow_torch.datasets.columns.scalars import from_decimals, has_unit, microseconds
-from airflow_torch.datasets.columns.values import (
+from airflow_torch.datasets.columns.lists import (
     decoded,
     fixed_items,
     is_number,
@@ -19,6 +18,7 @@ from airflow_torch.datasets.columns.values import (
     nest,
     split_lists,
 )
+from airflow_torch.datasets.columns.scalars import from_decimals, has_unit, microseconds
 from airflow_torch.errors import ConfigurationError, DataError
 
 _EXACT_INTEGERS = 2**53  # in a float64
@@ -61,7 +61,7 @@ def unpacked_schema(schema: pa.Schema) -> pa.Schema:
     """The types that a dataset's columns stand for, where they are stored in narrower ones."""
     return pa.schema(
         pa.field(field.name, with_leaf(field.type, pa.type_for_alias(dtype)))
-        if (dtype := handed_dtype(field))
+        if (dtype := tensor_dtype(field))
         else field
         for field in schema
     )

@@ -78,12 +78,12 @@ def size_of(array: pa.StructArray) -> int:
         return 0
     if found.min() < 1:
         raise DataError(f"a vector has the size {found.min()}. Drop such rows.")
-    size = one_size(int(found.min()), int(found.max()))
+    size = common_size(int(found.min()), int(found.max()))
     check_row_bytes(size * 8, f"a vector of size {size:,}")
     return size
 
 
-def one_size(one: int, other: int) -> int:
+def common_size(one: int, other: int) -> int:
     if one and other and one != other:
         raise DataError(f"its vectors need one size, and have the sizes {one} and {other}. Make them agree.")
     return one or other
@@ -92,7 +92,7 @@ def one_size(one: int, other: int) -> int:
 def as_lists(array: pa.StructArray, size: int = 0) -> pa.Array:
     """Fixed-size lists, or nulls where nothing tells their size."""
     vectors = Vectors.of(array)
-    if not (size := one_size(size, vectors.size)):
+    if not (size := common_size(size, vectors.size)):
         return pa.nulls(len(array))
     if not vectors.size:
         return pa.nulls(len(array), pa.list_(pa.float64(), size))
@@ -100,7 +100,7 @@ def as_lists(array: pa.StructArray, size: int = 0) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(pa.array(vectors.dense().ravel()), size, mask=mask)
 
 
-def in_slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def slice_for_vectors(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Slices that stay small when their sparse vectors are written out."""
     for batch in batches:
         columns = (batch.column(index) for index, kind in enumerate(batch.schema.types) if is_vector(kind))

@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from airflow_torch.loading.cache import entries
+from airflow_torch.loading.cache import codec
 from airflow_torch.loading.cache.disk import DiskCache
 
 log = logging.getLogger(__name__)
 
 _QUEUE_BYTES = 32 << 20
 _STALLED_SECONDS = 2.0
-_LANDING_SECONDS = 0.1
-_REST_SECONDS = 30.0
+_RETRY_SECONDS = 0.1
+_PAUSE_SECONDS = 30.0
 _REPORT_SECONDS = 60.0
 _EXIT_SECONDS = 1.0
-# After so many stored blocks in a row that do not shrink, it rests.
-_PATIENCE = 16
+# After so many stored blocks in a row that do not shrink, it pauses.
+_MAX_MISSES = 16
 _THREAD = "airflow-torch-compress"
 
 _exiting = threading.Event()
@@ -72,17 +72,17 @@ class Compressor:
         self._thread: threading.Thread | None = None
         self._candidates: list[str] = []
         self._tried: set[str] = set()
-        self._rests_until = self._next_report = 0.0
+        self._paused_until = self._next_report = 0.0
         self._has_warned = False
 
     def offer(self, key: str, content: bytes) -> bool:
         """Whether it takes the block. A full queue holds the fetcher up, which beats fetching twice."""
         with self._changed:
-            if self._is_resting():
+            if self._is_paused():
                 return False
             while sum(map(len, self._queue.values())) >= _QUEUE_BYTES:
                 if not self._changed.wait(_STALLED_SECONDS):
-                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    self._paused_until = time.monotonic() + _PAUSE_SECONDS
                     return False
             self._queue[key] = content
             if self._thread is None:
@@ -90,17 +90,17 @@ class Compressor:
                 self._thread.start()
             return True
 
-    def holding(self, key: str) -> bytes | None:
+    def queued(self, key: str) -> bytes | None:
         """A block stays here until it is on the disk, or given back."""
         return self._queue.get(key)
 
     def _work(self) -> None:
         while block := self._next():
             try:
-                is_stored = not self._is_resting() and self._store(*block)
+                is_stored = not self._is_paused() and self._store(*block)
             except Exception as error:
                 is_stored = False
-                self._rest_after(error)
+                self._pause_after(error)
             if not _exiting.is_set():
                 self._done(*block, is_stored)
             if time.monotonic() >= self._next_report:
@@ -116,47 +116,47 @@ class Compressor:
                 self._thread = None
             return next(iter(self._queue.items()), None)
 
-    def _is_resting(self) -> bool:
-        return time.monotonic() < self._rests_until or _exiting.is_set()
+    def _is_paused(self) -> bool:
+        return time.monotonic() < self._paused_until or _exiting.is_set()
 
     def _store(self, key: str, content: bytes) -> bool:
-        if (entry := entries.compressed(content)) is None:
+        if (entry := codec.pack_compressed(content)) is None:
             outcome.skipped += 1
             self._tried.add(key)
-            entry = entries.plain(content)
+            entry = codec.pack_plain(content)
         has_waited = False
         while not self._put(key, content, entry):
             if self._shrink_another():
                 has_waited = False
-            elif has_waited or self._is_resting():
-                self._rests_until = time.monotonic() + _REST_SECONDS
+            elif has_waited or self._is_paused():
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
                 return False
             else:
                 has_waited = True
-                time.sleep(_LANDING_SECONDS)  # others may be storing or swapping a block right now
+                time.sleep(_RETRY_SECONDS)  # others may be storing or swapping a block right now
         return True
 
-    def _put(self, key: str, content: bytes, entry: entries.Entry) -> bool:
+    def _put(self, key: str, content: bytes, entry: codec.CacheEntry) -> bool:
         with self._disk.claim(key) as store:
             if self._disk.touch(key):
                 return True
-            if (fits := store(entry)) and not entries.is_plain(entry[0]):
+            if (fits := store(entry)) and not codec.is_plain(entry[0]):
                 _count(content, entry)
             return fits
 
     def _shrink_another(self) -> bool:
         """Whether there may be room now. The entries of other processes count too."""
         misses = 0
-        while not self._is_resting() and (key := self._next_candidate()):
+        while not self._is_paused() and (key := self._next_candidate()):
             if (content := self._disk.read_plain(key)) is None:
                 return True  # a neighbour may have just shrunk it
-            if (entry := entries.compressed(content)) is not None:
+            if (entry := codec.pack_compressed(content)) is not None:
                 if self._disk.swap(key, entry):
                     _count(content, entry)
                 return True
             outcome.skipped += 1
-            if (misses := misses + 1) == _PATIENCE:
-                self._rests_until = time.monotonic() + _REST_SECONDS
+            if (misses := misses + 1) == _MAX_MISSES:
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
         return False
 
     def _next_candidate(self) -> str | None:
@@ -167,9 +167,9 @@ class Compressor:
         self._tried.add(key := self._candidates.pop())
         return key
 
-    def _rest_after(self, error: Exception) -> None:
+    def _pause_after(self, error: Exception) -> None:
         outcome.errors += 1
-        self._rests_until = time.monotonic() + _REST_SECONDS
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if not self._has_warned:
             self._has_warned = True
             log.warning("Cannot compress a block in %s (%r). It stays as it was.", self._disk.folder, error)
@@ -185,7 +185,7 @@ def _stop() -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-def _count(content: bytes, entry: entries.Entry) -> None:
+def _count(content: bytes, entry: codec.CacheEntry) -> None:
     outcome.blocks += 1
     outcome.plain_bytes += len(content)
     outcome.stored_bytes += len(entry[1])

@@ -1,6 +1,6 @@
 """The node's cache on disk, shared by every rank and run of one user.
 
-blocks-v1/<key>           an entry, plain or compressed (entries.py)
+blocks-v1/<key>           an entry, plain or compressed (codec.py)
 blocks-v1/<key>.partial   locked by whoever is writing that entry, and renamed to it when whole
 blocks-v1/usage           the bytes taken, never too few; locked while it changes
 blocks-v1/runs/<ns>.<pid> locked while the process that started at that time lives
@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from airflow_torch.loading.cache import entries
+from airflow_torch.loading.cache import codec
 from airflow_torch.storage.host_locks import try_exclusive
 
 _FOLDER = "blocks-v1"
@@ -29,7 +29,7 @@ _SPARED_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody else
 _LOCK_SECONDS = 15  # a holder may have been stopped
 _RESCAN_SECONDS = 60
 _STARTED = time.time_ns()
-_RUN = f"{_STARTED}.{os.getpid()}"  # a forked child shares it, and its lock
+_PROCESS_MARKER = f"{_STARTED}.{os.getpid()}"  # a forked child shares it, and its lock
 
 
 class DiskCache:
@@ -50,14 +50,14 @@ class DiskCache:
             _mark_used(self.folder / key)
         except FileNotFoundError:
             return False
-        self._announce()
+        self._register_process()
         return True
 
     def read(self, key: str) -> bytes | None:
         """None if it is missing or damaged."""
         try:
             with (self.folder / key).open("rb", buffering=0) as stream:
-                content = entries.content_of(stream.read(entries.HEADER_BYTES), stream.read())
+                content = codec.unpack(stream.read(codec.HEADER_BYTES), stream.read())
         except FileNotFoundError:
             return None
         if content is None:
@@ -70,21 +70,21 @@ class DiskCache:
     def read_plain(self, key: str) -> bytes | None:
         """None if it is compressed, missing or damaged. This does not count as a use."""
         with suppress(FileNotFoundError), (self.folder / key).open("rb", buffering=0) as stream:
-            if entries.is_plain(header := stream.read(entries.HEADER_BYTES)):
-                return entries.content_of(header, stream.read())
+            if codec.is_plain(header := stream.read(codec.HEADER_BYTES)):
+                return codec.unpack(header, stream.read())
         return None
 
     def stored_keys(self) -> list[str]:
         return [file.name for file in self._files() if not file.suffix]
 
     @contextmanager
-    def claim(self, key: str) -> Iterator[Callable[[entries.Entry], bool]]:
+    def claim(self, key: str) -> Iterator[Callable[[codec.CacheEntry], bool]]:
         """Wait for whoever is fetching this entry. The result stores it, and says whether there was room."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._announce()
+        self._register_process()
         with self._draft(key, _LOCK_SECONDS) as (draft, stream):
 
-            def store(entry: entries.Entry) -> bool:
+            def store(entry: codec.CacheEntry) -> bool:
                 if not self._reserve(stream, sum(map(len, entry))):
                     return False
                 stream.writelines(entry)
@@ -95,13 +95,15 @@ class DiskCache:
 
             yield store
 
-    def swap(self, key: str, entry: entries.Entry) -> bool:
+    def swap(self, key: str, entry: codec.CacheEntry) -> bool:
         """Put a smaller form in a plain entry's place. False if another process got there first."""
         file, size = self.folder / key, sum(map(len, entry))
         with (
             suppress(TimeoutError, FileNotFoundError),
             self._draft(key, 0) as (draft, stream),
-            _locked(self.folder / "usage", _LOCK_SECONDS) as ledger,  # so nobody evicts or counts meanwhile
+            _locked(
+                self.folder / "usage", _LOCK_SECONDS
+            ) as usage_file,  # so nobody evicts or counts meanwhile
         ):
             old = file.stat()
             if old.st_size <= size:
@@ -110,8 +112,8 @@ class DiskCache:
             stream.flush()
             os.utime(draft, ns=(old.st_atime_ns, old.st_mtime_ns))
             draft.replace(file)
-            if (used := _read_usage(ledger)) is not None:
-                _write_usage(ledger, max(0, used - _rounded(old.st_size) + _rounded(size)))
+            if (used := _read_usage(usage_file)) is not None:
+                _write_usage(usage_file, max(0, used - _rounded(old.st_size) + _rounded(size)))
             return True
         return False
 
@@ -131,8 +133,8 @@ class DiskCache:
         size = _rounded(length)
         if size > self._budget:
             return False
-        with _locked(self.folder / "usage", _LOCK_SECONDS) as ledger:
-            used = _read_usage(ledger)
+        with _locked(self.folder / "usage", _LOCK_SECONDS) as usage_file:
+            used = _read_usage(usage_file)
             room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
             if used is None or (
                 size > min(self._budget - used, room) and time.monotonic() >= self._next_scan
@@ -140,14 +142,14 @@ class DiskCache:
                 used = self._evict(size, room)
                 room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
             fits = size <= min(self._budget - used, room)
-            _write_usage(ledger, used + size * fits)
+            _write_usage(usage_file, used + size * fits)
             if fits:
                 draft.truncate(length)  # a fresh count then sees the room that it has taken
             return fits
 
     def _evict(self, size: int, room: int) -> int:
         """Count afresh, and clear the longest unused, with a tenth to spare so that scans are rare."""
-        unused, sizes, oldest_start = [], {}, self._sweep_runs()
+        unused, sizes, oldest_start = [], {}, self._oldest_live_start()
         # Drafts come first, so that one which is renamed meanwhile is not missed.
         for draft in self._files():
             with suppress(FileNotFoundError):
@@ -171,22 +173,22 @@ class DiskCache:
             self._next_scan = time.monotonic() + _RESCAN_SECONDS
         return used
 
-    def _announce(self) -> None:
+    def _register_process(self) -> None:
         """Tell the others that this process lives. Each use checks, as the folder may be deleted."""
-        marker = self.folder / "runs" / _RUN
+        marker = self.folder / "runs" / _PROCESS_MARKER
         with suppress(OSError):
             if not marker.exists():
                 marker.parent.mkdir(exist_ok=True)
-                self._sweep_runs()
+                self._oldest_live_start()
                 descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
                 if not try_exclusive(descriptor):  # else it stays open until the process ends
                     os.close(descriptor)
 
-    def _sweep_runs(self) -> int:
+    def _oldest_live_start(self) -> int:
         """Forget the processes that have ended. The result is when the oldest of the others began."""
         starts = [_STARTED]
         for marker in (self.folder / "runs").glob("*.*"):
-            if marker.name != _RUN and marker.stem.isdigit() and not _remove_if_abandoned(marker):
+            if marker.name != _PROCESS_MARKER and marker.stem.isdigit() and not _remove_if_abandoned(marker):
                 starts.append(int(marker.stem))
         return min(starts)
 
@@ -194,14 +196,14 @@ class DiskCache:
         return [file for file in self.folder.iterdir() if _NAME.fullmatch(file.name)]
 
 
-def _read_usage(ledger: BinaryIO) -> int | None:
-    count = ledger.read().strip()
+def _read_usage(usage_file: BinaryIO) -> int | None:
+    count = usage_file.read().strip()
     return int(count) if count.isdigit() else None
 
 
-def _write_usage(ledger: BinaryIO, used: int) -> None:
-    ledger.seek(0)
-    ledger.write(b"%20d" % used)
+def _write_usage(usage_file: BinaryIO, used: int) -> None:
+    usage_file.seek(0)
+    usage_file.write(b"%20d" % used)
 
 
 def _rounded(size: int) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
-from airflow_torch.loading.cache import entries
+from airflow_torch.loading.cache import codec
 from airflow_torch.loading.cache.compressor import Compressor
 from airflow_torch.loading.cache.disk import DiskCache
 from airflow_torch.settings.arguments import as_bytes
@@ -36,15 +36,15 @@ class NodeCache:
         self._has_warned = False
         self.is_overflowing = False  # whether the disk turned the latest block away
         self._in_memory: dict[str, bytes] = {}
-        self._renew()
+        self.reset_after_fork()
         _caches.add(self)
 
-    def _renew(self) -> None:
-        """All that another thread may be holding, or changing, at a fork."""
+    def reset_after_fork(self) -> None:
+        """Make anew all that another thread may be queued, or changing, at a fork."""
         self._lock = threading.Lock()
         self._key_locks: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._memory_bytes = sum(map(len, self._in_memory.values()))
-        self._compressor = Compressor(self._disk, self._settle)
+        self._compressor = Compressor(self._disk, self._after_compression)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return NodeCache, ()
@@ -57,16 +57,16 @@ class NodeCache:
     def warm(self, key: str, fetch: Callable[[], bytes]) -> None:
         """Make sure that `get` will not wait for the store."""
         with self._key_lock(key):
-            self._keep_longer(key)
-            with self._tolerating_disk():
-                if self._recall(key) is not None or (self._uses_disk and self._disk.touch(key)):
+            self._refresh_in_memory(key)
+            with self._ignore_disk_errors():
+                if self._find_in_memory(key) is not None or (self._uses_disk and self._disk.touch(key)):
                     return
             self._fetch(key, fetch)
 
     def _find(self, key: str) -> bytes | None:
-        content = self._recall(key)
+        content = self._find_in_memory(key)
         if content is None and self._uses_disk:
-            with self._tolerating_disk():
+            with self._ignore_disk_errors():
                 return self._disk.read(key)
         return content
 
@@ -74,47 +74,47 @@ class NodeCache:
         claim, store, is_full = ExitStack(), None, False
         try:
             if self._uses_disk:
-                with self._tolerating_disk():
+                with self._ignore_disk_errors():
                     store = claim.enter_context(self._disk.claim(key))
             if (content := self._find(key)) is not None:  # another rank was faster
                 return content
             content = fetch()
             if store is not None:
-                with self._tolerating_disk():
-                    if store(entries.plain(content)):
+                with self._ignore_disk_errors():
+                    if store(codec.pack_plain(content)):
                         self.is_overflowing = False
                         return content
                     is_full = True
         finally:
-            with self._tolerating_disk():
+            with self._ignore_disk_errors():
                 claim.close()
         if not is_full:
-            self._remember(key, content)
+            self._keep_in_memory(key, content)
         elif not self._compressor.offer(key, content):
-            self._settle(key, content, False)
+            self._after_compression(key, content, False)
         return content
 
-    def _settle(self, key: str, content: bytes, is_stored: bool) -> None:
+    def _after_compression(self, key: str, content: bytes, is_stored: bool) -> None:
         if is_stored:
             self.is_overflowing = False
         else:
             self._warn(f"it has reached {CACHE_SIZE}, or its disk is nearly full")
-            self._remember(key, content)
+            self._keep_in_memory(key, content)
 
-    def _recall(self, key: str) -> bytes | None:
+    def _find_in_memory(self, key: str) -> bytes | None:
         # A block moves from the compressor to memory or the disk, so look in that order.
-        if (content := self._compressor.holding(key)) is not None:
+        if (content := self._compressor.queued(key)) is not None:
             return content
         with self._lock:
             return self._in_memory.get(key)
 
-    def _keep_longer(self, key: str) -> None:
+    def _refresh_in_memory(self, key: str) -> None:
         """Only for a block that is yet to be read. One that has been would push out those that wait."""
         with self._lock:
             if key in self._in_memory:
                 self._in_memory[key] = self._in_memory.pop(key)
 
-    def _remember(self, key: str, content: bytes) -> None:
+    def _keep_in_memory(self, key: str, content: bytes) -> None:
         with self._lock:
             self.is_overflowing = True
             self._in_memory[key] = content
@@ -127,7 +127,7 @@ class NodeCache:
             return self._key_locks.setdefault(key, threading.Lock())
 
     @contextmanager
-    def _tolerating_disk(self) -> Iterator[None]:
+    def _ignore_disk_errors(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:
@@ -145,12 +145,12 @@ class NodeCache:
             )
 
 
-def _renew_all() -> None:
+def _reset_all_after_fork() -> None:
     for cache in _caches:
-        cache._renew()
+        cache.reset_after_fork()
 
 
-os.register_at_fork(after_in_child=_renew_all)
+os.register_at_fork(after_in_child=_reset_all_after_fork)
 
 
 def _folder() -> Path:

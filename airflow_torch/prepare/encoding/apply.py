@@ -6,8 +6,12 @@ from itertools import islice
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.arrays import DTYPE_KEY
-from airflow_torch.datasets.columns.fields import children, field_of, has_field, innermost, nearest_fields
-from airflow_torch.datasets.columns.vectors import is_vector
+from airflow_torch.datasets.columns.fields import (
+    field_of,
+    has_field,
+    nearest_fields,
+    struct_members,
+)
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.prepare.encoding.fitted import Fitted
 
@@ -38,8 +42,7 @@ def check_columns(wanted: Mapping[str, Iterable[str]], schema: pa.Schema) -> Non
 def _problem(column: str, schema: pa.Schema) -> str | None:
     if not has_field(schema, column):
         return f"which is not there. {nearest_fields(column, schema)}"
-    field = field_of(schema, column)
-    if (members := children(field)) and not is_vector(innermost(field.type)):
+    if members := struct_members(field_of(schema, column)):
         names = ", ".join(repr(member.name) for member in members[:20])
         return f"a struct, which cannot become a tensor as a whole. Name its fields: {names}."
     return None

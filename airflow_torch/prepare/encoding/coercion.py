@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.fields import innermost, is_list
+from airflow_torch.datasets.columns.lists import is_text
 from airflow_torch.datasets.columns.missing import MISSING
 from airflow_torch.datasets.columns.packing import with_leaf
-from airflow_torch.datasets.columns.values import is_text
 from airflow_torch.errors import DataError
 
 _KINDS = {

@@ -143,7 +143,7 @@ def _check_feature(feature: Any) -> FeatureConfig:
         value = getattr(feature, name)
         options[name] = getattr(_KINDS[kind], name) if is_unset(value) else check(name, value)
     given = feature.columns if "columns" in _KINDS[kind].template_fields else [feature.column]
-    columns = list(given) if is_ordered(given) else [given]
+    columns: list[Any] = list(given) if is_ordered(given) else [given]
     if not columns or not all(isinstance(name, str) for name in columns):
         raise ConfigurationError(f"columns are named by text, and at least one is needed; found {given!r}.")
     return FeatureConfig(kind, columns, options)

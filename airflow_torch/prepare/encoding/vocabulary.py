@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.datasets.columns.lists import decoded, is_text
 from airflow_torch.datasets.columns.missing import MISSING
-from airflow_torch.datasets.columns.values import decoded, is_text
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding import counts
 from airflow_torch.prepare.encoding.fitted import ColumnFitter, Fitted

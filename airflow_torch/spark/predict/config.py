@@ -1,21 +1,26 @@
 """What a prediction is asked to do, checked before Spark starts, and the key under which it is reused."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from airflow_torch.errors import DataError
+from airflow_torch.datasets.export import check_replaceable
+from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
+from airflow_torch.settings.arguments import is_unset
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import Reading
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.workspace.usage_marks import Use
 
 log = logging.getLogger(__name__)
 
 SPLIT = "train"  # as in any dataset that is not split
-MOST_BATCH_ROWS = 10_000_000
 
+_FILE_NAME = "predictions.parquet"
 _RULES_VERSION = 2  # raise it when the same rows and model come to give other values
 
 
@@ -27,6 +32,34 @@ class PredictConfig(Reading):
     keys: tuple[str, ...] | None  # None for every column
     gpus_per_node: int
     min_gpu_memory: int | None
+
+
+def parse_keys(given: Any) -> tuple[str, ...] | None:
+    if is_unset(given):
+        return None
+    names = given if isinstance(given, list | tuple) else [given]
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ConfigurationError(f"keys must be a column's name, or a list of names, not {given!r}.")
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def destination_file(given: Any, locate: Callable[[str], Location]) -> Location | None:
+    if is_unset(given):
+        return None
+    text = str(given).strip()
+    if "://" not in text and not text.startswith(("/", "~", "file:")):
+        raise ConfigurationError(f"destination must be an absolute path or a URI, not {text!r}.")
+    return locate(text) / _FILE_NAME
+
+
+def check_destination(file: Location, plan: PredictConfig, user: Use) -> None:
+    check_replaceable(file, user)
+    for listing in plan.source.listings.get(None, ()):
+        if listing.would_hold(file):
+            raise ConfigurationError(
+                f"destination lies in the source {listing.location}, so the next run would score its own "
+                "predictions. Choose a folder outside it."
+            )
 
 
 def model_files(model: Location) -> list[FileEntry]:

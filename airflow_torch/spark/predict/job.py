@@ -11,15 +11,16 @@ from operator import attrgetter
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.inference.batch_fields import entries_of
-from airflow_torch.inference.config import ScoringWarnings, check_same_outputs
+from airflow_torch.inference.batch_fields import batch_fields
+from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.packaging import pickling
 from airflow_torch.settings.arguments import nearest
+from airflow_torch.spark import nodes
 from airflow_torch.spark.artifacts import is_on_this_host, ship_code
 from airflow_torch.spark.columns import check_names, check_type
 from airflow_torch.spark.failures import clean_errors
 from airflow_torch.spark.predict.config import SPLIT, PredictConfig, check_same_model
-from airflow_torch.spark.predict.task import REPORT_SCHEMA, Gpus, PredictTask, ScoredPartition
+from airflow_torch.spark.predict.task import RESULT_SCHEMA, GpuAllocation, PredictTask, ScoredPartition
 from airflow_torch.spark.session import overridden
 from airflow_torch.spark.sources.reading import READ_CONF
 from airflow_torch.spark.sources.rows import Rows, Written, refined_rows
@@ -32,35 +33,35 @@ log = logging.getLogger(__name__)
 class PredictJob:
     plan: PredictConfig
     read: Rows
-    gpus: Gpus | None
+    gpus: GpuAllocation | None
 
     @property
     def is_reusable(self) -> bool:
         return self.read.is_all_in_key(self.read.frames[None])
 
     def write(self, folder: Location) -> Written:
-        reports = self._score(self.read.frames[None], folder)
+        partitions = self._score(self.read.frames[None], folder)
         check_same_model(self.plan)
-        if not reports:
+        if not partitions:
             after = "" if self.plan.refine is None else " after refine"
             raise DataError(
                 f"The source is empty: it has no rows{after}. Check that the data has arrived, or skip this "
                 "task when there is none."
             )
-        findings = ScoringWarnings()
-        for report in reports:
-            check_same_outputs(reports[0].schema, report.schema)
-            findings.add(report.findings)
-        rows = sum(report.shard.rows for report in reports)
-        findings.check_numbers(rows)
-        _tell(findings, rows)
-        details = {"model": self.plan.scoring.model.uri, **findings.details, **self.read.record(folder)}
-        return Written(reports[0].schema, {SPLIT: [report.shard for report in reports]}, details)
+        report = ScoringReport()
+        for partition in partitions:
+            check_same_outputs(partitions[0].schema, partition.schema)
+            report.add(partition.report)
+        rows = sum(partition.shard.rows for partition in partitions)
+        report.check_numbers(rows)
+        report.log_summary(rows)
+        details = {"model": self.plan.scoring.model.uri, **report.details, **self.read.record(folder)}
+        return Written(partitions[0].schema, {SPLIT: [partition.shard for partition in partitions]}, details)
 
     def _score(self, frame: DataFrame, folder: Location) -> list[ScoredPartition]:
         plan, fields = self.plan, frame.schema.fields
         check_names(names := [field.name for field in fields])
-        keys, wanted = _keys(plan, names), _wanted(plan, names)
+        keys, wanted = _keys(plan, names), _needed_columns(plan, names)
         places = [index for index, name in enumerate(names) if name in wanted]
         for index in places:
             check_type(names[index], fields[index].dataType)
@@ -77,8 +78,13 @@ class PredictJob:
         plain = frame.toDF(*(f"c{index}" for index in range(len(names)))).select(*(f"c{i}" for i in places))
         if self.gpus and self.gpus.leased:
             plain = plain.coalesce(len(self.gpus.leased))  # or each core would put a model on a GPU
-        reports = [pickle.loads(row[0]) for row in plain.mapInArrow(task.run, REPORT_SCHEMA).collect()]
-        return sorted(reports, key=attrgetter("partition"))
+        scored = [pickle.loads(row[0]) for row in plain.mapInArrow(task.run, RESULT_SCHEMA).collect()]
+        return sorted(scored, key=attrgetter("partition"))
+
+
+def check_predict_nodes(session: SparkSession, plan: PredictConfig, workspace: Location) -> None:
+    libraries = nodes.TRAINING_LIBRARIES | (nodes.GPU_LIBRARIES if plan.gpus_per_node else {})
+    nodes.check_nodes(session, workspace, [plan.scoring.model, *plan.source.fetched_folders[:1]], libraries)
 
 
 @contextmanager
@@ -103,16 +109,16 @@ def predict_job(
 @contextmanager
 def _gpus(
     session: SparkSession, plan: PredictConfig, holder: str, should_stop: Callable[[], bool]
-) -> Iterator[Gpus | None]:
+) -> Iterator[GpuAllocation | None]:
     count, memory = plan.gpus_per_node, plan.min_gpu_memory
     if not count or not is_on_this_host(session):
-        yield Gpus(memory, None) if count else None
+        yield GpuAllocation(memory, None) if count else None
         return
     from airflow_torch.gpu.lease import lease_gpus
 
     with lease_gpus(count, memory, holder=holder, should_stop=should_stop, on_wait=log.info) as lease:
         log.info("Using the GPUs %s.", ",".join(lease.devices))
-        yield Gpus(memory, lease.devices)
+        yield GpuAllocation(memory, lease.devices)
 
 
 def _keys(plan: PredictConfig, columns: list[str]) -> list[str]:
@@ -123,26 +129,14 @@ def _keys(plan: PredictConfig, columns: list[str]) -> list[str]:
     return list(plan.keys or columns)
 
 
-def _wanted(plan: PredictConfig, columns: list[str]) -> set[str]:
+def _needed_columns(plan: PredictConfig, columns: list[str]) -> set[str]:
     """The names that must be read. A transform may use any column."""
-    entries, files = entries_of(plan.inputs), plan.scoring.files
-    if plan.keys is None or plan.scoring.transform or not entries:
+    fields, files = batch_fields(plan.inputs), plan.scoring.files
+    if plan.keys is None or plan.scoring.transform or not fields:
         return set(columns)
     used = [
-        *(column for entry in entries for column in entry.fitted.columns),
+        *(column for field in fields for column in field.fitted.columns),
         *(files.sources if files else ()),
     ]
     # "address.zip" may be a field of "address".
     return {*plan.keys, *(start for name in used for start in accumulate(name.split("."), "{}.{}".format))}
-
-
-def _tell(findings: ScoringWarnings, rows: int) -> None:
-    for name, reason in findings.left_out.items():
-        log.info("Batches went without %r, which the model did not ask for. %s", name, reason)
-    for column, count in findings.unseen.items():
-        level = logging.WARNING if 2 * count > rows else logging.INFO
-        log.log(level, "In %d of %d rows, %r has a value outside its vocabulary.", count, rows, column)
-    for name, count in findings.non_finite.items():
-        log.warning(
-            "In %d of %d rows, the output %r is NaN or infinite. It is stored as it is.", count, rows, name
-        )

@@ -13,7 +13,7 @@ from pyspark import TaskContext
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.config import ScoringWarnings
+from airflow_torch.inference.report import ScoringReport
 from airflow_torch.packaging import pickling
 from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ShippedCode
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from airflow_torch.inference.scorer import Scorer
 
-REPORT_SCHEMA = "report binary"
+RESULT_SCHEMA = "result binary"
 
 # Spark keeps a Python worker for the next task. At most one model, by its job and its GPU.
 _loaded: dict[tuple[str, str | None], "Scorer"] = {}
@@ -40,11 +40,11 @@ class ScoredPartition:
     partition: int
     schema: pa.Schema
     shard: Shard
-    findings: ScoringWarnings
+    report: ScoringReport
 
 
 @dataclass(frozen=True)
-class Gpus:
+class GpuAllocation:
     min_memory: int | None
     leased: list[str] | None  # None where Spark allocates them
 
@@ -57,27 +57,27 @@ class PredictTask:
     columns: list[str]
     unread: list[str]
     keys: list[str]
-    gpus: Gpus | None
+    gpus: GpuAllocation | None
 
     def run(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with carrying_errors(), importable(self.code.here() if self.code else None):
-            report = self._score(batch for batch in batches if batch.num_rows)
-        if report is not None:
-            yield pa.record_batch({"report": [pickle.dumps(report)]})
+            scored = self._score(batch for batch in batches if batch.num_rows)
+        if scored is not None:
+            yield pa.record_batch({"result": [pickle.dumps(scored)]})
 
     def _score(self, batches: Iterator[pa.RecordBatch]) -> ScoredPartition | None:
-        first, context, findings = next(batches, None), TaskContext.get(), ScoringWarnings()
+        first, context, report = next(batches, None), TaskContext.get(), ScoringReport()
         if first is None or context is None:
             return None
         schema = pa.schema(zip(self.columns, map(storable, first.schema.types), strict=True))
         rows = (pa.record_batch(batch.columns, schema=schema) for batch in chain([first], batches))
-        scored = self._scorer(context).score(rows, self.keys, findings)
+        scored = self._scorer(context).score(rows, self.keys, report)
         head, number = next(scored), context.partitionId()
         shard = write_shard(
             self.folder, SPLIT, number, chain([head], scored), kind="parquet", compression="snappy"
         )
         assert shard is not None
-        return ScoredPartition(number, head.schema, shard, findings)
+        return ScoredPartition(number, head.schema, shard, report)
 
     def _scorer(self, context: TaskContext) -> "Scorer":
         import torch  # the driver does without it
@@ -112,7 +112,7 @@ class PredictTask:
         return granted.addresses[0]
 
 
-def _checked_device(address: str, gpus: Gpus) -> "torch.device":
+def _checked_device(address: str, gpus: GpuAllocation) -> "torch.device":
     from airflow_torch.gpu.checks import check_devices
     from airflow_torch.inference.devices import cuda_device
 

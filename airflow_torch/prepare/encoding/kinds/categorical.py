@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.fields import values_of
-from airflow_torch.datasets.columns.values import nest
+from airflow_torch.datasets.columns.lists import nest
 from airflow_torch.prepare.encoding.fitted import Fitted, column_errors
 from airflow_torch.prepare.encoding.vocabulary import (
     NULL_ID,

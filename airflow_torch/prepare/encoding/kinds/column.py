@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import values_of
 from airflow_torch.datasets.columns.packing import pack
-from airflow_torch.datasets.columns.vectors import as_lists, is_vector, one_size, size_of
+from airflow_torch.datasets.columns.vectors import as_lists, common_size, is_vector, size_of
 from airflow_torch.errors import DataError
 from airflow_torch.prepare.encoding.fitted import ColumnFitter, Fitted, column_errors
 from airflow_torch.settings.arguments import as_choice
@@ -32,10 +32,10 @@ class VectorSizeFitter(ColumnFitter):
         self.output_type = pack(lists, options["dtype"], options["fill"]).type
 
     def add(self, values: pa.Array) -> None:
-        self.size = one_size(self.size, size_of(values))
+        self.size = common_size(self.size, size_of(values))
 
     def merge(self, other: Self) -> None:
-        self.size = one_size(self.size, other.size)
+        self.size = common_size(self.size, other.size)
 
 
 @dataclass(frozen=True)

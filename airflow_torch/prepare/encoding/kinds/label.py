@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import is_list, values_of
-from airflow_torch.datasets.columns.values import decoded, join_lists, split_lists
+from airflow_torch.datasets.columns.lists import decoded, join_lists, split_lists
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding.fitted import Fitted, column_errors, is_ordered
 from airflow_torch.prepare.encoding.vocabulary import (

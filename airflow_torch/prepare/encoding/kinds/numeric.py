@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.fields import is_list, prefix_errors, values_of
+from airflow_torch.datasets.columns.lists import decoded, is_number, nest, split_lists
 from airflow_torch.datasets.columns.missing import MISSING
 from airflow_torch.datasets.columns.scalars import has_unit, ticks
-from airflow_torch.datasets.columns.values import decoded, is_number, nest, split_lists
 from airflow_torch.datasets.columns.vectors import Vectors, is_vector
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding.coercion import parse_text

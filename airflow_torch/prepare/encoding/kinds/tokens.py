@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.fields import is_list, values_of
-from airflow_torch.datasets.columns.values import decoded, is_text, join_lists, split_lists
+from airflow_torch.datasets.columns.lists import decoded, is_text, join_lists, split_lists
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding.fitted import Fitted, column_errors
 from airflow_torch.prepare.encoding.vocabulary import (

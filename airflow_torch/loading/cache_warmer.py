@@ -1,11 +1,11 @@
-"""Fetches a rank's next blocks into the node's cache, several at a time."""
+"""Fetches a rank's next blocks from a remote store into the node's cache, several at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.datasets.reader import ShardReader, Span
 from airflow_torch.loading.cache.node import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.layout import Piece
@@ -13,12 +13,15 @@ from airflow_torch.loading.split import Split
 from airflow_torch.storage.failures import giving_up
 
 _THREADS = 8
-_AHEAD_BYTES = MEMORY_BYTES // 2
-_AHEAD_BLOCKS = 256
+_PREFETCH_BYTES = MEMORY_BYTES // 2
+_PREFETCH_BLOCKS = 256
 
 
-class ReadAhead:
-    """It is only a hint: the reader fetches whatever is missing, and meets the errors itself."""
+class CacheWarmer:
+    """Decides which blocks to fetch early, within a budget of bytes.
+
+    It is only a hint: the reader fetches whatever is missing, and meets the errors itself.
+    """
 
     def __init__(
         self,
@@ -31,41 +34,45 @@ class ReadAhead:
         self._split = split
         self._cache = cache
         self._columns = columns
-        self._share = 1.0  # of the latest block's bytes, those that the columns need
+        self._needed_fraction = 1.0  # of the latest block's bytes, those that the columns need
         self._is_stopped = is_stopped
-        self._coming = deque(dict.fromkeys(block for *_, block in sorted(_first_needs(pieces))))
+        self._upcoming = deque(dict.fromkeys(block for *_, block in sorted(_first_needs(pieces))))
         self._opened: set[int] = set()
-        self._ahead: dict[int, int] = {}  # the size of each block that is asked for and not yet opened
-        self._pool = ThreadPoolExecutor(_THREADS, "airflow-torch-fetch")
+        self._requested: dict[int, int] = {}  # the size of each block that is asked for and not yet opened
+        self._prefetcher = Prefetcher(_THREADS, "airflow-torch-fetch")
 
-    def opening(self, block: int) -> None:
+    def before_read(self, block: int) -> None:
         """The reader is about to read this block."""
         self._opened.add(block)
-        if self._ahead.pop(block, None) is None:
+        if self._requested.pop(block, None) is None:
             self._request(*self._split.blocks[block])
-        while self._coming and len(self._ahead) < _AHEAD_BLOCKS and sum(self._ahead.values()) < _AHEAD_BYTES:
-            if (coming := self._coming.popleft()) not in self._opened:
-                self._ahead[coming] = self._request_soon(*self._split.blocks[coming])
+        while (
+            self._upcoming
+            and len(self._requested) < _PREFETCH_BLOCKS
+            and sum(self._requested.values()) < _PREFETCH_BYTES
+        ):
+            if (upcoming := self._upcoming.popleft()) not in self._opened:
+                self._requested[upcoming] = self._request_soon(*self._split.blocks[upcoming])
 
     def close(self) -> None:
         """A request under way ends by itself."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._prefetcher.close(wait=False)
 
     def _request_soon(self, reader: ShardReader, index: int) -> int:
         """The reader does not wait for a later file's footer, so that block's size is a guess."""
         if not reader.needs_footer(self._columns):
             return self._request(reader, index)
-        self._pool.submit(self._request, reader, index)
-        return int(self._share * reader.shard.blocks[index].size)
+        self._prefetcher.start(partial(self._request, reader, index))
+        return int(self._needed_fraction * reader.shard.blocks[index].size)
 
     def _request(self, reader: ShardReader, index: int) -> int:
         size = whole = reader.shard.blocks[index].size
         with suppress(Exception), giving_up(lambda: True):  # or a dead store would be waited for twice
             spans = reader.spans(index, self._columns)
             size = min(whole, sum(span.end - span.start for span in spans))
-            self._share = size / max(whole, 1)
+            self._needed_fraction = size / max(whole, 1)
             for span in spans:
-                self._pool.submit(self._warm, reader, span, size <= _AHEAD_BYTES)
+                self._prefetcher.start(partial(self._warm, reader, span, size <= _PREFETCH_BYTES))
         return size
 
     def _warm(self, reader: ShardReader, span: Span, fits_memory: bool) -> None:

@@ -20,20 +20,20 @@ _LEAST_SAVING = 0.25
 
 HEADER_BYTES = _HEADER.size
 
-Entry = tuple[bytes, bytes]  # header, body
+CacheEntry = tuple[bytes, bytes]  # header, body
 
 
-def plain(content: bytes) -> Entry:
+def pack_plain(content: bytes) -> CacheEntry:
     return _HEADER.pack(_PLAIN, checksum(content).encode()), content
 
 
-def compressed(content: bytes) -> Entry | None:
+def pack_compressed(content: bytes) -> CacheEntry | None:
     """None if that saves too little."""
     if len(content) > _LARGEST_COMPRESSED:
         return None
     sample = content[len(content) // 2 : len(content) // 2 + _SAMPLE_BYTES]
-    codec = min((_ZSTD, _ZSTD_PLANES), key=lambda codec: len(_pack(codec, sample)))
-    body = _pack(codec, content)
+    codec = min((_ZSTD, _ZSTD_PLANES), key=lambda codec: len(_compress(codec, sample)))
+    body = _compress(codec, content)
     if len(body) > (1 - _LEAST_SAVING) * len(content):
         return None
     return _HEADER.pack(codec + len(content).to_bytes(4, "little"), checksum(content).encode()), body
@@ -43,7 +43,7 @@ def is_plain(header: bytes) -> bool:
     return header.startswith(_PLAIN)
 
 
-def content_of(header: bytes, body: bytes) -> bytes | None:
+def unpack(header: bytes, body: bytes) -> bytes | None:
     """None if the entry is damaged."""
     if len(header) != HEADER_BYTES:
         return None
@@ -53,13 +53,13 @@ def content_of(header: bytes, body: bytes) -> bytes | None:
         if codec not in (_ZSTD, _ZSTD_PLANES) or size > _LARGEST_COMPRESSED:
             return None
         try:
-            body = _unpack(codec, body, size)
+            body = _decompress(codec, body, size)
         except (OSError, pa.ArrowException):
             return None
     return body if checksum(body).encode() == expected else None
 
 
-def _pack(codec: bytes, content: bytes) -> bytes:
+def _compress(codec: bytes, content: bytes) -> bytes:
     zstd = pa.Codec("zstd", 1)
     if codec == _ZSTD:
         return zstd.compress(content, asbytes=True)
@@ -68,7 +68,7 @@ def _pack(codec: bytes, content: bytes) -> bytes:
     return b"".join(zstd.compress(plane.tobytes()) for plane in padded.reshape(-1, _PLANES).T)
 
 
-def _unpack(codec: bytes, body: bytes, size: int) -> bytes:
+def _decompress(codec: bytes, body: bytes, size: int) -> bytes:
     if codec == _ZSTD:
         return pa.Codec("zstd").decompress(body, size, asbytes=True)
     planes = np.frombuffer(pa.Codec("zstd").decompress(body, size + -size % _PLANES), np.uint8)
