@@ -35,7 +35,7 @@ class Prefetcher:
         while pending:
             yield pending.popleft().result()
 
-    def start(self, call: Callable[[], object]) -> None:
+    def submit(self, call: Callable[[], object]) -> None:
         """For a call that only fills a cache: its result and its error are dropped."""
         if self._pool is not None:
             self._pool.submit(call)

@@ -33,9 +33,9 @@ class LaneSource:
                 self._unread[piece.block].add(piece)
         self._open_blocks: dict[int, _BlockInMemory | _BlockOnDisk] = {}
         self.stopped = False
-        self._warmer = None
+        self._ahead = None
         if ahead and split.cache:
-            self._warmer = CacheWarmer(split, split.cache, groups.names, pieces, lambda: self.stopped)
+            self._ahead = CacheWarmer(split, split.cache, groups.names, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""
@@ -49,8 +49,8 @@ class LaneSource:
             yield table
 
     def close(self) -> None:
-        if self._warmer:
-            self._warmer.close()
+        if self._ahead:
+            self._ahead.close()
         while self._open_blocks:
             self._open_blocks.popitem()[1].close()
         self._leftovers = [None] * len(self._lanes)
@@ -58,8 +58,8 @@ class LaneSource:
     def _read(self, piece: Piece) -> pa.Table:
         self._check_running()
         if piece.block not in self._open_blocks:
-            if self._warmer:
-                self._warmer.before_read(piece.block)
+            if self._ahead:
+                self._ahead.before_read(piece.block)
             with giving_up(lambda: self.stopped):
                 self._open_blocks[piece.block] = self._open(piece.block)
         table = self._open_blocks[piece.block].read(piece.start, piece.stop)

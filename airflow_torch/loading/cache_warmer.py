@@ -39,7 +39,7 @@ class CacheWarmer:
         self._upcoming = deque(dict.fromkeys(block for *_, block in sorted(_first_needs(pieces))))
         self._opened: set[int] = set()
         self._requested: dict[int, int] = {}  # the size of each block that is asked for and not yet opened
-        self._prefetcher = Prefetcher(_THREADS, "airflow-torch-fetch")
+        self._pool = Prefetcher(_THREADS, "airflow-torch-fetch")
 
     def before_read(self, block: int) -> None:
         """The reader is about to read this block."""
@@ -56,13 +56,13 @@ class CacheWarmer:
 
     def close(self) -> None:
         """A request under way ends by itself."""
-        self._prefetcher.close(wait=False)
+        self._pool.close(wait=False)
 
     def _request_soon(self, reader: ShardReader, index: int) -> int:
         """The reader does not wait for a later file's footer, so that block's size is a guess."""
         if not reader.needs_footer(self._columns):
             return self._request(reader, index)
-        self._prefetcher.start(partial(self._request, reader, index))
+        self._pool.submit(partial(self._request, reader, index))
         return int(self._needed_fraction * reader.shard.blocks[index].size)
 
     def _request(self, reader: ShardReader, index: int) -> int:
@@ -72,7 +72,7 @@ class CacheWarmer:
             size = min(whole, sum(span.end - span.start for span in spans))
             self._needed_fraction = size / max(whole, 1)
             for span in spans:
-                self._prefetcher.start(partial(self._warm, reader, span, size <= _PREFETCH_BYTES))
+                self._pool.submit(partial(self._warm, reader, span, size <= _PREFETCH_BYTES))
         return size
 
     def _warm(self, reader: ShardReader, span: Span, fits_memory: bool) -> None:

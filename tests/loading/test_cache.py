@@ -129,7 +129,7 @@ def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, ca
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)
     # As beside a slow loop, the fetches are always as far ahead as they may be.
-    monkeypatch.setattr(Prefetcher, "start", lambda _, call: call())
+    monkeypatch.setattr(Prefetcher, "submit", lambda _, call: call())
     uri, size = stored(bucket, block_bytes=(1 << 20) // scale)
     if trouble == "unwritable":
         cache_folder.write_text("a file")

@@ -146,7 +146,7 @@ def test_caches_that_share_a_folder_swap_under_each_other(cache_folder):
 def test_a_kill_in_a_swap_leaves_the_plain_block(cache_folder):
     epoch(NodeCache(), integers, [1])
     script = (
-        "import os, pathlib, sys; from airflow_torch.loading.cache import disk, entries\n"
+        "import os, pathlib, sys; from airflow_torch.loading.cache import codec, disk\n"
         "pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
         "cache = disk.DiskCache(pathlib.Path(sys.argv[1]), 1 << 30)\n"
         "cache.swap('1-1', codec.pack_compressed(cache.read('1-1')))"
