@@ -1,4 +1,4 @@
-"""Times the Loader beside other loaders. `make bench` runs it; docs/reference/speed.md has the method."""
+"""Times the Loader beside other loaders, for `make bench`. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import sys
@@ -38,15 +38,13 @@ def rates(workload: Workload, folder: Path) -> dict[str, float]:
     )
 
 
-def print_rates(folder: Path, chart: Path | None) -> None:
+def print_rates(folder: Path) -> None:
     found = {}
     for name, workload in WORKLOADS.items():
         found[name] = rates(workload, folder)
         print(name, {loader: round(rate) for loader, rate in found[name].items()}, file=sys.stderr)
     print("\nThousand rows a second, and how many times as fast airflow-torch is:\n")
     print(report.table(found), flush=True)
-    if chart:
-        chart.write_text(report.chart(found))
 
 
 def print_costs(folder: Path) -> None:
@@ -81,10 +79,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the data is kept between runs; about 4 GB")
     parser.add_argument("--only", choices=["rates", "costs"])
-    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     given = parser.parse_args()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     if given.only != "costs":
-        print_rates(given.folder, given.chart)
+        print_rates(given.folder)
     if given.only != "rates":
         print_costs(given.folder)

@@ -33,7 +33,11 @@ _FIELD = re.compile(r"^:(param|raises) (\w+): (.*(?:\n +.*)*)", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Entry:
-    """`place` is "module:name". `members` is the prefix that its methods are listed under, if they are."""
+    """One heading of the page.
+
+    `place` is "module:name", in any module that defines or imports the name; "" is the package itself.
+    `members` is the prefix that its methods are listed under, if they are.
+    """
 
     title: str
     place: str
@@ -55,29 +59,24 @@ SECTIONS = {
             "operators.source:SourceOperator",
             "`RepartitionOperator` and `PredictOperator` take these.",
         ),
-        *_plain("operators.repartition", "RepartitionOperator"),
-        *_plain("operators.prepare", "PrepareOperator"),
-        *_plain("operators.torchrun", "TorchrunOperator"),
+        *_plain("", "RepartitionOperator", "PrepareOperator", "TorchrunOperator"),
         Entry("`@task.torchrun`", "decorators.torchrun:torchrun_task"),
-        *_plain("operators.predict", "PredictOperator"),
-        *_plain("operators.publish", "PublishOperator"),
-        *_plain("operators.cleanup", "CleanupOperator"),
-        *_plain("sensors.gpu", "GpuSensor"),
+        *_plain("", "PredictOperator", "PublishOperator", "CleanupOperator", "GpuSensor"),
     ],
     "Features": _plain(
         "features", "Feature", "Numeric", "Categorical", "Label", "Tokens", "Column", prefix="features."
     ),
-    "Strategies": _plain("contracts.strategies", "ParameterAveraging", "ParameterSharing"),
+    "Strategies": _plain("", "ParameterAveraging", "ParameterSharing"),
     "Training": [
-        *_plain("training.run", "start", prefix="training."),
-        Entry("`training.Run`", "training.run:Run", members="run", is_returned=True),
-        Entry("`training.Loader`", "loading.loader:Loader", members="loader", private=("sampler",)),
-        *_plain("training.models", "load_model", prefix="training."),
+        *_plain("training", "start", prefix="training."),
+        Entry("`training.Run`", "training:Run", members="run", is_returned=True),
+        Entry("`training.Loader`", "training:Loader", members="loader", private=("sampler",)),
+        *_plain("training", "load_model", prefix="training."),
         *_plain("training.lightning", "AirflowCallback", prefix="training.lightning."),
         *_plain("training.huggingface", "AirflowCallback", prefix="training.huggingface."),
     ],
     "Datasets": [
-        *_plain("sources.opening", "open_dataset"),
+        *_plain("", "open_dataset"),
         Entry(
             "A dataset",
             "datasets.dataset:Dataset",
@@ -87,7 +86,7 @@ SECTIONS = {
         ),
     ],
     "Spark and GPUs": [
-        Entry("`SparkTorchHook`", "hooks.spark_torch:SparkTorchHook", members="hook", private=("settings",)),
+        Entry("`SparkTorchHook`", ":SparkTorchHook", members="hook", private=("settings",)),
         Entry("A GPU", "gpu.devices:Gpu", is_returned=True),
     ],
 }
@@ -109,13 +108,25 @@ def page() -> str:
 
 
 def _module(name: str) -> ast.Module:
-    return ast.parse((CHECKOUT / "airflow_torch" / f"{name.replace('.', '/')}.py").read_text())
+    path = CHECKOUT.joinpath("airflow_torch", *name.split("."))
+    package = path / "__init__.py"
+    return ast.parse((package if package.exists() else path.with_suffix(".py")).read_text())
+
+
+def _find_definition(module_name: str, name: str) -> tuple[Definition, ast.Module]:
+    """Follows imports, so that the page does not depend on where a public name is defined."""
+    module = _module(module_name)
+    for node in module.body:
+        if isinstance(node, Definition) and node.name == name:
+            return node, module
+    for line in ast.walk(module):
+        if isinstance(line, ast.ImportFrom) and line.module and name in (one.name for one in line.names):
+            return _find_definition(line.module.removeprefix("airflow_torch."), name)
+    raise LookupError(f"airflow_torch.{module_name} neither defines nor imports {name}. Correct SECTIONS.")
 
 
 def _entry(entry: Entry) -> Iterator[str]:
-    name, _, member = entry.place.partition(":")
-    module = _module(name)
-    [node] = [node for node in module.body if isinstance(node, Definition) and node.name == member]
+    node, module = _find_definition(*entry.place.split(":"))
     yield f"### {entry.title}"
     yield entry.text or _prose(node)
     if entry.is_returned:

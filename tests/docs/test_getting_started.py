@@ -1,12 +1,12 @@
 """The page's files, saved where their first lines say, through a real Airflow."""
 
 import runpy
+from importlib.metadata import entry_points
 
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_torch.cli.main import main
 from tests.docs.manual import result_keys
 from tests.support.airflow_cli import new_home, run_dag
 
@@ -40,7 +40,8 @@ def test_from_a_table_to_predictions(stage, tmp_path_factory, monkeypatch, capsy
 
     # The ways to debug.
     prepared = run.results["prepare"]["uri"]
-    assert main(["inspect", prepared]) == 0
+    command = entry_points(group="console_scripts")["airflow-torch"].load()
+    assert command(["inspect", prepared]) == 0
     assert "categories" in capsys.readouterr().out
     monkeypatch.setenv("AIRFLOW_TORCH_DATASET", prepared)
     runpy.run_path(str(script), run_name="__main__")

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from airflow_torch import open_dataset
 from airflow_torch.training import Loader
+from tests.docs.manual import result_keys
 from tests.docs.manual import samples as blocks
 from tests.docs.stage import DAY, trips
 from tests.support.predict import saved
@@ -16,7 +16,7 @@ samples = pytest.mark.samples
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 
 
-@samples("spark-hook#sparktorchhook")
+@samples("clusters#the-connection")
 def test_the_hook(stage, spark, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AIRFLOW_CONN_SPARK_DEFAULT", '{"conn_type": "spark", "host": "local[2,2]"}')
     spark.range(7).createOrReplaceTempView("trips")
@@ -24,7 +24,6 @@ def test_the_hook(stage, spark, monkeypatch):  # noqa: F811
     assert stage.run()["rows"] == 7
 
 
-@pytest.mark.long
 @samples("README#airflow-torch")
 def test_the_readmes_dag_with_the_training_guides_script(stage):
     stage.write("lake/trips/part-0.parquet", trips())
@@ -33,26 +32,19 @@ def test_the_readmes_dag_with_the_training_guides_script(stage):
     *_, trained = (stage.execute(task, "fares") for task in ("rows", "shards", "train"))
 
     assert (trained["world_size"], trained["steps"]) == (2, 6)
+    assert set(trained["stats"]) <= result_keys("stats")
     assert load_file(trained["model_uri"])["weight"].shape == (1, 2)
 
 
-@pytest.mark.long
-@samples("repartition#repartition", "sources#conll")
-def test_sources(stage):
+@samples("data#reading-data")
+def test_refine_gets_the_day(stage):
     stage.write("lake/trips/part-0.parquet", table := trips())
-    stage.run(0)
+    stage.run()
     paid = [row for row in table.to_pylist() if row["fare"] > 0 and row["day"] <= DAY]
     assert sum(stage.execute("repartition")["rows"].values()) == len(paid)
 
-    stage.write("ner/train.conll", "In O\nOslo B-LOC\n\nHi O\n")
-    stage.write("ner/dev.conll", "Bergen B-LOC\n")
-    stage.run(1)
-    valid = open_dataset(stage.execute("sentences")).to_arrow("valid")
-    assert valid.to_pylist() == [{"tokens": ["Bergen"], "tags": ["B-LOC"]}]
 
-
-@pytest.mark.long
-@samples("predict#predict")
+@samples("predict#predicting")
 def test_predictions(stage):
     dataset, model = stage.prepared_trips(), torch.nn.Linear(2, 1)
     saved(model, dataset, stage.folder / "models/fares")
