@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
-from airflow_torch.settings.arguments import as_bool, as_bytes, as_int, is_unset
+from airflow_torch.settings.arguments import as_bool, as_int
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-    from airflow_torch.spark.repartition.config import RepartitionConfig, Splits
+    from airflow_torch.spark.repartition.config import RepartitionConfig
     from airflow_torch.spark.repartition.job import RepartitionJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
@@ -76,42 +75,21 @@ class RepartitionOperator(SourceOperator):
             yield job
 
     def _plan(self) -> RepartitionConfig:
-        from airflow_torch.spark.repartition.config import RepartitionConfig, parse_key
+        from airflow_torch.spark.repartition.config import (
+            RepartitionConfig,
+            parse_key,
+            parse_shard_layout,
+            parse_splits,
+        )
 
-        shard_bytes, num_shards = self._shard_layout()
+        shard_bytes, num_shards = parse_shard_layout(self.shard_size, self.num_shards)
         # The source comes last, so that a wrong argument is reported before a slow listing.
         return RepartitionConfig(
-            splits=self._splits(),
-            key=() if is_unset(self.key) else parse_key(self.key),
+            splits=parse_splits(self.splits, self.source if self._names_splits() else None),
+            key=parse_key(self.key),
             seed=as_int("seed", self.seed, minimum=-(2**63), maximum=2**63 - 1),
             shuffle=as_bool("shuffle", self.shuffle),
             shard_bytes=shard_bytes,
             num_shards=num_shards,
             **self._reading(),
         )
-
-    def _shard_layout(self) -> tuple[int | None, int | None]:
-        from airflow_torch.spark.repartition.config import MOST_SHARDS, SMALLEST_SHARD_BYTES
-
-        if is_unset(self.shard_size):
-            unset = is_unset(self.num_shards)
-            return None, None if unset else as_int(
-                "num_shards", self.num_shards, minimum=1, maximum=MOST_SHARDS
-            )
-        if not is_unset(self.num_shards):
-            raise ConfigurationError("Pass shard_size or num_shards, not both.")
-        size = as_bytes("shard_size", self.shard_size)
-        if size < SMALLEST_SHARD_BYTES:
-            raise ConfigurationError(
-                f'shard_size must be at least {SMALLEST_SHARD_BYTES} bytes, not {size}. Add a unit: "64MiB".'
-            )
-        return size, None
-
-    def _splits(self) -> Splits:
-        from airflow_torch.spark.repartition.config import Splits, parse_splits, split_names
-
-        if not self._names_splits():
-            return parse_splits(None if is_unset(self.splits) else self.splits)
-        if not is_unset(self.splits):
-            raise ConfigurationError("source is a dict, which names the splits already. Leave splits out.")
-        return Splits(split_names(self.source))

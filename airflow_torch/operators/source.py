@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
-from airflow_torch.settings.arguments import as_int, is_unset
+from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.functions import checked_kwargs, may_reuse
 
 if TYPE_CHECKING:
@@ -19,10 +18,9 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.sources.listing import Listing, Source
-    from airflow_torch.sources.tables.detect import Tables
+    from airflow_torch.sources.listing import Source
+    from airflow_torch.spark.dataset_job import DatasetJob
     from airflow_torch.spark.settings import SparkSettings
-    from airflow_torch.spark.sources.rows import SourceJob
     from airflow_torch.storage.location import Location
 
 
@@ -87,12 +85,12 @@ class SourceOperator(WorkspaceOperator):
         self.refine = refine
         self.refine_kwargs = refine_kwargs
         self.reuse = reuse
-        self._running: SparkTorchHook | None = None
+        self._active_hook: SparkTorchHook | None = None
 
     def on_kill(self) -> None:
         super().on_kill()
-        if self._running is not None:
-            self._running.cancel()
+        if self._active_hook is not None:
+            self._active_hook.cancel()
 
     @abstractmethod
     def _plan(self) -> Any:
@@ -104,7 +102,7 @@ class SourceOperator(WorkspaceOperator):
     @abstractmethod
     def _job(
         self, session: SparkSession, plan: Any, settings: SparkSettings, workspace: Location
-    ) -> AbstractContextManager[SourceJob]: ...
+    ) -> AbstractContextManager[DatasetJob]: ...
 
     def _functions(self) -> dict[str, Any]:
         """The user's, by the name of the argument."""
@@ -117,7 +115,7 @@ class SourceOperator(WorkspaceOperator):
         from airflow_torch.datasets.commit import clear_leftovers, find_reusable
         from airflow_torch.storage.disk_full import naming_full_disk
 
-        self._running = hook = self._hook()
+        self._active_hook = hook = self._hook()
         try:
             with naming_full_disk():
                 reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
@@ -128,7 +126,7 @@ class SourceOperator(WorkspaceOperator):
                 stored = find_reusable(workspace, key) if reuse and key else None
                 dataset = stored or self._build(hook, plan, workspace, key)
         finally:
-            self._running = None
+            self._active_hook = None
         self._report.show(dataset)
         verb = "Nothing has changed, so this dataset is reused" if stored else "Wrote the dataset"
         self.log.info("%s: %s, with %s.", verb, dataset.uri, self._contents(dataset))
@@ -143,24 +141,18 @@ class SourceOperator(WorkspaceOperator):
         return dataset_result(dataset, reused=reused)
 
     def _build(self, hook: SparkTorchHook, plan: Any, workspace: Location, key: str | None) -> Dataset:
-        from airflow_torch.datasets.commit import new_attempt
+        from airflow_torch.spark.dataset_job import build_dataset
 
         self._check_stop()
         self._report.begin_stage("Starting Spark")
-        # The attempt ends after the session, so that no task writes to it once it is cleared away.
-        with ExitStack() as attempts:
-            with hook.session(short_job=plan.source.is_small) as session:
-                from airflow_torch.spark.progress import following_tasks
-
-                with (
-                    following_tasks(session, self._report.advance),
-                    self._job(session, plan, hook.settings(), workspace) as job,
-                ):
-                    key = key if key and job.is_reusable else None
-                    attempt = attempts.enter_context(new_attempt(workspace, key))
-                    written = job.write(attempt.folder)
-            self._check_stop()
-            return attempt.commit("parquet", written.schema, written.shards, details=written.details)
+        return build_dataset(
+            workspace,
+            key,
+            open_session=lambda: hook.session(short_job=plan.source.is_small),
+            open_job=lambda session: self._job(session, plan, hook.settings(), workspace),
+            on_progress=self._report.advance,
+            check_stop=self._check_stop,
+        )
 
     def _reading(self) -> dict[str, Any]:
         """The fields of a `Reading`."""
@@ -172,95 +164,29 @@ class SourceOperator(WorkspaceOperator):
             ),
             "source_version": _text(self.source_version),
             "code": self._code_folder(),
-            "max_bad_rows": self._max_bad_rows(),
             "source": self._source(),
         }
 
     def _names_splits(self) -> bool:
-        from airflow_torch.sources.operator_results import is_result
+        from airflow_torch.hooks.sources import names_splits
 
-        return isinstance(self.source, Mapping) and not is_result(self.source)
-
-    def _max_bad_rows(self) -> int:
-        from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
-
-        if is_unset(self.max_bad_rows):
-            return 0
-        return as_int("max_bad_rows", self.max_bad_rows, minimum=0, maximum=MOST_BAD_ROWS)
+        return names_splits(self.source)
 
     def _source(self) -> Source:
-        from airflow_torch.hooks.iceberg import catalog_uri
-        from airflow_torch.sources.listing import Source
-        from airflow_torch.sources.tables.detect import Tables
-        from airflow_torch.spark.settings import as_settings
+        from airflow_torch.hooks.sources import SourceArguments, resolve_source
 
-        options = {name.lower(): value for name, value in as_settings("options", self.options).items()}
-        credentials = self._credentials()
-        source, format_name, tables = self.source, _text(self.format), Tables()
-        if catalog := catalog_uri(_text(self.source_conn_id), _text(self.table), format_name):
-            return Source(
-                {None: self._listings(catalog, format_name, options, tables)},
-                options=options,
-                schema=_text(self.source_schema),
-            )
-        if jdbc := self._jdbc_options(options, "jdbc" in credentials):
-            return Source(jdbc=jdbc)
-        given = [name for name in ("source", "table", "sql") if not is_unset(getattr(self, name))]
-        if len(given) != 1:
-            found = " and ".join(given) or "none"
-            raise ConfigurationError(f"Pass exactly one of source, table and sql; found {found}.")
-        unused = {"table": ("format", "source_schema"), "sql": ("format", "source_schema", "options")}
-        for name in unused.get(given[0], ()):
-            if not is_unset(getattr(self, name)):
-                raise ConfigurationError(f"{name} has no effect on {given[0]}. Leave it out.")
-        if given != ["source"]:
-            return Source(table=_text(self.table), sql=_text(self.sql), options=options)
-        parts = source if self._names_splits() else {None: source}
-        listings = {
-            split: self._listings(part, format_name, options, tables) for split, part in parts.items()
-        }
-        return Source(listings, options=options, schema=_text(self.source_schema))
-
-    def _listings(
-        self, source: Any, format_name: str | None, options: dict[str, str], tables: Tables
-    ) -> list[Listing]:
-        from airflow_torch.hooks.iceberg import resolve_table
-        from airflow_torch.sources.listing import list_source
-
-        credentials, names = self._credentials(), source if isinstance(source, list | tuple) else [source]
-        return list_source(
-            [resolve_table(name, credentials) for name in names],
-            start=self._dag_folder(),
-            format_name=format_name,
-            credentials=credentials,
-            options=options,
-            workspace=self._workspace(),
-            tables=tables,
+        arguments = SourceArguments(
+            source=self.source,
+            source_conn_id=_text(self.source_conn_id),
+            storage_conn_id=_text(self.storage_conn_id),
+            table=_text(self.table),
+            sql=_text(self.sql),
+            format=_text(self.format),
+            options=self.options,
+            source_schema=_text(self.source_schema),
+            max_bad_rows=self.max_bad_rows,
         )
-
-    def _jdbc_options(self, options: dict[str, str], storage_is_database: bool) -> dict[str, str] | None:
-        """None where the source is no database."""
-        from airflow_torch.hooks.connections import find_connection
-        from airflow_torch.hooks.database import jdbc_options
-
-        url, format_name = _text(self.source), (_text(self.format) or "").lower()
-        is_named = format_name == "jdbc" or (url or "").startswith("jdbc:")
-        if not is_unset(self.source_conn_id):
-            connection = find_connection("source_conn_id", str(self.source_conn_id))
-        elif storage_is_database and (is_named or url is None):
-            connection = find_connection("storage_conn_id", str(self.storage_conn_id))
-        elif is_named:
-            connection = None
-        else:
-            return None
-        if format_name not in ("", "jdbc"):
-            raise ConfigurationError(f"format={self.format!r} has no effect on a database. Leave it out.")
-        if schema := _text(self.source_schema):
-            options = {"customschema": schema, **options}
-        table = _text(self.table)
-        if url and not url.startswith("jdbc:") and format_name == "jdbc" and table is None:
-            url, table = None, url
-        return jdbc_options(connection, url, table, _text(self.sql), options)
+        return resolve_source(arguments, self._credentials(), self._dag_folder(), self._workspace)
 
 
 def _text(value: Any) -> str | None:

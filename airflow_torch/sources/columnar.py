@@ -1,10 +1,9 @@
 """Reads Parquet and ORC with Arrow: the columns that files have together, and their rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.reader import INT96_UNIT
-from airflow_torch.datasets.schema_alignment import aligned, stored_names
+from airflow_torch.datasets.schema_alignment import Stored, aligned, live_rows, stored_names
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import AirflowTorchError, DataError
 from airflow_torch.sources.pieces import Piece
@@ -75,12 +74,12 @@ def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
     if all(footer.schema is footers[0].schema for footer in footers):
         return footers[0].schema.remove_metadata()
     fields: dict[str, tuple[pa.Field, Piece]] = {}
-    spellings: dict[str, str] = {}
+    first_names: dict[str, str] = {}
     instants = instants_of(footers)
     for index, (piece, footer) in enumerate(zip(files, footers, strict=True)):
         own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
         for field in footer.schema if own else ():
-            name = spellings.setdefault(field.name.lower(), field.name)
+            name = first_names.setdefault(field.name.lower(), field.name)
             field = (field if name in own else field.with_name(name)).with_nullable(True)
             if field.name not in fields:
                 fields[field.name] = field, piece
@@ -89,17 +88,21 @@ def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
     return pa.schema([field for field, _ in fields.values()])
 
 
-def tables(format_name: str, piece: Piece, schema: pa.Schema) -> Iterator[pa.Table]:
-    """The columns of `schema`, some rows at a time."""
-    for rows in stored_tables(format_name, piece, partial(stored_names, names=schema.names, stored={})):
-        yield aligned(rows, schema, {}, {}, str(piece.file))
+def read_tables(
+    format_name: str, piece: Piece, schema: pa.Schema, stored: Mapping[str, Stored] | None = None
+) -> Iterator[pa.Table]:
+    """The columns of `schema`, some rows at a time, less the deleted rows.
 
-
-def stored_tables(format_name: str, piece: Piece, wanted: _Chooser) -> Iterator[pa.Table]:
-    """The `wanted` among the file's columns. If it has none of them, its first still shows the rows."""
+    `stored` is given for a file of a Delta or Iceberg table, whose partition fills the columns that it lacks.
+    """
     read = _parquet_tables if format_name == "parquet" else _orc_tables
+    constants, stored = {} if stored is None else piece.partition, stored or {}
     with _naming(piece, format_name), piece.open() as stream:
-        yield from read(stream, piece, lambda file: wanted(file) or file.names[:1])
+        # If the file has none of the columns, its first still shows the rows.
+        for first, rows in read(
+            stream, piece, lambda own: stored_names(own, schema.names, stored) or own.names[:1]
+        ):
+            yield live_rows(aligned(rows, schema, stored, constants, str(piece.file)), piece.deleted, first)
 
 
 def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:
@@ -141,7 +144,7 @@ def _widened(
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         # pandas writes a column of text that is empty on some day as floats.
         for (field, piece), kept in ((other, one), (one, other)):
-            found = tables(format_name, piece, pa.schema([field]))
+            found = read_tables(format_name, piece, pa.schema([field]))
             if all(rows[0].null_count == len(rows) for rows in found):
                 return kept
         raise DataError(
@@ -150,7 +153,8 @@ def _widened(
         ) from None
 
 
-def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[pa.Table]:
+def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+    """Each with the number of its first row in the file."""
     footer = pq.read_metadata(stream)
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
     file = pq.ParquetFile(
@@ -161,11 +165,13 @@ def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[pa
         coerce_int96_timestamp_unit=INT96_UNIT,
         page_checksum_verification=True,
     )
-    names = columns(file.schema_arrow)
-    for index in piece.share(len(groups)):
+    names, share = columns(file.schema_arrow), piece.share(len(groups))
+    first = sum(group.num_rows for group in groups[: share.start])
+    for index in share:
         rows = max(1, _BATCH_BYTES * groups[index].num_rows // max(groups[index].total_byte_size, 1))
         for batch in file.iter_batches(min(rows, 65_536), [index], names, use_threads=False):
-            yield pa.Table.from_batches([batch])
+            yield first, pa.Table.from_batches([batch])
+            first += len(batch)
 
 
 def _orc(stream: Any) -> Any:
@@ -174,12 +180,13 @@ def _orc(stream: Any) -> Any:
     return orc.ORCFile(stream)
 
 
-def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[pa.Table]:
+def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+    """No table deletes rows of ORC, so they are not numbered."""
     file = _orc(stream)
     for index in piece.share(file.nstripes):
         stripe = pa.Table.from_batches([file.read_stripe(index, columns(file.schema))])
         rows = max(1, _BATCH_BYTES * stripe.num_rows // max(stripe.nbytes, 1))
-        yield from (stripe.slice(start, rows) for start in range(0, stripe.num_rows, rows))
+        yield from ((0, stripe.slice(start, rows)) for start in range(0, stripe.num_rows, rows))
 
 
 @contextmanager

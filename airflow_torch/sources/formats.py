@@ -1,23 +1,37 @@
-"""Tells a file's format from its name and first bytes, and refuses by name what cannot be a source."""
+"""The table of file formats. Tells a file's format by its name and first bytes, or refuses the file."""
 
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.binary import open_binary_reader
 from airflow_torch.sources.compression import PACKINGS, WORKBOOK_CURE, unpacked
-from airflow_torch.sources.conll.columns import looks_like_conll
+from airflow_torch.sources.conll.parser import looks_like_conll, open_conll_reader
+from airflow_torch.sources.delimited.reader import open_csv_reader
+from airflow_torch.sources.file_reader import FileReader, ReadRequest
 from airflow_torch.storage.location import Location
 
-COLUMNAR = ("parquet", "orc")
-TEXT = ("csv", "json", "conll")
+
+class FileFormat(NamedTuple):
+    extensions: tuple[str, ...]
+    is_text: bool = False  # it may be packed, and its reader gets all splits at once, to give them one schema
+    open_reader: Callable[[ReadRequest], FileReader] | None = None  # None where Spark has a part in reading
+
+
 BINARY = "binaryFile"
-HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
-BY_EXTENSION = {
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-    "orc": "orc",
-    **dict.fromkeys(("csv", "tsv", "psv"), "csv"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
-    **dict.fromkeys(("conll", "conllu"), "conll"),
+FORMATS = {
+    "parquet": FileFormat(("parquet", "parq", "pq")),
+    "orc": FileFormat(("orc",)),
+    "csv": FileFormat(("csv", "tsv", "psv"), is_text=True, open_reader=open_csv_reader),
+    "json": FileFormat(("json", "jsonl", "ndjson"), is_text=True),
+    "conll": FileFormat(("conll", "conllu"), is_text=True, open_reader=open_conll_reader),
+    BINARY: FileFormat((), open_reader=open_binary_reader),
 }
+COLUMNAR = ("parquet", "orc")
+TEXT = tuple(name for name, one in FORMATS.items() if one.is_text)
+BY_EXTENSION = {ending: name for name, one in FORMATS.items() for ending in one.extensions}
+HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
 
 _HEAD_BYTES = 1 << 13
 _TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be refused before Spark starts

@@ -3,25 +3,28 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.integrity import check_listing
+from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, content_fingerprint
+from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
 from airflow_torch.sources.formats import (
     BINARY,
     BY_EXTENSION,
     COLUMNAR,
+    FORMATS,
     TEXT,
     extension,
     format_of,
     named_format,
 )
-from airflow_torch.sources.operator_results import as_own_split, files_of_dataset, is_result
 from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in, partition_values
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.detect import SINK, Tables
@@ -31,7 +34,7 @@ from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.storage.paths import is_inside, resolved
 from airflow_torch.workspace.layout import ATTEMPT_NAME
-from airflow_torch.workspace.usage import hold_around
+from airflow_torch.workspace.usage import hold_around, ours_around
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ _SPARKS_OWN_STORES = ("file", "hdfs", "viewfs", "webhdfs")
 
 
 class EmptySourceError(DataError):
-    pass
+    """There is no file with content at the path."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Listing:
     def must_be_fetched(self) -> bool:
         """Whether Python reads it for Spark, which has no jar for its store."""
         is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
-        return is_foreign and self.files is not None and self.format in (*COLUMNAR, *TEXT, BINARY)
+        return is_foreign and self.files is not None and self.format in FORMATS
 
     def would_hold(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
@@ -85,6 +88,7 @@ class Source:
     sql: str | None = None
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
+    max_bad_rows: int = 0
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
     has_metadata: bool = False  # whether its rows get the column _metadata
     is_filtered: bool = False  # whether the job may want only some of its partitions
@@ -118,6 +122,11 @@ class Source:
     def is_small(self) -> bool:
         files = (entry for listing in self.all_listings for entry in listing.files or ())
         return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
+
+
+def files_of(listings: Iterable[Listing]) -> list[Piece]:
+    """Each once, though several splits may name it."""
+    return list({piece.file: piece for listing in listings for piece in listing.pieces}.values())
 
 
 def list_source(
@@ -245,3 +254,38 @@ def _common_format(location: Location, files: list[FileEntry], given: str | None
             f"A source must have one format, and {location} holds {found}. Narrow it with a glob."
         )
     return next(iter(formats))
+
+
+def is_result(source: Any) -> bool:
+    """Whether it is what an operator returned, rather than `{split: source}`."""
+    return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
+
+
+def files_of_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[FileEntry], Manifest]:
+    """The files of every split of a dataset that an operator wrote."""
+    manifest = Manifest.read(folder)
+    if manifest.kind != "parquet":
+        raise ConfigurationError(
+            f"{folder} is a prepared dataset, whose rows are encoded. Name the rows that it was made from."
+        )
+    check_listing(Dataset(folder.uri, folder, manifest))
+    listed = {entry.location: entry for entry in entries}
+    return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards], manifest
+
+
+def as_own_split(folder: Location, entries: list[FileEntry]) -> Manifest | None:
+    """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
+    if folder.parent not in (dataset for _, dataset in ours_around(folder)):
+        return None
+    try:
+        manifest = Manifest.read(folder.parent)
+    except (FileNotFoundError, DamagedDataError):
+        return None
+    shards = sorted(manifest.splits.get(folder.name, ()), key=attrgetter("path"))
+    is_whole = [(entry.location, entry.size) for entry in entries] == [
+        (folder.parent / shard.path, shard.size) for shard in shards
+    ]
+    if not (is_whole and manifest.goes_by_content):
+        return None
+    splits = {"train": shards}
+    return replace(manifest, fingerprint=content_fingerprint(splits, {}), splits=splits)

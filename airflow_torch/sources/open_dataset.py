@@ -1,15 +1,23 @@
-"""Opens a dataset, whichever way it is named."""
+"""Opens what an operator wrote, plain Parquet or a table as a `Dataset`."""
 
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
+from airflow_torch.datasets.manifest import MANIFEST_NAME, Block, Manifest, Shard
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.environment import DATASET, SNAPSHOT
-from airflow_torch.sources.plain_parquet import open_plain
+from airflow_torch.sources.columnar import check_same_columns, merged_schema, read_footers
+from airflow_torch.sources.listing import EmptySourceError, list_files
+from airflow_torch.sources.partitions import partition_types
+from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.tables.dataset import table_dataset
+from airflow_torch.sources.tables.detect import Tables
+from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location, protocol_of
 from airflow_torch.workspace.layout import ATTEMPT_NAME
 
@@ -58,3 +66,45 @@ def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
             "removed it. Run that task again."
         )
     return open_plain(location, pin)
+
+
+def open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
+    """Parquet files that we did not write, or a table's, as a dataset with one split, `train`."""
+    source.check_client()
+    try:
+        listing = list_files(source, "parquet", pin, Tables())
+    except EmptySourceError:
+        raise ConfigurationError(
+            f"There is no dataset at {source}: it has no manifest and no Parquet file. Pass an operator's "
+            "result, its uri, or a path to Parquet or to a table."
+        ) from None
+    if listing.snapshot:
+        return table_dataset(source.uri, listing.folder, listing.snapshot)
+    entries, files = listing.files or [], listing.pieces
+    footers = read_footers("parquet", files, with_extents=True)
+    check_same_columns(files, footers)
+    schema, constants = _with_partitions(merged_schema("parquet", files, footers), files)
+    shards = []
+    for entry, footer, values in zip(entries, footers, constants, strict=True):
+        path = entry.location.relative_to(listing.folder)
+        blocks = tuple(Block(*extent, None) for extent in footer.extents)
+        shards.append(Shard(path, entry.size, None, blocks, partition=values, revision=entry.revision))
+    if listing.manifest:
+        fingerprint, details = listing.manifest.fingerprint, listing.manifest.details
+    else:
+        fingerprint, details = digest([[one.location.uri, one.size, one.revision] for one in entries]), {}
+    splits = {"train": [shard for shard in shards if shard.rows]}
+    return Dataset(
+        source.uri, listing.folder, Manifest("parquet", fingerprint, schema, splits, details=details)
+    )
+
+
+def _with_partitions(schema: pa.Schema, files: list[Piece]) -> tuple[pa.Schema, list[dict[str, Any]]]:
+    """The columns of `name=value` folders follow the files' own, with each file's values."""
+    stored, columns = set(map(str.lower, schema.names)), {}
+    for name, kind in partition_types(piece.partition for piece in files).items():
+        if name.lower() not in stored:
+            texts = pa.array([piece.partition.get(name) for piece in files], pa.string())
+            columns[name] = texts.cast(pa.int64() if kind == pa.int32() else kind)  # as torch takes ids
+    values = pa.table(columns)
+    return pa.schema([*schema, *values.schema]), values.to_pylist() or [{} for _ in files]

@@ -1,4 +1,4 @@
-"""Cuts listed files into the pieces that Spark's tasks fetch, in the order of the listing."""
+"""Parts of files, and their grouping into Spark tasks in the order of the listing."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -25,6 +25,14 @@ class Piece:
     index: int = 0
     count: int = 1
     deleted: bytes = field(default=b"", repr=False)  # a bit for each row that its table has deleted
+
+    @property
+    def spark_path(self) -> str:
+        """The file's path as Spark shows it."""
+        return f"file:{self.file}" if self.file.is_local else str(self.file)
+
+    def cut(self, count: int) -> list["Piece"]:
+        return [replace(self, index=index, count=count) for index in range(count)]
 
     def share(self, total: int) -> range:
         """Its part of the file's bytes, row groups or stripes."""
@@ -54,7 +62,7 @@ def into_tasks(
     room = 0
     for file in files:
         count = -(-file.size // limit) if file.count == 1 and can_cut(file.file) else 1
-        for piece in [replace(file, index=at, count=count) for at in range(count)] if count > 1 else [file]:
+        for piece in file.cut(count) if count > 1 else [file]:
             if not tasks or piece.size // piece.count > room:
                 tasks.append([])
                 room = limit

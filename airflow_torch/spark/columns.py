@@ -1,12 +1,9 @@
 """Which of a frame's columns can go into Parquet, and as which types."""
 
-import inspect
 from collections import Counter
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import to_arrow_type
 
 from airflow_torch.datasets.limits import check_column_count, check_nesting
 from airflow_torch.errors import ConfigurationError, DataError
@@ -42,13 +39,6 @@ def check_type(name: str, kind: T.DataType, levels: int = 0) -> None:
         inner = [kind.keyType, kind.valueType]
     for child in inner:
         check_type(name, child, levels + 1)
-
-
-def arrow_type(kind: T.DataType) -> pa.DataType:
-    """With timestamps in UTC. Older Sparks take no zone, and always use that one."""
-    takes_zone = "timezone" in inspect.signature(to_arrow_type).parameters
-    settings: dict[str, Any] = {"timezone": "UTC"} if takes_zone else {}
-    return to_arrow_type(kind, **settings)
 
 
 def storable(kind: pa.DataType) -> pa.DataType:

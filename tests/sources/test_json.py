@@ -1,7 +1,6 @@
 """Cutting JSON into records and inferring its columns, without Spark."""
 
 import json
-from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -41,15 +40,9 @@ def values(*pieces, encoding="utf-8"):
     """A first pass learns their shape, so that the second gives Arrow whatever it will take."""
     reader, survey = JsonReader(encoding), JsonScan()
     first, second = ([block for piece in pieces for block in reader.blocks(piece, survey)] for _ in range(2))
-    found = [
-        [json.loads(line) for block in one for line in block.lines.split("\n")] for one in (first, second)
-    ]
+    found = [[json.loads(line) for lines, _ in one for line in lines.split("\n")] for one in (first, second)]
     assert found[0] == found[1]
     return found[0]
-
-
-def cut(piece, count):
-    return [replace(piece, index=index, count=count) for index in range(count)]
 
 
 @settings(max_examples=80)
@@ -71,14 +64,14 @@ def test_any_layout_in_chunks_of_any_size(stored, records, data):
 def test_lines_can_be_cut_anywhere(stored, records, count, ending):
     piece = stored("\ufeff" + ending.join(json.dumps(record, ensure_ascii=False) for record in records))
     assert JsonReader().layout(piece) == LINES
-    assert values(*cut(piece, count)) == records
+    assert values(*piece.cut(count)) == records
 
 
 def test_records_that_span_lines_are_not_cut_and_never_misread(stored):
     piece = stored('{"a": [\n{"b": 1}\n]}\n' * 3)
     assert JsonReader().layout(piece) != LINES
     with pytest.raises(DataError, match="multiLine"):
-        values(*cut(piece, 7))
+        values(*piece.cut(7))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +148,7 @@ def test_arrow_lets_no_late_fault_pass(stored, line, message):
 def test_a_bad_byte_in_a_later_piece_is_named_by_its_line(stored):
     piece = stored(b'{"a": "x"}\n' * 9 + b'{"a": "\xe9"}\n')
     with pytest.raises(DataError, match=r"(?i)line 10\b.*cp1252"):
-        values(cut(piece, 2)[1])
+        values(piece.cut(2)[1])
 
 
 def schema_of(stored, *records):

@@ -96,7 +96,7 @@ def test_source_schema_and_options_win(read):
     files = {"x.json": b'{"n": 9007199254740993, "on": "02/01/2024", "other": "\xe9"} {"n": 0.5}'}
     frame = read(files, "n DECIMAL(38, 9), `on` DATE", dateFormat="dd/MM/yyyy", encoding="cp1252")
     assert frame.collect() == [(2**53 + 1, date(2024, 1, 2)), (Decimal("0.5"), None)]
-    with pytest.raises(DataError, match=r"has the column 'N', and .* spells it 'n'"):
+    with pytest.raises(DataError, match=r"has the column 'N', and .* have only 'n'"):
         read(files, "N DOUBLE", encoding="cp1252")
 
 

@@ -9,12 +9,11 @@ import pyarrow.parquet as pq
 from airflow_torch.datasets.schema_alignment import deleted_rows
 from airflow_torch.sources import columnar
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.tables.rows import live_tables
 from airflow_torch.storage.location import Location
 
 
 def pieces(path, count):
-    return [Piece(Location.parse(path), path.stat().st_size, {}, index, count) for index in range(count)]
+    return Piece(Location.parse(path), path.stat().st_size, {}).cut(count)
 
 
 def test_row_groups(tmp_path):
@@ -24,7 +23,7 @@ def test_row_groups(tmp_path):
         parts = (
             p
             for piece in pieces(tmp_path / "a", count)
-            for p in columnar.tables("parquet", piece, table.schema)
+            for p in columnar.read_tables("parquet", piece, table.schema)
         )
         assert [number for part in parts for number in part["id"].to_pylist()] == list(range(50))
 
@@ -43,5 +42,7 @@ def test_a_tables_deleted_rows_are_left_out_of_any_piece(tmp_path):
         cut = (
             replace(piece, deleted=deleted_rows(np.array(gone))) for piece in pieces(tmp_path / "a", count)
         )
-        rows = pa.concat_tables(part for piece in cut for part in live_tables(piece, table.schema, {}))
+        rows = pa.concat_tables(
+            part for piece in cut for part in columnar.read_tables("parquet", piece, table.schema, {})
+        )
         assert rows["id"].to_pylist() == [number for number in range(50) if number not in gone]

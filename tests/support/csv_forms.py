@@ -6,7 +6,6 @@ import io
 import re
 import zipfile
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import date, datetime, timedelta
 from unittest.mock import patch
 
@@ -15,11 +14,8 @@ import pyarrow as pa
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.sources import pieces
 from airflow_torch.sources.delimited import blocks, dialect
-from airflow_torch.sources.delimited.columns import choose_columns
-from airflow_torch.sources.delimited.options import parse_options
-from airflow_torch.sources.delimited.scan import scan_piece
-from airflow_torch.sources.delimited.table import TableReader
-from airflow_torch.sources.read_report import ReadReport
+from airflow_torch.sources.delimited.reader import open_csv_reader
+from airflow_torch.sources.file_reader import ReadReport, ReadRequest
 from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")
@@ -34,15 +30,17 @@ TITLES = ("Sales report", "Exported 2024-01-31", "# made by hand", "Report for Q
 def read_csv(paths, options=None, *, declared=None, max_bad_rows=0):
     """Both passes, without Spark: the table, and the report."""
     given = {name.lower(): str(value) for name, value in (options or {}).items()}
-    parsed = replace(parse_options(given, max_bad_rows), declared=declared and tuple(declared.items()))
     files = [pieces.Piece(Location.parse(path), path.stat().st_size, {}) for path in paths]
-    surveyed, report = scan_piece(files, parsed), ReadReport()
-    columns = choose_columns(surveyed, parsed) if surveyed else []
-    report.record_csv(surveyed, columns, parsed)
-    reader = TableReader(surveyed, columns, parsed)
-    parts = (part for task in reader.tasks(files) for piece in task for part in reader.read(piece))
+    request = ReadRequest(files, given, ReadReport(), declared and pa.schema(declared), max_bad_rows)
+    reader = open_csv_reader(request)
+    parts = (
+        part
+        for one in files
+        for piece in one.cut(reader.piece_counts[one.file])
+        for part in reader.read(piece)
+    )
     batches = [pa.record_batch(part, schema=reader.schema) for part in parts]
-    return pa.Table.from_batches(batches, reader.schema), report
+    return pa.Table.from_batches(batches, reader.schema), request.report
 
 
 def zipped(content):
@@ -138,7 +136,7 @@ def outcome(path, rng=None, **arguments):
             if str(path) not in str(error):
                 raise
             return error
-    return table.to_pylist(), report.bad_rows, report.left_out["empty"]
+    return table.to_pylist(), report.bad_rows, report.details["left_out"].get("empty")
 
 
 def _small_sizes(rng):

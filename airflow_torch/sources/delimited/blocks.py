@@ -14,11 +14,10 @@ import pyarrow.csv
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import header_footer, records
-from airflow_torch.sources.delimited.cells import misfits, present
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LONGEST_ROW, LeftOut, Record, Syntax, Why, excerpt
-from airflow_torch.sources.delimited.value_formats import candidates
+from airflow_torch.sources.delimited.value_formats import candidates, misfits, present
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.text import count_lines, line_start, text_chunks
 
@@ -41,26 +40,24 @@ class BadRow(NamedTuple):
     content: str
 
 
-class Block(NamedTuple):
-    columns: list[pa.Array]
-    bad_rows: list[BadRow]  # their lines count from the start of the piece, from 1
-    lines: int
-    left_out: list[LeftOut]
-
-
 class BlockReader:
+    """Iterate over it once, for blocks of columns. On the way it collects the rows that it leaves out."""
+
     def __init__(self, piece: Piece, stream: BinaryIO, dialect: Dialect, options: CsvOptions) -> None:
         self.piece, self.stream, self.dialect, self.options = piece, stream, dialect, options
+        self.bad_rows: list[BadRow] = []
+        self.left_out: list[LeftOut] = []
+        self.lines = 0  # read so far. Those of bad and left-out rows count from the start of the piece too
         self._file, self._width = str(piece.file), len(dialect.names)
         self._footer_size = _FOOTER_CHARACTERS + 100 * self._width
         self._least_bytes = min(_COLUMN_BYTES * self._width, _LARGEST_CHUNK_BYTES)
         # Many programs write tab-separated text without quoting, so a quote may be part of a value.
         self._doubts_quotes = dialect.syntax.sep == "\t" and self._width > 1 and not options.trusts_quotes
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[list[pa.Array]]:
         start, stop = self._cut(self.piece.index), self._cut(self.piece.index + 1)
         is_last = start < stop == self.piece.size
-        rest, lines, skip = "", 0, 0 if start else self.dialect.start
+        rest, skip = "", 0 if start else self.dialect.start
         kept = self._footer_size if is_last and self.dialect.footer_rows != 0 else 0
         extent = range(start, stop) if self.dialect.can_cut or not is_last else None
         size = max(CHUNK_BYTES, self._least_bytes)
@@ -68,17 +65,16 @@ class BlockReader:
             text, skip = rest + more[skip:], max(skip - len(more), 0)
             # A spreadsheet may put many blank rows below its footer.
             end = max(len(text.rstrip(f"\r\n{self.dialect.syntax.sep}")), len(text) - CHUNK_BYTES) - kept
-            block, used = self._block(
-                text[: records.whole_lines(text[: max(end, 0)] if kept else text)], lines
-            )
-            rest, lines = text[used:], lines + block.lines
-            yield block
-            if len(rest) > LONGEST_ROW + kept:
+            columns, used = self._parse(text[: records.whole_lines(text[: max(end, 0)] if kept else text)])
+            yield columns
+            if len(rest := text[used:]) > LONGEST_ROW + kept:
                 raise records.too_long(self._file, rest)
-        footer = self._footer(rest, is_all=not start and not lines) if kept else []
+        footer = self._footer(rest, is_all=not start and not self.lines) if kept else []
         end = footer[0][1].start if footer else len(rest)
-        block, used = self._block(rest[:end], lines, is_whole=is_last)
-        yield block._replace(left_out=block.left_out + records.left_out(footer, rest, lines))
+        below = records.summarize_left_out(footer, rest, self.lines)
+        columns, used = self._parse(rest[:end], is_whole=is_last)
+        self.left_out += below
+        yield columns
         if used < end:
             raise CutInQuotesError
 
@@ -124,15 +120,16 @@ class BlockReader:
 
         whole, dialect = replace(self.piece, index=0, count=1), replace(self.dialect, footer_rows=len(footer))
         blocks = BlockReader(whole, self.stream, dialect, self.options)
-        found = sum(np.nan_to_num(sums(block.columns)) for block in blocks if block.columns)
+        found = sum(np.nan_to_num(sums(columns)) for columns in blocks if columns)
         stated = sums([pa.array([cell]) for cell in footer[0].cells])
         return bool((np.isclose(found, stated, rtol=1e-9).all(axis=1) & stated.any(axis=1)).any())
 
-    def _block(self, text: str, lines_before: int, *, is_whole: bool = False) -> tuple[Block, int]:
-        """The block, and how much of the text it has used."""
+    def _parse(self, text: str, *, is_whole: bool = False) -> tuple[list[pa.Array], int]:
+        """The columns, and how much of the text they have used."""
         columns = self._regular_columns(text) if len(text) > _ARROW_CHARACTERS else None if text else []
         if columns is not None and not self._misfits(columns):
-            return Block(columns, [], count_lines(text), []), len(text)
+            self.lines += count_lines(text)
+            return columns, len(text)
         skipped: Why = []
         rows = list(self.dialect.syntax.records(text, is_whole=is_whole, skipped=skipped))
         used = rows.pop().start if rows and rows[-1].start == rows[-1].end else len(text)
@@ -148,17 +145,20 @@ class BlockReader:
             faults |= {kept[row]: fault for row, fault in wrong.items()}
             is_good = pa.array([row not in wrong for row in range(len(kept))])
             columns = [column.filter(is_good) for column in columns]
-        bad_rows, line, at = [], lines_before + 1, 0
+        line, at = self.lines + 1, 0
         for index in sorted(faults):
             start, end, _ = rows[index]
             line, at = line + count_lines(text[at:start]), start
-            bad_rows.append(BadRow(line, faults[index], text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS]))
+            self.bad_rows.append(
+                BadRow(line, faults[index], text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS])
+            )
         # A blank line is a row only in a table of one column.
         skipped = [
             (w.replace("blank", "empty"), row) for w, row in skipped if self._width == 1 or w != "blank"
         ]
-        left_out = records.left_out(skipped, text, lines_before)
-        return Block(columns, bad_rows, count_lines(text[:used]), left_out), used
+        self.left_out += records.summarize_left_out(skipped, text, self.lines)
+        self.lines += count_lines(text[:used])
+        return columns, used
 
     def _check_joined_rows(self, rows: Sequence[Record], text: str) -> None:
         for start, end, _ in (row for row in rows if text.count("\t", row.start, row.end) >= self._width):
@@ -186,15 +186,16 @@ class BlockReader:
         """The rows with a value that source_schema's type cannot hold."""
         if self.options.declared is None or self.options.is_permissive:
             return {}
-        declared, found = {name.lower(): kind for name, kind in self.options.declared}, {}
+        found = {}
         for name, column in zip(self.dialect.names, columns, strict=False):
-            kind = declared.get(name.lower(), pa.string())
-            for row in misfits(column, candidates(self.options, kind, self.dialect.syntax.sep), self.options):
+            kind = self.options.declared_type(name)
+            formats = {} if kind is None else candidates(self.options, kind, self.dialect.syntax.sep)
+            for row in misfits(column, formats, self.options) if formats else ():
                 found[row] = f"{excerpt(column[row].as_py())} in the column {name!r} is no {kind}"
         return found
 
     def _regular_columns(self, text: str) -> list[pa.Array] | None:
-        """Arrow's parser is ten times as fast, and lenient. So it gets only text that needs no judgement."""
+        """Arrow's parser is ten times as fast, and lenient. So it gets only text on which both must agree."""
         syntax, header = self.dialect.syntax, self.dialect.header
         names, content = list(map(str, range(self._width))), text.encode()
         if len(names) < 2 or not _is_regular(text, content, syntax):

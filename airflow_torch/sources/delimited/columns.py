@@ -7,9 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.delimited.cells import Seen
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import ScannedPiece, is_trailing, stored_names
+from airflow_torch.sources.delimited.scan import ScannedPiece, Seen, is_trailing, stored_names
 from airflow_torch.sources.delimited.value_formats import COMMA, DAY_FIRST, POINT, Spelling, candidates
 
 _Evidence = dict[object, set[str]]  # the conventions that a scope shows, in a family
@@ -62,7 +61,7 @@ def _wanted(
     files: Sequence[ScannedPiece], places: list[dict[str, int]], options: CsvOptions
 ) -> list[tuple[str, pa.DataType | None]]:
     if options.declared is not None:
-        return [(name, kind) for name, kind in options.declared if name.lower() in places[0]]
+        return [(one.name, one.type) for key, one in options.declared.items() if key in places[0]]
     names: dict[str, str] = {}
     for file, found in zip(files, places, strict=True):
         for key, at in found.items():

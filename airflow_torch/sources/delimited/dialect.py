@@ -71,7 +71,9 @@ class Sample:
             raise records.too_long(file, head[:400].decode(errors="replace"))
         self._file, self._options, self._text, self._is_whole = file, options, text, is_whole
         self._partitions = set(map(str.lower, piece.partition))
-        self._wanted = [name for name, _ in options.declared or () if name.lower() not in self._partitions]
+        self._wanted = [
+            one.name for key, one in (options.declared or {}).items() if key not in self._partitions
+        ]
         sep_line = _SEP_LINE.match(text, mark := int(text.startswith("\ufeff")))
         self._sep = options.sep or (sep_line[1] if sep_line else None)
         skipped = (line.end() for line in islice(LINE.finditer(text), options.skip_rows or 0))
@@ -94,7 +96,7 @@ class Sample:
             self._with_padding(reading),
             names,
             header,
-            above=tuple(records.left_out(above, text)),
+            above=tuple(records.summarize_left_out(above, text)),
             footer_rows=options.skip_footer if len(names) > 1 else options.skip_footer or 0,
             start=start,
             lines_before=count_lines(text[:start]),

@@ -132,7 +132,7 @@ def whole_lines(text: str) -> int:
     return max(text.rfind("\n"), text.rfind("\r", 0, len(text) - 1)) + 1
 
 
-def left_out(rows: Why, text: str, lines_before: int = 0) -> list[LeftOut]:
+def summarize_left_out(rows: Why, text: str, lines_before: int = 0) -> list[LeftOut]:
     """One entry for each reason."""
     found = []
     for reason in dict.fromkeys(reason for reason, _ in rows):

@@ -1,6 +1,7 @@
-"""The ways in which a column may spell its values. Each is a pattern, and the type that it gives."""
+"""The formats in which a column may write its values, each a pattern and a type, and its missing values."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,6 +9,7 @@ from functools import cached_property, lru_cache
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.datasets.columns.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, read_times
 from airflow_torch.sources.delimited.options import CsvOptions
@@ -192,3 +194,44 @@ def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[
                 implies = () if label else (f"{form} and time",)
                 found.append(Spelling(form + label, "time", kind, regex + suffix, convention, implies, zone))
     return found
+
+
+def misfits(column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> list[int]:
+    """The rows whose value no spelling can read."""
+    values = present(column, options)
+    distinct = values.unique().drop_null()
+    wrong = distinct.filter(pc.invert(_is_readable(distinct, spellings)))
+    return pc.indices_nonzero(pc.is_in(values, wrong)).to_pylist() if len(wrong) else []
+
+
+def _is_readable(values: pa.Array, spellings: Mapping[str, Spelling]) -> pa.Array:
+    found = pa.repeat(False, len(values))
+    for spelling in spellings.values():
+        if found.false_count and spelling.matches(values).true_count:
+            found = pc.or_(found, spelling.read(values).is_valid())
+    return found
+
+
+def present(column: pa.Array, options: CsvOptions, *, is_text: bool = False) -> pa.Array:
+    """With nulls for the missing values. Only text keeps the spaces around it."""
+    values = column if is_text else _trimmed(column)
+    is_missing = pc.is_in(values, _missing(options.null_value, is_text=is_text))
+    return pc.if_else(is_missing, None, values) if is_missing.true_count else values
+
+
+def _trimmed(column: pa.Array) -> pa.Array:
+    """Without the spaces around a value, and with a plain minus."""
+    values = pc.utf8_trim_whitespace(column)
+    has_minus = b"\xe2" in bytes(values.buffers()[2] or b"")  # its first byte: far quicker than replacing
+    return pc.replace_substring(values, "\u2212", "-") if has_minus else values
+
+
+def missing_spellings(null_value: str | None, *, is_text: bool) -> frozenset[str]:
+    if null_value is None:
+        return MISSING_IN_TEXT if is_text else MISSING
+    return frozenset(("", null_value) if is_text else ("", null_value, null_value.strip(), "NaN"))
+
+
+@lru_cache(16)
+def _missing(null_value: str | None, *, is_text: bool) -> pa.Array:
+    return pa.array(sorted(missing_spellings(null_value, is_text=is_text)))

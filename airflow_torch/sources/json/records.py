@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from itertools import islice
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -25,12 +26,8 @@ _MOST_CELLS = 1 << 27  # characters times keys: Arrow fills in a null for each k
 _LONGEST_WORD = 16  # such as -Infinity or an escape: an error this near the end may be a cut
 _GAP = re.compile(r"[ \t\r\n\ufeff\x1a]*")  # joined files have byte-order marks in the middle
 
+_Block = tuple[str, pa.Table | None]  # a record on each line, and their columns if Arrow has parsed them
 _Record = tuple[str, dict[str, Any] | None]  # its text, and its value unless it is a bad line
-
-
-class Block(NamedTuple):
-    lines: str  # a record on each
-    rows: pa.Table | None  # where Arrow has parsed them
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,8 @@ class JsonReader:
                     raise survey.overrun
         return survey
 
-    def blocks(self, piece: Piece, survey: JsonScan) -> Iterator[Block]:
-        """`survey` learns what is new in them."""
+    def blocks(self, piece: Piece, survey: JsonScan) -> Iterator[_Block]:
+        """The records of the piece, some at a time. What is new in them is added to `survey`."""
         by_line = self.passes_bad_lines and self.layout(piece).startswith(LINES)
         with piece.open() as stream:
             scanner = _Scanner(self._chunks(stream, piece), piece, by_line)
@@ -65,21 +62,11 @@ class JsonReader:
                 length = min(_CHUNK, _MOST_CELLS // len(survey.seen))
                 if not survey.overrun and (block := scanner.whole_lines(length, survey.parsed)):
                     yield block
-                elif texts := list(self._learnt(scanner.records(min(_SAMPLE, length)), survey, piece)):
-                    yield Block("\n".join(texts), None)
+                elif records := list(scanner.records(min(_SAMPLE, length))):
+                    survey.add_records([value for _, value in records], str(piece.file))
+                    yield "\n".join(text.replace("\n", " ") for text, _ in records), None
                 else:
                     return
-
-    def _learnt(self, records: Iterable[_Record], survey: JsonScan, piece: Piece) -> Iterator[str]:
-        """Each as a line, once the survey has seen it."""
-        for text, value in records:
-            survey.bad_lines += value is None
-            try:
-                if not survey.overrun:
-                    survey.add(value or {}, str(piece.file))
-            except DataError as error:  # it counts only where the columns are inferred
-                survey.overrun = error
-            yield text.replace("\n", " ")
 
     def _chunks(self, stream: BinaryIO, piece: Piece) -> Iterator[str]:
         """The lines that begin in this piece. A record that spans a cut is an error, never a misread."""
@@ -108,7 +95,7 @@ class _Scanner:
         self._text, self._at, self._lines_before = "", 0, 0
         self._is_in_array = False
 
-    def whole_lines(self, length: int, parse: Callable[[str], pa.Table | None]) -> Block | None:
+    def whole_lines(self, length: int, parse: Callable[[str], pa.Table | None]) -> _Block | None:
         """The next lines, if each is one record and `parse` takes them."""
         if self._is_in_array or self._next_sign() != "{":
             return None
@@ -121,7 +108,7 @@ class _Scanner:
         if rows is None or rows.num_rows != breaks + 1:
             return None
         self._at = end + 1
-        return Block(lines, rows)
+        return lines, rows
 
     def records(self, length: int) -> Iterator[_Record]:
         """The next ones, until they have that many characters."""
@@ -178,17 +165,12 @@ class _Scanner:
                 return self._text[self._at : self._at + 1]
 
     def _read_more(self) -> bool:
-        """At least as much again, so that a long record is parsed only a few times."""
+        """About as much again, so that a long record is parsed only a few times."""
         self._check_length(pending := len(self._text) - self._at)
-        more, size = [], 0
-        for chunk in self._chunks:
-            more.append(chunk)
-            if (size := size + len(chunk)) > pending:
-                break
-        if size:
+        if more := "".join(islice(filter(None, self._chunks), pending // _CHUNK + 1)):
             self._lines_before += self._text.count("\n", 0, self._at)
-            self._text, self._at = "".join([self._text[self._at :], *more]), 0
-        return size > 0
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
     def _check_length(self, length: int) -> None:
         if length > LONGEST_RECORD:

@@ -32,16 +32,25 @@ class JsonScan:
         # What was seen at each path: types, and marks of values that need care. Each has an example.
         self.seen: dict[Path, dict[type | str, str]] = {(): {dict: ""}}
 
-    def add(self, value: Any, file: str, path: Path = ()) -> None:
+    def add_records(self, records: list[dict[str, Any] | None], file: str) -> None:
+        """None stands for a bad line."""
+        self.bad_lines += records.count(None)
+        try:
+            for record in () if self.overrun else filter(None, records):
+                self._add(record, file)
+        except DataError as error:  # it counts only where the columns are inferred
+            self.overrun = error
+
+    def _add(self, value: Any, file: str, path: Path = ()) -> None:
         for mark in _marks(value):
             if mark not in self.seen.get(path, ()):
                 self._note(path, mark, f"{str(value)[:60]} (in {file})" if isinstance(mark, str) else file)
         if isinstance(value, dict):
             for key, item in value.items():
-                self.add(item, file, (*path, key))
+                self._add(item, file, (*path, key))
         elif isinstance(value, list):
             for item in value or [None]:
-                self.add(item, file, (*path, None))
+                self._add(item, file, (*path, None))
 
     def merge(self, other: "JsonScan") -> None:
         self.bad_lines += other.bad_lines

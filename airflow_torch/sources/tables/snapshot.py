@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_torch.datasets.manifest import schema_as_text
 from airflow_torch.datasets.schema_alignment import Stored
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.settings.arguments import nearest
+from airflow_torch.sources.file_reader import check_option_names
 from airflow_torch.sources.partitions import common_folder
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.storage.checksums import checksum
@@ -60,8 +60,7 @@ def file_of(table: Location, uri: str) -> Location:
 
 def check_options(options: Mapping[str, str], known: Collection[str], kind: str) -> None:
     """All that a table takes choose a snapshot. The names of `options` are in lower case."""
-    for name in sorted(options.keys() - {name.lower() for name in known}):
-        raise ConfigurationError(f"{kind} has no option {name!r}. {nearest(name, known)}")
+    check_option_names(kind, options, known)
     if len(options) > 1:
         raise ConfigurationError(f"The options {' and '.join(options)} each choose a snapshot. Pass one.")
 

@@ -1,1 +1,1 @@
-"""Decides which rows sit in which file. `plan` imports no pyspark."""
+"""Decides which rows sit in which file. `config` imports no pyspark."""

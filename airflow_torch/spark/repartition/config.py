@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import as_float
+from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import Reading
 
@@ -51,8 +51,27 @@ def reuse_key(plan: RepartitionConfig, settings: SparkSettings) -> str | None:
     return plan.reuse_key("repartition", settings, own)
 
 
-def parse_splits(splits: Any) -> Splits:
-    if splits is None:
+def parse_shard_layout(shard_size: Any, num_shards: Any) -> tuple[int | None, int | None]:
+    """The bytes in a shard, or the number of shards, or neither."""
+    if not is_unset(num_shards):
+        if not is_unset(shard_size):
+            raise ConfigurationError("Pass shard_size or num_shards, not both.")
+        return None, as_int("num_shards", num_shards, minimum=1, maximum=MOST_SHARDS)
+    size = None if is_unset(shard_size) else as_bytes("shard_size", shard_size)
+    if size is not None and size < SMALLEST_SHARD_BYTES:
+        raise ConfigurationError(
+            f'shard_size must be at least {SMALLEST_SHARD_BYTES} bytes, not {size}. Add a unit: "64MiB".'
+        )
+    return size, None
+
+
+def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
+    """`sources` is the argument source, where that is `{split: source}`."""
+    if sources is not None:
+        if not is_unset(splits):
+            raise ConfigurationError("source is a dict, which names the splits already. Leave splits out.")
+        return Splits(split_names(sources))
+    if is_unset(splits):
         return Splits(("train",), fractions=(1.0,))
     if not isinstance(splits, Mapping):
         raise ConfigurationError(
@@ -88,6 +107,8 @@ def split_names(names: Iterable[Any]) -> tuple[str, ...]:
 
 
 def parse_key(key: Any) -> tuple[str, ...]:
+    if is_unset(key):
+        return ()
     names = tuple(key) if isinstance(key, list | tuple) else (key,)
     if not names or not all(isinstance(name, str) for name in names):
         raise ConfigurationError(f"key must be a column's name, or a list of names, not {key!r}.")

@@ -147,8 +147,8 @@ def _check_filled(shards: dict[str, list[Shard]], unmatched: int, plan: Repartit
                 f"no row matches {splits.predicates[index]!r} and no earlier predicate. Change its predicate"
             )
         elif splits.fractions:
-            drawn = "key" if plan.key else "row"
-            cause = f"no {drawn} fell into its fraction, {splits.fractions[index]:g}. Raise it, use more data"
+            unit = "key" if plan.key else "row"
+            cause = f"no {unit} fell into its fraction, {splits.fractions[index]:g}. Raise it, use more data"
         else:
             cause = f"its source has no rows{after}. Check that source"
         raise DataError(f"The split {name!r} is empty: {cause}, or drop the split. Rows by split: {rows}.")

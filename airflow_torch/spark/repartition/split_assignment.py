@@ -1,20 +1,25 @@
-"""Gives each row its split and its place in the order.
+"""Gives each row its split and its key in the order of rows.
 
-Nothing here is random. Each draw is a hash of the seed and of what identifies the row, so a Spark
+Nothing here is random. Both come from a hash of the seed and of what identifies the row, so a Spark
 task that runs again sends every row where it went before.
 """
 
 from functools import reduce
 from itertools import accumulate
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from airflow_torch.errors import DataError
-from airflow_torch.spark.repartition.columns import check_columns
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.settings.arguments import nearest
+from airflow_torch.spark.columns import check_names, check_type
+from airflow_torch.spark.failures import reasons
 from airflow_torch.spark.repartition.config import RepartitionConfig
 
-SPLIT = "__airflow_torch_split"  # an index into the plan's names; one past them where no predicate holds
+SPLIT = (
+    "__airflow_torch_split"  # an index into the names of the splits; one past them where no predicate holds
+)
 PLACE = "__airflow_torch_place"
 
 _ROW = "__airflow_torch_row"
@@ -22,10 +27,10 @@ _SPLIT_SALT, _ORDER_SALT = 1, 2
 
 
 def draw(frames: dict[str | None, DataFrame], plan: RepartitionConfig) -> DataFrame:
-    """One frame with the user's columns, then SPLIT and PLACE."""
-    drawn = [_draw(frame, split, plan) for split, frame in frames.items()]
+    """One frame with the user's columns, then SPLIT and SORT_KEY."""
+    assigned = [_draw(frame, split, plan) for split, frame in frames.items()]
     _check_alike(frames)
-    rows = reduce(lambda one, other: one.unionByName(other), drawn)
+    rows = reduce(lambda one, other: one.unionByName(other), assigned)
     if plan.key and not plan.splits.fractions and len(plan.splits.names) > 1:
         _check_keys_apart(rows, plan)
     return rows
@@ -109,3 +114,20 @@ def _check_keys_apart(rows: DataFrame, plan: RepartitionConfig) -> None:
             f"No key may be in two splits, and {dict(zip(plan.key, values, strict=True))} is in "
             f"{names[one]!r} and {names[other]!r}. Split by fractions, or leave key out."
         )
+
+
+def check_columns(frame: DataFrame, plan: RepartitionConfig) -> None:
+    """The frame's columns, and the names that refer to them, before any row is read."""
+    check_names(columns := frame.columns)
+    for name in plan.key:
+        if name.lower() not in map(str.lower, columns):
+            raise ConfigurationError(f"key names {name!r}, which is not a column. {nearest(name, columns)}")
+    for column in frame.schema:
+        check_type(column.name, column.dataType)
+    for split, predicate in zip(plan.splits.names, plan.splits.predicates, strict=False):
+        try:
+            _ = frame.select(F.expr(predicate)).schema
+        except AnalysisException as error:
+            raise ConfigurationError(
+                f"The predicate of split {split!r}, {predicate!r}, cannot be used: {reasons(error)}"
+            ) from None

@@ -1,6 +1,6 @@
 """Parquet and ORC as DataFrames. Spark's own reader gets the files that it reads as Arrow would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -9,17 +9,16 @@ import pyarrow.compute as pc
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema
 
-from airflow_torch.datasets.schema_alignment import aligned
+from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
-from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.listing import Listing, Source, files_of
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.columns import arrow_type
+from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, united
-from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
+from airflow_torch.spark.sources.task_frames import given_schema, partitions_of, task_frame
 
 _SPARK_HAS = {
     pa.uint8(): pa.int16(),
@@ -77,15 +76,17 @@ def _files_frame(
         stored = spark_schema(own, columnar.instants_of(footers))
     else:
         stored = T.StructType([f for f in given if f.name.lower() not in map(str.lower, partitions)])
-        own = pa.schema(arrow_type(stored))
-    read = partial(_columns, format_name, own, pa.schema(arrow_type(stored)))
+        own = pa.schema(to_arrow_type(stored))
+    read = partial(read_columns, format_name, own, None, pa.schema(to_arrow_type(stored)))
     tasks = into_tasks(files, lambda _: True)
     return task_frame(session, tasks, read, stored, partitions, prunes=source.is_filtered)
 
 
-def _columns(format_name: str, own: pa.Schema, sparks: pa.Schema, piece: Piece) -> Iterator[list[pa.Array]]:
+def read_columns(
+    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, sparks: pa.Schema, piece: Piece
+) -> Iterator[list[pa.Array]]:
     """First in the types that the loader gives, and then in Spark's."""
-    for rows in columnar.tables(format_name, piece, own):
+    for rows in columnar.read_tables(format_name, piece, own, stored):
         if format_name == "orc":  # Spark's own reader cuts its nanoseconds too
             cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in sparks.types)
             rows = pa.table(
@@ -99,7 +100,7 @@ def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
     for field in schema:
         column = pa.schema([(field.name, _spark_type(field.type, field.name in instants))])
         try:
-            fields += from_arrow_schema(column, prefer_timestamp_ntz=True)
+            fields += from_arrow_schema(column)
         except PySparkException:
             raise ConfigurationError(
                 f"Spark has no type for the column {field.name!r}, which is {field.type}. Leave it out of "

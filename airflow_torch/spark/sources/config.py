@@ -25,7 +25,6 @@ class Reading:
     refine_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     source_version: str | None = None
     code: Path | None = None
-    max_bad_rows: int = 0
 
     @property
     def sql_texts(self) -> list[str]:
@@ -51,7 +50,7 @@ class Reading:
         return digest(
             {
                 "made_by": [job, __version__, _READING_VERSION],
-                "max_bad_rows": self.max_bad_rows,
+                "max_bad_rows": source.max_bad_rows,
                 "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
                 "source": [source.table, source.sql, source.options, source.schema, self.source_version],
                 "jdbc": jdbc,

@@ -11,26 +11,18 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, nearest
+from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import JsonScan, parse
-from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.listing import Listing, Source, files_of
 from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.sources.text import given_encoding
+from airflow_torch.spark.arrow_types import from_arrow_schema
 from airflow_torch.spark.failures import data_error
-from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, why_only_spark
-from airflow_torch.spark.sources.task_frames import (
-    Framer,
-    files_of,
-    first_pass,
-    given_schema,
-    partitions_of,
-    task_frame,
-)
+from airflow_torch.spark.sources.task_frames import Framer, given_schema, map_tasks, partitions_of, task_frame
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -42,17 +34,8 @@ _FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dro
 _SMALLEST_CUT_BYTES = 1 << 20
 
 
-def json_framer(
-    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
-) -> Framer | None:
+def open_json(session: SparkSession, listings: list[Listing], source: Source, report: ReadReport) -> Framer:
     options, files, given = source.options, files_of(listings), given_schema(source)
-    if reason := why_only_spark(listings, _sparks_option(options)):
-        log.warning(
-            "Spark's own reader takes the JSON files, since %s. It reads a record to a line, or with "
-            "multiLine only the first record or array of a file, and it rounds large integers beside floats.",
-            reason,
-        )
-        return None
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
     reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
     report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
@@ -60,7 +43,7 @@ def json_framer(
     if given is None:
         schema, survey = _inferred(session, into_tasks(files, can_cut), reader, options)
         if mode == "dropmalformed":
-            report.left_out["not JSON"] = survey.bad_lines
+            report.record_left_out({"not JSON": survey.bad_lines})
     else:
         schema, survey = given, JsonScan()
 
@@ -78,15 +61,6 @@ def json_framer(
         return records.select(F.inline(rows), "*").drop(_RECORD, _FILE, _BAD)
 
     return frame
-
-
-def _sparks_option(options: Mapping[str, str]) -> str | None:
-    """One that only Spark's own reader knows."""
-    for name, value in options.items():
-        is_lenient = name.startswith("allow") and name != "allownonnumericnumbers" and _is_on(options, name)
-        if is_lenient or name in LISTING_OPTIONS or (name == "linesep" and value.strip("\r\n")):
-            return name
-    return None
 
 
 def _is_on(options: Mapping[str, str], name: str) -> bool:
@@ -118,8 +92,8 @@ def _columns(
 
 
 def _records(reader: JsonReader, survey: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
-    for block in reader.blocks(piece, survey):
-        texts = pc.split_pattern(pa.array([block.lines]), "\n").flatten()
+    for lines, _ in reader.blocks(piece, survey):
+        texts = pc.split_pattern(pa.array([lines]), "\n").flatten()
         yield [texts, pa.repeat(str(piece.file), len(texts))]
 
 
@@ -145,17 +119,12 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
     """Spark fills a column with nulls unless a key has exactly its name."""
     next(reader.blocks(piece, survey := JsonScan()), None)
     keys = {str(path[0]) for path in survey.seen if path}
-    spellings = {key.lower(): key for key in keys - set(names)}
+    by_lower_case = {key.lower(): key for key in keys - set(names)}
     for name in (name for name in names if keys and name not in keys):
-        if name.lower() in spellings:
-            raise DataError(
-                f"source_schema has the column {name!r}, and {piece.file} spells it "
-                f"{spellings[name.lower()]!r}. JSON keys must match in case."
-            )
-        if near := difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.75):
+        if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75):
             raise DataError(
                 f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
-                f"{spellings[near[0]]!r}. Correct the name, or list both if they are different keys."
+                f"{by_lower_case[near[0]]!r}. Spell it alike, in case too, or list both if they differ."
             )
         log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
 
@@ -169,7 +138,7 @@ def _inferred(
         sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))
         schema = sparks.json(records.select(_RECORD)).schema
     else:
-        for part in first_pass(session, reader.survey, tasks):
+        for part in map_tasks(session, reader.survey, tasks):
             survey.merge(part)
         schema = from_arrow_schema(survey.schema())
     if mixed := survey.mixed():

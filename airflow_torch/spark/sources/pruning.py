@@ -15,11 +15,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from airflow_torch.sources.file_reader import ReadPiece
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.spark.columns import arrow_type
+from airflow_torch.spark.arrow_types import to_arrow_type
 from airflow_torch.spark.failures import carrying_errors
 
-Reader = Callable[[Piece], Iterator[list[pa.Array]]]
 Texts = Callable[[Piece], list[str | None]]  # its values of the partition columns
 
 _SLOT_BYTES = 1 << 16  # of a file. Where they hold more than a batch, the last slot takes the rest
@@ -28,7 +28,7 @@ _SLOT_BYTES = 1 << 16  # of a file. Where they hold more than a batch, the last 
 def prunable_frame(
     session: SparkSession,
     tasks: list[list[Piece]],
-    read: Reader,
+    read: ReadPiece,
     schema: T.StructType,
     carriers: list[str],
     texts: Texts,
@@ -46,7 +46,7 @@ def prunable_frame(
         ]
     )
     listing = pa.Table.from_pylist([dict(zip(columns.names, row, strict=True)) for row in rows], columns)
-    parcels, fields = [pickle.dumps(pieces) for pieces in tasks], list(arrow_type(schema))
+    parcels, fields = [pickle.dumps(pieces) for pieces in tasks], list(to_arrow_type(schema))
 
     def fill(slots: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         with carrying_errors():
@@ -64,7 +64,7 @@ def prunable_frame(
 
 
 def _filled(
-    slots: Iterator[tuple[int, ...]], parcels: list[bytes], read: Reader, fields: list[pa.Field]
+    slots: Iterator[tuple[int, ...]], parcels: list[bytes], read: ReadPiece, fields: list[pa.Field]
 ) -> Iterator[pa.Array]:
     nothing, unpacked = (
         pa.array([], pa.struct(fields)),

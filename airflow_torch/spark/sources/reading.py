@@ -1,22 +1,25 @@
 """Turns a source into DataFrames. Listings of different formats are read apart, and joined by name."""
 
+from functools import partial
 from itertools import groupby
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.formats import BINARY, COLUMNAR
-from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.read_report import ReadReport
+from airflow_torch.sources.file_reader import ReadReport, ReadRequest
+from airflow_torch.sources.formats import BINARY, COLUMNAR, FORMATS, TEXT
+from airflow_torch.sources.listing import Listing, Source, files_of
+from airflow_torch.sources.pieces import into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
-from airflow_torch.spark.sources.binary_files import binary_frame
+from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.columnar_files import columnar_frame
-from airflow_torch.spark.sources.conll_files import conll_framer
-from airflow_torch.spark.sources.csv_files import csv_framer
 from airflow_torch.spark.sources.jdbc import read_database
-from airflow_torch.spark.sources.json_files import json_framer
-from airflow_torch.spark.sources.spark_readers import spark_frame, united
+from airflow_torch.spark.sources.json_files import open_json
+from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, united
 from airflow_torch.spark.sources.tables import table_frame
+from airflow_torch.spark.sources.task_frames import Framer, given_schema, map_tasks, partitions_of, task_frame
 
 # Otherwise, in Spark's own reader, a ragged row passes whenever its odd part is not needed.
 READ_CONF = {
@@ -24,18 +27,14 @@ READ_CONF = {
     "spark.sql.csv.filterPushdown.enabled": "false",
 }
 
-# Each sees the files of every split at once, so that all get the same columns. None leaves them to Spark.
-_TEXT_READERS = {"csv": csv_framer, "json": json_framer, "conll": conll_framer}
-_READERS = {"columnar": columnar_frame, BINARY: binary_frame}
-
 
 def read_source(
     session: SparkSession, source: Source, *, ordered: bool, report: ReadReport | None = None
 ) -> dict[str | None, DataFrame]:
     """A frame for each part of the source. With `ordered`, its rows are in the order of the listing."""
     report = report or ReadReport()
-    texts = {name: [one for one in source.all_listings if one.format == name] for name in _TEXT_READERS}
-    if report.max_bad_rows and not texts["csv"]:
+    texts = {name: [one for one in source.all_listings if one.format == name] for name in TEXT}
+    if source.max_bad_rows and not texts["csv"]:
         raise ConfigurationError("max_bad_rows has an effect only on CSV. Leave it out.")
     if source.jdbc:
         return {None: read_database(session, source.jdbc)}
@@ -43,22 +42,56 @@ def read_source(
         return {None: session.read.options(**source.options).table(source.table)}
     if source.sql is not None:
         return {None: session.sql(source.sql)}
-    framers = {
-        name: _TEXT_READERS[name](session, found, source, report) for name, found in texts.items() if found
+    builders = {
+        name: (open_json if name == "json" else _open_format)(session, listings, source, report)
+        for name, listings in texts.items()
+        if listings and not needs_spark_reader(name, listings, source)
     }
 
-    def frame(reader: str | Snapshot, listings: list[Listing]) -> DataFrame:
-        if isinstance(reader, Snapshot):
-            return table_frame(session, reader, source)
-        if framer := framers.get(reader):
-            return framer(listings)
-        return _READERS.get(reader, spark_frame)(session, listings, source, ordered=ordered)
+    def frame(kind: str | Snapshot, listings: list[Listing]) -> DataFrame:
+        if isinstance(kind, Snapshot):
+            return table_frame(session, kind, source)
+        if kind in builders:
+            return builders[kind](listings)
+        if kind == "columnar":
+            return columnar_frame(session, listings, source, ordered=ordered)
+        if kind not in FORMATS or kind in TEXT or (kind == BINARY and can_open(listings)):
+            return spark_frame(session, listings, source, ordered=ordered)
+        return _open_format(session, listings, source, report)(listings)
 
     return {
-        split: united(frame(reader, list(alike)) for reader, alike in groupby(listings, _reader))
+        split: united(frame(kind, list(alike)) for kind, alike in groupby(listings, _kind))
         for split, listings in source.listings.items()
     }
 
 
-def _reader(listing: Listing) -> str | Snapshot:
+def _kind(listing: Listing) -> str | Snapshot:
     return listing.snapshot or ("columnar" if listing.format in COLUMNAR else listing.format)
+
+
+def _open_format(
+    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
+) -> Framer:
+    """Runs the format's own reader, from the table of formats, in Spark's tasks."""
+    files, given = files_of(listings), given_schema(source)
+    request = ReadRequest(
+        files,
+        source.options,
+        report,
+        None if given is None else pa.schema([(one.name, _declared_type(one.dataType)) for one in given]),
+        source.max_bad_rows,
+        session.conf.get("spark.sql.session.timeZone") or "UTC",
+        partial(map_tasks, session),
+    )
+    schema, read, counts, has_partitions = FORMATS[listings[0].format].open_reader(request)  # type: ignore[misc]
+    partitions = partitions_of([one for one in files if has_partitions and one.file in counts], source)
+
+    def frame(part: list[Listing]) -> DataFrame:
+        pieces = [piece for one in files_of(part) for piece in one.cut(counts.get(one.file, 0))]
+        return task_frame(session, into_tasks(pieces), read, from_arrow_schema(schema), partitions)
+
+    return frame
+
+
+def _declared_type(kind: T.DataType) -> pa.DataType:
+    return pa.string() if isinstance(kind, T.CharType | T.VarcharType) else to_arrow_type(kind)

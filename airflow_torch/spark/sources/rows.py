@@ -1,27 +1,34 @@
 """A source's rows after the user's `refine`, and what a job that reads them hands back."""
 
 import logging
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
-from airflow_torch.packaging.imports import importable
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, UserCodeError
+from airflow_torch.packaging.imports import importable, is_user_module
+from airflow_torch.settings.arguments import nearest
+from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.read_report import ReadReport
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
+from airflow_torch.spark.failures import SPARK_ERRORS, reasons
 from airflow_torch.spark.sources.config import Reading
 from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
 from airflow_torch.spark.sources.reading import read_source
-from airflow_torch.spark.sources.refine import NoMetadataError, apply_refine
 from airflow_torch.spark.sources.task_frames import METADATA
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+
+class NoMetadataError(UserCodeError):
+    """Only Spark's own readers have the hidden column `_metadata`, and lose it in a union."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +36,6 @@ class Written:
     schema: pa.Schema
     shards: dict[str, list[Shard]]
     details: dict[str, Any]  # for the manifest
-
-
-class SourceJob(Protocol):
-    @property
-    def is_reusable(self) -> bool: ...
-
-    def write(self, folder: Location) -> Written: ...
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,14 @@ class Rows:
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        source, report = self.reading.source, self.report
-        details: dict[str, Any] = {"layouts": report.layouts} if report.layouts else {}
+        source, details = self.reading.source, dict(self.report.details)
         if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
             details["tables"] = tables
         if source.is_remote:
             details["remote_source"] = True
-        if bad_rows := report.bad_rows:
-            file = folder / BAD_ROWS_NAME
-            file.write_json({"version": FORMAT_VERSION, "rows": bad_rows})
+        if bad_rows := self.report.bad_rows:
+            (file := folder / BAD_ROWS_NAME).write_json({"version": FORMAT_VERSION, "rows": bad_rows})
             log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
-        if report.detected:
-            details |= {"csv": report.detected, "bad_rows": len(bad_rows), "notes": report.notes}
-        if report.detected or report.left_out:
-            details["left_out"] = dict(report.left_out)
         return details
 
 
@@ -88,7 +82,7 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
 
 
 def _refined(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
-    report = ReadReport(reading.max_bad_rows)
+    report = ReadReport()
     frames = read_source(session, source, ordered=ordered, report=report)
     if reading.has_expressions and source.listings:  # a table keeps its own name
         frames = {split: marked(frame) for split, frame in frames.items()}
@@ -99,3 +93,29 @@ def _refined(session: SparkSession, reading: Reading, source: Source, ordered: b
     if source.has_metadata:
         frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
     return Rows(frames, reading, report)
+
+
+def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
+    try:
+        refined = refine(frame, **kwargs)
+        if isinstance(refined, DataFrame):
+            _ = refined.schema  # Spark Connect finds a wrong column only now
+    except AirflowTorchError:
+        raise
+    except Exception as error:
+        kind = NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
+        raise kind(_describe(error)) from None
+    if not isinstance(refined, DataFrame):
+        raise ConfigurationError(f"refine must return a Spark DataFrame, not a {type(refined).__name__}.")
+    return refined
+
+
+def _describe(error: Exception) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    own = (step for step in frames if is_user_module(str(step[0].f_globals.get("__name__"))))
+    message = reasons(error) if isinstance(error, SPARK_ERRORS) else str(error)
+    # Spark offers the nearest names for rows["idd"], but not for rows.idd.
+    if isinstance(error, AttributeError) and isinstance(error.obj, DataFrame):
+        message += f" It is no column either. {nearest(str(error.name), error.obj.columns)}"
+    where = "".join(traceback.StackSummary.extract(own).format())
+    return f"refine raised {type(error).__name__}: {message}\n{where}".rstrip()

@@ -1,18 +1,22 @@
 """Files that Spark reads itself: Parquet, ORC, binary files, and text that only Spark can open."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_option
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
-from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.listing import Listing, Source, files_of
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import METADATA, files_of, given_schema, partitions_of
+from airflow_torch.spark.sources.task_frames import METADATA, given_schema, partitions_of
 from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
 
 MOST_GROUPS = 200
 LISTING_OPTIONS = ("pathglobfilter", "recursivefilelookup", "modifiedbefore", "modifiedafter")
@@ -30,6 +34,12 @@ _STRICT_OPTIONS = {
     },
     "json": {"mode": "FAILFAST"},
 }
+_CAVEATS = {
+    "csv": "It detects no dialect, and reads 00123 as 123: state the dialect in options, and the types in "
+    "source_schema.",
+    "json": "It reads a record to a line, or with multiLine only the first record or array of a file, and it "
+    "rounds large integers beside floats.",
+}
 
 
 def can_open(listings: Iterable[Listing]) -> bool:
@@ -41,8 +51,10 @@ def can_open(listings: Iterable[Listing]) -> bool:
     )
 
 
-def why_only_spark(listings: list[Listing], option: str | None) -> str | None:
-    """None where Python can read these text files. `option` is a given one that only Spark knows."""
+def needs_spark_reader(format_name: str, listings: list[Listing], source: Source) -> bool:
+    """Whether only Spark's own reader can take these text files. Fails if it cannot either."""
+    find_option = {"csv": find_spark_csv_option, "json": _find_spark_json_option}.get(format_name)
+    option = find_option and find_option(source.options)
     if unlisted := [listing.location for listing in listings if listing.files is None]:
         reason = f"only Spark can reach {unlisted[0]}"
     elif option:
@@ -50,13 +62,45 @@ def why_only_spark(listings: list[Listing], option: str | None) -> str | None:
     elif packed := [one.file for one in files_of(listings) if one.file.name.endswith(HADOOP_CODECS)]:
         reason = f"only Spark can unpack {packed[0]}"
     else:
-        return None
+        return False
+    if not find_option:
+        raise ConfigurationError(
+            f"The source cannot be read: {reason}, and Spark has no reader of {format_name}. Install the "
+            "store's fsspec package, or copy the files, unpacked, to another store."
+        )
     if any(listing.must_be_fetched for listing in listings):
         raise ConfigurationError(
             f"The source cannot be read: {reason}, and Spark cannot reach {listings[0].location}. "
             "Do without it, or copy the files to HDFS or a shared disk."
         )
-    return reason
+    if format_name == "csv":
+        _check_csv_arguments(source, reason)
+    log.warning(
+        "Spark's own reader takes the %s files, since %s. %s",
+        format_name.upper(),
+        reason,
+        _CAVEATS[format_name],
+    )
+    return True
+
+
+def _check_csv_arguments(source: Source, reason: str) -> None:
+    ours = [name for name in OWN_OPTIONS if name.lower() in source.options]
+    if ours := ours + ["max_bad_rows"] * bool(source.max_bad_rows):
+        raise ConfigurationError(f"{ours[0]} cannot be used here, since {reason}. Leave it out.")
+    if source.schema is None and "inferschema" not in source.options:
+        raise ConfigurationError(
+            f"Spark's own reader must take the CSV files, since {reason}, and it would read 00123 as 123. "
+            "State the types in source_schema, or pass options={'inferSchema': True} to accept its guesses."
+        )
+
+
+def _find_spark_json_option(options: Mapping[str, str]) -> str | None:
+    for name, value in options.items():
+        is_lenient = name.startswith("allow") and name != "allownonnumericnumbers" and value.lower() == "true"
+        if is_lenient or name in LISTING_OPTIONS or (name == "linesep" and value.strip("\r\n")):
+            return name
+    return None
 
 
 def spark_frame(

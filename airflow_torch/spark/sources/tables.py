@@ -1,20 +1,17 @@
 """A snapshot of a Delta or Iceberg table as a DataFrame."""
 
-from collections.abc import Iterator, Mapping
 from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.tables.rows import live_tables
+from airflow_torch.sources.pieces import into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
-from airflow_torch.spark.columns import arrow_type
-from airflow_torch.spark.sources.columnar_files import spark_schema
+from airflow_torch.spark.arrow_types import to_arrow_type
+from airflow_torch.spark.sources.columnar_files import read_columns, spark_schema
 from airflow_torch.spark.sources.task_frames import metadata_of, task_frame
 
 
@@ -31,15 +28,7 @@ def table_frame(session: SparkSession, snapshot: Snapshot, source: Source) -> Da
     stored = T.StructType([field for field in schema if field.name not in partitions] or schema.fields[:1])
     partitions = {name: kind for name, kind in partitions.items() if name not in stored.names}
     own = pa.schema([snapshot.schema.field(name) for name in stored.names])
-    read = partial(_columns, own, snapshot.stored, pa.schema(arrow_type(stored)))
+    read = partial(read_columns, "parquet", own, snapshot.stored, pa.schema(to_arrow_type(stored)))
     tasks = into_tasks(snapshot.files, lambda _: True)
     frame = task_frame(session, tasks, read, stored, partitions | metadata, prunes=source.is_filtered)
     return frame.select(*(frame[f"`{name.replace('`', '``')}`"] for name in (*schema.names, *metadata)))
-
-
-def _columns(
-    own: pa.Schema, stored: Mapping[str, Stored], sparks: pa.Schema, piece: Piece
-) -> Iterator[list[pa.Array]]:
-    """First in the types that the loader gives, and then in Spark's."""
-    for rows in live_tables(piece, own, stored):
-        yield from (batch.columns for batch in aligned(rows, sparks, {}, {}, str(piece.file)).to_batches())

@@ -4,24 +4,24 @@ import json
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.file_reader import ReadPiece
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
+from airflow_torch.spark.arrow_types import from_arrow_type
 from airflow_torch.spark.failures import carrying_errors
 from airflow_torch.spark.mapping import map_on_spark
-from airflow_torch.spark.sources.pruning import Reader, Texts, prunable_frame
+from airflow_torch.spark.sources.pruning import Texts, prunable_frame
 
-Found = TypeVar("Found")
 Framer = Callable[[list[Listing]], DataFrame]  # gives the rows in the order of the listings
 
 METADATA = "_metadata"
@@ -33,11 +33,6 @@ _METADATA_TYPE = from_arrow_type(
     pa.struct({"file_path": "string", "file_name": "string", "file_size": "int64"})
 )
 _UNQUOTED = "/:=@+,&$;!*'()"  # as in Hadoop's paths
-
-
-def files_of(listings: Iterable[Listing]) -> list[Piece]:
-    """Each once, though several splits may name it."""
-    return list({piece.file: piece for listing in listings for piece in listing.pieces}.values())
 
 
 def given_schema(source: Source) -> T.StructType | None:
@@ -62,22 +57,18 @@ def metadata_of(source: Source) -> dict[str, T.DataType]:
     return {METADATA: _METADATA_TYPE} if source.has_metadata else {}
 
 
-def spark_path(piece: Piece) -> str:
-    return f"file:{piece.file}" if piece.file.is_local else str(piece.file)
-
-
-def first_pass(
-    session: SparkSession, survey: Callable[[list[Piece]], Found], tasks: list[list[Piece]]
-) -> list[Found]:
+def map_tasks(
+    session: SparkSession, function: Callable[[list[Piece]], Any], tasks: list[list[Piece]]
+) -> list[Any]:
     sizes = [piece.size for task in tasks for piece in task]
     is_small = len(sizes) <= _FEW_FILES and sum(sizes) <= SMALL_BYTES
-    return list(map(survey, tasks)) if is_small else map_on_spark(session, survey, tasks, code=None)
+    return list(map(function, tasks)) if is_small else map_on_spark(session, function, tasks, code=None)
 
 
 def task_frame(
     session: SparkSession,
     tasks: list[list[Piece]],
-    read: Reader,
+    read: ReadPiece,
     schema: T.StructType,
     partitions: dict[str, T.DataType],
     *,
@@ -104,7 +95,7 @@ def task_frame(
 def _texts(names: list[str], piece: Piece) -> list[str | None]:
     values = piece.partition
     if METADATA in names:
-        path = quote(spark_path(piece), _UNQUOTED)
+        path = quote(piece.spark_path, _UNQUOTED)
         described = {"file_path": path, "file_name": path.rpartition("/")[2], "file_size": piece.size}
         values = values | {METADATA: json.dumps(described)}
     return [None if values.get(name) is None else str(values[name]) for name in names]
@@ -117,7 +108,7 @@ def _typed(carrier: str, kind: T.DataType) -> Column:
 def _mapped_frame(
     session: SparkSession,
     tasks: list[list[Piece]],
-    read: Reader,
+    read: ReadPiece,
     schema: T.StructType,
     carriers: list[str],
     texts: Texts,

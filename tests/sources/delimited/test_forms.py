@@ -11,10 +11,9 @@ import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import blocks
-from airflow_torch.sources.delimited.options import needs_spark
+from airflow_torch.sources.delimited.options import find_spark_csv_option
 from airflow_torch.sources.listing import Source
-from airflow_torch.sources.read_report import ReadReport
-from airflow_torch.spark.sources.csv_files import is_for_spark
+from airflow_torch.spark.sources.spark_readers import needs_spark_reader
 from tests.support.csv_forms import zipped
 
 ROWS = [
@@ -226,8 +225,11 @@ def test_a_row_past_the_limit_is_refused(read, monkeypatch):
 
 def test_a_misspelt_option_is_refused_and_a_rare_one_is_left_to_spark():
     with pytest.raises(ConfigurationError, match="Did you mean 'delimiter'"):
-        needs_spark({"delimeter": ";"})
-    assert (needs_spark({"sep": ";"}), needs_spark({"nanvalue": "x"})) == (None, "nanValue")
+        find_spark_csv_option({"delimeter": ";"})
+    assert (find_spark_csv_option({"sep": ";"}), find_spark_csv_option({"nanvalue": "x"})) == (
+        None,
+        "nanValue",
+    )
 
 
 STRAY_QUOTES = 'id\tv\tlabel\n1\t"Hi\t0\n2\tfine\t1\n3\t6"\t1\n4\tok\t0\n'
@@ -291,9 +293,9 @@ def test_what_a_declared_type_holds(read, kind, sep, good, bad, values):
 def test_sparks_own_reader_guesses_types_only_when_asked():
     options = {"pathglobfilter": "*.csv"}
     with pytest.raises(ConfigurationError, match=r"pathGlobFilter.*00123.*source_schema.*inferSchema"):
-        is_for_spark([], Source(options=options), ReadReport())
+        needs_spark_reader("csv", [], Source(options=options))
     for source in (
         Source(options=options, schema="a INT"),
         Source(options=options | {"inferschema": "true"}),
     ):
-        assert is_for_spark([], source, ReadReport())
+        assert needs_spark_reader("csv", [], source)

@@ -53,7 +53,7 @@ def lines(text):
     ids=lambda value: str(value)[-30:] if isinstance(value, str) else "",
 )
 def test_the_table_is_found_and_the_rest_is_counted(read, content, table, left_out):
-    assert (read(lines(content)).to_pydict(), read.report.left_out) == (table, left_out)
+    assert (read(lines(content)).to_pydict(), read.report.details["left_out"]) == (table, left_out)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_the_notes_name_the_lines_of_a_file_that_many_tasks_read(read, monkeypat
     monkeypatch.setattr(pieces, "_LARGEST_TASK_BYTES", 40_000)
     content = lines("Fares|of 2024||id,fare|" + "1,10|" * 30_000 + ",|Total,300000||Source: X,|")
     assert read(pack(content.encode()))["id"].to_pylist() == [1] * 30_000
-    assert [note.partition(" of /")[0] for note in read.report.notes] == [
+    assert [note.partition(" of /")[0] for note in read.report.details["notes"]] == [
         "Left out (title): 2 rows in lines 1 to 2",
         "Left out (empty): line 30,005",
         "Left out (total): line 30,006",
@@ -151,5 +151,5 @@ def test_the_notes_name_the_lines_of_a_file_that_many_tasks_read(read, monkeypat
 def test_the_first_cell_that_keeps_numbers_as_text_is_named(read, before):
     numbers = "".join(f"{n},{n}.5,word {n}\n" for n in range(before))
     read("id,v,w\n" + numbers + "1,ca. 5,x\n" + "2,7,y\n3,8,y\n4,9,y\n5,<3,z\n")
-    (note,) = read.report.notes
+    (note,) = read.report.details["notes"]
     assert "'v' looks like numbers, and is text because of 'ca. 5' in " in note
