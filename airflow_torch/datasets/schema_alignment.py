@@ -24,8 +24,8 @@ def stored_names(file: pa.Schema, names: Sequence[str], stored: Mapping[str, Sto
     known = file.names
     if not stored and set(known).issuperset(names):
         return list(names)
-    places = _places(file, [(name, stored.get(name)) for name in names])
-    return [known[place] for place in places if place is not None]
+    positions = _find_positions(file, [(name, stored.get(name)) for name in names])
+    return [known[position] for position in positions if position is not None]
 
 
 def aligned(
@@ -35,13 +35,13 @@ def aligned(
     if not stored and rows.schema == schema:
         return pa.Table.from_batches(rows.to_batches(), schema)
     columns, found = [], rows.columns
-    places = _places(rows.schema, [(name, stored.get(name)) for name in schema.names])
-    for field, place in zip(schema, places, strict=True):
-        if place is None:
+    positions = _find_positions(rows.schema, [(name, stored.get(name)) for name in schema.names])
+    for field, position in zip(schema, positions, strict=True):
+        if position is None:
             columns.append(pa.repeat(pa.scalar(constants.get(field.name), field.type), rows.num_rows))
             continue
         try:
-            chunks = [_converted(chunk, field.type, stored.get(field.name)) for chunk in found[place].chunks]
+            chunks = [_convert(chunk, field.type, stored.get(field.name)) for chunk in found[position].chunks]
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise DataError(
                 f"Column {field.name!r} of {file} has a value that {field.type} cannot hold ({error}). Give "
@@ -68,7 +68,9 @@ def live_rows(rows: pa.Table, deleted: bytes, first: int) -> pa.Table:
     return rows.filter(live_mask(deleted, first, rows.num_rows)) if deleted else rows
 
 
-def _places(fields: Iterable[pa.Field], wanted: Sequence[tuple[str, Stored | None]]) -> list[int | None]:
+def _find_positions(
+    fields: Iterable[pa.Field], wanted: Sequence[tuple[str, Stored | None]]
+) -> list[int | None]:
     listed = list(fields)
     ids = {
         int(one.metadata[_FIELD_ID]): at for at, one in enumerate(listed) if _FIELD_ID in (one.metadata or ())
@@ -76,17 +78,17 @@ def _places(fields: Iterable[pa.Field], wanted: Sequence[tuple[str, Stored | Non
     names = {one.name: at for at, one in enumerate(listed)}
     in_any_case = {name.lower(): at for name, at in names.items()}
 
-    def place(name: str, stored: Stored | None) -> int | None:
+    def position(name: str, stored: Stored | None) -> int | None:
         if stored is None:
             return names.get(name, in_any_case.get(name.lower()))
         if ids and stored.id is not None:
             return ids.get(stored.id)
         return next((names[one] for one in stored.names if one in names), None)
 
-    return [place(*one) for one in wanted]
+    return [position(*one) for one in wanted]
 
 
-def _converted(values: pa.Array, kind: pa.DataType, stored: Stored | None) -> pa.Array:
+def _convert(values: pa.Array, kind: pa.DataType, stored: Stored | None) -> pa.Array:
     if values.type == kind and not (stored and stored.children):
         return values
     if values.null_count == len(values):
@@ -95,20 +97,22 @@ def _converted(values: pa.Array, kind: pa.DataType, stored: Stored | None) -> pa
         return values.cast(kind)
     inner: Sequence[Stored | None] = stored.children if stored else [None] * max(kind.num_fields, 2)
     if pa.types.is_struct(kind) and pa.types.is_struct(values.type):
-        places = _places(values.type, [(field.name, one) for field, one in zip(kind, inner, strict=False)])
+        positions = _find_positions(
+            values.type, [(field.name, one) for field, one in zip(kind, inner, strict=False)]
+        )
         members = [
-            pa.nulls(len(values), field.type) if at is None else _converted(values.field(at), field.type, one)
-            for field, one, at in zip(kind, inner, places, strict=False)
+            pa.nulls(len(values), field.type) if at is None else _convert(values.field(at), field.type, one)
+            for field, one, at in zip(kind, inner, positions, strict=False)
         ]
         return pa.StructArray.from_arrays(members, fields=list(kind), mask=values.is_null())
     if pa.types.is_map(kind) and pa.types.is_map(values.type):
-        keys = _converted(values.keys, kind.key_type, inner[0])
-        items = _converted(values.items, kind.item_type, inner[1])
+        keys = _convert(values.keys, kind.key_type, inner[0])
+        items = _convert(values.items, kind.item_type, inner[1])
         return pa.MapArray.from_arrays(
             pa.array(values.offsets.to_numpy()), keys, items, kind, mask=values.is_null()
         )
     if hasattr(kind, "value_field") and hasattr(values.type, "value_field"):  # any kinds of list
         ends = np.cumsum(values.value_lengths().fill_null(0), dtype=np.int64)
-        items = _converted(values.flatten(), kind.value_type, inner[0])
+        items = _convert(values.flatten(), kind.value_type, inner[0])
         values = pa.LargeListArray.from_arrays(np.insert(ends, 0, 0), items, mask=values.is_null())
     return values.cast(kind)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
@@ -10,9 +11,8 @@ from airflow_torch.hooks.database import jdbc_options
 from airflow_torch.hooks.iceberg import catalog_uri, resolve_table
 from airflow_torch.settings.arguments import as_int, is_unset
 from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
-from airflow_torch.sources.json.types import Path
 from airflow_torch.sources.listing import Listing, Source, is_result, list_source
-from airflow_torch.sources.tables.detect import Tables
+from airflow_torch.sources.tables.detect import TableFinder
 from airflow_torch.spark.settings import as_settings
 from airflow_torch.storage.access import Credentials
 from airflow_torch.storage.location import Location
@@ -52,7 +52,7 @@ def resolve_source(
         return Source(table=given.table, sql=given.sql, options=options, max_bad_rows=max_bad_rows)
     else:
         parts = given.source if names_splits(given.source) else {None: given.source}
-    tables = Tables()
+    tables = TableFinder()
 
     def list_part(part: Any) -> list[Listing]:
         return list_source(

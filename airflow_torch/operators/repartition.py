@@ -56,22 +56,22 @@ class RepartitionOperator(SourceOperator):
         self.shard_size = shard_size
         self.num_shards = num_shards
 
-    def _reuse_key(self, plan: RepartitionConfig, settings: SparkSettings) -> str | None:
+    def _reuse_key(self, config: RepartitionConfig, settings: SparkSettings) -> str | None:
         from airflow_torch.spark.repartition.config import reuse_key
 
-        return reuse_key(plan, settings)
+        return reuse_key(config, settings)
 
     @contextmanager
     def _job(
-        self, session: SparkSession, plan: RepartitionConfig, settings: SparkSettings, workspace: Location
+        self, session: SparkSession, config: RepartitionConfig, settings: SparkSettings, workspace: Location
     ) -> Iterator[RepartitionJob]:
         from airflow_torch.spark.nodes import check_nodes
         from airflow_torch.spark.repartition.job import repartition_job
 
-        check_nodes(session, workspace, plan.source.fetched_folders[:1])
+        check_nodes(session, workspace, config.source.fetched_folders[:1])
         self._report.begin_stage("Reading the source")
-        with repartition_job(session, plan, keep=settings.conf) as job:
-            self._report.begin_stage("Shuffling and writing" if plan.shuffle else "Writing")
+        with repartition_job(session, config, keep=settings.conf) as job:
+            self._report.begin_stage("Shuffling and writing" if config.shuffle else "Writing")
             yield job
 
     def _plan(self) -> RepartitionConfig:

@@ -97,11 +97,11 @@ class SourceOperator(WorkspaceOperator):
         """The checked arguments, as a kind of `Reading`."""
 
     @abstractmethod
-    def _reuse_key(self, plan: Any, settings: SparkSettings) -> str | None: ...
+    def _reuse_key(self, config: Any, settings: SparkSettings) -> str | None: ...
 
     @abstractmethod
     def _job(
-        self, session: SparkSession, plan: Any, settings: SparkSettings, workspace: Location
+        self, session: SparkSession, config: Any, settings: SparkSettings, workspace: Location
     ) -> AbstractContextManager[DatasetJob]: ...
 
     def _functions(self) -> dict[str, Any]:
@@ -119,18 +119,18 @@ class SourceOperator(WorkspaceOperator):
         try:
             with naming_full_disk():
                 reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
-                workspace, plan = self._workspace(), self._plan()
+                workspace, config = self._workspace(), self._plan()
                 clear_leftovers(workspace)
                 # What nobody vouched for is stored under no key. With False, it replaces what is stored.
-                key = self._reuse_key(plan, settings) if reuse or not is_unset(self.reuse) else None
-                stored = find_reusable(workspace, key) if reuse and key else None
-                dataset = stored or self._build(hook, plan, workspace, key)
+                key = self._reuse_key(config, settings) if reuse or not is_unset(self.reuse) else None
+                reused = find_reusable(workspace, key) if reuse and key else None
+                dataset = reused or self._build(hook, config, workspace, key)
         finally:
             self._active_hook = None
         self._report.show(dataset)
-        verb = "Nothing has changed, so this dataset is reused" if stored else "Wrote the dataset"
+        verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
         self.log.info("%s: %s, with %s.", verb, dataset.uri, self._contents(dataset))
-        return self._hand_over(dataset, reused=stored is not None)
+        return self._hand_over(dataset, reused=reused is not None)
 
     def _contents(self, dataset: Dataset) -> str:
         return f"rows {dataset.rows}"
@@ -140,7 +140,7 @@ class SourceOperator(WorkspaceOperator):
 
         return dataset_result(dataset, reused=reused)
 
-    def _build(self, hook: SparkTorchHook, plan: Any, workspace: Location, key: str | None) -> Dataset:
+    def _build(self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None) -> Dataset:
         from airflow_torch.spark.dataset_job import build_dataset
 
         self._check_stop()
@@ -148,8 +148,8 @@ class SourceOperator(WorkspaceOperator):
         return build_dataset(
             workspace,
             key,
-            open_session=lambda: hook.session(short_job=plan.source.is_small),
-            open_job=lambda session: self._job(session, plan, hook.settings(), workspace),
+            open_session=lambda: hook.session(short_job=config.source.is_small),
+            open_job=lambda session: self._job(session, config, hook.settings(), workspace),
             on_progress=self._report.advance,
             check_stop=self._check_stop,
         )

@@ -23,7 +23,7 @@ _COMMON_CODECS = {"UNCOMPRESSED", "SNAPPY", "GZIP", "ZSTD"}
 _COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE", "RLE_DICTIONARY", "BIT_PACKED"}
 _COMMON_TYPES = {"NONE", "STRING", "INT", "DATE", "DECIMAL", "TIMESTAMP"}
 
-_Chooser = Callable[[pa.Schema], list[str]]
+_ChooseColumns = Callable[[pa.Schema], list[str]]
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool
     known: list[tuple[Any, Footer]] = []  # most files repeat the last one's schema, which may be wide
 
     def read(piece: Piece) -> Footer:
-        with _naming(piece, format_name), piece.file.open() as stream:
+        with _explain_errors(piece, format_name), piece.file.open() as stream:
             if format_name == "orc":
-                schema = _orc(stream).schema
+                schema = _open_orc(stream).schema
                 return Footer(schema, frozenset(schema.names))
             file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
         alike = (one for stored, one in known[-4:] if stored.equals(file.schema))
@@ -65,17 +65,17 @@ def check_same_columns(files: Sequence[Piece], footers: Sequence[Footer]) -> Non
             )
 
 
-def instants_of(footers: Sequence[Footer]) -> frozenset[str]:
+def instant_columns(footers: Sequence[Footer]) -> frozenset[str]:
     return frozenset().union(*{footer.instants for footer in footers})
 
 
-def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Footer]) -> pa.Schema:
+def merge_schemas(format_name: str, files: Sequence[Piece], footers: Sequence[Footer]) -> pa.Schema:
     """Every column of every file, in a type that holds all of its values."""
     if all(footer.schema is footers[0].schema for footer in footers):
         return footers[0].schema.remove_metadata()
     fields: dict[str, tuple[pa.Field, Piece]] = {}
     first_names: dict[str, str] = {}
-    instants = instants_of(footers)
+    instants = instant_columns(footers)
     for index, (piece, footer) in enumerate(zip(files, footers, strict=True)):
         own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
         for field in footer.schema if own else ():
@@ -84,7 +84,7 @@ def merged_schema(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
             if field.name not in fields:
                 fields[field.name] = field, piece
             elif field.type != fields[field.name][0].type:
-                fields[field.name] = _widened(format_name, fields[field.name], (field, piece), instants)
+                fields[field.name] = _widen(format_name, fields[field.name], (field, piece), instants)
     return pa.schema([field for field, _ in fields.values()])
 
 
@@ -95,9 +95,9 @@ def read_tables(
 
     `stored` is given for a file of a Delta or Iceberg table, whose partition fills the columns that it lacks.
     """
-    read = _parquet_tables if format_name == "parquet" else _orc_tables
+    read = _read_parquet if format_name == "parquet" else _read_orc
     constants, stored = {} if stored is None else piece.partition, stored or {}
-    with _naming(piece, format_name), piece.open() as stream:
+    with _explain_errors(piece, format_name), piece.open() as stream:
         # If the file has none of the columns, its first still shows the rows.
         for first, rows in read(
             stream, piece, lambda own: stored_names(own, schema.names, stored) or own.names[:1]
@@ -127,7 +127,7 @@ def _has_common_pages(metadata: pq.FileMetaData) -> bool:
     )
 
 
-def _widened(
+def _widen(
     format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece], instants: frozenset[str]
 ) -> tuple[pa.Field, Piece]:
     """The type of both, and a file that shows it."""
@@ -153,7 +153,7 @@ def _widened(
         ) from None
 
 
-def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+def _read_parquet(stream: Any, piece: Piece, columns: _ChooseColumns) -> Iterator[tuple[int, pa.Table]]:
     """Each with the number of its first row in the file."""
     footer = pq.read_metadata(stream)
     groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
@@ -174,15 +174,15 @@ def _parquet_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tu
             first += len(batch)
 
 
-def _orc(stream: Any) -> Any:
+def _open_orc(stream: Any) -> Any:
     from pyarrow import orc  # slow to import, and the loader never needs it
 
     return orc.ORCFile(stream)
 
 
-def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[int, pa.Table]]:
+def _read_orc(stream: Any, piece: Piece, columns: _ChooseColumns) -> Iterator[tuple[int, pa.Table]]:
     """No table deletes rows of ORC, so they are not numbered."""
-    file = _orc(stream)
+    file = _open_orc(stream)
     for index in piece.share(file.nstripes):
         stripe = pa.Table.from_batches([file.read_stripe(index, columns(file.schema))])
         rows = max(1, _BATCH_BYTES * stripe.num_rows // max(stripe.nbytes, 1))
@@ -190,7 +190,7 @@ def _orc_tables(stream: Any, piece: Piece, columns: _Chooser) -> Iterator[tuple[
 
 
 @contextmanager
-def _naming(piece: Piece, format_name: str) -> Iterator[None]:
+def _explain_errors(piece: Piece, format_name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

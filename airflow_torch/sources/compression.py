@@ -23,7 +23,7 @@ HIGHEST_RATIO = 500
 
 _HEAD_BYTES = 10
 _FETCH_BYTES = 1 << 20  # the unpackers ask for a few kilobytes at a time, too little for a remote store
-PACKINGS = {
+COMPRESSION_MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "zip": rb"PK(\x03\x04|\x05\x06|\x07\x08)",
@@ -37,45 +37,45 @@ _WORKBOOK_PARTS = {
     "Index/Document.iwa": "a Numbers workbook",
 }
 # Folders, and what macOS and Windows add.
-_LITTER = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
+_NOT_CONTENT = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
 WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
 
 
-def packing_in(head: bytes) -> str | None:
-    return next((name for name, magic in PACKINGS.items() if re.match(magic, head)), None)
+def detect_compression(head: bytes) -> str | None:
+    return next((name for name, magic in COMPRESSION_MAGIC.items() if re.match(magic, head)), None)
 
 
 @contextmanager
-def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
+def open_unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
     """The content of `file`, from its start. If it is not packed, that is `stream` itself."""
     stream.seek(0)
-    packing = packing_in(stream.read(_HEAD_BYTES))
-    size = stream.seek(0, io.SEEK_END) if packing else 0
+    codec = detect_compression(stream.read(_HEAD_BYTES))
+    size = stream.seek(0, io.SEEK_END) if codec else 0
     stream.seek(0)
-    if packing is None:
+    if codec is None:
         yield stream
         return
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
     try:
-        yield io.BufferedReader(_Unpacker(packed, file, packing, limit), 1 << 16)
+        yield io.BufferedReader(_Unpacker(packed, file, codec, limit), 1 << 16)
     finally:
         if packed is not stream and not packed.closed:
             packed.detach()  # or it would close the stream, which the caller may read again
 
 
 class _Unpacker(io.RawIOBase):
-    def __init__(self, packed: Any, file: Location, packing: str, limit: int) -> None:
-        self._packed, self._file, self._packing, self._limit = packed, file, packing, limit
-        self._position, self._is_measured = 0, packing == "zip"  # which states its size
-        with _naming(file, packing):
-            self._content = _open(packed, packing, file, limit)
+    def __init__(self, packed: Any, file: Location, codec: str, limit: int) -> None:
+        self._packed, self._file, self._packing, self._limit = packed, file, codec, limit
+        self._position, self._is_measured = 0, codec == "zip"  # which states its size
+        with _explain_errors(file, codec):
+            self._content = _open(packed, codec, file, limit)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _naming(self._file, self._packing):
+        with _explain_errors(self._file, self._packing):
             chunk = self._content.read(len(buffer))
         self._position += len(chunk)
         if self._position > self._limit:
@@ -92,14 +92,14 @@ class _Unpacker(io.RawIOBase):
         return len(chunk)
 
 
-def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
+def _open(stream: BinaryIO, codec: str, file: Location, limit: int) -> Any:
     # With small reads, the stream's position tells how much of it has been unpacked.
     slow: Any = SimpleNamespace(
         read=lambda size: stream.read(min(size, 1 << 13)), closed=False, close=lambda: 0
     )
-    if packing in ("gzip", "bz2"):
-        return gzip.GzipFile(fileobj=slow, mode="rb") if packing == "gzip" else bz2.BZ2File(slow)
-    if packing == "zstd":
+    if codec in ("gzip", "bz2"):
+        return gzip.GzipFile(fileobj=slow, mode="rb") if codec == "gzip" else bz2.BZ2File(slow)
+    if codec == "zstd":
         return pa.CompressedInputStream(pa.PythonFile(slow, mode="r"), "zstd")
     archive = zipfile.ZipFile(stream)
     member = _only_member(archive, file)
@@ -109,7 +109,7 @@ def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
 
 
 def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
-    members = [member for member in archive.infolist() if not _LITTER.search(member.filename)]
+    members = [member for member in archive.infolist() if not _NOT_CONTENT.search(member.filename)]
     names = [member.filename for member in members]
     for part, kind in _WORKBOOK_PARTS.items():
         if part in names:
@@ -131,7 +131,7 @@ def _too_large(file: Location, limit: int) -> DataError:
 
 
 @contextmanager
-def _naming(file: Location, packing: str) -> Iterator[None]:
+def _explain_errors(file: Location, codec: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
@@ -140,5 +140,5 @@ def _naming(file: Location, packing: str) -> Iterator[None]:
         if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
             raise
         raise DataError(
-            f"{file} cannot be unpacked as {packing}: {error}. Restore it, or unpack it first."
+            f"{file} cannot be unpacked as {codec}: {error}. Restore it, or unpack it first."
         ) from error

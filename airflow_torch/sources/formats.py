@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.binary import open_binary_reader
-from airflow_torch.sources.compression import PACKINGS, WORKBOOK_CURE, unpacked
+from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, open_unpacked
 from airflow_torch.sources.conll.parser import looks_like_conll, open_conll_reader
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
@@ -63,7 +63,7 @@ _UNSUPPORTED = (
     ("a PDF", "pdf", rb"%PDF-\d", _AS_BYTES),
     ("an image", "png jpg jpeg gif bmp tif tiff webp", rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", _AS_BYTES),
     ("a tar archive", "tar tgz", rb"(?s).{257}ustar(\0|  \0)", _UNPACK),
-    ("packed twice", "", b"|".join(PACKINGS.values()), "Unpack it once."),
+    ("packed twice", "", b"|".join(COMPRESSION_MAGIC.values()), "Unpack it once."),
     ("an xz, 7z or RAR archive", "xz lzma 7z rar", rb"\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", _UNPACK),
 )
 
@@ -74,7 +74,7 @@ def extension(location: Location) -> str:
     return name.rpartition(".")[2] if "." in name else ""
 
 
-def named_format(name: str) -> str:
+def normalize_format(name: str) -> str:
     """What the user's `format` stands for. One that we do not know is left to Spark."""
     plain = name.lower().removeprefix(".")
     if plain in _WORKBOOKS.split():
@@ -82,25 +82,25 @@ def named_format(name: str) -> str:
     return BINARY if plain == BINARY.lower() else BY_EXTENSION.get(plain, name)
 
 
-def format_of(file: Location, given: str | None = None) -> str:
+def detect_format(file: Location, given: str | None = None) -> str:
     """`given` is one of TEXT. It wins, unless the file is plainly no text."""
     ending = extension(file)
     named = given or BY_EXTENSION.get(ending)
     for kind, endings, _, cure in _UNSUPPORTED:
         if not given and ending in endings.split():
-            raise _refusal(file, kind.format(ending), cure)
+            raise _unsupported_error(file, kind.format(ending), cure)
     is_columnar = named in COLUMNAR and not _PACKED.search(file.name.lower())
     if named and (is_columnar or file.name.endswith(HADOOP_CODECS)):
         return named  # its reader says what is wrong with it
-    with file.open() as stream, unpacked(stream, file) as content:
+    with file.open() as stream, open_unpacked(stream, file) as content:
         is_packed = content is not stream
         head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
     for kind, _, magic, cure in _UNSUPPORTED:
         if magic and re.match(magic, head):
-            raise _refusal(file, kind, cure)
+            raise _unsupported_error(file, kind, cure)
     if columnar := next((name for name, magic in _COLUMNAR_STARTS.items() if re.match(magic, head)), None):
         if is_packed:
-            raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
+            raise _unsupported_error(file, f"a packed {columnar} file", "Unpack it first.")
         if given:
             raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
         return columnar
@@ -124,5 +124,5 @@ def _text_format(file: Location, head: bytes, named: str | None) -> str:
     return "conll" if looks_like_conll(lines[:-1] if len(head) == _HEAD_BYTES else lines) else "csv"
 
 
-def _refusal(file: Location, kind: str, cure: str) -> ConfigurationError:
+def _unsupported_error(file: Location, kind: str, cure: str) -> ConfigurationError:
     return ConfigurationError(f"{file} is {kind}, which cannot be read as a table. {cure}")

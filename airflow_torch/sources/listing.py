@@ -21,13 +21,13 @@ from airflow_torch.sources.formats import (
     COLUMNAR,
     FORMATS,
     TEXT,
+    detect_format,
     extension,
-    format_of,
-    named_format,
+    normalize_format,
 )
-from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in, partition_values
+from airflow_torch.sources.partitions import common_folder, is_hidden, matches_glob, partition_values
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.tables.detect import SINK, Tables
+from airflow_torch.sources.tables.detect import SINK, TableFinder
 from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.access import Credentials, locate
@@ -124,7 +124,7 @@ class Source:
         return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
 
 
-def files_of(listings: Iterable[Listing]) -> list[Piece]:
+def unique_files(listings: Iterable[Listing]) -> list[Piece]:
     """Each once, though several splits may name it."""
     return list({piece.file: piece for listing in listings for piece in listing.pieces}.values())
 
@@ -137,7 +137,7 @@ def list_source(
     credentials: Credentials | None = None,
     options: Mapping[str, str] | None = None,
     workspace: Location | None = None,
-    tables: Tables | None = None,
+    tables: TableFinder | None = None,
 ) -> list[Listing]:
     """`source` is a path, URI, glob or result, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
@@ -147,9 +147,10 @@ def list_source(
     if workspace:
         for location in locations:
             refuse_workspace_inside(location, workspace)
-    tables = tables or Tables()
+    tables = tables or TableFinder()
     listings = [
-        list_files(one, format_name and named_format(format_name), options or {}, tables) for one in locations
+        list_files(one, format_name and normalize_format(format_name), options or {}, tables)
+        for one in locations
     ]
     counts = Counter(entry.location for listing in listings for entry in listing.files or ())
     if twice := next((file for file, count in counts.items() if count > 1), None):
@@ -170,7 +171,7 @@ def refuse_workspace_inside(location: Location, workspace: Location) -> None:
 def _reaches(source: Location, file: Location) -> bool:
     """Whether the path or glob names this file or a folder above it, as written or once resolved."""
     pairs = ((file, source), (resolved(file), resolved(source)))
-    return any(lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
+    return any(matches_glob(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
@@ -186,7 +187,7 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
 
 
 def list_files(
-    location: Location, format_name: str | None, options: Mapping[str, str], tables: Tables
+    location: Location, format_name: str | None, options: Mapping[str, str], tables: TableFinder
 ) -> Listing:
     """`options` are a reader's, with their names in lower case."""
     try:
@@ -204,13 +205,13 @@ def list_files(
         return Listing(location, snapshot.folder or location, "parquet", snapshot.entries, snapshot=snapshot)
     entries = committed_files(table.root, location) if table else location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
-        return Listing(location, location, "parquet", *files_of_dataset(location, entries))
+        return Listing(location, location, "parquet", *_list_dataset(location, entries))
     folder = common_folder(location, entries)
-    tables.refuse_among(location, folder, entries)
-    return _of_files(location, folder, entries, format_name)
+    tables.check_no_table_inside(location, folder, entries)
+    return _list_plain_files(location, folder, entries, format_name)
 
 
-def _of_files(
+def _list_plain_files(
     location: Location, folder: Location, entries: list[FileEntry], format_name: str | None
 ) -> Listing:
     # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
@@ -230,7 +231,7 @@ def _of_files(
     for entry in files:
         if not entry.size and format_name in COLUMNAR and extension(entry.location) in BY_EXTENSION:
             raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
-    return Listing(location, folder, format_name, filled, as_own_split(location, filled))
+    return Listing(location, folder, format_name, filled, _find_split_manifest(location, filled))
 
 
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
@@ -247,7 +248,7 @@ def _common_format(location: Location, files: list[FileEntry], given: str | None
         by_ending[extension(entry.location)].append(entry.location)
     sample = [file for alike in by_ending.values() for file in alike[:_SAMPLED_FILES]]
     with ThreadPoolExecutor(16) as pool:
-        formats = dict(zip(pool.map(partial(format_of, given=given), sample), sample, strict=True))
+        formats = dict(zip(pool.map(partial(detect_format, given=given), sample), sample, strict=True))
     if len(formats) > 1:
         found = " and ".join(f"{name} ({file.name})" for name, file in formats.items())
         raise ConfigurationError(
@@ -261,7 +262,7 @@ def is_result(source: Any) -> bool:
     return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
 
 
-def files_of_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[FileEntry], Manifest]:
+def _list_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[FileEntry], Manifest]:
     """The files of every split of a dataset that an operator wrote."""
     manifest = Manifest.read(folder)
     if manifest.kind != "parquet":
@@ -273,7 +274,7 @@ def files_of_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[F
     return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards], manifest
 
 
-def as_own_split(folder: Location, entries: list[FileEntry]) -> Manifest | None:
+def _find_split_manifest(folder: Location, entries: list[FileEntry]) -> Manifest | None:
     """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
     if folder.parent not in (dataset for _, dataset in ours_around(folder)):
         return None

@@ -11,12 +11,12 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Block, Manifest, Shard
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.environment import DATASET, SNAPSHOT
-from airflow_torch.sources.columnar import check_same_columns, merged_schema, read_footers
+from airflow_torch.sources.columnar import check_same_columns, merge_schemas, read_footers
 from airflow_torch.sources.listing import EmptySourceError, list_files
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.dataset import table_dataset
-from airflow_torch.sources.tables.detect import Tables
+from airflow_torch.sources.tables.detect import TableFinder
 from airflow_torch.storage.digests import digest
 from airflow_torch.storage.location import Location, protocol_of
 from airflow_torch.workspace.layout import ATTEMPT_NAME
@@ -65,14 +65,14 @@ def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
             f"{location} has no {MANIFEST_NAME}: the task that wrote it did not finish, or a cleanup has "
             "removed it. Run that task again."
         )
-    return open_plain(location, pin)
+    return _open_plain(location, pin)
 
 
-def open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
+def _open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
     """Parquet files that we did not write, or a table's, as a dataset with one split, `train`."""
     source.check_client()
     try:
-        listing = list_files(source, "parquet", pin, Tables())
+        listing = list_files(source, "parquet", pin, TableFinder())
     except EmptySourceError:
         raise ConfigurationError(
             f"There is no dataset at {source}: it has no manifest and no Parquet file. Pass an operator's "
@@ -83,7 +83,7 @@ def open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
     entries, files = listing.files or [], listing.pieces
     footers = read_footers("parquet", files, with_extents=True)
     check_same_columns(files, footers)
-    schema, constants = _with_partitions(merged_schema("parquet", files, footers), files)
+    schema, constants = _with_partitions(merge_schemas("parquet", files, footers), files)
     shards = []
     for entry, footer, values in zip(entries, footers, constants, strict=True):
         path = entry.location.relative_to(listing.folder)

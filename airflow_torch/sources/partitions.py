@@ -23,13 +23,13 @@ def common_folder(source: Location, entries: Sequence[FileEntry]) -> Location:
     return folder
 
 
-def lies_in(parts: list[str], glob: list[str]) -> bool:
+def matches_glob(parts: list[str], glob: list[str]) -> bool:
     """Whether the glob matches this path, or a folder above it."""
     if not glob or not parts:
         return not glob
     if glob[0] == "**":
-        return any(lies_in(parts[start:], glob[1:]) for start in range(len(parts)))
-    return (parts[0] == glob[0] or fnmatchcase(parts[0], glob[0])) and lies_in(parts[1:], glob[1:])
+        return any(matches_glob(parts[start:], glob[1:]) for start in range(len(parts)))
+    return (parts[0] == glob[0] or fnmatchcase(parts[0], glob[0])) and matches_glob(parts[1:], glob[1:])
 
 
 def is_hidden(name: str) -> bool:
@@ -56,10 +56,10 @@ def _exact_type(texts: list[str]) -> pa.DataType:
     for kind in (pa.int32(), pa.int64(), pa.date32(), pa.float64()) if texts else ():
         with suppress(pa.ArrowInvalid, OverflowError, ValueError):  # Python has no year 0
             typed = pa.array(texts).cast(kind).to_pylist()
-            spelt = (
+            round_trips = (
                 text in (str(one), str(one).removesuffix(".0"))
                 for text, one in zip(texts, typed, strict=True)
             )
-            if all(spelt) and len(set(typed)) == len(texts) and not {"nan", "inf", "-inf"} & set(texts):
+            if all(round_trips) and len(set(typed)) == len(texts) and not {"nan", "inf", "-inf"} & set(texts):
                 return kind
     return pa.string()

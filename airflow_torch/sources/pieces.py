@@ -45,13 +45,13 @@ class Piece:
                 stream.seek(0)
                 return stream
             stream.close()
-        raise self.changed()
+        raise self.changed_error()
 
-    def changed(self) -> DataError:
+    def changed_error(self) -> DataError:
         return DataError(f"{self.file} was changed or removed while it was being read. Run the task again.")
 
 
-def into_tasks(
+def group_into_tasks(
     files: Sequence[Piece], can_cut: Callable[[Location], bool] = lambda _: False
 ) -> list[list[Piece]]:
     """A piece that is cut already stays as it is."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import BinaryIO
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.compression import unpacked
+from airflow_torch.sources.compression import open_unpacked
 from airflow_torch.storage.location import Location
 
 ENCODING_CURE = (
@@ -18,7 +18,7 @@ ENCODING_CURE = (
 _LONGEST_LINE_BYTES = 256 << 20  # more than any reader takes, so the piece that holds such a line fails
 
 
-def given_encoding(options: Mapping[str, str]) -> str:
+def parse_encoding(options: Mapping[str, str]) -> str:
     name = options.get("encoding") or options.get("charset") or "utf-8"
     try:
         "a".encode(name)
@@ -30,7 +30,7 @@ def given_encoding(options: Mapping[str, str]) -> str:
 @contextmanager
 def open_text(stream: BinaryIO, file: Location, encoding: str) -> Iterator[io.TextIOWrapper]:
     """The unpacked content, with plain line ends. Once it is collected, the stream is closed."""
-    with strictly_decoded(stream, file, encoding), unpacked(stream, file) as content:
+    with explain_decode_errors(stream, file, encoding), open_unpacked(stream, file) as content:
         yield io.TextIOWrapper(content, "utf-8-sig" if encoding == "utf-8" else encoding)
 
 
@@ -38,9 +38,9 @@ def text_chunks(
     stream: BinaryIO, file: Location, encoding: str, size: int, extent: range | None
 ) -> Iterator[str]:
     """The unpacked content, `size` bytes at a time. Of a plain file, `extent` may choose the bytes."""
-    with strictly_decoded(stream, file, encoding):
+    with explain_decode_errors(stream, file, encoding):
         if extent is None:
-            with unpacked(stream, file) as content:
+            with open_unpacked(stream, file) as content:
                 yield from codecs.iterdecode(iter(partial(content.read, size), b""), encoding)
         else:
             stream.seek(extent.start)
@@ -56,13 +56,13 @@ def line_start(stream: BinaryIO, at: int) -> int:
 
 
 @contextmanager
-def strictly_decoded(stream: BinaryIO, file: Location, encoding: str) -> Iterator[None]:
+def explain_decode_errors(stream: BinaryIO, file: Location, encoding: str) -> Iterator[None]:
     """After a decoding error, reads the file again up to it: no reader has to count lines for this."""
     try:
         yield
     except UnicodeError as error:
         line, problem = 1, f"cannot be read as text: {error}"
-        with unpacked(stream, file) as content, suppress(UnicodeError):  # UTF-16 without its mark
+        with open_unpacked(stream, file) as content, suppress(UnicodeError):  # UTF-16 without its mark
             try:
                 for text in codecs.iterdecode(iter(partial(content.read, 1 << 20), b""), encoding):
                     line += count_lines(text)

@@ -38,8 +38,8 @@ def stored(tmp_path_factory):
 
 def values(*pieces, encoding="utf-8"):
     """A first pass learns their shape, so that the second gives Arrow whatever it will take."""
-    reader, survey = JsonReader(encoding), JsonScan()
-    first, second = ([block for piece in pieces for block in reader.blocks(piece, survey)] for _ in range(2))
+    reader, scan = JsonReader(encoding), JsonScan()
+    first, second = ([block for piece in pieces for block in reader.blocks(piece, scan)] for _ in range(2))
     found = [[json.loads(line) for lines, _ in one for line in lines.split("\n")] for one in (first, second)]
     assert found[0] == found[1]
     return found[0]
@@ -104,7 +104,7 @@ def test_a_record_that_never_ends_is_refused_at_the_limit(stored, monkeypatch):
 def after_a_long_run(stored, usual, line):
     """The line lies in a block that Arrow gets first."""
     run = (usual + "\n") * 20_000
-    return JsonReader().survey([stored(f"{run}{line}\n{run}")])
+    return JsonReader().scan([stored(f"{run}{line}\n{run}")])
 
 
 @pytest.mark.parametrize(
@@ -125,9 +125,9 @@ def test_one_late_value_changes_the_type(stored, usual, line, kind):
 
 
 def test_late_text_in_a_column_of_nulls_is_seen(stored):
-    survey = after_a_long_run(stored, '{"a": null}', '{"a": "x"}')
-    survey.merge(JsonReader().survey([stored('{"a": 1}')]))
-    assert survey.mixed() == ["'a' (numbers and text)"]
+    scan = after_a_long_run(stored, '{"a": null}', '{"a": "x"}')
+    scan.merge(JsonReader().scan([stored('{"a": 1}')]))
+    assert scan.mixed_paths() == ["'a' (numbers and text)"]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_bad_byte_in_a_later_piece_is_named_by_its_line(stored):
 
 def schema_of(stored, *records):
     """Each record is surveyed apart, as by another task."""
-    first, *others = (JsonReader().survey([stored(json.dumps(record))]) for record in records)
+    first, *others = (JsonReader().scan([stored(json.dumps(record))]) for record in records)
     for other in others:
         first.merge(other)
     return first.schema()
@@ -200,5 +200,5 @@ def test_a_misspelt_name_in_source_schema_is_refused_and_a_rare_key_is_not(store
 
 
 def test_a_line_of_odd_white_space_does_not_end_the_file(stored):
-    survey = JsonReader(passes_bad_lines=True).survey([stored('{"a": 1}\n\x0c\n{"b": 2}\n')])
-    assert (survey.schema().names, survey.bad_lines) == (["a", "b"], 1)
+    scan = JsonReader(keeps_bad_lines=True).scan([stored('{"a": 1}\n\x0c\n{"b": 2}\n')])
+    assert (scan.schema().names, scan.bad_lines) == (["a", "b"], 1)

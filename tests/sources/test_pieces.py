@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.schema_alignment import deleted_rows
 from airflow_torch.sources import columnar
-from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.storage.location import Location
 
 
@@ -30,7 +30,7 @@ def test_row_groups(tmp_path):
 
 def test_large_files_are_cut_and_small_ones_share_a_task():
     files = [Piece(Location(f"/{n}"), size, {}) for n, size in enumerate([10, 10, 4 << 30])]
-    tasks = into_tasks(files, lambda _: True)
+    tasks = group_into_tasks(files, lambda _: True)
     assert [piece.file.name for piece in tasks[0]] == ["0", "1"]
     assert [(piece.index, piece.count) for (piece,) in tasks[1:]] == [(index, 32) for index in range(32)]
 

@@ -11,7 +11,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from airflow_torch import SparkTorchHook, features, open_dataset, training
-from airflow_torch.spark.sources.dependencies import marked, other_input
+from airflow_torch.spark.sources.dependencies import find_other_input, tag_as_source
 from tests.support.changes import unseen  # noqa: F401
 from tests.support.prepare import run_prepare
 from tests.support.spark import repartition
@@ -120,7 +120,7 @@ def test_what_a_plan_tells(connect, kind, source, tmp_path):
     pq.write_table(pq.read_table(source), other := str(tmp_path / "other.parquet"))
     with SparkTorchHook(spark_conf=connect if kind == "connect" else {}).session() as session:
         assert ("connect" in type(session).__module__) == (kind == "connect")
-        rows, others = marked(session.read.parquet(str(source))), session.read.parquet(other)
+        rows, others = tag_as_source(session.read.parquet(str(source))), session.read.parquet(other)
         rows.createOrReplaceTempView("own")
         session.sql("SELECT current_date AS day").createOrReplaceTempView("calendar")
         wide = [f"id AS c{number}" for number in range(40)]
@@ -154,7 +154,7 @@ def test_what_a_plan_tells(connect, kind, source, tmp_path):
             (wanted, index, found)
             for wanted, frames in plans.items()
             for index, frame in enumerate(frames)
-            if not (found := other_input(frame, "", sources_count=True) or "nothing").startswith(wanted)
+            if not (found := find_other_input(frame, "", sources_count=True) or "nothing").startswith(wanted)
         ]
     assert wrong == []
 

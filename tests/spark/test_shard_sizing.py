@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, cut_shards
+from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, split_into_shards
 
 # Runs of rows: how many, how long each is, and whether it compresses.
 RUNS = st.lists(st.tuples(st.integers(0, 400), st.integers(0, 1000), st.booleans()), min_size=1, max_size=5)
@@ -28,7 +28,7 @@ def test_shards_hold_every_row_in_order_and_stay_under_twice_the_target(runs, ta
     ]
     batches = pa.table({"x": pa.array(values, pa.binary())}).to_batches(batch_rows)
 
-    shards = [list(shard) for shard in cut_shards(batches, target, uniform=False)]
+    shards = [list(shard) for shard in split_into_shards(batches, target, uniform=False)]
 
     assert [value for shard in shards for batch in shard for value in batch["x"].to_pylist()] == values
     assert all(stored_size(shard) <= 2 * target for shard in shards)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.sources import pieces
-from airflow_torch.sources.delimited import blocks, dialect
+from airflow_torch.sources.delimited import dialect, parser
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import ReadReport, ReadRequest
 from airflow_torch.storage.location import Location
@@ -140,8 +140,8 @@ def outcome(path, rng=None, **arguments):
 
 
 def _small_sizes(rng):
-    yield blocks, "CHUNK_BYTES", rng.randint(30, 900)
-    yield from ((blocks, name, 1) for name in ("_COLUMN_BYTES", "_FOOTER_CHARACTERS", "_ARROW_CHARACTERS"))
+    yield parser, "CHUNK_BYTES", rng.randint(30, 900)
+    yield from ((parser, name, 1) for name in ("_COLUMN_BYTES", "_FOOTER_CHARACTERS", "_ARROW_CHARACTERS"))
     yield pieces, "_LARGEST_TASK_BYTES", rng.randint(60, 2000)
     yield dialect, "_SAMPLES", {512: 30, 1 << 20: 0}
 
@@ -187,7 +187,7 @@ def check_cuts_change_nothing(rng, path):
         "options": {"sep": ",", "encoding": "latin-1", "skipFooter": rng.randint(0, 2)},
         "max_bad_rows": 1000,
     }
-    with patch.object(blocks, "_is_regular", return_value=False):
+    with patch.object(parser, "_is_regular", return_value=False):
         whole = outcome(path, **arguments)
     assert outcome(path, rng, **arguments) == whole, path.read_bytes()[524:]
     return "same"

@@ -17,7 +17,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.file_reader import FileReader, ReadRequest, check_option_names
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import ENCODING_CURE, given_encoding, open_text
+from airflow_torch.sources.text import ENCODING_CURE, open_text, parse_encoding
 from airflow_torch.storage.location import Location
 
 MOST_TOKENS = 100_000  # in a sentence
@@ -89,7 +89,7 @@ def _read_piece(options: Mapping[str, str], piece: Piece) -> Iterator[list[pa.Ar
 @contextmanager
 def open_conll(stream: BinaryIO, file: Location, options: Mapping[str, str]) -> Iterator["ConllParser"]:
     """The names of `options` are in lower case."""
-    with open_text(stream, file, given_encoding(options)) as text:
+    with open_text(stream, file, parse_encoding(options)) as text:
         yield ConllParser(iter(partial(text.readline, LONGEST_LINE + 1), ""), options, str(file))
 
 

@@ -11,9 +11,9 @@ from typing import BinaryIO, NamedTuple
 from airflow_torch.datasets.limits import MAX_COLUMNS
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import header_footer, records
-from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_value, regularity
+from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_value, share_of_equal_width
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import LINE, SPACES, LeftOut, Record, Syntax, excerpt
+from airflow_torch.sources.delimited.records import LINE, SPACES, LeftOutRows, Record, Syntax, excerpt
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.text import ENCODING_CURE, count_lines
 
@@ -28,14 +28,14 @@ class Dialect:
     syntax: Syntax
     names: tuple[str, ...]
     header: tuple[str, ...]  # as written; empty where there is none
-    above: tuple[LeftOut, ...]
+    above: tuple[LeftOutRows, ...]
     footer_rows: int | None  # None until the end of the file has been seen
     start: int  # the character at which the data begins
     lines_before: int
     can_cut: bool  # as far as the sample shows, each line is a record
 
 
-class _Reading(NamedTuple):
+class _Candidate(NamedTuple):
     """The sample as one separator gives it."""
 
     syntax: Syntax
@@ -47,13 +47,13 @@ class _Reading(NamedTuple):
         def is_clean(cell: str) -> bool:  # one that holds a separator may have been cut at the wrong one
             return not any(sep in cell for sep in _SEPARATORS) or is_value(cell)
 
-        table, share = self.table, regularity(self.table)
+        table, share = self.table, share_of_equal_width(self.table)
         clean = [is_clean(cell) for row in table[:EVIDENCE_ROWS] for cell in row.cells[:100]]
-        of_header = (all(map(is_clean, table[0].cells)), self.is_certain, regularity(table[:2]))
+        of_header = (all(map(is_clean, table[0].cells)), self.is_certain, share_of_equal_width(table[:2]))
         return share >= 0.5, *of_header, -len(self.titles), share, sum(clean) / len(clean)
 
 
-class Sample:
+class DialectDetector:
     """The start of a file's unpacked content."""
 
     def __init__(self, content: BinaryIO, piece: Piece, options: CsvOptions) -> None:
@@ -68,10 +68,10 @@ class Sample:
             cause = f"a NUL: {head[:40]!r}. {ENCODING_CURE}" if odd[1] == "\0" else f"{odd[1]!r}."
             raise DataError(f"Line 1 of {file} holds {cause} If it parts cells, pass it as the option sep.")
         if not is_whole and not (text := text[: records.whole_lines(text)]):
-            raise records.too_long(file, head[:400].decode(errors="replace"))
+            raise records.row_too_long_error(file, head[:400].decode(errors="replace"))
         self._file, self._options, self._text, self._is_whole = file, options, text, is_whole
         self._partitions = set(map(str.lower, piece.partition))
-        self._wanted = [
+        self._declared_names = [
             one.name for key, one in (options.declared or {}).items() if key not in self._partitions
         ]
         sep_line = _SEP_LINE.match(text, mark := int(text.startswith("\ufeff")))
@@ -79,21 +79,25 @@ class Sample:
         skipped = (line.end() for line in islice(LINE.finditer(text), options.skip_rows or 0))
         self._start = max(skipped, default=sep_line.end() if sep_line else mark)
 
-    def dialect(self) -> Dialect | None:
+    def detect(self) -> Dialect | None:
         """None for a file without rows."""
-        if (reading := self._best_reading()) is None:
+        if (candidate := self._best_candidate()) is None:
             return None
-        text, options, table = self._text, self._options, self._checked(reading)
+        text, options, table = self._text, self._options, self._check_table(candidate)
         heads = table[: options.header_rows or 1] if self._has_header(table) else []
         header = tuple(cell.strip() for cell in table[0].cells) if heads else ()
         by_position = options.declared is not None and (options.by_position or not heads)
-        names = tuple(self._wanted) if by_position else _names(header or ("",) * len(table[0].cells))
+        names = (
+            tuple(self._declared_names)
+            if by_position
+            else _column_names(header or ("",) * len(table[0].cells))
+        )
         lines = (line for line in LINE.finditer(text, 0, table[0].start) if line[1].strip(',;|\t "\ufeff'))
         above = [*(("title", Record(*x.span(), [])) for x in lines), *(("units", row) for row in heads[1:])]
         start = heads[-1].end if heads else table[0].start
         is_plain = options.encoding.startswith(("utf-8", "ascii", "cp125", "iso8859")) and "\n" in text
         return Dialect(
-            self._with_padding(reading),
+            self._detect_padding(candidate),
             names,
             header,
             above=tuple(records.summarize_left_out(above, text)),
@@ -106,40 +110,42 @@ class Sample:
     def _line(self, row: Record) -> str:
         return self._text[row.start : row.end].rstrip("\r\n")
 
-    def _best_reading(self) -> _Reading | None:
+    def _best_candidate(self) -> _Candidate | None:
         seps = [self._sep] if self._sep else [sep for sep in _SEPARATORS if sep in self._text or sep == ","]
-        first, *_ = readings = list(map(self._reading, seps))
+        first, *_ = candidates = list(map(self._read_with, seps))
         if not first.table and not self._is_whole:
             raise DataError(f"{self._file} has no whole row near its start. Look for an unclosed quote.")
         if not first.table:
             return None
-        tables = [one for one in readings if one.table and len(one.table[0].cells) > 1]
+        tables = [one for one in candidates if one.table and len(one.table[0].cells) > 1]
         if len(tables) > 1:
-            tables.sort(key=_Reading.rank, reverse=True)
+            tables.sort(key=_Candidate.rank, reverse=True)
             if tables[0].rank() == tables[1].rank():
-                raise self._two_separators(tables[0].syntax.sep, tables[1].syntax.sep)
+                raise self._ambiguous_separator_error(tables[0].syntax.sep, tables[1].syntax.sep)
         if tables or self._sep:
-            return (tables or readings)[0]
-        if len(self._wanted) != 1 and self._is_spaced(spaced := self._reading(SPACES)):
+            return (tables or candidates)[0]
+        if len(self._declared_names) != 1 and self._is_spaced(spaced := self._read_with(SPACES)):
             if not header_footer.is_data(spaced.table) and "  " not in self._text:
-                raise self._two_separators(SPACES, ",")  # a comma leaves it one column
+                raise self._ambiguous_separator_error(SPACES, ",")  # a comma leaves it one column
             return spaced
         # One column. Its numbers may have decimal commas.
         lines = [self._line(row) for row in first.table[1:] if len(row.cells) != 1]
-        return self._reading(";") if lines and all(map(is_value, lines)) else first
+        return self._read_with(";") if lines and all(map(is_value, lines)) else first
 
-    def _two_separators(self, one: str, other: str) -> ConfigurationError:
+    def _ambiguous_separator_error(self, one: str, other: str) -> ConfigurationError:
         cure = f"Pass options={{'sep': {one!r}}} or {{'sep': {other!r}}}."
         return ConfigurationError(f"{self._file} may be separated by {one!r} or by {other!r}. {cure}")
 
-    def _is_spaced(self, reading: _Reading) -> bool:
+    def _is_spaced(self, candidate: _Candidate) -> bool:
         """Whether spaces cut the lines into columns of values. 1 234 and 31 Jan 2024 are one value."""
-        head, *rows = reading.table
+        head, *rows = candidate.table
         values = [is_value(cell) for row in rows for cell in row.cells]
-        is_table = reading.is_certain and len(head.cells) > 1 and regularity(reading.table) > 0.9
+        is_table = (
+            candidate.is_certain and len(head.cells) > 1 and share_of_equal_width(candidate.table) > 0.9
+        )
         return is_table and 2 * sum(values) > len(values) and not all(is_value(self._line(r)) for r in rows)
 
-    def _reading(self, sep: str) -> _Reading:
+    def _read_with(self, sep: str) -> _Candidate:
         def rows_of(syntax: Syntax) -> list[Record]:
             rows = syntax.records(text, is_whole=self._is_whole, at=self._start)
             return [row for row in islice(rows, _SAMPLE_ROWS + text.count("\n#")) if row.end > row.start]
@@ -156,17 +162,20 @@ class Sample:
         if not rows or options.skip_rows is not None or options.header is False:
             first, is_certain = 0, True
         elif options.declared is None or options.by_position:
-            first, is_certain = header_footer.header_index(rows, text)
+            first, is_certain = header_footer.find_header(rows, text)
         else:
-            first, is_certain = next((i for i, row in enumerate(rows) if self._is_wanted(row)), 0), True
-        return _Reading(syntax, rows[:first], rows[first:], is_certain)
+            first, is_certain = (
+                next((i for i, row in enumerate(rows) if self._has_declared_names(row)), 0),
+                True,
+            )
+        return _Candidate(syntax, rows[:first], rows[first:], is_certain)
 
-    def _checked(self, reading: _Reading) -> list[Record]:
-        file, head = self._file, reading.table[0]
-        if not reading.is_certain:
+    def _check_table(self, candidate: _Candidate) -> list[Record]:
+        file, head = self._file, candidate.table[0]
+        if not candidate.is_certain:
             raise ConfigurationError(
-                f"The header of {file} may be {excerpt(self._line(reading.titles[0]))} or "
-                f"{excerpt(self._line(head))}. {self._skipping(head)}, or the number of lines above it."
+                f"The header of {file} may be {excerpt(self._line(candidate.titles[0]))} or "
+                f"{excerpt(self._line(head))}. {self._skip_rows_cure(head)}, or the number of lines above it."
             )
         if not head.cells:
             raise DataError(
@@ -175,15 +184,15 @@ class Sample:
             )
         if len(head.cells) > MAX_COLUMNS:
             raise DataError(f"{file} has more than {MAX_COLUMNS:,} columns. Store a vector in Parquet.")
-        return reading.table
+        return candidate.table
 
-    def _skipping(self, header: Record) -> str:
+    def _skip_rows_cure(self, header: Record) -> str:
         return f"Pass options={{'skipRows': {count_lines(self._text[: header.start])}}} if that is the header"
 
-    def _with_padding(self, reading: _Reading) -> Syntax:
+    def _detect_padding(self, candidate: _Candidate) -> Syntax:
         """Spaces at a separator are padding if the first row has them throughout, or all the others do."""
-        syntax, quote, options = reading.syntax, re.escape(reading.syntax.quote), self._options
-        lines = map(self._line, reading.table[:EVIDENCE_ROWS])
+        syntax, quote, options = candidate.syntax, re.escape(candidate.syntax.quote), self._options
+        lines = map(self._line, candidate.table[:EVIDENCE_ROWS])
         rows = [
             (re.sub(f"{quote}[^{quote}]*{quote}", "x", x) if quote else x).split(syntax.sep) for x in lines
         ]
@@ -197,47 +206,51 @@ class Sample:
         right = is_padded(slice(-1), str.endswith) if options.trim_right is None else options.trim_right
         return replace(syntax, trim_left=left, trim_right=right)
 
-    def _is_wanted(self, row: Record) -> bool:
+    def _has_declared_names(self, row: Record) -> bool:
         """Whether it has the names of source_schema."""
-        found = (name.lower() for name in _names([cell.strip() for cell in row.cells]))
-        return sorted(n for n in found if n not in self._partitions) == sorted(map(str.lower, self._wanted))
+        found = (name.lower() for name in _column_names([cell.strip() for cell in row.cells]))
+        return sorted(n for n in found if n not in self._partitions) == sorted(
+            map(str.lower, self._declared_names)
+        )
 
     def _has_header(self, table: list[Record]) -> bool:
-        file, options, wanted, head = self._file, self._options, self._wanted, table[0]
+        file, options, declared, head = self._file, self._options, self._declared_names, table[0]
         if options.header is False or (options.by_position and options.declared is not None):
             return options.header is not False
         if options.declared is None:
-            if options.header is None and (header_footer.is_data(table) or header_footer.recurs_below(table)):
+            if options.header is None and (
+                header_footer.is_data(table) or header_footer.first_row_recurs(table)
+            ):
                 raise ConfigurationError(
                     f"{file} seems to have no header: it starts with {excerpt(self._line(head))}. Name its "
                     "columns in source_schema, or pass options={'header': True} if these are names."
                 )
             if options.header_rows is options.skip_rows is None and (
-                row := header_footer.rival_header(table)
+                row := header_footer.find_second_header(table)
             ):
                 units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "
-                    f"{excerpt(self._line(row))}. {self._skipping(row)}, {units}or {{'headerRows': 1}} if it "
+                    f"{excerpt(self._line(row))}. {self._skip_rows_cure(row)}, {units}or {{'headerRows': 1}} if it "
                     "is data."
                 )
-        elif not self._is_wanted(head):
+        elif not self._has_declared_names(head):
             # A wanted name counts, give or take marks. Among data, it does so only in the name's place.
             cells, names = (
-                [re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (head.cells, wanted)
+                [re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (head.cells, declared)
             )
             is_data, in_place = header_footer.is_data(table), set(enumerate(cells)) & set(enumerate(names))
             is_named = any(name for _, name in in_place) if is_data else any(set(cells) & set(names))
             if not (options.header or is_named or header_footer.has_names(table)):
                 return False
             raise DataError(
-                f"source_schema has the columns {wanted}, and {file} has {head.cells[:50]}. Make them "
+                f"source_schema has the columns {declared}, and {file} has {head.cells[:50]}. Make them "
                 "agree, or pass options={'enforceSchema': True} to go by position, or {'header': False}."
             )
         return True
 
 
-def _names(header: Collection[str]) -> tuple[str, ...]:
+def _column_names(header: Collection[str]) -> tuple[str, ...]:
     """As Spark names them: by position where a name is missing or repeated."""
     counts = Counter(map(str.lower, header))
     numbered = (f"{name}{at}" if counts[name.lower()] > 1 else name for at, name in enumerate(header))

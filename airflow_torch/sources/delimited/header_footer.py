@@ -12,7 +12,7 @@ from itertools import pairwise
 from airflow_torch.datasets.columns.missing import MISSING
 from airflow_torch.sources.delimited.records import Record
 
-Rows = Sequence[Record]
+Records = Sequence[Record]
 
 EVIDENCE_ROWS = 20
 
@@ -32,7 +32,7 @@ def is_value(cell: str) -> bool:
     return len(cell) < 64 and _VALUE.fullmatch(cell.strip()) is not None
 
 
-def regularity(rows: Rows) -> float:
+def share_of_equal_width(rows: Records) -> float:
     return sum(len(row.cells) == len(rows[0].cells) for row in rows) / len(rows)
 
 
@@ -44,33 +44,35 @@ def _has_value(row: Record) -> bool:
     return any(map(is_value, row.cells))
 
 
-def _filled(row: Record) -> list[int]:
-    return [place for place, cell in enumerate(row.cells) if cell.strip(" \t")]
+def _filled_positions(row: Record) -> list[int]:
+    return [position for position, cell in enumerate(row.cells) if cell.strip(" \t")]
 
 
-def _value_columns(rows: Rows, width: int, share: float = 0.85) -> list[int]:
+def _value_columns(rows: Records, width: int, share: float = 0.85) -> list[int]:
     """The places of the columns in which more than this share of the cells are values."""
     columns = zip(*(row.cells for row in rows[:EVIDENCE_ROWS] if len(row.cells) == width), strict=True)
     stated = ([cell for cell in column if cell.strip() not in MISSING] for column in columns)
-    return [place for place, cells in enumerate(stated) if sum(map(is_value, cells)) > share * len(cells)]
+    return [
+        position for position, cells in enumerate(stated) if sum(map(is_value, cells)) > share * len(cells)
+    ]
 
 
-def _set_apart(rows: Rows) -> set[int]:
+def _rows_after_blanks(rows: Records) -> set[int]:
     """The rows that have a blank row above them, unless the whole file is spaced out."""
     found = {index for index, (above, row) in enumerate(pairwise(rows), 1) if above.end < row.start}
     return set() if 4 < len(rows) == len(found) + 1 else found
 
 
-def _heads(rows: Rows) -> list[str]:
+def _cells_above_values(rows: Records) -> list[str]:
     """The filled cells of the first row whose columns hold values below it."""
     return [
         cell for at in _value_columns(rows[1:], len(rows[0].cells)) if (cell := rows[0].cells[at].strip())
     ]
 
 
-def _has_years(rows: Rows) -> bool:
+def _has_years(rows: Records) -> bool:
     """Whether the first row's values are years in order, above cells that are not like them."""
-    cells = {place: cell for place, cell in enumerate(rows[0].cells) if is_value(cell)}
+    cells = {position: cell for position, cell in enumerate(rows[0].cells) if is_value(cell)}
     if len(cells) < 2 or not all(map(_YEAR.fullmatch, cells.values())):
         return False
     steps = {int(other) - int(one) for one, other in pairwise(cells.values())}
@@ -80,35 +82,37 @@ def _has_years(rows: Rows) -> bool:
     return 2 * sum(alike) < max(len(alike), 1) if steps in ({1}, {-1}) else is_in_order and not any(alike)
 
 
-def has_names(rows: Rows) -> bool:
+def has_names(rows: Records) -> bool:
     """Whether the first row has words, or years, where the rows below it have values."""
-    return _has_years(rows) or (not _has_value(rows[0]) and any(map(_is_word, _heads(rows))))
+    return _has_years(rows) or (not _has_value(rows[0]) and any(map(_is_word, _cells_above_values(rows))))
 
 
-def is_data(rows: Rows) -> bool:
+def is_data(rows: Records) -> bool:
     """Whether the first row is like the others where they have values."""
-    heads = [] if all(map(_is_word, rows[0].cells)) or _has_years(rows) else _heads(rows)
+    heads = [] if all(map(_is_word, rows[0].cells)) or _has_years(rows) else _cells_above_values(rows)
     return bool(heads) and not any(map(_is_word, heads))
 
 
-def recurs_below(rows: Rows) -> bool:
+def first_row_recurs(rows: Records) -> bool:
     """Whether, in a table of text, a cell of the first row is also in its column, as a label would be."""
     head, *body = ([cell.strip(" \t\ufeff") for cell in row.cells] for row in rows)
     pairs = (p for row in body if len(row) == len(head) and row != head for p in zip(head, row, strict=True))
-    return any(name == cell and name not in MISSING for name, cell in pairs) and not _heads(rows)
+    return any(name == cell and name not in MISSING for name, cell in pairs) and not _cells_above_values(rows)
 
 
-def header_index(rows: Rows, text: str) -> tuple[int, bool]:
+def find_header(rows: Records, text: str) -> tuple[int, bool]:
     """Which row is the header, and whether the lines above it are titles for certain."""
-    lines, apart = [text[row.start : row.end].strip() for row in rows], _set_apart(rows)
+    lines, apart = [text[row.start : row.end].strip() for row in rows], _rows_after_blanks(rows)
     remarks = next((index for index, line in enumerate(lines) if not line.startswith(("#", '"#'))), 0)
     widths = Counter(len(row.cells) for row in rows[remarks:])
     width = max(widths, key=lambda width: widths[width] * max(width - 1, 0.01))
-    places = {index: _filled(row) or [0] for index, row in enumerate(rows) if len(row.cells) == width}
+    positions = {
+        index: _filled_positions(row) or [0] for index, row in enumerate(rows) if len(row.cells) == width
+    }
     # A spreadsheet pads its titles to the width of the table.
-    used = max(at[-1] for at in places.values()) + 1
+    used = max(at[-1] for at in positions.values()) + 1
     full = [
-        i for i, at in places.items() if at[-1] + 1 == used or (2 * len(at) > used and i + 1 not in apart)
+        i for i, at in positions.items() if at[-1] + 1 == used or (2 * len(at) > used and i + 1 not in apart)
     ]
     first = full[0]
     for index in full[1:]:  # a remark, or a sentence, may happen to have as many cells as the table
@@ -121,22 +125,22 @@ def header_index(rows: Rows, text: str) -> tuple[int, bool]:
     if not first or len(table) < 2 or is_data(table):
         return 0, True
     is_named, is_apart, titles = has_names(table), first in apart, range(remarks, first)
-    if regularity(table) < 0.5 or (not is_named and len(full) < 0.6 * len(table)):
+    if share_of_equal_width(table) < 0.5 or (not is_named and len(full) < 0.6 * len(table)):
         return 0, True  # one column of text that holds separators, or a few rows with more cells
-    details = [rows[index].cells for index in titles if len(_filled(rows[index])) > 1]
+    details = [rows[index].cells for index in titles if len(_filled_positions(rows[index])) > 1]
     pairs = (pair for one, other in pairwise(details) for pair in zip(one, other, strict=False))
     if len(details) > _MOST_DETAILS or any(all(map(is_value, pair)) for pair in pairs):
         return first, False  # they may be a table of their own
     if first - 1 in full:
         return first, ", " in lines[first - 1] and (is_named or is_apart)
     is_wide = width > 2 and ", " not in lines[first]  # or they may name one column of text
-    are_phrases = not details and all(" " in lines[i] and (is_wide or i in places) for i in titles)
+    are_phrases = not details and all(" " in lines[i] and (is_wide or i in positions) for i in titles)
     return first, is_named or (not _has_value(table[0]) and (are_phrases or (is_apart and len(details) < 2)))
 
 
-def rival_header(table: Rows) -> Record | None:
+def find_second_header(table: Records) -> Record | None:
     """A row near the top with words where the others have values. It may be units, or the real header."""
-    head, apart, width = table[0], _set_apart(table), len(table[0].cells)
+    head, apart, width = table[0], _rows_after_blanks(table), len(table[0].cells)
     for index, row in enumerate(table[1 : min(_MOST_HEADER_ROWS, len(table) - 1)], 1):
         if _has_value(row) or len(row.cells) != width or row.cells == head.cells:
             continue
@@ -150,64 +154,77 @@ def rival_header(table: Rows) -> Record | None:
         words = {(at, one.cells[at]) for one in above for at in columns if _is_word(one.cells[at])}
         words = {(at, word) for at, word in words if not re.match(r"\W*\d", word)}  # such as <5 and 1.5 p
         # One word in a row that is otherwise filled is more often a note on a missing value.
-        is_odd = len(words) > 1 or set(_filled(row)) <= set(columns) or head.cells[0].startswith("#")
-        is_odd = is_odd or _has_value(head) or len(_filled(row)) == width > len(_filled(head))
+        is_odd = (
+            len(words) > 1 or set(_filled_positions(row)) <= set(columns) or head.cells[0].startswith("#")
+        )
+        is_odd = (
+            is_odd or _has_value(head) or len(_filled_positions(row)) == width > len(_filled_positions(head))
+        )
         if words and is_odd and len(table) > 2 * index and not any(map(_has_value, above)):
             return row
     return None
 
 
-def footer_of(rows: Rows, width: int, holds_sums: Callable[[int], bool]) -> tuple[list[str], bool]:
+def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) -> tuple[list[str], bool]:
     """Why each of the last rows is no data, and whether that is certain. `holds_sums` takes a row's index."""
-    start, is_certain = _notes(rows, width)
+    start, is_certain = _find_notes(rows, width)
     notes = ["footer"] * (len(rows) - start)
     if start < 2 or len(rows[start - 1].cells) != width:
         return notes, is_certain
-    place, label = _label(rows[start - 1])
-    has_figures = re.search(r"\d", "".join(rows[start - 1].cells[place + 1 :]))
-    if _TOTAL.match(label) and has_figures and not _recurs(rows[:start]):
+    position, label = _label(rows[start - 1])
+    has_figures = re.search(r"\d", "".join(rows[start - 1].cells[position + 1 :]))
+    if _TOTAL.match(label) and has_figures and not _last_label_recurs(rows[:start]):
         is_sum = start > 2 and holds_sums(start - 1)
         if is_sum or _TOTAL.fullmatch(label):  # without the sums, Total Recall is a film
             return ["total", *notes], is_certain and is_sum
     return notes, is_certain
 
 
-def _notes(rows: Rows, width: int) -> tuple[int, bool]:
+def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
     """Where the notes below a table begin, and whether they are notes for certain."""
     if len(rows) < 2 or (is_value(_label(rows[-1])[1]) and len(rows[-1].cells) == width):
         return len(rows), True
 
     def is_sparse(row: Record) -> bool:
-        return len(row.cells) != width or 2 * len(_filled(row)) <= width
+        return len(row.cells) != width or 2 * len(_filled_positions(row)) <= width
 
     def fits(row: Record) -> bool:
         return any(is_value(row.cells[at]) for at in columns if at < len(row.cells))
 
     columns = _value_columns([r for r in rows[:-100:-1] if not is_sparse(r) or _has_value(r)], width, 0.5)
-    end, apart = len(rows), _set_apart(rows)
+    end, apart = len(rows), _rows_after_blanks(rows)
     while end > 1 and (row := rows[end - 1]).cells:
         if (fits(row) or not (columns or is_sparse(row))) and not _NOTE.match(_label(row)[1]):
             break
         end -= 1
     for index, row in enumerate(rows[end:], end):
-        (place, label), is_ragged = _label(row), len(row.cells) != width
-        is_note, is_misplaced = bool(_NOTE.match(label)), place in columns and _is_word(label)
+        (position, label), is_ragged = _label(row), len(row.cells) != width
+        is_note, is_misplaced = bool(_NOTE.match(label)), position in columns and _is_word(label)
         if index in apart and is_sparse(row) and (is_note or (is_misplaced and label.count(" ") > 1)):
             may_be_rows = (one for one in rows[index:] if len(one.cells) == width)
             return index, all(
                 (columns or width > 2) and not fits(one) and " " in _label(one)[1] for one in may_be_rows
             )
-        is_odd = is_note or is_misplaced or (index in apart and " " in label and len(_filled(row)) == 1)
-        if is_odd and not is_ragged and (is_sparse(row) or index in apart) and not _recurs(rows[: index + 1]):
+        is_odd = (
+            is_note or is_misplaced or (index in apart and " " in label and len(_filled_positions(row)) == 1)
+        )
+        if (
+            is_odd
+            and not is_ragged
+            and (is_sparse(row) or index in apart)
+            and not _last_label_recurs(rows[: index + 1])
+        ):
             return index, False
     return len(rows), True
 
 
 def _label(row: Record) -> tuple[int, str]:
     """Its first filled cell, and the place of that."""
-    return next(((place, cell.strip()) for place, cell in enumerate(row.cells) if cell.strip()), (0, ""))
+    return next(
+        ((position, cell.strip()) for position, cell in enumerate(row.cells) if cell.strip()), (0, "")
+    )
 
 
-def _recurs(rows: Rows) -> bool:
+def _last_label_recurs(rows: Records) -> bool:
     """A last label that other rows have too is a category, as in Male, Female and Total for each year."""
     return _label(rows[-1]) in map(_label, rows[:-1])

@@ -7,7 +7,7 @@ import pyarrow as pa
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_bool, as_choice, as_int
 from airflow_torch.sources.file_reader import ReadRequest, check_option_names
-from airflow_torch.sources.text import given_encoding
+from airflow_torch.sources.text import parse_encoding
 
 MOST_BAD_ROWS = 1_000_000
 OWN_OPTIONS = ("decimal", "skipRows", "headerRows", "skipFooter")  # Spark's own reader would ignore these
@@ -27,7 +27,7 @@ class CsvOptions:
     def __init__(self, request: ReadRequest) -> None:
         given = request.options
         mode = as_choice("The option mode", given.get("mode", "failfast"), _MODES)
-        self.encoding = given_encoding(given)
+        self.encoding = parse_encoding(given)
         self.sep = _separator(given.get("sep", given.get("delimiter")))
         self.quote, self.escape = _character(given, "quote", '"') or "", _character(given, "escape")
         self.comment = _character(given, "comment") or ""

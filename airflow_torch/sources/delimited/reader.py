@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from airflow_torch.errors import DataError
-from airflow_torch.sources.delimited.blocks import BlockReader, CutInQuotesError
-from airflow_torch.sources.delimited.columns import Column, choose_columns
+from airflow_torch.sources.delimited.column_types import CsvColumn, choose_columns
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import ScannedPiece, scan_files
-from airflow_torch.sources.delimited.value_formats import Spelling, missing_spellings, present
+from airflow_torch.sources.delimited.parser import CsvBlockParser, CutInQuotesError
+from airflow_torch.sources.delimited.scan import CsvScan, scan_files
+from airflow_torch.sources.delimited.value_formats import ValueFormat, mark_missing, missing_markers
 from airflow_torch.sources.file_reader import FileReader, ReadReport, ReadRequest
 from airflow_torch.sources.pieces import Piece
 
@@ -27,7 +27,9 @@ _MOST_COLUMNS_LOGGED = 100
 
 class _FileLayout(NamedTuple):
     dialect: Dialect
-    columns: tuple[tuple[int | None, Spelling | None], ...]  # the place of each in the file, and its format
+    columns: tuple[
+        tuple[int | None, ValueFormat | None], ...
+    ]  # the place of each in the file, and its format
     bad_rows: int
 
 
@@ -40,11 +42,13 @@ def open_csv_reader(request: ReadRequest) -> FileReader:
     # The layouts travel to the executors, so files that are written alike share one.
     layouts, shared = {}, dict[_FileLayout, _FileLayout]()
     for index, file in enumerate(files):
-        chosen = tuple((column.parts[index].place, column.spellings[index]) for column in columns)
+        chosen = tuple((column.in_files[index].position, column.formats[index]) for column in columns)
         layout = _FileLayout(file.dialect, chosen, len(file.bad_rows))
         layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
     schema = pa.schema([(column.name, column.type) for column in columns])
-    counts = {piece.file: 0 for piece in request.files} | {file.piece.file: file.cuts for file in files}
+    counts = {piece.file: 0 for piece in request.files} | {
+        file.piece.file: file.piece_count for file in files
+    }
     return FileReader(schema, partial(_read_piece, layouts, schema.types, options), counts)
 
 
@@ -52,33 +56,35 @@ def _read_piece(
     layouts: dict[str, _FileLayout], types: list[pa.DataType], options: CsvOptions, piece: Piece
 ) -> Iterator[list[pa.Array]]:
     def convert(
-        texts: list[pa.Array], chosen: tuple[int | None, Spelling | None], kind: pa.DataType
+        texts: list[pa.Array], chosen: tuple[int | None, ValueFormat | None], kind: pa.DataType
     ) -> pa.Array:
-        place, spelling = chosen
-        if place is None:
+        position, value_format = chosen
+        if position is None:
             return pa.nulls(len(texts[0]), kind)
         if kind in (pa.string(), pa.binary()):
-            return present(texts[place], options, is_text=True).cast(kind)
-        values, is_checked = present(texts[place], options), not options.is_permissive
-        typed = spelling.read(values, is_checked=is_checked) if spelling else pa.nulls(len(values), kind)
+            return mark_missing(texts[position], options, is_text=True).cast(kind)
+        values, is_checked = mark_missing(texts[position], options), not options.is_permissive
+        typed = (
+            value_format.read(values, is_checked=is_checked) if value_format else pa.nulls(len(values), kind)
+        )
         if typed.null_count > values.null_count and is_checked:
-            raise piece.changed()
+            raise piece.changed_error()
         return typed
 
     layout = layouts[piece.file.uri]
     try:
         with piece.open() as stream:
-            for texts in (parser := BlockReader(piece, stream, layout.dialect, options)):
+            for texts in (parser := CsvBlockParser(piece, stream, layout.dialect, options)):
                 if len(parser.bad_rows) > layout.bad_rows:
-                    raise piece.changed()
+                    raise piece.changed_error()
                 if texts:
                     yield list(map(partial(convert, texts), layout.columns, types))
     except CutInQuotesError:
-        raise piece.changed() from None
+        raise piece.changed_error() from None
 
 
 def _fill_report(
-    report: ReadReport, files: Sequence[ScannedPiece], columns: Sequence[Column], options: CsvOptions
+    report: ReadReport, files: Sequence[CsvScan], columns: Sequence[CsvColumn], options: CsvOptions
 ) -> None:
     report.bad_rows += [
         {"file": str(one.piece.file), **row._asdict()} for one in files for row in one.bad_rows
@@ -102,7 +108,7 @@ def _fill_report(
     report.record_left_out(left_out := left_out + Counter(bad=len(report.bad_rows)))
     shown = list(dialects.values())[:_MOST_SHOWN]
     described = {column.name: _describe(column, options) for column in columns}
-    places = (rows.in_words(str(file.piece.file)) for file in files for rows in file.left_out)
+    places = (rows.describe(str(file.piece.file)) for file in files for rows in file.left_out)
     notes = [*islice(places, _MOST_SHOWN), *islice(_numbers_kept_as_text(columns), _MOST_SHOWN)]
     report.details |= {
         "csv": {"dialects": shown, "columns": described},
@@ -119,19 +125,19 @@ def _fill_report(
         log.warning("%s", note)
 
 
-def _numbers_kept_as_text(columns: Sequence[Column]) -> Iterator[str]:
+def _numbers_kept_as_text(columns: Sequence[CsvColumn]) -> Iterator[str]:
     for column in (column for column in columns if column.type == pa.string()):
-        odd = next((part for part in column.parts if part.seen.fits == frozenset()), None)
-        if odd and sum(part.seen.lead for part in column.parts) > 0:
+        odd = next((in_file for in_file in column.in_files if in_file.stats.fits == frozenset()), None)
+        if odd and sum(in_file.stats.excess_numbers for in_file in column.in_files) > 0:
             yield (
-                f"The column {column.name!r} looks like numbers, and is text because of {odd.seen.witness!r} "
+                f"The column {column.name!r} looks like numbers, and is text because of {odd.stats.example!r} "
                 f"in {odd.file.piece.file}. If that means no value, pass it as the option nullValue."
             )
 
 
-def _describe(column: Column, options: CsvOptions) -> dict[str, Any]:
-    nulls = missing_spellings(options.null_value, is_text=column.type in (pa.string(), pa.binary()))
-    missing = {spelt for part in column.parts for spelt in part.seen.missing} & nulls
-    names = {one.name for one in column.spellings if one and (one.convention or one.family == "time")}
+def _describe(column: CsvColumn, options: CsvOptions) -> dict[str, Any]:
+    nulls = missing_markers(options.null_value, is_text=column.type in (pa.string(), pa.binary()))
+    missing = {marker for in_file in column.in_files for marker in in_file.stats.missing} & nulls
+    names = {one.name for one in column.formats if one and (one.convention or one.family == "time")}
     described = {"type": str(column.type), "spellings": sorted(names), "missing": sorted(missing)}
     return {key: value for key, value in described.items() if value}

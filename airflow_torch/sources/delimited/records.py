@@ -25,10 +25,10 @@ class Record(NamedTuple):
     cells: list[str]  # empty where its quotes are faulty
 
 
-Why = list[tuple[str, Record]]  # rows that are no data, each with the reason
+SkippedRecords = list[tuple[str, Record]]  # rows that are no data, each with the reason
 
 
-class LeftOut(NamedTuple):
+class LeftOutRows(NamedTuple):
     """Rows of one file that are no data, for one reason."""
 
     reason: str
@@ -37,7 +37,7 @@ class LeftOut(NamedTuple):
     last: int
     content: str  # of the first
 
-    def in_words(self, file: str) -> str:
+    def describe(self, file: str) -> str:
         reason, rows, first, last, content = self
         which = f"line {first:,}" if rows == 1 else f"{rows:,} rows in lines {first:,} to {last:,}"
         return f"Left out ({reason}): {which} of {file}, starting {content}."
@@ -54,7 +54,7 @@ class Syntax:
     trim_right: bool = False
 
     def records(
-        self, text: str, *, is_whole: bool, at: int = 0, skipped: Why | None = None
+        self, text: str, *, is_whole: bool, at: int = 0, skipped: SkippedRecords | None = None
     ) -> Iterator[Record]:
         """Blank rows and comments go to `skipped`. If more text may close a quote, the last has no length."""
         skipped = [] if skipped is None else skipped
@@ -75,7 +75,7 @@ class Syntax:
                 at = end if cells else at
             else:
                 cells = content.split(self.sep, MAX_COLUMNS)
-                cells = list(map(self._trimmed, cells)) if self.trim_left or self.trim_right else cells
+                cells = list(map(self._trim, cells)) if self.trim_left or self.trim_right else cells
             if len(cells) < 2 or any(cell.strip(" \t") for cell in cells):
                 yield Record(start, at, cells)
             else:
@@ -85,7 +85,7 @@ class Syntax:
     def padding(self) -> str:
         return "".join(blank for blank in " \t" if blank not in self.sep)
 
-    def _trimmed(self, cell: str) -> str:
+    def _trim(self, cell: str) -> str:
         cell = cell.lstrip(self.padding) if self.trim_left else cell
         return cell.rstrip(self.padding) if self.trim_right else cell
 
@@ -95,13 +95,13 @@ class Syntax:
         while cell := self._patterns[0].match(text, at):
             quoted, plain, sep = cell.groups()
             if len(cells) <= MAX_COLUMNS:
-                cells.append(self._trimmed(plain) if quoted is None else self._unescaped(quoted))
+                cells.append(self._trim(plain) if quoted is None else self._unescape(quoted))
             at = cell.end()
             if sep is None:
                 return cells, at
         return [], at
 
-    def _unescaped(self, quoted: str) -> str:
+    def _unescape(self, quoted: str) -> str:
         if not self.escape:
             return quoted.replace(self.quote * 2, self.quote)
         quote, escape = re.escape(self.quote), re.escape(self.escape)
@@ -114,15 +114,15 @@ class Syntax:
         breaks = "" if self.multiline else r"\r\n"
         padding = f"[{self.padding}]*+" if self.padding else ""
         escaped = f"|{escape}[{quote}{escape}]?+" if escape else ""
-        inside = _repeated(f"[^{quote}{escape}{breaks}]++|{quote}{quote}{escaped}")
+        inside = _repeat(f"[^{quote}{escape}{breaks}]++|{quote}{quote}{escaped}")
         opening, sep = (padding if self.trim_left else "") + quote, re.escape(self.sep)
-        plain = rf"[^{sep}\r\n]*+" if len(self.sep) == 1 else _repeated(rf"(?!{sep})[^\r\n]")
+        plain = rf"[^{sep}\r\n]*+" if len(self.sep) == 1 else _repeat(rf"(?!{sep})[^\r\n]")
         quoted = f"{opening}({inside}){quote}{padding}"
         cell = rf"(?:{quoted}|(?!{opening})({plain}))(?:({sep})|\r\n|\r|\n|\Z)"
         return re.compile(cell), re.compile(rf"{opening}{inside}\Z")
 
 
-def _repeated(pattern: str) -> str:
+def _repeat(pattern: str) -> str:
     """Without the atomic group, Python before 3.11.5 keeps what the last, failed round had matched."""
     return f"(?>{pattern})*+"
 
@@ -132,17 +132,19 @@ def whole_lines(text: str) -> int:
     return max(text.rfind("\n"), text.rfind("\r", 0, len(text) - 1)) + 1
 
 
-def summarize_left_out(rows: Why, text: str, lines_before: int = 0) -> list[LeftOut]:
+def summarize_left_out(rows: SkippedRecords, text: str, lines_before: int = 0) -> list[LeftOutRows]:
     """One entry for each reason."""
     found = []
     for reason in dict.fromkeys(reason for reason, _ in rows):
         alike = [row for why, row in rows if why == reason]
         first, last = (lines_before + count_lines(text[: row.start]) + 1 for row in (alike[0], alike[-1]))
-        found.append(LeftOut(reason, len(alike), first, last, excerpt(text[alike[0].start : alike[0].end])))
+        found.append(
+            LeftOutRows(reason, len(alike), first, last, excerpt(text[alike[0].start : alike[0].end]))
+        )
     return found
 
 
-def too_long(file: str, row: str) -> DataError:
+def row_too_long_error(file: str, row: str) -> DataError:
     return DataError(
         f"A row may have {LONGEST_ROW:,} characters, and {file} has a longer one: {excerpt(row[:400])} "
         "Look for a quote that is never closed, or store such values as Parquet."

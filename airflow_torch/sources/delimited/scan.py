@@ -12,22 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.compression import unpacked
-from airflow_torch.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
+from airflow_torch.sources.compression import open_unpacked
 from airflow_torch.sources.delimited.dates import is_in_calendar
-from airflow_torch.sources.delimited.dialect import Dialect, Sample
+from airflow_torch.sources.delimited.dialect import Dialect, DialectDetector
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import LeftOut, excerpt
+from airflow_torch.sources.delimited.parser import BadRow, CsvBlockParser, CutInQuotesError
+from airflow_torch.sources.delimited.records import LeftOutRows, excerpt
 from airflow_torch.sources.delimited.value_formats import (
-    Spelling,
-    _is_readable,
-    _missing,
-    _trimmed,
-    candidates,
+    ValueFormat,
+    candidate_formats,
+    is_readable,
+    missing_array,
+    trim_values,
 )
 from airflow_torch.sources.file_reader import ReadRequest
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.text import strictly_decoded
+from airflow_torch.sources.pieces import Piece, group_into_tasks
+from airflow_torch.sources.text import explain_decode_errors
 from airflow_torch.storage.location import Location
 
 _FEW_VALUES = 200  # Python checks these in less time than Arrow takes to compile a pattern
@@ -36,24 +36,28 @@ _LONGEST_WITNESS = 100
 _LIKE_A_NUMBER = re.compile(r"\W{0,2}(?!0\d)\d+([., ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W{0,2}")
 
 
-class Seen(NamedTuple):
+class ColumnStats(NamedTuple):
     """What is known of one column of one file."""
 
     fits: frozenset[str] | None = None  # None while it has shown no value
-    witness: str = ""  # the value that last ruled out a spelling
+    example: str = ""  # the value that last ruled out a spelling
     missing: frozenset[str] = frozenset()
-    lead: int = 0  # by how many the numbers outnumber the other values, among the first
+    excess_numbers: int = 0  # by how many the numbers outnumber the other values, among the first
 
-    def merged(self, other: "Seen") -> "Seen":
+    def merge(self, other: "ColumnStats") -> "ColumnStats":
         known = [one.fits for one in (self, other) if one.fits is not None]
         fits = frozenset.intersection(*known) if known else None
-        witness = self.witness if fits == self.fits else other.witness
-        return Seen(fits, witness, self.missing | other.missing, self.lead + other.lead)
+        example = self.example if fits == self.fits else other.example
+        return ColumnStats(
+            fits, example, self.missing | other.missing, self.excess_numbers + other.excess_numbers
+        )
 
-    def after(self, column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> "Seen":
-        is_text = not spellings or self.fits == frozenset()
-        values = column if is_text else _trimmed(column.unique() if len(column) > _FEW_VALUES else column)
-        is_missing = pc.is_in(values, _missing(options.null_value, is_text=False))
+    def update(
+        self, column: pa.Array, formats: Mapping[str, ValueFormat], options: CsvOptions
+    ) -> "ColumnStats":
+        is_text = not formats or self.fits == frozenset()
+        values = column if is_text else trim_values(column.unique() if len(column) > _FEW_VALUES else column)
+        is_missing = pc.is_in(values, missing_array(options.null_value, is_text=False))
         missing = self.missing
         if is_missing.true_count:
             missing |= set(values.filter(is_missing).unique().to_pylist())
@@ -61,56 +65,64 @@ class Seen(NamedTuple):
             return self._replace(fits=self.fits if is_empty else frozenset(), missing=missing)
         values = values.filter(pc.invert(is_missing)) if is_missing.true_count else values
         if options.is_permissive and options.declared is not None:
-            values = values.filter(_is_readable(values, spellings))
+            values = values.filter(is_readable(values, formats))
         first = (values if len(values) <= _FEW_VALUES else values[:_FIRST_VALUES]).to_pylist()
-        lead = sum(1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES])
-        left, fits, last = spellings.keys() if self.fits is None else self.fits, set[str](), -1
-        for spelling in (one for name, one in spellings.items() if name in left and name not in fits):
-            last = max(last, misfit := _misfit(values, first, spelling))
+        excess_numbers = sum(
+            1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES]
+        )
+        left, fits, last = formats.keys() if self.fits is None else self.fits, set[str](), -1
+        for value_format in (one for name, one in formats.items() if name in left and name not in fits):
+            last = max(last, misfit := _first_mismatch(values, first, value_format))
             if misfit < 0:
-                fits.update((spelling.name, *spelling.implies))
-        witness = values[last].as_py()[:_LONGEST_WITNESS] if last >= 0 else self.witness
-        return Seen(frozenset(fits.intersection(left)), witness, missing, self.lead + lead)
+                fits.update((value_format.name, *value_format.implies))
+        example = values[last].as_py()[:_LONGEST_WITNESS] if last >= 0 else self.example
+        return ColumnStats(
+            frozenset(fits.intersection(left)), example, missing, self.excess_numbers + excess_numbers
+        )
 
 
-def _misfit(values: pa.Array, first: list[str], spelling: Spelling) -> int:
+def _first_mismatch(values: pa.Array, first: list[str], value_format: ValueFormat) -> int:
     """The place of the first value that is not spelt this way, or -1."""
-    for place, value in enumerate(first):
-        match = spelling.regex.fullmatch(value)
-        if not match or (spelling.family == "time" and not is_in_calendar(match.groupdict())):
-            return place
+    for position, value in enumerate(first):
+        match = value_format.regex.fullmatch(value)
+        if not match or (value_format.family == "time" and not is_in_calendar(match.groupdict())):
+            return position
     if len(first) == len(values):
         return -1
-    fitting = spelling.read(values).is_valid() if spelling.family == "time" else spelling.matches(values)
+    fitting = (
+        value_format.read(values).is_valid()
+        if value_format.family == "time"
+        else value_format.matches(values)
+    )
     return pc.index(fitting, False).as_py()
 
 
 @dataclass
-class ScannedPiece:
+class CsvScan:
     """What was found in a piece, or in a whole file."""
 
     piece: Piece
     dialect: Dialect
-    columns: list[Seen]
+    columns: list[ColumnStats]
     bad_rows: list[BadRow]
-    left_out: list[LeftOut]
+    left_out: list[LeftOutRows]
     lines: int = 0
     # Raised later: it counts only if the pieces before this one end between rows.
     error: Exception | None = None
-    cuts: int = 1  # only these pieces are known to begin and end between rows
+    piece_count: int = 1  # only these pieces are known to begin and end between rows
 
 
-def scan_files(request: ReadRequest, options: CsvOptions) -> list[ScannedPiece]:
+def scan_files(request: ReadRequest, options: CsvOptions) -> list[CsvScan]:
     """The files that have a header or a row, in their order."""
 
-    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, ScannedPiece]:
-        parts, tasks = defaultdict(list), into_tasks(some, lambda _: may_cut)
+    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, CsvScan]:
+        parts, tasks = defaultdict(list), group_into_tasks(some, lambda _: may_cut)
         for part in chain.from_iterable(request.map_tasks(partial(_scan_task, options), tasks)):
             parts[part.piece.file].append(part)
-        return {file: _joined(found, options) for file, found in parts.items()}
+        return {file: _join_pieces(found, options) for file, found in parts.items()}
 
     done = read(request.files, may_cut=True)
-    _check_alike(list(done.values()))
+    _check_same_columns(list(done.values()))
     # The sample may mislead about line breaks in quotes.
     if again := [file.piece for file in done.values() if isinstance(file.error, CutInQuotesError)]:
         done |= read(again, may_cut=False)
@@ -120,15 +132,17 @@ def scan_files(request: ReadRequest, options: CsvOptions) -> list[ScannedPiece]:
     return list(done.values())
 
 
-def stored_names(file: ScannedPiece) -> dict[str, int]:
+def column_positions(file: CsvScan) -> dict[str, int]:
     """The place of each column, by its name in lower case. A partition's value wins over a stored one."""
     partitions, names = set(map(str.lower, file.piece.partition)), map(str.lower, file.dialect.names)
     return {name: at for at, name in enumerate(names) if name not in partitions}
 
 
-def _check_alike(files: list[ScannedPiece]) -> None:
+def _check_same_columns(files: list[CsvScan]) -> None:
     """A file with other columns is more often the wrong file, or lacks its header, than a new version."""
-    named = [{name for name, at in stored_names(f).items() if not is_trailing(f.dialect, at)} for f in files]
+    named = [
+        {name for name, at in column_positions(f).items() if not is_trailing(f.dialect, at)} for f in files
+    ]
     for file, found in zip(files, named, strict=True):
         if len(set(map(str.lower, names := list(file.dialect.names)))) < len(names):
             raise DataError(f"{file.piece.file} repeats a name among {names}. Rename the columns.")
@@ -140,44 +154,54 @@ def _check_alike(files: list[ScannedPiece]) -> None:
             )
 
 
-def is_trailing(dialect: Dialect, place: int) -> bool:
+def is_trailing(dialect: Dialect, position: int) -> bool:
     """Whether the column may stem from separators at the end of each line."""
-    is_unnamed = 0 < place < len(dialect.header) and dialect.names[place] == f"_c{place}"
-    return is_unnamed and not any(dialect.header[place:])
+    is_unnamed = 0 < position < len(dialect.header) and dialect.names[position] == f"_c{position}"
+    return is_unnamed and not any(dialect.header[position:])
 
 
-def _scan_task(options: CsvOptions, task: list[Piece]) -> list[ScannedPiece]:
-    return [found for piece in task if (found := _survey_piece(piece, options))]
+def _scan_task(options: CsvOptions, task: list[Piece]) -> list[CsvScan]:
+    return [found for piece in task if (found := _scan_piece(piece, options))]
 
 
-def _survey_piece(piece: Piece, options: CsvOptions) -> ScannedPiece | None:
+def _scan_piece(piece: Piece, options: CsvOptions) -> CsvScan | None:
     """Each piece detects its file's dialect, so that the driver need not open the files."""
     with piece.open() as stream:
-        with strictly_decoded(stream, piece.file, options.encoding), unpacked(stream, piece.file) as content:
-            dialect = Sample(content, piece, options).dialect()
+        with (
+            explain_decode_errors(stream, piece.file, options.encoding),
+            open_unpacked(stream, piece.file) as content,
+        ):
+            dialect = DialectDetector(content, piece, options).detect()
         if dialect is None:
             return None
         dialect = dialect if content is stream else replace(dialect, can_cut=False)
-        spellings = [
-            candidates(options, options.declared_type(name), dialect.syntax.sep) for name in dialect.names
+        formats = [
+            candidate_formats(options, options.declared_type(name), dialect.syntax.sep)
+            for name in dialect.names
         ]
-        parser, seen, failure = BlockReader(piece, stream, dialect, options), [Seen()] * len(spellings), None
+        parser, stats, failure = (
+            CsvBlockParser(piece, stream, dialect, options),
+            [ColumnStats()] * len(formats),
+            None,
+        )
         try:
             for columns in parser:
                 for at, column in enumerate(columns):
-                    seen[at] = seen[at].after(column, spellings[at], options)
+                    stats[at] = stats[at].update(column, formats[at], options)
                 if len(parser.bad_rows) > options.max_bad_rows:
                     break
         except (ConfigurationError, DataError, CutInQuotesError) as error:
             failure = error
     bad_rows = parser.bad_rows[: options.max_bad_rows + 1]
-    return ScannedPiece(piece, dialect, seen, bad_rows, parser.left_out, parser.lines, failure)
+    return CsvScan(piece, dialect, stats, bad_rows, parser.left_out, parser.lines, failure)
 
 
-def _joined(parts: list[ScannedPiece], options: CsvOptions) -> ScannedPiece:
+def _join_pieces(parts: list[CsvScan], options: CsvOptions) -> CsvScan:
     piece, dialect = replace(parts[0].piece, index=0, count=1), parts[0].dialect
-    columns = [reduce(Seen.merged, seen) for seen in zip(*(part.columns for part in parts), strict=True)]
-    whole = ScannedPiece(piece, dialect, columns, [], list(dialect.above))
+    columns = [
+        reduce(ColumnStats.merge, stats) for stats in zip(*(part.columns for part in parts), strict=True)
+    ]
+    whole = CsvScan(piece, dialect, columns, [], list(dialect.above))
     lines = dialect.lines_before
     for part in parts:
         whole.bad_rows += [row._replace(line=lines + row.line) for row in part.bad_rows]
@@ -187,11 +211,11 @@ def _joined(parts: list[ScannedPiece], options: CsvOptions) -> ScannedPiece:
             break
     footer_rows = sum(one.rows for one in whole.left_out if one.reason in ("total", "footer"))
     whole.dialect = replace(dialect, footer_rows=footer_rows)
-    whole.cuts = len(parts) if dialect.can_cut else 1
+    whole.piece_count = len(parts) if dialect.can_cut else 1
     return whole
 
 
-def _check_bad_rows(files: list[ScannedPiece], options: CsvOptions) -> None:
+def _check_bad_rows(files: list[CsvScan], options: CsvOptions) -> None:
     bad = [(file.piece.file, row) for file in files for row in file.bad_rows]
     if len(bad) > options.max_bad_rows:
         file, row = bad[options.max_bad_rows]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.delimited.dates import TIME, ZONE, as_regex, read_times
+from airflow_torch.sources.delimited.dates import TIME, ZONE, date_pattern_to_regex, read_times
 from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
@@ -29,7 +29,7 @@ _DATES = {
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ValueFormat:
     name: str
     family: str  # "time", "number" or "boolean"
     type: pa.DataType
@@ -82,9 +82,11 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 @lru_cache(256)
-def candidates(options: CsvOptions, declared: pa.DataType | None, sep: str) -> dict[str, Spelling]:
+def candidate_formats(options: CsvOptions, declared: pa.DataType | None, sep: str) -> dict[str, ValueFormat]:
     """By name, the narrowest first. Empty for a column that is text whatever it holds."""
-    boolean = Spelling("boolean", "boolean", pa.bool_(), "(?i:true|false)" + "|[01]" * (declared is not None))
+    boolean = ValueFormat(
+        "boolean", "boolean", pa.bool_(), "(?i:true|false)" + "|[01]" * (declared is not None)
+    )
     if declared is None:
         kinds = (pa.date32(), *(() if options.time_zone else (LOCAL_TIME,)), INSTANT)
         times = [one for kind in kinds for one in _times(options, kind, needs_zone=not options.time_zone)]
@@ -100,18 +102,18 @@ def candidates(options: CsvOptions, declared: pa.DataType | None, sep: str) -> d
         raise ConfigurationError(
             f"CSV cannot hold {declared}. Make it STRING in source_schema, and refine it."
         )
-    return {spelling.name: spelling for spelling in found}
+    return {value_format.name: value_format for value_format in found}
 
 
 def _conventions(options: CsvOptions) -> list[str]:
     return ["", *(name for name in (POINT, COMMA) if options.decimal in (None, _MARKS[name][0]))]
 
 
-def _grouped(marks: str, most: int) -> str:
+def _grouped_digits(marks: str, most: int) -> str:
     return "|".join(rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}}){{1,{most}}}" for mark in marks)
 
 
-def _up_to(limit: int) -> str:
+def _digits_up_to(limit: int) -> str:
     """The numbers that have as many digits as `limit`, and are no larger."""
     digits = str(limit)
     places = [(at, int(digit)) for at, digit in enumerate(digits) if digit != "0"]
@@ -121,22 +123,24 @@ def _up_to(limit: int) -> str:
     return "|".join([*lower, digits])
 
 
-def _inferred_numbers(options: CsvOptions) -> list[Spelling]:
+def _inferred_numbers(options: CsvOptions) -> list[ValueFormat]:
     """Leading zeros, and the plus of a telephone number, make text. So do digits that a double would lose."""
     found, conventions = [], _conventions(options)
     for convention in conventions:
         mark, groups = _MARKS[convention]
 
         def whole(digits: int, more: str = "", groups: str = groups) -> str:
-            plain = rf"0|[1-9]\d{{0,{digits - 1}}}{more}|{_grouped(groups, digits // 3 - 1)}"
+            plain = rf"0|[1-9]\d{{0,{digits - 1}}}{more}|{_grouped_digits(groups, digits // 3 - 1)}"
             return rf"-?(?:{plain})|\+(?:0|[1-9]\d{{0,5}})"
 
-        fraction = rf"|[-+]?(?:(?:0|[1-9]\d{{0,15}}|{_grouped(groups, 4)})[{mark}]\d*|[{mark}]\d+){_EXPONENT}"
+        fraction = (
+            rf"|[-+]?(?:(?:0|[1-9]\d{{0,15}}|{_grouped_digits(groups, 4)})[{mark}]\d*|[{mark}]\d+){_EXPONENT}"
+        )
         patterns = {
             pa.int32(): whole(9),
-            pa.int64(): whole(18, f"|{_up_to(2**63 - 1)}") + f"|{-(2**63)}",
+            pa.int64(): whole(18, f"|{_digits_up_to(2**63 - 1)}") + f"|{-(2**63)}",
             pa.decimal128(38, 0): whole(38),
-            pa.float64(): f"(?:{whole(15, f'|{_up_to(2**53)}')}){_EXPONENT}|{_INFINITY}"
+            pa.float64(): f"(?:{whole(15, f'|{_digits_up_to(2**53)}')}){_EXPONENT}|{_INFINITY}"
             + fraction * bool(mark),
         }
         kinds = list(patterns)
@@ -144,7 +148,7 @@ def _inferred_numbers(options: CsvOptions) -> list[Spelling]:
             rivals = [convention] if convention else conventions
             implies = tuple(_number_name(one, rival) for one in wider for rival in rivals)
             name = _number_name(kind, convention)
-            found.append(Spelling(name, "number", kind, patterns[kind], convention, implies))
+            found.append(ValueFormat(name, "number", kind, patterns[kind], convention, implies))
     return found
 
 
@@ -152,7 +156,7 @@ def _number_name(kind: pa.DataType, convention: str) -> str:
     return f"{kind}, {convention}".removesuffix(", ")
 
 
-def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[Spelling]:
+def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[ValueFormat]:
     conventions, is_whole = _conventions(options), pa.types.is_integer(kind)
     if is_whole and options.decimal is None:
         # Among commas, 1.500 is more likely a wrong value than fifteen hundred.
@@ -160,7 +164,7 @@ def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[
     found = []
     for convention in conventions:
         mark, groups = _MARKS[convention]
-        number = rf"(?:\d+|{_grouped(groups, 12)})"
+        number = rf"(?:\d+|{_grouped_digits(groups, 12)})"
         if is_whole:  # not three zeros, which may be a thousand
             number += f"(?:[{mark}]00?)?" * bool(mark)
             number = number if options.decimal == "," else rf"(?:{number}|\d+\.00?)"
@@ -170,68 +174,73 @@ def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[
         pattern = f"[-+]?{number}" + f"|{_INFINITY}" * pa.types.is_floating(kind)
         implies = () if convention else tuple(_number_name(kind, rival) for rival in conventions)
         name = _number_name(kind, convention)
-        found.append(Spelling(name, "number", kind, pattern, convention, implies, drops_zeros=is_whole))
+        found.append(ValueFormat(name, "number", kind, pattern, convention, implies, drops_zeros=is_whole))
     return found
 
 
-def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[Spelling]:
+def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[ValueFormat]:
     zone = options.time_zone or options.session_zone
     zoned = f"{TIME} ?{ZONE}" if needs_zone else f"(?:{TIME}(?: ?{ZONE})?)?"
     unzoned = {pa.date32(): ("", ""), LOCAL_TIME: (" and time", f"(?:{TIME})?")}
     label, suffix = unzoned.get(kind, (" and time with zone", zoned))
     found = []
     given = () if options.date_format is None else (options.date_format,)
-    with_time = (*options.timestamp_formats, *(form for form in given if "<hour>" in as_regex(form)))
+    with_time = (
+        *options.timestamp_formats,
+        *(form for form in given if "<hour>" in date_pattern_to_regex(form)),
+    )
     for form in with_time if label else ():
-        regex = as_regex(form)
+        regex = date_pattern_to_regex(form)
         if (ZONE in regex) == (kind == INSTANT) or (kind == INSTANT and not needs_zone):
-            found.append(Spelling(f"{form} as {kind}", "time", kind, regex, zone=zone))
+            found.append(ValueFormat(f"{form} as {kind}", "time", kind, regex, zone=zone))
     dates = {"": (*given, *_DATES[""])} if given or (label and options.timestamp_formats) else _DATES
     for convention, forms in dates.items():
         for form in forms:
-            regex = as_regex(form)
+            regex = date_pattern_to_regex(form)
             if "<hour>" not in regex or not label:
                 implies = () if label else (f"{form} and time",)
-                found.append(Spelling(form + label, "time", kind, regex + suffix, convention, implies, zone))
+                found.append(
+                    ValueFormat(form + label, "time", kind, regex + suffix, convention, implies, zone)
+                )
     return found
 
 
-def misfits(column: pa.Array, spellings: Mapping[str, Spelling], options: CsvOptions) -> list[int]:
+def find_unreadable(column: pa.Array, formats: Mapping[str, ValueFormat], options: CsvOptions) -> list[int]:
     """The rows whose value no spelling can read."""
-    values = present(column, options)
+    values = mark_missing(column, options)
     distinct = values.unique().drop_null()
-    wrong = distinct.filter(pc.invert(_is_readable(distinct, spellings)))
+    wrong = distinct.filter(pc.invert(is_readable(distinct, formats)))
     return pc.indices_nonzero(pc.is_in(values, wrong)).to_pylist() if len(wrong) else []
 
 
-def _is_readable(values: pa.Array, spellings: Mapping[str, Spelling]) -> pa.Array:
+def is_readable(values: pa.Array, formats: Mapping[str, ValueFormat]) -> pa.Array:
     found = pa.repeat(False, len(values))
-    for spelling in spellings.values():
-        if found.false_count and spelling.matches(values).true_count:
-            found = pc.or_(found, spelling.read(values).is_valid())
+    for value_format in formats.values():
+        if found.false_count and value_format.matches(values).true_count:
+            found = pc.or_(found, value_format.read(values).is_valid())
     return found
 
 
-def present(column: pa.Array, options: CsvOptions, *, is_text: bool = False) -> pa.Array:
+def mark_missing(column: pa.Array, options: CsvOptions, *, is_text: bool = False) -> pa.Array:
     """With nulls for the missing values. Only text keeps the spaces around it."""
-    values = column if is_text else _trimmed(column)
-    is_missing = pc.is_in(values, _missing(options.null_value, is_text=is_text))
+    values = column if is_text else trim_values(column)
+    is_missing = pc.is_in(values, missing_array(options.null_value, is_text=is_text))
     return pc.if_else(is_missing, None, values) if is_missing.true_count else values
 
 
-def _trimmed(column: pa.Array) -> pa.Array:
+def trim_values(column: pa.Array) -> pa.Array:
     """Without the spaces around a value, and with a plain minus."""
     values = pc.utf8_trim_whitespace(column)
     has_minus = b"\xe2" in bytes(values.buffers()[2] or b"")  # its first byte: far quicker than replacing
     return pc.replace_substring(values, "\u2212", "-") if has_minus else values
 
 
-def missing_spellings(null_value: str | None, *, is_text: bool) -> frozenset[str]:
+def missing_markers(null_value: str | None, *, is_text: bool) -> frozenset[str]:
     if null_value is None:
         return MISSING_IN_TEXT if is_text else MISSING
     return frozenset(("", null_value) if is_text else ("", null_value, null_value.strip(), "NaN"))
 
 
 @lru_cache(16)
-def _missing(null_value: str | None, *, is_text: bool) -> pa.Array:
-    return pa.array(sorted(missing_spellings(null_value, is_text=is_text)))
+def missing_array(null_value: str | None, *, is_text: bool) -> pa.Array:
+    return pa.array(sorted(missing_markers(null_value, is_text=is_text)))

@@ -33,7 +33,7 @@ _Record = tuple[str, dict[str, Any] | None]  # its text, and its value unless it
 @dataclass(frozen=True)
 class JsonReader:
     encoding: str = "utf-8"
-    passes_bad_lines: bool = False  # for a mode in which Spark deals with them
+    keeps_bad_lines: bool = False  # for a mode in which Spark deals with them
 
     def layout(self, piece: Piece) -> str:
         """Only a file that is just LINES can be cut."""
@@ -45,25 +45,25 @@ class JsonReader:
         form = LINES if 2 * closed >= len(lines) else "records that span lines"
         return ("an array" if sample.lstrip(" \t\n\ufeff").startswith("[") else form) + ", packed" * is_packed
 
-    def survey(self, pieces: Iterable[Piece]) -> JsonScan:
-        survey = JsonScan()
+    def scan(self, pieces: Iterable[Piece]) -> JsonScan:
+        scan = JsonScan()
         for piece in pieces:
-            for _ in self.blocks(piece, survey):
-                if survey.overrun:
-                    raise survey.overrun
-        return survey
+            for _ in self.blocks(piece, scan):
+                if scan.limit_error:
+                    raise scan.limit_error
+        return scan
 
-    def blocks(self, piece: Piece, survey: JsonScan) -> Iterator[_Block]:
-        """The records of the piece, some at a time. What is new in them is added to `survey`."""
-        by_line = self.passes_bad_lines and self.layout(piece).startswith(LINES)
+    def blocks(self, piece: Piece, scan: JsonScan) -> Iterator[_Block]:
+        """The records of the piece, some at a time. What is new in them is added to `scan`."""
+        by_line = self.keeps_bad_lines and self.layout(piece).startswith(LINES)
         with piece.open() as stream:
-            scanner = _Scanner(self._chunks(stream, piece), piece, by_line)
+            splitter = _RecordSplitter(self._chunks(stream, piece), piece, by_line)
             while True:
-                length = min(_CHUNK, _MOST_CELLS // len(survey.seen))
-                if not survey.overrun and (block := scanner.whole_lines(length, survey.parsed)):
+                length = min(_CHUNK, _MOST_CELLS // len(scan.traits))
+                if not scan.limit_error and (block := splitter.parse_lines(length, scan.parse_if_known)):
                     yield block
-                elif records := list(scanner.records(min(_SAMPLE, length))):
-                    survey.add_records([value for _, value in records], str(piece.file))
+                elif records := list(splitter.records(min(_SAMPLE, length))):
+                    scan.add_records([value for _, value in records], str(piece.file))
                     yield "\n".join(text.replace("\n", " ") for text, _ in records), None
                 else:
                     return
@@ -77,17 +77,17 @@ class JsonReader:
         return map(line_ends.decode, text_chunks(stream, piece.file, self.encoding, _CHUNK, extent))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
         raise ValueError(f"The key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
     return record
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique)
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats)
 
 
-class _Scanner:
+class _RecordSplitter:
     """Objects and arrays of objects, one after another. It holds one chunk, or one record if that is more."""
 
     def __init__(self, chunks: Iterator[str], piece: Piece, by_line: bool) -> None:
@@ -95,9 +95,9 @@ class _Scanner:
         self._text, self._at, self._lines_before = "", 0, 0
         self._is_in_array = False
 
-    def whole_lines(self, length: int, parse: Callable[[str], pa.Table | None]) -> _Block | None:
+    def parse_lines(self, length: int, parse: Callable[[str], pa.Table | None]) -> _Block | None:
         """The next lines, if each is one record and `parse` takes them."""
-        if self._is_in_array or self._next_sign() != "{":
+        if self._is_in_array or self._peek() != "{":
             return None
         if len(self._text) - self._at < _SAMPLE:
             self._read_more()
@@ -112,23 +112,23 @@ class _Scanner:
 
     def records(self, length: int) -> Iterator[_Record]:
         """The next ones, until they have that many characters."""
-        while length > 0 and (record := self._line() if self._by_line else self._record()):
+        while length > 0 and (record := self._next_line() if self._by_line else self._next_record()):
             length -= len(record[0])
             yield record
 
-    def _record(self) -> _Record | None:
-        while (sign := self._next_sign()) or self._is_in_array:
-            if not self._is_in_array and sign != "[":
-                return self._object()
-            if self._is_in_array and sign not in (",", "]"):
-                raise self._error("Expecting , or ]" if sign else "The file ends inside an array")
-            self._at, self._is_in_array = self._at + 1, sign != "]"
-            if sign == "," or (sign == "[" and self._next_sign() != "]"):
-                return self._object()
+    def _next_record(self) -> _Record | None:
+        while (char := self._peek()) or self._is_in_array:
+            if not self._is_in_array and char != "[":
+                return self._next_object()
+            if self._is_in_array and char not in (",", "]"):
+                raise self._error("Expecting , or ]" if char else "The file ends inside an array")
+            self._at, self._is_in_array = self._at + 1, char != "]"
+            if char == "," or (char == "[" and self._peek() != "]"):
+                return self._next_object()
         return None
 
-    def _line(self) -> _Record | None:
-        if not self._next_sign():
+    def _next_line(self) -> _Record | None:
+        if not self._peek():
             return None
         while (end := self._text.find("\n", self._at)) < 0 and self._read_more():
             pass
@@ -138,9 +138,9 @@ class _Scanner:
             return line, value if isinstance(value := _DECODER.decode(line), dict) else None
         return line, None
 
-    def _object(self) -> _Record:
-        if (sign := self._next_sign()) != "{":
-            raise self._error("A record must be an object, in braces" if sign else "The file ends too soon")
+    def _next_object(self) -> _Record:
+        if (char := self._peek()) != "{":
+            raise self._error("A record must be an object, in braces" if char else "The file ends too soon")
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -157,7 +157,7 @@ class _Scanner:
                 start, self._at = self._at, end
                 return self._text[start:end], value
 
-    def _next_sign(self) -> str:
+    def _peek(self) -> str:
         """The next character that is not blank. Empty at the end."""
         while True:
             self._at = _GAP.match(self._text, self._at).end()  # type: ignore[union-attr]

@@ -13,7 +13,13 @@ from airflow_torch.datasets.schema_alignment import Stored, deleted_rows
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, as_time, check_options, file_of
+from airflow_torch.sources.tables.snapshot import (
+    USE_SPARK_CATALOG,
+    Snapshot,
+    check_options,
+    locate_table_file,
+    parse_time,
+)
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.object_store import object_store_options
 
@@ -27,30 +33,32 @@ _FEATURES = {
 def read_snapshot(root: Location, options: Mapping[str, str]) -> Snapshot:
     check_options(options, ("versionAsOf", "timestampAsOf"), "Delta")
     try:
-        table = _table(root, options)
+        table = _load_table(root, options)
         if unknown := sorted(set(table.protocol().reader_features or ()) - _FEATURES):
-            raise ConfigurationError(f"The Delta table {root} uses {', '.join(unknown)}. {THROUGH_SPARK}")
-        files = _files(table, root)
+            raise ConfigurationError(f"The Delta table {root} uses {', '.join(unknown)}. {USE_SPARK_CATALOG}")
+        files = _list_files(table, root)
     except DeltaError as error:
-        raise DataError(f"The Delta table {root} cannot be read{_at(options)}: {error}") from None
+        raise DataError(f"The Delta table {root} cannot be read{_as_of(options)}: {error}") from None
     metadata, schema = table.metadata(), pa.schema(table.schema().to_arrow())
     mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
-    stored = {field.name: _stored(field, mode) for field in schema} if mode != "none" else {}
+    stored = {field.name: _stored_column(field, mode) for field in schema} if mode != "none" else {}
     described = {"format": "delta", "table": str(root), "version": table.version()}
     pin = {"versionasof": str(table.version())}
-    return Snapshot(described, pin, pa.schema(map(_bare, schema)), stored, metadata.partition_columns, files)
+    return Snapshot(
+        described, pin, pa.schema(map(_without_metadata, schema)), stored, metadata.partition_columns, files
+    )
 
 
-def _at(options: Mapping[str, str]) -> str:
+def _as_of(options: Mapping[str, str]) -> str:
     return "".join(f" as of {value}" for value in options.values())
 
 
-def _table(root: Location, options: Mapping[str, str]) -> DeltaTable:
+def _load_table(root: Location, options: Mapping[str, str]) -> DeltaTable:
     uri, storage = object_store_options(root)
     version = as_int("versionAsOf", options["versionasof"], minimum=0) if "versionasof" in options else None
     table = DeltaTable(uri, version, storage)
     if "timestampasof" in options:
-        table.load_as_version(time := as_time(options["timestampasof"]))
+        table.load_as_version(time := parse_time(options["timestampasof"]))
         # For a time before the first version, deltalake gives that one: rows from the future.
         commit = (root / f"_delta_log/{table.version():020}.json").read_bytes()
         made = (json.loads(line).get("commitInfo", {}).get("timestamp", 0) for line in commit.splitlines())
@@ -61,7 +69,7 @@ def _table(root: Location, options: Mapping[str, str]) -> DeltaTable:
     return table
 
 
-def _files(table: DeltaTable, root: Location) -> list[Piece]:
+def _list_files(table: DeltaTable, root: Location) -> list[Piece]:
     actions = pa.table(table.get_add_actions())
     wanted = [name for name in ("path", "size_bytes", "partition") if name in actions.column_names]
     deleted = {
@@ -73,10 +81,12 @@ def _files(table: DeltaTable, root: Location) -> list[Piece]:
     for action in actions.select(wanted).to_pylist():
         path, is_absolute = unquote(action["path"]), ":/" in action["path"] or action["path"].startswith("/")
         gone = deleted.pop(_path(action["path"]) if is_absolute else f"{home}/{path}", b"")
-        file = file_of(root, path) if is_absolute else root / path
+        file = locate_table_file(root, path) if is_absolute else root / path
         files.append(Piece(file, action["size_bytes"], action.get("partition") or {}, deleted=gone))
     if deleted:
-        raise DeltaError(f"it deletes rows of {min(deleted)}, which is not among its files. {THROUGH_SPARK}")
+        raise DeltaError(
+            f"it deletes rows of {min(deleted)}, which is not among its files. {USE_SPARK_CATALOG}"
+        )
     return sorted(files, key=lambda piece: piece.file.uri)
 
 
@@ -84,11 +94,13 @@ def _path(uri: str) -> str:
     return unquote(urlsplit(uri).path)
 
 
-def _stored(field: pa.Field, mode: str) -> Stored:
+def _stored_column(field: pa.Field, mode: str) -> Stored:
     metadata = field.metadata or {}
     number = metadata.get(b"delta.columnMapping.id") if mode == "id" else None
     name = metadata.get(b"delta.columnMapping.physicalName", b"").decode()
-    return Stored(number and int(number), (name,), tuple(_stored(one, mode) for one in _children(field.type)))
+    return Stored(
+        number and int(number), (name,), tuple(_stored_column(one, mode) for one in _children(field.type))
+    )
 
 
 def _children(kind: pa.DataType) -> list[pa.Field]:
@@ -97,9 +109,9 @@ def _children(kind: pa.DataType) -> list[pa.Field]:
     return [kind.field(index) for index in range(kind.num_fields)]
 
 
-def _bare(field: pa.Field) -> pa.Field:
+def _without_metadata(field: pa.Field) -> pa.Field:
     """Without the mapping, which would be wrong in a file of ours."""
-    kind, inner = field.type, list(map(_bare, _children(field.type)))
+    kind, inner = field.type, list(map(_without_metadata, _children(field.type)))
     if inner:
         kind = (
             pa.struct(inner)

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.formats import BINARY, BY_EXTENSION, TEXT, extension
-from airflow_torch.sources.partitions import NULL, lies_in
+from airflow_torch.sources.partitions import NULL, matches_glob
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, needing
+from airflow_torch.sources.tables.snapshot import USE_SPARK_CATALOG, Snapshot, needing
 from airflow_torch.storage.hosts import WEB
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.storage.stores.generic import has_wildcard
@@ -30,7 +30,7 @@ _METADATA_FILE = re.compile(r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.
 _PROBED_FOLDERS = 32
 
 
-class Table(NamedTuple):
+class TableRoot(NamedTuple):
     kind: str
     root: Location
 
@@ -42,16 +42,16 @@ def is_metadata_file(location: Location) -> bool:
     return bool(_METADATA_FILE.fullmatch(location.name))
 
 
-class Tables:
+class TableFinder:
     """One for all the names of a source, so that a folder is probed once, and a table has one snapshot."""
 
     def __init__(self) -> None:
         self._is_log = cache(_is_log)
         self._snapshots: dict[Location, Snapshot] = {}
 
-    def find(self, location: Location, format_name: str | None) -> Table | None:
+    def find(self, location: Location, format_name: str | None) -> TableRoot | None:
         """The table whose log decides which files of `location` count."""
-        table, named = self._around(location), (format_name or "").lower()
+        table, named = self._find_enclosing(location), (format_name or "").lower()
         if named in (DELTA, ICEBERG, HUDI) and named != (table and table.kind):
             otherwise = f"no {named.title()} table" if location.exists() else "not there"
             found = f"part of {table}" if table else otherwise
@@ -60,52 +60,52 @@ class Tables:
         is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY)
         return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
 
-    def _around(self, location: Location) -> Table | None:
+    def _find_enclosing(self, location: Location) -> TableRoot | None:
         """The nearest whose folder is this one, or holds all that this path or glob may name."""
         if is_metadata_file(location):
-            return Table(ICEBERG, location.parent.parent)
+            return TableRoot(ICEBERG, location.parent.parent)
         parts = location.uri.split("/")
         fixed = (
             parts if location.is_folder() else list(takewhile(lambda one: not has_wildcard(one), parts[:-1]))
         )
         ends = range(len(fixed), 1 if location.is_local else 2, -1)
-        return self._first(Location("/".join(fixed[:end]), location.options) for end in ends)
+        return self._first_table(Location("/".join(fixed[:end]), location.options) for end in ends)
 
-    def refuse_among(self, location: Location, folder: Location, entries: list[FileEntry]) -> None:
+    def check_no_table_inside(self, location: Location, folder: Location, entries: list[FileEntry]) -> None:
         """A listing shows the logs below a folder. A glob may pass them by, so its folders are probed."""
         paths = [entry.location.relative_to(folder).split("/") for entry in entries]
         found = {tuple(parts[:at]) for parts in paths for at in range(1, len(parts) - 1) if parts[at] in LOGS}
         if location != folder:
             passed = {tuple(parts[:end]) for parts in paths for end in range(1, len(parts))}
             found |= set(sorted(passed, key=lambda parts: (len(parts), parts))[:_PROBED_FOLDERS])
-        if table := self._first(folder / "/".join(parts) for parts in sorted(found)):
+        if table := self._first_table(folder / "/".join(parts) for parts in sorted(found)):
             raise ConfigurationError(
                 f"{location} reaches into {table}, whose files include rows that do not count. Name each "
                 "table by itself, in a list if there are several."
             )
 
-    def read(self, table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
+    def read(self, table: TableRoot, location: Location, options: Mapping[str, str]) -> Snapshot:
         """Of its files, those that `location` names."""
         whole = location if is_metadata_file(location) else table.root
         if whole not in self._snapshots:
-            self._snapshots[whole] = _snapshot(table, location, options)
+            self._snapshots[whole] = _read_snapshot(table, location, options)
         snapshot = self._snapshots[whole]
         if location != whole:
-            snapshot = _narrowed(snapshot, table, location)
+            snapshot = _narrow_to_glob(snapshot, table, location)
         log.info("Reading this snapshot, with %s files: %s", f"{len(snapshot.files):,}", snapshot.described)
         return snapshot
 
-    def _first(self, folders: Iterable[Location]) -> Table | None:
+    def _first_table(self, folders: Iterable[Location]) -> TableRoot | None:
         logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
         with ThreadPoolExecutor(1 if all(one.is_local for one in logs) else 16) as pool:
             found = [one for one, is_log in zip(logs, pool.map(self._is_log, logs), strict=True) if is_log]
-        return Table(LOGS[found[0].name], found[0].parent) if found else None
+        return TableRoot(LOGS[found[0].name], found[0].parent) if found else None
 
 
-def _snapshot(table: Table, location: Location, options: Mapping[str, str]) -> Snapshot:
+def _read_snapshot(table: TableRoot, location: Location, options: Mapping[str, str]) -> Snapshot:
     if table.kind == HUDI:
         raise ConfigurationError(
-            f"{location} is part of {table}, which cannot be read as files. {THROUGH_SPARK}"
+            f"{location} is part of {table}, which cannot be read as files. {USE_SPARK_CATALOG}"
         )
     with needing(table.kind, table.root):
         reader = import_module(f"{__package__}.{table.kind}")
@@ -118,7 +118,7 @@ def _snapshot(table: Table, location: Location, options: Mapping[str, str]) -> S
     )
 
 
-def _narrowed(snapshot: Snapshot, table: Table, location: Location) -> Snapshot:
+def _narrow_to_glob(snapshot: Snapshot, table: TableRoot, location: Location) -> Snapshot:
     glob = unquote(location.relative_to(table.root)).split("/")
     paths = [_paths(table, snapshot, piece) for piece in snapshot.files]
     for name in (
@@ -132,7 +132,7 @@ def _narrowed(snapshot: Snapshot, table: Table, location: Location) -> Snapshot:
     files = [
         piece
         for piece, own in zip(snapshot.files, paths, strict=True)
-        if any(lies_in(path, glob) for path in own)
+        if any(matches_glob(path, glob) for path in own)
     ]
     if not files:
         raise DataError(
@@ -141,7 +141,7 @@ def _narrowed(snapshot: Snapshot, table: Table, location: Location) -> Snapshot:
     return replace(snapshot, files=files)
 
 
-def _paths(table: Table, snapshot: Snapshot, piece: Piece) -> list[list[str]]:
+def _paths(table: TableRoot, snapshot: Snapshot, piece: Piece) -> list[list[str]]:
     """Where a file lies, and where its partition says that it would: a table may put it anywhere."""
     values = ((name, piece.partition[name]) for name in snapshot.partitions)
     usual = [*(f"{name}={NULL if value is None else value}" for name, value in values), piece.file.name]

@@ -23,7 +23,13 @@ from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataErro
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.iceberg_io import LocationIO
-from airflow_torch.sources.tables.snapshot import THROUGH_SPARK, Snapshot, as_time, check_options, file_of
+from airflow_torch.sources.tables.snapshot import (
+    USE_SPARK_CATALOG,
+    Snapshot,
+    check_options,
+    locate_table_file,
+    parse_time,
+)
 from airflow_torch.storage.location import Location
 
 _OPTIONS = ("snapshot-id", "as-of-timestamp", "branch", "tag", "versionAsOf", "timestampAsOf")
@@ -32,23 +38,23 @@ _OPTIONS = ("snapshot-id", "as-of-timestamp", "branch", "tag", "versionAsOf", "t
 def read_snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snapshot:
     check_options(options, _OPTIONS, "Iceberg")
     try:
-        return _snapshot(metadata_file, options)
+        return _read_snapshot(metadata_file, options)
     except AirflowTorchError:
         raise
     except FileNotFoundError as error:
         raise DataError(f"The Iceberg table of {metadata_file} lacks a file: {error}.") from None
     except (ValueError, NotImplementedError) as error:  # as for equality deletes
         raise ConfigurationError(
-            f"The Iceberg table of {metadata_file} cannot be read here: {error}. {THROUGH_SPARK}"
+            f"The Iceberg table of {metadata_file} cannot be read here: {error}. {USE_SPARK_CATALOG}"
         ) from None
 
 
-def _snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snapshot:
-    io = LocationIO({LocationIO.LOCATE: lambda uri: file_of(metadata_file, uri)})
+def _read_snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snapshot:
+    io = LocationIO({LocationIO.LOCATE: lambda uri: locate_table_file(metadata_file, uri)})
     metadata = FromInputFile.table_metadata(io.new_input(metadata_file.uri))
     # Not StaticTable.from_metadata, with which the table's own properties choose the class that opens files.
     table = StaticTable(("static",), metadata, metadata_file.uri, io, NoopCatalog("static"))
-    scan = table.scan(snapshot_id=_chosen_id(table, options))
+    scan = table.scan(snapshot_id=_choose_snapshot_id(table, options))
     columns, tasks, snapshot = scan.projection(), list(scan.plan_files()), scan.snapshot()
     schema = schema_to_pyarrow(columns, include_field_ids=False)
     if odd := next((task.file for task in tasks if task.file.file_format != FileFormat.PARQUET), None):
@@ -58,10 +64,10 @@ def _snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snapshot:
         field.name: field.initial_default for field in columns.fields if field.initial_default is not None
     }
     partitions = [dict(_partition(table, task.file, names, schema)) for task in tasks]
-    deleted = _deleted(metadata_file, tasks)
+    deleted = _deleted_rows_by_task(metadata_file, tasks)
     files = [
         Piece(
-            file_of(metadata_file, task.file.file_path),
+            locate_table_file(metadata_file, task.file.file_path),
             task.file.file_size_in_bytes,
             defaults | values,
             deleted=gone,
@@ -77,16 +83,16 @@ def _snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snapshot:
         },
         pin={"metadata": metadata_file.uri, **options},
         schema=schema,
-        stored={field.name: _stored(field, aliases) for field in columns.fields},
+        stored={field.name: _stored_column(field, aliases) for field in columns.fields},
         partitions=[name for name in schema.names if tasks and all(name in values for values in partitions)],
         files=sorted(files, key=lambda piece: piece.file.uri),
     )
 
 
-def _chosen_id(table: Table, options: Mapping[str, str]) -> int | None:
+def _choose_snapshot_id(table: Table, options: Mapping[str, str]) -> int | None:
     for name, value in options.items():
         if name == "timestampasof":
-            found = table.snapshot_as_of_timestamp(int(as_time(value).timestamp() * 1000))
+            found = table.snapshot_as_of_timestamp(int(parse_time(value).timestamp() * 1000))
         elif name == "as-of-timestamp":
             found = table.snapshot_as_of_timestamp(as_int(name, value))
         elif name == "snapshot-id" or (name == "versionasof" and value.isdigit()):
@@ -112,10 +118,16 @@ def _partition(
             yield name, pa.scalar(value, kind).as_py() if pa.types.is_temporal(kind) else value
 
 
-def _deleted(table: Location, tasks: list[FileScanTask]) -> list[bytes]:
+def _deleted_rows_by_task(table: Location, tasks: list[FileScanTask]) -> list[bytes]:
     files = {file.file_path: file for task in tasks for file in task.delete_files}
     with ThreadPoolExecutor(8) as pool:
-        found = dict(zip(files, pool.map(lambda file: _positions(table, file), files.values()), strict=True))
+        found = dict(
+            zip(
+                files,
+                pool.map(lambda file: _read_deleted_positions(table, file), files.values()),
+                strict=True,
+            )
+        )
     nothing = np.empty(0, np.int64)
     return [
         deleted_rows(
@@ -130,9 +142,9 @@ def _deleted(table: Location, tasks: list[FileScanTask]) -> list[bytes]:
     ]
 
 
-def _positions(table: Location, deletes: DataFile) -> dict[str, np.ndarray]:
+def _read_deleted_positions(table: Location, deletes: DataFile) -> dict[str, np.ndarray]:
     """By the path of the data file."""
-    content = file_of(table, deletes.file_path).read_bytes()
+    content = locate_table_file(table, deletes.file_path).read_bytes()
     if deletes.file_format == FileFormat.PUFFIN:
         vectors = deletion_vectors_from_puffin_file(PuffinFile(content))
         return {one.referenced_data_file: one.to_vector().to_numpy() for one in vectors}
@@ -153,7 +165,7 @@ def _aliases(fields: Iterable[MappedField]) -> Iterator[tuple[int | None, list[s
         yield from _aliases(field.fields)
 
 
-def _stored(field: NestedField, aliases: Mapping[int | None, list[str]]) -> Stored:
+def _stored_column(field: NestedField, aliases: Mapping[int | None, list[str]]) -> Stored:
     kind = field.field_type
     if isinstance(kind, ListType):
         inner = [kind.element_field]
@@ -162,4 +174,4 @@ def _stored(field: NestedField, aliases: Mapping[int | None, list[str]]) -> Stor
             [kind.key_field, kind.value_field] if isinstance(kind, MapType) else getattr(kind, "fields", [])
         )
     names = tuple(aliases.get(field.field_id, ()) if aliases else [field.name])
-    return Stored(field.field_id, names, tuple(_stored(one, aliases) for one in inner))
+    return Stored(field.field_id, names, tuple(_stored_column(one, aliases) for one in inner))

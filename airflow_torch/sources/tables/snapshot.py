@@ -20,7 +20,7 @@ from airflow_torch.storage.digests import digest
 from airflow_torch.storage.hosts import names_host
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
-THROUGH_SPARK = (
+USE_SPARK_CATALOG = (
     "Read it through Spark's catalog, with that format's Spark package, as RepartitionOperator(table=...)."
 )
 
@@ -49,12 +49,12 @@ class Snapshot:
         return digest([self.described, schema_as_text(self.schema), self.stored, files])
 
 
-def file_of(table: Location, uri: str) -> Location:
+def locate_table_file(table: Location, uri: str) -> Location:
     """A table's log may name any place, and gets neither this host's disk nor another server that way."""
     file = Location.parse(uri, table.options)
     is_same_server = not names_host(file.uri) or urlsplit(file.uri).netloc == urlsplit(table.uri).netloc
     if protocol_of(file.uri) != protocol_of(table.uri) or not is_same_server:
-        raise DataError(f"The table at {table} has a file on another store, {file}. {THROUGH_SPARK}")
+        raise DataError(f"The table at {table} has a file on another store, {file}. {USE_SPARK_CATALOG}")
     return file
 
 
@@ -65,7 +65,7 @@ def check_options(options: Mapping[str, str], known: Collection[str], kind: str)
         raise ConfigurationError(f"The options {' and '.join(options)} each choose a snapshot. Pass one.")
 
 
-def as_time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     try:
         time = datetime.fromisoformat(text)
     except ValueError:

@@ -42,13 +42,13 @@ class RepartitionConfig(Reading):
         return [*super().sql_texts, *self.splits.predicates]
 
 
-def reuse_key(plan: RepartitionConfig, settings: SparkSettings) -> str | None:
+def reuse_key(config: RepartitionConfig, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
     own = {
-        "splits": [plan.splits.names, plan.splits.fractions, plan.splits.predicates, plan.key],
-        "layout": [plan.seed, plan.shuffle, plan.shard_bytes, plan.num_shards],
+        "splits": [config.splits.names, config.splits.fractions, config.splits.predicates, config.key],
+        "layout": [config.seed, config.shuffle, config.shard_bytes, config.num_shards],
     }
-    return plan.reuse_key("repartition", settings, own)
+    return config.reuse_key("repartition", settings, own)
 
 
 def parse_shard_layout(shard_size: Any, num_shards: Any) -> tuple[int | None, int | None]:
@@ -70,7 +70,7 @@ def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
     if sources is not None:
         if not is_unset(splits):
             raise ConfigurationError("source is a dict, which names the splits already. Leave splits out.")
-        return Splits(split_names(sources))
+        return Splits(_check_split_names(sources))
     if is_unset(splits):
         return Splits(("train",), fractions=(1.0,))
     if not isinstance(splits, Mapping):
@@ -78,7 +78,7 @@ def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
             "splits must be a dict of fractions, like {'train': 0.9, 'valid': 0.1}, or of SQL predicates, "
             f"not {splits!r}."
         )
-    names = split_names(splits)
+    names = _check_split_names(splits)
     predicates = tuple(rule for rule in splits.values() if isinstance(rule, str) and not _is_number(rule))
     if len(predicates) == len(names):
         return Splits(names, predicates=predicates)
@@ -93,7 +93,7 @@ def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
     return Splits(names, fractions=fractions)
 
 
-def split_names(names: Iterable[Any]) -> tuple[str, ...]:
+def _check_split_names(names: Iterable[Any]) -> tuple[str, ...]:
     """They name folders."""
     listed = tuple(names)
     if not 1 <= len(listed) <= MOST_SPLITS:

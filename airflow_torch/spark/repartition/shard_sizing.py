@@ -13,19 +13,19 @@ _FULL = 0.9  # of the target
 _OVERSHOOT = 1.25  # of the room that is left
 
 
-def cut_shards(
+def split_into_shards(
     batches: Iterable[pa.RecordBatch], target: int, *, uniform: bool
 ) -> Iterator[Iterator[pa.RecordBatch]]:
     """The batches of each shard in turn; read each to its end before the next.
 
     :param uniform: whether the rows are shuffled, so that one block tells how well a shard compresses
     """
-    cutter = _Cutter(iter(batches), target, uniform)
-    while cutter.has_rows():
-        yield cutter.shard()
+    splitter = _ShardSplitter(iter(batches), target, uniform)
+    while splitter.has_rows():
+        yield splitter.shard()
 
 
-class _Cutter:
+class _ShardSplitter:
     def __init__(self, batches: Iterator[pa.RecordBatch], target: int, uniform: bool) -> None:
         self._batches = (batch for batch in batches if batch.num_rows)
         self._held: deque[pa.RecordBatch] = deque()

@@ -20,40 +20,40 @@ from airflow_torch.spark.repartition.config import RepartitionConfig
 SPLIT = (
     "__airflow_torch_split"  # an index into the names of the splits; one past them where no predicate holds
 )
-PLACE = "__airflow_torch_place"
+SORT_KEY = "__airflow_torch_place"
 
 _ROW = "__airflow_torch_row"
 _SPLIT_SALT, _ORDER_SALT = 1, 2
 
 
-def draw(frames: dict[str | None, DataFrame], plan: RepartitionConfig) -> DataFrame:
+def assign_splits(frames: dict[str | None, DataFrame], config: RepartitionConfig) -> DataFrame:
     """One frame with the user's columns, then SPLIT and SORT_KEY."""
-    assigned = [_draw(frame, split, plan) for split, frame in frames.items()]
-    _check_alike(frames)
+    assigned = [_assign_split(frame, split, config) for split, frame in frames.items()]
+    _check_same_columns(frames)
     rows = reduce(lambda one, other: one.unionByName(other), assigned)
-    if plan.key and not plan.splits.fractions and len(plan.splits.names) > 1:
-        _check_keys_apart(rows, plan)
+    if config.key and not config.splits.fractions and len(config.splits.names) > 1:
+        _check_keys_apart(rows, config)
     return rows
 
 
 def _column(name: str) -> Column:
-    return F.col(_quoted(name))
+    return F.col(_quote(name))
 
 
-def _quoted(name: str) -> str:
+def _quote(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-def _draw(frame: DataFrame, split: str | None, plan: RepartitionConfig) -> DataFrame:
-    check_columns(frame, plan)
-    if plan.shuffle and (plan.refine is not None or not plan.source.listings):
+def _assign_split(frame: DataFrame, split: str | None, config: RepartitionConfig) -> DataFrame:
+    _check_columns(frame, config)
+    if config.shuffle and (config.refine is not None or not config.source.listings):
         # After a join or a grouping, the same rows reach a task in any order.
         frame = frame.sortWithinPartitions(_content_hash(frame))
     # A position, unlike content, tells identical rows apart.
     frame = frame.withColumn(_ROW, F.monotonically_increasing_id())
-    index = _split_index(plan) if split is None else F.lit(plan.splits.names.index(split))
-    place = _hash(plan.seed, _ORDER_SALT, F.col(_ROW)) if plan.shuffle else F.col(_ROW)
-    return frame.withColumns({SPLIT: index.cast("byte"), PLACE: place}).drop(_ROW)
+    index = _split_index(config) if split is None else F.lit(config.splits.names.index(split))
+    sort_key = _hash(config.seed, _ORDER_SALT, F.col(_ROW)) if config.shuffle else F.col(_ROW)
+    return frame.withColumns({SPLIT: index.cast("byte"), SORT_KEY: sort_key}).drop(_ROW)
 
 
 def _hash(seed: int, salt: int, *values: Column) -> Column:
@@ -64,19 +64,19 @@ def _content_hash(frame: DataFrame) -> Column:
     """Spark cannot hash a map or a variant, and skips nulls, so that (1, null) would equal (null, 1)."""
     terms = []
     for name, kind in frame.dtypes:
-        value = _quoted(name)
+        value = _quote(name)
         terms += [f"isnull({value})", f"string({value})" if "map<" in kind or "variant" in kind else value]
     return F.expr(f"xxhash64({', '.join(terms)})")
 
 
-def _split_index(plan: RepartitionConfig) -> Column:
-    splits = plan.splits
+def _split_index(config: RepartitionConfig) -> Column:
+    splits = config.splits
     if splits.predicates:
         conditions = [F.expr(predicate) for predicate in splits.predicates]
     else:
         # As text, a key keeps its split when its column grows from INT to BIGINT.
-        identity = [_column(name).cast("string") for name in plan.key] or [F.col(_ROW)]
-        share = F.shiftrightunsigned(_hash(plan.seed, _SPLIT_SALT, *identity), 11) / float(1 << 53)
+        identity = [_column(name).cast("string") for name in config.key] or [F.col(_ROW)]
+        share = F.shiftrightunsigned(_hash(config.seed, _SPLIT_SALT, *identity), 11) / float(1 << 53)
         conditions = [share < bound for bound in accumulate(splits.fractions[:-1])]
     if not conditions:
         return F.lit(0)
@@ -86,7 +86,7 @@ def _split_index(plan: RepartitionConfig) -> Column:
     return index.otherwise(len(conditions))
 
 
-def _check_alike(frames: dict[str | None, DataFrame]) -> None:
+def _check_same_columns(frames: dict[str | None, DataFrame]) -> None:
     (first, wanted), *others = ((split, {n.lower(): t for n, t in f.dtypes}) for split, f in frames.items())
     for split, found in others:
         for name in sorted(wanted.keys() | found.keys()):
@@ -98,33 +98,33 @@ def _check_alike(frames: dict[str | None, DataFrame]) -> None:
                 )
 
 
-def _check_keys_apart(rows: DataFrame, plan: RepartitionConfig) -> None:
+def _check_keys_apart(rows: DataFrame, config: RepartitionConfig) -> None:
     """Predicates and sources do not go by the key, so here it takes a pass to keep the promise."""
-    names = plan.splits.names
+    names = config.splits.names
     shared = (
         rows.where(F.col(SPLIT) < len(names))
-        .groupBy(*map(_column, plan.key))
-        .agg(F.min(SPLIT).alias(SPLIT), F.max(SPLIT).alias(PLACE))
-        .where(F.col(SPLIT) != F.col(PLACE))
+        .groupBy(*map(_column, config.key))
+        .agg(F.min(SPLIT).alias(SPLIT), F.max(SPLIT).alias(SORT_KEY))
+        .where(F.col(SPLIT) != F.col(SORT_KEY))
         .first()
     )
     if shared is not None:
         *values, one, other = shared
         raise DataError(
-            f"No key may be in two splits, and {dict(zip(plan.key, values, strict=True))} is in "
+            f"No key may be in two splits, and {dict(zip(config.key, values, strict=True))} is in "
             f"{names[one]!r} and {names[other]!r}. Split by fractions, or leave key out."
         )
 
 
-def check_columns(frame: DataFrame, plan: RepartitionConfig) -> None:
+def _check_columns(frame: DataFrame, config: RepartitionConfig) -> None:
     """The frame's columns, and the names that refer to them, before any row is read."""
     check_names(columns := frame.columns)
-    for name in plan.key:
+    for name in config.key:
         if name.lower() not in map(str.lower, columns):
             raise ConfigurationError(f"key names {name!r}, which is not a column. {nearest(name, columns)}")
     for column in frame.schema:
         check_type(column.name, column.dataType)
-    for split, predicate in zip(plan.splits.names, plan.splits.predicates, strict=False):
+    for split, predicate in zip(config.splits.names, config.splits.predicates, strict=False):
         try:
             _ = frame.select(F.expr(predicate)).schema
         except AnalysisException as error:

@@ -15,7 +15,7 @@ from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.columns import storable
 from airflow_torch.spark.failures import carrying_errors
-from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, cut_shards
+from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, split_into_shards
 from airflow_torch.storage.location import Location
 
 REPORT_SCHEMA = "report binary"
@@ -65,7 +65,9 @@ class PartitionWriter:
 
     def _shards(self, split: str, number: int, rows: Iterator[pa.RecordBatch]) -> Iterator[Shard]:
         parts = (
-            [rows] if self.shard_bytes is None else cut_shards(rows, self.shard_bytes, uniform=self.shuffled)
+            [rows]
+            if self.shard_bytes is None
+            else split_into_shards(rows, self.shard_bytes, uniform=self.shuffled)
         )
         try:
             for part in parts:

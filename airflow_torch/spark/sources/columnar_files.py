@@ -14,13 +14,13 @@ from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
-from airflow_torch.sources.listing import Listing, Source, files_of
-from airflow_torch.sources.pieces import Piece, into_tasks
+from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
-from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, united
-from airflow_torch.spark.sources.task_frames import given_schema, partitions_of, task_frame
+from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, union_frames
+from airflow_torch.spark.sources.task_frames import parse_source_schema, partition_columns, task_frame
 
-_SPARK_HAS = {
+_NEAREST_SPARK_TYPE = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
     pa.uint32(): pa.int64(),
@@ -43,11 +43,11 @@ def columnar_frame(
         raise ConfigurationError(
             f"The option {unused[0]} has no effect on {listings[0].location}. Choose the files with a glob."
         )
-    parts = [(name, files_of(alike)) for name, alike in groupby(listings, lambda one: one.format)]
+    parts = [(name, unique_files(alike)) for name, alike in groupby(listings, lambda one: one.format)]
     footers = [columnar.read_footers(name, files) for name, files in parts]
-    if can_open(listings) and _are_alike(files_of(listings), [one for part in footers for one in part]):
+    if can_open(listings) and _are_alike(unique_files(listings), [one for part in footers for one in part]):
         return spark_frame(session, listings, source, ordered=ordered)
-    return united(
+    return union_frames(
         _files_frame(session, *part, found, source) for part, found in zip(parts, footers, strict=True)
     )
 
@@ -69,30 +69,30 @@ def _files_frame(
 ) -> DataFrame:
     names = {name.lower() for name, _ in _fields(footers)}
     partitions = {
-        name: kind for name, kind in partitions_of(files, source).items() if name.lower() not in names
+        name: kind for name, kind in partition_columns(files, source).items() if name.lower() not in names
     }
-    if (given := given_schema(source)) is None:
-        own = columnar.merged_schema(format_name, files, footers)
-        stored = spark_schema(own, columnar.instants_of(footers))
+    if (given := parse_source_schema(source)) is None:
+        own = columnar.merge_schemas(format_name, files, footers)
+        stored = spark_schema(own, columnar.instant_columns(footers))
     else:
         stored = T.StructType([f for f in given if f.name.lower() not in map(str.lower, partitions)])
         own = pa.schema(to_arrow_type(stored))
     read = partial(read_columns, format_name, own, None, pa.schema(to_arrow_type(stored)))
-    tasks = into_tasks(files, lambda _: True)
+    tasks = group_into_tasks(files, lambda _: True)
     return task_frame(session, tasks, read, stored, partitions, prunes=source.is_filtered)
 
 
 def read_columns(
-    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, sparks: pa.Schema, piece: Piece
+    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, for_spark: pa.Schema, piece: Piece
 ) -> Iterator[list[pa.Array]]:
     """First in the types that the loader gives, and then in Spark's."""
     for rows in columnar.read_tables(format_name, piece, own, stored):
         if format_name == "orc":  # Spark's own reader cuts its nanoseconds too
-            cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in sparks.types)
+            cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in for_spark.types)
             rows = pa.table(
-                [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], sparks.names
+                [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], for_spark.names
             )
-        yield from (batch.columns for batch in aligned(rows, sparks, {}, {}, str(piece.file)).to_batches())
+        yield from (batch.columns for batch in aligned(rows, for_spark, {}, {}, str(piece.file)).to_batches())
 
 
 def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
@@ -125,4 +125,4 @@ def _spark_type(kind: pa.DataType, is_instant: bool) -> pa.DataType:
         return pa.timestamp("us", "UTC" if kind.tz or is_instant else None)
     if pa.types.is_decimal(kind):
         return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string()
-    return pa.binary() if pa.types.is_fixed_size_binary(kind) else _SPARK_HAS.get(kind, kind)
+    return pa.binary() if pa.types.is_fixed_size_binary(kind) else _NEAREST_SPARK_TYPE.get(kind, kind)

@@ -23,7 +23,14 @@ _WHOLE_PLAN = {
 _ANALYZED = re.compile(r"^== Analyzed Logical Plan ==\n(.*)^== Optimized Logical Plan ==$", re.M | re.S)
 _NODE = re.compile(r"^([ :]*[+:]- )(.*)", re.M)
 # Leaves whose rows come from the program.
-_MADE_UP = ("LocalRelation", "LogicalRDD", "OneRowRelation", "Range", "CTERelationRef", "UnionLoopRef")
+_GENERATED_LEAVES = (
+    "LocalRelation",
+    "LogicalRDD",
+    "OneRowRelation",
+    "Range",
+    "CTERelationRef",
+    "UnionLoopRef",
+)
 _DAY = "(now|today|tomorrow|yesterday)"
 _CLOCK = re.compile(
     r"\b(current_(date|time|timestamp)|localtimestamp)\b(?![#:])|\b(now|curdate|getdate)\("
@@ -37,27 +44,27 @@ _CHANCE = re.compile(
 )
 
 
-def marked(source: DataFrame) -> DataFrame:
-    """So that `other_input` knows it, however often the plan uses it."""
+def tag_as_source(source: DataFrame) -> DataFrame:
+    """So that `find_other_input` knows it, however often the plan uses it."""
     return source.alias(_SOURCE)
 
 
-def other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None:
+def find_other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None:
     """The first that is found, in words. `sql` is the user's text: a parsed DATE 'today' is a plain date."""
-    if (plan := _analyzed(rows)) is None:
+    if (plan := _analyzed_plan(rows)) is None:
         return "what this Spark does not show"
     if clock := _CLOCK.search(f"{plan}\n{sql}"):
         return f"the clock ({clock[0].rstrip('( ,')})"
     if chance := _CHANCE.search(plan):
         return f"random numbers without a seed ({chance[1] or chance[2]})"
-    if sources_count and any(not leaf.startswith(_MADE_UP) for leaf in _other_leaves(plan)):
+    if sources_count and any(not leaf.startswith(_GENERATED_LEAVES) for leaf in _other_leaves(plan)):
         return "another source, whose state source_version could name"
     return None
 
 
 def check_file_names(rows: DataFrame) -> None:
     """For a frame that refine has made."""
-    plan = _analyzed(rows) or ""
+    plan = _analyzed_plan(rows) or ""
     if re.search(r"Deduplicate \[[^\n]*\b_metadata#", plan):
         raise ConfigurationError(
             "refine drops duplicates among rows that have the column _metadata, in which those of two files "
@@ -73,7 +80,7 @@ def check_file_names(rows: DataFrame) -> None:
         )
 
 
-def _analyzed(rows: DataFrame) -> str | None:
+def _analyzed_plan(rows: DataFrame) -> str | None:
     with overridden(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
         rows.explain(extended=True)
     return found[1] if (found := _ANALYZED.search(printed.getvalue())) else None

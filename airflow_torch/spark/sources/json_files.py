@@ -16,13 +16,19 @@ from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, nearest
 from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.json.records import LINES, JsonReader
-from airflow_torch.sources.json.types import JsonScan, parse
-from airflow_torch.sources.listing import Listing, Source, files_of
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.text import given_encoding
+from airflow_torch.sources.json.types import JsonScan, parse_json_lines
+from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.pieces import Piece, group_into_tasks
+from airflow_torch.sources.text import parse_encoding
 from airflow_torch.spark.arrow_types import from_arrow_schema
 from airflow_torch.spark.failures import data_error
-from airflow_torch.spark.sources.task_frames import Framer, given_schema, map_tasks, partitions_of, task_frame
+from airflow_torch.spark.sources.task_frames import (
+    FrameBuilder,
+    map_tasks,
+    parse_source_schema,
+    partition_columns,
+    task_frame,
+)
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -34,30 +40,32 @@ _FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dro
 _SMALLEST_CUT_BYTES = 1 << 20
 
 
-def open_json(session: SparkSession, listings: list[Listing], source: Source, report: ReadReport) -> Framer:
-    options, files, given = source.options, files_of(listings), given_schema(source)
+def open_json(
+    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
+) -> FrameBuilder:
+    options, files, given = source.options, unique_files(listings), parse_source_schema(source)
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
-    reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
+    reader = JsonReader(parse_encoding(options), keeps_bad_lines=mode != "failfast")
     report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
     can_cut = _files_of_lines(files, reader, options).__contains__
     if given is None:
-        schema, survey = _inferred(session, into_tasks(files, can_cut), reader, options)
+        schema, scan = _infer_schema(session, group_into_tasks(files, can_cut), reader, options)
         if mode == "dropmalformed":
-            report.record_left_out({"not JSON": survey.bad_lines})
+            report.record_left_out({"not JSON": scan.bad_lines})
     else:
-        schema, survey = given, JsonScan()
+        schema, scan = given, JsonScan()
 
     def frame(part: list[Listing]) -> DataFrame:
-        own = files_of(part)
-        tasks, partitions = into_tasks(own, can_cut), partitions_of(own, source)
+        own = unique_files(part)
+        tasks, partitions = group_into_tasks(own, can_cut), partition_columns(own, source)
         stored = T.StructType([f for f in schema if f.name.lower() not in map(str.lower, partitions)])
         if given is not None:
             _check_names(stored.names, reader, own[0])
-        elif survey.suits_arrow() and len(stored) and not _parser_options(options):
-            read = partial(_columns, reader, survey, survey.schema(), stored.names)
+        elif scan.can_use_arrow() and len(stored) and not _parser_options(options):
+            read = partial(_read_columns, reader, scan, scan.schema(), stored.names)
             return task_frame(session, tasks, read, stored, partitions)
-        records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, partitions)
-        rows = _rows(stored, _parser_options(options), mode)
+        records = task_frame(session, tasks, partial(_read_records, reader, scan), _RECORDS, partitions)
+        rows = _parse_records(stored, _parser_options(options), mode)
         return records.select(F.inline(rows), "*").drop(_RECORD, _FILE, _BAD)
 
     return frame
@@ -80,30 +88,30 @@ def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str
         return {piece.file for piece, layout in zip(large, layouts, strict=True) if layout == LINES}
 
 
-def _columns(
-    reader: JsonReader, survey: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
+def _read_columns(
+    reader: JsonReader, scan: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
 ) -> Iterator[list[pa.Array]]:
-    for lines, rows in reader.blocks(piece, survey):
+    for lines, rows in reader.blocks(piece, scan):
         try:
-            whole = parse(lines, schema) if rows is None or rows.schema != schema else rows
+            whole = parse_json_lines(lines, schema) if rows is None or rows.schema != schema else rows
         except pa.ArrowInvalid as error:
-            raise piece.changed() from error
+            raise piece.changed_error() from error
         yield from (batch.columns for batch in whole.select(names).to_batches())
 
 
-def _records(reader: JsonReader, survey: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
-    for lines, _ in reader.blocks(piece, survey):
+def _read_records(reader: JsonReader, scan: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
+    for lines, _ in reader.blocks(piece, scan):
         texts = pc.split_pattern(pa.array([lines]), "\n").flatten()
         yield [texts, pa.repeat(str(piece.file), len(texts))]
 
 
-def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
+def _parse_records(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
     """An array of at most one row. The check is inside it, so that no filter or select can pass it by."""
     if mode == "permissive":
         return F.array(F.from_json(_RECORD, schema, options | {"mode": mode}))
-    marked = T.StructType([*schema, T.StructField(_BAD, T.StringType())])
-    marking = {"mode": "permissive", "columnnameofcorruptrecord": _BAD}
-    parsed = F.array(F.from_json(_RECORD, marked, options | marking))
+    with_bad = T.StructType([*schema, T.StructField(_BAD, T.StringType())])
+    catch_bad = {"mode": "permissive", "columnnameofcorruptrecord": _BAD}
+    parsed = F.array(F.from_json(_RECORD, with_bad, options | catch_bad))
     if mode == "dropmalformed":
         return F.filter(parsed, lambda row: row[_BAD].isNull())
     message = F.format_string(
@@ -117,8 +125,8 @@ def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
 
 def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
     """Spark fills a column with nulls unless a key has exactly its name."""
-    next(reader.blocks(piece, survey := JsonScan()), None)
-    keys = {str(path[0]) for path in survey.seen if path}
+    next(reader.blocks(piece, scan := JsonScan()), None)
+    keys = {str(path[0]) for path in scan.traits if path}
     by_lower_case = {key.lower(): key for key in keys - set(names)}
     for name in (name for name in names if keys and name not in keys):
         if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75):
@@ -129,28 +137,28 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
         log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
 
 
-def _inferred(
+def _infer_schema(
     session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
 ) -> tuple[T.StructType, JsonScan]:
-    survey = JsonScan()
+    scan = JsonScan()
     if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
-        records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, {})
+        records = task_frame(session, tasks, partial(_read_records, reader, scan), _RECORDS, {})
         sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))
         schema = sparks.json(records.select(_RECORD)).schema
     else:
-        for part in map_tasks(session, reader.survey, tasks):
-            survey.merge(part)
-        schema = from_arrow_schema(survey.schema())
-    if mixed := survey.mixed():
+        for part in map_tasks(session, reader.scan, tasks):
+            scan.merge(part)
+        schema = from_arrow_schema(scan.schema())
+    if mixed_paths := scan.mixed_paths():
         log.warning(
-            "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20])
+            "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed_paths[:20])
         )
-    if survey.bad_lines:
-        log.warning("%s lines are not JSON records (mode is %s).", f"{survey.bad_lines:,}", options["mode"])
+    if scan.bad_lines:
+        log.warning("%s lines are not JSON records (mode is %s).", f"{scan.bad_lines:,}", options["mode"])
         name = options.get("columnnameofcorruptrecord", "_corrupt_record")
         if options["mode"].lower() == "permissive" and name not in schema.names:
             schema.add(name, T.StringType())
     if not len(schema):
         raise DataError(f"The source is empty: {tasks[0][0].file} has no JSON record with a key. Check it.")
     log.info("The JSON records have the columns %s.", schema.simpleString()[:2000])
-    return schema, survey
+    return schema, scan

@@ -36,7 +36,7 @@ def in_listed_order(frame: DataFrame, files: list[FileEntry]) -> DataFrame:
         pa.table({_PATH: list(offsets), _OFFSET: list(offsets.values())})
     )
     unknown = F.raise_error(F.concat(F.lit("This file is not in the source's listing: "), F.col(_PATH)))
-    placed = frame.join(F.broadcast(table), _PATH, "left").withColumn(
+    with_offsets = frame.join(F.broadcast(table), _PATH, "left").withColumn(
         _OFFSET, F.coalesce(F.col(_OFFSET), unknown) + F.col(_START)
     )
     # Spark places a row by a hash, so each partition gets a key that hashes to it. Among 64 keys for each,
@@ -45,7 +45,7 @@ def in_listed_order(frame: DataFrame, files: list[FileEntry]) -> DataFrame:
     candidates = frame.sparkSession.range(64 * count)
     keys = candidates.groupBy(F.pmod(F.hash("id"), F.lit(count)).alias(_PIECE)).agg(F.min("id").alias(_KEY))
     return (
-        placed.withColumn(_PIECE, F.floor(F.col(_OFFSET) / _PIECE_BYTES).cast("int"))
+        with_offsets.withColumn(_PIECE, F.floor(F.col(_OFFSET) / _PIECE_BYTES).cast("int"))
         .join(F.broadcast(keys), _PIECE, "left")
         .repartition(count, _KEY)
         .sortWithinPartitions(_OFFSET, _PATH, _ROW)

@@ -20,7 +20,7 @@ from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.arrow_types import to_arrow_type
 from airflow_torch.spark.failures import carrying_errors
 
-Texts = Callable[[Piece], list[str | None]]  # its values of the partition columns
+PartitionTexts = Callable[[Piece], list[str | None]]  # its values of the partition columns
 
 _SLOT_BYTES = 1 << 16  # of a file. Where they hold more than a batch, the last slot takes the rest
 
@@ -30,10 +30,10 @@ def prunable_frame(
     tasks: list[list[Piece]],
     read: ReadPiece,
     schema: T.StructType,
-    carriers: list[str],
-    texts: Texts,
+    text_columns: list[str],
+    texts: PartitionTexts,
 ) -> DataFrame:
-    """The columns of `schema`, and then `carriers` with the `texts`."""
+    """The columns of `schema`, and then `text_columns` with the `texts`."""
     rows = [
         (task, at, piece.size // piece.count // _SLOT_BYTES + 1, *texts(piece))
         for task, pieces in enumerate(tasks)
@@ -42,38 +42,38 @@ def prunable_frame(
     columns = pa.schema(
         [
             *((name, pa.int64()) for name in ("id", "piece", "slots")),
-            *((name, pa.string()) for name in carriers),
+            *((name, pa.string()) for name in text_columns),
         ]
     )
     listing = pa.Table.from_pylist([dict(zip(columns.names, row, strict=True)) for row in rows], columns)
-    parcels, fields = [pickle.dumps(pieces) for pieces in tasks], list(to_arrow_type(schema))
+    pickled_tasks, fields = [pickle.dumps(pieces) for pieces in tasks], list(to_arrow_type(schema))
 
     def fill(slots: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
         with carrying_errors():
             numbers = (zip(*(column.to_pylist() for column in batch), strict=True) for batch in slots)
-            yield from _filled((slot for batch in numbers for slot in batch), parcels, read, fields)
+            yield from _fill_slots((slot for batch in numbers for slot in batch), pickled_tasks, read, fields)
 
-    filled = F.arrow_udf(fill, T.ArrayType(schema))  # type: ignore[call-overload]
+    fill_slots = F.arrow_udf(fill, T.ArrayType(schema))  # type: ignore[call-overload]
     return (
         session.range(0, len(tasks), numPartitions=len(tasks))
         .join(F.broadcast(session.createDataFrame(listing)), "id")
         .sortWithinPartitions("id", "piece")
         .withColumn("left", F.explode(F.sequence("slots", F.lit(1))))
-        .select(F.inline(filled("id", "piece", "slots", "left")), *carriers)
+        .select(F.inline(fill_slots("id", "piece", "slots", "left")), *text_columns)
     )
 
 
-def _filled(
-    slots: Iterator[tuple[int, ...]], parcels: list[bytes], read: ReadPiece, fields: list[pa.Field]
+def _fill_slots(
+    slots: Iterator[tuple[int, ...]], pickled_tasks: list[bytes], read: ReadPiece, fields: list[pa.Field]
 ) -> Iterator[pa.Array]:
-    nothing, unpacked = (
+    nothing, load_task = (
         pa.array([], pa.struct(fields)),
-        lru_cache(1)(lambda task: pickle.loads(parcels[task])),
+        lru_cache(1)(lambda task: pickle.loads(pickled_tasks[task])),
     )
     batches: Iterator[list[pa.Array]] = iter(())
     for task, at, count, left in slots:
         if left == count:
-            batches = read(unpacked(task)[at])
+            batches = read(load_task(task)[at])
         taken = [
             pa.StructArray.from_arrays(one, fields=fields) for one in islice(batches, 1 if left > 1 else None)
         ]

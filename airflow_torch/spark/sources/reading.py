@@ -10,16 +10,22 @@ from pyspark.sql import types as T
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.file_reader import ReadReport, ReadRequest
 from airflow_torch.sources.formats import BINARY, COLUMNAR, FORMATS, TEXT
-from airflow_torch.sources.listing import Listing, Source, files_of
-from airflow_torch.sources.pieces import into_tasks
+from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.pieces import group_into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.columnar_files import columnar_frame
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import open_json
-from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, united
+from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, union_frames
 from airflow_torch.spark.sources.tables import table_frame
-from airflow_torch.spark.sources.task_frames import Framer, given_schema, map_tasks, partitions_of, task_frame
+from airflow_torch.spark.sources.task_frames import (
+    FrameBuilder,
+    map_tasks,
+    parse_source_schema,
+    partition_columns,
+    task_frame,
+)
 
 # Otherwise, in Spark's own reader, a ragged row passes whenever its odd part is not needed.
 READ_CONF = {
@@ -60,7 +66,7 @@ def read_source(
         return _open_format(session, listings, source, report)(listings)
 
     return {
-        split: united(frame(kind, list(alike)) for kind, alike in groupby(listings, _kind))
+        split: union_frames(frame(kind, list(alike)) for kind, alike in groupby(listings, _kind))
         for split, listings in source.listings.items()
     }
 
@@ -71,9 +77,9 @@ def _kind(listing: Listing) -> str | Snapshot:
 
 def _open_format(
     session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
-) -> Framer:
+) -> FrameBuilder:
     """Runs the format's own reader, from the table of formats, in Spark's tasks."""
-    files, given = files_of(listings), given_schema(source)
+    files, given = unique_files(listings), parse_source_schema(source)
     request = ReadRequest(
         files,
         source.options,
@@ -84,11 +90,11 @@ def _open_format(
         partial(map_tasks, session),
     )
     schema, read, counts, has_partitions = FORMATS[listings[0].format].open_reader(request)  # type: ignore[misc]
-    partitions = partitions_of([one for one in files if has_partitions and one.file in counts], source)
+    partitions = partition_columns([one for one in files if has_partitions and one.file in counts], source)
 
     def frame(part: list[Listing]) -> DataFrame:
-        pieces = [piece for one in files_of(part) for piece in one.cut(counts.get(one.file, 0))]
-        return task_frame(session, into_tasks(pieces), read, from_arrow_schema(schema), partitions)
+        pieces = [piece for one in unique_files(part) for piece in one.cut(counts.get(one.file, 0))]
+        return task_frame(session, group_into_tasks(pieces), read, from_arrow_schema(schema), partitions)
 
     return frame
 

@@ -19,7 +19,7 @@ from airflow_torch.sources.listing import Source
 from airflow_torch.spark.artifacts import ship_package, udfs_travel
 from airflow_torch.spark.failures import SPARK_ERRORS, reasons
 from airflow_torch.spark.sources.config import Reading
-from airflow_torch.spark.sources.dependencies import check_file_names, marked, other_input
+from airflow_torch.spark.sources.dependencies import check_file_names, find_other_input, tag_as_source
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.spark.sources.task_frames import METADATA
 from airflow_torch.storage.location import Location
@@ -27,7 +27,7 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 
-class NoMetadataError(UserCodeError):
+class _NoMetadataError(UserCodeError):
     """Only Spark's own readers have the hidden column `_metadata`, and lose it in a union."""
 
 
@@ -50,7 +50,7 @@ class Rows:
         if not reading.has_expressions:
             return True
         sql, sources_count = "\n".join(reading.sql_texts), reading.source_version is None
-        if other := other_input(result, sql, sources_count=sources_count):
+        if other := find_other_input(result, sql, sources_count=sources_count):
             log.info("This dataset is built every time, since Spark's plan reads %s.", other)
         return other is None
 
@@ -74,20 +74,20 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
         ship_package(session)
         source = replace(reading.source, is_filtered=reading.refine is not None)
         try:
-            rows = _refined(session, reading, source, ordered)
-        except NoMetadataError:
+            rows = _read_and_refine(session, reading, source, ordered)
+        except _NoMetadataError:
             # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
-            rows = _refined(session, reading, replace(source, has_metadata=True), ordered)
+            rows = _read_and_refine(session, reading, replace(source, has_metadata=True), ordered)
         yield rows
 
 
-def _refined(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
+def _read_and_refine(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
     report = ReadReport()
     frames = read_source(session, source, ordered=ordered, report=report)
     if reading.has_expressions and source.listings:  # a table keeps its own name
-        frames = {split: marked(frame) for split, frame in frames.items()}
+        frames = {split: tag_as_source(frame) for split, frame in frames.items()}
     if (refine := reading.refine) is not None:
-        frames = {split: apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()}
+        frames = {split: _apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()}
         for frame in frames.values():
             check_file_names(frame)
     if source.has_metadata:
@@ -95,7 +95,7 @@ def _refined(session: SparkSession, reading: Reading, source: Source, ordered: b
     return Rows(frames, reading, report)
 
 
-def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
+def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
     try:
         refined = refine(frame, **kwargs)
         if isinstance(refined, DataFrame):
@@ -103,14 +103,14 @@ def apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[s
     except AirflowTorchError:
         raise
     except Exception as error:
-        kind = NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
-        raise kind(_describe(error)) from None
+        kind = _NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
+        raise kind(_describe_failure(error)) from None
     if not isinstance(refined, DataFrame):
         raise ConfigurationError(f"refine must return a Spark DataFrame, not a {type(refined).__name__}.")
     return refined
 
 
-def _describe(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     own = (step for step in frames if is_user_module(str(step[0].f_globals.get("__name__"))))
     message = reasons(error) if isinstance(error, SPARK_ERRORS) else str(error)

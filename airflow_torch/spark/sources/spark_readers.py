@@ -11,9 +11,9 @@ from pyspark.sql import types as T
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_option
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
-from airflow_torch.sources.listing import Listing, Source, files_of
+from airflow_torch.sources.listing import Listing, Source, unique_files
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import METADATA, given_schema, partitions_of
+from airflow_torch.spark.sources.task_frames import METADATA, parse_source_schema, partition_columns
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def needs_spark_reader(format_name: str, listings: list[Listing], source: Source
         reason = f"only Spark can reach {unlisted[0]}"
     elif option:
         reason = f"only Spark knows the option {option}"
-    elif packed := [one.file for one in files_of(listings) if one.file.name.endswith(HADOOP_CODECS)]:
+    elif packed := [one.file for one in unique_files(listings) if one.file.name.endswith(HADOOP_CODECS)]:
         reason = f"only Spark can unpack {packed[0]}"
     else:
         return False
@@ -115,20 +115,20 @@ def spark_frame(
             f"The source names {len(groups)} partitioned folders, and at most {MOST_GROUPS} are allowed. "
             "Name the folder above them, or use a glob."
         )
-    types = {name.lower(): kind for name, kind in partitions_of(files_of(listings), source).items()}
+    types = {name.lower(): kind for name, kind in partition_columns(unique_files(listings), source).items()}
     frames = [
-        _load(session, name, dict(options), paths, given_schema(source), types)
+        _load(session, name, dict(options), paths, parse_source_schema(source), types)
         for (name, options), paths in groups.items()
     ]
     if source.has_metadata:
         frames = [frame.withColumn(METADATA, frame.metadataColumn(METADATA)) for frame in frames]
     files = [entry for listing in listings for entry in listing.files or ()]
     if not ordered or len(files) < 2 or any(listing.files is None for listing in listings):
-        return united(frames)
-    return in_listed_order(united(map(with_position, frames)), files)
+        return union_frames(frames)
+    return in_listed_order(union_frames(map(with_position, frames)), files)
 
 
-def united(frames: Iterable[DataFrame]) -> DataFrame:
+def union_frames(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
 
 
@@ -167,7 +167,7 @@ def _options_and_paths(listing: Listing, given: dict[str, str]) -> tuple[dict[st
     options = {_IGNORED: "", **options}
     if any(piece.partition for piece in listing.pieces):
         options = {"basepath": _spark_uri(listing.folder), **options}
-    return options, [_unglobbed(_spark_uri(piece.file)) for piece in listing.pieces]
+    return options, [_escape_glob(_spark_uri(piece.file)) for piece in listing.pieces]
 
 
 def _spark_uri(location: Location) -> str:
@@ -175,5 +175,5 @@ def _spark_uri(location: Location) -> str:
     return f"file://{location}" if location.is_local else location.uri
 
 
-def _unglobbed(uri: str) -> str:
+def _escape_glob(uri: str) -> str:
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", uri)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.delimited import blocks
+from airflow_torch.sources.delimited import parser
 from airflow_torch.sources.delimited.options import find_spark_csv_option
 from airflow_torch.sources.listing import Source
 from airflow_torch.spark.sources.spark_readers import needs_spark_reader
@@ -218,7 +218,7 @@ def test_allowed_bad_rows_are_kept_with_their_lines_and_one_more_fails(read):
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(blocks, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(parser, "LONGEST_ROW", 1000)
     with pytest.raises(DataError, match="a longer one: '2,\"never closed"):
         read('a,b\n1,x\n2,"never closed\n' + "3,y\n" * 10_000)
 

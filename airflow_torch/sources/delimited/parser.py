@@ -16,8 +16,15 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import header_footer, records
 from airflow_torch.sources.delimited.dialect import Dialect
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import LONGEST_ROW, LeftOut, Record, Syntax, Why, excerpt
-from airflow_torch.sources.delimited.value_formats import candidates, misfits, present
+from airflow_torch.sources.delimited.records import (
+    LONGEST_ROW,
+    LeftOutRows,
+    Record,
+    SkippedRecords,
+    Syntax,
+    excerpt,
+)
+from airflow_torch.sources.delimited.value_formats import candidate_formats, find_unreadable, mark_missing
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.text import count_lines, line_start, text_chunks
 
@@ -40,13 +47,13 @@ class BadRow(NamedTuple):
     content: str
 
 
-class BlockReader:
+class CsvBlockParser:
     """Iterate over it once, for blocks of columns. On the way it collects the rows that it leaves out."""
 
     def __init__(self, piece: Piece, stream: BinaryIO, dialect: Dialect, options: CsvOptions) -> None:
         self.piece, self.stream, self.dialect, self.options = piece, stream, dialect, options
         self.bad_rows: list[BadRow] = []
-        self.left_out: list[LeftOut] = []
+        self.left_out: list[LeftOutRows] = []
         self.lines = 0  # read so far. Those of bad and left-out rows count from the start of the piece too
         self._file, self._width = str(piece.file), len(dialect.names)
         self._footer_size = _FOOTER_CHARACTERS + 100 * self._width
@@ -55,7 +62,7 @@ class BlockReader:
         self._doubts_quotes = dialect.syntax.sep == "\t" and self._width > 1 and not options.trusts_quotes
 
     def __iter__(self) -> Iterator[list[pa.Array]]:
-        start, stop = self._cut(self.piece.index), self._cut(self.piece.index + 1)
+        start, stop = self._piece_start(self.piece.index), self._piece_start(self.piece.index + 1)
         is_last = start < stop == self.piece.size
         rest, skip = "", 0 if start else self.dialect.start
         kept = self._footer_size if is_last and self.dialect.footer_rows != 0 else 0
@@ -68,8 +75,8 @@ class BlockReader:
             columns, used = self._parse(text[: records.whole_lines(text[: max(end, 0)] if kept else text)])
             yield columns
             if len(rest := text[used:]) > LONGEST_ROW + kept:
-                raise records.too_long(self._file, rest)
-        footer = self._footer(rest, is_all=not start and not self.lines) if kept else []
+                raise records.row_too_long_error(self._file, rest)
+        footer = self._find_footer(rest, is_all=not start and not self.lines) if kept else []
         end = footer[0][1].start if footer else len(rest)
         below = records.summarize_left_out(footer, rest, self.lines)
         columns, used = self._parse(rest[:end], is_whole=is_last)
@@ -78,7 +85,7 @@ class BlockReader:
         if used < end:
             raise CutInQuotesError
 
-    def _cut(self, index: int) -> int:
+    def _piece_start(self, index: int) -> int:
         """Where that piece of the file starts: at a line, and neither in the header nor in the footer."""
         if index == self.piece.count:
             return self.piece.size
@@ -86,11 +93,11 @@ class BlockReader:
         at -= at % self._least_bytes
         return line_start(self.stream, at) if self.dialect.can_cut and at > 4 * self.dialect.start else 0
 
-    def _footer(self, text: str, *, is_all: bool) -> Why:
-        skipped: Why = []
+    def _find_footer(self, text: str, *, is_all: bool) -> SkippedRecords:
+        skipped: SkippedRecords = []
         rows = list(self.dialect.syntax.records(text, is_whole=True, skipped=skipped))
         if (count := self.dialect.footer_rows) is None:
-            reasons, is_certain = header_footer.footer_of(
+            reasons, is_certain = header_footer.find_footer(
                 rows, self._width, lambda at: self._holds_sums(rows[at:])
             )
         elif count > len(rows) and not is_all:
@@ -111,26 +118,26 @@ class BlockReader:
 
     def _holds_sums(self, footer: list[Record]) -> bool:
         """Whether each number in its first row is its column's sum, with either decimal mark."""
-        spellings = candidates(self.options, pa.float64(), self.dialect.syntax.sep).values()
-        places = [at for at, cell in enumerate(footer[0].cells) if header_footer.is_value(cell)]
+        formats = candidate_formats(self.options, pa.float64(), self.dialect.syntax.sep).values()
+        positions = [at for at, cell in enumerate(footer[0].cells) if header_footer.is_value(cell)]
 
         def sums(columns: list[pa.Array]) -> np.ndarray:  # (spelling, place), and NaN where it reads nothing
-            values = [present(columns[at], self.options) for at in places]
-            return np.array([[pc.sum(one.read(v)).as_py() for v in values] for one in spellings], float)
+            values = [mark_missing(columns[at], self.options) for at in positions]
+            return np.array([[pc.sum(one.read(v)).as_py() for v in values] for one in formats], float)
 
         whole, dialect = replace(self.piece, index=0, count=1), replace(self.dialect, footer_rows=len(footer))
-        blocks = BlockReader(whole, self.stream, dialect, self.options)
+        blocks = CsvBlockParser(whole, self.stream, dialect, self.options)
         found = sum(np.nan_to_num(sums(columns)) for columns in blocks if columns)
         stated = sums([pa.array([cell]) for cell in footer[0].cells])
         return bool((np.isclose(found, stated, rtol=1e-9).all(axis=1) & stated.any(axis=1)).any())
 
     def _parse(self, text: str, *, is_whole: bool = False) -> tuple[list[pa.Array], int]:
         """The columns, and how much of the text they have used."""
-        columns = self._regular_columns(text) if len(text) > _ARROW_CHARACTERS else None if text else []
-        if columns is not None and not self._misfits(columns):
+        columns = self._parse_with_arrow(text) if len(text) > _ARROW_CHARACTERS else None if text else []
+        if columns is not None and not self._find_type_errors(columns):
             self.lines += count_lines(text)
             return columns, len(text)
-        skipped: Why = []
+        skipped: SkippedRecords = []
         rows = list(self.dialect.syntax.records(text, is_whole=is_whole, skipped=skipped))
         used = rows.pop().start if rows and rows[-1].start == rows[-1].end else len(text)
         if self._doubts_quotes and '"' in text:
@@ -138,10 +145,10 @@ class BlockReader:
         if self.options.is_permissive:
             padding = [""] * self._width
             rows = [r._replace(cells=(r.cells + padding)[: self._width]) if r.cells else r for r in rows]
-        faults = {index: fault for index, row in enumerate(rows) if (fault := self._fault(row))}
+        faults = {index: fault for index, row in enumerate(rows) if (fault := self._find_fault(row))}
         kept = [index for index in range(len(rows)) if index not in faults]
         columns = [pa.array(cells, pa.string()) for cells in zip(*(rows[i].cells for i in kept), strict=True)]
-        if wrong := self._misfits(columns):
+        if wrong := self._find_type_errors(columns):
             faults |= {kept[row]: fault for row, fault in wrong.items()}
             is_good = pa.array([row not in wrong for row in range(len(kept))])
             columns = [column.filter(is_good) for column in columns]
@@ -170,7 +177,7 @@ class BlockReader:
                     "{'multiLine': True} if this is one row."
                 )
 
-    def _fault(self, record: Record) -> str | None:
+    def _find_fault(self, record: Record) -> str | None:
         cells, header, width = record.cells, self.dialect.header, self._width
         if not cells:
             return "a quote does not enclose its value"
@@ -182,19 +189,19 @@ class BlockReader:
         is_header = is_suspect and tuple(cell.strip(" \t\ufeff") for cell in cells) == header
         return "it repeats the header" if is_header else None
 
-    def _misfits(self, columns: Sequence[pa.Array]) -> dict[int, str]:
+    def _find_type_errors(self, columns: Sequence[pa.Array]) -> dict[int, str]:
         """The rows with a value that source_schema's type cannot hold."""
         if self.options.declared is None or self.options.is_permissive:
             return {}
         found = {}
         for name, column in zip(self.dialect.names, columns, strict=False):
             kind = self.options.declared_type(name)
-            formats = {} if kind is None else candidates(self.options, kind, self.dialect.syntax.sep)
-            for row in misfits(column, formats, self.options) if formats else ():
+            formats = {} if kind is None else candidate_formats(self.options, kind, self.dialect.syntax.sep)
+            for row in find_unreadable(column, formats, self.options) if formats else ():
                 found[row] = f"{excerpt(column[row].as_py())} in the column {name!r} is no {kind}"
         return found
 
-    def _regular_columns(self, text: str) -> list[pa.Array] | None:
+    def _parse_with_arrow(self, text: str) -> list[pa.Array] | None:
         """Arrow's parser is ten times as fast, and lenient. So it gets only text on which both must agree."""
         syntax, header = self.dialect.syntax, self.dialect.header
         names, content = list(map(str, range(self._width))), text.encode()
