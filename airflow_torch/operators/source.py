@@ -121,7 +121,7 @@ class SourceOperator(WorkspaceOperator):
                 reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
                 workspace, config = self._workspace(), self._plan()
                 clear_leftovers(workspace)
-                # What nobody vouched for is stored under no key. With False, it replaces what is stored.
+                # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
                 key = self._reuse_key(config, settings) if reuse or not is_unset(self.reuse) else None
                 reused = find_reusable(workspace, key) if reuse and key else None
                 dataset = reused or self._build(hook, config, workspace, key)

@@ -130,7 +130,7 @@ def _has_common_pages(metadata: pq.FileMetaData) -> bool:
 def _widen(
     format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece], instants: frozenset[str]
 ) -> tuple[pa.Field, Piece]:
-    """The type of both, and a file that shows it."""
+    """A type that holds the values of both, and a file that has it."""
     fields = [
         field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
         for field, _ in (one, other)

@@ -1,4 +1,4 @@
-"""Unpacks gzip, bzip2, zip and zstd. The first bytes tell which it is, since names are often wrong."""
+"""Decompresses gzip, bzip2, zip and zstd. The first bytes tell which it is, since names are often wrong."""
 
 import bz2
 import gzip
@@ -18,11 +18,11 @@ from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataErro
 from airflow_torch.storage.location import Location
 
 MOST_UNPACKED_BYTES = 64 << 30
-ANY_RATIO_BYTES = 1 << 30  # up to here, a file may be packed however tightly
+ANY_RATIO_BYTES = 1 << 30  # up to here, any compression ratio is allowed
 HIGHEST_RATIO = 500
 
 _HEAD_BYTES = 10
-_FETCH_BYTES = 1 << 20  # the unpackers ask for a few kilobytes at a time, too little for a remote store
+_FETCH_BYTES = 1 << 20  # the codecs ask for a few kilobytes at a time, too little for a remote store
 COMPRESSION_MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
@@ -46,8 +46,8 @@ def detect_compression(head: bytes) -> str | None:
 
 
 @contextmanager
-def open_unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
-    """The content of `file`, from its start. If it is not packed, that is `stream` itself."""
+def decompress(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
+    """The content of `file`, from its start. If it is not compressed, that is `stream` itself."""
     stream.seek(0)
     codec = detect_compression(stream.read(_HEAD_BYTES))
     size = stream.seek(0, io.SEEK_END) if codec else 0
@@ -58,13 +58,13 @@ def open_unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
     try:
-        yield io.BufferedReader(_Unpacker(packed, file, codec, limit), 1 << 16)
+        yield io.BufferedReader(_Decompressor(packed, file, codec, limit), 1 << 16)
     finally:
         if packed is not stream and not packed.closed:
             packed.detach()  # or it would close the stream, which the caller may read again
 
 
-class _Unpacker(io.RawIOBase):
+class _Decompressor(io.RawIOBase):
     def __init__(self, packed: Any, file: Location, codec: str, limit: int) -> None:
         self._packed, self._file, self._packing, self._limit = packed, file, codec, limit
         self._position, self._is_measured = 0, codec == "zip"  # which states its size
@@ -80,10 +80,10 @@ class _Unpacker(io.RawIOBase):
         self._position += len(chunk)
         if self._position > self._limit:
             raise _too_large(self._file, self._limit)
-        # Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked.
+        # Parsing up to the limit takes minutes. So a highly compressed file is measured first.
         if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
             self._packed.seek(0)
-            again = _Unpacker(self._packed, self._file, self._packing, self._limit)
+            again = _Decompressor(self._packed, self._file, self._packing, self._limit)
             self._is_measured = again._is_measured = True
             while again.read(_FETCH_BYTES):
                 pass
@@ -135,9 +135,9 @@ def _explain_errors(file: Location, codec: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        # The unpackers report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
-        is_the_stores = getattr(error, "errno", None) not in (None, 22)
-        if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
+        # The codecs report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
+        is_store_error = getattr(error, "errno", None) not in (None, 22)
+        if is_store_error or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
             raise
         raise DataError(
             f"{file} cannot be unpacked as {codec}: {error}. Restore it, or unpack it first."

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.binary import open_binary_reader
-from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, open_unpacked
+from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, decompress
 from airflow_torch.sources.conll.parser import looks_like_conll, open_conll_reader
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
@@ -92,7 +92,7 @@ def detect_format(file: Location, given: str | None = None) -> str:
     is_columnar = named in COLUMNAR and not _PACKED.search(file.name.lower())
     if named and (is_columnar or file.name.endswith(HADOOP_CODECS)):
         return named  # its reader says what is wrong with it
-    with file.open() as stream, open_unpacked(stream, file) as content:
+    with file.open() as stream, decompress(stream, file) as content:
         is_packed = content is not stream
         head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
     for kind, _, magic, cure in _UNSUPPORTED:
@@ -108,7 +108,7 @@ def detect_format(file: Location, given: str | None = None) -> str:
 
 
 def _text_format(file: Location, head: bytes, named: str | None) -> str:
-    """It goes by ASCII's marks alone, which every encoding has. Decoding is left to the reader."""
+    """It looks only at ASCII characters, which every encoding has. Decoding is left to the reader."""
     text = head.replace(b"\0", b"").decode("ascii", errors="ignore")
     if named in (None, "csv") and _JSON_START.match(text):
         return "json"

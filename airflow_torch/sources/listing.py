@@ -75,8 +75,8 @@ class Listing:
     def would_hold(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
         # A link further down in the source shows only once the file is there.
-        namesakes = (entry.location for entry in self.files or () if entry.location.name == file.name)
-        return _reaches(self.location, file) or resolved(file) in map(resolved, namesakes)
+        same_name = (entry.location for entry in self.files or () if entry.location.name == file.name)
+        return _reaches(self.location, file) or resolved(file) in map(resolved, same_name)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Source:
 
     @property
     def all_listings(self) -> list[Listing]:
-        """Those of every split."""
+        """The listings of every split."""
         return [listing for part in self.listings.values() for listing in part]
 
     @property
@@ -160,8 +160,8 @@ def list_source(
 
 def refuse_workspace_inside(location: Location, workspace: Location) -> None:
     shard = resolved(workspace / "datasets/key/attempt/train/part-00000.parquet")
-    is_seen = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
-    if is_seen and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
+    is_visible = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
+    if is_visible and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
         raise ConfigurationError(
             f"The workspace {workspace} lies inside the source {location}, so what tasks write would be read "
             "as rows. Move the workspace out of it, or narrow the source with a glob."

@@ -3,12 +3,13 @@
 import codecs
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import repeat, takewhile
 from typing import BinaryIO
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.compression import open_unpacked
+from airflow_torch.sources.compression import decompress
 from airflow_torch.storage.location import Location
 
 ENCODING_CURE = (
@@ -29,40 +30,40 @@ def parse_encoding(options: Mapping[str, str]) -> str:
 
 @contextmanager
 def open_text(stream: BinaryIO, file: Location, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """The unpacked content, with plain line ends. Once it is collected, the stream is closed."""
-    with explain_decode_errors(stream, file, encoding), open_unpacked(stream, file) as content:
+    """The decompressed content, with plain line ends. Once it is collected, the stream is closed."""
+    with open_content(stream, file, encoding) as content:
         yield io.TextIOWrapper(content, "utf-8-sig" if encoding == "utf-8" else encoding)
 
 
 def text_chunks(
     stream: BinaryIO, file: Location, encoding: str, size: int, extent: range | None
 ) -> Iterator[str]:
-    """The unpacked content, `size` bytes at a time. Of a plain file, `extent` may choose the bytes."""
-    with explain_decode_errors(stream, file, encoding):
-        if extent is None:
-            with open_unpacked(stream, file) as content:
-                yield from codecs.iterdecode(iter(partial(content.read, size), b""), encoding)
-        else:
-            stream.seek(extent.start)
-            chunks = (stream.read(min(size, extent.stop - at)) for at in extent[::size])
-            yield from codecs.iterdecode(chunks, encoding)
+    """The decompressed content, `size` bytes at a time. Of a plain file, `extent` may choose the bytes."""
+    with open_content(stream, file, encoding, is_plain=extent is not None) as content:
+        if extent is not None:
+            content.seek(extent.start)
+        sizes = repeat(size) if extent is None else (min(size, extent.stop - at) for at in extent[::size])
+        yield from codecs.iterdecode(takewhile(bool, map(content.read, sizes)), encoding)
 
 
 def line_start(stream: BinaryIO, at: int) -> int:
-    """That of the first line from this byte on."""
+    """The offset of the first line that starts at or after this byte."""
     if at == 0:
         return 0
     return stream.seek(at - 1) + len(stream.readline(_LONGEST_LINE_BYTES))
 
 
 @contextmanager
-def explain_decode_errors(stream: BinaryIO, file: Location, encoding: str) -> Iterator[None]:
-    """After a decoding error, reads the file again up to it: no reader has to count lines for this."""
+def open_content(
+    stream: BinaryIO, file: Location, encoding: str, *, is_plain: bool = False
+) -> Iterator[BinaryIO]:
+    """The decompressed bytes. After a decoding error it reads them again, so that no reader counts lines."""
     try:
-        yield
+        with nullcontext(stream) if is_plain else decompress(stream, file) as content:
+            yield content
     except UnicodeError as error:
         line, problem = 1, f"cannot be read as text: {error}"
-        with open_unpacked(stream, file) as content, suppress(UnicodeError):  # UTF-16 without its mark
+        with decompress(stream, file) as content, suppress(UnicodeError):  # UTF-16 without its mark
             try:
                 for text in codecs.iterdecode(iter(partial(content.read, 1 << 20), b""), encoding):
                     line += count_lines(text)

@@ -55,7 +55,7 @@ def test_random_files(check, random):
         ("café\tO", "Line 1 .*not utf-8.*encoding", {"encoding": "cp1252"}, (["café"], ["O"])),
     ],
 )
-def test_what_is_unclear_names_the_option_that_settles_it(text, message, options, sentence):
+def test_what_is_unclear_names_the_option_that_decides_it(text, message, options, sentence):
     with pytest.raises(DataError, match=message):
         parse(text.encode("cp1252"))
     assert parse(text.encode("cp1252"), **options) == [sentence]

@@ -45,7 +45,7 @@ def listed(folder, files, format_name=None):
 
 
 def unpack(content):
-    with compression.open_unpacked(io.BytesIO(content), Location("/x")) as stream:
+    with compression.decompress(io.BytesIO(content), Location("/x")) as stream:
         return stream.read()
 
 
@@ -96,7 +96,7 @@ def test_only_a_tightly_packed_file_is_unpacked_twice(packing):
 
     for content, times in ((b"".join(b"%d,x\n" % n for n in range(200_000)), 1), (b"1,2\n" * (5 << 20), 2)):
         stream = Counting(PACKERS[packing](content))
-        with compression.open_unpacked(stream, Location("/x")) as opened:
+        with compression.decompress(stream, Location("/x")) as opened:
             assert b"".join(iter(lambda: opened.read(1 << 16), b"")) == content
         assert stream.taken // len(stream.getvalue()) == times
 
@@ -106,7 +106,7 @@ def test_a_remote_stream_can_be_unpacked_again(packing):
     stream = io.BytesIO(PACKERS[packing](CSV))
 
     def content():
-        with compression.open_unpacked(stream, Location("s3://bucket/x")) as opened:
+        with compression.decompress(stream, Location("s3://bucket/x")) as opened:
             return opened.read()
 
     assert (content(), content()) == (CSV, CSV)

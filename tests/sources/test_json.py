@@ -152,7 +152,7 @@ def test_a_bad_byte_in_a_later_piece_is_named_by_its_line(stored):
 
 
 def schema_of(stored, *records):
-    """Each record is surveyed apart, as by another task."""
+    """Each record is scanned apart, as by another task."""
     first, *others = (JsonReader().scan([stored(json.dumps(record))]) for record in records)
     for other in others:
         first.merge(other)

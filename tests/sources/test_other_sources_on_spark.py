@@ -7,10 +7,13 @@ import logging
 from datetime import date
 from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 
 from airflow_torch import open_dataset
 from airflow_torch.errors import DataError
+from airflow_torch.sources.file_reader import FileReader
+from airflow_torch.sources.formats import FORMATS, FileFormat
 from airflow_torch.sources.listing import Source, list_source
 from airflow_torch.spark.failures import clean_errors
 from airflow_torch.spark.sources.reading import read_source
@@ -161,3 +164,12 @@ def test_a_colon_in_a_binary_files_name(tmp_path):
         {"path": f"file:{source}/shot 10:30:00.jpg", "content": b"one"},
     ]
     assert rows["modificationTime"].null_count == 0
+
+
+def test_a_new_format_needs_only_a_reader_and_a_row_in_the_table(read, monkeypatch):
+    def open_reader(request):
+        counts = {piece.file: 1 for piece in request.files}
+        return FileReader(pa.schema({"size": "int64"}), lambda piece: [[pa.array([piece.size])]], counts)
+
+    monkeypatch.setitem(FORMATS, "sizes", FileFormat((), open_reader=open_reader))
+    assert read({"n=1/a": b"x", "n=2/b": b"yz"}, format_name="sizes").collect() == [(1, 1), (2, 2)]

@@ -180,6 +180,8 @@ def test_a_mistake_in_refine_shows_its_line_and_no_java(tmp_path):
     with pytest.raises(UserCodeError, match=r"(?s)`idd`.*rows.select\(\"idd\"\)") as raised:
         repartition(tmp_path / "w", source=stored(tmp_path, {"id": [1]}), refine=misspelt)
     assert "org.apache" not in str(raised.value)
+    with pytest.raises(UserCodeError, match="Did you mean 'id'"):
+        repartition(tmp_path / "w", source=tmp_path / "source.parquet", refine=lambda rows: rows.idd)
 
 
 def test_a_change_is_built_and_no_change_is_reused(tmp_path):
@@ -286,9 +288,7 @@ def test_the_unnamed_index_column_of_a_pandas_csv_is_read(tmp_path):
 
 
 def test_csv_dialects_and_bad_rows_reach_the_manifest(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(
-        "airflow_torch.spark.sources.task_frames.SMALL_BYTES", 0
-    )  # so that Spark's tasks survey
+    monkeypatch.setattr("airflow_torch.spark.sources.task_frames.SMALL_BYTES", 0)  # scan in Spark's tasks
     files = {
         "zip=00123/A.CSV": "Sales\n\nid;a.b;at\n1;1.234,5;31.01.2024 10:00\n2;oops\n",
         "zip=7/noextension": f"AT,ID,a.b\nNA,{2**63},2\n",

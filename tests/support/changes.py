@@ -14,8 +14,8 @@ from airflow_torch.packaging import imports
 @pytest.fixture(params=["clock", "variable", "lookup", "package", "module"])
 def unseen(request, tmp_path, monkeypatch):
     """A function that reads a number, and one that sets it."""
-    (site := tmp_path / "site-packages").mkdir()
-    monkeypatch.syspath_prepend(site)
+    (packages := tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(packages)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     imports._library_folders.cache_clear()  # so that what lies there counts as installed
 
@@ -28,7 +28,7 @@ def unseen(request, tmp_path, monkeypatch):
         monkeypatch.setattr(time, "process_time_ns", lambda: number)
         monkeypatch.setenv("RULE", str(number))
         (tmp_path / "lookup.csv").write_text(f"rule\n{number}\n")
-        (site / "installed_rules.py").write_text(f"RULE = {number}")
+        (packages / "installed_rules.py").write_text(f"RULE = {number}")
         sys.modules.pop("installed_rules", None)
         importlib.invalidate_caches()
 

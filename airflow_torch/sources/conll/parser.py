@@ -202,7 +202,7 @@ def _is_comment(line: str, cells: list[str], layout: ConllLayout, is_inside: boo
 
 
 def _split_cells(line: str, separator: str) -> list[str]:
-    """Only a tab or a plain space parts cells: a token may be any other kind of space."""
+    """Only a tab or a plain space separates cells: a token may be any other kind of space."""
     if separator == "\t":
         return [cell.strip(" ") or cell for cell in line.rstrip(" \t").split("\t")]
     return _BLANKS.split(line.strip(" \t"))

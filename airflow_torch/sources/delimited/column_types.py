@@ -1,4 +1,4 @@
-"""Gives each column its type, and each file its spelling of it. Where two readings remain, it stops."""
+"""Chooses each column's type, and its format in each file. Where two readings remain, it fails."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.scan import ColumnStats, CsvScan, column_positions, is_trailing
+from airflow_torch.sources.delimited.scan import CsvScan
 from airflow_torch.sources.delimited.value_formats import (
     COMMA,
     DAY_FIRST,
     POINT,
+    ColumnStats,
     ValueFormat,
     candidate_formats,
 )
@@ -45,50 +46,41 @@ class CsvColumn(NamedTuple):
 
 
 def choose_columns(files: Sequence[CsvScan], options: CsvOptions) -> list[CsvColumn]:
-    positions = [column_positions(file) for file in files]
     forms: dict[object, int] = {}  # numbered, since a wide header takes long to hash
     scopes = [
         (n, forms.setdefault((f.dialect.syntax.sep, f.dialect.header), ~n)) for n, f in enumerate(files)
     ]
-    columns, evidence = [], defaultdict[object, set[str]](set)
-    for name, declared in _output_columns(files, positions, options):
-        at = [found.get(name.lower()) for found in positions]
-        stats = [
-            ColumnStats() if one is None else file.columns[one] for file, one in zip(files, at, strict=True)
-        ]
-        in_files = list(
-            map(FileColumn, files, at, stats, _fitting_formats(files, stats, name, declared, options), scopes)
-        )
-        for column in in_files:
+    columns, evidence = {}, defaultdict[object, set[str]](set)
+    for name in _column_names(files, options):
+        at = [file.positions.get(name.lower()) for file in files]
+        stats = [ColumnStats() if i is None else file.columns[i] for file, i in zip(files, at, strict=True)]
+        fits = _fitting_formats(files, stats, name, options)
+        columns[name] = list(map(FileColumn, files, at, stats, fits, scopes))
+        for column in columns[name]:
             if len(conventions := {one.convention for one in column.fits}) == 1 and "" not in conventions:
                 for scope in column.scopes:
                     evidence[scope, column.fits[0].family] |= conventions
-        columns.append((name, declared, in_files))
-    return [_choose_type(*column, evidence) for column in columns]
+    return [_choose_type(name, options.declared_type(name), one, evidence) for name, one in columns.items()]
 
 
-def _output_columns(
-    files: Sequence[CsvScan], positions: list[dict[str, int]], options: CsvOptions
-) -> list[tuple[str, pa.DataType | None]]:
+def _column_names(files: Sequence[CsvScan], options: CsvOptions) -> list[str]:
     if options.declared is not None:
-        return [(one.name, one.type) for key, one in options.declared.items() if key in positions[0]]
+        return [one.name for key, one in options.declared.items() if key in files[0].positions]
     names: dict[str, str] = {}
-    for file, found in zip(files, positions, strict=True):
-        for key, at in found.items():
-            stats = file.columns[at]
-            if not (stats.fits is None and stats.missing <= {""} and is_trailing(file.dialect, at)):
+    for file in files:
+        for key, at in file.positions.items():
+            if not (
+                file.columns[at].fits is None and file.columns[at].missing <= {""} and file.is_trailing(at)
+            ):
                 names.setdefault(key, file.dialect.names[at])
-    return [(name, None) for name in names.values()]
+    return list(names.values())
 
 
 def _fitting_formats(
-    files: Sequence[CsvScan],
-    stats: list[ColumnStats],
-    name: str,
-    declared: pa.DataType | None,
-    options: CsvOptions,
+    files: Sequence[CsvScan], stats: list[ColumnStats], name: str, options: CsvOptions
 ) -> list[tuple[ValueFormat, ...]]:
-    """For each file, the spellings of the one family that fits every file, if there is one."""
+    """For each file, the formats of the one family that fits every file, if there is one."""
+    declared = options.declared_type(name)
     keys = [(file.dialect.syntax.sep, one.fits) for file, one in zip(files, stats, strict=True)]
     formats = {key: candidate_formats(options, declared, key[0]).values() for key in set(keys)}
     for family in _FAMILIES:
@@ -101,7 +93,7 @@ def _fitting_formats(
     if declared is not None and candidate_formats(options, declared, ","):
         file, one = next((f, one) for f, one in zip(files, stats, strict=True) if one.fits == frozenset())
         raise DataError(
-            f"The column {name!r} of {file.piece.file} spells its values in two ways, as "
+            f"The column {name!r} of {file.piece.file} writes its values in two ways, as "
             f"{one.example!r} shows. Name the right one with the option decimal or dateFormat."
         )
     return [()] * len(files)
@@ -110,10 +102,8 @@ def _fitting_formats(
 def _choose_type(
     name: str, declared: pa.DataType | None, in_files: list[FileColumn], evidence: _Evidence
 ) -> CsvColumn:
-    choices = []
-    for column in in_files:
-        convention = _choose_convention(name, column, evidence) if column.fits else ""
-        choices.append([one for one in column.fits if one.convention == convention])
+    conventions = ((one, _choose_convention(name, one, evidence) if one.fits else "") for one in in_files)
+    choices = [[fmt for fmt in one.fits if fmt.convention == chosen] for one, chosen in conventions]
     kinds = [[one.type for one in choice] for choice in choices if choice]
     common = (kind for kind in (kinds[0] if kinds else ()) if all(kind in others for others in kinds))
     kind = next(common, pa.string()) if declared is None else declared

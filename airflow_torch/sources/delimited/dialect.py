@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 from airflow_torch.datasets.limits import MAX_COLUMNS
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.delimited import header_footer, records
-from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_value, share_of_equal_width
+from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_value, regular_share
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LINE, SPACES, LeftOutRows, Record, Syntax, excerpt
 from airflow_torch.sources.pieces import Piece
@@ -47,14 +47,14 @@ class _Candidate(NamedTuple):
         def is_clean(cell: str) -> bool:  # one that holds a separator may have been cut at the wrong one
             return not any(sep in cell for sep in _SEPARATORS) or is_value(cell)
 
-        table, share = self.table, share_of_equal_width(self.table)
+        table, share = self.table, regular_share(self.table)
         clean = [is_clean(cell) for row in table[:EVIDENCE_ROWS] for cell in row.cells[:100]]
-        of_header = (all(map(is_clean, table[0].cells)), self.is_certain, share_of_equal_width(table[:2]))
+        of_header = (all(map(is_clean, table[0].cells)), self.is_certain, regular_share(table[:2]))
         return share >= 0.5, *of_header, -len(self.titles), share, sum(clean) / len(clean)
 
 
 class DialectDetector:
-    """The start of a file's unpacked content."""
+    """Reads a sample from the start of a file's decompressed content."""
 
     def __init__(self, content: BinaryIO, piece: Piece, options: CsvOptions) -> None:
         file, head = str(piece.file), b""
@@ -66,12 +66,14 @@ class DialectDetector:
         text = codecs.getincrementaldecoder(options.encoding)().decode(head, is_whole)
         if (odd := re.match(r"[^\r\n]{0,4096}?([\0-\x08])", text)) and odd[1] not in (options.sep or ""):
             cause = f"a NUL: {head[:40]!r}. {ENCODING_CURE}" if odd[1] == "\0" else f"{odd[1]!r}."
-            raise DataError(f"Line 1 of {file} holds {cause} If it parts cells, pass it as the option sep.")
+            raise DataError(
+                f"Line 1 of {file} holds {cause} If it separates cells, pass it as the option sep."
+            )
         if not is_whole and not (text := text[: records.whole_lines(text)]):
             raise records.row_too_long_error(file, head[:400].decode(errors="replace"))
         self._file, self._options, self._text, self._is_whole = file, options, text, is_whole
         self._partitions = set(map(str.lower, piece.partition))
-        self._declared_names = [
+        self._declared = [
             one.name for key, one in (options.declared or {}).items() if key not in self._partitions
         ]
         sep_line = _SEP_LINE.match(text, mark := int(text.startswith("\ufeff")))
@@ -87,11 +89,7 @@ class DialectDetector:
         heads = table[: options.header_rows or 1] if self._has_header(table) else []
         header = tuple(cell.strip() for cell in table[0].cells) if heads else ()
         by_position = options.declared is not None and (options.by_position or not heads)
-        names = (
-            tuple(self._declared_names)
-            if by_position
-            else _column_names(header or ("",) * len(table[0].cells))
-        )
+        names = tuple(self._declared) if by_position else _column_names(header or ("",) * len(table[0].cells))
         lines = (line for line in LINE.finditer(text, 0, table[0].start) if line[1].strip(',;|\t "\ufeff'))
         above = [*(("title", Record(*x.span(), [])) for x in lines), *(("units", row) for row in heads[1:])]
         start = heads[-1].end if heads else table[0].start
@@ -124,7 +122,7 @@ class DialectDetector:
                 raise self._ambiguous_separator_error(tables[0].syntax.sep, tables[1].syntax.sep)
         if tables or self._sep:
             return (tables or candidates)[0]
-        if len(self._declared_names) != 1 and self._is_spaced(spaced := self._read_with(SPACES)):
+        if len(self._declared) != 1 and self._is_spaced(spaced := self._read_with(SPACES)):
             if not header_footer.is_data(spaced.table) and "  " not in self._text:
                 raise self._ambiguous_separator_error(SPACES, ",")  # a comma leaves it one column
             return spaced
@@ -140,9 +138,7 @@ class DialectDetector:
         """Whether spaces cut the lines into columns of values. 1 234 and 31 Jan 2024 are one value."""
         head, *rows = candidate.table
         values = [is_value(cell) for row in rows for cell in row.cells]
-        is_table = (
-            candidate.is_certain and len(head.cells) > 1 and share_of_equal_width(candidate.table) > 0.9
-        )
+        is_table = candidate.is_certain and len(head.cells) > 1 and regular_share(candidate.table) > 0.9
         return is_table and 2 * sum(values) > len(values) and not all(is_value(self._line(r)) for r in rows)
 
     def _read_with(self, sep: str) -> _Candidate:
@@ -164,10 +160,7 @@ class DialectDetector:
         elif options.declared is None or options.by_position:
             first, is_certain = header_footer.find_header(rows, text)
         else:
-            first, is_certain = (
-                next((i for i, row in enumerate(rows) if self._has_declared_names(row)), 0),
-                True,
-            )
+            first, is_certain = next((i for i, row in enumerate(rows) if self._is_declared(row)), 0), True
         return _Candidate(syntax, rows[:first], rows[first:], is_certain)
 
     def _check_table(self, candidate: _Candidate) -> list[Record]:
@@ -175,7 +168,7 @@ class DialectDetector:
         if not candidate.is_certain:
             raise ConfigurationError(
                 f"The header of {file} may be {excerpt(self._line(candidate.titles[0]))} or "
-                f"{excerpt(self._line(head))}. {self._skip_rows_cure(head)}, or the number of lines above it."
+                f"{excerpt(self._line(head))}. {self._skip_cure(head)}, or the number of lines above it."
             )
         if not head.cells:
             raise DataError(
@@ -186,7 +179,7 @@ class DialectDetector:
             raise DataError(f"{file} has more than {MAX_COLUMNS:,} columns. Store a vector in Parquet.")
         return candidate.table
 
-    def _skip_rows_cure(self, header: Record) -> str:
+    def _skip_cure(self, header: Record) -> str:
         return f"Pass options={{'skipRows': {count_lines(self._text[: header.start])}}} if that is the header"
 
     def _detect_padding(self, candidate: _Candidate) -> Syntax:
@@ -206,15 +199,13 @@ class DialectDetector:
         right = is_padded(slice(-1), str.endswith) if options.trim_right is None else options.trim_right
         return replace(syntax, trim_left=left, trim_right=right)
 
-    def _has_declared_names(self, row: Record) -> bool:
+    def _is_declared(self, row: Record) -> bool:
         """Whether it has the names of source_schema."""
         found = (name.lower() for name in _column_names([cell.strip() for cell in row.cells]))
-        return sorted(n for n in found if n not in self._partitions) == sorted(
-            map(str.lower, self._declared_names)
-        )
+        return sorted(n for n in found if n not in self._partitions) == sorted(map(str.lower, self._declared))
 
     def _has_header(self, table: list[Record]) -> bool:
-        file, options, declared, head = self._file, self._options, self._declared_names, table[0]
+        file, options, declared, head = self._file, self._options, self._declared, table[0]
         if options.header is False or (options.by_position and options.declared is not None):
             return options.header is not False
         if options.declared is None:
@@ -231,11 +222,11 @@ class DialectDetector:
                 units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "
-                    f"{excerpt(self._line(row))}. {self._skip_rows_cure(row)}, {units}or {{'headerRows': 1}} if it "
-                    "is data."
+                    f"{excerpt(self._line(row))}. {self._skip_cure(row)}, {units}or "
+                    "{'headerRows': 1} if it is data."
                 )
-        elif not self._has_declared_names(head):
-            # A wanted name counts, give or take marks. Among data, it does so only in the name's place.
+        elif not self._is_declared(head):
+            # A declared name counts, whatever its punctuation. Among data, it does so only in the name's place.
             cells, names = (
                 [re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (head.cells, declared)
             )

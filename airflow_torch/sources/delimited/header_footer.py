@@ -32,7 +32,7 @@ def is_value(cell: str) -> bool:
     return len(cell) < 64 and _VALUE.fullmatch(cell.strip()) is not None
 
 
-def share_of_equal_width(rows: Records) -> float:
+def regular_share(rows: Records) -> float:
     return sum(len(row.cells) == len(rows[0].cells) for row in rows) / len(rows)
 
 
@@ -44,12 +44,12 @@ def _has_value(row: Record) -> bool:
     return any(map(is_value, row.cells))
 
 
-def _filled_positions(row: Record) -> list[int]:
+def _non_empty(row: Record) -> list[int]:
     return [position for position, cell in enumerate(row.cells) if cell.strip(" \t")]
 
 
 def _value_columns(rows: Records, width: int, share: float = 0.85) -> list[int]:
-    """The places of the columns in which more than this share of the cells are values."""
+    """The positions of the columns in which more than this share of the cells are values."""
     columns = zip(*(row.cells for row in rows[:EVIDENCE_ROWS] if len(row.cells) == width), strict=True)
     stated = ([cell for cell in column if cell.strip() not in MISSING] for column in columns)
     return [
@@ -63,7 +63,7 @@ def _rows_after_blanks(rows: Records) -> set[int]:
     return set() if 4 < len(rows) == len(found) + 1 else found
 
 
-def _cells_above_values(rows: Records) -> list[str]:
+def _column_heads(rows: Records) -> list[str]:
     """The filled cells of the first row whose columns hold values below it."""
     return [
         cell for at in _value_columns(rows[1:], len(rows[0].cells)) if (cell := rows[0].cells[at].strip())
@@ -84,12 +84,12 @@ def _has_years(rows: Records) -> bool:
 
 def has_names(rows: Records) -> bool:
     """Whether the first row has words, or years, where the rows below it have values."""
-    return _has_years(rows) or (not _has_value(rows[0]) and any(map(_is_word, _cells_above_values(rows))))
+    return _has_years(rows) or (not _has_value(rows[0]) and any(map(_is_word, _column_heads(rows))))
 
 
 def is_data(rows: Records) -> bool:
     """Whether the first row is like the others where they have values."""
-    heads = [] if all(map(_is_word, rows[0].cells)) or _has_years(rows) else _cells_above_values(rows)
+    heads = [] if all(map(_is_word, rows[0].cells)) or _has_years(rows) else _column_heads(rows)
     return bool(heads) and not any(map(_is_word, heads))
 
 
@@ -97,7 +97,7 @@ def first_row_recurs(rows: Records) -> bool:
     """Whether, in a table of text, a cell of the first row is also in its column, as a label would be."""
     head, *body = ([cell.strip(" \t\ufeff") for cell in row.cells] for row in rows)
     pairs = (p for row in body if len(row) == len(head) and row != head for p in zip(head, row, strict=True))
-    return any(name == cell and name not in MISSING for name, cell in pairs) and not _cells_above_values(rows)
+    return any(name == cell and name not in MISSING for name, cell in pairs) and not _column_heads(rows)
 
 
 def find_header(rows: Records, text: str) -> tuple[int, bool]:
@@ -106,9 +106,7 @@ def find_header(rows: Records, text: str) -> tuple[int, bool]:
     remarks = next((index for index, line in enumerate(lines) if not line.startswith(("#", '"#'))), 0)
     widths = Counter(len(row.cells) for row in rows[remarks:])
     width = max(widths, key=lambda width: widths[width] * max(width - 1, 0.01))
-    positions = {
-        index: _filled_positions(row) or [0] for index, row in enumerate(rows) if len(row.cells) == width
-    }
+    positions = {index: _non_empty(row) or [0] for index, row in enumerate(rows) if len(row.cells) == width}
     # A spreadsheet pads its titles to the width of the table.
     used = max(at[-1] for at in positions.values()) + 1
     full = [
@@ -125,9 +123,9 @@ def find_header(rows: Records, text: str) -> tuple[int, bool]:
     if not first or len(table) < 2 or is_data(table):
         return 0, True
     is_named, is_apart, titles = has_names(table), first in apart, range(remarks, first)
-    if share_of_equal_width(table) < 0.5 or (not is_named and len(full) < 0.6 * len(table)):
+    if regular_share(table) < 0.5 or (not is_named and len(full) < 0.6 * len(table)):
         return 0, True  # one column of text that holds separators, or a few rows with more cells
-    details = [rows[index].cells for index in titles if len(_filled_positions(rows[index])) > 1]
+    details = [rows[index].cells for index in titles if len(_non_empty(rows[index])) > 1]
     pairs = (pair for one, other in pairwise(details) for pair in zip(one, other, strict=False))
     if len(details) > _MOST_DETAILS or any(all(map(is_value, pair)) for pair in pairs):
         return first, False  # they may be a table of their own
@@ -154,19 +152,15 @@ def find_second_header(table: Records) -> Record | None:
         words = {(at, one.cells[at]) for one in above for at in columns if _is_word(one.cells[at])}
         words = {(at, word) for at, word in words if not re.match(r"\W*\d", word)}  # such as <5 and 1.5 p
         # One word in a row that is otherwise filled is more often a note on a missing value.
-        is_odd = (
-            len(words) > 1 or set(_filled_positions(row)) <= set(columns) or head.cells[0].startswith("#")
-        )
-        is_odd = (
-            is_odd or _has_value(head) or len(_filled_positions(row)) == width > len(_filled_positions(head))
-        )
+        is_odd = len(words) > 1 or set(_non_empty(row)) <= set(columns) or head.cells[0].startswith("#")
+        is_odd = is_odd or _has_value(head) or len(_non_empty(row)) == width > len(_non_empty(head))
         if words and is_odd and len(table) > 2 * index and not any(map(_has_value, above)):
             return row
     return None
 
 
 def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) -> tuple[list[str], bool]:
-    """Why each of the last rows is no data, and whether that is certain. `holds_sums` takes a row's index."""
+    """Why each of the last rows is not data, and whether that is certain. `holds_sums` takes a row's index."""
     start, is_certain = _find_notes(rows, width)
     notes = ["footer"] * (len(rows) - start)
     if start < 2 or len(rows[start - 1].cells) != width:
@@ -186,7 +180,7 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
         return len(rows), True
 
     def is_sparse(row: Record) -> bool:
-        return len(row.cells) != width or 2 * len(_filled_positions(row)) <= width
+        return len(row.cells) != width or 2 * len(_non_empty(row)) <= width
 
     def fits(row: Record) -> bool:
         return any(is_value(row.cells[at]) for at in columns if at < len(row.cells))
@@ -205,9 +199,7 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
             return index, all(
                 (columns or width > 2) and not fits(one) and " " in _label(one)[1] for one in may_be_rows
             )
-        is_odd = (
-            is_note or is_misplaced or (index in apart and " " in label and len(_filled_positions(row)) == 1)
-        )
+        is_odd = is_note or is_misplaced or (index in apart and " " in label and len(_non_empty(row)) == 1)
         if (
             is_odd
             and not is_ragged
@@ -219,7 +211,7 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
 
 
 def _label(row: Record) -> tuple[int, str]:
-    """Its first filled cell, and the place of that."""
+    """The position and the text of its first filled cell."""
     return next(
         ((position, cell.strip()) for position, cell in enumerate(row.cells) if cell.strip()), (0, "")
     )

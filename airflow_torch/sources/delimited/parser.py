@@ -1,4 +1,4 @@
-"""Reads a piece of a file as columns of text, some megabytes at a time, and sets its bad rows apart."""
+"""Parses a piece of a file into columns of text, some megabytes at a time, and sets bad rows apart."""
 
 import io
 import re
@@ -121,7 +121,7 @@ class CsvBlockParser:
         formats = candidate_formats(self.options, pa.float64(), self.dialect.syntax.sep).values()
         positions = [at for at, cell in enumerate(footer[0].cells) if header_footer.is_value(cell)]
 
-        def sums(columns: list[pa.Array]) -> np.ndarray:  # (spelling, place), and NaN where it reads nothing
+        def sums(columns: list[pa.Array]) -> np.ndarray:  # (format, column), and NaN where it reads nothing
             values = [mark_missing(columns[at], self.options) for at in positions]
             return np.array([[pc.sum(one.read(v)).as_py() for v in values] for one in formats], float)
 

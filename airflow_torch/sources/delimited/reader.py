@@ -25,11 +25,14 @@ _MOST_SHOWN = 20  # of dialects, and of each kind of note
 _MOST_COLUMNS_LOGGED = 100
 
 
+_PositionAndFormat = tuple[
+    int | None, ValueFormat | None
+]  # a column's position in a file, and its format there
+
+
 class _FileLayout(NamedTuple):
     dialect: Dialect
-    columns: tuple[
-        tuple[int | None, ValueFormat | None], ...
-    ]  # the place of each in the file, and its format
+    columns: tuple[_PositionAndFormat, ...]
     bad_rows: int
 
 
@@ -46,27 +49,21 @@ def open_csv_reader(request: ReadRequest) -> FileReader:
         layout = _FileLayout(file.dialect, chosen, len(file.bad_rows))
         layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
     schema = pa.schema([(column.name, column.type) for column in columns])
-    counts = {piece.file: 0 for piece in request.files} | {
-        file.piece.file: file.piece_count for file in files
-    }
+    counts = {one.file: 0 for one in request.files} | {one.piece.file: one.piece_count for one in files}
     return FileReader(schema, partial(_read_piece, layouts, schema.types, options), counts)
 
 
 def _read_piece(
     layouts: dict[str, _FileLayout], types: list[pa.DataType], options: CsvOptions, piece: Piece
 ) -> Iterator[list[pa.Array]]:
-    def convert(
-        texts: list[pa.Array], chosen: tuple[int | None, ValueFormat | None], kind: pa.DataType
-    ) -> pa.Array:
-        position, value_format = chosen
+    def convert(texts: list[pa.Array], chosen: _PositionAndFormat, kind: pa.DataType) -> pa.Array:
+        position, fmt = chosen
         if position is None:
             return pa.nulls(len(texts[0]), kind)
         if kind in (pa.string(), pa.binary()):
             return mark_missing(texts[position], options, is_text=True).cast(kind)
         values, is_checked = mark_missing(texts[position], options), not options.is_permissive
-        typed = (
-            value_format.read(values, is_checked=is_checked) if value_format else pa.nulls(len(values), kind)
-        )
+        typed = fmt.read(values, is_checked=is_checked) if fmt else pa.nulls(len(values), kind)
         if typed.null_count > values.null_count and is_checked:
             raise piece.changed_error()
         return typed
@@ -86,13 +83,11 @@ def _read_piece(
 def _fill_report(
     report: ReadReport, files: Sequence[CsvScan], columns: Sequence[CsvColumn], options: CsvOptions
 ) -> None:
-    report.bad_rows += [
-        {"file": str(one.piece.file), **row._asdict()} for one in files for row in one.bad_rows
-    ]
     dialects: dict[str, dict[str, Any]] = {}
     left_out = Counter[str]()
     for file in files:
-        syntax = file.dialect.syntax
+        syntax, name = file.dialect.syntax, str(file.piece.file)
+        report.bad_rows += [{"file": name, **row._asdict()} for row in file.bad_rows]
         form = {
             "sep": syntax.sep,
             "escape": syntax.escape or syntax.quote,
@@ -100,9 +95,7 @@ def _fill_report(
             "encoding": options.encoding,
             "padded": syntax.trim_left or syntax.trim_right,
         }
-        dialects.setdefault(repr(form), {"files": 0, "first_file": str(file.piece.file), **form})[
-            "files"
-        ] += 1
+        dialects.setdefault(repr(form), {"files": 0, "first_file": name, **form})["files"] += 1
         for rows in file.left_out:
             left_out[rows.reason] += rows.rows
     report.record_left_out(left_out := left_out + Counter(bad=len(report.bad_rows)))
@@ -127,17 +120,18 @@ def _fill_report(
 
 def _numbers_kept_as_text(columns: Sequence[CsvColumn]) -> Iterator[str]:
     for column in (column for column in columns if column.type == pa.string()):
-        odd = next((in_file for in_file in column.in_files if in_file.stats.fits == frozenset()), None)
-        if odd and sum(in_file.stats.excess_numbers for in_file in column.in_files) > 0:
+        odd = next((one for one in column.in_files if one.stats.fits == frozenset()), None)
+        if odd and sum(one.stats.number_lead for one in column.in_files) > 0:
             yield (
-                f"The column {column.name!r} looks like numbers, and is text because of {odd.stats.example!r} "
-                f"in {odd.file.piece.file}. If that means no value, pass it as the option nullValue."
+                f"The column {column.name!r} looks like numbers, and is text because of "
+                f"{odd.stats.example!r} in {odd.file.piece.file}. If that means no value, pass it as the "
+                "option nullValue."
             )
 
 
 def _describe(column: CsvColumn, options: CsvOptions) -> dict[str, Any]:
     nulls = missing_markers(options.null_value, is_text=column.type in (pa.string(), pa.binary()))
-    missing = {marker for in_file in column.in_files for marker in in_file.stats.missing} & nulls
+    missing = {marker for one in column.in_files for marker in one.stats.missing} & nulls
     names = {one.name for one in column.formats if one and (one.convention or one.family == "time")}
     described = {"type": str(column.type), "spellings": sorted(names), "missing": sorted(missing)}
     return {key: value for key, value in described.items() if value}

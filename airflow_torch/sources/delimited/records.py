@@ -25,11 +25,11 @@ class Record(NamedTuple):
     cells: list[str]  # empty where its quotes are faulty
 
 
-SkippedRecords = list[tuple[str, Record]]  # rows that are no data, each with the reason
+SkippedRecords = list[tuple[str, Record]]  # rows that are not data, each with the reason
 
 
 class LeftOutRows(NamedTuple):
-    """Rows of one file that are no data, for one reason."""
+    """Rows of one file that are not data, for one reason."""
 
     reason: str
     rows: int

@@ -1,22 +1,33 @@
-"""The formats in which a column may write its values, each a pattern and a type, and its missing values."""
+"""The formats of values, each a pattern and a type, and which of them fit the cells of a column."""
 
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.delimited.dates import TIME, ZONE, date_pattern_to_regex, read_times
+from airflow_torch.sources.delimited.dates import (
+    TIME,
+    ZONE,
+    date_pattern_to_regex,
+    is_in_calendar,
+    read_times,
+)
 from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
 LOCAL_TIME, INSTANT = pa.timestamp("us"), pa.timestamp("us", "UTC")
 
+_FEW_VALUES = 200  # Python checks these in less time than Arrow takes to compile a pattern
+_FIRST_VALUES = 20  # of more, these are checked first, which rules out most formats at little cost
+_LONGEST_EXAMPLE = 100
+_LIKE_A_NUMBER = re.compile(r"\W{0,2}(?!0\d)\d+([., ]\d{3})*([.,]\d+)?([eE][-+]?\d+)?\W{0,2}")
 _SPACES = " '\xa0\u202f\u2009\u2019"
 _MARKS = {"": ("", _SPACES), POINT: (".", f",{_SPACES}"), COMMA: (",", f".{_SPACES}")}
 _EXPONENT = r"(?:[eE](?:[-+]?(?:[0-2]?\d?\d|30[0-8])|-3[0-2]\d))?"
@@ -34,8 +45,8 @@ class ValueFormat:
     family: str  # "time", "number" or "boolean"
     type: pa.DataType
     pattern: str
-    convention: str = ""  # one of two rival ways to read the same text
-    implies: tuple[str, ...] = ()  # the spellings that read whatever this one does
+    convention: str = ""  # one of two conflicting ways to read the same text
+    implies: tuple[str, ...] = ()  # the formats that read whatever this one does
     zone: str = "UTC"
     drops_zeros: bool = False  # 1.0 is the whole number 1
 
@@ -47,7 +58,7 @@ class ValueFormat:
         return pc.match_substring_regex(values, f"^(?:{self.pattern})$")
 
     def read(self, values: pa.Array, *, is_checked: bool = False) -> pa.Array:
-        """Null where a value is not spelt this way, or the type cannot hold it."""
+        """Null where a value is not in this format, or the type cannot hold it."""
         is_iso = self.name in ("yyyy-M-d", "yyyy-M-d and time")
         if is_checked and (is_iso or (self.family != "time" and self.convention != COMMA)):
             with suppress(pa.ArrowInvalid):  # a cast costs far less than compiling the pattern
@@ -102,7 +113,7 @@ def candidate_formats(options: CsvOptions, declared: pa.DataType | None, sep: st
         raise ConfigurationError(
             f"CSV cannot hold {declared}. Make it STRING in source_schema, and refine it."
         )
-    return {value_format.name: value_format for value_format in found}
+    return {fmt.name: fmt for fmt in found}
 
 
 def _conventions(options: CsvOptions) -> list[str]:
@@ -206,29 +217,29 @@ def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[
 
 
 def find_unreadable(column: pa.Array, formats: Mapping[str, ValueFormat], options: CsvOptions) -> list[int]:
-    """The rows whose value no spelling can read."""
+    """The rows whose value no format can read."""
     values = mark_missing(column, options)
     distinct = values.unique().drop_null()
-    wrong = distinct.filter(pc.invert(is_readable(distinct, formats)))
+    wrong = distinct.filter(pc.invert(_is_readable(distinct, formats)))
     return pc.indices_nonzero(pc.is_in(values, wrong)).to_pylist() if len(wrong) else []
 
 
-def is_readable(values: pa.Array, formats: Mapping[str, ValueFormat]) -> pa.Array:
+def _is_readable(values: pa.Array, formats: Mapping[str, ValueFormat]) -> pa.Array:
     found = pa.repeat(False, len(values))
-    for value_format in formats.values():
-        if found.false_count and value_format.matches(values).true_count:
-            found = pc.or_(found, value_format.read(values).is_valid())
+    for fmt in formats.values():
+        if found.false_count and fmt.matches(values).true_count:
+            found = pc.or_(found, fmt.read(values).is_valid())
     return found
 
 
 def mark_missing(column: pa.Array, options: CsvOptions, *, is_text: bool = False) -> pa.Array:
     """With nulls for the missing values. Only text keeps the spaces around it."""
-    values = column if is_text else trim_values(column)
-    is_missing = pc.is_in(values, missing_array(options.null_value, is_text=is_text))
+    values = column if is_text else _trim(column)
+    is_missing = pc.is_in(values, _missing_array(options.null_value, is_text=is_text))
     return pc.if_else(is_missing, None, values) if is_missing.true_count else values
 
 
-def trim_values(column: pa.Array) -> pa.Array:
+def _trim(column: pa.Array) -> pa.Array:
     """Without the spaces around a value, and with a plain minus."""
     values = pc.utf8_trim_whitespace(column)
     has_minus = b"\xe2" in bytes(values.buffers()[2] or b"")  # its first byte: far quicker than replacing
@@ -242,5 +253,60 @@ def missing_markers(null_value: str | None, *, is_text: bool) -> frozenset[str]:
 
 
 @lru_cache(16)
-def missing_array(null_value: str | None, *, is_text: bool) -> pa.Array:
+def _missing_array(null_value: str | None, *, is_text: bool) -> pa.Array:
     return pa.array(sorted(missing_markers(null_value, is_text=is_text)))
+
+
+class ColumnStats(NamedTuple):
+    """What is known of one column of one file."""
+
+    fits: frozenset[str] | None = None  # the names of the formats that fit; None before the first value
+    example: str = ""  # the value that last ruled out a format
+    missing: frozenset[str] = frozenset()
+    number_lead: int = 0  # by how many the numbers outnumber the other values, among the first
+
+    def merge(self, other: "ColumnStats") -> "ColumnStats":
+        known = [one.fits for one in (self, other) if one.fits is not None]
+        fits = frozenset.intersection(*known) if known else None
+        example = self.example if fits == self.fits else other.example
+        return ColumnStats(fits, example, self.missing | other.missing, self.number_lead + other.number_lead)
+
+    def update(
+        self, column: pa.Array, formats: Mapping[str, ValueFormat], options: CsvOptions
+    ) -> "ColumnStats":
+        is_text = not formats or self.fits == frozenset()
+        values = column if is_text else _trim(column.unique() if len(column) > _FEW_VALUES else column)
+        is_missing = pc.is_in(values, _missing_array(options.null_value, is_text=False))
+        missing = self.missing
+        if is_missing.true_count:
+            missing |= set(values.filter(is_missing).unique().to_pylist())
+        if (is_empty := is_missing.true_count == len(values)) or is_text:
+            return self._replace(fits=self.fits if is_empty else frozenset(), missing=missing)
+        values = values.filter(pc.invert(is_missing)) if is_missing.true_count else values
+        if options.is_permissive and options.declared is not None:
+            values = values.filter(_is_readable(values, formats))
+        first = (values if len(values) <= _FEW_VALUES else values[:_FIRST_VALUES]).to_pylist()
+        number_lead = sum(
+            1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES]
+        )
+        left, fits, last = formats.keys() if self.fits is None else self.fits, set[str](), -1
+        for fmt in (one for name, one in formats.items() if name in left and name not in fits):
+            last = max(last, mismatch := _first_mismatch(values, first, fmt))
+            if mismatch < 0:
+                fits.update((fmt.name, *fmt.implies))
+        example = values[last].as_py()[:_LONGEST_EXAMPLE] if last >= 0 else self.example
+        return ColumnStats(
+            frozenset(fits.intersection(left)), example, missing, self.number_lead + number_lead
+        )
+
+
+def _first_mismatch(values: pa.Array, first: list[str], fmt: ValueFormat) -> int:
+    """The position of the first value that is not in this format, or -1."""
+    for position, value in enumerate(first):
+        match = fmt.regex.fullmatch(value)
+        if not match or (fmt.family == "time" and not is_in_calendar(match.groupdict())):
+            return position
+    if len(first) == len(values):
+        return -1
+    fitting = fmt.read(values).is_valid() if fmt.family == "time" else fmt.matches(values)
+    return pc.index(fitting, False).as_py()

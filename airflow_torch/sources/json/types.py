@@ -24,12 +24,12 @@ KeyPath = tuple[str | None, ...]  # None stands for a list's items
 
 
 class JsonScan:
-    """Each task makes one, and the driver merges them."""
+    """The keys and types that records have. Each task makes one, and the driver merges them."""
 
     def __init__(self) -> None:
         self.bad_lines = 0
-        self.limit_error: DataError | None = None  # of a limit, after which it learns nothing more
-        # What was seen at each path: types, and marks of values that need care. Each has an example.
+        self.limit_error: DataError | None = None  # once it is set, nothing more is added
+        # What was seen at each path: types, and traits of values that need care. Each has an example.
         self.traits: dict[KeyPath, dict[type | str, str]] = {(): {dict: ""}}
 
     def add_records(self, records: list[dict[str, Any] | None], file: str) -> None:
@@ -68,15 +68,15 @@ class JsonScan:
                     "beside floats, and a float would round it" if float in traits else "with over 38 digits"
                 )
                 raise DataError(
-                    f"The JSON column {_path_name(path)!r} has the integer {traits[trait]} {problem}. Give its type "
-                    "in source_schema: a DECIMAL or STRING to keep it, or DOUBLE to round it."
+                    f"The JSON column {_dotted(path)!r} has the integer {traits[trait]} {problem}. Give "
+                    "its type in source_schema: a DECIMAL or STRING to keep it, or DOUBLE to round it."
                 )
         names: dict[str, str] = {}
         for name in (schema := self._fields()).names:
             if (other := names.setdefault(name.lower(), name)) != name:
                 raise DataError(
                     f"The JSON keys {name!r} and {other!r} differ only in case, so they cannot both be "
-                    "columns. Spell them alike, or choose one with source_schema."
+                    "columns. Write them alike, or choose one with source_schema."
                 )
         return schema
 
@@ -84,7 +84,7 @@ class JsonScan:
         """The paths that hold several kinds of value, and are therefore read as text."""
         kinds = {path: sorted(_kinds(traits)) for path, traits in self.traits.items()}
         return [
-            f"{_path_name(path)!r} ({' and '.join(found)})" for path, found in kinds.items() if len(found) > 1
+            f"{_dotted(path)!r} ({' and '.join(found)})" for path, found in kinds.items() if len(found) > 1
         ]
 
     def can_use_arrow(self) -> bool:
@@ -119,7 +119,7 @@ class JsonScan:
         return not any(abs(end or 0) >= _EXACT_IN_FLOAT for end in pc.min_max(values).as_py().values())
 
     def _add_trait(self, path: KeyPath, trait: type | str, example: str) -> None:
-        name = _path_name(path)[:200]
+        name = _dotted(path)[:200]
         if len(path) > DEEPEST_NESTING:
             raise DataError(
                 f"JSON may nest {DEEPEST_NESTING} levels deep, and {name!r} in {example} is deeper. Flatten "
@@ -130,7 +130,7 @@ class JsonScan:
                 f"JSON may have {MOST_KEYS:,} different keys, and {name!r} in {example} is one more. Choose "
                 "columns with source_schema, where an object keyed by ids is a MAP<STRING, ...>."
             )
-        if _has_lone_surrogate(_path_name(path)):
+        if _has_lone_surrogate(_dotted(path)):
             raise DataError(f"The JSON key {name!r} in {example} is not valid Unicode. Repair it.")
         self.traits.setdefault(path, {}).setdefault(trait, example)
 
@@ -172,7 +172,6 @@ def _traits_of(value: Any) -> list[type | str]:
 
 
 def _has_lone_surrogate(value: Any) -> bool:
-    """Whether it is text with half a surrogate pair."""
     return type(value) is str and not value.isascii() and value.encode(errors="replace").decode() != value
 
 
@@ -180,5 +179,5 @@ def _kinds(traits: dict[Any, str]) -> set[str]:
     return {_KINDS[trait] for trait in traits if trait in _KINDS}
 
 
-def _path_name(path: KeyPath) -> str:
+def _dotted(path: KeyPath) -> str:
     return "".join("[]" if key is None else f".{key}" for key in path)[1:]

@@ -43,7 +43,7 @@ def is_metadata_file(location: Location) -> bool:
 
 
 class TableFinder:
-    """One for all the names of a source, so that a folder is probed once, and a table has one snapshot."""
+    """Use one for a whole source, so that a folder is probed once, and a table has one snapshot."""
 
     def __init__(self) -> None:
         self._is_log = cache(_is_log)
@@ -61,7 +61,7 @@ class TableFinder:
         return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
 
     def _find_enclosing(self, location: Location) -> TableRoot | None:
-        """The nearest whose folder is this one, or holds all that this path or glob may name."""
+        """The nearest table whose folder is this one, or holds all that this path or glob may name."""
         if is_metadata_file(location):
             return TableRoot(ICEBERG, location.parent.parent)
         parts = location.uri.split("/")
@@ -85,7 +85,7 @@ class TableFinder:
             )
 
     def read(self, table: TableRoot, location: Location, options: Mapping[str, str]) -> Snapshot:
-        """Of its files, those that `location` names."""
+        """The snapshot of the table, with only the files that `location` names."""
         whole = location if is_metadata_file(location) else table.root
         if whole not in self._snapshots:
             self._snapshots[whole] = _read_snapshot(table, location, options)

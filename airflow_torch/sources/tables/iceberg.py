@@ -1,4 +1,4 @@
-"""A snapshot of an Iceberg table, from pyiceberg."""
+"""Reads a snapshot of an Iceberg table. The only module that uses pyiceberg's readers of metadata."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor

@@ -40,7 +40,7 @@ class Snapshot:
 
     @property
     def folder(self) -> Location | None:
-        """The one that all its files lie under, if it has any."""
+        """The folder that all its files lie under, if it has any."""
         return common_folder(self.files[0].file.parent, self.entries) if self.files else None
 
     @property
@@ -59,7 +59,7 @@ def locate_table_file(table: Location, uri: str) -> Location:
 
 
 def check_options(options: Mapping[str, str], known: Collection[str], kind: str) -> None:
-    """All that a table takes choose a snapshot. The names of `options` are in lower case."""
+    """Each option of a table chooses a snapshot. The names of `options` are in lower case."""
     check_option_names(kind, options, known)
     if len(options) > 1:
         raise ConfigurationError(f"The options {' and '.join(options)} each choose a snapshot. Pass one.")

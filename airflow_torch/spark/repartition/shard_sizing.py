@@ -1,4 +1,4 @@
-"""Cuts a stream of rows into shards by the bytes that they take as Parquet. Runs inside a Spark task."""
+"""Splits a stream of rows into shards by the bytes that they take as Parquet. Runs inside a Spark task."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator

@@ -7,18 +7,18 @@ from itertools import groupby
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
-from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.listing import Listing, unique_files
 from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, union_frames
-from airflow_torch.spark.sources.task_frames import parse_source_schema, partition_columns, task_frame
+from airflow_torch.spark.sources.task_frames import ReadContext
 
 _NEAREST_SPARK_TYPE = {
     pa.uint8(): pa.int16(),
@@ -32,23 +32,25 @@ _NEAREST_SPARK_TYPE = {
 }
 
 
-def columnar_frame(
-    session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
-) -> DataFrame:
+def columnar_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
     # These options choose among the files or excuse some, which only Spark does.
-    is_sparks = source.options.keys() & {*LISTING_OPTIONS, "ignorecorruptfiles", "ignoremissingfiles"}
-    if any(one.files is None for one in listings) or (is_sparks and can_open(listings)):
-        return spark_frame(session, listings, source, ordered=ordered)
-    if unused := [name for name in LISTING_OPTIONS if name in source.options]:
+    needs_spark = context.source.options.keys() & {
+        *LISTING_OPTIONS,
+        "ignorecorruptfiles",
+        "ignoremissingfiles",
+    }
+    if any(one.files is None for one in listings) or (needs_spark and can_open(listings)):
+        return spark_frame(context, listings)
+    if unused := [name for name in LISTING_OPTIONS if name in context.source.options]:
         raise ConfigurationError(
             f"The option {unused[0]} has no effect on {listings[0].location}. Choose the files with a glob."
         )
     parts = [(name, unique_files(alike)) for name, alike in groupby(listings, lambda one: one.format)]
     footers = [columnar.read_footers(name, files) for name, files in parts]
     if can_open(listings) and _are_alike(unique_files(listings), [one for part in footers for one in part]):
-        return spark_frame(session, listings, source, ordered=ordered)
+        return spark_frame(context, listings)
     return union_frames(
-        _files_frame(session, *part, found, source) for part, found in zip(parts, footers, strict=True)
+        _files_frame(context, *part, found) for part, found in zip(parts, footers, strict=True)
     )
 
 
@@ -65,13 +67,11 @@ def _are_alike(files: Sequence[Piece], footers: Sequence[Footer]) -> bool:
 
 
 def _files_frame(
-    session: SparkSession, format_name: str, files: list[Piece], footers: list[Footer], source: Source
+    context: ReadContext, format_name: str, files: list[Piece], footers: list[Footer]
 ) -> DataFrame:
     names = {name.lower() for name, _ in _fields(footers)}
-    partitions = {
-        name: kind for name, kind in partition_columns(files, source).items() if name.lower() not in names
-    }
-    if (given := parse_source_schema(source)) is None:
+    partitions = {name: kind for name, kind in context.partitions(files).items() if name.lower() not in names}
+    if (given := context.schema) is None:
         own = columnar.merge_schemas(format_name, files, footers)
         stored = spark_schema(own, columnar.instant_columns(footers))
     else:
@@ -79,7 +79,7 @@ def _files_frame(
         own = pa.schema(to_arrow_type(stored))
     read = partial(read_columns, format_name, own, None, pa.schema(to_arrow_type(stored)))
     tasks = group_into_tasks(files, lambda _: True)
-    return task_frame(session, tasks, read, stored, partitions, prunes=source.is_filtered)
+    return context.frame(tasks, read, stored, partitions, prunes=True)
 
 
 def read_columns(

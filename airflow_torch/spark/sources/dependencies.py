@@ -37,7 +37,7 @@ _CLOCK = re.compile(
     rf"|\b(cast|\w*to_date|\w*to_timestamp\w*)\({_DAY}[ ,]|\b(date|timestamp\w*)\s*['\"]{_DAY}",
     re.I,
 )
-# Where the user gave no seed, Spark has drawn one of 63 or 64 bits.
+# Where the user gave no seed, Spark has chosen one of 63 or 64 bits.
 _CHANCE = re.compile(
     r"\b(?:(rand|randn|random|randstr|uniform|uuid|shuffle|stratified_sample)\(|(Sample) )"
     r"[^\n]*?(?<![\d.#])\d{12,}(?![\d.])"

@@ -8,27 +8,20 @@ from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, nearest
-from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import JsonScan, parse_json_lines
-from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.listing import Listing, unique_files
 from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.sources.text import parse_encoding
 from airflow_torch.spark.arrow_types import from_arrow_schema
 from airflow_torch.spark.failures import data_error
-from airflow_torch.spark.sources.task_frames import (
-    FrameBuilder,
-    map_tasks,
-    parse_source_schema,
-    partition_columns,
-    task_frame,
-)
+from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -40,31 +33,29 @@ _FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dro
 _SMALLEST_CUT_BYTES = 1 << 20
 
 
-def open_json(
-    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
-) -> FrameBuilder:
-    options, files, given = source.options, unique_files(listings), parse_source_schema(source)
+def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
+    options, files, given = context.source.options, unique_files(listings), context.schema
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
     reader = JsonReader(parse_encoding(options), keeps_bad_lines=mode != "failfast")
-    report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
+    context.report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
     can_cut = _files_of_lines(files, reader, options).__contains__
     if given is None:
-        schema, scan = _infer_schema(session, group_into_tasks(files, can_cut), reader, options)
+        schema, scan = _infer_schema(context, group_into_tasks(files, can_cut), reader)
         if mode == "dropmalformed":
-            report.record_left_out({"not JSON": scan.bad_lines})
+            context.report.record_left_out({"not JSON": scan.bad_lines})
     else:
         schema, scan = given, JsonScan()
 
     def frame(part: list[Listing]) -> DataFrame:
         own = unique_files(part)
-        tasks, partitions = group_into_tasks(own, can_cut), partition_columns(own, source)
+        tasks, partitions = group_into_tasks(own, can_cut), context.partitions(own)
         stored = T.StructType([f for f in schema if f.name.lower() not in map(str.lower, partitions)])
         if given is not None:
             _check_names(stored.names, reader, own[0])
         elif scan.can_use_arrow() and len(stored) and not _parser_options(options):
             read = partial(_read_columns, reader, scan, scan.schema(), stored.names)
-            return task_frame(session, tasks, read, stored, partitions)
-        records = task_frame(session, tasks, partial(_read_records, reader, scan), _RECORDS, partitions)
+            return context.frame(tasks, read, stored, partitions)
+        records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, partitions)
         rows = _parse_records(stored, _parser_options(options), mode)
         return records.select(F.inline(rows), "*").drop(_RECORD, _FILE, _BAD)
 
@@ -132,26 +123,26 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
         if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75):
             raise DataError(
                 f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
-                f"{by_lower_case[near[0]]!r}. Spell it alike, in case too, or list both if they differ."
+                f"{by_lower_case[near[0]]!r}. Write it alike, in case too, or list both if they differ."
             )
         log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
 
 
 def _infer_schema(
-    session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
+    context: ReadContext, tasks: list[list[Piece]], reader: JsonReader
 ) -> tuple[T.StructType, JsonScan]:
-    scan = JsonScan()
+    scan, options = JsonScan(), context.source.options
     if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
-        records = task_frame(session, tasks, partial(_read_records, reader, scan), _RECORDS, {})
-        sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))
-        schema = sparks.json(records.select(_RECORD)).schema
+        records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, {})
+        spark_reader = context.session.read.options(**{"mode": "failfast"} | _parser_options(options))
+        schema = spark_reader.json(records.select(_RECORD)).schema
     else:
-        for part in map_tasks(session, reader.scan, tasks):
+        for part in context.map_tasks(reader.scan, tasks):
             scan.merge(part)
         schema = from_arrow_schema(scan.schema())
-    if mixed_paths := scan.mixed_paths():
+    if mixed := scan.mixed_paths():
         log.warning(
-            "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed_paths[:20])
+            "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20])
         )
     if scan.bad_lines:
         log.warning("%s lines are not JSON records (mode is %s).", f"{scan.bad_lines:,}", options["mode"])

@@ -33,7 +33,7 @@ def prunable_frame(
     text_columns: list[str],
     texts: PartitionTexts,
 ) -> DataFrame:
-    """The columns of `schema`, and then `text_columns` with the `texts`."""
+    """The columns of `schema`, and then `text_columns`, which hold each piece's `texts`."""
     rows = [
         (task, at, piece.size // piece.count // _SLOT_BYTES + 1, *texts(piece))
         for task, pieces in enumerate(tasks)

@@ -1,6 +1,5 @@
 """Turns a source into DataFrames. Listings of different formats are read apart, and joined by name."""
 
-from functools import partial
 from itertools import groupby
 
 import pyarrow as pa
@@ -19,13 +18,7 @@ from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import open_json
 from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, union_frames
 from airflow_torch.spark.sources.tables import table_frame
-from airflow_torch.spark.sources.task_frames import (
-    FrameBuilder,
-    map_tasks,
-    parse_source_schema,
-    partition_columns,
-    task_frame,
-)
+from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 
 # Otherwise, in Spark's own reader, a ragged row passes whenever its odd part is not needed.
 READ_CONF = {
@@ -38,7 +31,7 @@ def read_source(
     session: SparkSession, source: Source, *, ordered: bool, report: ReadReport | None = None
 ) -> dict[str | None, DataFrame]:
     """A frame for each part of the source. With `ordered`, its rows are in the order of the listing."""
-    report = report or ReadReport()
+    context = ReadContext(session, source, report or ReadReport(), ordered)
     texts = {name: [one for one in source.all_listings if one.format == name] for name in TEXT}
     if source.max_bad_rows and not texts["csv"]:
         raise ConfigurationError("max_bad_rows has an effect only on CSV. Leave it out.")
@@ -49,21 +42,21 @@ def read_source(
     if source.sql is not None:
         return {None: session.sql(source.sql)}
     builders = {
-        name: (open_json if name == "json" else _open_format)(session, listings, source, report)
+        name: (open_json if name == "json" else _open_format)(context, listings)
         for name, listings in texts.items()
         if listings and not needs_spark_reader(name, listings, source)
     }
 
     def frame(kind: str | Snapshot, listings: list[Listing]) -> DataFrame:
         if isinstance(kind, Snapshot):
-            return table_frame(session, kind, source)
+            return table_frame(context, kind)
         if kind in builders:
             return builders[kind](listings)
         if kind == "columnar":
-            return columnar_frame(session, listings, source, ordered=ordered)
+            return columnar_frame(context, listings)
         if kind not in FORMATS or kind in TEXT or (kind == BINARY and can_open(listings)):
-            return spark_frame(session, listings, source, ordered=ordered)
-        return _open_format(session, listings, source, report)(listings)
+            return spark_frame(context, listings)
+        return _open_format(context, listings)(listings)
 
     return {
         split: union_frames(frame(kind, list(alike)) for kind, alike in groupby(listings, _kind))
@@ -75,26 +68,20 @@ def _kind(listing: Listing) -> str | Snapshot:
     return listing.snapshot or ("columnar" if listing.format in COLUMNAR else listing.format)
 
 
-def _open_format(
-    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
-) -> FrameBuilder:
+def _open_format(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     """Runs the format's own reader, from the table of formats, in Spark's tasks."""
-    files, given = unique_files(listings), parse_source_schema(source)
+    files, source, given = unique_files(listings), context.source, context.schema
+    declared = None if given is None else pa.schema([(f.name, _declared_type(f.dataType)) for f in given])
+    zone = context.session.conf.get("spark.sql.session.timeZone") or "UTC"
     request = ReadRequest(
-        files,
-        source.options,
-        report,
-        None if given is None else pa.schema([(one.name, _declared_type(one.dataType)) for one in given]),
-        source.max_bad_rows,
-        session.conf.get("spark.sql.session.timeZone") or "UTC",
-        partial(map_tasks, session),
+        files, source.options, context.report, declared, source.max_bad_rows, zone, context.map_tasks
     )
     schema, read, counts, has_partitions = FORMATS[listings[0].format].open_reader(request)  # type: ignore[misc]
-    partitions = partition_columns([one for one in files if has_partitions and one.file in counts], source)
+    partitions = context.partitions([one for one in files if has_partitions and one.file in counts])
 
     def frame(part: list[Listing]) -> DataFrame:
         pieces = [piece for one in unique_files(part) for piece in one.cut(counts.get(one.file, 0))]
-        return task_frame(session, group_into_tasks(pieces), read, from_arrow_schema(schema), partitions)
+        return context.frame(group_into_tasks(pieces), read, from_arrow_schema(schema), partitions)
 
     return frame
 

@@ -1,4 +1,4 @@
-"""A source's rows after the user's `refine`, and what a job that reads them hands back."""
+"""Reads a source and applies the user's `refine`, for the jobs that write a dataset from it."""
 
 import logging
 import traceback
@@ -27,7 +27,7 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 
-class _NoMetadataError(UserCodeError):
+class NoMetadataError(UserCodeError):
     """Only Spark's own readers have the hidden column `_metadata`, and lose it in a union."""
 
 
@@ -75,7 +75,7 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
         source = replace(reading.source, is_filtered=reading.refine is not None)
         try:
             rows = _read_and_refine(session, reading, source, ordered)
-        except _NoMetadataError:
+        except NoMetadataError:
             # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
             rows = _read_and_refine(session, reading, replace(source, has_metadata=True), ordered)
         yield rows
@@ -103,7 +103,7 @@ def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[
     except AirflowTorchError:
         raise
     except Exception as error:
-        kind = _NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
+        kind = NoMetadataError if METADATA in str(error).partition(";\n")[0] else UserCodeError
         raise kind(_describe_failure(error)) from None
     if not isinstance(refined, DataFrame):
         raise ConfigurationError(f"refine must return a Spark DataFrame, not a {type(refined).__name__}.")

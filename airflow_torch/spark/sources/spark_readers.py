@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import reduce
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
@@ -13,7 +13,7 @@ from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
 from airflow_torch.sources.listing import Listing, Source, unique_files
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import METADATA, parse_source_schema, partition_columns
+from airflow_torch.spark.sources.task_frames import METADATA, ReadContext
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -103,27 +103,22 @@ def _find_spark_json_option(options: Mapping[str, str]) -> str | None:
     return None
 
 
-def spark_frame(
-    session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
-) -> DataFrame:
+def spark_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
     groups: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}  # what one call of the reader takes
     for listing in listings:
-        options, paths = _options_and_paths(listing, source.options)
+        options, paths = _options_and_paths(listing, context.source.options)
         groups.setdefault((listing.format, tuple(sorted(options.items()))), []).extend(paths)
     if len(groups) > MOST_GROUPS:
         raise ConfigurationError(
             f"The source names {len(groups)} partitioned folders, and at most {MOST_GROUPS} are allowed. "
             "Name the folder above them, or use a glob."
         )
-    types = {name.lower(): kind for name, kind in partition_columns(unique_files(listings), source).items()}
-    frames = [
-        _load(session, name, dict(options), paths, parse_source_schema(source), types)
-        for (name, options), paths in groups.items()
-    ]
-    if source.has_metadata:
+    types = {name.lower(): kind for name, kind in context.partitions(unique_files(listings)).items()}
+    frames = [_load(context, name, dict(options), paths, types) for (name, options), paths in groups.items()]
+    if context.source.has_metadata:
         frames = [frame.withColumn(METADATA, frame.metadataColumn(METADATA)) for frame in frames]
     files = [entry for listing in listings for entry in listing.files or ()]
-    if not ordered or len(files) < 2 or any(listing.files is None for listing in listings):
+    if not context.ordered or len(files) < 2 or any(listing.files is None for listing in listings):
         return union_frames(frames)
     return in_listed_order(union_frames(map(with_position, frames)), files)
 
@@ -133,26 +128,20 @@ def union_frames(frames: Iterable[DataFrame]) -> DataFrame:
 
 
 def _load(
-    session: SparkSession,
-    format_name: str,
-    options: dict[str, str],
-    paths: list[str],
-    schema: T.StructType | None,
-    partitions: dict[str, T.DataType],
+    context: ReadContext, name: str, options: dict[str, str], paths: list[str], types: dict[str, T.DataType]
 ) -> DataFrame:
     # An older Spark cannot be told to read such a file, and would leave it out without a word.
     hidden = _IGNORED in options and next(filter(_HIDDEN_FROM_SPARK.search, paths), None)
-    if hidden and tuple(map(int, session.version.split(".")[:2])) < (4, 3):
+    if hidden and tuple(map(int, context.session.version.split(".")[:2])) < (4, 3):
         raise ConfigurationError(
-            f"Spark {session.version} skips a file whose name starts with _ or a dot, such as {hidden}. "
-            "Rename it, leave it out with a glob, or use Spark 4.3 or later."
+            f"Spark {context.session.version} skips a file whose name starts with _ or a dot, such as "
+            f"{hidden}. Rename it, leave it out with a glob, or use Spark 4.3 or later."
         )
-    reader = session.read.format(format_name).options(**options)
-    frame = (reader if schema is None else reader.schema(schema)).load(paths)
+    reader = context.session.read.format(name).options(**options)
+    frame = (reader if context.schema is None else reader.schema(context.schema)).load(paths)
     # Spark takes the folder zip=00123 for the number 123, unless it is told the type.
     fields = [
-        T.StructField(f.name, partitions[f.name.lower()]) if f.name.lower() in partitions else f
-        for f in frame.schema
+        T.StructField(f.name, types[f.name.lower()]) if f.name.lower() in types else f for f in frame.schema
     ]
     is_right = [f.dataType for f in fields] == [f.dataType for f in frame.schema]
     return frame if is_right else reader.schema(T.StructType(fields)).load(paths)

@@ -1,9 +1,10 @@
-"""A frame of the rows that Python tasks read from a split's files, with their partition columns."""
+"""Makes frames of the rows that Python reads in Spark's tasks, with their partition columns."""
 
 import json
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.file_reader import ReadPiece
+from airflow_torch.sources.file_reader import ReadPiece, ReadReport
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
@@ -35,64 +36,65 @@ _METADATA_TYPE = from_arrow_type(
 _SAFE_IN_PATHS = "/:=@+,&$;!*'()"  # as in Hadoop's paths
 
 
-def parse_source_schema(source: Source) -> T.StructType | None:
-    schema = None if source.schema is None else T.DataType.fromDDL(source.schema)
-    if schema is None or isinstance(schema, T.StructType):
-        return schema
-    raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {source.schema!r}.")
+@dataclass(frozen=True)
+class ReadContext:
+    """One reading of a source. Its methods run Python on the source's files, in Spark's tasks."""
 
+    session: SparkSession
+    source: Source
+    report: ReadReport
+    ordered: bool  # whether the rows must come in the order of the listing
 
-def partition_columns(files: Sequence[Piece], source: Source) -> dict[str, T.DataType]:
-    """The columns that these files' paths give, in types that suit every split."""
-    given = {field.name.lower(): field.dataType for field in parse_source_schema(source) or ()}
-    types = partition_types(
-        p.partition for one in source.all_listings if not one.snapshot for p in one.pieces
-    )
-    names = dict.fromkeys(name for piece in files for name in piece.partition)
-    columns = {name: given.get(name.lower()) or from_arrow_type(types[name]) for name in names}
-    return columns | metadata_column(source)
+    @cached_property
+    def schema(self) -> T.StructType | None:
+        """The user's source_schema."""
+        schema = None if (text := self.source.schema) is None else T.DataType.fromDDL(text)
+        if schema is None or isinstance(schema, T.StructType):
+            return schema
+        raise ConfigurationError(f"source_schema must be like 'id BIGINT, name STRING', not {text!r}.")
 
+    def partitions(self, files: Sequence[Piece]) -> dict[str, T.DataType]:
+        """The columns that these files' paths give, in types that suit every split, and then _metadata."""
+        given = {field.name.lower(): field.dataType for field in self.schema or ()}
+        plain = (one for one in self.source.all_listings if not one.snapshot)
+        types = partition_types(piece.partition for one in plain for piece in one.pieces)
+        names = dict.fromkeys(name for piece in files for name in piece.partition)
+        columns = {name: given.get(name.lower()) or from_arrow_type(types[name]) for name in names}
+        return columns | {METADATA: _METADATA_TYPE} if self.source.has_metadata else columns
 
-def metadata_column(source: Source) -> dict[str, T.DataType]:
-    return {METADATA: _METADATA_TYPE} if source.has_metadata else {}
+    def map_tasks(self, function: Callable[[list[Piece]], Any], tasks: list[list[Piece]]) -> list[Any]:
+        sizes = [piece.size for task in tasks for piece in task]
+        if len(sizes) <= _FEW_FILES and sum(sizes) <= SMALL_BYTES:
+            return list(map(function, tasks))
+        return map_on_spark(self.session, function, tasks, code=None)
 
+    def frame(
+        self,
+        tasks: list[list[Piece]],
+        read: ReadPiece,
+        schema: T.StructType,
+        partitions: dict[str, T.DataType],
+        *,
+        prunes: bool = False,
+    ) -> DataFrame:
+        """`read` gives the columns of `schema`, and those of `partitions` follow.
 
-def map_tasks(
-    session: SparkSession, function: Callable[[list[Piece]], Any], tasks: list[list[Piece]]
-) -> list[Any]:
-    sizes = [piece.size for task in tasks for piece in task]
-    is_small = len(sizes) <= _FEW_FILES and sum(sizes) <= SMALL_BYTES
-    return list(map(function, tasks)) if is_small else map_on_spark(session, function, tasks, code=None)
-
-
-def task_frame(
-    session: SparkSession,
-    tasks: list[list[Piece]],
-    read: ReadPiece,
-    schema: T.StructType,
-    partitions: dict[str, T.DataType],
-    *,
-    prunes: bool = False,
-) -> DataFrame:
-    """`read` gives the columns of `schema`, and those of `partitions` follow.
-
-    With `prunes`, a later filter on `partitions` spares the reading of files. Credentials travel inside a
-    function, of which a plan shows only the name.
-    """
-    # Spark takes a dot in a name for a struct's field.
-    plain = T.StructType([T.StructField(f"c{at}", field.dataType) for at, field in enumerate(schema)])
-    text_columns = [f"__airflow_torch_partition_{at}" for at in range(len(partitions))]
-    can_prune = prunes and partitions.keys() - {METADATA} and hasattr(F, "arrow_udf")  # since Spark 4.1
-    texts = partial(_partition_texts, list(partitions))
-    frame = (prunable_frame if can_prune else _mapped_frame)(
-        session, tasks or [[]], read, plain, text_columns, texts
-    )
-    values = {
-        name: _cast_text(one, kind)
-        for one, (name, kind) in zip(text_columns, partitions.items(), strict=True)
-    }
-    frame = frame.toDF(*schema.names, *text_columns)
-    return frame.withColumns(values).drop(*text_columns) if values else frame
+        With `prunes`, a later filter on `partitions` spares the reading of files. Credentials travel inside a
+        function, of which a plan shows only the name.
+        """
+        # Spark takes a dot in a name for a struct's field.
+        plain = T.StructType([T.StructField(f"c{at}", field.dataType) for at, field in enumerate(schema)])
+        extra = [f"__airflow_torch_partition_{at}" for at in range(len(partitions))]
+        may_prune = prunes and self.source.is_filtered and partitions.keys() - {METADATA}
+        build = prunable_frame if may_prune and hasattr(F, "arrow_udf") else _mapped_frame  # Spark 4.1 has it
+        frame = build(
+            self.session, tasks or [[]], read, plain, extra, partial(_partition_texts, list(partitions))
+        )
+        values = {
+            name: _cast_text(one, kind) for one, (name, kind) in zip(extra, partitions.items(), strict=True)
+        }
+        frame = frame.toDF(*schema.names, *extra)
+        return frame.withColumns(values).drop(*extra) if values else frame
 
 
 def _partition_texts(names: list[str], piece: Piece) -> list[str | None]:
@@ -113,10 +115,10 @@ def _mapped_frame(
     tasks: list[list[Piece]],
     read: ReadPiece,
     schema: T.StructType,
-    text_columns: list[str],
+    extra: list[str],
     texts: PartitionTexts,
 ) -> DataFrame:
-    whole = T.StructType([*schema, *(T.StructField(name, T.StringType()) for name in text_columns)])
+    whole = T.StructType([*schema, *(T.StructField(name, T.StringType()) for name in extra)])
     pickled_tasks, names = [pickle.dumps(pieces) for pieces in tasks], whole.names
 
     def fetch(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
