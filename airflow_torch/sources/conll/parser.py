@@ -251,9 +251,8 @@ def _detect_layout(lines: Sequence[str], options: Mapping[str, str], file: str) 
     tag = given["tagColumn"] % width if "tagColumn" in given else _find_tag_column(rows, token, file)
     if tag == token:
         raise ConfigurationError(f"Column {tag} of {file} cannot hold both tokens and tags. {_COLUMN_CURE}")
-    are_tags = all(_SPAN_TAG.fullmatch(row[token]) for row in rows) and any(
-        len(row[token]) > 2 for row in rows
-    )
+    words = [row[token] for row in rows]
+    are_tags = all(map(_SPAN_TAG.fullmatch, words)) and max(map(len, words)) > 2
     if "tokenColumn" not in given and are_tags and not _has_spans(rows, tag):
         raise DataError(f"{file} seems to have its tags before its tokens, as in {rows[0]}. {_COLUMN_CURE}")
     tags = frozenset(row[tag] for row in rows)
@@ -262,22 +261,14 @@ def _detect_layout(lines: Sequence[str], options: Mapping[str, str], file: str) 
 
 def _group_sentences(lines: Sequence[str], comment: str | None) -> list[list[str]]:
     """Without the lines that may be comments."""
-    kept = (
-        line for line in lines if comment == "" or _BREAK.match(line) or not line.startswith(comment or "#")
-    )
-    return [
-        list(run) for is_break, run in groupby(kept, lambda line: bool(_BREAK.match(line))) if not is_break
-    ]
+    runs = (run for is_break, run in groupby(lines, lambda line: bool(_BREAK.match(line))) if not is_break)
+    kept = ([line for line in run if comment == "" or not line.startswith(comment or "#")] for run in runs)
+    return list(filter(None, kept))
 
 
 def _is_hashtag(line: str) -> bool:
-    cells = _split_cells(line, " ")
-    return (
-        not _BREAK.match(line)
-        and len(cells) > 1
-        and cells[2:3] != ["="]
-        and bool(_SPAN_TAG.fullmatch(cells[-1]))
-    )
+    cells = [] if _BREAK.match(line) else _split_cells(line, " ")
+    return len(cells) > 1 and cells[2:3] != ["="] and bool(_SPAN_TAG.fullmatch(cells[-1]))
 
 
 def _is_numbered(tables: list[list[list[str]]]) -> bool:
@@ -294,9 +285,7 @@ def _find_tag_column(rows: list[list[str]], token: int, file: str) -> int:
     others = list(range(token + 1, width)) or list(range(token))
     found = others if len(others) == 1 else [index for index in others if _has_spans(rows, index)]
     if found[-1:] == [width - 1]:  # CoNLL-2003 has phrase chunks before its entities
-        found = [
-            index for index in found[:-1] if not all(_CHUNK_TAG.fullmatch(row[index]) for row in rows)
-        ] + found[-1:]
+        found = [i for i in found if i == width - 1 or not all(_CHUNK_TAG.fullmatch(row[i]) for row in rows)]
     if len(found) != 1:
         could = (
             f"the columns {found} could each hold them" if found else "no column has tags like O and B-PER"

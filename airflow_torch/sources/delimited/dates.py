@@ -42,7 +42,7 @@ _TWO_DIGITS = {
 }
 
 
-def date_pattern_to_regex(pattern: str) -> str:
+def date_regex(pattern: str) -> str:
     """From a pattern such as dd/MM/yyyy."""
     regex = ""
     runs_together = re.search("MMdd|ddMM|HHmm|yMM", pattern)

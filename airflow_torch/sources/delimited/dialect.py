@@ -226,7 +226,7 @@ class DialectDetector:
                     "{'headerRows': 1} if it is data."
                 )
         elif not self._is_declared(head):
-            # A declared name counts, whatever its punctuation. Among data, it does so only in the name's place.
+            # A declared name counts, whatever its punctuation. Among data, only in its own position.
             cells, names = (
                 [re.sub(r"[\W_]", "", one.lower()) for one in row] for row in (head.cells, declared)
             )

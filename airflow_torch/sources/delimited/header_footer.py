@@ -45,16 +45,14 @@ def _has_value(row: Record) -> bool:
 
 
 def _non_empty(row: Record) -> list[int]:
-    return [position for position, cell in enumerate(row.cells) if cell.strip(" \t")]
+    return [at for at, cell in enumerate(row.cells) if cell.strip(" \t")]
 
 
 def _value_columns(rows: Records, width: int, share: float = 0.85) -> list[int]:
     """The positions of the columns in which more than this share of the cells are values."""
     columns = zip(*(row.cells for row in rows[:EVIDENCE_ROWS] if len(row.cells) == width), strict=True)
     stated = ([cell for cell in column if cell.strip() not in MISSING] for column in columns)
-    return [
-        position for position, cells in enumerate(stated) if sum(map(is_value, cells)) > share * len(cells)
-    ]
+    return [at for at, cells in enumerate(stated) if sum(map(is_value, cells)) > share * len(cells)]
 
 
 def _rows_after_blanks(rows: Records) -> set[int]:
@@ -72,7 +70,7 @@ def _column_heads(rows: Records) -> list[str]:
 
 def _has_years(rows: Records) -> bool:
     """Whether the first row's values are years in order, above cells that are not like them."""
-    cells = {position: cell for position, cell in enumerate(rows[0].cells) if is_value(cell)}
+    cells = {at: cell for at, cell in enumerate(rows[0].cells) if is_value(cell)}
     if len(cells) < 2 or not all(map(_YEAR.fullmatch, cells.values())):
         return False
     steps = {int(other) - int(one) for one, other in pairwise(cells.values())}
@@ -165,8 +163,8 @@ def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) ->
     notes = ["footer"] * (len(rows) - start)
     if start < 2 or len(rows[start - 1].cells) != width:
         return notes, is_certain
-    position, label = _label(rows[start - 1])
-    has_figures = re.search(r"\d", "".join(rows[start - 1].cells[position + 1 :]))
+    at, label = _label(rows[start - 1])
+    has_figures = re.search(r"\d", "".join(rows[start - 1].cells[at + 1 :]))
     if _TOTAL.match(label) and has_figures and not _last_label_recurs(rows[:start]):
         is_sum = start > 2 and holds_sums(start - 1)
         if is_sum or _TOTAL.fullmatch(label):  # without the sums, Total Recall is a film
@@ -192,8 +190,8 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
             break
         end -= 1
     for index, row in enumerate(rows[end:], end):
-        (position, label), is_ragged = _label(row), len(row.cells) != width
-        is_note, is_misplaced = bool(_NOTE.match(label)), position in columns and _is_word(label)
+        (at, label), is_ragged = _label(row), len(row.cells) != width
+        is_note, is_misplaced = bool(_NOTE.match(label)), at in columns and _is_word(label)
         if index in apart and is_sparse(row) and (is_note or (is_misplaced and label.count(" ") > 1)):
             may_be_rows = (one for one in rows[index:] if len(one.cells) == width)
             return index, all(
@@ -212,9 +210,7 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
 
 def _label(row: Record) -> tuple[int, str]:
     """The position and the text of its first filled cell."""
-    return next(
-        ((position, cell.strip()) for position, cell in enumerate(row.cells) if cell.strip()), (0, "")
-    )
+    return next(((at, cell.strip()) for at, cell in enumerate(row.cells) if cell.strip()), (0, ""))
 
 
 def _last_label_recurs(rows: Records) -> bool:

@@ -58,9 +58,8 @@ def find_spark_csv_option(given: Mapping[str, str]) -> str | None:
     """An option that only Spark's own reader knows."""
     check_option_names("CSV", given, (*OWN_OPTIONS, *_SHARED.split(), *_SPARKS.split()))
     has_odd_lines = given.get("linesep", "\n") not in ("\n", "\r", "\r\n")
-    return next(
-        (name for name in _SPARKS.split() if name.lower() in given), "lineSep" if has_odd_lines else None
-    )
+    found = (name for name in _SPARKS.split() if name.lower() in given)
+    return next(found, "lineSep" if has_odd_lines else None)
 
 
 def _switch(given: Mapping[str, str], name: str) -> bool | None:
@@ -68,9 +67,8 @@ def _switch(given: Mapping[str, str], name: str) -> bool | None:
 
 
 def _count(given: Mapping[str, str], name: str, minimum: int) -> int | None:
-    return (
-        as_int(f"The option {name}", given[name.lower()], minimum=minimum) if name.lower() in given else None
-    )
+    value = given.get(name.lower())
+    return None if value is None else as_int(f"The option {name}", value, minimum=minimum)
 
 
 def _separator(sep: str | None) -> str | None:

@@ -25,9 +25,7 @@ _MOST_SHOWN = 20  # of dialects, and of each kind of note
 _MOST_COLUMNS_LOGGED = 100
 
 
-_PositionAndFormat = tuple[
-    int | None, ValueFormat | None
-]  # a column's position in a file, and its format there
+_PositionAndFormat = tuple[int | None, ValueFormat | None]  # of a column, in one file
 
 
 class _FileLayout(NamedTuple):
@@ -121,7 +119,7 @@ def _fill_report(
 def _numbers_kept_as_text(columns: Sequence[CsvColumn]) -> Iterator[str]:
     for column in (column for column in columns if column.type == pa.string()):
         odd = next((one for one in column.in_files if one.stats.fits == frozenset()), None)
-        if odd and sum(one.stats.number_lead for one in column.in_files) > 0:
+        if odd and sum(one.stats.surplus for one in column.in_files) > 0:
             yield (
                 f"The column {column.name!r} looks like numbers, and is text because of "
                 f"{odd.stats.example!r} in {odd.file.piece.file}. If that means no value, pass it as the "

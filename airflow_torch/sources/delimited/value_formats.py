@@ -15,7 +15,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.delimited.dates import (
     TIME,
     ZONE,
-    date_pattern_to_regex,
+    date_regex,
     is_in_calendar,
     read_times,
 )
@@ -120,7 +120,7 @@ def _conventions(options: CsvOptions) -> list[str]:
     return ["", *(name for name in (POINT, COMMA) if options.decimal in (None, _MARKS[name][0]))]
 
 
-def _grouped_digits(marks: str, most: int) -> str:
+def _groups_of_3(marks: str, most: int) -> str:
     return "|".join(rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}}){{1,{most}}}" for mark in marks)
 
 
@@ -141,11 +141,11 @@ def _inferred_numbers(options: CsvOptions) -> list[ValueFormat]:
         mark, groups = _MARKS[convention]
 
         def whole(digits: int, more: str = "", groups: str = groups) -> str:
-            plain = rf"0|[1-9]\d{{0,{digits - 1}}}{more}|{_grouped_digits(groups, digits // 3 - 1)}"
+            plain = rf"0|[1-9]\d{{0,{digits - 1}}}{more}|{_groups_of_3(groups, digits // 3 - 1)}"
             return rf"-?(?:{plain})|\+(?:0|[1-9]\d{{0,5}})"
 
         fraction = (
-            rf"|[-+]?(?:(?:0|[1-9]\d{{0,15}}|{_grouped_digits(groups, 4)})[{mark}]\d*|[{mark}]\d+){_EXPONENT}"
+            rf"|[-+]?(?:(?:0|[1-9]\d{{0,15}}|{_groups_of_3(groups, 4)})[{mark}]\d*|[{mark}]\d+){_EXPONENT}"
         )
         patterns = {
             pa.int32(): whole(9),
@@ -175,7 +175,7 @@ def _declared_numbers(options: CsvOptions, kind: pa.DataType, sep: str) -> list[
     found = []
     for convention in conventions:
         mark, groups = _MARKS[convention]
-        number = rf"(?:\d+|{_grouped_digits(groups, 12)})"
+        number = rf"(?:\d+|{_groups_of_3(groups, 12)})"
         if is_whole:  # not three zeros, which may be a thousand
             number += f"(?:[{mark}]00?)?" * bool(mark)
             number = number if options.decimal == "," else rf"(?:{number}|\d+\.00?)"
@@ -196,18 +196,15 @@ def _times(options: CsvOptions, kind: pa.DataType, *, needs_zone: bool) -> list[
     label, suffix = unzoned.get(kind, (" and time with zone", zoned))
     found = []
     given = () if options.date_format is None else (options.date_format,)
-    with_time = (
-        *options.timestamp_formats,
-        *(form for form in given if "<hour>" in date_pattern_to_regex(form)),
-    )
+    with_time = (*options.timestamp_formats, *(form for form in given if "<hour>" in date_regex(form)))
     for form in with_time if label else ():
-        regex = date_pattern_to_regex(form)
+        regex = date_regex(form)
         if (ZONE in regex) == (kind == INSTANT) or (kind == INSTANT and not needs_zone):
             found.append(ValueFormat(f"{form} as {kind}", "time", kind, regex, zone=zone))
     dates = {"": (*given, *_DATES[""])} if given or (label and options.timestamp_formats) else _DATES
     for convention, forms in dates.items():
         for form in forms:
-            regex = date_pattern_to_regex(form)
+            regex = date_regex(form)
             if "<hour>" not in regex or not label:
                 implies = () if label else (f"{form} and time",)
                 found.append(
@@ -263,13 +260,13 @@ class ColumnStats(NamedTuple):
     fits: frozenset[str] | None = None  # the names of the formats that fit; None before the first value
     example: str = ""  # the value that last ruled out a format
     missing: frozenset[str] = frozenset()
-    number_lead: int = 0  # by how many the numbers outnumber the other values, among the first
+    surplus: int = 0  # of numbers over other values, among the first of each block
 
     def merge(self, other: "ColumnStats") -> "ColumnStats":
         known = [one.fits for one in (self, other) if one.fits is not None]
         fits = frozenset.intersection(*known) if known else None
         example = self.example if fits == self.fits else other.example
-        return ColumnStats(fits, example, self.missing | other.missing, self.number_lead + other.number_lead)
+        return ColumnStats(fits, example, self.missing | other.missing, self.surplus + other.surplus)
 
     def update(
         self, column: pa.Array, formats: Mapping[str, ValueFormat], options: CsvOptions
@@ -286,18 +283,14 @@ class ColumnStats(NamedTuple):
         if options.is_permissive and options.declared is not None:
             values = values.filter(_is_readable(values, formats))
         first = (values if len(values) <= _FEW_VALUES else values[:_FIRST_VALUES]).to_pylist()
-        number_lead = sum(
-            1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES]
-        )
+        surplus = sum(1 if _LIKE_A_NUMBER.fullmatch(value[:64]) else -1 for value in first[:_FIRST_VALUES])
         left, fits, last = formats.keys() if self.fits is None else self.fits, set[str](), -1
         for fmt in (one for name, one in formats.items() if name in left and name not in fits):
             last = max(last, mismatch := _first_mismatch(values, first, fmt))
             if mismatch < 0:
                 fits.update((fmt.name, *fmt.implies))
         example = values[last].as_py()[:_LONGEST_EXAMPLE] if last >= 0 else self.example
-        return ColumnStats(
-            frozenset(fits.intersection(left)), example, missing, self.number_lead + number_lead
-        )
+        return ColumnStats(frozenset(fits.intersection(left)), example, missing, self.surplus + surplus)
 
 
 def _first_mismatch(values: pa.Array, first: list[str], fmt: ValueFormat) -> int:

@@ -112,12 +112,8 @@ def _children(kind: pa.DataType) -> list[pa.Field]:
 def _without_metadata(field: pa.Field) -> pa.Field:
     """Without the mapping, which would be wrong in a file of ours."""
     kind, inner = field.type, list(map(_without_metadata, _children(field.type)))
-    if inner:
-        kind = (
-            pa.struct(inner)
-            if pa.types.is_struct(kind)
-            else pa.map_(*inner)
-            if inner[1:]
-            else pa.list_(*inner)
-        )
+    if pa.types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif inner:
+        kind = pa.map_(*inner) if pa.types.is_map(kind) else pa.list_(*inner)
     return pa.field(field.name, kind, field.nullable)

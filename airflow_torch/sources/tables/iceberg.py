@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,29 +122,18 @@ def _partition(
 def _deleted_rows_by_task(table: Location, tasks: list[FileScanTask]) -> list[bytes]:
     files = {file.file_path: file for task in tasks for file in task.delete_files}
     with ThreadPoolExecutor(8) as pool:
-        found = dict(
-            zip(
-                files,
-                pool.map(lambda file: _read_deleted_positions(table, file), files.values()),
-                strict=True,
-            )
-        )
+        found = dict(zip(files, pool.map(partial(_read_deletes, table), files.values()), strict=True))
     nothing = np.empty(0, np.int64)
-    return [
-        deleted_rows(
-            np.concatenate(
-                [
-                    nothing,
-                    *(found[one.file_path].get(task.file.file_path, nothing) for one in task.delete_files),
-                ]
-            )
-        )
-        for task in tasks
-    ]
+
+    def deleted_in(task: FileScanTask) -> bytes:
+        positions = (found[one.file_path].get(task.file.file_path, nothing) for one in task.delete_files)
+        return deleted_rows(np.concatenate([nothing, *positions]))
+
+    return list(map(deleted_in, tasks))
 
 
-def _read_deleted_positions(table: Location, deletes: DataFile) -> dict[str, np.ndarray]:
-    """By the path of the data file."""
+def _read_deletes(table: Location, deletes: DataFile) -> dict[str, np.ndarray]:
+    """The positions of the deleted rows, by the path of their data file."""
     content = locate_table_file(table, deletes.file_path).read_bytes()
     if deletes.file_format == FileFormat.PUFFIN:
         vectors = deletion_vectors_from_puffin_file(PuffinFile(content))

@@ -20,6 +20,8 @@ from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, union_frames
 from airflow_torch.spark.sources.task_frames import ReadContext
 
+# These choose among the files or excuse some, which only Spark does.
+_SPARK_OPTIONS = {*LISTING_OPTIONS, "ignorecorruptfiles", "ignoremissingfiles"}
 _NEAREST_SPARK_TYPE = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
@@ -33,12 +35,7 @@ _NEAREST_SPARK_TYPE = {
 
 
 def columnar_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
-    # These options choose among the files or excuse some, which only Spark does.
-    needs_spark = context.source.options.keys() & {
-        *LISTING_OPTIONS,
-        "ignorecorruptfiles",
-        "ignoremissingfiles",
-    }
+    needs_spark = context.source.options.keys() & _SPARK_OPTIONS
     if any(one.files is None for one in listings) or (needs_spark and can_open(listings)):
         return spark_frame(context, listings)
     if unused := [name for name in LISTING_OPTIONS if name in context.source.options]:

@@ -23,14 +23,7 @@ _WHOLE_PLAN = {
 _ANALYZED = re.compile(r"^== Analyzed Logical Plan ==\n(.*)^== Optimized Logical Plan ==$", re.M | re.S)
 _NODE = re.compile(r"^([ :]*[+:]- )(.*)", re.M)
 # Leaves whose rows come from the program.
-_GENERATED_LEAVES = (
-    "LocalRelation",
-    "LogicalRDD",
-    "OneRowRelation",
-    "Range",
-    "CTERelationRef",
-    "UnionLoopRef",
-)
+_IN_MEMORY = ("LocalRelation", "LogicalRDD", "OneRowRelation", "Range", "CTERelationRef", "UnionLoopRef")
 _DAY = "(now|today|tomorrow|yesterday)"
 _CLOCK = re.compile(
     r"\b(current_(date|time|timestamp)|localtimestamp)\b(?![#:])|\b(now|curdate|getdate)\("
@@ -57,7 +50,7 @@ def find_other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str |
         return f"the clock ({clock[0].rstrip('( ,')})"
     if chance := _CHANCE.search(plan):
         return f"random numbers without a seed ({chance[1] or chance[2]})"
-    if sources_count and any(not leaf.startswith(_GENERATED_LEAVES) for leaf in _other_leaves(plan)):
+    if sources_count and any(not leaf.startswith(_IN_MEMORY) for leaf in _other_leaves(plan)):
         return "another source, whose state source_version could name"
     return None
 

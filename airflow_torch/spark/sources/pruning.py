@@ -66,10 +66,8 @@ def prunable_frame(
 def _fill_slots(
     slots: Iterator[tuple[int, ...]], pickled_tasks: list[bytes], read: ReadPiece, fields: list[pa.Field]
 ) -> Iterator[pa.Array]:
-    nothing, load_task = (
-        pa.array([], pa.struct(fields)),
-        lru_cache(1)(lambda task: pickle.loads(pickled_tasks[task])),
-    )
+    nothing = pa.array([], pa.struct(fields))
+    load_task = lru_cache(1)(lambda task: pickle.loads(pickled_tasks[task]))
     batches: Iterator[list[pa.Array]] = iter(())
     for task, at, count, left in slots:
         if left == count:

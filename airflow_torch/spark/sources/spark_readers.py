@@ -51,9 +51,9 @@ def can_open(listings: Iterable[Listing]) -> bool:
     )
 
 
-def needs_spark_reader(format_name: str, listings: list[Listing], source: Source) -> bool:
+def needs_spark_reader(name: str, listings: list[Listing], source: Source) -> bool:
     """Whether only Spark's own reader can take these text files. Fails if it cannot either."""
-    find_option = {"csv": find_spark_csv_option, "json": _find_spark_json_option}.get(format_name)
+    find_option = {"csv": find_spark_csv_option, "json": _find_spark_json_option}.get(name)
     option = find_option and find_option(source.options)
     if unlisted := [listing.location for listing in listings if listing.files is None]:
         reason = f"only Spark can reach {unlisted[0]}"
@@ -65,7 +65,7 @@ def needs_spark_reader(format_name: str, listings: list[Listing], source: Source
         return False
     if not find_option:
         raise ConfigurationError(
-            f"The source cannot be read: {reason}, and Spark has no reader of {format_name}. Install the "
+            f"The source cannot be read: {reason}, and Spark has no reader of {name}. Install the "
             "store's fsspec package, or copy the files, unpacked, to another store."
         )
     if any(listing.must_be_fetched for listing in listings):
@@ -73,14 +73,9 @@ def needs_spark_reader(format_name: str, listings: list[Listing], source: Source
             f"The source cannot be read: {reason}, and Spark cannot reach {listings[0].location}. "
             "Do without it, or copy the files to HDFS or a shared disk."
         )
-    if format_name == "csv":
+    if name == "csv":
         _check_csv_arguments(source, reason)
-    log.warning(
-        "Spark's own reader takes the %s files, since %s. %s",
-        format_name.upper(),
-        reason,
-        _CAVEATS[format_name],
-    )
+    log.warning("Spark's own reader takes the %s files, since %s. %s", name.upper(), reason, _CAVEATS[name])
     return True
 
 
