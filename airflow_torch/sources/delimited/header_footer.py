@@ -158,7 +158,7 @@ def find_second_header(table: Records) -> Record | None:
 
 
 def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) -> tuple[list[str], bool]:
-    """Why each of the last rows is not data, and whether that is certain. `holds_sums` takes a row's index."""
+    """Why each of the last rows is left out, and whether that is certain. `holds_sums` takes an index."""
     start, is_certain = _find_notes(rows, width)
     notes = ["footer"] * (len(rows) - start)
     if start < 2 or len(rows[start - 1].cells) != width:
