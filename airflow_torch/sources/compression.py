@@ -1,4 +1,4 @@
-"""Unpacks gzip, bzip2, zip and zstd. The first bytes tell which it is, since names are often wrong."""
+"""Decompresses gzip, bzip2, zip and zstd. The first bytes tell which it is, since names are often wrong."""
 
 import bz2
 import gzip
@@ -18,12 +18,12 @@ from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataErro
 from airflow_torch.storage.location import Location
 
 MOST_UNPACKED_BYTES = 64 << 30
-ANY_RATIO_BYTES = 1 << 30  # up to here, a file may be packed however tightly
+ANY_RATIO_BYTES = 1 << 30  # up to here, any compression ratio is allowed
 HIGHEST_RATIO = 500
 
 _HEAD_BYTES = 10
-_FETCH_BYTES = 1 << 20  # the unpackers ask for a few kilobytes at a time, too little for a remote store
-PACKINGS = {
+_FETCH_BYTES = 1 << 20  # the codecs ask for a few kilobytes at a time, too little for a remote store
+COMPRESSION_MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "zip": rb"PK(\x03\x04|\x05\x06|\x07\x08)",
@@ -37,53 +37,53 @@ _WORKBOOK_PARTS = {
     "Index/Document.iwa": "a Numbers workbook",
 }
 # Folders, and what macOS and Windows add.
-_LITTER = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
+_NOT_CONTENT = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
 WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
 
 
-def packing_in(head: bytes) -> str | None:
-    return next((name for name, magic in PACKINGS.items() if re.match(magic, head)), None)
+def detect_compression(head: bytes) -> str | None:
+    return next((name for name, magic in COMPRESSION_MAGIC.items() if re.match(magic, head)), None)
 
 
 @contextmanager
-def unpacked(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
-    """The content of `file`, from its start. If it is not packed, that is `stream` itself."""
+def decompress(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
+    """The content of `file`, from its start. If it is not compressed, that is `stream` itself."""
     stream.seek(0)
-    packing = packing_in(stream.read(_HEAD_BYTES))
-    size = stream.seek(0, io.SEEK_END) if packing else 0
+    codec = detect_compression(stream.read(_HEAD_BYTES))
+    size = stream.seek(0, io.SEEK_END) if codec else 0
     stream.seek(0)
-    if packing is None:
+    if codec is None:
         yield stream
         return
     limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
     packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
     try:
-        yield io.BufferedReader(_Unpacker(packed, file, packing, limit), 1 << 16)
+        yield io.BufferedReader(_Decompressor(packed, file, codec, limit), 1 << 16)
     finally:
         if packed is not stream and not packed.closed:
             packed.detach()  # or it would close the stream, which the caller may read again
 
 
-class _Unpacker(io.RawIOBase):
-    def __init__(self, packed: Any, file: Location, packing: str, limit: int) -> None:
-        self._packed, self._file, self._packing, self._limit = packed, file, packing, limit
-        self._position, self._is_measured = 0, packing == "zip"  # which states its size
-        with _naming(file, packing):
-            self._content = _open(packed, packing, file, limit)
+class _Decompressor(io.RawIOBase):
+    def __init__(self, packed: Any, file: Location, codec: str, limit: int) -> None:
+        self._packed, self._file, self._packing, self._limit = packed, file, codec, limit
+        self._position, self._is_measured = 0, codec == "zip"  # which states its size
+        with _explain_errors(file, codec):
+            self._content = _open(packed, codec, file, limit)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _naming(self._file, self._packing):
+        with _explain_errors(self._file, self._packing):
             chunk = self._content.read(len(buffer))
         self._position += len(chunk)
         if self._position > self._limit:
             raise _too_large(self._file, self._limit)
-        # Parsing up to the limit takes minutes. So a file that is packed tightly is first only unpacked.
+        # Parsing up to the limit takes minutes. So a highly compressed file is measured first.
         if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
             self._packed.seek(0)
-            again = _Unpacker(self._packed, self._file, self._packing, self._limit)
+            again = _Decompressor(self._packed, self._file, self._packing, self._limit)
             self._is_measured = again._is_measured = True
             while again.read(_FETCH_BYTES):
                 pass
@@ -92,14 +92,14 @@ class _Unpacker(io.RawIOBase):
         return len(chunk)
 
 
-def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
+def _open(stream: BinaryIO, codec: str, file: Location, limit: int) -> Any:
     # With small reads, the stream's position tells how much of it has been unpacked.
     slow: Any = SimpleNamespace(
         read=lambda size: stream.read(min(size, 1 << 13)), closed=False, close=lambda: 0
     )
-    if packing in ("gzip", "bz2"):
-        return gzip.GzipFile(fileobj=slow, mode="rb") if packing == "gzip" else bz2.BZ2File(slow)
-    if packing == "zstd":
+    if codec in ("gzip", "bz2"):
+        return gzip.GzipFile(fileobj=slow, mode="rb") if codec == "gzip" else bz2.BZ2File(slow)
+    if codec == "zstd":
         return pa.CompressedInputStream(pa.PythonFile(slow, mode="r"), "zstd")
     archive = zipfile.ZipFile(stream)
     member = _only_member(archive, file)
@@ -109,7 +109,7 @@ def _open(stream: BinaryIO, packing: str, file: Location, limit: int) -> Any:
 
 
 def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
-    members = [member for member in archive.infolist() if not _LITTER.search(member.filename)]
+    members = [member for member in archive.infolist() if not _NOT_CONTENT.search(member.filename)]
     names = [member.filename for member in members]
     for part, kind in _WORKBOOK_PARTS.items():
         if part in names:
@@ -131,14 +131,14 @@ def _too_large(file: Location, limit: int) -> DataError:
 
 
 @contextmanager
-def _naming(file: Location, packing: str) -> Iterator[None]:
+def _explain_errors(file: Location, codec: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
-        # The unpackers report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
-        is_the_stores = getattr(error, "errno", None) not in (None, 22)
-        if is_the_stores or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
+        # The codecs report damage as an OSError with no errno; a damaged zip may also seek before byte 0.
+        is_store_error = getattr(error, "errno", None) not in (None, 22)
+        if is_store_error or isinstance(error, AirflowTorchError | ConnectionError | TimeoutError):
             raise
         raise DataError(
-            f"{file} cannot be unpacked as {packing}: {error}. Restore it, or unpack it first."
+            f"{file} cannot be unpacked as {codec}: {error}. Restore it, or unpack it first."
         ) from error

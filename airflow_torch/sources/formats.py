@@ -1,23 +1,37 @@
-"""Tells a file's format from its name and first bytes, and refuses by name what cannot be a source."""
+"""The table of file formats. Tells a file's format by its name and first bytes, or refuses the file."""
 
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.compression import PACKINGS, WORKBOOK_CURE, unpacked
-from airflow_torch.sources.conll.columns import looks_like_conll
+from airflow_torch.sources.binary import open_binary_reader
+from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, decompress
+from airflow_torch.sources.conll.parser import looks_like_conll, open_conll_reader
+from airflow_torch.sources.delimited.reader import open_csv_reader
+from airflow_torch.sources.file_reader import FileReader, ReadRequest
 from airflow_torch.storage.location import Location
 
-COLUMNAR = ("parquet", "orc")
-TEXT = ("csv", "json", "conll")
+
+class FileFormat(NamedTuple):
+    extensions: tuple[str, ...]
+    is_text: bool = False  # it may be packed, and its reader gets all splits at once, to give them one schema
+    open_reader: Callable[[ReadRequest], FileReader] | None = None  # None where Spark has a part in reading
+
+
 BINARY = "binaryFile"
-HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
-BY_EXTENSION = {
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-    "orc": "orc",
-    **dict.fromkeys(("csv", "tsv", "psv"), "csv"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
-    **dict.fromkeys(("conll", "conllu"), "conll"),
+FORMATS = {
+    "parquet": FileFormat(("parquet", "parq", "pq")),
+    "orc": FileFormat(("orc",)),
+    "csv": FileFormat(("csv", "tsv", "psv"), is_text=True, open_reader=open_csv_reader),
+    "json": FileFormat(("json", "jsonl", "ndjson"), is_text=True),
+    "conll": FileFormat(("conll", "conllu"), is_text=True, open_reader=open_conll_reader),
+    BINARY: FileFormat((), open_reader=open_binary_reader),
 }
+COLUMNAR = ("parquet", "orc")
+TEXT = tuple(name for name, one in FORMATS.items() if one.is_text)
+BY_EXTENSION = {ending: name for name, one in FORMATS.items() for ending in one.extensions}
+HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
 
 _HEAD_BYTES = 1 << 13
 _TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be refused before Spark starts
@@ -49,7 +63,7 @@ _UNSUPPORTED = (
     ("a PDF", "pdf", rb"%PDF-\d", _AS_BYTES),
     ("an image", "png jpg jpeg gif bmp tif tiff webp", rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", _AS_BYTES),
     ("a tar archive", "tar tgz", rb"(?s).{257}ustar(\0|  \0)", _UNPACK),
-    ("packed twice", "", b"|".join(PACKINGS.values()), "Unpack it once."),
+    ("packed twice", "", b"|".join(COMPRESSION_MAGIC.values()), "Unpack it once."),
     ("an xz, 7z or RAR archive", "xz lzma 7z rar", rb"\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", _UNPACK),
 )
 
@@ -60,7 +74,7 @@ def extension(location: Location) -> str:
     return name.rpartition(".")[2] if "." in name else ""
 
 
-def named_format(name: str) -> str:
+def normalize_format(name: str) -> str:
     """What the user's `format` stands for. One that we do not know is left to Spark."""
     plain = name.lower().removeprefix(".")
     if plain in _WORKBOOKS.split():
@@ -68,25 +82,25 @@ def named_format(name: str) -> str:
     return BINARY if plain == BINARY.lower() else BY_EXTENSION.get(plain, name)
 
 
-def format_of(file: Location, given: str | None = None) -> str:
+def detect_format(file: Location, given: str | None = None) -> str:
     """`given` is one of TEXT. It wins, unless the file is plainly no text."""
     ending = extension(file)
     named = given or BY_EXTENSION.get(ending)
     for kind, endings, _, cure in _UNSUPPORTED:
         if not given and ending in endings.split():
-            raise _refusal(file, kind.format(ending), cure)
+            raise _unsupported_error(file, kind.format(ending), cure)
     is_columnar = named in COLUMNAR and not _PACKED.search(file.name.lower())
     if named and (is_columnar or file.name.endswith(HADOOP_CODECS)):
         return named  # its reader says what is wrong with it
-    with file.open() as stream, unpacked(stream, file) as content:
+    with file.open() as stream, decompress(stream, file) as content:
         is_packed = content is not stream
         head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
     for kind, _, magic, cure in _UNSUPPORTED:
         if magic and re.match(magic, head):
-            raise _refusal(file, kind, cure)
+            raise _unsupported_error(file, kind, cure)
     if columnar := next((name for name, magic in _COLUMNAR_STARTS.items() if re.match(magic, head)), None):
         if is_packed:
-            raise _refusal(file, f"a packed {columnar} file", "Unpack it first.")
+            raise _unsupported_error(file, f"a packed {columnar} file", "Unpack it first.")
         if given:
             raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
         return columnar
@@ -94,7 +108,7 @@ def format_of(file: Location, given: str | None = None) -> str:
 
 
 def _text_format(file: Location, head: bytes, named: str | None) -> str:
-    """It goes by ASCII's marks alone, which every encoding has. Decoding is left to the reader."""
+    """It looks only at ASCII characters, which every encoding has. Decoding is left to the reader."""
     text = head.replace(b"\0", b"").decode("ascii", errors="ignore")
     if named in (None, "csv") and _JSON_START.match(text):
         return "json"
@@ -110,5 +124,5 @@ def _text_format(file: Location, head: bytes, named: str | None) -> str:
     return "conll" if looks_like_conll(lines[:-1] if len(head) == _HEAD_BYTES else lines) else "csv"
 
 
-def _refusal(file: Location, kind: str, cure: str) -> ConfigurationError:
+def _unsupported_error(file: Location, kind: str, cure: str) -> ConfigurationError:
     return ConfigurationError(f"{file} is {kind}, which cannot be read as a table. {cure}")

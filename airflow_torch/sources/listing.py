@@ -3,35 +3,38 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.integrity import check_listing
+from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, content_fingerprint
+from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
 from airflow_torch.sources.formats import (
     BINARY,
     BY_EXTENSION,
     COLUMNAR,
+    FORMATS,
     TEXT,
+    detect_format,
     extension,
-    format_of,
-    named_format,
+    normalize_format,
 )
-from airflow_torch.sources.operator_results import as_own_split, files_of_dataset, is_result
-from airflow_torch.sources.partitions import common_folder, is_hidden, lies_in, partition_values
+from airflow_torch.sources.partitions import common_folder, is_hidden, matches_glob, partition_values
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.tables.detect import SINK, Tables
+from airflow_torch.sources.tables.detect import SINK, TableFinder
 from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.access import Credentials, locate
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 from airflow_torch.storage.paths import is_inside, resolved
 from airflow_torch.workspace.layout import ATTEMPT_NAME
-from airflow_torch.workspace.usage import hold_around
+from airflow_torch.workspace.usage import hold_around, ours_around
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ _SPARKS_OWN_STORES = ("file", "hdfs", "viewfs", "webhdfs")
 
 
 class EmptySourceError(DataError):
-    pass
+    """There is no file with content at the path."""
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,13 @@ class Listing:
     def must_be_fetched(self) -> bool:
         """Whether Python reads it for Spark, which has no jar for its store."""
         is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
-        return is_foreign and self.files is not None and self.format in (*COLUMNAR, *TEXT, BINARY)
+        return is_foreign and self.files is not None and self.format in FORMATS
 
     def would_hold(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
         # A link further down in the source shows only once the file is there.
-        namesakes = (entry.location for entry in self.files or () if entry.location.name == file.name)
-        return _reaches(self.location, file) or resolved(file) in map(resolved, namesakes)
+        same_name = (entry.location for entry in self.files or () if entry.location.name == file.name)
+        return _reaches(self.location, file) or resolved(file) in map(resolved, same_name)
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,14 @@ class Source:
     sql: str | None = None
     options: dict[str, str] = field(default_factory=dict, repr=False)  # names in lower case
     schema: str | None = None
+    max_bad_rows: int = 0
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
     has_metadata: bool = False  # whether its rows get the column _metadata
     is_filtered: bool = False  # whether the job may want only some of its partitions
 
     @property
     def all_listings(self) -> list[Listing]:
-        """Those of every split."""
+        """The listings of every split."""
         return [listing for part in self.listings.values() for listing in part]
 
     @property
@@ -120,6 +124,11 @@ class Source:
         return self.is_listed and sum(entry.size for entry in files) < _SMALL_BYTES
 
 
+def unique_files(listings: Iterable[Listing]) -> list[Piece]:
+    """Each once, though several splits may name it."""
+    return list({piece.file: piece for listing in listings for piece in listing.pieces}.values())
+
+
 def list_source(
     source: Any,
     *,
@@ -128,7 +137,7 @@ def list_source(
     credentials: Credentials | None = None,
     options: Mapping[str, str] | None = None,
     workspace: Location | None = None,
-    tables: Tables | None = None,
+    tables: TableFinder | None = None,
 ) -> list[Listing]:
     """`source` is a path, URI, glob or result, or a list of them. Relative paths begin at `start`."""
     names = list(source) if isinstance(source, list | tuple) else [source]
@@ -138,9 +147,10 @@ def list_source(
     if workspace:
         for location in locations:
             refuse_workspace_inside(location, workspace)
-    tables = tables or Tables()
+    tables = tables or TableFinder()
     listings = [
-        list_files(one, format_name and named_format(format_name), options or {}, tables) for one in locations
+        list_files(one, format_name and normalize_format(format_name), options or {}, tables)
+        for one in locations
     ]
     counts = Counter(entry.location for listing in listings for entry in listing.files or ())
     if twice := next((file for file, count in counts.items() if count > 1), None):
@@ -150,8 +160,8 @@ def list_source(
 
 def refuse_workspace_inside(location: Location, workspace: Location) -> None:
     shard = resolved(workspace / "datasets/key/attempt/train/part-00000.parquet")
-    is_seen = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
-    if is_seen and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
+    is_visible = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
+    if is_visible and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
         raise ConfigurationError(
             f"The workspace {workspace} lies inside the source {location}, so what tasks write would be read "
             "as rows. Move the workspace out of it, or narrow the source with a glob."
@@ -161,7 +171,7 @@ def refuse_workspace_inside(location: Location, workspace: Location) -> None:
 def _reaches(source: Location, file: Location) -> bool:
     """Whether the path or glob names this file or a folder above it, as written or once resolved."""
     pairs = ((file, source), (resolved(file), resolved(source)))
-    return any(lies_in(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
+    return any(matches_glob(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
@@ -177,7 +187,7 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
 
 
 def list_files(
-    location: Location, format_name: str | None, options: Mapping[str, str], tables: Tables
+    location: Location, format_name: str | None, options: Mapping[str, str], tables: TableFinder
 ) -> Listing:
     """`options` are a reader's, with their names in lower case."""
     try:
@@ -195,13 +205,13 @@ def list_files(
         return Listing(location, snapshot.folder or location, "parquet", snapshot.entries, snapshot=snapshot)
     entries = committed_files(table.root, location) if table else location.files()
     if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
-        return Listing(location, location, "parquet", *files_of_dataset(location, entries))
+        return Listing(location, location, "parquet", *_list_dataset(location, entries))
     folder = common_folder(location, entries)
-    tables.refuse_among(location, folder, entries)
-    return _of_files(location, folder, entries, format_name)
+    tables.check_no_table_inside(location, folder, entries)
+    return _list_plain_files(location, folder, entries, format_name)
 
 
-def _of_files(
+def _list_plain_files(
     location: Location, folder: Location, entries: list[FileEntry], format_name: str | None
 ) -> Listing:
     # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
@@ -221,7 +231,7 @@ def _of_files(
     for entry in files:
         if not entry.size and format_name in COLUMNAR and extension(entry.location) in BY_EXTENSION:
             raise DataError(f"{entry.location} has 0 bytes, so it is not a whole file. Restore or remove it.")
-    return Listing(location, folder, format_name, filled, as_own_split(location, filled))
+    return Listing(location, folder, format_name, filled, _find_split_manifest(location, filled))
 
 
 def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
@@ -238,10 +248,45 @@ def _common_format(location: Location, files: list[FileEntry], given: str | None
         by_ending[extension(entry.location)].append(entry.location)
     sample = [file for alike in by_ending.values() for file in alike[:_SAMPLED_FILES]]
     with ThreadPoolExecutor(16) as pool:
-        formats = dict(zip(pool.map(partial(format_of, given=given), sample), sample, strict=True))
+        formats = dict(zip(pool.map(partial(detect_format, given=given), sample), sample, strict=True))
     if len(formats) > 1:
         found = " and ".join(f"{name} ({file.name})" for name, file in formats.items())
         raise ConfigurationError(
             f"A source must have one format, and {location} holds {found}. Narrow it with a glob."
         )
     return next(iter(formats))
+
+
+def is_result(source: Any) -> bool:
+    """Whether it is what an operator returned, rather than `{split: source}`."""
+    return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
+
+
+def _list_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[FileEntry], Manifest]:
+    """The files of every split of a dataset that an operator wrote."""
+    manifest = Manifest.read(folder)
+    if manifest.kind != "parquet":
+        raise ConfigurationError(
+            f"{folder} is a prepared dataset, whose rows are encoded. Name the rows that it was made from."
+        )
+    check_listing(Dataset(folder.uri, folder, manifest))
+    listed = {entry.location: entry for entry in entries}
+    return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards], manifest
+
+
+def _find_split_manifest(folder: Location, entries: list[FileEntry]) -> Manifest | None:
+    """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
+    if folder.parent not in (dataset for _, dataset in ours_around(folder)):
+        return None
+    try:
+        manifest = Manifest.read(folder.parent)
+    except (FileNotFoundError, DamagedDataError):
+        return None
+    shards = sorted(manifest.splits.get(folder.name, ()), key=attrgetter("path"))
+    is_whole = [(entry.location, entry.size) for entry in entries] == [
+        (folder.parent / shard.path, shard.size) for shard in shards
+    ]
+    if not (is_whole and manifest.goes_by_content):
+        return None
+    splits = {"train": shards}
+    return replace(manifest, fingerprint=content_fingerprint(splits, {}), splits=splits)

@@ -6,7 +6,6 @@ import io
 import re
 import zipfile
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import date, datetime, timedelta
 from unittest.mock import patch
 
@@ -14,12 +13,9 @@ import pyarrow as pa
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.sources import pieces
-from airflow_torch.sources.delimited import blocks, dialect
-from airflow_torch.sources.delimited.columns import choose_columns
-from airflow_torch.sources.delimited.options import parse_options
-from airflow_torch.sources.delimited.scan import scan_piece
-from airflow_torch.sources.delimited.table import TableReader
-from airflow_torch.sources.read_report import ReadReport
+from airflow_torch.sources.delimited import dialect, parser
+from airflow_torch.sources.delimited.reader import open_csv_reader
+from airflow_torch.sources.file_reader import ReadReport, ReadRequest
 from airflow_torch.storage.location import Location
 
 WORDS = ("Ada", "Zoë", "café au lait", "NA", "a,b", "x;y", "p|q", "t\tu", 'say "hi"', "two\nlines", "c\r\nd")
@@ -34,15 +30,17 @@ TITLES = ("Sales report", "Exported 2024-01-31", "# made by hand", "Report for Q
 def read_csv(paths, options=None, *, declared=None, max_bad_rows=0):
     """Both passes, without Spark: the table, and the report."""
     given = {name.lower(): str(value) for name, value in (options or {}).items()}
-    parsed = replace(parse_options(given, max_bad_rows), declared=declared and tuple(declared.items()))
     files = [pieces.Piece(Location.parse(path), path.stat().st_size, {}) for path in paths]
-    surveyed, report = scan_piece(files, parsed), ReadReport()
-    columns = choose_columns(surveyed, parsed) if surveyed else []
-    report.record_csv(surveyed, columns, parsed)
-    reader = TableReader(surveyed, columns, parsed)
-    parts = (part for task in reader.tasks(files) for piece in task for part in reader.read(piece))
+    request = ReadRequest(files, given, ReadReport(), declared and pa.schema(declared), max_bad_rows)
+    reader = open_csv_reader(request)
+    parts = (
+        part
+        for one in files
+        for piece in one.cut(reader.piece_counts[one.file])
+        for part in reader.read(piece)
+    )
     batches = [pa.record_batch(part, schema=reader.schema) for part in parts]
-    return pa.Table.from_batches(batches, reader.schema), report
+    return pa.Table.from_batches(batches, reader.schema), request.report
 
 
 def zipped(content):
@@ -138,12 +136,12 @@ def outcome(path, rng=None, **arguments):
             if str(path) not in str(error):
                 raise
             return error
-    return table.to_pylist(), report.bad_rows, report.left_out["empty"]
+    return table.to_pylist(), report.bad_rows, report.details["left_out"].get("empty")
 
 
 def _small_sizes(rng):
-    yield blocks, "CHUNK_BYTES", rng.randint(30, 900)
-    yield from ((blocks, name, 1) for name in ("_COLUMN_BYTES", "_FOOTER_CHARACTERS", "_ARROW_CHARACTERS"))
+    yield parser, "CHUNK_BYTES", rng.randint(30, 900)
+    yield from ((parser, name, 1) for name in ("_COLUMN_BYTES", "_FOOTER_CHARACTERS", "_ARROW_CHARACTERS"))
     yield pieces, "_LARGEST_TASK_BYTES", rng.randint(60, 2000)
     yield dialect, "_SAMPLES", {512: 30, 1 << 20: 0}
 
@@ -189,7 +187,7 @@ def check_cuts_change_nothing(rng, path):
         "options": {"sep": ",", "encoding": "latin-1", "skipFooter": rng.randint(0, 2)},
         "max_bad_rows": 1000,
     }
-    with patch.object(blocks, "_is_regular", return_value=False):
+    with patch.object(parser, "_is_regular", return_value=False):
         whole = outcome(path, **arguments)
     assert outcome(path, rng, **arguments) == whole, path.read_bytes()[524:]
     return "same"

@@ -1,55 +1,59 @@
 """The first pass. It reads every row, so that the dialect and the types hold for whole files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from itertools import chain
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.compression import unpacked
-from airflow_torch.sources.delimited.blocks import BadRow, BlockReader, CutInQuotesError
-from airflow_torch.sources.delimited.cells import Seen
-from airflow_torch.sources.delimited.dialect import Dialect, Sample
+from airflow_torch.sources.delimited.dialect import Dialect, DialectDetector
 from airflow_torch.sources.delimited.options import CsvOptions
-from airflow_torch.sources.delimited.records import LeftOut, excerpt
-from airflow_torch.sources.delimited.value_formats import candidates
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.text import strictly_decoded
+from airflow_torch.sources.delimited.parser import BadRow, CsvBlockParser, CutInQuotesError
+from airflow_torch.sources.delimited.records import LeftOutRows, excerpt
+from airflow_torch.sources.delimited.value_formats import ColumnStats, candidate_formats
+from airflow_torch.sources.file_reader import ReadRequest
+from airflow_torch.sources.pieces import Piece, group_into_tasks
+from airflow_torch.sources.text import open_content
 from airflow_torch.storage.location import Location
 
 
 @dataclass
-class ScannedPiece:
+class CsvScan:
     """What was found in a piece, or in a whole file."""
 
     piece: Piece
     dialect: Dialect
-    columns: list[Seen]
-    bad_rows: list[BadRow] = field(default_factory=list)
-    left_out: list[LeftOut] = field(default_factory=list)
+    columns: list[ColumnStats]
+    bad_rows: list[BadRow]
+    left_out: list[LeftOutRows]
     lines: int = 0
     # Raised later: it counts only if the pieces before this one end between rows.
     error: Exception | None = None
-    cuts: int = 1  # only these pieces are known to begin and end between rows
+    piece_count: int = 1  # only these pieces are known to begin and end between rows
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Of the columns, by their names in lower case. A partition's value wins over a stored one."""
+        partitions, names = set(map(str.lower, self.piece.partition)), map(str.lower, self.dialect.names)
+        return {name: at for at, name in enumerate(names) if name not in partitions}
+
+    def is_trailing(self, position: int) -> bool:
+        """Whether the column may stem from separators at the end of each line."""
+        header, name = self.dialect.header, self.dialect.names[position]
+        return 0 < position < len(header) and name == f"_c{position}" and not any(header[position:])
 
 
-Mapper = Callable[
-    [Callable[[list[Piece]], list[ScannedPiece]], list[list[Piece]]], Iterable[list[ScannedPiece]]
-]
-
-
-def scan_piece(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map) -> list[ScannedPiece]:
+def scan_files(request: ReadRequest, options: CsvOptions) -> list[CsvScan]:
     """The files that have a header or a row, in their order."""
 
-    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, ScannedPiece]:
-        parts, tasks = defaultdict(list), into_tasks(some, lambda _: may_cut)
-        for part in chain.from_iterable(mapper(partial(_survey_task, options), tasks)):
+    def read(some: list[Piece], *, may_cut: bool) -> dict[Location, CsvScan]:
+        parts, tasks = defaultdict(list), group_into_tasks(some, lambda _: may_cut)
+        for part in chain.from_iterable(request.map_tasks(partial(_scan_task, options), tasks)):
             parts[part.piece.file].append(part)
-        return {file: _joined(found, options) for file, found in parts.items()}
+        return {file: _join_pieces(found, options) for file, found in parts.items()}
 
-    done = read(list(files), may_cut=True)
-    _check_alike(list(done.values()))
+    done = read(request.files, may_cut=True)
+    _check_same_columns(list(done.values()))
     # The sample may mislead about line breaks in quotes.
     if again := [file.piece for file in done.values() if isinstance(file.error, CutInQuotesError)]:
         done |= read(again, may_cut=False)
@@ -59,15 +63,9 @@ def scan_piece(files: Sequence[Piece], options: CsvOptions, mapper: Mapper = map
     return list(done.values())
 
 
-def stored_names(file: ScannedPiece) -> dict[str, int]:
-    """The place of each column, by its name in lower case. A partition's value wins over a stored one."""
-    partitions, names = set(map(str.lower, file.piece.partition)), map(str.lower, file.dialect.names)
-    return {name: at for at, name in enumerate(names) if name not in partitions}
-
-
-def _check_alike(files: list[ScannedPiece]) -> None:
+def _check_same_columns(files: list[CsvScan]) -> None:
     """A file with other columns is more often the wrong file, or lacks its header, than a new version."""
-    named = [{name for name, at in stored_names(f).items() if not is_trailing(f.dialect, at)} for f in files]
+    named = [{key for key, at in f.positions.items() if not f.is_trailing(at)} for f in files]
     for file, found in zip(files, named, strict=True):
         if len(set(map(str.lower, names := list(file.dialect.names)))) < len(names):
             raise DataError(f"{file.piece.file} repeats a name among {names}. Rename the columns.")
@@ -79,45 +77,40 @@ def _check_alike(files: list[ScannedPiece]) -> None:
             )
 
 
-def is_trailing(dialect: Dialect, place: int) -> bool:
-    """Whether the column may stem from separators at the end of each line."""
-    is_unnamed = 0 < place < len(dialect.header) and dialect.names[place] == f"_c{place}"
-    return is_unnamed and not any(dialect.header[place:])
+def _scan_task(options: CsvOptions, task: list[Piece]) -> list[CsvScan]:
+    return [found for piece in task if (found := _scan_piece(piece, options))]
 
 
-def _survey_task(options: CsvOptions, task: list[Piece]) -> list[ScannedPiece]:
-    return [found for piece in task if (found := _survey_piece(piece, options))]
-
-
-def _survey_piece(piece: Piece, options: CsvOptions) -> ScannedPiece | None:
+def _scan_piece(piece: Piece, options: CsvOptions) -> CsvScan | None:
     """Each piece detects its file's dialect, so that the driver need not open the files."""
     with piece.open() as stream:
-        with strictly_decoded(stream, piece.file, options.encoding), unpacked(stream, piece.file) as content:
-            dialect = Sample(content, piece, options).dialect()
+        with open_content(stream, piece.file, options.encoding) as content:
+            dialect = DialectDetector(content, piece, options).detect()
         if dialect is None:
             return None
         dialect = dialect if content is stream else replace(dialect, can_cut=False)
-        declared, sep = {name.lower(): kind for name, kind in options.declared or ()}, dialect.syntax.sep
-        spellings = [candidates(options, declared.get(name.lower()), sep) for name in dialect.names]
-        found = ScannedPiece(piece, dialect, [Seen()] * len(dialect.names))
+        declared = map(options.declared_type, dialect.names)
+        formats = [candidate_formats(options, kind, dialect.syntax.sep) for kind in declared]
+        parser = CsvBlockParser(piece, stream, dialect, options)
+        stats, failure = [ColumnStats()] * len(formats), None
         try:
-            for block in BlockReader(piece, stream, dialect, options):
-                for index, column in enumerate(block.columns):
-                    found.columns[index] = found.columns[index].after(column, spellings[index], options)
-                found.lines += block.lines
-                found.left_out += block.left_out
-                found.bad_rows += block.bad_rows[: options.max_bad_rows + 1]
-                if len(found.bad_rows) > options.max_bad_rows:
+            for columns in parser:
+                for at, column in enumerate(columns):
+                    stats[at] = stats[at].update(column, formats[at], options)
+                if len(parser.bad_rows) > options.max_bad_rows:
                     break
         except (ConfigurationError, DataError, CutInQuotesError) as error:
-            found.error = error
-    return found
+            failure = error
+    bad_rows = parser.bad_rows[: options.max_bad_rows + 1]
+    return CsvScan(piece, dialect, stats, bad_rows, parser.left_out, parser.lines, failure)
 
 
-def _joined(parts: list[ScannedPiece], options: CsvOptions) -> ScannedPiece:
+def _join_pieces(parts: list[CsvScan], options: CsvOptions) -> CsvScan:
     piece, dialect = replace(parts[0].piece, index=0, count=1), parts[0].dialect
-    columns = [reduce(Seen.merged, seen) for seen in zip(*(part.columns for part in parts), strict=True)]
-    whole = ScannedPiece(piece, dialect, columns, [], list(dialect.above))
+    columns = [
+        reduce(ColumnStats.merge, stats) for stats in zip(*(one.columns for one in parts), strict=True)
+    ]
+    whole = CsvScan(piece, dialect, columns, [], list(dialect.above))
     lines = dialect.lines_before
     for part in parts:
         whole.bad_rows += [row._replace(line=lines + row.line) for row in part.bad_rows]
@@ -127,11 +120,11 @@ def _joined(parts: list[ScannedPiece], options: CsvOptions) -> ScannedPiece:
             break
     footer_rows = sum(one.rows for one in whole.left_out if one.reason in ("total", "footer"))
     whole.dialect = replace(dialect, footer_rows=footer_rows)
-    whole.cuts = len(parts) if dialect.can_cut else 1
+    whole.piece_count = len(parts) if dialect.can_cut else 1
     return whole
 
 
-def _check_bad_rows(files: list[ScannedPiece], options: CsvOptions) -> None:
+def _check_bad_rows(files: list[CsvScan], options: CsvOptions) -> None:
     bad = [(file.piece.file, row) for file in files for row in file.bad_rows]
     if len(bad) > options.max_bad_rows:
         file, row = bad[options.max_bad_rows]

@@ -12,7 +12,7 @@ import pyarrow as pa
 from airflow_torch.datasets.manifest import schema_as_text
 from airflow_torch.datasets.schema_alignment import Stored
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.settings.arguments import nearest
+from airflow_torch.sources.file_reader import check_option_names
 from airflow_torch.sources.partitions import common_folder
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.storage.checksums import checksum
@@ -20,7 +20,7 @@ from airflow_torch.storage.digests import digest
 from airflow_torch.storage.hosts import names_host
 from airflow_torch.storage.location import FileEntry, Location, protocol_of
 
-THROUGH_SPARK = (
+USE_SPARK_CATALOG = (
     "Read it through Spark's catalog, with that format's Spark package, as RepartitionOperator(table=...)."
 )
 
@@ -40,7 +40,7 @@ class Snapshot:
 
     @property
     def folder(self) -> Location | None:
-        """The one that all its files lie under, if it has any."""
+        """The folder that all its files lie under, if it has any."""
         return common_folder(self.files[0].file.parent, self.entries) if self.files else None
 
     @property
@@ -49,24 +49,23 @@ class Snapshot:
         return digest([self.described, schema_as_text(self.schema), self.stored, files])
 
 
-def file_of(table: Location, uri: str) -> Location:
+def locate_table_file(table: Location, uri: str) -> Location:
     """A table's log may name any place, and gets neither this host's disk nor another server that way."""
     file = Location.parse(uri, table.options)
     is_same_server = not names_host(file.uri) or urlsplit(file.uri).netloc == urlsplit(table.uri).netloc
     if protocol_of(file.uri) != protocol_of(table.uri) or not is_same_server:
-        raise DataError(f"The table at {table} has a file on another store, {file}. {THROUGH_SPARK}")
+        raise DataError(f"The table at {table} has a file on another store, {file}. {USE_SPARK_CATALOG}")
     return file
 
 
 def check_options(options: Mapping[str, str], known: Collection[str], kind: str) -> None:
-    """All that a table takes choose a snapshot. The names of `options` are in lower case."""
-    for name in sorted(options.keys() - {name.lower() for name in known}):
-        raise ConfigurationError(f"{kind} has no option {name!r}. {nearest(name, known)}")
+    """Each option of a table chooses a snapshot. The names of `options` are in lower case."""
+    check_option_names(kind, options, known)
     if len(options) > 1:
         raise ConfigurationError(f"The options {' and '.join(options)} each choose a snapshot. Pass one.")
 
 
-def as_time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     try:
         time = datetime.fromisoformat(text)
     except ValueError:

@@ -1,27 +1,28 @@
 """Parquet and ORC as DataFrames. Spark's own reader gets the files that it reads as Arrow would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema
 
-from airflow_torch.datasets.schema_alignment import aligned
+from airflow_torch.datasets.schema_alignment import Stored, aligned
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
-from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.spark.columns import arrow_type
-from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, united
-from airflow_torch.spark.sources.task_frames import files_of, given_schema, partitions_of, task_frame
+from airflow_torch.sources.listing import Listing, unique_files
+from airflow_torch.sources.pieces import Piece, group_into_tasks
+from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
+from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, union_frames
+from airflow_torch.spark.sources.task_frames import ReadContext
 
-_SPARK_HAS = {
+# These choose among the files or excuse some, which only Spark does.
+_SPARK_OPTIONS = {*LISTING_OPTIONS, "ignorecorruptfiles", "ignoremissingfiles"}
+_NEAREST_SPARK_TYPE = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
     pa.uint32(): pa.int64(),
@@ -33,23 +34,20 @@ _SPARK_HAS = {
 }
 
 
-def columnar_frame(
-    session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
-) -> DataFrame:
-    # These options choose among the files or excuse some, which only Spark does.
-    is_sparks = source.options.keys() & {*LISTING_OPTIONS, "ignorecorruptfiles", "ignoremissingfiles"}
-    if any(one.files is None for one in listings) or (is_sparks and can_open(listings)):
-        return spark_frame(session, listings, source, ordered=ordered)
-    if unused := [name for name in LISTING_OPTIONS if name in source.options]:
+def columnar_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
+    needs_spark = context.source.options.keys() & _SPARK_OPTIONS
+    if any(one.files is None for one in listings) or (needs_spark and can_open(listings)):
+        return spark_frame(context, listings)
+    if unused := [name for name in LISTING_OPTIONS if name in context.source.options]:
         raise ConfigurationError(
             f"The option {unused[0]} has no effect on {listings[0].location}. Choose the files with a glob."
         )
-    parts = [(name, files_of(alike)) for name, alike in groupby(listings, lambda one: one.format)]
+    parts = [(name, unique_files(alike)) for name, alike in groupby(listings, lambda one: one.format)]
     footers = [columnar.read_footers(name, files) for name, files in parts]
-    if can_open(listings) and _are_alike(files_of(listings), [one for part in footers for one in part]):
-        return spark_frame(session, listings, source, ordered=ordered)
-    return united(
-        _files_frame(session, *part, found, source) for part, found in zip(parts, footers, strict=True)
+    if can_open(listings) and _are_alike(unique_files(listings), [one for part in footers for one in part]):
+        return spark_frame(context, listings)
+    return union_frames(
+        _files_frame(context, *part, found) for part, found in zip(parts, footers, strict=True)
     )
 
 
@@ -66,32 +64,32 @@ def _are_alike(files: Sequence[Piece], footers: Sequence[Footer]) -> bool:
 
 
 def _files_frame(
-    session: SparkSession, format_name: str, files: list[Piece], footers: list[Footer], source: Source
+    context: ReadContext, format_name: str, files: list[Piece], footers: list[Footer]
 ) -> DataFrame:
     names = {name.lower() for name, _ in _fields(footers)}
-    partitions = {
-        name: kind for name, kind in partitions_of(files, source).items() if name.lower() not in names
-    }
-    if (given := given_schema(source)) is None:
-        own = columnar.merged_schema(format_name, files, footers)
-        stored = spark_schema(own, columnar.instants_of(footers))
+    partitions = {name: kind for name, kind in context.partitions(files).items() if name.lower() not in names}
+    if (given := context.schema) is None:
+        own = columnar.merge_schemas(format_name, files, footers)
+        stored = spark_schema(own, columnar.instant_columns(footers))
     else:
         stored = T.StructType([f for f in given if f.name.lower() not in map(str.lower, partitions)])
-        own = pa.schema(arrow_type(stored))
-    read = partial(_columns, format_name, own, pa.schema(arrow_type(stored)))
-    tasks = into_tasks(files, lambda _: True)
-    return task_frame(session, tasks, read, stored, partitions, prunes=source.is_filtered)
+        own = pa.schema(to_arrow_type(stored))
+    read = partial(read_columns, format_name, own, None, pa.schema(to_arrow_type(stored)))
+    tasks = group_into_tasks(files, lambda _: True)
+    return context.frame(tasks, read, stored, partitions, prunes=True)
 
 
-def _columns(format_name: str, own: pa.Schema, sparks: pa.Schema, piece: Piece) -> Iterator[list[pa.Array]]:
+def read_columns(
+    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, for_spark: pa.Schema, piece: Piece
+) -> Iterator[list[pa.Array]]:
     """First in the types that the loader gives, and then in Spark's."""
-    for rows in columnar.tables(format_name, piece, own):
+    for rows in columnar.read_tables(format_name, piece, own, stored):
         if format_name == "orc":  # Spark's own reader cuts its nanoseconds too
-            cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in sparks.types)
+            cuts = (pc.CastOptions(kind, allow_time_truncate=True) for kind in for_spark.types)
             rows = pa.table(
-                [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], sparks.names
+                [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], for_spark.names
             )
-        yield from (batch.columns for batch in aligned(rows, sparks, {}, {}, str(piece.file)).to_batches())
+        yield from (batch.columns for batch in aligned(rows, for_spark, {}, {}, str(piece.file)).to_batches())
 
 
 def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
@@ -99,7 +97,7 @@ def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:
     for field in schema:
         column = pa.schema([(field.name, _spark_type(field.type, field.name in instants))])
         try:
-            fields += from_arrow_schema(column, prefer_timestamp_ntz=True)
+            fields += from_arrow_schema(column)
         except PySparkException:
             raise ConfigurationError(
                 f"Spark has no type for the column {field.name!r}, which is {field.type}. Leave it out of "
@@ -124,4 +122,4 @@ def _spark_type(kind: pa.DataType, is_instant: bool) -> pa.DataType:
         return pa.timestamp("us", "UTC" if kind.tz or is_instant else None)
     if pa.types.is_decimal(kind):
         return pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string()
-    return pa.binary() if pa.types.is_fixed_size_binary(kind) else _SPARK_HAS.get(kind, kind)
+    return pa.binary() if pa.types.is_fixed_size_binary(kind) else _NEAREST_SPARK_TYPE.get(kind, kind)

@@ -8,29 +8,20 @@ from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_schema
 
 from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, nearest
 from airflow_torch.sources.json.records import LINES, JsonReader
-from airflow_torch.sources.json.types import JsonScan, parse
-from airflow_torch.sources.listing import Listing, Source
-from airflow_torch.sources.pieces import Piece, into_tasks
-from airflow_torch.sources.read_report import ReadReport
-from airflow_torch.sources.text import given_encoding
+from airflow_torch.sources.json.types import JsonScan, parse_json_lines
+from airflow_torch.sources.listing import Listing, unique_files
+from airflow_torch.sources.pieces import Piece, group_into_tasks
+from airflow_torch.sources.text import parse_encoding
+from airflow_torch.spark.arrow_types import from_arrow_schema
 from airflow_torch.spark.failures import data_error
-from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, why_only_spark
-from airflow_torch.spark.sources.task_frames import (
-    Framer,
-    files_of,
-    first_pass,
-    given_schema,
-    partitions_of,
-    task_frame,
-)
+from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -42,51 +33,33 @@ _FOR_INFERENCE = ("primitivesasstring", "prefersdecimal", "infertimestamp", "dro
 _SMALLEST_CUT_BYTES = 1 << 20
 
 
-def json_framer(
-    session: SparkSession, listings: list[Listing], source: Source, report: ReadReport
-) -> Framer | None:
-    options, files, given = source.options, files_of(listings), given_schema(source)
-    if reason := why_only_spark(listings, _sparks_option(options)):
-        log.warning(
-            "Spark's own reader takes the JSON files, since %s. It reads a record to a line, or with "
-            "multiLine only the first record or array of a file, and it rounds large integers beside floats.",
-            reason,
-        )
-        return None
+def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
+    options, files, given = context.source.options, unique_files(listings), context.schema
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
-    reader = JsonReader(given_encoding(options), passes_bad_lines=mode != "failfast")
-    report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
+    reader = JsonReader(parse_encoding(options), keeps_bad_lines=mode != "failfast")
+    context.report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
     can_cut = _files_of_lines(files, reader, options).__contains__
     if given is None:
-        schema, survey = _inferred(session, into_tasks(files, can_cut), reader, options)
+        schema, scan = _infer_schema(context, group_into_tasks(files, can_cut), reader)
         if mode == "dropmalformed":
-            report.left_out["not JSON"] = survey.bad_lines
+            context.report.record_left_out({"not JSON": scan.bad_lines})
     else:
-        schema, survey = given, JsonScan()
+        schema, scan = given, JsonScan()
 
     def frame(part: list[Listing]) -> DataFrame:
-        own = files_of(part)
-        tasks, partitions = into_tasks(own, can_cut), partitions_of(own, source)
+        own = unique_files(part)
+        tasks, partitions = group_into_tasks(own, can_cut), context.partitions(own)
         stored = T.StructType([f for f in schema if f.name.lower() not in map(str.lower, partitions)])
         if given is not None:
             _check_names(stored.names, reader, own[0])
-        elif survey.suits_arrow() and len(stored) and not _parser_options(options):
-            read = partial(_columns, reader, survey, survey.schema(), stored.names)
-            return task_frame(session, tasks, read, stored, partitions)
-        records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, partitions)
-        rows = _rows(stored, _parser_options(options), mode)
+        elif scan.can_use_arrow() and len(stored) and not _parser_options(options):
+            read = partial(_read_columns, reader, scan, scan.schema(), stored.names)
+            return context.frame(tasks, read, stored, partitions)
+        records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, partitions)
+        rows = _parse_records(stored, _parser_options(options), mode)
         return records.select(F.inline(rows), "*").drop(_RECORD, _FILE, _BAD)
 
     return frame
-
-
-def _sparks_option(options: Mapping[str, str]) -> str | None:
-    """One that only Spark's own reader knows."""
-    for name, value in options.items():
-        is_lenient = name.startswith("allow") and name != "allownonnumericnumbers" and _is_on(options, name)
-        if is_lenient or name in LISTING_OPTIONS or (name == "linesep" and value.strip("\r\n")):
-            return name
-    return None
 
 
 def _is_on(options: Mapping[str, str], name: str) -> bool:
@@ -106,30 +79,30 @@ def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str
         return {piece.file for piece, layout in zip(large, layouts, strict=True) if layout == LINES}
 
 
-def _columns(
-    reader: JsonReader, survey: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
+def _read_columns(
+    reader: JsonReader, scan: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
 ) -> Iterator[list[pa.Array]]:
-    for lines, rows in reader.blocks(piece, survey):
+    for lines, rows in reader.blocks(piece, scan):
         try:
-            whole = parse(lines, schema) if rows is None or rows.schema != schema else rows
+            whole = parse_json_lines(lines, schema) if rows is None or rows.schema != schema else rows
         except pa.ArrowInvalid as error:
-            raise piece.changed() from error
+            raise piece.changed_error() from error
         yield from (batch.columns for batch in whole.select(names).to_batches())
 
 
-def _records(reader: JsonReader, survey: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
-    for block in reader.blocks(piece, survey):
-        texts = pc.split_pattern(pa.array([block.lines]), "\n").flatten()
+def _read_records(reader: JsonReader, scan: JsonScan, piece: Piece) -> Iterator[list[pa.Array]]:
+    for lines, _ in reader.blocks(piece, scan):
+        texts = pc.split_pattern(pa.array([lines]), "\n").flatten()
         yield [texts, pa.repeat(str(piece.file), len(texts))]
 
 
-def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
+def _parse_records(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
     """An array of at most one row. The check is inside it, so that no filter or select can pass it by."""
     if mode == "permissive":
         return F.array(F.from_json(_RECORD, schema, options | {"mode": mode}))
-    marked = T.StructType([*schema, T.StructField(_BAD, T.StringType())])
-    marking = {"mode": "permissive", "columnnameofcorruptrecord": _BAD}
-    parsed = F.array(F.from_json(_RECORD, marked, options | marking))
+    with_bad = T.StructType([*schema, T.StructField(_BAD, T.StringType())])
+    catch_bad = {"mode": "permissive", "columnnameofcorruptrecord": _BAD}
+    parsed = F.array(F.from_json(_RECORD, with_bad, options | catch_bad))
     if mode == "dropmalformed":
         return F.filter(parsed, lambda row: row[_BAD].isNull())
     message = F.format_string(
@@ -143,45 +116,40 @@ def _rows(schema: T.StructType, options: dict[str, str], mode: str) -> Column:
 
 def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
     """Spark fills a column with nulls unless a key has exactly its name."""
-    next(reader.blocks(piece, survey := JsonScan()), None)
-    keys = {str(path[0]) for path in survey.seen if path}
-    spellings = {key.lower(): key for key in keys - set(names)}
+    next(reader.blocks(piece, scan := JsonScan()), None)
+    keys = {str(path[0]) for path in scan.traits if path}
+    by_lower_case = {key.lower(): key for key in keys - set(names)}
     for name in (name for name in names if keys and name not in keys):
-        if name.lower() in spellings:
-            raise DataError(
-                f"source_schema has the column {name!r}, and {piece.file} spells it "
-                f"{spellings[name.lower()]!r}. JSON keys must match in case."
-            )
-        if near := difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.75):
+        if near := difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.75):
             raise DataError(
                 f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
-                f"{spellings[near[0]]!r}. Correct the name, or list both if they are different keys."
+                f"{by_lower_case[near[0]]!r}. Write it alike, in case too, or list both if they differ."
             )
         log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
 
 
-def _inferred(
-    session: SparkSession, tasks: list[list[Piece]], reader: JsonReader, options: Mapping[str, str]
+def _infer_schema(
+    context: ReadContext, tasks: list[list[Piece]], reader: JsonReader
 ) -> tuple[T.StructType, JsonScan]:
-    survey = JsonScan()
+    scan, options = JsonScan(), context.source.options
     if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
-        records = task_frame(session, tasks, partial(_records, reader, survey), _RECORDS, {})
-        sparks = session.read.options(**{"mode": "failfast"} | _parser_options(options))
-        schema = sparks.json(records.select(_RECORD)).schema
+        records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, {})
+        spark_reader = context.session.read.options(**{"mode": "failfast"} | _parser_options(options))
+        schema = spark_reader.json(records.select(_RECORD)).schema
     else:
-        for part in first_pass(session, reader.survey, tasks):
-            survey.merge(part)
-        schema = from_arrow_schema(survey.schema())
-    if mixed := survey.mixed():
+        for part in context.map_tasks(reader.scan, tasks):
+            scan.merge(part)
+        schema = from_arrow_schema(scan.schema())
+    if mixed := scan.mixed_paths():
         log.warning(
             "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20])
         )
-    if survey.bad_lines:
-        log.warning("%s lines are not JSON records (mode is %s).", f"{survey.bad_lines:,}", options["mode"])
+    if scan.bad_lines:
+        log.warning("%s lines are not JSON records (mode is %s).", f"{scan.bad_lines:,}", options["mode"])
         name = options.get("columnnameofcorruptrecord", "_corrupt_record")
         if options["mode"].lower() == "permissive" and name not in schema.names:
             schema.add(name, T.StringType())
     if not len(schema):
         raise DataError(f"The source is empty: {tasks[0][0].file} has no JSON record with a key. Check it.")
     log.info("The JSON records have the columns %s.", schema.simpleString()[:2000])
-    return schema, survey
+    return schema, scan

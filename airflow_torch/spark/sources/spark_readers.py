@@ -1,18 +1,22 @@
 """Files that Spark reads itself: Parquet, ORC, binary files, and text that only Spark can open."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_option
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
-from airflow_torch.sources.listing import Listing, Source
+from airflow_torch.sources.listing import Listing, Source, unique_files
 from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import METADATA, files_of, given_schema, partitions_of
+from airflow_torch.spark.sources.task_frames import METADATA, ReadContext
 from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
 
 MOST_GROUPS = 200
 LISTING_OPTIONS = ("pathglobfilter", "recursivefilelookup", "modifiedbefore", "modifiedafter")
@@ -30,6 +34,12 @@ _STRICT_OPTIONS = {
     },
     "json": {"mode": "FAILFAST"},
 }
+_CAVEATS = {
+    "csv": "It detects no dialect, and reads 00123 as 123: state the dialect in options, and the types in "
+    "source_schema.",
+    "json": "It reads a record to a line, or with multiLine only the first record or array of a file, and it "
+    "rounds large integers beside floats.",
+}
 
 
 def can_open(listings: Iterable[Listing]) -> bool:
@@ -41,74 +51,92 @@ def can_open(listings: Iterable[Listing]) -> bool:
     )
 
 
-def why_only_spark(listings: list[Listing], option: str | None) -> str | None:
-    """None where Python can read these text files. `option` is a given one that only Spark knows."""
+def needs_spark_reader(name: str, listings: list[Listing], source: Source) -> bool:
+    """Whether only Spark's own reader can take these text files. Fails if it cannot either."""
+    find_option = {"csv": find_spark_csv_option, "json": _find_spark_json_option}.get(name)
+    option = find_option and find_option(source.options)
     if unlisted := [listing.location for listing in listings if listing.files is None]:
         reason = f"only Spark can reach {unlisted[0]}"
     elif option:
         reason = f"only Spark knows the option {option}"
-    elif packed := [one.file for one in files_of(listings) if one.file.name.endswith(HADOOP_CODECS)]:
+    elif packed := [one.file for one in unique_files(listings) if one.file.name.endswith(HADOOP_CODECS)]:
         reason = f"only Spark can unpack {packed[0]}"
     else:
-        return None
+        return False
+    if not find_option:
+        raise ConfigurationError(
+            f"The source cannot be read: {reason}, and Spark has no reader of {name}. Install the "
+            "store's fsspec package, or copy the files, unpacked, to another store."
+        )
     if any(listing.must_be_fetched for listing in listings):
         raise ConfigurationError(
             f"The source cannot be read: {reason}, and Spark cannot reach {listings[0].location}. "
             "Do without it, or copy the files to HDFS or a shared disk."
         )
-    return reason
+    if name == "csv":
+        _check_csv_arguments(source, reason)
+    log.warning("Spark's own reader takes the %s files, since %s. %s", name.upper(), reason, _CAVEATS[name])
+    return True
 
 
-def spark_frame(
-    session: SparkSession, listings: list[Listing], source: Source, *, ordered: bool
-) -> DataFrame:
+def _check_csv_arguments(source: Source, reason: str) -> None:
+    ours = [name for name in OWN_OPTIONS if name.lower() in source.options]
+    if ours := ours + ["max_bad_rows"] * bool(source.max_bad_rows):
+        raise ConfigurationError(f"{ours[0]} cannot be used here, since {reason}. Leave it out.")
+    if source.schema is None and "inferschema" not in source.options:
+        raise ConfigurationError(
+            f"Spark's own reader must take the CSV files, since {reason}, and it would read 00123 as 123. "
+            "State the types in source_schema, or pass options={'inferSchema': True} to accept its guesses."
+        )
+
+
+def _find_spark_json_option(options: Mapping[str, str]) -> str | None:
+    for name, value in options.items():
+        is_lenient = name.startswith("allow") and name != "allownonnumericnumbers" and value.lower() == "true"
+        if is_lenient or name in LISTING_OPTIONS or (name == "linesep" and value.strip("\r\n")):
+            return name
+    return None
+
+
+def spark_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
     groups: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}  # what one call of the reader takes
     for listing in listings:
-        options, paths = _options_and_paths(listing, source.options)
+        options, paths = _options_and_paths(listing, context.source.options)
         groups.setdefault((listing.format, tuple(sorted(options.items()))), []).extend(paths)
     if len(groups) > MOST_GROUPS:
         raise ConfigurationError(
             f"The source names {len(groups)} partitioned folders, and at most {MOST_GROUPS} are allowed. "
             "Name the folder above them, or use a glob."
         )
-    types = {name.lower(): kind for name, kind in partitions_of(files_of(listings), source).items()}
-    frames = [
-        _load(session, name, dict(options), paths, given_schema(source), types)
-        for (name, options), paths in groups.items()
-    ]
-    if source.has_metadata:
+    types = {name.lower(): kind for name, kind in context.partitions(unique_files(listings)).items()}
+    frames = [_load(context, name, dict(options), paths, types) for (name, options), paths in groups.items()]
+    if context.source.has_metadata:
         frames = [frame.withColumn(METADATA, frame.metadataColumn(METADATA)) for frame in frames]
     files = [entry for listing in listings for entry in listing.files or ()]
-    if not ordered or len(files) < 2 or any(listing.files is None for listing in listings):
-        return united(frames)
-    return in_listed_order(united(map(with_position, frames)), files)
+    if not context.ordered or len(files) < 2 or any(listing.files is None for listing in listings):
+        return union_frames(frames)
+    return in_listed_order(union_frames(map(with_position, frames)), files)
 
 
-def united(frames: Iterable[DataFrame]) -> DataFrame:
+def union_frames(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
 
 
 def _load(
-    session: SparkSession,
-    format_name: str,
-    options: dict[str, str],
-    paths: list[str],
-    schema: T.StructType | None,
-    partitions: dict[str, T.DataType],
+    context: ReadContext, name: str, options: dict[str, str], paths: list[str], types: dict[str, T.DataType]
 ) -> DataFrame:
     # An older Spark cannot be told to read such a file, and would leave it out without a word.
     hidden = _IGNORED in options and next(filter(_HIDDEN_FROM_SPARK.search, paths), None)
-    if hidden and tuple(map(int, session.version.split(".")[:2])) < (4, 3):
+    if hidden and tuple(map(int, context.session.version.split(".")[:2])) < (4, 3):
         raise ConfigurationError(
-            f"Spark {session.version} skips a file whose name starts with _ or a dot, such as {hidden}. "
-            "Rename it, leave it out with a glob, or use Spark 4.3 or later."
+            f"Spark {context.session.version} skips a file whose name starts with _ or a dot, such as "
+            f"{hidden}. Rename it, leave it out with a glob, or use Spark 4.3 or later."
         )
-    reader = session.read.format(format_name).options(**options)
-    frame = (reader if schema is None else reader.schema(schema)).load(paths)
+    reader = context.session.read.format(name).options(**options)
+    frame = (reader if context.schema is None else reader.schema(context.schema)).load(paths)
     # Spark takes the folder zip=00123 for the number 123, unless it is told the type.
     fields = [
-        T.StructField(f.name, partitions[f.name.lower()]) if f.name.lower() in partitions else f
-        for f in frame.schema
+        T.StructField(f.name, types[f.name.lower()]) if f.name.lower() in types else f for f in frame.schema
     ]
     is_right = [f.dataType for f in fields] == [f.dataType for f in frame.schema]
     return frame if is_right else reader.schema(T.StructType(fields)).load(paths)
@@ -123,7 +151,7 @@ def _options_and_paths(listing: Listing, given: dict[str, str]) -> tuple[dict[st
     options = {_IGNORED: "", **options}
     if any(piece.partition for piece in listing.pieces):
         options = {"basepath": _spark_uri(listing.folder), **options}
-    return options, [_unglobbed(_spark_uri(piece.file)) for piece in listing.pieces]
+    return options, [_escape_glob(_spark_uri(piece.file)) for piece in listing.pieces]
 
 
 def _spark_uri(location: Location) -> str:
@@ -131,5 +159,5 @@ def _spark_uri(location: Location) -> str:
     return f"file://{location}" if location.is_local else location.uri
 
 
-def _unglobbed(uri: str) -> str:
+def _escape_glob(uri: str) -> str:
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", uri)
