@@ -7,14 +7,13 @@ INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 15
 
-.PHONY: help venv java demo ui test test-slow test-long test-oldest test-tools servers lint bench
+.PHONY: help venv java demo ui test test-slow test-oldest test-tools servers lint bench
 
 help:
 	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
 	@echo "make ui         start Airflow with the examples, for this host only"
 	@echo "make test       run the tests, but for the slow ones"
 	@echo "make test-slow  run the slow tests"
-	@echo "make test-long  run the slow tests that CI has no time for"
 	@echo "make test-oldest  run the demo and more on the oldest Airflow and Spark that are supported"
 	@echo "make lint       check style, types and the import layers"
 	@echo "make bench      time the loader beside other loaders"
@@ -40,10 +39,7 @@ test: venv
 	$(PYTEST) -m "not slow"
 
 test-slow: venv test-tools
-	$(PYTEST) -m "slow and not long"
-
-test-long: venv test-tools
-	$(PYTEST) -m long
+	$(PYTEST) -m slow
 
 test-oldest: java
 	@scripts/test-oldest.sh "$(PYTHON)"

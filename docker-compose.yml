@@ -1,5 +1,5 @@
 # Airflow on PostgreSQL and a Spark cluster of two workers, for trying things on one machine.
-# docs/guides/compose.md tells how to use it.
+# docs/guides/clusters.md tells how to use it.
 name: airflow-torch
 
 x-image: &image

@@ -21,7 +21,7 @@ import xxhash
 
 from airflow_torch import open_dataset
 from airflow_torch.loading.cache import compressor
-from airflow_torch.loading.cache.node import CACHE_DIR, CACHE_SIZE
+from airflow_torch.loading.cache.node_cache import CACHE_DIR, CACHE_SIZE
 from airflow_torch.loading.loader import Loader
 from benchmarks.cache_proxy import delaying_proxy
 from benchmarks.workloads import CATEGORIES, FLOATS, WORKLOADS, write_packed
@@ -62,7 +62,7 @@ def upload(store: Minio, shards: list[pa.Table]) -> tuple[str, int]:
 def cold_cache(folder: Path, budget: int | str = "50GiB") -> Iterator[Path]:
     cache = Path(tempfile.mkdtemp(dir=folder))
     os.environ.update({CACHE_DIR: str(cache), CACHE_SIZE: str(budget)})
-    compressor.outcome = compressor.Outcome()
+    compressor.compression_stats = compressor.CompressionStats()
     try:
         yield cache
     finally:
@@ -125,7 +125,7 @@ def two_epochs(
             figures[f"epoch {epoch} fetched"] = (store.sent_bytes() - before) / size
         figures["blocks on disk"] = len(list(cache.glob("*/*-*"))) / len(loader._split.blocks)
         figures["on disk"] = sum(file.stat().st_size for file in cache.glob("*/*")) / size
-        return digests, figures | compressor.outcome.stats()
+        return digests, figures | compressor.compression_stats.stats()
 
 
 def budget(store: Minio, name: str, uri: str, size: int, folder: Path, repeats: int) -> None:

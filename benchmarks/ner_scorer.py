@@ -10,7 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from airflow_torch.sources.conll.parser import open_conll
+from airflow_torch.sources.conll import open_conll
 from airflow_torch.storage.location import Location
 from dags.scripts.ner_entities import score
 

@@ -19,7 +19,6 @@ _LONGEST_FILES = [
     "tests/ui/test_tab.py",
     "tests/cluster/test_launchers.py",
     "tests/faults/test_under_scheduler.py",
-    "tests/cluster/test_pipelines.py",
     "tests/training/integrations/test_frameworks.py",
     "tests/training/test_resume.py",
     "tests/training/test_run.py",

@@ -11,7 +11,7 @@ from airflow_torch.cleanup.retention import RetentionPolicy, RetentionSettings
 from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
 from airflow_torch.cleanup.stale_files import remove_obsolete_marks, remove_stale_markers
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.storage.entries import store_time
+from airflow_torch.storage.directories import store_time
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)

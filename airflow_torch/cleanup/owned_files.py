@@ -13,9 +13,9 @@ from airflow_torch.datasets.manifest import (
     Manifest,
 )
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.entries import Entry, entries, walk
+from airflow_torch.storage.directories import DirEntry, list_entries, walk
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import (
     CURRENT_NAME,
     IN_OUTPUT,
@@ -37,8 +37,8 @@ _RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
 class OwnedFiles:
     """Without the owner file, which goes last."""
 
-    commit_files: list[Entry] = field(default_factory=list)  # the files that make the rest look whole
-    files: list[Entry] = field(default_factory=list)
+    commit_files: list[DirEntry] = field(default_factory=list)  # the files that make the rest look whole
+    files: list[DirEntry] = field(default_factory=list)
     folders: list[Location] = field(default_factory=list)  # each before those inside it
     shards: list[str] | None = None  # as the manifest listed them
 
@@ -82,11 +82,11 @@ def _dataset_files(folder: Location) -> OwnedFiles:
     return contents
 
 
-def _pointers_to(folder: Location) -> list[Entry]:
+def _pointers_to(folder: Location) -> list[DirEntry]:
     file = folder.parent / CURRENT_NAME
     with suppress(FileNotFoundError, DamagedDataError):
-        if check_version(file.read_json(), FORMAT_VERSION, file.uri).get("attempt") == folder.name:
-            return [entry for entry in entries(folder.parent) if entry.location == file]
+        if check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("attempt") == folder.name:
+            return [entry for entry in list_entries(folder.parent) if entry.location == file]
     return []
 
 
@@ -95,11 +95,11 @@ def _listed_shards(folder: Location) -> list[str] | None:
         return [shard.path for shards in Manifest.read(folder).splits.values() for shard in shards]
     with suppress(FileNotFoundError, DamagedDataError):
         file = folder / REMOVED_NAME
-        return check_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
+        return check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
     return None
 
 
-def _run_files(found: dict[str, Entry]) -> OwnedFiles:
+def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:
     contents = OwnedFiles()
     for path, entry in found.items():
         by_script = WRITTEN_BY_SCRIPT.match(path)

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from airflow_torch.cleanup.owned_files import OwnedFiles
 from airflow_torch.cleanup.scan import ScannedFolder
-from airflow_torch.storage.entries import Entry, entries, remove_file, remove_if_empty
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, remove_if_empty
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.deletion_notices import announce_deletion, write_marker
 from airflow_torch.workspace.layout import CURRENT_NAME, REMOVED_NAME
 from airflow_torch.workspace.usage import is_removed
@@ -25,7 +25,7 @@ def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callabl
         if not notice.may_delete():
             return False
         if is_there and not is_marked and not item.is_published:
-            with giving_up(notice.is_late):
+            with stop_retrying_when(notice.is_late):
                 write_marker(item.folder / REMOVED_NAME, shards=contents.shards)
         if is_there or is_marked:
             _remove_contents(contents, check_stop)
@@ -39,7 +39,7 @@ def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callabl
 
 
 def _remove_contents(contents: OwnedFiles, check_stop: Callable[[], None]) -> None:
-    def remove_one(entry: Entry) -> None:
+    def remove_one(entry: DirEntry) -> None:
         check_stop()
         remove_file(entry.location)
 
@@ -53,7 +53,7 @@ def _remove_contents(contents: OwnedFiles, check_stop: Callable[[], None]) -> No
 def _forget_task(item: ScannedFolder) -> None:
     """Its next try will count from 1 again, so no other cleanup may still be deleting by the old names."""
     task = item.marked.folder
-    with announce_deletion(item.marked, item.marks) as notice, giving_up(notice.is_late):
+    with announce_deletion(item.marked, item.marks) as notice, stop_retrying_when(notice.is_late):
         if notice.is_the_only_one() and notice.may_delete():
             _remove_last(task, CURRENT_NAME)
     remove_if_empty(task.parent)
@@ -61,11 +61,11 @@ def _forget_task(item: ScannedFolder) -> None:
 
 
 def _holds_only(folder: Location, *names: str) -> bool:
-    return all(entry.name in names or entry.is_draft for entry in entries(folder))
+    return all(entry.name in names or entry.is_draft for entry in list_entries(folder))
 
 
 def _remove_last(folder: Location, *names: str) -> None:
-    drafts = [entry.location for entry in entries(folder) if entry.is_draft]
+    drafts = [entry.location for entry in list_entries(folder) if entry.is_draft]
     for file in (*drafts, *(folder / name for name in names)):
         remove_file(file)
     remove_if_empty(folder)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from airflow_torch.cleanup.scan import ScannedFolder
-from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, UsageMark, Use
+from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Usage, UsageMark
 
 _HOUR = 3600
 _DAY = 24 * _HOUR
@@ -62,10 +62,10 @@ class RetentionPolicy:
     def obsolete_marks(self, marks: list[UsageMark]) -> list[UsageMark]:
         """Those of one folder that say nothing which a later one does not."""
         latest = {_kind(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
-        needed = {*latest.values(), max(marks, key=lambda mark: mark.file.changed, default=None)}
+        needed = {*latest.values(), max(marks, key=lambda mark: mark.file.modified, default=None)}
         # A DAG run that has failed may be cleared, and is then live again.
         seconds = max(self._retention.keep_failed_days * _DAY, self._retention.grace_hours * _HOUR)
-        old = (m for m in marks if not m.is_live(self._now) and not self._is_within(m.file.changed, seconds))
+        old = (m for m in marks if not m.is_live(self._now) and not self._is_within(m.file.modified, seconds))
         return [mark for mark in old if mark not in needed and not self._is_of_live_run(mark)]
 
     def _is_in_use(self, item: ScannedFolder) -> bool:
@@ -81,7 +81,7 @@ class RetentionPolicy:
             (days is None and self._retention.keep_last is None)
             or item in self._latest
             or self._is_within(item.last_used, (days or 0) * _DAY)
-            or any(self._is_within(mark.file.changed, failed_days * _DAY) for mark in _failures(item.marks))
+            or any(self._is_within(mark.file.modified, failed_days * _DAY) for mark in _failures(item.marks))
         )
 
     def _is_within(self, time: float, seconds: float) -> bool:
@@ -91,7 +91,7 @@ class RetentionPolicy:
         return bool(mark.use.run_id) and self._is_running(mark.use.dag_id, mark.use.run_id)
 
 
-def _kind(use: Use) -> Hashable:
+def _kind(use: Usage) -> Hashable:
     return use.task, use.state, use.is_result, use.is_published
 
 
@@ -123,7 +123,7 @@ def _published_datasets(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
 
 def _series_entry(mark: UsageMark, item: ScannedFolder) -> _SeriesEntry:
     """S3 tells `began` in whole seconds. Of two that began in the same one, the last to end is the newer."""
-    return mark.use.task, (mark.use.began, mark.file.changed), item
+    return mark.use.task, (mark.use.began, mark.file.modified), item
 
 
 def _newest(entries: Iterable[_SeriesEntry], count: int) -> set[ScannedFolder]:

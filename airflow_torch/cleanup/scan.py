@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from airflow_torch.datasets import manifest
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.storage.entries import Entry, entries, subfolders, walk
+from airflow_torch.storage.directories import DirEntry, list_entries, subfolders, walk
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import (
     ABANDONED_NAME,
     ATTEMPT_NAME,
@@ -52,7 +52,7 @@ class ScannedFolder:
 
     @property
     def last_used(self) -> float:
-        return max([self.written, *(mark.file.changed for mark in self.marks)])
+        return max([self.written, *(mark.file.modified for mark in self.marks)])
 
 
 def scan_workspace(workspace: Location, check_stop: Callable[[], None]) -> tuple[list[ScannedFolder], int]:
@@ -93,11 +93,11 @@ def _open_subfolders(folder: Location) -> list[Location]:
 
 
 def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
-    inside = entries(marked.folder)
+    inside = list_entries(marked.folder)
     files = _files(inside)
     if ATTEMPT_NAME in files:
         file = files[ATTEMPT_NAME].location
-        check_version(file.read_json(), manifest.FORMAT_VERSION, file.uri)
+        check_format_version(file.read_json(), manifest.FORMAT_VERSION, file.uri)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return []
     state = _state(files, is_finished=any(entry.name == manifest.MANIFEST_NAME for entry in inside))
@@ -109,7 +109,7 @@ def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedF
 
 
 def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
-    inside = entries(marked.folder)
+    inside = list_entries(marked.folder)
     if not (pointer := _files(inside).get(CURRENT_NAME)):
         return []
     current = read_state(pointer.location)
@@ -117,7 +117,9 @@ def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFold
         raise DamagedDataError(f"{pointer.location} names no run folder.")
     if all(entry is pointer or entry.is_draft for entry in inside):
         return [
-            ScannedFolder("run", marked.folder / current["run"], marked, marks, "unfinished", pointer.changed)
+            ScannedFolder(
+                "run", marked.folder / current["run"], marked, marks, "unfinished", pointer.modified
+            )
         ]
     runs = [entry for entry in inside if entry.kind == "folder" and re.fullmatch("[0-9]+", entry.name)]
     return [item for run in runs if (item := _scan_run(run.location, marked, marks, current))]
@@ -126,7 +128,7 @@ def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFold
 def _scan_run(
     folder: Location, marked: MarkedFolder, marks: list[UsageMark], current: dict[str, Any]
 ) -> ScannedFolder | None:
-    inside = entries(folder)
+    inside = list_entries(folder)
     files = _files(inside)
     attempt = 0
     if OWNER_NAME in files:
@@ -142,17 +144,17 @@ def _scan_run(
     )
 
 
-def _files(inside: list[Entry]) -> dict[str, Entry]:
+def _files(inside: list[DirEntry]) -> dict[str, DirEntry]:
     return {entry.name: entry for entry in inside if entry.kind == "file"}
 
 
-def _state(files: dict[str, Entry], *, is_finished: bool) -> State:
+def _state(files: dict[str, DirEntry], *, is_finished: bool) -> State:
     if REMOVED_NAME in files:
         return "removed"
     return "finished" if is_finished else "unfinished"
 
 
-def _last_write(folder: Location, inside: list[Entry], state: State) -> float:
+def _last_write(folder: Location, inside: list[DirEntry], state: State) -> float:
     """What is unfinished may still be written to, at any depth."""
     seen = walk(folder) if state == "unfinished" else inside
-    return max((entry.changed for entry in seen if entry.kind == "file"), default=0)
+    return max((entry.modified for entry in seen if entry.kind == "file"), default=0)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from airflow_torch.cleanup.retention import RetentionPolicy
 from airflow_torch.cleanup.scan import ScannedFolder
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.entries import entries, remove_file, remove_if_empty, subfolders
+from airflow_torch.storage.directories import list_entries, remove_file, remove_if_empty, subfolders
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.deletion_notices import NOTICE_NAME
 from airflow_torch.workspace.layout import DATASETS, USAGE
@@ -19,9 +19,9 @@ _STALE_SECONDS = 24 * 3600
 
 
 def remove_stale_markers(workspace: Location, now: float) -> None:
-    for entry in entries(workspace):
+    for entry in list_entries(workspace):
         is_marker = entry.is_draft or _PROBE.fullmatch(entry.name) or NOTICE_NAME.fullmatch(entry.name)
-        if is_marker and entry.kind == "file" and now - entry.changed > _STALE_SECONDS:
+        if is_marker and entry.kind == "file" and now - entry.modified > _STALE_SECONDS:
             with suppress(PermissionError):
                 remove_file(entry.location)
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.gpu.devices import Gpu, Inventory, in_gib
+from airflow_torch.gpu.devices import Gpu, Inventory, format_size
 from airflow_torch.spark.prerequisites import check_java, check_pyspark
 
 if TYPE_CHECKING:
@@ -100,15 +100,16 @@ def _describe_gpu(gpu: Gpu) -> str:
     if not gpu.healthy:
         return f"{gpu.label} is {gpu.health}"
     held = f", held by {', '.join(gpu.holders)}" if gpu.holders else ""
-    return f"{gpu.label}: {gpu.name}, {in_gib(gpu.free_memory)} of {in_gib(gpu.total_memory)} free{held}"
+    free, total = format_size(gpu.free_memory), format_size(gpu.total_memory)
+    return f"{gpu.label}: {gpu.name}, {free} of {total} free{held}"
 
 
 def _locate_workspace(uri: str | None, storage_conn_id: str | None) -> Location:
     _import("airflow.sdk", "airflow version, and fix what it reports")
+    from airflow_torch.hooks.connections.storage import storage_credentials
     from airflow_torch.hooks.internals import allow_database_access
-    from airflow_torch.hooks.storage import storage_credentials
     from airflow_torch.hooks.workspace import default_workspace
-    from airflow_torch.storage.access import locate
+    from airflow_torch.storage.credentials import locate
 
     if storage_conn_id is None:
         return locate(uri or default_workspace(), {})
@@ -194,16 +195,16 @@ def _check_listening(master: str) -> None:
 
 def _check_nodes(session: Any, workspace: Location | None) -> list[bool]:
     from airflow_torch.gpu.inventory import take_inventory
-    from airflow_torch.spark.nodes import check_nodes, describe_node, on_each_node
+    from airflow_torch.spark.nodes import check_nodes, describe_node, run_on_each_node
 
     def check_workspace(workspace: Location) -> str:
         check_nodes(session, workspace)
         return f"every node reaches {workspace}"
 
-    nodes = on_each_node(session, describe_node)
+    nodes = run_on_each_node(session, describe_node)
     passed = [_run_check("node", partial(_check_node, host, node)) for host, node in nodes.items()]
     if all(passed):  # the other questions need the libraries
-        inventories = on_each_node(session, take_inventory).values()
+        inventories = run_on_each_node(session, take_inventory).values()
         passed += [_run_check("node gpus", partial(_describe_gpus, inventory)) for inventory in inventories]
         if workspace:
             passed.append(_run_check("workspace", partial(check_workspace, workspace)))

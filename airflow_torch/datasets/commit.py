@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.integrity import check_listing, check_whole
+from airflow_torch.datasets.integrity import check_dataset, check_listing
 from airflow_torch.datasets.manifest import (
     BAD_ROWS_NAME,
     FORMAT_VERSION,
@@ -23,19 +23,19 @@ from airflow_torch.datasets.manifest import (
 )
 from airflow_torch.datasets.unfinished import discard, lock_while_writing, remove_unfinished
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.disk_full import is_full_disk, naming_full_disk
+from airflow_torch.storage.disk_full import explain_disk_full, is_disk_full
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.scratch import remove_abandoned
-from airflow_torch.storage.versions import check_version
+from airflow_torch.storage.scratch import remove_abandoned_scratch
 from airflow_torch.workspace.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS, new_dataset_name
-from airflow_torch.workspace.usage import hold, is_removed
+from airflow_torch.workspace.usage import is_removed, mark_in_use
 
 log = logging.getLogger(__name__)
 
 RESULT_VERSION = 1
 
 
-class Attempt:
+class PendingDataset:
     """A new folder for shards. Readers see nothing of it before `commit`."""
 
     def __init__(self, workspace: Location, key: str) -> None:
@@ -72,17 +72,17 @@ class Attempt:
             _write_pointer(self.folder, listing)
         except OSError as error:
             # After any other error, such as a lost reply, the pointer may have been written.
-            self.may_be_published = not is_full_disk(error)
+            self.may_be_published = not is_disk_full(error)
             raise
         return dataset
 
 
 @contextmanager
-def new_attempt(workspace: Location, key: str | None) -> Iterator[Attempt]:
+def begin_dataset(workspace: Location, key: str | None) -> Iterator[PendingDataset]:
     """Start a dataset, and remove its files if the block fails. With no key it is never reused."""
-    attempt = Attempt(workspace, key or uuid.uuid4().hex)
-    hold(attempt.folder)
-    with naming_full_disk(workspace), lock_while_writing(attempt.folder):
+    attempt = PendingDataset(workspace, key or uuid.uuid4().hex)
+    mark_in_use(attempt.folder)
+    with explain_disk_full(workspace), lock_while_writing(attempt.folder):
         try:
             (attempt.folder / ATTEMPT_NAME).write_json({"version": FORMAT_VERSION})
             yield attempt
@@ -94,7 +94,7 @@ def new_attempt(workspace: Location, key: str | None) -> Iterator[Attempt]:
 
 def clear_leftovers(workspace: Location) -> None:
     """Remove the temporary folders and the unfinished datasets of this host's killed tasks."""
-    remove_abandoned()
+    remove_abandoned_scratch()
     remove_unfinished(workspace / DATASETS)
 
 
@@ -104,13 +104,13 @@ def find_reusable(workspace: Location, key: str) -> Dataset | None:
     if not pointer.exists():
         return None
     try:
-        current = check_version(pointer.read_json(), FORMAT_VERSION, pointer.uri)
+        current = check_format_version(pointer.read_json(), FORMAT_VERSION, pointer.uri)
         folder = pointer.parent / str(current.get("attempt"))
-        hold(folder)
+        mark_in_use(folder)
         if is_removed(folder):
             return None
         dataset = Dataset(folder.uri, folder, Manifest.read(folder))
-        listing = check_whole(dataset, current.get("listing"))
+        listing = check_dataset(dataset, current.get("listing"))
     except (DamagedDataError, FileNotFoundError) as error:
         log.warning("The stored dataset cannot be reused, so it is built again: %s", error)
         return None

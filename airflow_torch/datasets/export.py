@@ -15,14 +15,13 @@ import pyarrow.parquet as pq
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.writer import parquet_writer
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.disk_full import naming_full_disk
-from airflow_torch.storage.location import Location
-from airflow_torch.storage.paths import is_inside, resolved
-from airflow_torch.storage.versions import check_version
+from airflow_torch.storage.disk_full import explain_disk_full
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.location import Location, is_inside, resolve_location
 from airflow_torch.workspace.layout import DATASETS, RUNS
-from airflow_torch.workspace.usage import ours_around
-from airflow_torch.workspace.usage_marks import Use
+from airflow_torch.workspace.usage import find_enclosing_folders
+from airflow_torch.workspace.usage_marks import Usage
 
 FORMAT_VERSION = 1
 _MARK = b"airflow_torch"
@@ -33,14 +32,14 @@ _OWN_DESTINATION = (
 
 def check_outside_workspaces(file: Location, workspace: Location) -> None:
     in_this_one = any(is_inside(file, workspace / name) for name in (RUNS, DATASETS))
-    if in_this_one or any(ours_around(resolved(file.parent))):
+    if in_this_one or any(find_enclosing_folders(resolve_location(file.parent))):
         raise ConfigurationError(
             f"destination {file.parent} lies in a workspace's {RUNS}/ or {DATASETS}/, where a cleanup "
             "may delete it. Choose a folder outside them."
         )
 
 
-def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
+def check_replaceable(file: Location, user: Usage) -> dict[str, Any] | None:
     """The file's mark, or None if there is no file. Only one that this task may replace passes."""
     cure = "Move it away, or choose another destination."
     if file.parent.exists() and not file.parent.is_folder():
@@ -49,7 +48,7 @@ def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
         return None
     if (mark := None if file.is_folder() else _read_mark(file)) is None:
         raise ConfigurationError(f"{file} was not written by airflow-torch, so it is not replaced. {cure}")
-    found = check_version(json.loads(mark), FORMAT_VERSION, file.uri)
+    found = check_format_version(json.loads(mark), FORMAT_VERSION, file.uri)
     other = found.get("writer") or {}
     is_same_run = (other.get("dag_id"), other.get("run_id")) == (user.dag_id, user.run_id)
     if is_same_run and other != _writer(user):
@@ -61,14 +60,14 @@ def check_replaceable(file: Location, user: Use) -> dict[str, Any] | None:
     return found
 
 
-def export(dataset: Dataset, file: Location, user: Use) -> None:
+def export(dataset: Dataset, file: Location, user: Usage) -> None:
     """A later DAG run writes even the same rows again, so that its other tasks see whose they are."""
     mark = {"version": FORMAT_VERSION, "fingerprint": dataset.manifest.fingerprint, "writer": _writer(user)}
     if check_replaceable(file, user) == mark:
         return
     blocks = (reader.read(index) for reader, index in dataset.blocks())
     first = next(blocks)
-    with naming_full_disk(file), ExitStack() as until_replaced, file.staged(durable=True) as draft:
+    with explain_disk_full(file), ExitStack() as until_replaced, file.atomic_write(durable=True) as draft:
         with parquet_writer(draft, first, "snappy") as writer:
             for block in chain([first], blocks):
                 writer.write_table(block, row_group_size=block.num_rows)
@@ -78,7 +77,7 @@ def export(dataset: Dataset, file: Location, user: Use) -> None:
 
 
 @contextmanager
-def _exclusive_write(file: Location, user: Use) -> Iterator[None]:
+def _exclusive_write(file: Location, user: Usage) -> Iterator[None]:
     """Each task shows itself before it looks for others of its DAG run, so of two, one sees the other."""
     prefix = f".writing-{digest([user.dag_id, user.run_id])}-"
     claim = file.parent / f"{prefix}{digest(_writer(user))}"
@@ -95,7 +94,7 @@ def _exclusive_write(file: Location, user: Use) -> Iterator[None]:
         claim.remove()
 
 
-def _writer(user: Use) -> dict[str, Any] | None:
+def _writer(user: Usage) -> dict[str, Any] | None:
     """None outside a DAG run."""
     names = ("dag_id", "run_id", "task_id", "map_index")
     return {name: getattr(user, name) for name in names} if user.run_id else None

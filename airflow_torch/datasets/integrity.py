@@ -5,8 +5,7 @@ from contextlib import suppress
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import SUSPECT_NAME, Shard
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.checksums import stream_checksum
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest, stream_checksum
 
 # Reading this much costs less than starting a task does.
 ALWAYS_READ_BYTES = 64 << 20
@@ -23,7 +22,7 @@ def check_listing(dataset: Dataset) -> str:
     return digest([entries[shard.path].revision for shard in _shards(dataset)])
 
 
-def check_whole(dataset: Dataset, known_listing: str | None) -> str:
+def check_dataset(dataset: Dataset, known_listing: str | None) -> str:
     """As `check_listing`, and by checksum too if a shard was touched or a reader has met damage."""
     listing, suspect = check_listing(dataset), dataset.folder / SUSPECT_NAME
     is_small = sum(shard.size for shard in _shards(dataset)) <= ALWAYS_READ_BYTES

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from airflow_torch.datasets.schema_alignment import Stored
+from airflow_torch.datasets.schema_alignment import ColumnMapping
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "manifest.json"
@@ -42,7 +42,7 @@ class Shard:
     revision: str | None = None  # of plain Parquet, where it stands in for a checksum
     # Of a table's file. Its blocks count only the rows that are not deleted.
     deleted: bytes = field(default=b"", repr=False)
-    stored: dict[str, Stored] = field(default_factory=dict, repr=False)
+    stored: dict[str, ColumnMapping] = field(default_factory=dict, repr=False)
 
     @property
     def rows(self) -> int:
@@ -78,7 +78,7 @@ class Manifest:
         return {split: sum(shard.rows for shard in shards) for split, shards in self.splits.items()}
 
     @property
-    def goes_by_content(self) -> bool:
+    def has_content_fingerprint(self) -> bool:
         """False where the fingerprint also covers the reuse key. Stored runs know such a dataset by that."""
         return self.fingerprint == content_fingerprint(self.splits, self.features)
 
@@ -97,7 +97,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
         file = folder / MANIFEST_NAME
-        document = check_version(file.read_json(), FORMAT_VERSION, file.uri)
+        document = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
         if document.pop("digest", None) != digest(document):
             raise DamagedDataError(
                 f"{file} has changed since it was written. Run the task that made it again."

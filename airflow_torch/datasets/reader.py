@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.columns.fields import select, select_schema, top_columns
 from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
-from airflow_torch.datasets.schema_alignment import aligned, live_rows, stored_names
+from airflow_torch.datasets.schema_alignment import align_to_schema, drop_deleted, physical_names
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.checksums import checksum
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import checksum, digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.ranges import RangeStream
+from airflow_torch.storage.range_stream import RangeStream
 
 # Plain Parquet is cached in pages, since a foreign row group can be of any size.
 _PAGE_BYTES = 1 << 20
@@ -220,20 +219,20 @@ class ShardReader:
         return self._schema.names if columns is None else top_columns(self._schema, columns)
 
     def _stored_names(self, names: list[str]) -> list[str]:
-        return stored_names(self._file_schema, names, self.shard.stored)
+        return physical_names(self._file_schema, names, self.shard.stored)
 
     def _drop_deleted(self, rows: pa.Table, index: int, first: int) -> pa.Table:
         """`rows` begin at the block's row `first`."""
         if not (self.shard.deleted and self._footer):
             return rows
         before = sum(self._footer.row_group(group).num_rows for group in range(index))
-        return live_rows(rows, self.shard.deleted, before + first)
+        return drop_deleted(rows, self.shard.deleted, before + first)
 
     def _conform(self, table: pa.Table, names: list[str]) -> pa.Table:
         """Add the partition columns, and give every file the dataset's types and column order."""
         is_whole = names == self._schema.names
         schema = self._schema if is_whole else pa.schema([self._schema.field(name) for name in names])
-        return aligned(table, schema, self.shard.stored, self.shard.partition, str(self.location))
+        return align_to_schema(table, schema, self.shard.stored, self.shard.partition, str(self.location))
 
     @contextmanager
     def _report_damage(self) -> Iterator[None]:

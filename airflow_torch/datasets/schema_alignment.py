@@ -11,15 +11,15 @@ from airflow_torch.errors import DataError
 _FIELD_ID = b"PARQUET:field_id"
 
 
-class Stored(NamedTuple):
+class ColumnMapping(NamedTuple):
     """How files know a column that may have been renamed since: by its id, or without ids by a name."""
 
     id: int | None
     names: tuple[str, ...]
-    children: tuple["Stored", ...] = ()  # a struct's fields, a list's item, or a map's key and value
+    children: tuple["ColumnMapping", ...] = ()  # a struct's fields, a list's item, or a map's key and value
 
 
-def stored_names(file: pa.Schema, names: Sequence[str], stored: Mapping[str, Stored]) -> list[str]:
+def physical_names(file: pa.Schema, names: Sequence[str], stored: Mapping[str, ColumnMapping]) -> list[str]:
     """The file's columns that hold these."""
     known = file.names
     if not stored and set(known).issuperset(names):
@@ -28,8 +28,12 @@ def stored_names(file: pa.Schema, names: Sequence[str], stored: Mapping[str, Sto
     return [known[position] for position in positions if position is not None]
 
 
-def aligned(
-    rows: pa.Table, schema: pa.Schema, stored: Mapping[str, Stored], constants: Mapping[str, Any], file: str
+def align_to_schema(
+    rows: pa.Table,
+    schema: pa.Schema,
+    stored: Mapping[str, ColumnMapping],
+    constants: Mapping[str, Any],
+    file: str,
 ) -> pa.Table:
     """A column that the file lacks has its value in `constants`, or is null."""
     if not stored and rows.schema == schema:
@@ -51,7 +55,7 @@ def aligned(
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def deleted_rows(positions: np.ndarray) -> bytes:
+def deletion_bitmap(positions: np.ndarray) -> bytes:
     """A bit for each row of a file, as far as the last that is deleted."""
     bits = np.zeros(positions.max(initial=-1) + 1, bool)
     bits[positions] = True
@@ -64,12 +68,12 @@ def live_mask(deleted: bytes, first: int, count: int) -> np.ndarray:
     return np.unpackbits(part, count=first % 8 + count)[first % 8 :] == 0
 
 
-def live_rows(rows: pa.Table, deleted: bytes, first: int) -> pa.Table:
+def drop_deleted(rows: pa.Table, deleted: bytes, first: int) -> pa.Table:
     return rows.filter(live_mask(deleted, first, rows.num_rows)) if deleted else rows
 
 
 def _find_positions(
-    fields: Iterable[pa.Field], wanted: Sequence[tuple[str, Stored | None]]
+    fields: Iterable[pa.Field], wanted: Sequence[tuple[str, ColumnMapping | None]]
 ) -> list[int | None]:
     listed = list(fields)
     ids = {
@@ -78,7 +82,7 @@ def _find_positions(
     names = {one.name: at for at, one in enumerate(listed)}
     in_any_case = {name.lower(): at for name, at in names.items()}
 
-    def position(name: str, stored: Stored | None) -> int | None:
+    def position(name: str, stored: ColumnMapping | None) -> int | None:
         if stored is None:
             return names.get(name, in_any_case.get(name.lower()))
         if ids and stored.id is not None:
@@ -88,14 +92,14 @@ def _find_positions(
     return [position(*one) for one in wanted]
 
 
-def _convert(values: pa.Array, kind: pa.DataType, stored: Stored | None) -> pa.Array:
+def _convert(values: pa.Array, kind: pa.DataType, stored: ColumnMapping | None) -> pa.Array:
     if values.type == kind and not (stored and stored.children):
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), kind)
     if not (pa.types.is_nested(kind) and pa.types.is_nested(values.type)):
         return values.cast(kind)
-    inner: Sequence[Stored | None] = stored.children if stored else [None] * max(kind.num_fields, 2)
+    inner: Sequence[ColumnMapping | None] = stored.children if stored else [None] * max(kind.num_fields, 2)
     if pa.types.is_struct(kind) and pa.types.is_struct(values.type):
         positions = _find_positions(
             values.type, [(field.name, one) for field, one in zip(kind, inner, strict=False)]

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.limits import check_rows, check_schema
 from airflow_torch.datasets.manifest import Block, Kind, Shard
-from airflow_torch.storage.checksums import checksum, file_checksum
-from airflow_torch.storage.disk_full import naming_full_disk
+from airflow_torch.storage.disk_full import explain_disk_full
+from airflow_torch.storage.hashing import checksum, file_checksum
 from airflow_torch.storage.location import Location
 
 # Bytes in memory. Parquet needs longer runs of a column to encode it well.
@@ -49,12 +49,12 @@ def write_shard(
         compression = "zstd" if _shrinks(first) else None
     path = f"{split}/part-{number:05d}-{uuid.uuid4().hex[:8]}.{kind}"
     write = _write_arrow if kind == "arrow" else _write_parquet
-    with naming_full_disk(folder), (folder / path).staged() as draft:
+    with explain_disk_full(folder), (folder / path).atomic_write() as draft:
         extents = write(draft, chain([first], blocks), compression)
         return _describe(draft, path, extents)
 
 
-def usual_block_bytes(kind: Kind, columns: int) -> int:
+def default_block_bytes(kind: Kind, columns: int) -> int:
     """A reader pays for each column of each block, so those of a wide table are larger."""
     return max(BLOCK_BYTES[kind], columns << 13 if kind == "parquet" else 0)
 
@@ -68,7 +68,7 @@ def _cut_blocks(batches: Iterable[pa.RecordBatch], block_bytes: int | None, kind
     held: list[pa.RecordBatch] = []
     room = 0.0
     for batch in batches:
-        block_bytes = block_bytes or usual_block_bytes(kind, batch.num_columns)
+        block_bytes = block_bytes or default_block_bytes(kind, batch.num_columns)
         room = room if held else float(block_bytes)
         size = batch.nbytes
         check_rows(batch, size)

@@ -85,21 +85,21 @@ def find_secrets(texts: list[tuple[str, str]]) -> list[str]:
 
 def masked(value: Any) -> Any:
     """Without the secrets that Airflow knows. Names do not count: a tokenizer's is no secret."""
-    from airflow_torch.hooks.task_process import without_secrets
+    from airflow_torch.hooks.task_process import redact_secrets
 
     return rebuilt(
         value,
-        lambda item, _: without_secrets(item) if isinstance(item, str) else item,
-        reshape=lambda mapping, _: with_masked_keys(mapping, without_secrets),
+        lambda item, _: redact_secrets(item) if isinstance(item, str) else item,
+        reshape=lambda mapping, _: with_masked_keys(mapping, redact_secrets),
     )
 
 
 def reduce_dataset_results(value: Any) -> Any:
     """With each dataset's result cut down to what tells its content: `reused` flips after a clear."""
-    from airflow_torch.sources.listing import is_result
+    from airflow_torch.sources.listing import is_operator_result
 
     def reduced(mapping: dict[Any, Any], _: str) -> dict[Any, Any]:
-        dropped = _BESIDE_A_FINGERPRINT if is_result(mapping) else ()
+        dropped = _BESIDE_A_FINGERPRINT if is_operator_result(mapping) else ()
         return {key: item for key, item in mapping.items() if key not in dropped}
 
     return rebuilt(value, lambda item, _: item, reshape=reduced)

@@ -68,7 +68,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         super().__init__(script=None, module=None, args=None, **kwargs)
         self._templates |= {"op_args": self.op_args, "op_kwargs": self.op_kwargs}
 
-    def _work(self, context: Context) -> PackagedProgram:
+    def _package_program(self, context: Context) -> PackagedProgram:
         from airflow_torch.launch.inputs import masked_settings
         from airflow_torch.launch.program import PackagedProgram, function_program
         from airflow_torch.packaging.call import pack_call, pack_plain_arguments
@@ -80,7 +80,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         call = partial(function, *args, **kwargs, **asked)
         files = pack_call(call, code)
         texts = find_texts(inspect.signature(function).bind(*args, **kwargs, **asked).arguments)
-        self._hold_paths_in(asked)
+        self._mark_paths_in_use(asked)
         templates = [self._templates["op_args"], self._templates["op_kwargs"]]
         inputs = {
             "the program": program.target,
@@ -106,12 +106,12 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         return self._fingerprint(masked(reduce_dataset_results([args, kwargs, params]))) or uuid.uuid4().hex
 
     def _fingerprint(self, value: Any) -> str | None:
-        from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code
+        from airflow_torch.packaging.fingerprint import FingerprintError, fingerprint_code
 
         try:
             # What the function imports is meant for the ranks, and may not run anywhere else.
             return fingerprint_code(value, run_imports=False)
-        except Unfingerprintable as error:
+        except FingerprintError as error:
             self.log.info("Cannot tell exactly whether a retry has the same inputs: %s.", error)
             return None
 
@@ -143,6 +143,6 @@ def _imports(function: Callable[..., Any]) -> list[str]:
 
 
 def _file_digest(function: Callable[..., Any]) -> str:
-    from airflow_torch.storage.checksums import file_checksum
+    from airflow_torch.storage.hashing import file_checksum
 
     return file_checksum(Path(inspect.getfile(inspect.unwrap(function))))

@@ -63,5 +63,5 @@ class Inventory:
         return str(gpu.index) if self.numbered else gpu.uuid
 
 
-def in_gib(size: int) -> str:
+def format_size(size: int) -> str:
     return f"{round(size / 2**30, 1):g} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

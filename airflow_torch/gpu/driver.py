@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.gpu.devices import HEALTHY, Gpu, in_gib
+from airflow_torch.gpu.devices import HEALTHY, Gpu, format_size
 
 
 def read_gpus(host: str) -> list[Gpu]:
@@ -121,5 +121,5 @@ def _process(pid: int, memory: int | None) -> str:
         process = psutil.Process(pid)
         details.append(f"{process.name()} of {process.username()}")
     if memory:
-        details.append(in_gib(memory))
+        details.append(format_size(memory))
     return f"process {pid} ({', '.join(details)})" if details else f"process {pid}"

@@ -24,7 +24,7 @@ def take_inventory() -> Inventory:
         return Inventory(host, remark=str(error))
 
 
-def find(entry: str, gpus: list[Gpu]) -> list[Gpu]:
+def match_gpus(entry: str, gpus: list[Gpu]) -> list[Gpu]:
     """What an index, a UUID or the start of one stands for. A GPU in MIG mode stands for its instances."""
     if entry.isdecimal():
         return [gpu for gpu in gpus if gpu.index == int(entry)]
@@ -50,7 +50,7 @@ def _visible_gpus(host: str) -> Inventory:
     remark = f"CUDA_VISIBLE_DEVICES is {mask!r} there"
     visible: list[Gpu] = []
     for entry in entries:
-        found = find(entry, gpus)
+        found = match_gpus(entry, gpus)
         if not found:  # as CUDA does
             remark += f", and ends at {entry!r}, which names no single GPU" if entry else ""
             break

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.gpu import locks
-from airflow_torch.gpu.demand import Demand
 from airflow_torch.gpu.inventory import take_inventory
+from airflow_torch.gpu.request import GpuRequest
 
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 60.0
@@ -47,7 +47,7 @@ def lease_gpus(
     :param holder: what others are told, such as "churn.train"
     :param on_wait: told who holds the GPUs, at once and then every minute
     """
-    lease = _wait(Demand(count, min_memory), holder, should_stop, on_wait)
+    lease = _wait(GpuRequest(count, min_memory), holder, should_stop, on_wait)
     try:
         yield lease
     finally:
@@ -56,7 +56,7 @@ def lease_gpus(
 
 
 def _wait(
-    demand: Demand, holder: str, should_stop: Callable[[], bool], on_wait: Callable[[str], None]
+    demand: GpuRequest, holder: str, should_stop: Callable[[], bool], on_wait: Callable[[str], None]
 ) -> Lease:
     next_look = next_report = time.monotonic()
     while not should_stop():
@@ -66,7 +66,7 @@ def _wait(
         inventory = take_inventory()
         if not demand.is_possible(inventory):
             raise ConfigurationError(
-                f"Task {holder!r} needs {demand}; {demand.shortfall(inventory)} "
+                f"Task {holder!r} needs {demand}; {demand.describe_shortfall(inventory)} "
                 "Lower gpus_per_node or min_gpu_memory, or run the task on another host."
             )
         if chosen := demand.choose(inventory):
@@ -75,7 +75,7 @@ def _wait(
                 return _lease([inventory.device(gpu) for gpu in chosen], uuids, descriptors)
             continue  # another task was quicker
         if time.monotonic() >= next_report:
-            on_wait(f"Waiting for {demand}; {demand.shortfall(inventory)}")
+            on_wait(f"Waiting for {demand}; {demand.describe_shortfall(inventory)}")
             next_report = time.monotonic() + _REPORT_SECONDS
         next_look = time.monotonic() + _LOOK_SECONDS
     raise SignalError(f"Task {holder!r} was stopped while it waited for {demand}.")

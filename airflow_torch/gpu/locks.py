@@ -18,7 +18,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.host_locks import try_exclusive
+from airflow_torch.storage.host_locks import try_lock_exclusive
 
 FOLDER_VARIABLE = "AIRFLOW_TORCH_GPU_LOCKS"
 LEASE_VARIABLE = "AIRFLOW_TORCH_GPU_LEASE"
@@ -39,7 +39,7 @@ def lock_gpus(uuids: Sequence[str], holder: str) -> list[int] | None:
         for uuid in uuids:
             descriptors.append(_open(lock_path(uuid)))
             undo.callback(os.close, descriptors[-1])
-            if not try_exclusive(descriptors[-1]):
+            if not try_lock_exclusive(descriptors[-1]):
                 return None
         for descriptor in descriptors:
             os.ftruncate(descriptor, 0)
@@ -53,7 +53,7 @@ def holder_of(uuid: str) -> str | None:
     if not lock_path(uuid).exists():
         return None
     with _host_mutex(), open(_open(lock_path(uuid)), "rb") as file:
-        if try_exclusive(file.fileno()):
+        if try_lock_exclusive(file.fileno()):
             return None
         with suppress(ValueError, KeyError, TypeError):
             return str(json.loads(file.read(8192))["holder"])
@@ -73,7 +73,7 @@ def _host_mutex() -> Iterator[None]:
     """One process at a time: a look at a lock takes it for a moment, and sharing one lets it go."""
     path, deadline = lock_path("gpus"), time.monotonic() + _TURN_SECONDS
     with open(_open(path), "rb") as file:
-        while not try_exclusive(file.fileno()):
+        while not try_lock_exclusive(file.fileno()):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"A process has kept {path} locked for {_TURN_SECONDS} s. Is it stopped?")
             time.sleep(0.005)

@@ -7,14 +7,14 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import find_connection
-from airflow_torch.hooks.database import jdbc_options
-from airflow_torch.hooks.iceberg import catalog_uri, resolve_table
+from airflow_torch.hooks.connections.iceberg import catalog_uri, resolve_table
+from airflow_torch.hooks.connections.jdbc import jdbc_options
 from airflow_torch.settings.arguments import as_int, is_unset
 from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
-from airflow_torch.sources.listing import Listing, Source, is_result, list_source
+from airflow_torch.sources.listing import Listing, Source, is_operator_result, list_source
 from airflow_torch.sources.tables.detect import TableFinder
-from airflow_torch.spark.settings import as_settings
-from airflow_torch.storage.access import Credentials
+from airflow_torch.spark.settings import as_spark_conf
+from airflow_torch.storage.credentials import Credentials
 from airflow_torch.storage.location import Location
 
 
@@ -34,7 +34,7 @@ class SourceArguments:
 
 
 def names_splits(source: Any) -> bool:
-    return isinstance(source, Mapping) and not is_result(source)
+    return isinstance(source, Mapping) and not is_operator_result(source)
 
 
 def resolve_source(
@@ -43,7 +43,7 @@ def resolve_source(
     """Relative paths begin at `start`. The workspace is asked for only where files are listed."""
     limit = 0 if is_unset(given.max_bad_rows) else given.max_bad_rows
     max_bad_rows = as_int("max_bad_rows", limit, minimum=0, maximum=MOST_BAD_ROWS)
-    options = {name.lower(): value for name, value in as_settings("options", given.options).items()}
+    options = {name.lower(): value for name, value in as_spark_conf("options", given.options).items()}
     if catalog := catalog_uri(given.source_conn_id, given.table, given.format):
         parts = {None: catalog}
     elif jdbc := _database_options(given, options, storage_is_database="jdbc" in credentials):

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, GpusBusyError
-from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
 from airflow_torch.gpu.inventory import take_inventory
+from airflow_torch.gpu.request import GpuRequest, require_gpus
 from airflow_torch.hooks.connections import find_connection
 from airflow_torch.hooks.connections.spark import read_connection, read_keytab
 from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.spark.prerequisites import check_pyspark
-from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_settings
+from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_spark_conf
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -82,7 +82,7 @@ class SparkTorchHook(BaseHook):
                 "spark_conn_id", self.spark_conn_id, without="to run Spark inside the task"
             )
             master, conf = read_connection(found)
-        conf |= as_settings("spark_conf", self.spark_conf)
+        conf |= as_spark_conf("spark_conf", self.spark_conf)
         if unknown := [key for key in conf if not key.startswith("spark.") and key != IGNORE_SSL]:
             raise ConfigurationError(
                 f"Names in spark_conf must start with 'spark.', and {unknown[0]!r} does not. "
@@ -120,8 +120,8 @@ class SparkTorchHook(BaseHook):
         :raises ConfigurationError: there are too few
         """
         memory = None if is_unset(min_memory) else as_bytes("min_memory", min_memory)
-        demand = Demand(as_int("count", count, minimum=1), memory)
-        return require(demand, as_int("nnodes", nnodes, minimum=1), self._inventories(timeout))
+        demand = GpuRequest(as_int("count", count, minimum=1), memory)
+        return require_gpus(demand, as_int("nnodes", nnodes, minimum=1), self._inventories(timeout))
 
     def _inventories(self, timeout: float | str) -> list[Inventory]:
         seconds = as_float("timeout", timeout, minimum=0)
@@ -129,9 +129,9 @@ class SparkTorchHook(BaseHook):
             return [take_inventory()]
         try:
             with self.probing(seconds) as session:
-                from airflow_torch.spark.nodes import on_each_node
+                from airflow_torch.spark.nodes import run_on_each_node
 
-                return list(on_each_node(session, take_inventory).values())
+                return list(run_on_each_node(session, take_inventory).values())
         except TimeoutError as error:
             raise GpusBusyError(str(error)) from None
 

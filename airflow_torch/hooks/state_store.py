@@ -8,21 +8,21 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from airflow_torch.hooks.compatibility import conf
-from airflow_torch.hooks.task_process import supervisor_pid, without_secrets
+from airflow_torch.hooks.task_process import redact_secrets, supervisor_pid
 from airflow_torch.masking import rebuilt
 from airflow_torch.reports.report import FORMAT_VERSION, TaskReport
 
 log = logging.getLogger(__name__)
 
 KEY = "airflow_torch"
-MOST_BYTES = 64_000
+MAX_REPORT_BYTES = 64_000
 # Often at first, while someone is likely to be watching. Each is a write to Airflow's database.
 _PAUSE_SECONDS = (2.0, 10.0)
 _LAST_WRITE_SECONDS = 60
 
 
 @contextmanager
-def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
+def publish_report(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
     """Stores the report periodically during the block, and at its end. That never fails the task."""
     store = context.get("task_state_store")  # there is none before Airflow 3.3
     if store is None or report.kind is None:
@@ -38,7 +38,7 @@ def stored(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        report.fail(error, without_secrets)
+        report.fail(error, redact_secrets)
         raise
     finally:
         writer.ended.set()
@@ -72,8 +72,8 @@ class _ReportWriter(threading.Thread):
         try:
             from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]  # new in Airflow 3.3
 
-            allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MOST_BYTES
-            document = _mask_secrets(self._report.document(min(allowed, MOST_BYTES)))
+            allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MAX_REPORT_BYTES
+            document = _mask_secrets(self._report.document(min(allowed, MAX_REPORT_BYTES)))
             # Airflow deletes it together with the DAG run.
             self._store.set(KEY, document, retention=NEVER_EXPIRE)
         except Exception as error:
@@ -86,4 +86,4 @@ class _ReportWriter(threading.Thread):
 
 def _mask_secrets(document: dict[str, Any]) -> Any:
     """Airflow's own masking stops at a depth."""
-    return rebuilt(document, lambda item, _: without_secrets(item) if isinstance(item, str) else item)
+    return rebuilt(document, lambda item, _: redact_secrets(item) if isinstance(item, str) else item)

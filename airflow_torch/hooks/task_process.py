@@ -20,7 +20,7 @@ def supervisor_pid() -> int | None:
 def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:
     """What Airflow would mask in these, by name or by content, as it is and as a URL spells it."""
     pairs = zip(
-        [*env.values(), *args], [*without_secrets(dict(env)).values(), *without_secrets(args)], strict=True
+        [*env.values(), *args], [*redact_secrets(dict(env)).values(), *redact_secrets(args)], strict=True
     )
     values = {part for plain, masked in pairs if plain != masked for part in _masked_parts(plain, masked)}
     forms = {form for value in values for form in (value, quote(value, safe=""), *value.splitlines())}
@@ -32,6 +32,6 @@ def _masked_parts(plain: str, masked: str) -> tuple[str, ...]:
     return match.groups() if match else (plain,)
 
 
-def without_secrets(value: Any) -> Any:
+def redact_secrets(value: Any) -> Any:
     """With what Airflow would mask in a log masked."""
     return redact(value)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.arrays import check_fields, tensor_dtype, to_nested
 from airflow_torch.datasets.columns.fields import innermost, struct_members, values_of
 from airflow_torch.datasets.columns.lists import decoded, is_text
+from airflow_torch.datasets.columns.to_numpy import check_fields, tensor_dtype, to_nested
 from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import ModelInputs

@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
 from airflow_torch.datasets.columns.fields import has_field
+from airflow_torch.datasets.columns.to_numpy import LENGTHS_SUFFIX
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import BatchField, batch_fields
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.report import ScoringReport
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
-from airflow_torch.loading.devices import mover
+from airflow_torch.loading.devices import device_copier
 from airflow_torch.prepare.encoding.apply import check_columns
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
@@ -88,7 +88,7 @@ class BatchBuilder:
     def __init__(self, inputs: ModelInputs, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._inputs = inputs
         self._unread = [pa.field(name, pa.null()) for name in unread]
-        self._move = None if device.type == "cpu" else mover(device)
+        self._move = None if device.type == "cpu" else device_copier(device)
         self._known = batch_fields(inputs)
         self.labels = {field.name for field in self._known if isinstance(field.fitted, FittedLabel)}
         self._schema: pa.Schema | None = None

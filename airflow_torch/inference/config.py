@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
-from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.location import Location
 
@@ -25,12 +25,12 @@ class ScoringConfig:
     predict: Callable[..., Any] | None = None
     predict_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     transform: Transform | None = None
-    files: Files | None = None
+    files: FileColumns | None = None
     batch_size: int = 1024
 
 
 def load_checked_inputs(job: ScoringConfig) -> ModelInputs:
-    inputs = ModelInputs.beside(job.model) or ModelInputs()
+    inputs = ModelInputs.read_beside(job.model) or ModelInputs()
     try:
         inputs.check_saved_with(job.model)
     except ConfigurationError:

@@ -7,7 +7,7 @@ import torch
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.gpu.driver import read_gpus
-from airflow_torch.gpu.inventory import find
+from airflow_torch.gpu.inventory import match_gpus
 
 
 def cuda_device(entry: str) -> torch.device:
@@ -16,7 +16,7 @@ def cuda_device(entry: str) -> torch.device:
     That variable is read only once, and Spark may give this process another GPU for its next task.
     """
     host = socket.gethostname()
-    for gpu in find(entry, read_gpus(host))[:1]:
+    for gpu in match_gpus(entry, read_gpus(host))[:1]:
         if gpu.is_mig and not torch.cuda.is_initialized():
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid  # CUDA shows a process just one instance
             if torch.cuda.is_available():

@@ -7,11 +7,11 @@ from operator import attrgetter
 import torch
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.prepare.encoding.compatibility import Growth
+from airflow_torch.prepare.encoding.compatibility import VocabularyGrowth
 
 
 def grow_weights(
-    stored: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor], growths: list[Growth]
+    stored: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor], growths: list[VocabularyGrowth]
 ) -> dict[str, torch.Tensor]:
     """`stored` in the shapes of `own`, whose rows fill the gaps. If it is sharded, all ranks must call."""
     changed = {
@@ -35,7 +35,9 @@ def _has_shape(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
-def _shared_table_growths(growths: list[Growth], lengths: set[tuple[int, int]]) -> set[tuple[int, int]]:
+def _shared_table_growths(
+    growths: list[VocabularyGrowth], lengths: set[tuple[int, int]]
+) -> set[tuple[int, int]]:
     """How one table for all of a feature's columns would grow, which may be as another vocabulary did.
 
     Its later columns' rows would have to move. There is no such table if each column has grown a weight.
@@ -49,7 +51,7 @@ def _shared_table_growths(growths: list[Growth], lengths: set[tuple[int, int]]) 
 
 
 def _describe_mismatch(
-    name: str, before: tuple[int, ...], after: tuple[int, ...], growths: list[Growth]
+    name: str, before: tuple[int, ...], after: tuple[int, ...], growths: list[VocabularyGrowth]
 ) -> str:
     found = f"The weight {name!r} has the shape {before} in start_from, and {after} in this model."
     sizes = [f"{one.column!r} from {one.before} to {one.after}" for one in growths if one.after > one.before]

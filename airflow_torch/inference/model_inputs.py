@@ -14,9 +14,9 @@ from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.prepare.encoding.compatibility import changed_meanings
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.prepare.transform import Transform
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +37,16 @@ class ModelInputs:
     file_digest: str | None = field(default=None, compare=False)  # if it was read from a file
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "ModelInputs":
+    def from_manifest(cls, manifest: Manifest) -> "ModelInputs":
         return cls(manifest.features, manifest.schema, *map(manifest.details.get, _DETAILS))
 
     @classmethod
-    def beside(cls, model: Location) -> "ModelInputs | None":
+    def read_beside(cls, model: Location) -> "ModelInputs | None":
         """None for a model that a script saved by itself."""
         file = model.parent / FEATURES_NAME
         if not file.exists():
             return None
-        document = check_version(file.read_json(), FORMAT_VERSION, file.uri)
+        document = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
         try:
             packed = document.get("schema")
             schema = schema_from_text(packed) if packed else None
@@ -84,12 +84,12 @@ class ModelInputs:
 def record_features(model: Location, manifest: Manifest) -> None:
     """For weights that a script has saved by itself, so that their ids can be kept and checked too."""
     if manifest.features and model.exists() and not (model.parent / FEATURES_NAME).exists():
-        ModelInputs.of(manifest).write_beside(model)
+        ModelInputs.from_manifest(manifest).write_beside(model)
 
 
 def trained_features(model: Location) -> dict[str, Fitted]:
     """Empty for a model that has no record of them."""
-    if (inputs := ModelInputs.beside(model)) is None:
+    if (inputs := ModelInputs.read_beside(model)) is None:
         return {}
     inputs.check_saved_with(model)
     return load_features(inputs.features)

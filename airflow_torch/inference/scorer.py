@@ -30,7 +30,7 @@ class Scorer:
 
     def __init__(self, job: ScoringConfig, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._job = job
-        inputs = ModelInputs.beside(job.model) or ModelInputs()
+        inputs = ModelInputs.read_beside(job.model) or ModelInputs()
         self._batch_builder = BatchBuilder(inputs, device, unread)
         model = _call("build", job.build, load_features(inputs.features), **job.build_kwargs)
         if not isinstance(model, nn.Module):
@@ -66,7 +66,7 @@ class Scorer:
                 [*rows.columns, *map(rows.column, keys)], [*rows.schema.names, *key_aliases]
             )
 
-        return files.over(map(with_aliases, batches)) if files else map(with_aliases, batches)
+        return files.with_files(map(with_aliases, batches)) if files else map(with_aliases, batches)
 
     def _outputs(self, rows: pa.RecordBatch, report: ScoringReport) -> dict[str, pa.Array]:
         job, count = self._job, rows.num_rows

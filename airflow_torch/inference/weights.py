@@ -15,9 +15,9 @@ from airflow_torch.inference.grown_weights import grow_weights
 from airflow_torch.inference.model_inputs import DIGEST_KEY, ModelInputs
 from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.inference.wrapping import uncompiled_name, unwrap
-from airflow_torch.prepare.encoding.compatibility import Growth
+from airflow_torch.prepare.encoding.compatibility import VocabularyGrowth
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "airflow_torch_version"
@@ -66,7 +66,7 @@ def write_model(file: Location, state: Mapping[str, Any], inputs: ModelInputs) -
     }
     refuse_nan(tensors, "the model")
     metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), DIGEST_KEY: inputs.write_beside(file)}
-    with file.staged() as draft:
+    with file.atomic_write() as draft:
         # safetensors makes a file that only its owner can read, whatever the umask says.
         draft.touch()
         usual_mode = draft.stat().st_mode
@@ -100,7 +100,7 @@ def load_model(
     load_weights(model, Location.parse(uri, storage_options))
 
 
-def load_weights(model: nn.Module, file: Location, growths: list[Growth] | None = None) -> None:
+def load_weights(model: nn.Module, file: Location, growths: list[VocabularyGrowth] | None = None) -> None:
     """With `growths`, a weight may have more rows than in the file."""
     module = unwrap(model)
     own = module.state_dict()
@@ -120,7 +120,7 @@ def _read_weights(file: Location) -> dict[str, torch.Tensor]:
     try:
         with file.local_copy() as path, safetensors.safe_open(path, "pt") as stored:
             version = int((stored.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION))
-            check_version({"version": version}, FORMAT_VERSION, file.uri)
+            check_format_version({"version": version}, FORMAT_VERSION, file.uri)
             return {name: stored.get_tensor(name) for name in list(stored.keys())}
     except FileNotFoundError:
         raise ConfigurationError(

@@ -17,11 +17,11 @@ from airflow_torch.launch.code_files import (
 )
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.program import PackagedProgram
-from airflow_torch.launch.run_folders import TryCount, begin_try
+from airflow_torch.launch.resume import TryCount, begin_attempt
 from airflow_torch.node.job import Program
 from airflow_torch.node.workdir import OUTSIDE
-from airflow_torch.packaging.bundle import extended
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.packaging.bundle import add_files
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.runs import TrainingAttempt
 
@@ -63,7 +63,7 @@ def prepare_attempt(
     inputs = named_inputs(replace(packaged, program=program), listing)
     outside = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.outside}
     bundle = code_snapshot.take_snapshot(program, listing, packaged.files | outside)
-    attempt = begin_try(
+    attempt = begin_attempt(
         task,
         inputs.live,
         config.grace_period,
@@ -84,7 +84,7 @@ def prepare_attempt(
                 ", ".join(listed[:10]),
             )
         if changed:
-            program, bundle = _with_stored_configs(program, changed), extended(stored, packaged.retry_files)
+            program, bundle = _with_stored_configs(program, changed), add_files(stored, packaged.retry_files)
     else:
         code_snapshot.store_snapshot(attempt.run, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))

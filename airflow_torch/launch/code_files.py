@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from airflow_torch.node.job import Program
-from airflow_torch.packaging.imports import import_roots, users_files
+from airflow_torch.packaging.imports import import_roots, user_module_files
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".cfg", ".conf", ".ini", ".gin")
 _SOURCE_SUFFIXES = (".py", ".sh", ".sql", *CONFIG_SUFFIXES)
@@ -48,7 +48,7 @@ def imported_files(program: Program, modules: Iterable[str]) -> dict[str, Path]:
         if (module := wanted.pop(0)) in seen:
             continue
         seen.add(module)
-        for name, file in users_files(module, roots):
+        for name, file in user_module_files(module, roots):
             if name not in found:
                 found[name] = file
                 wanted += imports_of(file, name if file.stem == "__init__" else name.rpartition(".")[0])

@@ -19,11 +19,11 @@ from cryptography.fernet import Fernet, InvalidToken
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node.job import Program
-from airflow_torch.packaging.bundle import extended, limited_files, pack_files
+from airflow_torch.packaging.bundle import add_files, list_code_within_limits, pack_files
 from airflow_torch.packaging.call import CALL_NAME
-from airflow_torch.packaging.code_folder import IGNORE_NAME, Walk
+from airflow_torch.packaging.code_folder import IGNORE_NAME, FolderWalker
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import SNAPSHOT_NAME
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def listing_for_other_hosts(program: Program) -> CodeListing:
     """Without `code`, a script goes alone, and a module is one that the nodes have installed."""
     if program.code is None:
         return CodeListing([program.script] if program.script else [])
-    files = limited_files(Path(program.code))
+    files = list_code_within_limits(Path(program.code))
     if program.script and program.script not in files:
         raise ConfigurationError(
             f"Only the code folder {program.code} reaches the Spark nodes, and the script {program.script} "
@@ -77,16 +77,16 @@ def listing_for_this_host(program: Program, workspace: Location) -> CodeListing:
     return listing
 
 
-def _parts(program: Program, workspace: Path) -> Iterator[tuple[Walk, Path]]:
+def _parts(program: Program, workspace: Path) -> Iterator[tuple[FolderWalker, Path]]:
     """What is copied whole or not at all. The folders on the way to the script and to `code` always are."""
     opened = {folder for path in program.folders for folder in (path, *path.parents)}
     for folder in sorted(opened):
         if roots := [root for root in program.folders if folder.is_relative_to(root)]:
-            walk = Walk(roots[0], also_ignored=workspace)
+            walk = FolderWalker(roots[0], also_ignored=workspace)
             yield from ((walk, part) for part in sorted(folder.iterdir()) if part not in opened)
 
 
-def _measure(walk: Walk, part: Path) -> tuple[dict[Path, int], list[Path]]:
+def _measure(walk: FolderWalker, part: Path) -> tuple[dict[Path, int], list[Path]]:
     """The sizes of what it holds, up to the limits, and what must stay where it is."""
     sizes, left, total = {}, [], 0
     for path, counts in walk.entries(part):
@@ -102,7 +102,7 @@ def _measure(walk: Walk, part: Path) -> tuple[dict[Path, int], list[Path]]:
 
 
 def take_snapshot(program: Program, listing: CodeListing, more: Mapping[str, bytes]) -> bytes:
-    return extended(pack_files(listing.packed, program.base), more)
+    return add_files(pack_files(listing.packed, program.base), more)
 
 
 def changed_files(before: bytes, after: bytes) -> list[str]:
@@ -122,7 +122,9 @@ def store_snapshot(run: Location, snapshot: bytes, key: str) -> None:
 def load_snapshot(run: Location, key: str) -> bytes:
     file = run / SNAPSHOT_NAME
     try:
-        return _cipher(key).decrypt(check_version(file.read_json(), FORMAT_VERSION, file.uri)["sealed"])
+        return _cipher(key).decrypt(
+            check_format_version(file.read_json(), FORMAT_VERSION, file.uri)["sealed"]
+        )
     except (InvalidToken, KeyError):
         raise ConfigurationError(
             f"{file} is not the snapshot of the code that this task stored, so it is not run. Clear the task "

@@ -7,7 +7,7 @@ from typing import Any
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.launcher import Launcher
 from airflow_torch.launch.local import LocalLauncher
-from airflow_torch.launch.run_folders import RESUME_MODES
+from airflow_torch.launch.resume import RESUME_MODES
 from airflow_torch.launch.spark import SparkLauncher
 from airflow_torch.settings.arguments import as_bool, as_bytes, as_choice, as_float, as_int, is_unset
 from airflow_torch.settings.strategies import as_strategy
@@ -35,7 +35,7 @@ class LaunchConfig:
     resume: str
 
     @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> "LaunchConfig":
+    def from_arguments(cls, given: Mapping[str, Any]) -> "LaunchConfig":
         """From the operator's rendered arguments, by name."""
         launcher = LAUNCHERS[as_choice("launcher", given["launcher"], tuple(LAUNCHERS))]
         nodes = as_int("nnodes", given["nnodes"], minimum=1, maximum=MOST_NODES)
@@ -61,10 +61,6 @@ class LaunchConfig:
                 "resume", "auto" if is_unset(given["resume"]) else given["resume"], RESUME_MODES
             ),
         )
-
-    @property
-    def on_spark(self) -> bool:
-        return isinstance(self.launcher, SparkLauncher)
 
     @property
     def needs_library(self) -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from airflow_torch.launch.launcher import JobHandle, LaunchRequest
-from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.node.agent_process import AgentProcess
 from airflow_torch.node.job import NodeSpec
 from airflow_torch.node.setup import bundle_file
 
@@ -16,4 +16,4 @@ class LocalLauncher:
     @contextmanager
     def launch(self, request: LaunchRequest) -> Iterator[JobHandle]:
         with bundle_file(request.bundle) as file:
-            yield LocalAgent(request.job, NodeSpec(supervisor=request.supervisor, bundle=file))
+            yield AgentProcess(request.job, NodeSpec(supervisor=request.supervisor, bundle=file))

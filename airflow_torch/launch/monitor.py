@@ -16,7 +16,7 @@ _STACK_SECONDS = 30
 _STOP_SECONDS = 45
 
 
-class Monitor:
+class JobMonitor:
     """:param observe: is shown each event, with the name of its host"""
 
     def __init__(

@@ -10,16 +10,16 @@ from airflow_torch.launch.attempt import PreparedAttempt, prepare_attempt
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.inputs import env_inputs
 from airflow_torch.launch.launcher import LaunchRequest, SparkHook
-from airflow_torch.launch.monitor import Monitor
+from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
-from airflow_torch.launch.run_folders import TryCount, find_task_folder
+from airflow_torch.launch.resume import TryCount, find_task_folder
 from airflow_torch.metrics import tensorboard
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.environment import START_FROM, RunSettings
-from airflow_torch.storage.access import Credentials, secrets_in
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.credentials import Credentials, find_secrets
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.runs import TrainingAttempt, find_model, mark_published
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Training:
     def __init__(self, config: LaunchConfig, task: AirflowTask) -> None:
         self._config = config
         self._task = task
-        self._monitor: Monitor | None = None
+        self._monitor: JobMonitor | None = None
         self._is_cancelled = False
 
     def run(self, packaged: PackagedProgram, inputs: TrainingInputs) -> dict[str, Any]:
@@ -170,7 +170,7 @@ class Training:
             stage=config.stage,
             names_start_from=START_FROM in prepared.text,
             storage=storage,
-            secrets=[*task.find_secrets(program.env, program.args), *secrets, *secrets_in(storage)],
+            secrets=[*task.find_secrets(program.env, program.args), *secrets, *find_secrets(storage)],
             nnodes=config.nnodes,
             nproc_per_node=config.nproc_per_node,
             gpus_per_node=config.gpus_per_node,
@@ -192,7 +192,7 @@ class Training:
             attempt.run,
         )
         task.report.begin(attempt.run, job.world_size)
-        self._monitor = Monitor(job, config.hang_timeout, task.log, task.report.observe)
+        self._monitor = JobMonitor(job, config.hang_timeout, task.log, task.report.observe)
         task.check_stop()  # a kill before this line found no monitor
         request = LaunchRequest(
             job, bundle, inputs, config.slot_timeout, task.supervisor, task.check_stop, task.spark_hook
@@ -209,7 +209,7 @@ class Training:
     def _write_metrics(self, run: Location, *, has_failed: bool) -> None:
         task = self._task
         try:
-            with giving_up(lambda: has_failed):
+            with stop_retrying_when(lambda: has_failed):
                 if has_failed and not self._is_cancelled:  # rank 0 may have died without writing it
                     from airflow_torch.metrics.history import fit_folders, write_history
 

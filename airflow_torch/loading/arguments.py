@@ -11,7 +11,6 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 
-from airflow_torch.datasets.columns.arrays import check_fields, is_ragged, tensor_dtype
 from airflow_torch.datasets.columns.fields import (
     all_names,
     field_of,
@@ -19,10 +18,11 @@ from airflow_torch.datasets.columns.fields import (
     nearest_fields,
     struct_members,
 )
+from airflow_torch.datasets.columns.to_numpy import check_fields, is_ragged, tensor_dtype
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.settings.environment import DATASET, task_credentials
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 
 _DATALOADER_ARGUMENTS = {
     (
@@ -44,7 +44,7 @@ _DATALOADER_ARGUMENTS = {
 }
 
 
-def refuse_others(arguments: Mapping[str, object]) -> None:
+def refuse_dataloader_arguments(arguments: Mapping[str, object]) -> None:
     """Those of a DataLoader come out of habit, so each gets an answer."""
     for name in arguments:
         for names, answer in _DATALOADER_ARGUMENTS.items():
@@ -53,7 +53,7 @@ def refuse_others(arguments: Mapping[str, object]) -> None:
         raise TypeError(f"Loader got an unexpected keyword argument {name!r}")
 
 
-def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size: as given, else torch.distributed's, else torchrun's, else alone."""
     if dist.is_available() and dist.is_initialized():
         found: tuple[object, object] = dist.get_rank(), dist.get_world_size()
@@ -76,7 +76,7 @@ def storage_options(dataset: Any, given: Mapping[str, Any] | None) -> Mapping[st
     return given
 
 
-def global_size(batch_size: int | None, global_batch_size: int | None, world_size: int) -> int:
+def resolve_global_batch_size(batch_size: int | None, global_batch_size: int | None, world_size: int) -> int:
     if (batch_size is None) == (global_batch_size is None):
         raise ConfigurationError(
             "Pass either batch_size (rows on each rank) or global_batch_size (rows on all ranks together); "
@@ -87,7 +87,7 @@ def global_size(batch_size: int | None, global_batch_size: int | None, world_siz
     return as_int("batch_size", batch_size, minimum=1) * world_size
 
 
-def chosen_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.Field]:
+def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.Field]:
     names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
     if not names:
         raise ConfigurationError("columns must name at least one column. Leave it out to get them all.")
@@ -135,7 +135,7 @@ def bucket_column(name: object, fields: list[pa.Field], *, shuffle: bool) -> str
     return str(name)
 
 
-def casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
+def dtype_casts(fields: list[pa.Field]) -> dict[str, torch.dtype]:
     """The columns that are handed out as another dtype than the stored one."""
     dtypes = {}
     for field in fields:

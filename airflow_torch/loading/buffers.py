@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.columns.arrays import (
+from airflow_torch.datasets.columns.to_numpy import (
     LENGTHS_SUFFIX,
     Ragged,
     length_names,

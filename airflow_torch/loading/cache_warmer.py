@@ -7,10 +7,10 @@ from functools import partial
 
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.datasets.reader import ShardReader, Span
-from airflow_torch.loading.cache.node import MEMORY_BYTES, NodeCache
-from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.split import Split
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.loading.block_layout import Piece
+from airflow_torch.loading.cache.node_cache import MEMORY_BYTES, NodeCache
+from airflow_torch.loading.split_blocks import SplitBlocks
+from airflow_torch.storage.retries import stop_retrying_when
 
 _THREADS = 8
 _PREFETCH_BYTES = MEMORY_BYTES // 2
@@ -25,7 +25,7 @@ class CacheWarmer:
 
     def __init__(
         self,
-        split: Split,
+        split: SplitBlocks,
         cache: NodeCache,
         columns: Sequence[str],
         pieces: list[list[Piece]],
@@ -67,7 +67,10 @@ class CacheWarmer:
 
     def _request(self, reader: ShardReader, index: int) -> int:
         size = whole = reader.shard.blocks[index].size
-        with suppress(Exception), giving_up(lambda: True):  # or a dead store would be waited for twice
+        with (
+            suppress(Exception),
+            stop_retrying_when(lambda: True),
+        ):  # or a dead store would be waited for twice
             spans = reader.spans(index, self._columns)
             size = min(whole, sum(span.end - span.start for span in spans))
             self._needed_fraction = size / max(whole, 1)
@@ -77,7 +80,7 @@ class CacheWarmer:
 
     def _warm(self, reader: ShardReader, span: Span, fits_memory: bool) -> None:
         if fits_memory or not self._cache.is_overflowing:
-            with suppress(Exception), giving_up(self._is_stopped):
+            with suppress(Exception), stop_retrying_when(self._is_stopped):
                 self._cache.warm(span.key, partial(reader.fetch, span))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from airflow_torch.datasets.columns.arrays import tensor_dtype, to_numpy
+from airflow_torch.datasets.columns.to_numpy import tensor_dtype, to_numpy
 
 _FEWEST_COLUMNS = 64
 

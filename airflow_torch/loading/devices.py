@@ -8,7 +8,7 @@ import torch
 Batch = dict[str, torch.Tensor]
 
 
-def mover(device: torch.device) -> Callable[[Batch], Batch]:
+def device_copier(device: torch.device) -> Callable[[Batch], Batch]:
     if device.type == "cuda":
         return _SideStream(device).move
     return partial(_move, device)

@@ -16,13 +16,13 @@ from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import arguments, guards
 from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
-from airflow_torch.loading.devices import Batch, mover
-from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, resized, restarted
-from airflow_torch.loading.prefetcher import Feed
+from airflow_torch.loading.devices import Batch, device_copier
+from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, plan_for_new_epoch, plan_for_world_size
+from airflow_torch.loading.prefetcher import BatchPrefetcher
 from airflow_torch.loading.protocol import BatchInfo, active_listener
-from airflow_torch.loading.split import Split
+from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.loading.state import read_state, write_state
-from airflow_torch.loading.windows import Memory, open_windows
+from airflow_torch.loading.windows import WindowMemory, open_windows
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.settings.arguments import as_bool, as_int
 from airflow_torch.sources.open_dataset import open_dataset
@@ -43,7 +43,7 @@ class _Position:
     is_closed: bool = False
     asked_past_end: bool = False
     superseded: bool = False
-    feed: Feed | None = None
+    feed: BatchPrefetcher | None = None
 
     @property
     def is_exhausted(self) -> bool:
@@ -53,7 +53,7 @@ class _Position:
     def close(self) -> None:
         feed, self.feed, self.is_closed = self.feed, None, True
         if feed:
-            feed.close(ended=self.step == self.plan.steps)
+            feed.close(finished=self.step == self.plan.steps)
 
 
 class Loader(IterableDataset[Batch]):
@@ -101,23 +101,23 @@ class Loader(IterableDataset[Batch]):
         drop_last: bool = False,
         **kwargs: Never,
     ) -> None:
-        arguments.refuse_others(kwargs)
-        self._rank, self._world_size = arguments.place_in_world(rank, world_size)
+        arguments.refuse_dataloader_arguments(kwargs)
+        self._rank, self._world_size = arguments.rank_and_world_size(rank, world_size)
         self._found_itself_alone = world_size is None and self._world_size == 1
         # One that a worker makes, with a rank of its choice, is that worker's share already.
         self._divides_among_workers = rank is None or get_worker_info() is None
-        size = arguments.global_size(batch_size, global_batch_size, self._world_size)
+        size = arguments.resolve_global_batch_size(batch_size, global_batch_size, self._world_size)
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
         drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         device = torch.device("cpu" if device is None else device)
-        self._move = None if device.type == "cpu" else mover(device)
+        self._move = None if device.type == "cpu" else device_copier(device)
         self._dataset = open_dataset(dataset, arguments.storage_options(dataset, storage_options))
         self._split_name = split
-        self._split = Split(self._dataset, split)
+        self._split = SplitBlocks(self._dataset, split)
         self._check_rows(size if drop_last else 1)
-        self._fields = arguments.chosen_fields(self._dataset.schema, columns)
-        casts = arguments.casts(self._fields)
+        self._fields = arguments.select_fields(self._dataset.schema, columns)
+        casts = arguments.dtype_casts(self._fields)
         # For another device the cast comes last, so that a narrow column travels narrow.
         self._early_casts = {} if self._move else arguments.numpy_casts(casts)
         self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
@@ -132,7 +132,7 @@ class Loader(IterableDataset[Batch]):
             bucket_by=bucket_by,
             drop_last=drop_last,
         )
-        self._memory = Memory()
+        self._memory = WindowMemory()
         self._workers = WorkerCoordinator()
         self._current = _Position(plan, 0)
 
@@ -278,7 +278,7 @@ class Loader(IterableDataset[Batch]):
         return islice(self._iterate(self._parse_state(start)), worker.id, None, worker.num_workers)
 
     def _state_after(self, state: State) -> State:
-        plan = restarted(self._parse_state(state).plan, self._split.layout, self._world_size)
+        plan = plan_for_new_epoch(self._parse_state(state).plan, self._split.layout, self._world_size)
         return self._state_of(_Position(plan, state["epoch"] + 1))
 
     def _state_of(self, position: _Position) -> State:
@@ -286,7 +286,7 @@ class Loader(IterableDataset[Batch]):
 
     def _parse_state(self, state: Mapping[str, Any]) -> _Position:
         plan, epoch, step = read_state(state, asked=self._current.plan, **self._identity())
-        return _Position(resized(plan, step, self._world_size), epoch, step)
+        return _Position(plan_for_world_size(plan, step, self._world_size), epoch, step)
 
     def _iterate(self, position: _Position) -> Iterator[Batch]:
         steps, position.has_begun = position.plan.steps, True
@@ -312,8 +312,8 @@ class Loader(IterableDataset[Batch]):
             plan = RankPlan(
                 position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
             )
-            windows = open_windows(self._split, self._fields, plan, self._memory, ahead=self._prefetch > 0)
-            position.feed = Feed(windows, plan, self._prefetch, self._early_casts)
+            windows = open_windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
+            position.feed = BatchPrefetcher(windows, plan, self._prefetch, self._early_casts)
         batch, rows, global_rows = next(position.feed.batches)
         batch = self._to_device(batch)
         position.step += 1
@@ -338,7 +338,7 @@ class Loader(IterableDataset[Batch]):
         return batch
 
     def _start_of(self, epoch: int) -> _Position:
-        return _Position(restarted(self._current.plan, self._split.layout, self._world_size), epoch)
+        return _Position(plan_for_new_epoch(self._current.plan, self._split.layout, self._world_size), epoch)
 
     def _move_to(self, position: _Position) -> None:
         self._current.superseded = True
@@ -362,6 +362,3 @@ class Loader(IterableDataset[Batch]):
                 f"{where} has fewer rows ({rows}) than a global batch ({least_batch}), so drop_last would "
                 "leave no batch. Leave it out, or use a smaller batch."
             )
-
-
-whole_pass = Loader.all_batches

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.layout import BlockLayout, Piece, skip_rows, slice_ranges
+from airflow_torch.loading.block_layout import BlockLayout, Piece, skip_rows, slice_ranges
 from airflow_torch.loading.schedule import LANES, Schedule, base_schedule, check_batch_size, new_schedule
 
 # What one lane adds to a window. Sixteen of them still fit a server's L3 cache, where gathering is fast.
@@ -24,7 +24,7 @@ LANE_WINDOW_ROWS = 1 << 14
 _BLOCK_ORDER, _ROW_ORDER, _STEP_ORDER, _LEFT_OUT = range(4)
 
 
-class Stretch(NamedTuple):
+class EpochSegment(NamedTuple):
     """An earlier part of an unshuffled epoch, after which the rest was cut anew."""
 
     world_size: int
@@ -40,7 +40,7 @@ class EpochPlan:
     seed: int
     schedule: Schedule
     window_steps: int
-    stretches: tuple[Stretch, ...] = ()
+    segments: tuple[EpochSegment, ...] = ()
     # Shuffled only: the list column by whose lengths the rows of a window are dealt to its steps.
     bucket_by: str | None = None
     drop_last: bool = False
@@ -52,7 +52,7 @@ class EpochPlan:
     @property
     def first_step(self) -> int:
         """The step of the epoch at which `schedule` begins."""
-        return sum(stretch.steps for stretch in self.stretches)
+        return sum(segment.steps for segment in self.segments)
 
     @property
     def steps(self) -> int:
@@ -91,7 +91,7 @@ def new_plan(
     return EpochPlan(shuffle, seed, schedule, window_steps, bucket_by=bucket_by, drop_last=drop_last)
 
 
-def restarted(plan: EpochPlan, layout: BlockLayout, world_size: int) -> EpochPlan:
+def plan_for_new_epoch(plan: EpochPlan, layout: BlockLayout, world_size: int) -> EpochPlan:
     """The plan for an epoch that begins at its top."""
     if plan.shuffle:
         return _shuffled_from(plan, 0, world_size)
@@ -99,7 +99,7 @@ def restarted(plan: EpochPlan, layout: BlockLayout, world_size: int) -> EpochPla
     return new_plan(layout, size, world_size, shuffle=False, seed=plan.seed, drop_last=plan.drop_last)
 
 
-def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
+def plan_for_world_size(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     """The plan by which `world_size` ranks go on from a step."""
     schedule = plan.schedule
     if plan.shuffle:
@@ -125,8 +125,8 @@ def resized(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     rest = new_schedule(left, schedule.global_batch_size, world_size, shuffle=False)
     if is_same and rest.has_lone_row(world_size):
         return plan
-    stretch = Stretch(schedule.lanes, done, bool(schedule.tail))
-    return replace(plan, schedule=rest, stretches=(*plan.stretches, stretch) if done else plan.stretches)
+    segment = EpochSegment(schedule.lanes, done, bool(schedule.tail))
+    return replace(plan, schedule=rest, segments=(*plan.segments, segment) if done else plan.segments)
 
 
 def _shuffled_from(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
@@ -171,8 +171,8 @@ class RankPlan:
 
     @property
     def share(self) -> range | None:
-        """Where the rank's rows lie in every epoch; None while earlier stretches have left holes in them."""
-        if self._plan.stretches:
+        """Where the rank's rows lie in every epoch; None while earlier segments have left holes in them."""
+        if self._plan.segments:
             return None
         first, last = self._schedule.row_range(self._lanes[0]), self._schedule.row_range(self._lanes[-1])
         return range(first.start, last.stop + self._left_out)
@@ -245,9 +245,9 @@ class RankPlan:
         return [part for parts in blocks for part in parts]
 
     def _unread(self) -> list[range]:
-        """The rows of this epoch that its earlier stretches left."""
+        """The rows of this epoch that its earlier segments left."""
         unread = self._kept()
-        for world_size, steps, has_tail in self._plan.stretches:
+        for world_size, steps, has_tail in self._plan.segments:
             rows, make = sum(map(len, unread)), new_schedule if has_tail else base_schedule
             earlier = make(rows, self._schedule.global_batch_size, world_size, shuffle=False)
             rests = [

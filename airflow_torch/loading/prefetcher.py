@@ -21,7 +21,7 @@ _THREAD_NAME = "airflow-torch-prefetch"
 _Step = tuple[Batch, int, int]  # a batch, its rows, and the rows on all ranks
 
 
-class Feed:
+class BatchPrefetcher:
     def __init__(
         self,
         windows: StreamedWindows | InMemoryWindows,
@@ -37,14 +37,14 @@ class Feed:
         self._window_depth = -(-min(prefetch, plan.steps_left) // plan.window_steps)
         self.batches = self._steps()
 
-    def close(self, *, ended: bool) -> None:
+    def close(self, *, finished: bool) -> None:
         """Release the threads and the files, and the buffers unless the pass ran to its end."""
         self._windows.source.stopped = True
         self.batches.close()
         self._gatherers.close()
         self._filler.close()
         self._windows.source.close()
-        if ended:
+        if finished:
             self._windows.finish()
 
     def _steps(self) -> Generator[_Step]:

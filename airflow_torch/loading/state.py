@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.plan import EpochPlan, Stretch
+from airflow_torch.loading.plan import EpochPlan, EpochSegment
 from airflow_torch.loading.schedule import Schedule
-from airflow_torch.storage.versions import check_version
+from airflow_torch.storage.format_version import check_format_version
 
 # A state is a position in an order. Any change to the order that a plan gives needs a new version.
 STATE_VERSION = 2
@@ -31,7 +31,7 @@ def write_state(plan: EpochPlan, epoch: int, step: int, *, dataset: str, split: 
         "steps": plan.schedule.steps,
         "tail": list(plan.schedule.tail),
         "window_steps": plan.window_steps,
-        "stretches": [int(number) for stretch in plan.stretches for number in stretch],
+        "stretches": [int(number) for segment in plan.segments for number in segment],
     }
 
 
@@ -39,7 +39,7 @@ def read_state(state: Any, *, dataset: str, split: str, asked: EpochPlan) -> tup
     """The plan, the epoch and the step. A state of other data is refused."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise _invalid_state(f"a {type(state).__name__} with no version")
-    check_version(dict(state), STATE_VERSION, "The loader's state")
+    check_format_version(dict(state), STATE_VERSION, "The loader's state")
     try:
         state = _from_version_1(state) if state["version"] == 1 else state
         _check_same_data(state, dataset, split, asked)
@@ -49,9 +49,9 @@ def read_state(state: Any, *, dataset: str, split: str, asked: EpochPlan) -> tup
 
 
 def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """No schedule had a tail then, so a stretch was two numbers."""
-    stretches = zip(state["stretches"][::2], state["stretches"][1::2], strict=True)
-    numbers = [number for stretch in stretches for number in (*stretch, 0)]
+    """No schedule had a tail then, so a segment was two numbers."""
+    segments = zip(state["stretches"][::2], state["stretches"][1::2], strict=True)
+    numbers = [number for segment in segments for number in (*segment, 0)]
     return {"bucket_by": None, **state, "drop_last": False, "tail": [], "stretches": numbers}
 
 
@@ -83,7 +83,7 @@ def _parse(state: Mapping[str, Any]) -> tuple[EpochPlan, int, int]:
         state["seed"],
         schedule,
         state["window_steps"],
-        tuple(Stretch(world_size, steps, bool(is_paired)) for world_size, steps, is_paired in triples),
+        tuple(EpochSegment(world_size, steps, bool(is_paired)) for world_size, steps, is_paired in triples),
         state["bucket_by"],
         state["drop_last"],
     )

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from airflow_torch.loading.block_reader import LaneSource
+from airflow_torch.loading.block_layout import Piece
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
-from airflow_torch.loading.layout import Piece
+from airflow_torch.loading.lane_reader import LaneReader
 from airflow_torch.loading.plan import RankPlan, StepGroup, Window
-from airflow_torch.loading.split import Split
+from airflow_torch.loading.split_blocks import SplitBlocks
 
 # Little more than the two windows that streaming holds anyway.
 IN_MEMORY_BYTES = 64 << 20
@@ -23,7 +23,7 @@ class FilledWindow(NamedTuple):
     buffer: WindowBuffer
 
 
-class Memory:
+class WindowMemory:
     """What a loader keeps from one pass to the next, as new memory is slow to touch."""
 
     def __init__(self) -> None:
@@ -32,28 +32,34 @@ class Memory:
         self.whole_share: dict[range, WindowBuffer] = {}  # at most one
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Memory, ()
+        return WindowMemory, ()
 
 
 def open_windows(
-    split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+    split: SplitBlocks, fields: list[pa.Field], plan: RankPlan, memory: WindowMemory, *, prefetch: bool
 ) -> "StreamedWindows | InMemoryWindows":
     """A share stays in memory from its second pass on, so that a first batch never waits for all of it."""
     share = plan.share
     fits = share is not None and len(share) * split.layout.row_bytes <= IN_MEMORY_BYTES
     if share in memory.whole_share or (fits and share in memory.finished_shares and not memory.whole_share):
-        return InMemoryWindows(split, fields, plan, memory, ahead=ahead)
-    return StreamedWindows(split, fields, plan, memory, ahead=ahead)
+        return InMemoryWindows(split, fields, plan, memory, prefetch=prefetch)
+    return StreamedWindows(split, fields, plan, memory, prefetch=prefetch)
 
 
 class StreamedWindows:
     """Reads each window from the dataset into a reused buffer. One thread at a time may call `fill`."""
 
     def __init__(
-        self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+        self,
+        split: SplitBlocks,
+        fields: list[pa.Field],
+        plan: RankPlan,
+        memory: WindowMemory,
+        *,
+        prefetch: bool,
     ) -> None:
         self._groups = ColumnGroups(fields)
-        self.source = LaneSource(split, self._groups, plan.pieces(), ahead=ahead)
+        self.source = LaneReader(split, self._groups, plan.pieces(), prefetch=prefetch)
         self._plan = plan
         self._windows = plan.windows()
         self._memory = memory
@@ -85,7 +91,13 @@ class InMemoryWindows:
     """The same windows, as row numbers in one buffer that has the rank's whole share."""
 
     def __init__(
-        self, split: Split, fields: list[pa.Field], plan: RankPlan, memory: Memory, *, ahead: bool
+        self,
+        split: SplitBlocks,
+        fields: list[pa.Field],
+        plan: RankPlan,
+        memory: WindowMemory,
+        *,
+        prefetch: bool,
     ) -> None:
         assert plan.share is not None
         self._share = plan.share
@@ -93,7 +105,7 @@ class InMemoryWindows:
         unread = [] if self._share in memory.whole_share else layout.pieces(self._share)
         pieces = [part for piece in unread for part in layout.parts(piece)]
         self._groups = ColumnGroups(fields)
-        self.source = LaneSource(split, self._groups, [pieces], ahead=ahead)
+        self.source = LaneReader(split, self._groups, [pieces], prefetch=prefetch)
         self._plan = plan
         self._windows = plan.windows()
         self._lanes = [deque(lane) for lane in plan.pieces()]

@@ -56,7 +56,7 @@ def part_file(folder: Location, leg: str, first_step: int, number: int) -> Locat
 def write_history(folder: Location) -> None:
     if not (folder / METRIC_PARTS).exists():
         return
-    with (folder / HISTORY_NAME).staged() as draft, draft.open("wb") as stream:
+    with (folder / HISTORY_NAME).atomic_write() as draft, draft.open("wb") as stream:
         for _, group in groupby(_surviving_lines(folder), key=_step_of):
             lines = list(group)
             stream.write(lines[0] if len(lines) == 1 else _merged(lines))

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import EVENTS_NAME, HISTORY_NAME, TENSORBOARD
+from airflow_torch.workspace.layout import HISTORY_NAME, TENSORBOARD, TENSORBOARD_EVENTS_NAME
 
 
 def check_installed() -> None:
@@ -26,7 +26,11 @@ def write_events(run: Location, check_stop: Callable[[], None]) -> Location | No
     fits = [folder for folder in fit_folders(run) if (folder / HISTORY_NAME).exists()]
     for fit in fits:
         # TensorBoard shows each folder as a run of its own.
-        _convert(fit / HISTORY_NAME, (root if fit == run else root / fit.name) / EVENTS_NAME, check_stop)
+        _convert(
+            fit / HISTORY_NAME,
+            (root if fit == run else root / fit.name) / TENSORBOARD_EVENTS_NAME,
+            check_stop,
+        )
     return root if fits else None
 
 
@@ -34,7 +38,7 @@ def _convert(history_file: Location, file: Location, check_stop: Callable[[], No
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    with history_file.open() as history, file.staged() as draft, draft.open("wb") as stream:
+    with history_file.open() as history, file.atomic_write() as draft, draft.open("wb") as stream:
         records = RecordWriter(stream)
         records.write(Event(file_version="brain.Event:2").SerializeToString())
         for row in map(json.loads, history):

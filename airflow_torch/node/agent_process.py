@@ -13,7 +13,7 @@ from typing import Any
 import airflow_torch
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.processes import kill_leftovers, token_variable
-from airflow_torch.storage.scratch import remove_abandoned
+from airflow_torch.storage.scratch import remove_abandoned_scratch
 
 # The package may be here only on this process's path, as on a Spark executor.
 _START = (
@@ -22,7 +22,7 @@ _START = (
 )
 
 
-class LocalAgent:
+class AgentProcess:
     """The local launcher's `JobHandle`. Each of Spark's barrier tasks has one too."""
 
     def __init__(self, job: JobSpec, node: NodeSpec) -> None:
@@ -83,7 +83,7 @@ class LocalAgent:
     def _report_loss(self) -> dict[str, Any]:
         code = self._process.wait()
         kill_leftovers(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
-        remove_abandoned()
+        remove_abandoned_scratch()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])
         return {"type": "ended", "error": {"kind": "NodeLostError", "message": message}}

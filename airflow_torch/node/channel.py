@@ -11,12 +11,12 @@ from contextlib import closing, suppress
 from itertools import count
 from typing import Any
 
-from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.node.agent_process import AgentProcess
 from airflow_torch.node.job import JobSpec
 from airflow_torch.node.processes import find_process, is_alive
-from airflow_torch.storage.access import locate
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.layout import CHANNEL, CONTROL_NAME, event_batch_name
 
@@ -82,11 +82,11 @@ class EventChannel:
     def _beat(self) -> None:
         self._check_supervisor()  # here too, since the task may be stuck on its log
         state = {"version": _VERSION, "beat": next(self._beats), "commands": list(self._commands)}
-        with giving_up(lambda: True):  # a retry would hold back a newer command
+        with stop_retrying_when(lambda: True):  # a retry would hold back a newer command
             (self._folder / CONTROL_NAME).write_json(state, durable=False)
 
 
-def forward_events(agent: LocalAgent, job: JobSpec, node: int) -> None:
+def forward_events(agent: AgentProcess, job: JobSpec, node: int) -> None:
     """A node's side. Returns once the agent has ended and its last event is posted."""
     folder, ended = locate(job.try_folder, job.storage) / CHANNEL, threading.Event()
     threading.Thread(target=_pass_commands, args=(folder / CONTROL_NAME, agent, ended), daemon=True).start()
@@ -103,7 +103,7 @@ def forward_events(agent: LocalAgent, job: JobSpec, node: int) -> None:
         ended.set()
 
 
-def _collect_batch(agent: LocalAgent) -> list[dict[str, Any]]:
+def _collect_batch(agent: AgentProcess) -> list[dict[str, Any]]:
     events: list[dict[str, Any]] = []
     due = time.monotonic() + _BATCH_SECONDS
     while not events or (
@@ -113,13 +113,13 @@ def _collect_batch(agent: LocalAgent) -> list[dict[str, Any]]:
     return events
 
 
-def _pass_commands(control: Location, agent: LocalAgent, ended: threading.Event) -> None:
+def _pass_commands(control: Location, agent: AgentProcess, ended: threading.Event) -> None:
     passed, beat = 0, None
     heard_at = reached_at = time.monotonic()
     while not ended.wait(_BATCH_SECONDS):
         asked_at = time.monotonic()
         try:
-            with giving_up(lambda: True):
+            with stop_retrying_when(lambda: True):
                 state = control.read_json()
         except FileNotFoundError:
             state = {"beat": beat, "commands": []}

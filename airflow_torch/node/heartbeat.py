@@ -12,7 +12,7 @@ import psutil
 
 from airflow_torch.node.job import JobSpec
 from airflow_torch.node.processes import find_process, is_alive
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.heartbeat import Heartbeat

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.stores.generic import DRAFT_NAME
-from airflow_torch.storage.versions import check_version
+from airflow_torch.storage.stores.base import DRAFT_NAME
 from airflow_torch.workspace.layout import ABOVE, FIT_PATTERN, MIRROR_INDEX_NAME
 
 _VERSION = 1
@@ -80,7 +80,7 @@ class _Mirror:
 
     def _pull(self) -> None:
         file = self._remote / MIRROR_INDEX_NAME
-        index = check_version(file.read_json(), _VERSION, file.uri) if file.exists() else {}
+        index = check_format_version(file.read_json(), _VERSION, file.uri) if file.exists() else {}
         for entry in self._remote.files():
             path = self._path(name := entry.location.relative_to(self._remote))
             is_ours = (
@@ -103,7 +103,7 @@ class _Mirror:
     def _upload(self, name: str, stamp: tuple[int, int]) -> bool:
         """A file that changes as it is copied never replaces the whole one on the store."""
         try:
-            with (self._remote / name).staged() as draft:
+            with (self._remote / name).atomic_write() as draft:
                 shutil.copy(self._path(name), draft)
                 if _stamp(self._path(name)) != stamp:
                     raise _Changed

@@ -38,13 +38,13 @@ class ResourceMonitor:
 
     def _follow_gpus(self, devices: list[str]) -> None:
         from airflow_torch.gpu.driver import read_gpus
-        from airflow_torch.gpu.inventory import find
+        from airflow_torch.gpu.inventory import match_gpus
 
         while not self._closed.is_set():
             with suppress(Exception):
                 gpus = read_gpus("this host")
                 for local_rank, device in enumerate(devices):
-                    for gpu in find(device, gpus)[:1]:
+                    for gpu in match_gpus(device, gpus)[:1]:
                         self._gpus[local_rank] = {
                             "name": f"{gpu.label}: {gpu.name}",
                             "used": gpu.total_memory - gpu.free_memory,

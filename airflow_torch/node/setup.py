@@ -15,8 +15,8 @@ from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.mirror import MirrorFilter, mirror_folder
 from airflow_torch.node.workdir import WorkingCopy
 from airflow_torch.settings.environment import CHECKPOINTS, DATA_DIR, OUTPUT, START_FROM
-from airflow_torch.storage.access import locate
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.credentials import locate
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.scratch import scratch_folder
 from airflow_torch.workspace.layout import WORK
 from airflow_torch.workspace.runs import TrainingAttempt
@@ -133,7 +133,7 @@ def _take_gpus(
 ) -> tuple[dict[str, str], list[int]]:
     if not job.gpus_per_node:
         return {}, []
-    from airflow_torch.gpu.checks import check_devices
+    from airflow_torch.gpu.allocated import check_allocated_gpus
     from airflow_torch.gpu.lease import lease_gpus
 
     descriptors = []
@@ -145,6 +145,8 @@ def _take_gpus(
         )
         variables, descriptors = lease.environment, lease.descriptors
     else:
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(check_devices(node.allocated_gpus, job.min_gpu_memory))}
+        variables = {
+            "CUDA_VISIBLE_DEVICES": ",".join(check_allocated_gpus(node.allocated_gpus, job.min_gpu_memory))
+        }
     note(f"Using the GPUs {variables['CUDA_VISIBLE_DEVICES']}.")
     return variables, descriptors

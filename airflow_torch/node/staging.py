@@ -10,7 +10,7 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import DamagedDataError, DataError
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
 
 

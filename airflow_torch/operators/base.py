@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
-    from airflow_torch.storage.access import Credentials
+    from airflow_torch.storage.credentials import Credentials
     from airflow_torch.storage.location import Location
-    from airflow_torch.workspace.usage_marks import Use
+    from airflow_torch.workspace.usage_marks import Usage
 
 
 class WorkspaceOperator(BaseOperator):
@@ -61,13 +61,13 @@ class WorkspaceOperator(BaseOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.assets import attach_result
-        from airflow_torch.hooks.state_store import stored
+        from airflow_torch.hooks.state_store import publish_report
         from airflow_torch.workspace.usage import track_usage
 
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
-            with stored(self._report, context), track_usage(self._user(context)) as usage:
-                self._hold_paths_in([getattr(self, name, None) for name in self.template_fields])
+            with publish_report(self._report, context), track_usage(self._usage(context)) as usage:
+                self._mark_paths_in_use([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
                 usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))
                 self._report.succeed(result)
@@ -76,14 +76,14 @@ class WorkspaceOperator(BaseOperator):
         attach_result(result, self.outlets, context)
         return result
 
-    def _user(self, context: Context) -> Use:
+    def _usage(self, context: Context) -> Usage:
         """Who this is, for the marks that keep cleanup away."""
-        from airflow_torch.workspace.usage_marks import Use
+        from airflow_torch.workspace.usage_marks import Usage
 
         ti = context.get("ti")
         index = getattr(ti, "map_index", None)
         dag_id, run_id = getattr(ti, "dag_id", self.dag_id), getattr(ti, "run_id", "")
-        return Use(dag_id, run_id, self.task_id, -1 if index is None else index)
+        return Usage(dag_id, run_id, self.task_id, -1 if index is None else index)
 
     def _new_report(self, try_number: int) -> TaskReport:
         """What the task's tab shows; by default, nothing."""
@@ -114,26 +114,26 @@ class WorkspaceOperator(BaseOperator):
 
     def _credentials(self) -> Credentials:
         """Looked up on each call, so that no secret rests on the operator."""
-        from airflow_torch.hooks.storage import storage_credentials
+        from airflow_torch.hooks.connections.storage import storage_credentials
 
         return {} if is_unset(self.storage_conn_id) else storage_credentials(str(self.storage_conn_id))
 
     def _locate(self, uri: str | os.PathLike[str]) -> Location:
         """If it lies in a dataset or a training run, cleanup leaves that alone until the task has ended."""
-        from airflow_torch.storage.access import locate
-        from airflow_torch.workspace.usage import hold_around
+        from airflow_torch.storage.credentials import locate
+        from airflow_torch.workspace.usage import mark_enclosing_in_use
 
         location = locate(uri, self._credentials())
-        hold_around(location)
+        mark_enclosing_in_use(location)
         return location
 
-    def _hold_paths_in(self, arguments: Any) -> None:
+    def _mark_paths_in_use(self, arguments: Any) -> None:
         """Keep cleanup off each dataset and training run whose path is anywhere in these."""
         from airflow_torch.hooks.workspace import configured_workspace
-        from airflow_torch.workspace.usage import hold_paths_in
+        from airflow_torch.workspace.usage import mark_paths_in_use
 
         workspace = configured_workspace() if is_unset(self.workspace) else str(self.workspace)
-        hold_paths_in(arguments, workspace, self._credentials)
+        mark_paths_in_use(arguments, workspace, self._credentials)
 
     def _workspace(self) -> Location:
         from airflow_torch.hooks.workspace import check_writable, default_workspace
@@ -144,12 +144,12 @@ class WorkspaceOperator(BaseOperator):
         return workspace
 
     def _open_dataset(self, reference: Any, pin: Mapping[str, str] | None = None) -> Dataset:
-        from airflow_torch.hooks.iceberg import resolve_table
-        from airflow_torch.sources.listing import refuse_workspace_inside
+        from airflow_torch.hooks.connections.iceberg import resolve_table
+        from airflow_torch.sources.listing import check_workspace_outside
         from airflow_torch.sources.open_dataset import dataset_uri, open_location
 
         location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
-        refuse_workspace_inside(location, self._workspace())
+        check_workspace_outside(location, self._workspace())
         return open_location(location, pin or {})
 
     def _model_file(self, name: str, reference: Any) -> Location:
@@ -157,7 +157,7 @@ class WorkspaceOperator(BaseOperator):
 
         return find_model(name, reference, self._locate)
 
-    def _hook(self) -> SparkTorchHook:
+    def _spark_hook(self) -> SparkTorchHook:
         from airflow_torch.hooks.spark_torch import SparkTorchHook
 
         conn_id = None if is_unset(self.spark_conn_id) else self.spark_conn_id

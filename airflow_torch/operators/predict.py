@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from airflow_torch.spark.predict.job import PredictJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
-    from airflow_torch.workspace.usage_marks import Use
+    from airflow_torch.workspace.usage_marks import Usage
 
 
 class PredictOperator(SourceOperator):
@@ -92,10 +92,10 @@ class PredictOperator(SourceOperator):
         self.gpus_per_node = gpus_per_node
         self.min_gpu_memory = min_gpu_memory
         self.destination = destination
-        self._writer: Use | None = None
+        self._writer: Usage | None = None
 
     def _run(self, context: Context) -> dict[str, Any]:
-        self._writer = self._user(context)
+        self._writer = self._usage(context)
         return super()._run(context)
 
     def _workspace(self) -> Location:
@@ -106,10 +106,10 @@ class PredictOperator(SourceOperator):
             check_outside_workspaces(file, workspace)
         return workspace
 
-    def _hook(self) -> SparkTorchHook:
+    def _spark_hook(self) -> SparkTorchHook:
         from airflow_torch.spark.settings import scoring_conf
 
-        hook = super()._hook()
+        hook = super()._spark_hook()
         if gpus := self._gpus():
             hook.spark_conf = {**(self.spark_conf or {}), **scoring_conf(hook.settings(), gpus)}
         return hook
@@ -127,7 +127,7 @@ class PredictOperator(SourceOperator):
         return reuse_key(plan, settings)
 
     @contextmanager
-    def _job(
+    def _open_job(
         self, session: SparkSession, plan: PredictConfig, settings: SparkSettings, workspace: Location
     ) -> Iterator[PredictJob]:
         from airflow_torch.spark.predict.job import check_predict_nodes, predict_job
@@ -141,25 +141,25 @@ class PredictOperator(SourceOperator):
             self._report.begin_stage("Scoring")
             yield job
 
-    def _contents(self, dataset: Dataset) -> str:
+    def _describe(self, dataset: Dataset) -> str:
         return f"{sum(dataset.rows.values()):,} predictions"
 
-    def _hand_over(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
+    def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
         from airflow_torch.datasets.export import export
         from airflow_torch.spark.predict.config import SPLIT
 
         if file := self._destination():
             self._check_stop()
-            export(dataset, file, self._writer or self._user({}))
+            export(dataset, file, self._writer or self._usage({}))
             self.log.info("The predictions are in %s too.", file)
-        return super()._hand_over(dataset, reused=reused) | {
+        return super()._result(dataset, reused=reused) | {
             # The manifest beside this folder would trip up other readers of Parquet.
             "uri": (dataset.folder / SPLIT).uri,
             "model_uri": dataset.manifest.details["model"],
             "destination": file and file.uri,
         }
 
-    def _plan(self) -> PredictConfig:
+    def _config(self) -> PredictConfig:
         from airflow_torch.inference.config import load_checked_inputs
         from airflow_torch.spark.predict.config import (
             PredictConfig,
@@ -172,7 +172,7 @@ class PredictOperator(SourceOperator):
             raise ConfigurationError(
                 "source must be a path, a result or a list of them: there are no splits."
             )
-        reading, memory = self._reading(), self.min_gpu_memory
+        reading, memory = self._source_config(), self.min_gpu_memory
         scoring = self._scoring(remote=reading["source"].is_remote)
         plan = PredictConfig(
             scoring=scoring,
@@ -184,12 +184,12 @@ class PredictOperator(SourceOperator):
             **reading,
         )
         if file := self._destination():
-            check_destination(file, plan, self._writer or self._user({}))
+            check_destination(file, plan, self._writer or self._usage({}))
         return plan
 
     def _scoring(self, *, remote: bool) -> ScoringConfig:
         from airflow_torch.inference.config import MAX_BATCH_ROWS, ScoringConfig
-        from airflow_torch.prepare.files import Files
+        from airflow_torch.prepare.files import FileColumns
         from airflow_torch.prepare.transform import Transform
 
         if self.build is None:
@@ -203,8 +203,10 @@ class PredictOperator(SourceOperator):
             predict_kwargs=checked_kwargs(
                 "predict", self.predict, self.predict_kwargs, "that gives tensors", "the model", "a batch"
             ),
-            transform=Transform.checked(self.transform, self.transform_kwargs),
-            files=Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote),
+            transform=Transform.from_arguments(self.transform, self.transform_kwargs),
+            files=FileColumns.from_arguments(
+                self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
+            ),
             batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MAX_BATCH_ROWS),
             model=self._model_file("model", self.model),
         )

@@ -103,9 +103,9 @@ class PrepareOperator(WorkspaceOperator):
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.datasets.commit import dataset_result
         from airflow_torch.prepare.job import reuse_or_prepare
-        from airflow_torch.storage.disk_full import naming_full_disk
+        from airflow_torch.storage.disk_full import explain_disk_full
 
-        with naming_full_disk():
+        with explain_disk_full():
             workspace, source = self._workspace(), self._open_dataset(self.dataset)
             config, code = self._config(source), self._code_folder()
             dataset, reused = reuse_or_prepare(
@@ -127,17 +127,19 @@ class PrepareOperator(WorkspaceOperator):
     def _config(self, source: Dataset) -> PrepareConfig:
         from airflow_torch.prepare.config import PrepareConfig
         from airflow_torch.prepare.file_access import has_remote_rows
-        from airflow_torch.prepare.files import Files
+        from airflow_torch.prepare.files import FileColumns
 
         remote = has_remote_rows(source)
-        files = Files.checked(self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote)
-        config = PrepareConfig.checked(
+        files = FileColumns.from_arguments(
+            self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
+        )
+        config = PrepareConfig.from_arguments(
             self.features, self.transform, self.transform_kwargs, self.compression, files
         )
         return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:
-        from airflow_torch.hooks.published import last_published
+        from airflow_torch.hooks.assets import last_published_result
         from airflow_torch.inference.model_inputs import load_fitted_from
 
         given = self.fitted_from
@@ -145,7 +147,7 @@ class PrepareOperator(WorkspaceOperator):
             return {}
         if not self.features:
             raise ConfigurationError("fitted_from keeps what features have learnt, and features is not set.")
-        if isinstance(given, Asset) and (given := last_published(given)) is None:
+        if isinstance(given, Asset) and (given := last_published_result(given)) is None:
             self.log.info("%s has no model yet, so the features are fitted afresh.", self.fitted_from.name)
             return {}
         return load_fitted_from(given, self._locate)
@@ -160,22 +162,22 @@ class PrepareOperator(WorkspaceOperator):
                     task.stage, pool.map(task, chunks), len(chunks)
                 )
             return
-        self._spark = self._hook()
+        self._spark = self._spark_hook()
         try:
             self._check_stop()
             self._report.begin_stage("Starting Spark")
             with self._spark.session(short_job=True) as session:
                 # Only now: the hook has checked that pyspark can be imported.
-                from airflow_torch.spark.mapping import map_on_spark
                 from airflow_torch.spark.nodes import check_nodes
-                from airflow_torch.spark.progress import following_tasks
+                from airflow_torch.spark.parallel_map import map_on_spark
+                from airflow_torch.spark.progress import track_task_progress
 
                 def on_spark(task: ChunkTask, chunks: list[Chunk]) -> list[Any]:
                     self._report.begin_stage(task.stage)
                     return map_on_spark(session, task, chunks, code=code)
 
                 check_nodes(session, workspace, [source])
-                with following_tasks(session, self._report.advance):
+                with track_task_progress(session, self._report.advance):
                     yield on_spark
         finally:
             self._spark = None

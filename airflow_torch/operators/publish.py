@@ -42,7 +42,7 @@ class PublishOperator(WorkspaceOperator):
             raise ConfigurationError('PublishOperator needs one asset, as in outlets=[Asset("my-model")].')
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.hooks.assets import latest_extras
+        from airflow_torch.hooks.assets import latest_event_extras
         from airflow_torch.workspace.publish import PublishRule
         from airflow_torch.workspace.runs import mark_published
 
@@ -51,7 +51,7 @@ class PublishOperator(WorkspaceOperator):
         if (score := rule.score(self.model)) is None:
             self._skip(f"{self.metric} is not finite.")
         with self._lock_asset(context):
-            last = rule.last_score(lambda most: latest_extras(self.outlets[0], most))
+            last = rule.last_score(lambda most: latest_event_extras(self.outlets[0], most))
             if reason := rule.reason_to_skip(score, last):
                 self._skip(reason)
             if not self._locate(self.model["model_uri"] or self.model["output_uri"]).exists():
@@ -65,7 +65,7 @@ class PublishOperator(WorkspaceOperator):
         """From here until Airflow has recorded this task's event, no other task compares."""
         from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.workspace.publish_lock import Publisher, lock_asset
-        from airflow_torch.workspace.usage import workspace_around
+        from airflow_torch.workspace.usage import find_enclosing_workspace
 
         count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
 
@@ -73,8 +73,10 @@ class PublishOperator(WorkspaceOperator):
             task = {"run_ids": [who.run_id], "task_ids": [who.task_id], "map_index": who.map_index}
             return bool(count and count(who.dag_id, states=["running"], **task))
 
-        of_model = workspace_around(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
-        user, tries = self._user(context), getattr(context.get("ti"), "try_number", 0)
+        of_model = (
+            find_enclosing_workspace(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
+        )
+        user, tries = self._usage(context), getattr(context.get("ti"), "try_number", 0)
         me = Publisher(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
         return lock_asset(
             of_model or self._workspace(), self.outlets[0].name, me, is_running, self._check_stop

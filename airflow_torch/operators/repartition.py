@@ -62,19 +62,19 @@ class RepartitionOperator(SourceOperator):
         return reuse_key(config, settings)
 
     @contextmanager
-    def _job(
+    def _open_job(
         self, session: SparkSession, config: RepartitionConfig, settings: SparkSettings, workspace: Location
     ) -> Iterator[RepartitionJob]:
         from airflow_torch.spark.nodes import check_nodes
         from airflow_torch.spark.repartition.job import repartition_job
 
-        check_nodes(session, workspace, config.source.fetched_folders[:1])
+        check_nodes(session, workspace, config.source.remote_folders[:1])
         self._report.begin_stage("Reading the source")
         with repartition_job(session, config, keep=settings.conf) as job:
             self._report.begin_stage("Shuffling and writing" if config.shuffle else "Writing")
             yield job
 
-    def _plan(self) -> RepartitionConfig:
+    def _config(self) -> RepartitionConfig:
         from airflow_torch.spark.repartition.config import (
             RepartitionConfig,
             parse_key,
@@ -91,5 +91,5 @@ class RepartitionOperator(SourceOperator):
             shuffle=as_bool("shuffle", self.shuffle),
             shard_bytes=shard_bytes,
             num_shards=num_shards,
-            **self._reading(),
+            **self._source_config(),
         )

@@ -93,14 +93,14 @@ class SourceOperator(WorkspaceOperator):
             self._active_hook.cancel()
 
     @abstractmethod
-    def _plan(self) -> Any:
+    def _config(self) -> Any:
         """The checked arguments, as a kind of `Reading`."""
 
     @abstractmethod
     def _reuse_key(self, config: Any, settings: SparkSettings) -> str | None: ...
 
     @abstractmethod
-    def _job(
+    def _open_job(
         self, session: SparkSession, config: Any, settings: SparkSettings, workspace: Location
     ) -> AbstractContextManager[DatasetJob]: ...
 
@@ -113,13 +113,13 @@ class SourceOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, find_reusable
-        from airflow_torch.storage.disk_full import naming_full_disk
+        from airflow_torch.storage.disk_full import explain_disk_full
 
-        self._active_hook = hook = self._hook()
+        self._active_hook = hook = self._spark_hook()
         try:
-            with naming_full_disk():
+            with explain_disk_full():
                 reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
-                workspace, config = self._workspace(), self._plan()
+                workspace, config = self._workspace(), self._config()
                 clear_leftovers(workspace)
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
                 key = self._reuse_key(config, settings) if reuse or not is_unset(self.reuse) else None
@@ -129,13 +129,13 @@ class SourceOperator(WorkspaceOperator):
             self._active_hook = None
         self._report.show(dataset)
         verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
-        self.log.info("%s: %s, with %s.", verb, dataset.uri, self._contents(dataset))
-        return self._hand_over(dataset, reused=reused is not None)
+        self.log.info("%s: %s, with %s.", verb, dataset.uri, self._describe(dataset))
+        return self._result(dataset, reused=reused is not None)
 
-    def _contents(self, dataset: Dataset) -> str:
+    def _describe(self, dataset: Dataset) -> str:
         return f"rows {dataset.rows}"
 
-    def _hand_over(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
+    def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
         from airflow_torch.datasets.commit import dataset_result
 
         return dataset_result(dataset, reused=reused)
@@ -149,12 +149,12 @@ class SourceOperator(WorkspaceOperator):
             workspace,
             key,
             open_session=lambda: hook.session(short_job=config.source.is_small),
-            open_job=lambda session: self._job(session, config, hook.settings(), workspace),
+            open_job=lambda session: self._open_job(session, config, hook.settings(), workspace),
             on_progress=self._report.advance,
             check_stop=self._check_stop,
         )
 
-    def _reading(self) -> dict[str, Any]:
+    def _source_config(self) -> dict[str, Any]:
         """The fields of a `Reading`."""
         purpose = "from a Spark DataFrame to a DataFrame"
         return {

@@ -127,30 +127,30 @@ class TorchrunOperator(WorkspaceOperator):
         return TrainingReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.hooks.published import last_published
+        from airflow_torch.hooks.assets import last_published_result
         from airflow_torch.launch.config import LaunchConfig
         from airflow_torch.launch.training import Training, TrainingInputs
 
-        config, program = LaunchConfig.checked(vars(self)), self._work(context)
+        config, program = LaunchConfig.from_arguments(vars(self)), self._package_program(context)
         is_asset = isinstance(self.start_from, Asset)
-        start_from = last_published(self.start_from) if is_asset else self.start_from
+        start_from = last_published_result(self.start_from) if is_asset else self.start_from
         self._training = Training(config, self._airflow_task(context["ti"]))
         return self._training.run(
             program, TrainingInputs(self.dataset, start_from, is_asset, self._templates["env"])
         )
 
-    def _work(self, context: Context) -> PackagedProgram:
-        from airflow_torch.hooks.task_process import without_secrets
+    def _package_program(self, context: Context) -> PackagedProgram:
+        from airflow_torch.hooks.task_process import redact_secrets
         from airflow_torch.launch.program import package_script, script_program
 
         folders = self._dag_folder(), self._code_folder()
         program = script_program(*folders, self.script, self.module, self.args, self.env, self.python)
-        return package_script(program, self._templates["args"], without_secrets)
+        return package_script(program, self._templates["args"], redact_secrets)
 
     def _airflow_task(self, ti: Any) -> AirflowTask:
-        from airflow_torch.hooks.installation import installation_key
-        from airflow_torch.hooks.task_process import secret_values, supervisor_pid, without_secrets
-        from airflow_torch.launch.run_folders import TryCount
+        from airflow_torch.hooks.installation_key import installation_key
+        from airflow_torch.hooks.task_process import redact_secrets, secret_values, supervisor_pid
+        from airflow_torch.launch.resume import TryCount
         from airflow_torch.launch.training import AirflowTask
 
         max_tries = getattr(ti, "max_tries", None)
@@ -169,8 +169,8 @@ class TorchrunOperator(WorkspaceOperator):
             installation_key=installation_key,
             locate=self._locate,
             open_dataset=self._open_dataset,
-            spark_hook=self._hook,
-            mask=without_secrets,
+            spark_hook=self._spark_hook,
+            mask=redact_secrets,
             find_secrets=secret_values,
             check_stop=self._check_stop,
         )

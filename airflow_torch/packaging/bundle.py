@@ -12,7 +12,7 @@ from pathlib import Path
 import airflow_torch
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.packaging.code_folder import IGNORE_NAME, code_files
-from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.hashing import checksum
 
 # A bundle travels inside a Spark task, and Spark Connect takes messages of up to 128 MiB.
 MOST_BYTES = 64 << 20
@@ -30,12 +30,12 @@ def pack_package() -> bytes:
 
 def pack_code(folder: Path) -> bytes:
     """The folder under its own name."""
-    return _pack((file, file.relative_to(folder.parent)) for file in limited_files(folder))
+    return _pack((file, file.relative_to(folder.parent)) for file in list_code_within_limits(folder))
 
 
 def pack_modules(folder: Path) -> bytes:
     """The folder's Python files, to be imported from the zip file with or without the folder's name."""
-    files = [file for file in limited_files(folder) if file.suffix == ".py"]
+    files = [file for file in list_code_within_limits(folder) if file.suffix == ".py"]
     names = {file.relative_to(root): file for root in (folder.parent, folder) for file in files}
     return _pack((file, name) for name, file in names.items())
 
@@ -45,7 +45,7 @@ def pack_files(paths: list[Path], base: Path) -> bytes:
     return _pack((path, path.relative_to(base)) for path in paths)
 
 
-def extended(bundle: bytes, files: Mapping[str, bytes]) -> bytes:
+def add_files(bundle: bytes, files: Mapping[str, bytes]) -> bytes:
     """With more files, by name."""
     stream = io.BytesIO(bundle)
     with zipfile.ZipFile(stream, "a") as archive:
@@ -72,7 +72,7 @@ def unpack_once(bundle: bytes, parent: Path) -> Path:
     return target
 
 
-def limited_files(folder: Path) -> list[Path]:
+def list_code_within_limits(folder: Path) -> list[Path]:
     sizes: dict[Path, int] = {}
     total = 0
     for file in code_files(folder):

@@ -13,12 +13,12 @@ _CACHE_ENDINGS = (".pyc", ".pyo", ".swp", ".mypy_cache", ".ruff_cache", ".pytest
 
 def code_files(folder: Path) -> Iterator[Path]:
     """A folder's files by name, through links, less those that its ignore file lists as .gitignore would."""
-    walk = Walk(folder)
+    walk = FolderWalker(folder)
     entries = (entry for child in sorted(folder.iterdir()) for entry in walk.entries(child))
     return (path for path, counts in entries if counts and path.is_file())
 
 
-class Walk:
+class FolderWalker:
     """Lists what is below a folder, and tells what its ignore rules leave out."""
 
     def __init__(self, folder: Path, also_ignored: Path | None = None) -> None:

@@ -23,7 +23,7 @@ from airflow_torch.errors import AirflowTorchError
 from airflow_torch.packaging.bytecode import closure_values, global_paths, inner_imports
 from airflow_torch.packaging.code_folder import code_files
 from airflow_torch.packaging.imports import is_installed, is_user_module
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _CLASS_BOOKKEEPING = {
 }
 
 
-class Unfingerprintable(AirflowTorchError):
+class FingerprintError(AirflowTorchError):
     """The code holds a value whose content cannot be read, such as a lock or an open connection."""
 
 
@@ -52,14 +52,14 @@ def fingerprint_code(value: Any, *, run_imports: bool = True) -> str:
     try:
         return _Hasher(ChainMap(), [], run_imports).digest((sys.version_info[:2], value))
     except RecursionError:
-        raise Unfingerprintable("it holds a value that is nested too deeply") from None
+        raise FingerprintError("it holds a value that is nested too deeply") from None
 
 
 def fingerprint_for_reuse(name: str, value: Any) -> str | None:
     """As `fingerprint_code`, or None with a warning that names the argument."""
     try:
         return fingerprint_code(value)
-    except Unfingerprintable as error:
+    except FingerprintError as error:
         log.warning("This dataset will not be reused, since a change of %s could go unseen: %s.", name, error)
         return None
 
@@ -69,7 +69,7 @@ def fingerprint_kwargs(kwargs: Mapping[str, Any]) -> str | None:
     # `fingerprint_code` also changes with Python's version, so plain data does without it.
     with suppress(TypeError, ValueError, RecursionError):
         return digest(json.dumps(dict(kwargs), sort_keys=True))
-    with suppress(Unfingerprintable):
+    with suppress(FingerprintError):
         return fingerprint_code(sorted(kwargs.items()), run_imports=False)
     return None
 
@@ -145,7 +145,7 @@ class _Hasher:
             raise
         except Exception as error:
             where = " -> ".join(self._path) or "a value"
-            raise Unfingerprintable(
+            raise FingerprintError(
                 f"{where} holds a {type(value).__name__}, whose content cannot be read ({error})"
             ) from error
 

@@ -47,7 +47,7 @@ def is_user_module(name: str) -> bool:
     return _is_user_namespace(getattr(sys.modules[package], "__dict__", {}))
 
 
-def users_files(module: str, roots: list[str]) -> Iterator[tuple[str, Path]]:
+def user_module_files(module: str, roots: list[str]) -> Iterator[tuple[str, Path]]:
     """The user's files of a module and of the packages above it, by name. Nothing is imported."""
     name, *below = module.split(".")
     if not is_user_module(name):

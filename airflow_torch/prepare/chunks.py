@@ -10,7 +10,7 @@ from airflow_torch.datasets.prefetch import prefetch
 from airflow_torch.datasets.reader import ShardReader
 
 # Stored bytes. The cut depends on the data alone, so every machine writes the same shards.
-MIN_RUN_BYTES = 1 << 20
+MIN_CHUNK_BYTES = 1 << 20
 _MAX_CHUNK_BYTES = 64 << 20
 _WANTED_CHUNKS = 64
 # Where rows point to files, their own bytes say little about the work.
@@ -51,7 +51,7 @@ class Chunk:
 
 def plan_chunks(splits: Mapping[str, list[ShardReader]], *, has_files: bool = False) -> list[Chunk]:
     total = sum(reader.shard.size for readers in splits.values() for reader in readers)
-    target = min(max(total // _WANTED_CHUNKS, MIN_RUN_BYTES), _MAX_CHUNK_BYTES)
+    target = min(max(total // _WANTED_CHUNKS, MIN_CHUNK_BYTES), _MAX_CHUNK_BYTES)
     chunks = [chunk for split, readers in splits.items() for chunk in _cut(split, readers, target)]
     if not has_files:
         return chunks

@@ -11,10 +11,10 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
 from airflow_torch.prepare.encoding.compatibility import match_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, check_features, dump_features
-from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.settings.arguments import as_choice, is_unset
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -39,23 +39,23 @@ class PrepareConfig:
     features: Mapping[str, FeatureConfig]
     transform: Transform | None
     compression: str
-    files: Files | None = None
+    files: FileColumns | None = None
     earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
 
     @classmethod
-    def checked(
+    def from_arguments(
         cls,
         features: Any,
         transform: Any,
         transform_kwargs: Any,
         compression: Any,
-        files: Files | None = None,
+        files: FileColumns | None = None,
     ) -> "PrepareConfig":
         checked = {} if features is None else check_features(features)
         if not checked and transform is None:
             raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
         codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
-        return cls(checked, Transform.checked(transform, transform_kwargs), codec, files)
+        return cls(checked, Transform.from_arguments(transform, transform_kwargs), codec, files)
 
     def with_earlier(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""

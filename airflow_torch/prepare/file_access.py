@@ -5,8 +5,7 @@ from typing import Any
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import is_unset
-from airflow_torch.storage.location import Location, protocol_of
-from airflow_torch.storage.paths import resolved
+from airflow_torch.storage.location import Location, protocol_of, resolve_location
 
 # Listed, since many of fsspec's other protocols open local files: local, zip, tar, git, the caches.
 _NETWORK_STORES = (
@@ -37,5 +36,5 @@ def is_allowed(file: Location, folders: tuple[Location, ...]) -> bool:
             return True
         if "::" in file.uri or ".." in file.uri.split("/"):
             return False
-    real = resolved(file).uri
-    return any(real.startswith(f"{resolved(folder).uri.rstrip('/')}/") for folder in folders)
+    real = resolve_location(file).uri
+    return any(real.startswith(f"{resolve_location(folder).uri.rstrip('/')}/") for folder in folders)

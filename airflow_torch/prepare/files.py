@@ -19,9 +19,9 @@ from airflow_torch.datasets.prefetch import Prefetcher, prefetch
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.file_access import is_allowed, parse_folders
 from airflow_torch.settings.arguments import is_unset, nearest
-from airflow_torch.storage.access import Credentials, locate
-from airflow_torch.storage.failures import RefusedError, UnreachableError, giving_up
+from airflow_torch.storage.credentials import Credentials, locate
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import StoreRefusedError, StoreUnreachableError, stop_retrying_when
 
 log = logging.getLogger(__name__)
 
@@ -35,20 +35,20 @@ _BATCH_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Files:
+class FileColumns:
     columns: Mapping[str, str]  # for each column of bytes, the column of its URIs
     credentials: Credentials = field(repr=False)
     folders: tuple[Location, ...] | None = None  # where local files may lie; None for anywhere
 
     @classmethod
-    def checked(
+    def from_arguments(
         cls,
         argument: Any,
         credentials: Callable[[], Credentials],
         folders: Any = None,
         *,
         remote: bool = False,
-    ) -> "Files | None":
+    ) -> "FileColumns | None":
         """`folders` is `prefetch_folders`. `remote` says that the rows come from another host."""
         if is_unset(argument):
             return None
@@ -140,7 +140,7 @@ class Files:
                 for column in self.sources:
                     yield from (self.locate(column, uri) for uri in table[column].drop_null().to_pylist())
 
-    def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def with_files(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The same rows with their files. The next batch is fetched while the caller works on this one."""
         stopped = threading.Event()
         return prefetch(self._fetch_batches(batches, stopped), "prepare-batches", stopped.set)
@@ -168,7 +168,7 @@ class Files:
 class _Fetcher:
     """The larger the latest files were, the fewer are under way at once."""
 
-    def __init__(self, files: Files, stopped: threading.Event) -> None:
+    def __init__(self, files: FileColumns, stopped: threading.Event) -> None:
         self._files = files
         self._stopped = stopped
         self._prefetcher = Prefetcher(THREADS, "prepare-files")
@@ -197,9 +197,9 @@ class _Fetcher:
             return None
         file = self._files.locate(column, uri)
         try:
-            with giving_up(self._stopped.is_set):
+            with stop_retrying_when(self._stopped.is_set):
                 content = _read_file(file)
-        except (RefusedError, UnreachableError) as error:
+        except (StoreRefusedError, StoreUnreachableError) as error:
             raise type(error)(f"Column {column!r} points to a file that cannot be read. {error}") from None
         except OSError as error:
             raise DataError(

@@ -13,7 +13,7 @@ import pyarrow as pa
 from airflow_torch.datasets.columns.fields import select_schema
 from airflow_torch.datasets.columns.lists import is_text
 from airflow_torch.datasets.columns.packing import unpacked_schema
-from airflow_torch.datasets.commit import Attempt, clear_leftovers, find_reusable, new_attempt
+from airflow_torch.datasets.commit import PendingDataset, begin_dataset, clear_leftovers, find_reusable
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DataError
@@ -72,7 +72,7 @@ def reuse_or_prepare(
         if is_allowed and key and (found := find_reusable(workspace, key)):
             return found, True
         # In this order, the tasks have stopped before a failed attempt's files are removed.
-        with new_attempt(workspace, key) as attempt, open_mapper() as mapper:
+        with begin_dataset(workspace, key) as attempt, open_mapper() as mapper:
             return _prepare(source, config, attempt, mapper, check_stop), False
 
 
@@ -108,7 +108,11 @@ def _explain_text_in_numeric(dataset: Dataset, config: PrepareConfig) -> None:
 
 
 def _prepare(
-    dataset: Dataset, config: PrepareConfig, attempt: Attempt, mapper: Mapper, check_stop: Callable[[], None]
+    dataset: Dataset,
+    config: PrepareConfig,
+    attempt: PendingDataset,
+    mapper: Mapper,
+    check_stop: Callable[[], None],
 ) -> Dataset:
     output, files = ShardWriter(attempt.folder, config.compression), config.files
     schema = unpacked_schema(dataset.schema)

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.datasets.columns.arrays import DTYPE_KEY, tensor_dtype
 from airflow_torch.datasets.columns.fields import innermost, is_list
 from airflow_torch.datasets.columns.packing import with_leaf
+from airflow_torch.datasets.columns.to_numpy import DTYPE_KEY, tensor_dtype
 
 # Unsigned first, so that shards with 0 to 100 and 0 to 200 agree.
 _TYPES = [np.dtype(name) for name in ("uint8", "int8", "uint16", "int16", "int32", "int64")]

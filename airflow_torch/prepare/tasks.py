@@ -17,10 +17,10 @@ from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
-from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.narrowing import Narrower
 from airflow_torch.prepare.transform import Transform, common_schema, conform, output_title
-from airflow_torch.storage.disk_full import naming_full_disk
+from airflow_torch.storage.disk_full import explain_disk_full
 from airflow_torch.storage.location import Location
 
 # Bytes in memory. A chunk that gives more, such as one giant row group, is written as several shards.
@@ -93,7 +93,7 @@ class ChunkTask:
     stage: ClassVar[str]  # as the tab names it
 
     schema: pa.Schema
-    files: Files | None = field(default=None, kw_only=True)
+    files: FileColumns | None = field(default=None, kw_only=True)
 
     def __call__(self, chunk: Chunk, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
@@ -105,7 +105,7 @@ class ChunkTask:
 
     def _batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
         batches = (conform(batch, self.schema) for batch in chunk.batches(self.schema.names))
-        return self.files.over(batches) if self.files else batches
+        return self.files.with_files(batches) if self.files else batches
 
     def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
@@ -122,7 +122,7 @@ class FitTask(ChunkTask):
         fitter = self.empty.copy_for_task()
         for batch in slice_for_vectors(batches):
             fitter.add(batch)
-        with naming_full_disk(self.folder):
+        with explain_disk_full(self.folder):
             fitter.spill(self.folder)
         return fitter
 
@@ -165,7 +165,7 @@ class TransformTask(ChunkTask):
     output: ShardWriter
 
     def _batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
-        return self.transform.over(super()._batches(chunk))
+        return self.transform.map_batches(super()._batches(chunk))
 
     def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> list[WrittenShard]:
         results = (batch for batch in batches if batch.num_rows)

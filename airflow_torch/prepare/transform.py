@@ -26,7 +26,7 @@ class Transform:
     kwargs: Mapping[str, Any]
 
     @classmethod
-    def checked(cls, function: Any, kwargs: Any) -> "Transform | None":
+    def from_arguments(cls, function: Any, kwargs: Any) -> "Transform | None":
         if function is None:
             if kwargs:
                 raise ConfigurationError(
@@ -44,7 +44,7 @@ class Transform:
         """Stored in their place, since they may hold a secret. None where they cannot be read."""
         return fingerprint_kwargs(self.kwargs)
 
-    def over(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def map_batches(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rows = _FIRST_ROWS
         for batch in batches:
             while batch.num_rows:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.storage.entries import changed_at
+from airflow_torch.storage.directories import modified_time
 
 LARGEST_FILE = 1 << 30
 
@@ -46,5 +46,7 @@ def _expand_braces(glob: str) -> list[str]:
 def _read_row(piece: Piece) -> Iterator[list[pa.Array]]:
     with piece.open() as stream:
         content = stream.read()
-    modified = int(changed_at(piece.file) * 1e3) * 1000 if piece.file.is_local else None  # stores may not say
+    modified = (
+        int(modified_time(piece.file) * 1e3) * 1000 if piece.file.is_local else None
+    )  # stores may not say
     yield pa.record_batch([[piece.spark_path], [modified], [len(content)], [content]], schema=_SCHEMA).columns

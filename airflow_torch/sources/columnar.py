@@ -11,7 +11,12 @@ import pyarrow.parquet as pq
 
 from airflow_torch.datasets.limits import check_schema
 from airflow_torch.datasets.reader import INT96_UNIT
-from airflow_torch.datasets.schema_alignment import Stored, aligned, live_rows, stored_names
+from airflow_torch.datasets.schema_alignment import (
+    ColumnMapping,
+    align_to_schema,
+    drop_deleted,
+    physical_names,
+)
 from airflow_torch.datasets.writer import row_group_extents
 from airflow_torch.errors import AirflowTorchError, DataError
 from airflow_torch.sources.pieces import Piece
@@ -89,7 +94,7 @@ def merge_schemas(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
 
 
 def read_tables(
-    format_name: str, piece: Piece, schema: pa.Schema, stored: Mapping[str, Stored] | None = None
+    format_name: str, piece: Piece, schema: pa.Schema, stored: Mapping[str, ColumnMapping] | None = None
 ) -> Iterator[pa.Table]:
     """The columns of `schema`, some rows at a time, less the deleted rows.
 
@@ -100,9 +105,11 @@ def read_tables(
     with _explain_errors(piece, format_name), piece.open() as stream:
         # If the file has none of the columns, its first still shows the rows.
         for first, rows in read(
-            stream, piece, lambda own: stored_names(own, schema.names, stored) or own.names[:1]
+            stream, piece, lambda own: physical_names(own, schema.names, stored) or own.names[:1]
         ):
-            yield live_rows(aligned(rows, schema, stored, constants, str(piece.file)), piece.deleted, first)
+            yield drop_deleted(
+                align_to_schema(rows, schema, stored, constants, str(piece.file)), piece.deleted, first
+            )
 
 
 def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:

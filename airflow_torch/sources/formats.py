@@ -7,7 +7,7 @@ from typing import NamedTuple
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.binary import open_binary_reader
 from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, decompress
-from airflow_torch.sources.conll.parser import looks_like_conll, open_conll_reader
+from airflow_torch.sources.conll import looks_like_conll, open_conll_reader
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
 from airflow_torch.storage.location import Location

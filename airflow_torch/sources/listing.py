@@ -30,11 +30,10 @@ from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.detect import SINK, TableFinder
 from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
-from airflow_torch.storage.access import Credentials, locate
-from airflow_torch.storage.location import FileEntry, Location, protocol_of
-from airflow_torch.storage.paths import is_inside, resolved
+from airflow_torch.storage.credentials import Credentials, locate
+from airflow_torch.storage.location import ListedFile, Location, is_inside, protocol_of, resolve_location
 from airflow_torch.workspace.layout import ATTEMPT_NAME
-from airflow_torch.workspace.usage import hold_around, ours_around
+from airflow_torch.workspace.usage import find_enclosing_folders, mark_enclosing_in_use
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class Listing:
     location: Location
     folder: Location  # what the names of Hive partitions start from
     format: str
-    files: list[FileEntry] | None
+    files: list[ListedFile] | None
     manifest: Manifest | None = field(default=None, repr=False)  # where an operator wrote them
     snapshot: Snapshot | None = None  # where they are a table's
 
@@ -72,11 +71,11 @@ class Listing:
         is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
         return is_foreign and self.files is not None and self.format in FORMATS
 
-    def would_hold(self, file: Location) -> bool:
+    def would_include(self, file: Location) -> bool:
         """Whether a later listing would find this file, once it is there."""
         # A link further down in the source shows only once the file is there.
         same_name = (entry.location for entry in self.files or () if entry.location.name == file.name)
-        return _reaches(self.location, file) or resolved(file) in map(resolved, same_name)
+        return _reaches(self.location, file) or resolve_location(file) in map(resolve_location, same_name)
 
 
 @dataclass(frozen=True)
@@ -113,7 +112,7 @@ class Source:
         )
 
     @property
-    def fetched_folders(self) -> list[Location]:
+    def remote_folders(self) -> list[Location]:
         """Those that the executors' Python must reach. It reads text and tables from HDFS too."""
         remote = (one for one in self.all_listings if one.files is not None and not one.location.is_local)
         return [one.folder for one in remote if one.must_be_fetched or one.format in TEXT or one.snapshot]
@@ -146,7 +145,7 @@ def list_source(
     locations = [_locate(name, start, credentials) for name in names]
     if workspace:
         for location in locations:
-            refuse_workspace_inside(location, workspace)
+            check_workspace_outside(location, workspace)
     tables = tables or TableFinder()
     listings = [
         list_files(one, format_name and normalize_format(format_name), options or {}, tables)
@@ -158,9 +157,9 @@ def list_source(
     return listings
 
 
-def refuse_workspace_inside(location: Location, workspace: Location) -> None:
-    shard = resolved(workspace / "datasets/key/attempt/train/part-00000.parquet")
-    is_visible = not any(map(is_hidden, shard.relative_to(resolved(location)).split("/")))
+def check_workspace_outside(location: Location, workspace: Location) -> None:
+    shard = resolve_location(workspace / "datasets/key/attempt/train/part-00000.parquet")
+    is_visible = not any(map(is_hidden, shard.relative_to(resolve_location(location)).split("/")))
     if is_visible and _reaches(location, shard) and not is_inside(location, workspace / "datasets"):
         raise ConfigurationError(
             f"The workspace {workspace} lies inside the source {location}, so what tasks write would be read "
@@ -170,19 +169,21 @@ def refuse_workspace_inside(location: Location, workspace: Location) -> None:
 
 def _reaches(source: Location, file: Location) -> bool:
     """Whether the path or glob names this file or a folder above it, as written or once resolved."""
-    pairs = ((file, source), (resolved(file), resolved(source)))
+    pairs = ((file, source), (resolve_location(file), resolve_location(source)))
     return any(matches_glob(path.uri.split("/"), glob.uri.split("/")) for path, glob in pairs)
 
 
 def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location:
-    name = name["uri"] if is_result(name) else name
+    name = name["uri"] if is_operator_result(name) else name
     if not isinstance(name, str | os.PathLike) or not os.fspath(name).strip():
         raise ConfigurationError(
             f"source must be a path, a URI, a glob, a list of them or {{split: source}}, not {name!r}."
         )
     text = os.fspath(name)
     is_uri = "://" in text or text.startswith("file:")
-    hold_around(location := locate(text if is_uri else start / Path(text).expanduser(), credentials))
+    mark_enclosing_in_use(
+        location := locate(text if is_uri else start / Path(text).expanduser(), credentials)
+    )
     return location
 
 
@@ -212,7 +213,7 @@ def list_files(
 
 
 def _list_plain_files(
-    location: Location, folder: Location, entries: list[FileEntry], format_name: str | None
+    location: Location, folder: Location, entries: list[ListedFile], format_name: str | None
 ) -> Listing:
     # An extension that the other files have shows that _x.txt is data. Cameras write _DSC0001.JPG.
     usual = (e.location for e in entries if format_name == BINARY or not e.location.name.startswith("_"))
@@ -234,7 +235,7 @@ def _list_plain_files(
     return Listing(location, folder, format_name, filled, _find_split_manifest(location, filled))
 
 
-def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
+def _is_data(entry: ListedFile, folder: Location, endings: set[str]) -> bool:
     """Spark would skip _x.csv as it does _SUCCESS; we do not."""
     *folders, name = entry.location.relative_to(folder).split("/")
     if any(map(is_hidden, folders)) or name.startswith(".") or name.endswith(("._COPYING_", "_$folder$")):
@@ -242,7 +243,7 @@ def _is_data(entry: FileEntry, folder: Location, endings: set[str]) -> bool:
     return not name.startswith("_") or extension(entry.location) in endings
 
 
-def _common_format(location: Location, files: list[FileEntry], given: str | None) -> str:
+def _common_format(location: Location, files: list[ListedFile], given: str | None) -> str:
     by_ending = defaultdict(list)
     for entry in files:
         by_ending[extension(entry.location)].append(entry.location)
@@ -257,12 +258,12 @@ def _common_format(location: Location, files: list[FileEntry], given: str | None
     return next(iter(formats))
 
 
-def is_result(source: Any) -> bool:
+def is_operator_result(source: Any) -> bool:
     """Whether it is what an operator returned, rather than `{split: source}`."""
     return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
 
 
-def _list_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[FileEntry], Manifest]:
+def _list_dataset(folder: Location, entries: list[ListedFile]) -> tuple[list[ListedFile], Manifest]:
     """The files of every split of a dataset that an operator wrote."""
     manifest = Manifest.read(folder)
     if manifest.kind != "parquet":
@@ -274,9 +275,9 @@ def _list_dataset(folder: Location, entries: list[FileEntry]) -> tuple[list[File
     return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards], manifest
 
 
-def _find_split_manifest(folder: Location, entries: list[FileEntry]) -> Manifest | None:
+def _find_split_manifest(folder: Location, entries: list[ListedFile]) -> Manifest | None:
     """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
-    if folder.parent not in (dataset for _, dataset in ours_around(folder)):
+    if folder.parent not in (dataset for _, dataset in find_enclosing_folders(folder)):
         return None
     try:
         manifest = Manifest.read(folder.parent)
@@ -286,7 +287,7 @@ def _find_split_manifest(folder: Location, entries: list[FileEntry]) -> Manifest
     is_whole = [(entry.location, entry.size) for entry in entries] == [
         (folder.parent / shard.path, shard.size) for shard in shards
     ]
-    if not (is_whole and manifest.goes_by_content):
+    if not (is_whole and manifest.has_content_fingerprint):
         return None
     splits = {"train": shards}
     return replace(manifest, fingerprint=content_fingerprint(splits, {}), splits=splits)

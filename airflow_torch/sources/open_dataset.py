@@ -17,7 +17,7 @@ from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.dataset import table_dataset
 from airflow_torch.sources.tables.detect import TableFinder
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location, protocol_of
 from airflow_torch.workspace.layout import ATTEMPT_NAME
 

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from airflow_torch.errors import DataError
-from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.storage.location import ListedFile, Location
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def common_folder(source: Location, entries: Sequence[FileEntry]) -> Location:
+def common_folder(source: Location, entries: Sequence[ListedFile]) -> Location:
     """The nearest folder, from `source` upwards, that all of its files lie under."""
     folder = source
     while any(not entry.location.uri.startswith(folder.uri.rstrip("/") + "/") for entry in entries):

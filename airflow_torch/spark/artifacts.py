@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 
 from airflow_torch.packaging import bundle, pickling
 from airflow_torch.spark.internals import is_connect
-from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.hashing import checksum
 from airflow_torch.storage.scratch import scratch_folder
 
 _added: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
@@ -26,30 +26,30 @@ class ShippedCode:
     folder: Path
     packed: bytes | None = field(repr=False)  # None where the executors are on this host
 
-    def here(self) -> Path:
+    def local_path(self) -> Path:
         """On an executor. Spark removes its working directory with the application."""
         if self.packed is None:
             return self.folder
         return bundle.unpack_once(self.packed, Path(SparkFiles.getRootDirectory())) / self.folder.name
 
 
-def is_on_this_host(session: SparkSession) -> bool:
+def is_local_session(session: SparkSession) -> bool:
     return not is_connect(session) and str(session.sparkContext.master).partition("[")[0] == "local"
 
 
 def ship_package(session: SparkSession) -> None:
-    if not is_on_this_host(session) or session.conf.get("spark.pyspark.python", None):
+    if not is_local_session(session) or session.conf.get("spark.pyspark.python", None):
         _add_to_path(session, bundle.pack_package())
 
 
 def ship_code(session: SparkSession, code: Path | None) -> ShippedCode | None:
     if code is None:
         return None
-    return ShippedCode(code, None if is_on_this_host(session) else bundle.pack_code(code))
+    return ShippedCode(code, None if is_local_session(session) else bundle.pack_code(code))
 
 
 @contextmanager
-def udfs_travel(session: SparkSession, code: Path | None) -> Iterator[None]:
+def ship_udfs_by_value(session: SparkSession, code: Path | None) -> Iterator[None]:
     """Spark sends a UDF of the DAG file by its name, which no executor can import. Here it goes by value."""
     with pickling.by_value(code, cloudpickle):
         if code:

@@ -13,13 +13,13 @@ from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLost
 from airflow_torch.node.channel import EventChannel
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.job import JobSpec
-from airflow_torch.spark import capacity, nodes
-from airflow_torch.spark.artifacts import is_on_this_host, ship_package
+from airflow_torch.spark import nodes, task_slots
+from airflow_torch.spark.artifacts import is_local_session, ship_package
 from airflow_torch.spark.barrier_task import THREADS, BarrierTask
-from airflow_torch.spark.failures import clean_errors
+from airflow_torch.spark.errors import translate_spark_errors
 from airflow_torch.spark.session import job_tags
 from airflow_torch.spark.settings import IGNORE_SSL
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -46,13 +46,13 @@ class BarrierJob:
         self._session = session
         self._job = job
         self._slot_timeout = (
-            capacity.default_patience(session, conf) if slot_timeout is None else slot_timeout
+            task_slots.default_slot_timeout(session, conf) if slot_timeout is None else slot_timeout
         )
         self._folder = locate(job.try_folder, job.storage)
         self._tag = f"airflow-torch-{job.token}-{job.settings.attempt}"
-        with clean_errors("prepare to train"):
+        with translate_spark_errors("prepare to train"):
             _check_encryption(session, conf)
-            capacity.wait_for_slots(session, job.nnodes, self._slot_timeout, check_stop)
+            task_slots.wait_for_slots(session, job.nnodes, self._slot_timeout, check_stop)
             self._check_nodes(inputs)
             driver = session.conf.get("spark.driver.host", None)
             keeps_threads = session.conf.get(f"spark.executorEnv.{THREADS}", None) is not None
@@ -60,7 +60,7 @@ class BarrierJob:
         self._running = set(range(job.nnodes))
         self._start_by: float | None = time.monotonic() + self._slot_timeout + _START_SECONDS
         self._channel = EventChannel(self._folder, job.nnodes, supervisor)
-        task = BarrierTask(job, bundle, driver, is_on_this_host(session), keeps_threads)
+        task = BarrierTask(job, bundle, driver, is_local_session(session), keeps_threads)
         self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
         self._stage.start()
 
@@ -79,7 +79,7 @@ class BarrierJob:
             )
         if self._start_by and (self._channel.is_stopping or time.monotonic() > self._start_by):
             return self._fail_running_nodes(
-                capacity.too_few_slots(self._job.nnodes, "has not freed them", self._slot_timeout)
+                task_slots.too_few_slots_error(self._job.nnodes, "has not freed them", self._slot_timeout)
             )
         time.sleep(timeout)
         return []
@@ -105,7 +105,7 @@ class BarrierJob:
 
     def _run_stage(self, task: BarrierTask) -> None:
         try:
-            with clean_errors("keep the training tasks running"):
+            with translate_spark_errors("keep the training tasks running"):
                 job_tags(self._session).add(self._tag)
                 indexes = self._session.range(0, self._job.nnodes, numPartitions=self._job.nnodes)
                 indexes.mapInArrow(task.run, "node long", barrier=True).collect()

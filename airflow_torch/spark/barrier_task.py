@@ -12,12 +12,12 @@ from pyspark import BarrierTaskContext
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node import network
-from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.node.agent_process import AgentProcess
 from airflow_torch.node.channel import forward_events
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.embedded import machine_limits
-from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.spark.errors import forward_errors_to_driver
 
 THREADS = "OMP_NUM_THREADS"
 
@@ -31,11 +31,11 @@ class BarrierTask:
     keeps_threads: bool  # the user has set the executors' OMP_NUM_THREADS
 
     def run(self, _: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with carrying_errors(), bundle_file(self.bundle) as bundle:
+        with forward_errors_to_driver(), bundle_file(self.bundle) as bundle:
             context = BarrierTaskContext.get()
             node = self._exchange_addresses(context, bundle)
             with _override_threads(self._threads(context)):
-                agent = LocalAgent(self.job, node)
+                agent = AgentProcess(self.job, node)
             forward_events(agent, self.job, node.index)
         yield pa.record_batch({"node": [node.index]})
 

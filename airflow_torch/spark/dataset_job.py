@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Protocol
 
-from airflow_torch.datasets.commit import new_attempt
+from airflow_torch.datasets.commit import begin_dataset
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.spark.sources.rows import Written
+    from airflow_torch.spark.sources.rows import WrittenShards
     from airflow_torch.storage.location import Location
 
 
@@ -20,7 +20,7 @@ class DatasetJob(Protocol):
     @property
     def is_reusable(self) -> bool: ...
 
-    def write(self, folder: Location) -> Written: ...
+    def write(self, folder: Location) -> WrittenShards: ...
 
 
 def build_dataset(
@@ -36,11 +36,11 @@ def build_dataset(
     # The attempt ends after the session, so that no task writes to it once it is cleared away.
     with ExitStack() as attempts:
         with open_session() as session:
-            from airflow_torch.spark.progress import following_tasks
+            from airflow_torch.spark.progress import track_task_progress
 
-            with following_tasks(session, on_progress), open_job(session) as job:
+            with track_task_progress(session, on_progress), open_job(session) as job:
                 attempt = attempts.enter_context(
-                    new_attempt(workspace, key if key and job.is_reusable else None)
+                    begin_dataset(workspace, key if key and job.is_reusable else None)
                 )
                 written = job.write(attempt.folder)
         check_stop()

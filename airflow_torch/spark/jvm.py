@@ -19,7 +19,7 @@ from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.spark.embedded import local_defaults, machine_limits
-from airflow_torch.spark.failures import freeze_messages, reasons
+from airflow_torch.spark.errors import error_messages, freeze_messages
 from airflow_torch.spark.internals import forget_jvm, launch_gateway
 from airflow_torch.spark.prerequisites import check_java
 from airflow_torch.spark.settings import KEYTAB, SparkSettings
@@ -131,7 +131,9 @@ def _start_session(gateway: Any, scratch: Path) -> SparkSession:
         context = SparkContext(gateway=gateway)
         session = SparkSession(context)
     except Exception as error:
-        raise AirflowTorchError(f"Spark did not start: {reasons(error)} {_output_tail(scratch)}") from None
+        raise AirflowTorchError(
+            f"Spark did not start: {error_messages(error)} {_output_tail(scratch)}"
+        ) from None
     # pyspark's own handler calls the JVM on the socket that the signal has interrupted.
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, handler)

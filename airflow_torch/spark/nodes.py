@@ -28,12 +28,12 @@ GPU_LIBRARIES = {"pynvml": "nvidia-ml-py"}
 _MAX_PROBE_TASKS = 2000
 
 
-def on_each_node(session: SparkSession, function: Callable[[], T]) -> dict[str, T]:
+def run_on_each_node(session: SparkSession, function: Callable[[], T]) -> dict[str, T]:
     """What the function returns on each host that has an executor with a free slot, by host name."""
     # These need libraries, so only the driver may import them.
     from airflow_torch.spark.artifacts import ship_package
-    from airflow_torch.spark.capacity import stable_slot_count
-    from airflow_torch.spark.failures import clean_errors
+    from airflow_torch.spark.errors import translate_spark_errors
+    from airflow_torch.spark.task_slots import stable_slot_count
 
     def probe(_: int) -> bytes:
         started = time.monotonic()
@@ -46,7 +46,7 @@ def on_each_node(session: SparkSession, function: Callable[[], T]) -> dict[str, 
         return pickle.dumps((socket.gethostname(), answer))
 
     ship_package(session)
-    with clean_errors("probe its nodes"):
+    with translate_spark_errors("probe its nodes"):
         tasks = min(stable_slot_count(session), _MAX_PROBE_TASKS)
         # Not through Arrow, so that a node without it can say so.
         results = F.udf(probe, "binary", useArrow=False)("id")
@@ -70,10 +70,10 @@ def check_nodes(
     libraries: dict[str, str] | None = None,
 ) -> None:
     """Name a missing library, or a folder that the nodes cannot reach, before any work starts."""
-    from airflow_torch.spark.artifacts import is_on_this_host
+    from airflow_torch.spark.artifacts import is_local_session
     from airflow_torch.storage.location import store_class
 
-    if is_on_this_host(session):
+    if is_local_session(session):
         return
     locations = list(inputs)
     needed = {**DATA_LIBRARIES, **(libraries or {})}
@@ -83,7 +83,7 @@ def check_nodes(
     marker = workspace.write_probe()
     try:
         # Packed apart: unpacking a Location imports a library that the node may lack.
-        on_each_node(session, partial(_check_node, needed, pickle.dumps((marker, locations))))
+        run_on_each_node(session, partial(_check_node, needed, pickle.dumps((marker, locations))))
     finally:
         marker.remove()
 

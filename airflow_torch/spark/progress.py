@@ -13,7 +13,7 @@ _POLL_SECONDS = 1.5
 
 
 @contextmanager
-def following_tasks(session: SparkSession, advance: Callable[[int, int], None]) -> Iterator[None]:
+def track_task_progress(session: SparkSession, advance: Callable[[int, int], None]) -> Iterator[None]:
     """`advance(done, total)` may be called from another thread."""
 
     def on_progress(stages: Any = None, **_: Any) -> None:

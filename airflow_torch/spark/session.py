@@ -47,7 +47,7 @@ def open_session(settings: SparkSettings, cancelled: threading.Event) -> Iterato
 
 
 @contextmanager
-def overridden(session: SparkSession, conf: Mapping[str, str]) -> Iterator[None]:
+def override_conf(session: SparkSession, conf: Mapping[str, str]) -> Iterator[None]:
     """Change settings of a running session for the length of the block."""
     before = {key: session.conf.get(key, None) for key in conf}
     for key, value in conf.items():
@@ -82,7 +82,7 @@ def _connect_session(settings: SparkSettings) -> Iterator[SparkSession]:
     with restore_connect_mode():
         session = SparkSession.builder.remote(str(settings.master)).create()
         try:
-            with overridden(session, settings.conf):
+            with override_conf(session, settings.conf):
                 yield session
         finally:
             session.stop()
@@ -98,7 +98,7 @@ def _reuse_session(session: SparkSession, settings: SparkSettings) -> Iterator[S
             f"This process already runs Spark on {running.master}, so it cannot use {settings.master}. "
             "Stop that session first, and start none while the DAG file is read."
         )
-    with overridden(session, settings.conf):
+    with override_conf(session, settings.conf):
         yield session
 
 

@@ -48,7 +48,7 @@ class SparkSettings:
         return self.master is None or self.master.partition("[")[0] == "local"
 
 
-def as_settings(name: str, values: Any) -> dict[str, str]:
+def as_spark_conf(name: str, values: Any) -> dict[str, str]:
     """Names and values as the text that Spark wants."""
     if values is None:
         return {}

@@ -12,17 +12,17 @@ from airflow_torch.storage.location import Location
 _FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def is_full_disk(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _FULL_DISK_ERRNOS
 
 
 @contextmanager
-def naming_full_disk(target: Location | None = None) -> Iterator[None]:
+def explain_disk_full(target: Location | None = None) -> Iterator[None]:
     """`target` is what the block writes to, where that is known."""
     try:
         yield
     except OSError as error:
-        if not is_full_disk(error):
+        if not is_disk_full(error):
             raise
         where = _describe_target(target, error)
         raise AirflowTorchError(

@@ -12,7 +12,7 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def try_exclusive(descriptor: int) -> bool:
+def try_lock_exclusive(descriptor: int) -> bool:
     """Lock an open file, unless somebody else has."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

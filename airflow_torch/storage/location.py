@@ -15,13 +15,12 @@ from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.failures import call_with_retries, is_transient, printable_uri
-from airflow_torch.storage.ranges import RangeStream
+from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.range_stream import RangeStream
+from airflow_torch.storage.retries import call_with_retries, is_transient, printable_uri
 from airflow_torch.storage.scratch import scratch_folder
 from airflow_torch.storage.stores.azure import AzureStore
-from airflow_torch.storage.stores.gcs import GcsStore
-from airflow_torch.storage.stores.generic import (
+from airflow_torch.storage.stores.base import (
     DRAFT_NAME,
     FileInfo,
     FsspecStore,
@@ -29,6 +28,7 @@ from airflow_torch.storage.stores.generic import (
     draft_name,
     has_wildcard,
 )
+from airflow_torch.storage.stores.gcs import GcsStore
 from airflow_torch.storage.stores.hdfs import HdfsStore
 from airflow_torch.storage.stores.http import HttpStore
 from airflow_torch.storage.stores.s3 import S3Store
@@ -60,7 +60,7 @@ def store_class(uri: str) -> type[FsspecStore]:
 
 
 @dataclass(frozen=True)
-class FileEntry:
+class ListedFile:
     """One line of a listing. `revision` changes whenever the content may have."""
 
     location: "Location"
@@ -155,7 +155,7 @@ class Location:
             names = [base_name(info) for info in infos]
         return [self / name for name in sorted(set(names)) if not DRAFT_NAME.fullmatch(name)]
 
-    def files(self) -> list[FileEntry]:
+    def files(self) -> list[ListedFile]:
         """This file, every file below this folder, or the same for each match of this glob; by name."""
         is_glob = has_wildcard(self.uri) and not self.exists()
         if self.is_local:
@@ -167,7 +167,7 @@ class Location:
         infos = self.call_store(lambda store: list((store.glob if is_glob else store.find)(store.path)))
         uri_of = self._store().uri_of
         return [
-            FileEntry(Location(uri_of(name), self.options), info["size"], _revision(info))
+            ListedFile(Location(uri_of(name), self.options), info["size"], _revision(info))
             for name, info in sorted({info["name"]: info for info in infos}.items())
         ]
 
@@ -210,7 +210,7 @@ class Location:
             raise DamagedDataError(f"{self} is damaged: it is not valid JSON ({error}).") from error
 
     @contextmanager
-    def staged(self, *, durable: bool = False) -> Iterator[Path]:
+    def atomic_write(self, *, durable: bool = False) -> Iterator[Path]:
         """An atomic write: a local path to write to, which replaces this file if the block succeeds."""
         if self.is_local:
             target = Path(self.uri)
@@ -232,14 +232,14 @@ class Location:
     def upload(self, file: Path) -> None:
         """Replace this file, in one step, with a copy of a local one."""
         if self.is_local:
-            with self.staged() as draft:
+            with self.atomic_write() as draft:
                 shutil.copyfile(file, draft)
         else:
             self.call_store(lambda store: store.put(file, store.path))
 
     def write_bytes(self, content: bytes, *, durable: bool = True) -> None:
         """Replace the file in one step. `durable=False` spares the wait for the disk."""
-        with self.staged(durable=durable) as draft:
+        with self.atomic_write(durable=durable) as draft:
             draft.write_bytes(content)
 
     def write_json(self, document: Any, *, durable: bool = True) -> None:
@@ -333,10 +333,10 @@ def _raise_if_unreadable(error: OSError) -> None:
         raise PermissionError(f"{error.filename} may not be read. Grant that, or leave it out with a glob.")
 
 
-def _local_entry(name: str) -> FileEntry:
+def _local_entry(name: str) -> ListedFile:
     stat = os.stat(name)  # noqa: PTH116
     # ctime moves even when a copy restores mtime.
-    return FileEntry(Location(name), stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
+    return ListedFile(Location(name), stat.st_size, f"{stat.st_mtime_ns}-{stat.st_ctime_ns}")
 
 
 def _revision(info: FileInfo) -> str:
@@ -345,3 +345,16 @@ def _revision(info: FileInfo) -> str:
     return str(
         next((info[key] for key in keys if info.get(key)), None) or _UNKNOWN_REVISION + uuid.uuid4().hex
     )
+
+
+def resolve_location(location: Location) -> Location:
+    """Without symbolic links, and with one scheme for each kind of store. It need not exist."""
+    if location.is_local:
+        return Location(os.path.realpath(location.uri))
+    return Location(f"{protocol_of(location.uri)}://{location.uri.partition('://')[2]}", location.options)
+
+
+def is_inside(location: Location, folder: Location) -> bool:
+    """Whether it is the folder or lies below it, as written or once resolved."""
+    pairs = ((location, folder), (resolve_location(location), resolve_location(folder)))
+    return any(f"{inner.uri}/".startswith(f"{outer.uri}/") for inner, outer in pairs)

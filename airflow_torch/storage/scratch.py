@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from airflow_torch.storage.host_locks import try_exclusive
+from airflow_torch.storage.host_locks import try_lock_exclusive
 
 _PREFIX = "airflow-torch-tmp-"
 
@@ -19,7 +19,7 @@ def scratch_folder(name: str | None = None) -> Iterator[Path]:
 
     With a name it has the same path each time, unless that is taken.
     """
-    remove_abandoned()
+    remove_abandoned_scratch()
     folder, lock = _create_locked(name)
     try:
         yield folder
@@ -28,7 +28,7 @@ def scratch_folder(name: str | None = None) -> Iterator[Path]:
         os.close(lock)
 
 
-def remove_abandoned() -> None:
+def remove_abandoned_scratch() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):  # it is another user's
             if (lock := _try_lock(folder)) is not None:
@@ -55,7 +55,7 @@ def _try_lock(folder: Path) -> int | None:
     with suppress(FileNotFoundError), ExitStack() as on_failure:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         on_failure.callback(os.close, descriptor)
-        if try_exclusive(descriptor):
+        if try_lock_exclusive(descriptor):
             on_failure.pop_all()
             return descriptor
     return None

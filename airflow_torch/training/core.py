@@ -17,8 +17,8 @@ from airflow_torch.training import fits, stats
 from airflow_torch.training.disk_full import explain_full_disk
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.environment import RunEnvironment
-from airflow_torch.training.metrics import Metrics
-from airflow_torch.training.progress import Progress
+from airflow_torch.training.metrics import MetricsLogger
+from airflow_torch.training.progress import ProgressTracker
 from airflow_torch.training.stop_sync import StopSync
 
 
@@ -37,8 +37,10 @@ class RunCore:
         # In a notebook, the next `start` is a cell that is run again, and should find its checkpoints.
         self.fit = fit = fits.next_fit() if in_framework or environment.is_supervised else 1
         self.folder = fit_folder(environment.folder, fit)
-        self.metrics = Metrics(self.folder if context.rank == 0 else None, environment.settings.attempt, fit)
-        self.progress = Progress(None, self.metrics.latest)
+        self.metrics = MetricsLogger(
+            self.folder if context.rank == 0 else None, environment.settings.attempt, fit
+        )
+        self.progress = ProgressTracker(None, self.metrics.latest)
         self.stop_sync = StopSync(context)
         self.step = 0
         self.resumed_from: int | None = None

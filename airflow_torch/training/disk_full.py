@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.storage.disk_full import is_full_disk
+from airflow_torch.storage.disk_full import is_disk_full
 from airflow_torch.storage.location import Location
 
 # safetensors gives the cause only as text, and torch's writer only says that the file came out short.
@@ -42,7 +42,7 @@ def explain_full_disk(what: str, folder: Location, *, via_temporary: bool = Fals
 
 def _is_disk_full(error: BaseException | None) -> bool:
     while error is not None:
-        if is_full_disk(error) or _DISK_FULL.search(str(error)):
+        if is_disk_full(error) or _DISK_FULL.search(str(error)):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -14,12 +14,12 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import ModelInputs, check_warm_start, trained_features
 from airflow_torch.inference.weights import load_weights, write_model
 from airflow_torch.loading.loader import Loader
-from airflow_torch.prepare.encoding.compatibility import growths
+from airflow_torch.prepare.encoding.compatibility import vocabulary_growths
 from airflow_torch.prepare.encoding.fitted import load_features
 from airflow_torch.rank.status import rank_status
 from airflow_torch.settings import environment
 from airflow_torch.sources.open_dataset import open_dataset
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import info
 from airflow_torch.workspace.layout import MODEL_NAME
@@ -87,13 +87,13 @@ class RunEnvironment:
         if manifest:
             check_warm_start(file, manifest)
         current = load_features(manifest.features) if manifest else {}
-        load_weights(model, file, growths(trained_features(file), current))
+        load_weights(model, file, vocabulary_growths(trained_features(file), current))
         self._started_from, rank_status.has_loaded_start_from = file, True
         if verbose:
             info(f"Starting from the weights in {file}")
 
     def save_model(self, state: Mapping[str, Any]) -> None:
-        inputs = ModelInputs.of(self._manifest) if self._manifest else ModelInputs()
+        inputs = ModelInputs.from_manifest(self._manifest) if self._manifest else ModelInputs()
         with rank_status.saving():
             write_model(self.model_file, state, inputs)
         info(f"Saved the model to {self.model_file}")

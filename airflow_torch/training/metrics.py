@@ -27,7 +27,7 @@ _EXACT_INTEGERS = 2**53
 _Row = tuple[int, float, dict[str, Any]]  # step, time, values
 
 
-class Metrics:
+class MetricsLogger:
     """`folder` is None on the ranks that store nothing."""
 
     def __init__(self, folder: Location | None, attempt: int, fit: int = 1) -> None:

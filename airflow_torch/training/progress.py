@@ -15,7 +15,7 @@ _SECONDS_AT_NEW_EPOCH = 1.0
 _MAX_METRICS_SHOWN = 8
 
 
-class Progress:
+class ProgressTracker:
     def __init__(self, epochs: int | None, metrics: Callable[[], dict[str, float | None]]) -> None:
         self.set_length(epochs)
         self._metrics = metrics
@@ -56,8 +56,8 @@ class Progress:
         ]
         if self._last:
             parts += self._pace(self._last, now - self._began)
-        if compressor.outcome:
-            parts.append(f"cache: {compressor.outcome}")
+        if compressor.compression_stats:
+            parts.append(f"cache: {compressor.compression_stats}")
         info(" | ".join(parts))
         self._shown_at, self._due = now, now + _SECONDS
 
@@ -94,4 +94,4 @@ class Progress:
     def totals(self) -> dict[str, float]:
         seconds = time.monotonic() - self._began
         pace = {"rows_per_second": round(self._rows / seconds, 1)}
-        return pace | compressor.outcome.stats() if compressor.outcome else pace
+        return pace | compressor.compression_stats.stats() if compressor.compression_stats else pace

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from airflow_torch.storage.entries import Entry, entries, remove_file
+from airflow_torch.storage.directories import DirEntry, list_entries, remove_file
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import NOTICE_PREFIX
 from airflow_torch.workspace.usage_marks import FORMAT_VERSION, MarkedFolder, UsageMark, mark_files
@@ -59,7 +59,7 @@ def wait_for_cleanups(marked: MarkedFolder, now: float) -> None:
     if not (notices := _notices(marked)):
         return
     log.info("A cleanup is looking at %s.", marked.folder)
-    left = _VALID_SECONDS - max(now - max(entry.changed for entry in notices), 0)
+    left = _VALID_SECONDS - max(now - max(entry.modified for entry in notices), 0)
     deadline = time.monotonic() + left
     while time.monotonic() < deadline and set(notices) & set(_notices(marked)):
         time.sleep(0.2)
@@ -75,9 +75,9 @@ def write_marker(file: Location, **fields: Any) -> None:
         file.write_bytes(b"", durable=False)
 
 
-def _notices(marked: MarkedFolder) -> list[Entry]:
+def _notices(marked: MarkedFolder) -> list[DirEntry]:
     return [
         entry
-        for entry in entries(marked.workspace)
+        for entry in list_entries(marked.workspace)
         if entry.name.startswith(f"{NOTICE_PREFIX}{marked.name}-")
     ]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.retries import stop_retrying_when
 
 
 class Heartbeat:
@@ -45,5 +45,5 @@ class Heartbeat:
             self._call(self._last_beat)
 
     def _call(self, beat: Callable[[], None]) -> None:
-        with suppress(Exception), giving_up(lambda: self._is_stopped):
+        with suppress(Exception), stop_retrying_when(lambda: self._is_stopped):
             beat()

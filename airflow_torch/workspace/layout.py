@@ -57,7 +57,7 @@ METRIC_PARTS = "metric-parts"
 TIMELINE_NAME = "timeline.json"
 TENSORBOARD = "tensorboard"
 # One name, so that a retry's file replaces the last one and no step is there twice.
-EVENTS_NAME = "events.out.tfevents.0.airflow-torch"
+TENSORBOARD_EVENTS_NAME = "events.out.tfevents.0.airflow-torch"
 
 OUTPUT = "output"
 MODEL_NAME = "model.safetensors"  # in OUTPUT
@@ -105,7 +105,7 @@ RUN_SUBFOLDER = re.compile(
 )
 RUN_FILE = re.compile(
     rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
-    rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(EVENTS_NAME)}"
+    rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(TENSORBOARD_EVENTS_NAME)}"
     rf"|{TRY_PATTERN}/({re.escape(STOP_NAME)}|{HEARTBEATS}/\d+\.json)"
     rf"|{TRY_PATTERN}/{CHANNEL}/({re.escape(CONTROL_NAME)}|\d+-\d+\.json)"
 )

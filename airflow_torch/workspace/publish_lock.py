@@ -16,10 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.entries import Entry, entries, remove_file, store_time
+from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, store_time
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import CLAIMS
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def lock_asset(
     try:
         while True:
             check_stop()
-            files = {entry.name: entry for entry in entries(folder) if _CLAIM_NAME.fullmatch(entry.name)}
+            files = {entry.name: entry for entry in list_entries(folder) if _CLAIM_NAME.fullmatch(entry.name)}
             is_written = files.pop(mine.name, None) is not None
             others = {name: who for name, file in files.items() if (who := _live_owner(file, me, is_running))}
             if is_written and not others:
@@ -82,11 +82,11 @@ def lock_asset(
         raise
 
 
-def _live_owner(file: Entry, me: Publisher, is_running: Callable[[Publisher], bool]) -> Publisher | None:
+def _live_owner(file: DirEntry, me: Publisher, is_running: Callable[[Publisher], bool]) -> Publisher | None:
     """None if the claim no longer counts. It is then removed."""
     with suppress(DamagedDataError):
         try:
-            fields = check_version(file.location.read_json(), FORMAT_VERSION, file.location.uri)
+            fields = check_format_version(file.location.read_json(), FORMAT_VERSION, file.location.uri)
         except FileNotFoundError:  # withdrawn; it may be written again at any moment
             return None
         who = Publisher(**{name: value for name, value in fields.items() if name != "version"})
@@ -97,5 +97,5 @@ def _live_owner(file: Entry, me: Publisher, is_running: Callable[[Publisher], bo
     return None
 
 
-def _is_recent(file: Entry) -> bool:
-    return store_time(file.location.parent) - file.changed < UNSUPERVISED_SECONDS
+def _is_recent(file: DirEntry) -> bool:
+    return store_time(file.location.parent) - file.modified < UNSUPERVISED_SECONDS

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import (
     ABANDONED_NAME,
     ABOVE,
@@ -184,7 +184,7 @@ def find_model(name: str, reference: Any, locate: Callable[[str | os.PathLike[st
 
 def read_state(file: Location) -> dict[str, Any]:
     """One of the state files. A newer format raises ConfigurationError."""
-    return check_version(file.read_json(), FORMAT_VERSION, file.uri)
+    return check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
 
 
 def _write_state(file: Location, **fields: Any) -> None:

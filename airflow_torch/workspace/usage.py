@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.access import Credentials, locate
-from airflow_torch.storage.entries import changed_at, remove_file, remove_if_empty
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.storage.credentials import Credentials, locate
+from airflow_torch.storage.directories import modified_time, remove_file, remove_if_empty
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace import usage_marks
 from airflow_torch.workspace.deletion_notices import wait_for_cleanups
 from airflow_torch.workspace.heartbeat import Heartbeat
@@ -29,7 +29,7 @@ from airflow_torch.workspace.layout import (
     TASK_PATTERN,
 )
 from airflow_torch.workspace.path_references import paths_in
-from airflow_torch.workspace.usage_marks import MarkedFolder, Use
+from airflow_torch.workspace.usage_marks import MarkedFolder, Usage
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,10 @@ _DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{DATASET_PATTERN})|{TASK_PATTE
 class UsageTracker:
     """The marks of one try."""
 
-    def __init__(self, user: Use) -> None:
+    def __init__(self, user: Usage) -> None:
         self._user = user
         self._name = f"{uuid.uuid4().hex}.json"
-        self._uses: dict[MarkedFolder, Use] = {}
+        self._uses: dict[MarkedFolder, Usage] = {}
         self._heartbeat: Heartbeat | None = None
 
     def hold(self, marked: MarkedFolder) -> None:
@@ -56,7 +56,7 @@ class UsageTracker:
         self._heartbeat = self._heartbeat or Heartbeat(self._refresh, usage_marks.BEAT_SECONDS)
         try:
             self._write(marked, self._uses[marked])
-            now = changed_at(marked.marks / self._name)
+            now = modified_time(marked.marks / self._name)
             self._uses[marked] = replace(self._uses[marked], began=now)
             wait_for_cleanups(marked, now)
         except Exception as error:
@@ -77,7 +77,7 @@ class UsageTracker:
         failed = {marked: replace(use, state="failed") for marked, use in self._uses.items()}
         self._end_all(failed, _FAILURE_SECONDS, retries=False)
 
-    def _end_all(self, uses: dict[MarkedFolder, Use], seconds: float, *, retries: bool) -> None:
+    def _end_all(self, uses: dict[MarkedFolder, Usage], seconds: float, *, retries: bool) -> None:
         """In a thread, since a call to a silent store cannot be cut short."""
         heartbeat, self._heartbeat, self._uses = self._heartbeat, None, {}
         if heartbeat is None:
@@ -86,7 +86,7 @@ class UsageTracker:
 
         def write() -> None:
             heartbeat.stop(seconds / 3)  # a beat on its way would overwrite the last mark
-            with giving_up(lambda: not retries or time.monotonic() > deadline):
+            with stop_retrying_when(lambda: not retries or time.monotonic() > deadline):
                 for marked, use in uses.items():
                     self._end(marked, use)
 
@@ -96,7 +96,7 @@ class UsageTracker:
         if writer.is_alive():
             log.warning("The store has not taken the task's last marks in %.0f s. It ends without.", seconds)
 
-    def _end(self, marked: MarkedFolder, use: Use) -> None:
+    def _end(self, marked: MarkedFolder, use: Usage) -> None:
         with suppress(Exception):  # the running mark then goes silent, and still counts as a use
             if marked.folder.exists():
                 self._write(marked, use)
@@ -104,7 +104,7 @@ class UsageTracker:
                 remove_file(marked.marks / self._name)
                 remove_if_empty(marked.marks)
 
-    def _write(self, marked: MarkedFolder, use: Use) -> None:
+    def _write(self, marked: MarkedFolder, use: Usage) -> None:
         try:
             use.write(marked.marks / self._name)
         except FileNotFoundError:  # the folder was empty, and has just been cleared away
@@ -120,7 +120,7 @@ _tracker: ContextVar[UsageTracker | None] = ContextVar("tracker", default=None)
 
 
 @contextmanager
-def track_usage(user: Use) -> Iterator[UsageTracker]:
+def track_usage(user: Usage) -> Iterator[UsageTracker]:
     """Outside this block, `hold` and `hold_around` do nothing."""
     tracker = UsageTracker(user)
     token = _tracker.set(tracker)
@@ -131,7 +131,7 @@ def track_usage(user: Use) -> Iterator[UsageTracker]:
         tracker.close()
 
 
-def hold(folder: Location) -> None:
+def mark_in_use(folder: Location) -> None:
     """Keep cleanup off a dataset's or a training task's folder, which need not exist yet.
 
     Only what the caller finds there afterwards is safe: see `is_removed`.
@@ -140,16 +140,16 @@ def hold(folder: Location) -> None:
         tracker.hold(MarkedFolder(Location(match[1] or "/", folder.options), match[2]))
 
 
-def hold_around(location: Location) -> None:
+def mark_enclosing_in_use(location: Location) -> None:
     """Hold the dataset or training run that this is, or lies in. Nothing is written beside other files."""
     if _tracker.get() is None:
         return
-    found = list(ours_around(location))
+    found = list(find_enclosing_folders(location))
     if location.is_local and not found:
         with suppress(OSError, RuntimeError, ValueError):  # whoever opens it reports a broken path
-            found = list(ours_around(Location(str(Path(location.uri).resolve()))))
+            found = list(find_enclosing_folders(Location(str(Path(location.uri).resolve()))))
     for marked, folder in found:
-        hold(marked)
+        mark_in_use(marked)
         if is_removed(folder):
             raise ConfigurationError(
                 f"A cleanup has removed {folder}. Run the task that made it again, and keep more in the "
@@ -157,18 +157,18 @@ def hold_around(location: Location) -> None:
             )
 
 
-def hold_paths_in(arguments: Any, workspace: str, get_credentials: Callable[[], Credentials]) -> None:
+def mark_paths_in_use(arguments: Any, workspace: str, get_credentials: Callable[[], Credentials]) -> None:
     """Hold each dataset and training run whose path is anywhere in a task's arguments."""
     paths = paths_in(arguments, workspace)
     credentials = get_credentials() if any("://" in path for path in paths) else {}
     for path in sorted(paths):
         with suppress(PermissionError):  # the script may have credentials of its own
-            hold_around(locate(path, credentials))
+            mark_enclosing_in_use(locate(path, credentials))
 
 
-def workspace_around(location: Location) -> Location | None:
+def find_enclosing_workspace(location: Location) -> Location | None:
     """That of the dataset or training run in which this lies."""
-    matches = (_MARKED_FOLDER.fullmatch(marked.uri) for marked, _ in ours_around(location))
+    matches = (_MARKED_FOLDER.fullmatch(marked.uri) for marked, _ in find_enclosing_folders(location))
     return next((Location(match[1] or "/", location.options) for match in matches if match), None)
 
 
@@ -177,7 +177,7 @@ def is_removed(folder: Location) -> bool:
     return (folder / REMOVED_NAME).exists()
 
 
-def ours_around(location: Location) -> Iterator[tuple[Location, Location]]:
+def find_enclosing_folders(location: Location) -> Iterator[tuple[Location, Location]]:
     """Each dataset or run folder that this lies in, after the folder that takes its marks."""
     for uri in accumulate(location.uri.split("/"), lambda above, name: f"{above}/{name}"):
         if match := _DATASET_OR_RUN.fullmatch(uri):

@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.entries import Entry, entries
+from airflow_torch.storage.directories import DirEntry, list_entries
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.workspace.layout import USAGE
 
 FORMAT_VERSION = 1
@@ -45,7 +45,7 @@ class MarkedFolder:
 
 
 @dataclass(frozen=True)
-class Use:
+class Usage:
     """What a mark says."""
 
     dag_id: str = ""
@@ -67,15 +67,17 @@ class Use:
 
 
 class UsageMark(NamedTuple):
-    file: Entry
-    use: Use
+    file: DirEntry
+    use: Usage
 
     def is_live(self, now: float) -> bool:
-        return self.use.state == "running" and now - self.file.changed < SILENCE_SECONDS
+        return self.use.state == "running" and now - self.file.modified < SILENCE_SECONDS
 
 
-def mark_files(folder: Location) -> list[Entry]:
-    return [entry for entry in entries(folder) if entry.kind == "file" and _MARK_NAME.fullmatch(entry.name)]
+def mark_files(folder: Location) -> list[DirEntry]:
+    return [
+        entry for entry in list_entries(folder) if entry.kind == "file" and _MARK_NAME.fullmatch(entry.name)
+    ]
 
 
 def read_marks(folder: Location) -> list[UsageMark]:
@@ -87,9 +89,9 @@ def read_marks(folder: Location) -> list[UsageMark]:
     return marks
 
 
-def _read(file: Location) -> Use:
+def _read(file: Location) -> Usage:
     try:
-        fields = check_version(file.read_json(), FORMAT_VERSION, file.uri)
-        return Use(**{name: value for name, value in fields.items() if name != "version"})
+        fields = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
+        return Usage(**{name: value for name, value in fields.items() if name != "version"})
     except (DamagedDataError, TypeError):
-        return Use()  # someone used it, and may still
+        return Usage()  # someone used it, and may still

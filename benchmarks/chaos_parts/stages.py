@@ -142,7 +142,7 @@ class Prepare(DataStage):
 
     def operator(self) -> Any:
         # Data this small would otherwise be one run, encoded inside the task.
-        pool.SMALL_BYTES, chunks.MIN_RUN_BYTES, pool.usable_cores = 0, 32 << 10, lambda: 2
+        pool.SMALL_BYTES, chunks.MIN_CHUNK_BYTES, pool.usable_cores = 0, 32 << 10, lambda: 2
         return PrepareOperator(
             task_id=self.name,
             workspace=self._begin(),

@@ -14,7 +14,7 @@ import pytest
 
 from airflow_torch import open_dataset
 from airflow_torch.cleanup import cleaner
-from airflow_torch.datasets.commit import new_attempt
+from airflow_torch.datasets.commit import begin_dataset
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace import deletion_notices, usage_marks
@@ -32,7 +32,7 @@ def test_a_long_task_keeps_what_it_reads_and_writes(workspace, tmp_path, monkeyp
     def work(task):
         task._open_dataset(tmp_path / "latest")
         task._locate(model)
-        with new_attempt(Location.parse(workspace.uri), None):
+        with begin_dataset(Location.parse(workspace.uri), None):
             workspace.age(30)
             eventually(
                 lambda: workspace.clean(**EVERYTHING, dry_run=True)["kept"]["in_use"] == 3, "a beat", 60
@@ -72,7 +72,7 @@ def test_a_silent_store_does_not_keep_a_task_from_ending(workspace, monkeypatch,
     def work(task):
         task._open_dataset(dataset)
         monkeypatch.setattr(
-            usage_marks.Use, "write", lambda use, _: (answers.wait(20), written.append(use.state))
+            usage_marks.Usage, "write", lambda use, _: (answers.wait(20), written.append(use.state))
         )
         if fails:
             raise InterruptedError

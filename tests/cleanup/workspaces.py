@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch import CleanupOperator, PrepareOperator, features
-from airflow_torch.launch.run_folders import begin_try
+from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.workspace.runs import mark_published, task_folder
 
@@ -64,7 +64,7 @@ class Workspace:
         def work(task):
             if dataset:
                 task._open_dataset(dataset)
-            attempt = begin_try(task_folder(task._workspace(), dag, run, "train", -1), inputs or {}, 0)
+            attempt = begin_attempt(task_folder(task._workspace(), dag, run, "train", -1), inputs or {}, 0)
             folders.append(attempt.run)
             for name in _RUN_FILES:
                 (attempt.run / name).write_bytes(b"{}", durable=False)

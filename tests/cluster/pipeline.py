@@ -86,7 +86,7 @@ def table():
 
 
 def upload_table(store):
-    with Location.parse(f"{store.uri}/lake/trips.parquet", store.options).staged() as draft:
+    with Location.parse(f"{store.uri}/lake/trips.parquet", store.options).atomic_write() as draft:
         pq.write_table(table(), draft)
     return {"source": f"{store.uri}/lake"}
 

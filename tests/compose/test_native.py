@@ -1,4 +1,4 @@
-"""The flights DAG on the compose file's services, driven as a user of docs/guides/compose.md would."""
+"""The flights DAG on the compose file's services, driven as a user of docs/guides/clusters.md would."""
 
 import json
 

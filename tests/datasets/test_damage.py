@@ -9,7 +9,7 @@ import pytest
 
 from airflow_torch import open_dataset
 from airflow_torch.datasets import integrity
-from airflow_torch.datasets.commit import find_reusable, new_attempt
+from airflow_torch.datasets.commit import begin_dataset, find_reusable
 from airflow_torch.datasets.unfinished import remove_unfinished
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.location import Location
@@ -86,6 +86,6 @@ def test_a_damaged_pointer_or_manifest_leads_to_a_rebuild(tmp_path, name, conten
 
 
 def test_an_attempt_in_progress_is_not_cleared_away(tmp_path):
-    with new_attempt(Location.parse(tmp_path), "key") as attempt:
+    with begin_dataset(Location.parse(tmp_path), "key") as attempt:
         remove_unfinished(Location.parse(tmp_path / "datasets"))
         assert attempt.folder.exists()

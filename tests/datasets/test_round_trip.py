@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch import open_dataset
-from airflow_torch.datasets.commit import dataset_result, find_reusable, new_attempt
+from airflow_torch.datasets.commit import begin_dataset, dataset_result, find_reusable
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.storage.location import Location
@@ -72,7 +72,7 @@ def test_an_unfinished_attempt_is_no_dataset_and_leaves_the_last_one(tmp_path):
     good = write_dataset(tmp_path, {"train": TABLE}, key="k")
     workspace = Location.parse(tmp_path)
 
-    with new_attempt(workspace, "k") as attempt:
+    with begin_dataset(workspace, "k") as attempt:
         write_shard(attempt.folder, "train", 0, TABLE.to_batches(), kind="parquet")
         with pytest.raises(DamagedDataError, match="did not finish"):
             open_dataset(attempt.folder.uri)
@@ -82,7 +82,7 @@ def test_an_unfinished_attempt_is_no_dataset_and_leaves_the_last_one(tmp_path):
 
 
 def test_commit_drops_what_a_failed_task_left(tmp_path):
-    with new_attempt(Location.parse(tmp_path), "k") as attempt:
+    with begin_dataset(Location.parse(tmp_path), "k") as attempt:
         _, kept = (write_shard(attempt.folder, "train", 0, TABLE.to_batches(), kind="arrow") for _ in "ab")
         dataset = attempt.commit("arrow", TABLE.schema, {"train": [kept]})
 

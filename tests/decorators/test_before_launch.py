@@ -28,7 +28,7 @@ print(load_call(Path(sys.argv[1]))())
 
 
 def inputs_of(operator, context):
-    work = operator._work(context)
+    work = operator._package_program(context)
     inputs = named_inputs(work, listing_for_other_hosts(work.program))
     return inputs.live | inputs.code
 
@@ -39,7 +39,7 @@ def on_bare_node(tmp_path, rendered):
 
     def run(call, python=None, **context):
         operator, context = rendered(call, **context)
-        work = operator._work(context)
+        work = operator._package_program(context)
         program = work.program
         unpack(take_snapshot(program, listing_for_other_hosts(program), work.files), tmp_path / "node")
         (tmp_path / "dags/dag.py").unlink()
@@ -174,7 +174,7 @@ def test_a_text_models_tokens_are_no_secrets_and_a_services_are(dag_file, render
 
     operator, context = rendered(lambda: dag.train(**{name: f"dummy-{name}" for name in plain + secret}))
 
-    assert set(operator._work(context).secrets) == {f"dummy-{name}" for name in secret}
+    assert set(operator._package_program(context).secrets) == {f"dummy-{name}" for name in secret}
 
 
 def test_the_nodes_learn_the_secrets_among_the_arguments(dag_file, rendered):
@@ -184,7 +184,11 @@ def test_the_nodes_learn_the_secrets_among_the_arguments(dag_file, rendered):
 
     operator, context = rendered(lambda: dag.train("dummy-password", "bert-base-cased", more))
 
-    assert set(operator._work(context).secrets) == {"dummy-password", "dummy-key", "dummy-known-secret"}
+    assert set(operator._package_program(context).secrets) == {
+        "dummy-password",
+        "dummy-key",
+        "dummy-known-secret",
+    }
 
 
 def test_a_dataset_among_the_arguments_is_held_against_cleanup(dag_file, rendered, tmp_path):

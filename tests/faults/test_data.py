@@ -64,7 +64,7 @@ def temp(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["in the task", "in workers"])
 def either_pool(request, monkeypatch):
-    monkeypatch.setattr(chunks, "MIN_RUN_BYTES", 1)
+    monkeypatch.setattr(chunks, "MIN_CHUNK_BYTES", 1)
     if request.param == "in workers":
         monkeypatch.setattr(pool, "SMALL_BYTES", 0)
         monkeypatch.setattr(pool, "usable_cores", lambda: 2)

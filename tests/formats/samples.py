@@ -15,11 +15,11 @@ import torch
 
 from airflow_torch import features, open_dataset, training
 from airflow_torch.launch.code_snapshot import store_snapshot
-from airflow_torch.launch.run_folders import begin_try
+from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.framework_store import FrameworkStore
 from airflow_torch.training.distributed import DistributedContext
-from airflow_torch.workspace.usage_marks import Use
+from airflow_torch.workspace.usage_marks import Usage
 from tests.formats.strategies import SAVED_STEP, on_two_ranks
 from tests.support.datasets import write_dataset
 from tests.support.prepare import run_prepare
@@ -40,7 +40,7 @@ FEATURES = {
     "y": features.Label("note"),
 }
 INPUTS = {"script": "sample"}
-USE = Use("dag", "run", "task", 2, "runs/dag/run/task@2", "succeeded", 1.5, is_result=True)
+USE = Usage("dag", "run", "task", 2, "runs/dag/run/task@2", "succeeded", 1.5, is_result=True)
 
 
 def train(dataset, run_folder, last_step=10):
@@ -87,7 +87,7 @@ def write_samples(target):
     USE.write(Location.parse(target / "marks" / f"{0:032}.json"))
     write_framework_checkpoint(target)
     store_snapshot(Location.parse(target / "snapshot"), b"the bundle", "the key")
-    this = begin_try(Location.parse(target / "task"), INPUTS, 0)
+    this = begin_attempt(Location.parse(target / "task"), INPUTS, 0)
     train(target / "arrow", Path(this.run.uri), last_step=4)
     on_two_ranks(target / "arrow", SAVED_STEP, target / "strategies")
 

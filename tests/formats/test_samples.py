@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from airflow_torch import open_dataset, training
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.code_snapshot import load_snapshot
-from airflow_torch.launch.run_folders import begin_try
+from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.usage_marks import read_marks
@@ -41,7 +41,7 @@ def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
     training.load_model(model, sample / "task/1/model.safetensors")
     torch.testing.assert_close(model.state_dict(), train(sample / "arrow", tmp_path / "four", last_step=4)[2])
 
-    this = begin_try(Location.parse(sample / "task"), INPUTS, 0)
+    this = begin_attempt(Location.parse(sample / "task"), INPUTS, 0)
     resumed, seen, weights = train(sample / "arrow", Path(this.run.uri))
 
     _, whole_epoch, expected = train(sample / "arrow", tmp_path / "unbroken")

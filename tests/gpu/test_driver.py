@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from airflow_torch.gpu.checks import check_devices
+from airflow_torch.gpu.allocated import check_allocated_gpus
 from airflow_torch.gpu.inventory import list_gpus
 from airflow_torch.gpu.lease import lease_gpus
 
@@ -50,5 +50,7 @@ def test_cuda_sees_just_the_leased_gpu_and_nvml_sees_its_user():
 
 def test_an_index_from_spark_means_the_same_gpu_to_cuda(gpus):
     gpu = gpus[-1]
-    with cuda_process(check_devices([gpu.uuid if gpu.is_mig else str(gpu.index)], 2 * GIB)) as [(uuid, _)]:
+    with cuda_process(check_allocated_gpus([gpu.uuid if gpu.is_mig else str(gpu.index)], 2 * GIB)) as [
+        (uuid, _)
+    ]:
         assert gpu.is_mig or gpu.uuid == f"GPU-{uuid}"

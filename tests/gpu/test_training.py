@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.gpu.inventory import list_gpus
-from airflow_torch.launch.monitor import Monitor
-from airflow_torch.launch.run_folders import begin_try
-from airflow_torch.node.agent_process import LocalAgent
+from airflow_torch.launch.monitor import JobMonitor
+from airflow_torch.launch.resume import begin_attempt
+from airflow_torch.node.agent_process import AgentProcess
 from airflow_torch.node.job import JobSpec, NodeSpec, Program
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.packaging.bundle import pack_files
@@ -34,7 +34,7 @@ def dataset(tmp_path):
 
 def train(folder, dataset, count, *args):
     """One try, as TorchrunOperator makes it. Returns the result and the weights."""
-    this = begin_try(Location.parse(folder), {}, 30)
+    this = begin_attempt(Location.parse(folder), {}, 30)
     program = Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args))
     job = JobSpec(
         name="test_training",
@@ -48,9 +48,9 @@ def train(folder, dataset, count, *args):
         nproc_per_node=count,
         gpus_per_node=count,
     )
-    monitor = Monitor(job, 300, logging.getLogger(__name__), observe=lambda *_: None)
+    monitor = JobMonitor(job, 300, logging.getLogger(__name__), observe=lambda *_: None)
     with bundle_file(pack_files([SCRIPT], program.base)) as bundle:
-        result = monitor.follow(LocalAgent(job, NodeSpec(bundle=bundle)))
+        result = monitor.follow(AgentProcess(job, NodeSpec(bundle=bundle)))
     return result, load_file((this.output / MODEL_NAME).uri)
 
 

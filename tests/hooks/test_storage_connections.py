@@ -6,9 +6,9 @@ import pytest
 
 from airflow_torch import RepartitionOperator
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.connections.storage import storage_credentials
 from airflow_torch.hooks.internals import redact
-from airflow_torch.hooks.storage import storage_credentials
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 from tests.support.stores import SECRET, SECRET_CORE
 

@@ -19,7 +19,7 @@ from airflow_torch.inference.report import ScoringReport
 from airflow_torch.inference.scorer import Scorer
 from airflow_torch.prepare.encoding.fitted import dump_features
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
-from airflow_torch.prepare.files import Files
+from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.location import Location
 from tests.support.predict import NEW, FareNet, fare_model, saved
@@ -56,7 +56,7 @@ def test_a_batch_is_the_loaders_whatever_type_holds_the_numbers(fares, kind):
     model, wanted = fares
     rows = changed(**{name: NEW[name].cast(kind) for name in ("seats", "month", "stops")})
 
-    batch = batch_of(ModelInputs.beside(model), rows)
+    batch = batch_of(ModelInputs.read_beside(model), rows)
 
     assert_same(batch, {name: tensor for name, tensor in wanted.items() if name not in ("fare", "kind")})
 
@@ -64,7 +64,7 @@ def test_a_batch_is_the_loaders_whatever_type_holds_the_numbers(fares, kind):
 @pytest.mark.parametrize("nothing", [pa.nulls(101), pa.nulls(101, pa.string()), pa.nulls(101, pa.int32())])
 def test_columns_with_no_value_and_labels_that_are_still_null(fares, nothing):
     empty = dict.fromkeys(("km", "zone", "month", "note", "fare", "kind"), nothing)
-    batch = batch_of(ModelInputs.beside(fares[0]), changed(**empty, seats=["NA"] * 101))
+    batch = batch_of(ModelInputs.read_beside(fares[0]), changed(**empty, seats=["NA"] * 101))
 
     assert (batch["x"].abs().max(), batch["zones"].max(), batch["words"].shape) == (0, 0, (101, 0))
     with pytest.raises(DataError, match=r"The model asked for 'kind'.*a label is null"):
@@ -104,7 +104,7 @@ def test_a_model_of_plain_parquet_gets_the_loaders_batch_too(tmp_path):
     )
     pq.write_table(table, file := tmp_path / "rows.parquet")
     [wanted] = training.Loader(file, batch_size=3, shuffle=False, columns=table.column_names[1:])
-    inputs = ModelInputs.of(open_dataset(file).manifest)
+    inputs = ModelInputs.from_manifest(open_dataset(file).manifest)
 
     assert_same(batch_of(inputs, table.to_pydict()), wanted)  # as doubles, longs and lists of any length
     assert_same(batch_of(ModelInputs(), table), wanted)
@@ -131,11 +131,11 @@ def test_the_transform_and_the_files_are_as_in_training(tmp_path, fitted):
         build=lambda _: nn.Linear(1, 3),
         predict=lambda model, batch: model(batch["size"]),
         transform=Transform(measure, {"unit": 2}),
-        files=Files({"file": "file"}, {}),
+        files=FileColumns({"file": "file"}, {}),
         keys=["file"],
     )
 
-    inputs = ModelInputs.beside(Location.parse(tmp_path / "model.safetensors"))
+    inputs = ModelInputs.read_beside(Location.parse(tmp_path / "model.safetensors"))
     differences = [inputs.describe_difference(Transform(measure, {"unit": unit})) for unit in (2, 3)]
     assert (inputs.transform, differences) == ("measure", [None, "other transform_kwargs"])
     assert scored["file"].equals(rows["file"])
@@ -217,7 +217,7 @@ def test_an_optional_parameter_does_not_hide_a_missing_input(fares):
 
 
 def test_only_a_label_or_a_column_with_no_value_is_left_out(fares):
-    inputs = ModelInputs.beside(fares[0])
+    inputs = ModelInputs.read_beside(fares[0])
     for nothing in (pa.nulls(101, pa.int64()), ["NA"] * 101):
         batch = batch_of(inputs, changed(stops=nothing, kind=["bus"] * 101))
         assert set(batch.left_out) == {"stops", "kind", "fare"}
@@ -234,7 +234,7 @@ def test_a_model_is_saved_with_the_inputs_of_the_dataset_that_it_was_trained_on(
     with training.start() as run:
 
         def columns():
-            return ModelInputs.beside(Location.parse(run.save_model(nn.Linear(1, 1)))).schema.names
+            return ModelInputs.read_beside(Location.parse(run.save_model(nn.Linear(1, 1)))).schema.names
 
         assert columns() == ["operators"]
         _, second = (run.loader(dataset=tmp_path / f"{n}.parquet", batch_size=1) for n in ("first", "second"))

@@ -26,7 +26,7 @@ def trained_on(values, arguments, folder):
     dataset = write_dataset(folder, {"train": pa.table({"at": values})}, kind="parquet").uri
     dataset = run_prepare(folder, dataset, **arguments) if arguments else dataset
     [batch] = training.Loader(dataset, batch_size=3, shuffle=False)
-    return ModelInputs.beside(Location.parse(saved(torch.nn.Linear(1, 1), dataset, folder))), batch
+    return ModelInputs.read_beside(Location.parse(saved(torch.nn.Linear(1, 1), dataset, folder))), batch
 
 
 @pytest.mark.parametrize("way", WAYS)

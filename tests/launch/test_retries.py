@@ -172,7 +172,7 @@ def test_a_misspelt_resume_is_refused(task):
 
 def test_a_retry_keeps_the_model_that_an_asset_gave_its_first_try(task, tmp_path, job_of, monkeypatch):
     events = []
-    monkeypatch.setattr("airflow_torch.hooks.published.latest_extras", lambda *_: events)
+    monkeypatch.setattr("airflow_torch.hooks.assets.latest_event_extras", lambda *_: events)
     task.arguments["start_from"] = Asset("ranker")
 
     def published(name):

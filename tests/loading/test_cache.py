@@ -15,9 +15,9 @@ import pytest
 
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.loading import cache_warmer, layout, plan
+from airflow_torch.loading import block_layout, cache_warmer, plan
 from airflow_torch.loading.cache import disk
-from airflow_torch.loading.cache.node import MEMORY_BYTES, NodeCache
+from airflow_torch.loading.cache.node_cache import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -35,7 +35,7 @@ def stored(bucket, kind="arrow", seed=0, block_bytes=200_000):
     """The URI and the size of a new dataset."""
     rows = table(seed)
     if kind == "plain":
-        with (bucket / "rows.parquet").staged() as draft:
+        with (bucket / "rows.parquet").atomic_write() as draft:
             pq.write_table(rows, draft, row_group_size=3000)
         return bucket.uri, (bucket / "rows.parquet").size()
     shards = {"train": [rows.slice(start, ROWS // 3) for start in range(0, ROWS, ROWS // 3)]}
@@ -121,11 +121,11 @@ def test_a_damaged_shard_is_named_and_not_cached(bucket):
 @pytest.mark.parametrize("trouble", ["small", "off", "unwritable"])
 def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, caplog, trouble):
     scale = 64  # a rank's share is then twice the memory
-    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", MEMORY_BYTES // scale)
+    monkeypatch.setattr("airflow_torch.loading.cache.node_cache.MEMORY_BYTES", MEMORY_BYTES // scale)
     for module, name in [
         (cache_warmer, "_PREFETCH_BYTES"),
         (plan, "LANE_WINDOW_BYTES"),
-        (layout, "PART_BYTES"),
+        (block_layout, "PART_BYTES"),
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)
     # As beside a slow loop, the fetches are always as far ahead as they may be.
@@ -148,7 +148,7 @@ def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, ca
     rows = table().set_column(1, "x", pa.FixedSizeListArray.from_arrays(np.arange(ROWS * 32), 32))
     dataset = write_dataset(bucket.uri, {"train": rows}, options=bucket.options, block_bytes=200_000)
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
-    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", 0)
+    monkeypatch.setattr("airflow_torch.loading.cache.node_cache.MEMORY_BYTES", 0)
     monkeypatch.setattr("airflow_torch.loading.cache.compressor._QUEUE_BYTES", 1)
     monkeypatch.setattr("airflow_torch.loading.windows.IN_MEMORY_BYTES", 0)
     batches = loader(dataset.uri, bucket)
@@ -210,7 +210,7 @@ def test_an_older_run_keeps_its_blocks_while_it_lives(cache_folder):
 
 def test_memory_drops_what_was_read_before_what_waits(monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", "0")
-    monkeypatch.setattr("airflow_torch.loading.cache.node.MEMORY_BYTES", 2)
+    monkeypatch.setattr("airflow_torch.loading.cache.node_cache.MEMORY_BYTES", 2)
     cache, fetched = NodeCache(), []
     for step in ["warm a", "warm b", "get a", "warm c", "get b", "warm b", "warm d", "get b"]:
         call, key = step.split()
@@ -243,7 +243,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 
 def test_a_rank_waits_for_its_neighbours_fetch_until_that_is_killed(cache_folder):
     script = (
-        "import time; from airflow_torch.loading.cache.node import NodeCache\n"
+        "import time; from airflow_torch.loading.cache.node_cache import NodeCache\n"
         "NodeCache().get('ab-1', lambda: print(flush=True) or time.sleep(99))"
     )
     with (

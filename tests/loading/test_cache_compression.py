@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from airflow_torch.loading.cache import codec, compressor
 from airflow_torch.loading.cache.disk import DiskCache
-from airflow_torch.loading.cache.node import NodeCache
-from airflow_torch.training.progress import Progress
+from airflow_torch.loading.cache.node_cache import NodeCache
+from airflow_torch.training.progress import ProgressTracker
 
 BLOCK = 80_000
 COUNT = 40
@@ -66,7 +66,7 @@ def test_a_small_cache_comes_to_hold_everything(cache_folder, caplog):
     assert [epoch(cache, integers), epoch(cache, integers), epoch(NodeCache(), integers)] == [COUNT, 0, 0]
     assert sum(sizes(cache_folder)) <= int((cache_folder / "blocks-v1/usage").read_text()) <= BUDGET
     assert max(sizes(cache_folder)) > BLOCK  # no more were compressed than had to be
-    stats = Progress(None, dict).totals()
+    stats = ProgressTracker(None, dict).totals()
     assert stats["cache_compressed_blocks"] == sum(size < BLOCK for size in sizes(cache_folder))
     assert stats["cache_compression_ratio"] > 2
     assert "blocks compressed" in caplog.text
@@ -76,20 +76,20 @@ def test_a_small_cache_comes_to_hold_everything(cache_folder, caplog):
 def test_nothing_is_compressed_while_there_is_room(cache_folder):
     epoch(NodeCache(), integers, range(20))
     assert min(sizes(cache_folder)) > BLOCK
-    assert "cache_compressed_blocks" not in Progress(None, dict).totals()
+    assert "cache_compressed_blocks" not in ProgressTracker(None, dict).totals()
 
 
 def test_random_floats_are_left_alone(cache_folder):
     epoch(NodeCache(), floats)
     assert min(sizes(cache_folder)) > BLOCK
-    assert compressor.outcome.blocks == 0 < compressor.outcome.skipped
+    assert compressor.compression_stats.blocks == 0 < compressor.compression_stats.skipped
 
 
 def test_one_block_that_shrinks_starts_no_scan_of_those_that_do_not(monkeypatch):
     monkeypatch.setattr(compressor, "_MAX_MISSES", 4)
     epoch(cache := NodeCache(), floats, range(FITTING))
     epoch(cache, integers, [98, 99])
-    assert compressor.outcome.skipped == 4
+    assert compressor.compression_stats.skipped == 4
 
 
 def test_room_is_made_for_a_block_that_does_not_shrink(cache_folder):
@@ -113,7 +113,7 @@ def test_the_end_of_the_process_stops_a_scan(monkeypatch):
     assert began.wait(10)
     compressor._stop()
     wait_for_compression()
-    assert compressor.outcome == compressor.Outcome(skipped=1)
+    assert compressor.compression_stats == compressor.CompressionStats(skipped=1)
 
 
 def test_the_reader_does_not_wait_and_an_error_is_reported(monkeypatch, caplog):
@@ -130,7 +130,7 @@ def test_the_reader_does_not_wait_and_an_error_is_reported(monkeypatch, caplog):
     finally:
         was_read.set()
     assert epoch(cache, integers) == 0
-    assert Progress(None, dict).totals()["cache_compression_errors"] == 1
+    assert ProgressTracker(None, dict).totals()["cache_compression_errors"] == 1
     assert "no memory" in caplog.text
 
 

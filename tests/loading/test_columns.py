@@ -12,7 +12,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from airflow_torch.datasets.columns.arrays import to_numpy
+from airflow_torch.datasets.columns.to_numpy import to_numpy
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups

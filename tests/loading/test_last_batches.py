@@ -10,7 +10,7 @@ import torch
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import plan
-from airflow_torch.loading.loader import Loader, whole_pass
+from airflow_torch.loading.loader import Loader
 from tests.loading.positions import ROWS, batches, digest, world
 
 SAMPLES = Path(__file__).parents[1] / "formats/v1/positions"
@@ -91,7 +91,7 @@ def test_drop_last_gives_full_batches_and_leaves_out_other_rows_in_each_epoch(nu
         assert batches(streamed) == whole
     assert (len(loaders[0]), loaders[0].rows) == (5, 100)
     assert len(left_out) > 50
-    assert sum(len(batch["id"]) for loader in loaders for batch in whole_pass(loader)) == 107
+    assert sum(len(batch["id"]) for loader in loaders for batch in loader.all_batches()) == 107
 
 
 @pytest.mark.parametrize("shuffle", [True, False])

@@ -9,8 +9,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.layout import PART_BYTES, BlockLayout
-from airflow_torch.loading.plan import RankPlan, new_plan, resized
+from airflow_torch.loading.block_layout import PART_BYTES, BlockLayout
+from airflow_torch.loading.plan import RankPlan, new_plan, plan_for_world_size
 from airflow_torch.loading.schedule import new_schedule
 
 worlds = st.integers(1, 8)
@@ -143,7 +143,7 @@ def test_new_runs_on_1_2_and_4_ranks_have_the_same_global_batches(size):
 def test_resuming_at_every_step_gives_the_rest(case):
     whole = case.steps()
     for step in range(len(whole) + 1):
-        assert case.steps(resized(case.plan, step, case.world), step=step) == whole[step:]
+        assert case.steps(plan_for_world_size(case.plan, step, case.world), step=step) == whole[step:]
 
 
 @given(cases(shuffle=True), worlds, st.data())
@@ -152,9 +152,9 @@ def test_another_world_size_gives_the_same_global_batches(case, world, data):
     step = data.draw(st.integers(0, len(whole)))
     if world > min(map(len, whole)):
         with pytest.raises(ConfigurationError, match="Resume with at most"):
-            resized(case.plan, step, world)
+            plan_for_world_size(case.plan, step, world)
         return
-    rest = case.steps(resized(case.plan, step, world), world, step)
+    rest = case.steps(plan_for_world_size(case.plan, step, world), world, step)
     if not case.plan.schedule.has_lone_row(world, step):
         assert joined(rest) == whole[step:]
     assert sorted(flat(rest)) == sorted(chain(*whole[step:]))
@@ -202,7 +202,7 @@ def test_resumes_at_other_world_sizes_have_no_batch_of_one_row_where_that_can_be
             continue
         if world > min(case.size, len(flat(rest))):
             continue
-        plan = resized(plan, step, world)
+        plan = plan_for_world_size(plan, step, world)
         rest, lanes = case.steps(plan, world, step), plan.schedule.lanes
         # Within a shuffled epoch the lanes are fixed, and a step is sure to have two rows from each.
         is_free = not plan.shuffle or step == 0
@@ -216,9 +216,9 @@ def test_resumes_at_other_world_sizes_have_no_batch_of_one_row_where_that_can_be
 def test_a_last_step_of_one_row_does_not_stop_a_larger_world():
     case = Case([641], 64, 2, True)
     assert [len(batch) for batch in joined(case.steps())][-3:] == [64, 49, 16]
-    assert all(case.steps(resized(case.plan, 10, 16), 16, 10)[0])
+    assert all(case.steps(plan_for_world_size(case.plan, 10, 16), 16, 10)[0])
     with pytest.raises(ConfigurationError, match=r"16 lanes.*at most 16 ranks"):
-        resized(case.plan, 10, 17)
+        plan_for_world_size(case.plan, 10, 17)
 
 
 @settings(max_examples=120)
@@ -230,9 +230,9 @@ def test_an_unshuffled_epoch_survives_several_changes_of_world_size(case, later_
         step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
         if world > case.size or 0 < len(flat(rest)) < world:
             with pytest.raises(ConfigurationError, match="at most"):
-                resized(plan, step, world)
+                plan_for_world_size(plan, step, world)
             continue
-        plan = resized(plan, step, world)
+        plan = plan_for_world_size(plan, step, world)
         rest = case.steps(plan, world, step)
         assert step + len(rest) == plan.steps
         assert all(all(batches) for batches in rest)

@@ -13,7 +13,7 @@ import torch
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError, DataError
-from airflow_torch.loading import layout
+from airflow_torch.loading import block_layout
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -62,7 +62,7 @@ def test_files_of_1000_10_and_1_rows_on_2_ranks(tmp_path):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_single_row_group_on_4_ranks_is_never_held_whole(tmp_path, monkeypatch, shuffle):
-    monkeypatch.setattr(layout, "PART_BYTES", 1 << 15)
+    monkeypatch.setattr(block_layout, "PART_BYTES", 1 << 15)
     monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 1000)
     monkeypatch.delattr(ShardReader, "read")
     pq.write_table(pa.table({"id": np.arange(300_001)}), tmp_path / "one.parquet")

@@ -4,7 +4,7 @@ import math
 import torch
 
 from airflow_torch.storage.location import Location
-from airflow_torch.training.metrics import Metrics
+from airflow_torch.training.metrics import MetricsLogger
 
 
 def history(folder):
@@ -13,7 +13,7 @@ def history(folder):
 
 
 def test_every_value_is_stored_exactly_and_each_step_once(tmp_path):
-    odd, metrics = 'a "b",\\ "step": 名\n', Metrics(Location.parse(tmp_path), 1)
+    odd, metrics = 'a "b",\\ "step": 名\n', MetricsLogger(Location.parse(tmp_path), 1)
     metrics.record(1, {"loss": 0.1 + 0.2, odd: 1e-300})
     metrics.flush()
     metrics.record(1, {"tokens": 2**52 + 1, "huge": 10**30})
@@ -30,7 +30,7 @@ def test_every_value_is_stored_exactly_and_each_step_once(tmp_path):
 
 
 def test_what_is_stored_before_a_resume_does_not_hide_the_earlier_history(tmp_path):
-    first, stillborn, second = (Metrics(Location.parse(tmp_path), attempt) for attempt in (1, 2, 3))
+    first, stillborn, second = (MetricsLogger(Location.parse(tmp_path), attempt) for attempt in (1, 2, 3))
     for step in range(4):
         first.record(step, {"loss": step})
     first.close()
@@ -49,7 +49,7 @@ def test_what_is_stored_before_a_resume_does_not_hide_the_earlier_history(tmp_pa
 
 def test_a_store_that_fails_only_warns(tmp_path, capsys):
     (tmp_path / "file").touch()
-    metrics = Metrics(Location.parse(tmp_path / "file"), 1)
+    metrics = MetricsLogger(Location.parse(tmp_path / "file"), 1)
     metrics.record(1, {"loss": 1.0})
     metrics.close()
 

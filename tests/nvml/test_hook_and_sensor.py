@@ -7,8 +7,8 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 from airflow_torch import GpuSensor, SparkTorchHook
 from airflow_torch.cli.main import main
 from airflow_torch.errors import ConfigurationError, GpusBusyError
-from airflow_torch.gpu.demand import Demand, require
 from airflow_torch.gpu.devices import Gpu, Inventory
+from airflow_torch.gpu.request import GpuRequest, require_gpus
 from tests.support.nvml import DRIVER_NOT_LOADED, GIB, Card, uuid
 
 
@@ -35,11 +35,11 @@ def test_without_a_driver_there_are_no_gpus_and_requiring_one_says_why(install):
 def test_gpus_of_different_hosts_do_not_add_up():
     hosts = [Inventory(host, (Gpu(host, 0, uuid(0)),)) for host in "ab"] + [Inventory("cpu-only")]
 
-    assert [gpu.host for gpu in require(Demand(1), 2, hosts)] == ["a", "b"]
+    assert [gpu.host for gpu in require_gpus(GpuRequest(1), 2, hosts)] == ["a", "b"]
     with pytest.raises(ConfigurationError, match="a has 1"):
-        require(Demand(2), 1, hosts)
+        require_gpus(GpuRequest(2), 1, hosts)
     with pytest.raises(ConfigurationError, match=r"2 of the 3 .* cpu-only has none"):
-        require(Demand(1), 3, hosts)
+        require_gpus(GpuRequest(1), 3, hosts)
 
 
 def sense(**arguments):

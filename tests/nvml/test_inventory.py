@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from airflow_torch.errors import ConfigurationError, OutOfMemoryError
-from airflow_torch.gpu.checks import check_devices
+from airflow_torch.gpu.allocated import check_allocated_gpus
 from airflow_torch.gpu.inventory import list_gpus, take_inventory
 from tests.support.nvml import DRIVER_NOT_LOADED, GIB, VERSION_MISMATCH, Card, mig_uuid, uuid
 
@@ -76,9 +76,9 @@ def test_a_missing_driver_library_is_named(tmp_path):
 
 def test_sparks_indices_become_uuids_where_cuda_may_count_otherwise(install):
     install(3)
-    assert check_devices(["2", "1"], GIB) == ["2", "1"]
+    assert check_allocated_gpus(["2", "1"], GIB) == ["2", "1"]
     install([Card(), Card(name="Pretend T4"), Card()])
-    assert check_devices(["2", "1"], GIB) == [uuid(2), uuid(1)]
+    assert check_allocated_gpus(["2", "1"], GIB) == [uuid(2), uuid(1)]
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_what_spark_allocated_is_checked(install, addresses, error, said):
     install([Card(), Card(lost=True), Card(used=35 * GIB, pid=1), Card()], mask="0,1,2")
 
     with pytest.raises(error, match=said):
-        check_devices(addresses, 20 * GIB)
+        check_allocated_gpus(addresses, 20 * GIB)

@@ -18,7 +18,7 @@ from airflow_torch.hooks.compatibility import AirflowFailException
 from airflow_torch.spark.session import open_session
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources import order
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 from scripts.airflow_home import AirflowHome
 from tests.support.servers import free_port, server
 

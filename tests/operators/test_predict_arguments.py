@@ -61,7 +61,7 @@ def test_weights_beside_the_features_of_another_model(tmp_path, arguments):
     write_model(Location.parse(newer := tmp_path / "new/model.safetensors"), weights, ModelInputs())
     file, operator = tmp_path / "features.json", PredictOperator(task_id="t", **arguments)
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2, sort_keys=True))
-    assert operator._plan().inputs.schema == NEW.schema
+    assert operator._config().inputs.schema == NEW.schema
 
     newer.replace(model)
     with pytest.raises(AirflowFailException, match=r"saved with another features\.json.*Copy both"):
@@ -70,9 +70,9 @@ def test_weights_beside_the_features_of_another_model(tmp_path, arguments):
     with pytest.raises(AirflowFailException, match=r"none lies beside it. Copy both"):
         predict(tmp_path / "w", **arguments)
     save_file(weights, model)  # with no digest
-    assert operator._plan().inputs == ModelInputs()
+    assert operator._config().inputs == ModelInputs()
     aside.rename(file)
-    assert operator._plan().inputs.schema == NEW.schema
+    assert operator._config().inputs.schema == NEW.schema
 
 
 def test_equal_models_have_equal_bytes(tmp_path):
@@ -95,7 +95,7 @@ def test_other_transform_kwargs_than_trainings_are_refused(arguments):
     def plan(inputs, transform, **kwargs):
         inputs.write_beside(Location.parse(arguments["model"]))
         operator = PredictOperator(task_id="t", transform=transform, transform_kwargs=kwargs, **arguments)
-        return operator._plan().inputs
+        return operator._config().inputs
 
     scaled = ModelInputs({}, NEW.schema, "scale", Transform(scale, {"a": 1, "b": {2}}).kwargs_digest)
     for function in (scale, unlabelled):
@@ -111,7 +111,7 @@ def test_other_transform_kwargs_than_trainings_are_refused(arguments):
 def test_a_destination_that_a_glob_would_find(tmp_path, arguments):
     def plan(source, folder):
         places = {"source": tmp_path / source, "destination": tmp_path / folder}
-        return PredictOperator(task_id="t", **arguments | places)._plan()
+        return PredictOperator(task_id="t", **arguments | places)._config()
 
     for source, folder in {"*/*.parquet": "scores", "i*": "into/scores", "**/*.parquet": "a/b"}.items():
         with pytest.raises(ConfigurationError, match="lies in the source"):
@@ -125,7 +125,7 @@ def test_a_model_that_is_replaced_during_scoring_fails_with_a_retry(tmp_path, ar
         (tmp_path / "next").write_bytes(b"WEIGHTS")
         (tmp_path / "next").replace(arguments["model"])
 
-    job = PredictJob(PredictOperator(task_id="t", **arguments)._plan(), Mock(frames={None: None}), None)
+    job = PredictJob(PredictOperator(task_id="t", **arguments)._config(), Mock(frames={None: None}), None)
     monkeypatch.setattr(PredictJob, "_score", replace_model)
     with pytest.raises(DataError, match="changed while the rows were being scored"):
         job.write(Location.parse(tmp_path / "w"))
@@ -142,7 +142,7 @@ def test_a_destination_that_would_harm_other_files(tmp_path, arguments):
 def test_whatever_moves_a_prediction_changes_the_reuse_key(arguments):
     def key(**change):
         operator = PredictOperator(task_id="t", **arguments | change)
-        return reuse_key(operator._plan(), operator._hook().settings())
+        return reuse_key(operator._config(), operator._hook().settings())
 
     changes = [
         {},

@@ -10,9 +10,10 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import PredictOperator
 from airflow_torch.datasets import export
-from airflow_torch.launch.run_folders import begin_try, task_folder
+from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.sources.listing import Listing
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.runs import task_folder
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW
 
@@ -98,13 +99,13 @@ def test_a_link_does_not_hide_that_it_lies_in_the_source(run, tmp_path):
 def test_nor_does_another_scheme(uri):
     listing = Listing(Location(uri), Location(uri), "parquet", None)
 
-    assert listing.would_hold(Location("s3://lake/in/a/predictions.parquet"))
-    assert not listing.would_hold(Location("s3://lake/out/predictions.parquet"))
-    assert not listing.would_hold(Location("gs://lake/in/predictions.parquet"))
+    assert listing.would_include(Location("s3://lake/in/a/predictions.parquet"))
+    assert not listing.would_include(Location("s3://lake/out/predictions.parquet"))
+    assert not listing.would_include(Location("gs://lake/in/predictions.parquet"))
 
 
 def test_a_destination_that_a_cleanup_may_delete(run, tmp_path):
-    elsewhere = begin_try(task_folder(Location.parse(tmp_path / "w2"), "d", "r", "train", -1), {}, 1)
+    elsewhere = begin_attempt(task_folder(Location.parse(tmp_path / "w2"), "d", "r", "train", -1), {}, 1)
     (tmp_path / "link").symlink_to(tmp_path / "w")
 
     for folder in ("w/runs/a", "w/datasets", "link/runs/a", elsewhere.output.uri):

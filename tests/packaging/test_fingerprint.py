@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+from airflow_torch.packaging.fingerprint import FingerprintError, fingerprint_code, fingerprint_folder
 
 DAG = """
 import collections, dataclasses, enum, functools, logging, re
@@ -107,7 +107,7 @@ def test_a_frame_counts_by_its_content_however_it_was_made():
 
 
 def test_an_unreadable_value_is_named(tmp_path):
-    with (tmp_path / "log").open("w") as stream, pytest.raises(Unfingerprintable, match="stream holds a"):
+    with (tmp_path / "log").open("w") as stream, pytest.raises(FingerprintError, match="stream holds a"):
         fingerprint_code(lambda: stream)
 
 

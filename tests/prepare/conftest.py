@@ -17,7 +17,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def chunk_per_block(monkeypatch):
-    monkeypatch.setattr(chunks, "MIN_RUN_BYTES", 1)
+    monkeypatch.setattr(chunks, "MIN_CHUNK_BYTES", 1)
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
 
     monkeypatch.setattr(files, "_read_file", content)
     monkeypatch.setattr(files, "_BATCH_BYTES", 1000)
-    batches = files.Files({"image": "image"}, {}).over(pointing(*images * 20).to_batches())
+    batches = files.FileColumns({"image": "image"}, {}).with_files(pointing(*images * 20).to_batches())
     assert next(batches).num_rows == 10
     batches.close()
     assert len(read) <= 20 + files.THREADS
@@ -71,7 +71,7 @@ def test_files_are_read_together_and_not_far_ahead(images, monkeypatch):
 
 def test_one_large_file_slows_only_its_neighbours(images, monkeypatch):
     monkeypatch.setattr(files, "_IN_FLIGHT_BYTES", 64)
-    fetcher = files._Fetcher(files.Files({"image": "image"}, {}), threading.Event())
+    fetcher = files._Fetcher(files.FileColumns({"image": "image"}, {}), threading.Event())
     at_once = []
     for path in [images[40], *[images[1]] * 64]:
         fetcher._read("image", str(path))
@@ -91,7 +91,7 @@ def presigned():
 
     def fetch(status):
         rows = pointing(f"http://127.0.0.1:{server.server_port}/{status}.png?Signature=s3cret")
-        [batch] = files.Files({"image": "image"}, {}).over(rows.to_batches())
+        [batch] = files.FileColumns({"image": "image"}, {}).with_files(rows.to_batches())
         return batch["image"][0].as_py()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -11,7 +11,7 @@ from airflow.sdk import DAG
 from airflow_torch import PrepareOperator, features
 from airflow_torch.prepare import chunks, pool
 
-pool.SMALL_BYTES, pool.usable_cores, chunks.MIN_RUN_BYTES = 0, lambda: 2, 1
+pool.SMALL_BYTES, pool.usable_cores, chunks.MIN_CHUNK_BYTES = 0, lambda: 2, 1
 OFFSET = 100
 
 def shifted(batch, times):

@@ -8,18 +8,18 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import UserCodeError
-from airflow_torch.hooks.state_store import MOST_BYTES
+from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
 from airflow_torch.metrics.downsample import Downsampler
 from airflow_torch.reports.advice import advice
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
-from airflow_torch.training.metrics import Metrics
+from airflow_torch.training.metrics import MetricsLogger
 
 
 def started(try_number=1, earlier=None, uri="/run/1"):
     report = TrainingReport(try_number)
     if earlier:
-        report.carry_on(json.loads(json.dumps(earlier.document(MOST_BYTES))))
+        report.carry_on(json.loads(json.dumps(earlier.document(MAX_REPORT_BYTES))))
     report.begin(Location.parse(uri), 2)
     return report
 
@@ -34,7 +34,7 @@ def log(report, sketch, steps, columns):
     post(report, "curves", curves=sketch.add(list(steps), values), metrics=len(columns))
 
 
-def curves_of(report, most_bytes=MOST_BYTES):
+def curves_of(report, most_bytes=MAX_REPORT_BYTES):
     document = report.document(most_bytes)
     assert len(json.dumps(document, allow_nan=False)) <= most_bytes
     return {c["name"]: {**c, "steps": document["axes"][c["axis"]]} for c in document["curves"]}
@@ -96,15 +96,15 @@ def test_a_retry_keeps_the_curve_up_to_its_checkpoint_and_a_fresh_start_drops_it
     log(no_checkpoint, Downsampler(), [1], {"loss": [8]})
 
     assert curves_of(retry)["loss"]["mean"] == [7, 6, 5, 4, 30, 20]
-    assert retry.document(MOST_BYTES)["checkpoints"] == [4]
-    assert [f["details"] for f in retry.document(MOST_BYTES)["failures"]] == ["Traceback"]
+    assert retry.document(MAX_REPORT_BYTES)["checkpoints"] == [4]
+    assert [f["details"] for f in retry.document(MAX_REPORT_BYTES)["failures"]] == ["Traceback"]
     assert curves_of(no_checkpoint)["loss"]["mean"] == [8]
-    assert (curves_of(afresh), afresh.document(MOST_BYTES)["failures"]) == ({}, [])
+    assert (curves_of(afresh), afresh.document(MAX_REPORT_BYTES)["failures"]) == ({}, [])
 
 
 def test_a_retry_takes_what_the_last_report_lacks_from_the_history(tmp_path):
     losses = {step: {4990: 50.0, 5002: 1e9, 5003: math.nan}.get(step, 1.0) for step in range(1, 5004)}
-    metrics = Metrics(Location.parse(tmp_path), 1)
+    metrics = MetricsLogger(Location.parse(tmp_path), 1)
     for step, loss in losses.items():
         metrics.record(step, {"loss": loss})
     metrics.close()
@@ -122,7 +122,7 @@ def test_a_retry_takes_what_the_last_report_lacks_from_the_history(tmp_path):
 
 def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
     for folder, loss in ((tmp_path, 1.0), (tmp_path / "fit-2", 2.0)):
-        metrics = Metrics(Location.parse(folder), 1)
+        metrics = MetricsLogger(Location.parse(folder), 1)
         for step in range(1, 9):
             metrics.record(step, {"loss": loss})
         metrics.close()
@@ -133,11 +133,17 @@ def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
 
     retry = started(2, earlier=first, uri=tmp_path)
     post(retry, "resumed", step=4, fit=1)
-    assert (curves_of(retry)["loss"]["mean"], retry.document(MOST_BYTES)["checkpoints"]) == ([1] * 4, [4])
+    assert (curves_of(retry)["loss"]["mean"], retry.document(MAX_REPORT_BYTES)["checkpoints"]) == (
+        [1] * 4,
+        [4],
+    )
     log(retry, Downsampler(), range(5, 9), {"loss": [1] * 4})
     post(retry, "resumed", step=6, fit=2)
-    assert (curves_of(retry)["loss"]["mean"], retry.document(MOST_BYTES)["checkpoints"]) == ([2] * 6, [6])
-    assert retry.document(MOST_BYTES)["starts"][-1] == {"try": 2, "restart": False, "step": 6, "fit": 2}
+    assert (curves_of(retry)["loss"]["mean"], retry.document(MAX_REPORT_BYTES)["checkpoints"]) == (
+        [2] * 6,
+        [6],
+    )
+    assert retry.document(MAX_REPORT_BYTES)["starts"][-1] == {"try": 2, "restart": False, "step": 6, "fit": 2}
 
 
 def test_frequent_overflows_are_marked_and_leave_the_line_whole():
@@ -147,18 +153,18 @@ def test_frequent_overflows_are_marked_and_leave_the_line_whole():
 
     curve = curves_of(report)["norm"]
     assert (set(curve["mean"]), len(curve["gaps"]) > 300) == ({2}, True)
-    assert report.document(MOST_BYTES)["checkpoints"] == [5]
+    assert report.document(MAX_REPORT_BYTES)["checkpoints"] == [5]
 
 
 def test_a_secret_is_masked_before_it_is_cut():
     report = started()
     report.fail(OSError("refused the key top\nsecret"), lambda text: text.replace("top\nsecret", "***"))
 
-    [failure] = report.document(MOST_BYTES)["failures"]
+    [failure] = report.document(MAX_REPORT_BYTES)["failures"]
     assert (failure["summary"], failure["details"]) == ("refused the key ***", "OSError: refused the key ***")
 
 
-@pytest.mark.parametrize("most_bytes", [MOST_BYTES, 5000])
+@pytest.mark.parametrize("most_bytes", [MAX_REPORT_BYTES, 5000])
 def test_the_largest_of_everything_still_fits(most_bytes):
     report = started()
     log(report, Downsampler(), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.conll import parser
+from airflow_torch.sources import conll
 from tests.support.conll import CHECKS, parse
 
 CLEAN = "Ana\tB-PER\n#\tO\nran\tO\n\n#fun\tO\nin\tO\nÅs\tB-LOC\n"
@@ -93,7 +93,7 @@ def test_a_bad_line_is_shown_with_its_file_and_number(line):
 
 
 def test_a_file_without_breaks_is_refused_at_the_limit(monkeypatch):
-    monkeypatch.setattr(parser, "MOST_TOKENS", 5)
+    monkeypatch.setattr(conll, "MOST_TOKENS", 5)
     assert len(parse(b"a O\n" * 5)) == 1
     with pytest.raises(DataError, match=r"Line 6 .*may have 5 tokens"):
         parse(b"a O\n" * 9)

@@ -15,7 +15,7 @@ from airflow_torch.errors import DataError
 from airflow_torch.sources.file_reader import FileReader
 from airflow_torch.sources.formats import FORMATS, FileFormat
 from airflow_torch.sources.listing import Source, list_source
-from airflow_torch.spark.failures import clean_errors
+from airflow_torch.spark.errors import translate_spark_errors
 from airflow_torch.spark.sources.reading import read_source
 from tests.support.conll import zipped
 from tests.support.spark import repartition, spark  # noqa: F401
@@ -105,7 +105,10 @@ def test_source_schema_and_options_win(read):
 
 def test_a_value_that_does_not_fit_source_schema_is_shown_even_if_it_is_not_needed(read):
     frame = read({"x.json": '{"a": 1, "b": 2}\n{"b": "é"}'.encode()}, "a INT, b INT")
-    with pytest.raises(DataError, match=r'x.json does not fit .*\{"b": "é"\}'), clean_errors("read"):
+    with (
+        pytest.raises(DataError, match=r'x.json does not fit .*\{"b": "é"\}'),
+        translate_spark_errors("read"),
+    ):
         frame.where("a > 0").select("a").collect()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.schema_alignment import deleted_rows
+from airflow_torch.datasets.schema_alignment import deletion_bitmap
 from airflow_torch.sources import columnar
 from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.storage.location import Location
@@ -40,7 +40,7 @@ def test_a_tables_deleted_rows_are_left_out_of_any_piece(tmp_path):
     pq.write_table(table, tmp_path / "a", row_group_size=10)
     for count in (1, 2, 7):
         cut = (
-            replace(piece, deleted=deleted_rows(np.array(gone))) for piece in pieces(tmp_path / "a", count)
+            replace(piece, deleted=deletion_bitmap(np.array(gone))) for piece in pieces(tmp_path / "a", count)
         )
         rows = pa.concat_tables(
             part for piece in cut for part in columnar.read_tables("parquet", piece, table.schema, {})

@@ -9,10 +9,10 @@ import pytest
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.block_reader import LaneSource
+from airflow_torch.loading.block_layout import Piece
 from airflow_torch.loading.column_groups import ColumnGroups
-from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.split import Split
+from airflow_torch.loading.lane_reader import LaneReader
+from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.location import Location
 
@@ -38,7 +38,7 @@ def write(file, value):
 def test_a_file_written_again_at_the_same_size_is_not_mixed_in(folder, cache_folder, is_cached):
     size = write(folder / "a.parquet", 1.0)
     dataset = open_dataset(f"local://{folder}")
-    reader = Split(dataset, "train").blocks[0][0] if is_cached else dataset.readers("train")[0]
+    reader = SplitBlocks(dataset, "train").blocks[0][0] if is_cached else dataset.readers("train")[0]
     reader.read(0)
     cached = set(cache_folder.glob("*/*-*"))
     assert write(folder / "a.parquet", 2.0) == size
@@ -50,7 +50,7 @@ def test_a_file_written_again_at_the_same_size_is_not_mixed_in(folder, cache_fol
 def test_a_store_without_marks_is_read_but_a_short_reply_is_not(folder, monkeypatch):
     write(folder / "a.parquet", 1.0)
     (file := Location.parse(f"memory://{folder}/a.parquet".replace("///", "//"))).upload(folder / "a.parquet")
-    reader = Split(open_dataset(file.uri), "train").blocks[0][0]
+    reader = SplitBlocks(open_dataset(file.uri), "train").blocks[0][0]
     assert reader.read(0).num_rows == ROWS
     monkeypatch.setattr(Location, "read_bytes", lambda *_: b"cut")
     with pytest.raises(DamagedDataError, match="sent 3 bytes for 8,192"):
@@ -62,12 +62,12 @@ def test_a_store_without_marks_is_read_but_a_short_reply_is_not(folder, monkeypa
 def test_the_chosen_columns_are_read_ahead_and_no_others(folder, monkeypatch, columns):
     for day in "ab":
         write(folder / f"day={day}/a.parquet", 1.0)
-    split = Split(dataset := open_dataset(f"local://{folder}"), "train")
+    split = SplitBlocks(dataset := open_dataset(f"local://{folder}"), "train")
     warmed, read = set(), set()
     monkeypatch.setattr(split.cache, "warm", lambda key, _: warmed.add(key))
     groups = ColumnGroups([dataset.schema.field(name) for name in columns])
-    source = LaneSource(split, groups, [[Piece(block, 0, ROWS) for block in range(6)]], ahead=True)
-    monkeypatch.setattr(source._ahead._pool, "submit", lambda call, *arguments: call(*arguments))
+    source = LaneReader(split, groups, [[Piece(block, 0, ROWS) for block in range(6)]], prefetch=True)
+    monkeypatch.setattr(source._warmer._pool, "submit", lambda call, *arguments: call(*arguments))
     list(source.take(0, 1))
     source.close()
 

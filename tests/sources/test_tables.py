@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyiceberg.manifest import DataFileContent
 
 from airflow_torch import features, open_dataset
-from airflow_torch.datasets.schema_alignment import deleted_rows, live_mask
+from airflow_torch.datasets.schema_alignment import deletion_bitmap, live_mask
 from airflow_torch.errors import ConfigurationError, DataError, UserCodeError
 from airflow_torch.sources.open_dataset import open_location
 from airflow_torch.storage.location import Location
@@ -137,7 +137,7 @@ def test_sidecar_files_make_no_table_and_no_rows(tmp_path):
 
 @given(st.sets(st.integers(0, 40)), st.integers(0, 50), st.integers(0, 30))
 def test_any_range_of_a_files_deleted_rows(gone, first, count):
-    mask = live_mask(deleted_rows(np.array(list(gone), int)), first, count)
+    mask = live_mask(deletion_bitmap(np.array(list(gone), int)), first, count)
     assert mask.tolist() == [row not in gone for row in range(first, first + count)]
 
 

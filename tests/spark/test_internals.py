@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.spark import internals
-from airflow_torch.spark.artifacts import udfs_travel
+from airflow_torch.spark.artifacts import ship_udfs_by_value
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_a_zip_reaches_the_workers_and_stays_off_the_drivers_path(spark, tmp_pat
     (tmp_path / "shipped_module.py").write_text("ANSWER = 42")
     before = list(sys.path)
 
-    with udfs_travel(spark, tmp_path):
+    with ship_udfs_by_value(spark, tmp_path):
         answer = F.udf(lambda _: __import__("shipped_module").ANSWER, "int", useArrow=False)
         assert spark.range(1).select(answer("id")).first()[0] == 42
 

@@ -14,7 +14,7 @@ import pytest
 from airflow_torch import SparkTorchHook, open_dataset
 from airflow_torch.errors import AirflowTorchError, DamagedDataError, DataError, UserCodeError
 from airflow_torch.prepare.file_access import has_remote_rows
-from airflow_torch.spark.mapping import map_on_spark
+from airflow_torch.spark.parallel_map import map_on_spark
 from airflow_torch.spark.repartition.task import PartitionWriter
 from tests.support.spark import repartition, spark  # noqa: F401
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pytest
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.storage import storage_credentials
-from airflow_torch.prepare.files import Files
-from airflow_torch.storage.access import locate
+from airflow_torch.hooks.connections.storage import storage_credentials
+from airflow_torch.prepare.files import FileColumns
+from airflow_torch.storage.credentials import locate
 from tests.support.stores import SECRET_CORE as SECRET
 
 HEADERS = {"Authorization": f"Bearer {SECRET}", "X-Api-Key": SECRET}
@@ -115,7 +115,7 @@ def test_a_second_server_that_a_row_names_gets_no_header(serve, credentials, con
     own, other = serve(), serve()
     urls = [f"{own.url}/a", f"{other.url}/a", f"http://127.0.0.1@127.0.0.1:{other.port}/a"]
     rows = pa.record_batch({"image": urls})
-    [batch] = Files({"image": "image"}, credentials(connection(own))).over([rows])
+    [batch] = FileColumns({"image": "image"}, credentials(connection(own))).with_files([rows])
 
     assert batch["image"].to_pylist() == [b"ok"] * 3
     assert (has_secret(own), has_secret(other)) == ([True], [False, False])
@@ -159,7 +159,7 @@ def test_a_webhdfs_token_goes_only_to_its_server(serve, credentials):
     ("connection", "own", "others"),
     [
         (
-            {"conn_type": "http", "host": "Files.test", "schema": "https", "extra": TOKEN},
+            {"conn_type": "http", "host": "FileColumns.test", "schema": "https", "extra": TOKEN},
             "https://files.test/a https://FILES.test:443/a::b",
             "http://files.test/a http://files.test:443/a https://files.test:8443/a "
             "https://files.test@b.test/a https://b.test/files.test https:///a https://files.test:x/a "

@@ -9,18 +9,18 @@ from azure.storage.blob import generate_container_sas
 from deltalake import DeltaTable, write_deltalake
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.deltalake_options import deltalake_uri_and_options
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.object_store import object_store_options
 from tests.support.stores import AZURE_KEY, SECRET
 
 
 def write(table):
-    uri, options = object_store_options(table)
+    uri, options = deltalake_uri_and_options(table)
     write_deltalake(uri, pa.table({"id": [1, 2, 3]}), storage_options=options)
 
 
 def ids(table):
-    uri, options = object_store_options(table)
+    uri, options = deltalake_uri_and_options(table)
     return pa.table(DeltaTable(uri, storage_options=options).scan())["id"].to_pylist()
 
 
@@ -48,11 +48,11 @@ def test_a_role_and_the_hosts_identity_on_s3(s3, bucket, monkeypatch):
         "DurationSeconds": 900,
     }
     assumed = Location(bucket.uri, s3.options | {"role": role, "sts_endpoint_url": s3.endpoint})
-    options = object_store_options(assumed)[1]
+    options = deltalake_uri_and_options(assumed)[1]
     assert options["aws_session_token"]
     assert SECRET not in options.values()
     assert ids(assumed) == [1, 2, 3]
-    assert object_store_options(assumed)[1] == options  # fresh keys are kept
+    assert deltalake_uri_and_options(assumed)[1] == options  # fresh keys are kept
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tester")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
@@ -97,7 +97,7 @@ def test_a_table_on_hdfs(hadoop):
 def test_a_token_that_deltalake_cannot_take_is_refused():
     table = Location("gs://bucket/trips", {"access_token": "a-token", "endpoint_url": "http://127.0.0.1:9"})
     with pytest.raises(ConfigurationError, match="takes a service account's key"):
-        object_store_options(table)
+        deltalake_uri_and_options(table)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +106,4 @@ def test_a_token_that_deltalake_cannot_take_is_refused():
 )
 def test_a_place_that_deltalake_cannot_open_is_refused(uri, message):
     with pytest.raises(ConfigurationError, match=message):
-        object_store_options(Location(uri))
+        deltalake_uri_and_options(Location(uri))

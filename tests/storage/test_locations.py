@@ -11,9 +11,9 @@ from azure.storage.blob import BlobClient
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.workspace import check_writable
-from airflow_torch.storage.entries import remove_if_empty
-from airflow_torch.storage.failures import ExpiredError, UnreachableError
+from airflow_torch.storage.directories import remove_if_empty
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import ExpiredCredentialsError, StoreUnreachableError
 from tests.support.servers import free_port
 from tests.support.stores import AZURE_KEY, SECRET, SECRET_CORE
 from tests.support.web import web
@@ -88,7 +88,7 @@ def test_listings_follow_every_change(folder):
 def test_a_failed_write_leaves_the_old_file(folder):
     file = folder / "state"
     file.write_bytes(b"old")
-    with pytest.raises(KeyError), file.staged() as draft:  # noqa: PT012
+    with pytest.raises(KeyError), file.atomic_write() as draft:  # noqa: PT012
         draft.write_bytes(b"half")
         assert folder.children() == [file]
         raise KeyError
@@ -192,7 +192,7 @@ def test_what_gcs_answers_and_its_emulator_does_not():
         for status in ("401", "403"):
             with pytest.raises(ConfigurationError, match=r"(?s)is refused.*storage_conn_id"):
                 (bucket / status).read_bytes()
-        with pytest.raises(ExpiredError, match="keyfile_dict"):
+        with pytest.raises(ExpiredCredentialsError, match="keyfile_dict"):
             Location("gs://bucket/401", {"access_token": "an-old-token", "endpoint_url": url}).read_bytes()
 
 
@@ -245,7 +245,7 @@ def test_a_store_that_is_down_is_not_taken_for_an_empty_one(scheme, monkeypatch)
         }
     file = Location(f"hdfs://{address}/x") if scheme == "hdfs" else Location(f"{scheme}://bucket/x", options)
     for call in CALLS:
-        with pytest.raises(UnreachableError, match="Cannot reach"):
+        with pytest.raises(StoreUnreachableError, match="Cannot reach"):
             getattr(file, call)()
 
 

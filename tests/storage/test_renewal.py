@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from airflow_torch import RepartitionOperator
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.storage import storage_credentials
-from airflow_torch.storage.access import locate
-from airflow_torch.storage.failures import ExpiredError
+from airflow_torch.hooks.connections.storage import storage_credentials
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import ExpiredCredentialsError
 from tests.support.stores import SECRET, SECRET_CORE, TOOLS, installed
 from tests.support.web import web
 
@@ -47,7 +47,7 @@ def run(script, given, **env):
 def read_on_a_node(uri, credentials, pauses, before="", **env):
     script = f"""{before}
 sys.modules["airflow"] = None
-from airflow_torch.storage.access import locate
+from airflow_torch.storage.credentials import locate
 file = locate(*given)
 print(json.dumps([time.sleep(pause) or file.read_bytes().decode() for pause in {pauses}]))"""
     return run(script, [uri, credentials], **env)
@@ -129,14 +129,14 @@ def test_an_expired_token_at_the_start_of_a_task_leaves_it_its_retries(connect, 
         task = RepartitionOperator(
             task_id="t", source=str(tmp_path / "a.csv"), workspace="s3://bucket/w", storage_conn_id=conn_id
         )
-        with pytest.raises(ExpiredError, match="token has expired"):  # and no AirflowFailException
+        with pytest.raises(ExpiredCredentialsError, match="token has expired"):  # and no AirflowFailException
             task.execute({})
-        with pytest.raises(ExpiredError):
+        with pytest.raises(ExpiredCredentialsError):
             locate("s3://bucket/a", storage_credentials(conn_id)).exists()
 
 
 def test_a_temporary_key_that_minio_no_longer_knows_may_be_tried_again(s3):
-    with pytest.raises(ExpiredError, match="Renew the session token"):
+    with pytest.raises(ExpiredCredentialsError, match="Renew the session token"):
         Location(f"{s3.uri}/a", s3.options | {"key": "FORGOTTEN", "token": "an-old-token"}).exists()
 
 
@@ -198,8 +198,8 @@ from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 from airflow.providers.google.cloud.utils import credentials_provider
 from airflow.providers.google.common.hooks.base_google import GoogleBaseHook
 from airflow.providers.microsoft.azure.hooks.wasb import WasbHook
-from airflow_torch.hooks.storage import storage_credentials
-from airflow_torch.storage.access import locate
+from airflow_torch.hooks.connections.storage import storage_credentials
+from airflow_torch.storage.credentials import locate
 from unittest.mock import patch
 
 def identity(client):

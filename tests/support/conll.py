@@ -7,7 +7,7 @@ import zipfile
 from dataclasses import dataclass
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.conll.parser import open_conll
+from airflow_torch.sources.conll import open_conll
 from airflow_torch.storage.location import Location
 
 TOKENS = [

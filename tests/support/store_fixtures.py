@@ -67,5 +67,5 @@ def _no_metadata_server(monkeypatch):
 @pytest.fixture(autouse=True)
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compressor, "outcome", compressor.Outcome())
+    monkeypatch.setattr(compressor, "compression_stats", compressor.CompressionStats())
     return tmp_path / "cache"

@@ -18,7 +18,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.types import DoubleType, LongType, StringType
 from pyroaring import BitMap64
 
-from airflow_torch.storage.object_store import object_store_options
+from airflow_torch.storage.deltalake_options import deltalake_uri_and_options
 
 DAYS = [date(2026, 1, day) for day in (1, 2, 3)]
 _B85 = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
@@ -43,7 +43,7 @@ def by_id(table):
 class Delta:
     def __init__(self, root):
         self.root = root
-        self._uri, self._options = object_store_options(root)
+        self._uri, self._options = deltalake_uri_and_options(root)
 
     @classmethod
     def with_history(cls, root):

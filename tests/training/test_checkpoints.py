@@ -18,7 +18,7 @@ from airflow_torch import training
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError, SignalError
 from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.environment import RunSettings
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.training import fits
 from tests.support.training import regression_dataset
 

@@ -116,7 +116,7 @@ def yesterday(tmp_path, monkeypatch):
 
     def save(build=tables, features=FEATURES, **columns):
         dataset, file = prepared(tmp_path, day("bcd") | columns, features), tmp_path / "model.safetensors"
-        inputs = ModelInputs.of(open_dataset(dataset).manifest)
+        inputs = ModelInputs.from_manifest(open_dataset(dataset).manifest)
         write_model(Location.parse(file), build(fitted_of(dataset)).state_dict(), inputs)
         settings = RunSettings(str(tmp_path / "run"), str(tmp_path / "run"), "", start_from=str(file))
         monkeypatch.setenv("AIRFLOW_TORCH_SETTINGS", settings.to_json())

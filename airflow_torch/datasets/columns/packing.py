@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_torch.datasets.columns.arrays import length_names, tensor_dtype
 from airflow_torch.datasets.columns.fields import is_list
 from airflow_torch.datasets.columns.lists import (
     decoded,
@@ -19,6 +18,7 @@ from airflow_torch.datasets.columns.lists import (
     split_lists,
 )
 from airflow_torch.datasets.columns.scalars import from_decimals, has_unit, microseconds
+from airflow_torch.datasets.columns.to_numpy import length_names, tensor_dtype
 from airflow_torch.errors import ConfigurationError, DataError
 
 _EXACT_INTEGERS = 2**53  # in a float64

@@ -18,7 +18,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowNotFoundException
 from airflow_torch.hooks.internals import get_connection
 from airflow_torch.settings.arguments import as_bool
-from airflow_torch.storage.access import Credentials, secrets_in
+from airflow_torch.storage.credentials import Credentials, find_secrets
 
 log = logging.getLogger(__name__)
 
@@ -91,5 +91,5 @@ def provider_hook(conn_id: str, provider: str, reason: str) -> Iterator[None]:
 
 
 def mask_credentials(credentials: Credentials) -> None:
-    for secret in secrets_in(credentials):
+    for secret in find_secrets(credentials):
         mask_secret(secret)

@@ -13,7 +13,7 @@ from airflow.sdk.log import mask_secret
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import read_extras
 from airflow_torch.settings.arguments import as_bool
-from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_settings, read_spark_defaults
+from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_spark_conf, read_spark_defaults
 
 if TYPE_CHECKING:
     from airflow.sdk import Connection
@@ -37,7 +37,7 @@ def read_connection(connection: Connection) -> tuple[str, dict[str, str]]:
     extras = _extras(connection)
     conf = {setting: extras[name] for name, setting in _FORM_FIELDS.items() if extras.get(name)}
     conf |= {key: value for key, value in extras.items() if key.startswith("spark.") or key == IGNORE_SSL}
-    conf = as_settings(f"The extra of connection {connection.conn_id!r}", conf)
+    conf = as_spark_conf(f"The extra of connection {connection.conn_id!r}", conf)
     remote = conf.pop("spark.remote", None)
     host = (connection.host or remote or conf.get("spark.master") or "").strip()
     if not host:

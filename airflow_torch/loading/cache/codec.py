@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pyarrow as pa
 
-from airflow_torch.storage.checksums import checksum
+from airflow_torch.storage.hashing import checksum
 
 _HEADER = struct.Struct("<8s16s")
 _PLAIN = b"plain   "

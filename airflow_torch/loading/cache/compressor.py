@@ -26,7 +26,7 @@ _exiting = threading.Event()
 
 
 @dataclass
-class Outcome:
+class CompressionStats:
     """What compression has done in this process."""
 
     blocks: int = 0
@@ -55,7 +55,7 @@ class Outcome:
         }
 
 
-outcome = Outcome()
+compression_stats = CompressionStats()
 
 
 class Compressor:
@@ -105,7 +105,7 @@ class Compressor:
                 self._done(*block, is_stored)
             if time.monotonic() >= self._next_report:
                 self._next_report = time.monotonic() + _REPORT_SECONDS
-                log.info("The cache in %s is at its budget: %s.", self._disk.folder, outcome)
+                log.info("The cache in %s is at its budget: %s.", self._disk.folder, compression_stats)
             with self._changed:
                 del self._queue[block[0]]
                 self._changed.notify_all()
@@ -121,7 +121,7 @@ class Compressor:
 
     def _store(self, key: str, content: bytes) -> bool:
         if (entry := codec.pack_compressed(content)) is None:
-            outcome.skipped += 1
+            compression_stats.skipped += 1
             self._tried.add(key)
             entry = codec.pack_plain(content)
         has_waited = False
@@ -154,7 +154,7 @@ class Compressor:
                 if self._disk.swap(key, entry):
                     _count(content, entry)
                 return True
-            outcome.skipped += 1
+            compression_stats.skipped += 1
             if (misses := misses + 1) == _MAX_MISSES:
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
         return False
@@ -168,7 +168,7 @@ class Compressor:
         return key
 
     def _pause_after(self, error: Exception) -> None:
-        outcome.errors += 1
+        compression_stats.errors += 1
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if not self._has_warned:
             self._has_warned = True
@@ -186,6 +186,6 @@ def _stop() -> None:
 
 
 def _count(content: bytes, entry: codec.CacheEntry) -> None:
-    outcome.blocks += 1
-    outcome.plain_bytes += len(content)
-    outcome.stored_bytes += len(entry[1])
+    compression_stats.blocks += 1
+    compression_stats.plain_bytes += len(content)
+    compression_stats.stored_bytes += len(entry[1])

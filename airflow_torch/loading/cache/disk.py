@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from airflow_torch.loading.cache import codec
-from airflow_torch.storage.host_locks import try_exclusive
+from airflow_torch.storage.host_locks import try_lock_exclusive
 
 _FOLDER = "blocks-v1"
 _NAME = re.compile(r"[0-9a-f]+-\d+(\.partial)?")
@@ -181,7 +181,7 @@ class DiskCache:
                 marker.parent.mkdir(exist_ok=True)
                 self._oldest_live_start()
                 descriptor = os.open(marker, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-                if not try_exclusive(descriptor):  # else it stays open until the process ends
+                if not try_lock_exclusive(descriptor):  # else it stays open until the process ends
                     os.close(descriptor)
 
     def _oldest_live_start(self) -> int:
@@ -221,7 +221,7 @@ def _locked(file: Path, seconds: float) -> Iterator[BinaryIO]:
     deadline = time.monotonic() + seconds
     while True:
         with os.fdopen(os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as stream:
-            while not try_exclusive(stream.fileno()):
+            while not try_lock_exclusive(stream.fileno()):
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"Another process holds {file}")
                 time.sleep(0.002)

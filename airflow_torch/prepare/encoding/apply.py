@@ -5,13 +5,13 @@ from itertools import islice
 
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.arrays import DTYPE_KEY
 from airflow_torch.datasets.columns.fields import (
     field_of,
     has_field,
     nearest_fields,
     struct_members,
 )
+from airflow_torch.datasets.columns.to_numpy import DTYPE_KEY
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.prepare.encoding.fitted import Fitted
 

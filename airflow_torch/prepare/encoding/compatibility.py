@@ -12,7 +12,7 @@ _CURE = (
 _CHANGED = "fitted_from cannot make up for that: define the feature as it was, or leave start_from out."
 
 
-class Growth(NamedTuple):
+class VocabularyGrowth(NamedTuple):
     """The number of ids of one vocabulary or class list, in the earlier model and today."""
 
     feature: str
@@ -55,10 +55,10 @@ def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted])
                     yield f"{title}: id {old.first_id + shared} now stands for {now}. {cure}"
 
 
-def growths(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> list[Growth]:
+def vocabulary_growths(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> list[VocabularyGrowth]:
     """Of every column with ids, also where nothing was added."""
     return [
-        Growth(name, *sizes)
+        VocabularyGrowth(name, *sizes)
         for name, old in match_features(earlier, today).items()
         for sizes in zip(today[name].columns, old.id_counts(), today[name].id_counts(), strict=False)
     ]

@@ -57,7 +57,10 @@ class Counts:
         if self._parts and self._parts[0].nbytes > _SMALL_BYTES:
             table = self._parts.pop()
             self._spill_file = folder / f"{uuid.uuid4().hex}.arrows"
-            with self._spill_file.staged() as draft, pa.ipc.new_stream(str(draft), table.schema) as writer:
+            with (
+                self._spill_file.atomic_write() as draft,
+                pa.ipc.new_stream(str(draft), table.schema) as writer,
+            ):
                 writer.write_table(table)
 
     def recount(self) -> "Counts | None":

@@ -13,8 +13,8 @@ from airflow_torch import features as user_features
 from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.arguments import is_unset
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 
 STATE_VERSION = 1
 
@@ -164,7 +164,7 @@ def load_features(state: Mapping[str, Any]) -> dict[str, Fitted]:
 
 
 def _load(what: str, entry: Any) -> Fitted:
-    state = check_version(entry, STATE_VERSION, what)
+    state = check_format_version(entry, STATE_VERSION, what)
     try:
         cls = fitted_class(state["kind"])
         names = [part.name for part in fields(cls) if part.name in state or part.default is MISSING]

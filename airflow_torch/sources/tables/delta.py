@@ -9,7 +9,7 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from airflow_torch.datasets.schema_alignment import Stored, deleted_rows
+from airflow_torch.datasets.schema_alignment import ColumnMapping, deletion_bitmap
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
@@ -20,8 +20,8 @@ from airflow_torch.sources.tables.snapshot import (
     locate_table_file,
     parse_time,
 )
+from airflow_torch.storage.deltalake_options import deltalake_uri_and_options
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.object_store import object_store_options
 
 # The protocol binds a reader to refuse a table with any other.
 _FEATURES = {
@@ -54,7 +54,7 @@ def _as_of(options: Mapping[str, str]) -> str:
 
 
 def _load_table(root: Location, options: Mapping[str, str]) -> DeltaTable:
-    uri, storage = object_store_options(root)
+    uri, storage = deltalake_uri_and_options(root)
     version = as_int("versionAsOf", options["versionasof"], minimum=0) if "versionasof" in options else None
     table = DeltaTable(uri, version, storage)
     if "timestampasof" in options:
@@ -73,7 +73,7 @@ def _list_files(table: DeltaTable, root: Location) -> list[Piece]:
     actions = pa.table(table.get_add_actions())
     wanted = [name for name in ("path", "size_bytes", "partition") if name in actions.column_names]
     deleted = {
-        _path(uri.as_py()): deleted_rows(np.flatnonzero(~np.asarray(kept.values)))
+        _path(uri.as_py()): deletion_bitmap(np.flatnonzero(~np.asarray(kept.values)))
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
         for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
     }
@@ -94,11 +94,11 @@ def _path(uri: str) -> str:
     return unquote(urlsplit(uri).path)
 
 
-def _stored_column(field: pa.Field, mode: str) -> Stored:
+def _stored_column(field: pa.Field, mode: str) -> ColumnMapping:
     metadata = field.metadata or {}
     number = metadata.get(b"delta.columnMapping.id") if mode == "id" else None
     name = metadata.get(b"delta.columnMapping.physicalName", b"").decode()
-    return Stored(
+    return ColumnMapping(
         number and int(number), (name,), tuple(_stored_column(one, mode) for one in _children(field.type))
     )
 

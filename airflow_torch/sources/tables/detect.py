@@ -16,10 +16,10 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.formats import BINARY, BY_EXTENSION, TEXT, extension
 from airflow_torch.sources.partitions import NULL, matches_glob
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.tables.snapshot import USE_SPARK_CATALOG, Snapshot, needing
-from airflow_torch.storage.hosts import WEB
-from airflow_torch.storage.location import FileEntry, Location, protocol_of
-from airflow_torch.storage.stores.generic import has_wildcard
+from airflow_torch.sources.tables.snapshot import USE_SPARK_CATALOG, Snapshot, requires_extra
+from airflow_torch.storage.credentials import HTTP_PROTOCOLS
+from airflow_torch.storage.location import ListedFile, Location, protocol_of
+from airflow_torch.storage.stores.base import has_wildcard
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class TableFinder:
         ends = range(len(fixed), 1 if location.is_local else 2, -1)
         return self._first_table(Location("/".join(fixed[:end]), location.options) for end in ends)
 
-    def check_no_table_inside(self, location: Location, folder: Location, entries: list[FileEntry]) -> None:
+    def check_no_table_inside(self, location: Location, folder: Location, entries: list[ListedFile]) -> None:
         """A listing shows the logs below a folder. A glob may pass them by, so its folders are probed."""
         paths = [entry.location.relative_to(folder).split("/") for entry in entries]
         found = {tuple(parts[:at]) for parts in paths for at in range(1, len(parts) - 1) if parts[at] in LOGS}
@@ -96,7 +96,12 @@ class TableFinder:
         return snapshot
 
     def _first_table(self, folders: Iterable[Location]) -> TableRoot | None:
-        logs = [folder / name for folder in folders if protocol_of(folder.uri) not in WEB for name in LOGS]
+        logs = [
+            folder / name
+            for folder in folders
+            if protocol_of(folder.uri) not in HTTP_PROTOCOLS
+            for name in LOGS
+        ]
         with ThreadPoolExecutor(1 if all(one.is_local for one in logs) else 16) as pool:
             found = [one for one, is_log in zip(logs, pool.map(self._is_log, logs), strict=True) if is_log]
         return TableRoot(LOGS[found[0].name], found[0].parent) if found else None
@@ -107,7 +112,7 @@ def _read_snapshot(table: TableRoot, location: Location, options: Mapping[str, s
         raise ConfigurationError(
             f"{location} is part of {table}, which cannot be read as files. {USE_SPARK_CATALOG}"
         )
-    with needing(table.kind, table.root):
+    with requires_extra(table.kind, table.root):
         reader = import_module(f"{__package__}.{table.kind}")
     if table.kind == DELTA:
         return reader.read_snapshot(table.root, options)

@@ -19,7 +19,7 @@ from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import ListType, MapType, NestedField
 
-from airflow_torch.datasets.schema_alignment import Stored, deleted_rows
+from airflow_torch.datasets.schema_alignment import ColumnMapping, deletion_bitmap
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.pieces import Piece
@@ -127,7 +127,7 @@ def _deleted_rows_by_task(table: Location, tasks: list[FileScanTask]) -> list[by
 
     def deleted_in(task: FileScanTask) -> bytes:
         positions = (found[one.file_path].get(task.file.file_path, nothing) for one in task.delete_files)
-        return deleted_rows(np.concatenate([nothing, *positions]))
+        return deletion_bitmap(np.concatenate([nothing, *positions]))
 
     return list(map(deleted_in, tasks))
 
@@ -155,7 +155,7 @@ def _aliases(fields: Iterable[MappedField]) -> Iterator[tuple[int | None, list[s
         yield from _aliases(field.fields)
 
 
-def _stored_column(field: NestedField, aliases: Mapping[int | None, list[str]]) -> Stored:
+def _stored_column(field: NestedField, aliases: Mapping[int | None, list[str]]) -> ColumnMapping:
     kind = field.field_type
     if isinstance(kind, ListType):
         inner = [kind.element_field]
@@ -164,4 +164,4 @@ def _stored_column(field: NestedField, aliases: Mapping[int | None, list[str]]) 
             [kind.key_field, kind.value_field] if isinstance(kind, MapType) else getattr(kind, "fields", [])
         )
     names = tuple(aliases.get(field.field_id, ()) if aliases else [field.name])
-    return Stored(field.field_id, names, tuple(_stored_column(one, aliases) for one in inner))
+    return ColumnMapping(field.field_id, names, tuple(_stored_column(one, aliases) for one in inner))

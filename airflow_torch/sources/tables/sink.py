@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 from airflow_torch.errors import DataError
-from airflow_torch.storage.location import FileEntry, Location
+from airflow_torch.storage.location import ListedFile, Location
 
 
-def committed_files(root: Location, location: Location) -> list[FileEntry]:
+def committed_files(root: Location, location: Location) -> list[ListedFile]:
     """Those at `location`, which lies in the sink at `root`."""
     names = _committed_names(root)  # first, since the query may be running
     entries = [entry for entry in location.files() if entry.location.name in names]

@@ -10,15 +10,14 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 
 from airflow_torch.datasets.manifest import schema_as_text
-from airflow_torch.datasets.schema_alignment import Stored
+from airflow_torch.datasets.schema_alignment import ColumnMapping
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.file_reader import check_option_names
 from airflow_torch.sources.partitions import common_folder
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.storage.checksums import checksum
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.hosts import names_host
-from airflow_torch.storage.location import FileEntry, Location, protocol_of
+from airflow_torch.storage.credentials import uri_names_host
+from airflow_torch.storage.hashing import checksum, digest
+from airflow_torch.storage.location import ListedFile, Location, protocol_of
 
 USE_SPARK_CATALOG = (
     "Read it through Spark's catalog, with that format's Spark package, as RepartitionOperator(table=...)."
@@ -30,13 +29,13 @@ class Snapshot:
     described: dict[str, Any]  # for the manifest and the log
     pin: dict[str, str]  # the options with which it is opened again
     schema: pa.Schema = field(repr=False)
-    stored: dict[str, Stored] = field(repr=False)  # empty where files have the columns' own names
+    stored: dict[str, ColumnMapping] = field(repr=False)  # empty where files have the columns' own names
     partitions: list[str]  # the columns that have one value in each file
     files: list[Piece] = field(repr=False)
 
     @property
-    def entries(self) -> list[FileEntry]:
-        return [FileEntry(piece.file, piece.size, "") for piece in self.files]  # they never change
+    def entries(self) -> list[ListedFile]:
+        return [ListedFile(piece.file, piece.size, "") for piece in self.files]  # they never change
 
     @property
     def folder(self) -> Location | None:
@@ -52,7 +51,7 @@ class Snapshot:
 def locate_table_file(table: Location, uri: str) -> Location:
     """A table's log may name any place, and gets neither this host's disk nor another server that way."""
     file = Location.parse(uri, table.options)
-    is_same_server = not names_host(file.uri) or urlsplit(file.uri).netloc == urlsplit(table.uri).netloc
+    is_same_server = not uri_names_host(file.uri) or urlsplit(file.uri).netloc == urlsplit(table.uri).netloc
     if protocol_of(file.uri) != protocol_of(table.uri) or not is_same_server:
         raise DataError(f"The table at {table} has a file on another store, {file}. {USE_SPARK_CATALOG}")
     return file
@@ -76,7 +75,7 @@ def parse_time(text: str) -> datetime:
 
 
 @contextmanager
-def needing(extra: str, table: object) -> Iterator[None]:
+def requires_extra(extra: str, table: object) -> Iterator[None]:
     try:
         yield
     except ImportError as error:

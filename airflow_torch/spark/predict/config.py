@@ -11,10 +11,10 @@ from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.spark.settings import SparkSettings
-from airflow_torch.spark.sources.config import Reading
-from airflow_torch.storage.digests import digest
-from airflow_torch.storage.location import FileEntry, Location
-from airflow_torch.workspace.usage_marks import Use
+from airflow_torch.spark.sources.config import SourceConfig
+from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.location import ListedFile, Location
+from airflow_torch.workspace.usage_marks import Usage
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ _RULES_VERSION = 2  # raise it when the same rows and model come to give other v
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(Reading):
+class PredictConfig(SourceConfig):
     scoring: ScoringConfig
-    model_files: list[FileEntry]  # as they were before anything read them
+    model_files: list[ListedFile]  # as they were before anything read them
     inputs: ModelInputs
     keys: tuple[str, ...] | None  # None for every column
     gpus_per_node: int
@@ -52,17 +52,17 @@ def destination_file(given: Any, locate: Callable[[str], Location]) -> Location 
     return locate(text) / _FILE_NAME
 
 
-def check_destination(file: Location, plan: PredictConfig, user: Use) -> None:
+def check_destination(file: Location, plan: PredictConfig, user: Usage) -> None:
     check_replaceable(file, user)
     for listing in plan.source.listings.get(None, ()):
-        if listing.would_hold(file):
+        if listing.would_include(file):
             raise ConfigurationError(
                 f"destination lies in the source {listing.location}, so the next run would score its own "
                 "predictions. Choose a folder outside it."
             )
 
 
-def model_files(model: Location) -> list[FileEntry]:
+def model_files(model: Location) -> list[ListedFile]:
     return [*model.files(), *(model.parent / FEATURES_NAME).files()]
 
 

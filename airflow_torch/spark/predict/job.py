@@ -16,14 +16,14 @@ from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.packaging import pickling
 from airflow_torch.settings.arguments import nearest
 from airflow_torch.spark import nodes
-from airflow_torch.spark.artifacts import is_on_this_host, ship_code
-from airflow_torch.spark.columns import check_names, check_type
-from airflow_torch.spark.failures import clean_errors
+from airflow_torch.spark.artifacts import is_local_session, ship_code
+from airflow_torch.spark.columns import check_column_names, check_column_type
+from airflow_torch.spark.errors import translate_spark_errors
 from airflow_torch.spark.predict.config import SPLIT, PredictConfig, check_same_model
 from airflow_torch.spark.predict.task import RESULT_SCHEMA, GpuAllocation, PredictTask, ScoredPartition
-from airflow_torch.spark.session import overridden
+from airflow_torch.spark.session import override_conf
 from airflow_torch.spark.sources.reading import READ_CONF
-from airflow_torch.spark.sources.rows import Rows, Written, refined_rows
+from airflow_torch.spark.sources.rows import SourceFrames, WrittenShards, open_source_frames
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class PredictJob:
     plan: PredictConfig
-    read: Rows
+    read: SourceFrames
     gpus: GpuAllocation | None
 
     @property
     def is_reusable(self) -> bool:
-        return self.read.is_all_in_key(self.read.frames[None])
+        return self.read.is_covered_by_reuse_key(self.read.frames[None])
 
-    def write(self, folder: Location) -> Written:
+    def write(self, folder: Location) -> WrittenShards:
         partitions = self._score(self.read.frames[None], folder)
         check_same_model(self.plan)
         if not partitions:
@@ -56,15 +56,17 @@ class PredictJob:
         report.check_numbers(rows)
         report.log_summary(rows)
         details = {"model": self.plan.scoring.model.uri, **report.details, **self.read.record(folder)}
-        return Written(partitions[0].schema, {SPLIT: [partition.shard for partition in partitions]}, details)
+        return WrittenShards(
+            partitions[0].schema, {SPLIT: [partition.shard for partition in partitions]}, details
+        )
 
     def _score(self, frame: DataFrame, folder: Location) -> list[ScoredPartition]:
         plan, fields = self.plan, frame.schema.fields
-        check_names(names := [field.name for field in fields])
+        check_column_names(names := [field.name for field in fields])
         keys, wanted = _keys(plan, names), _needed_columns(plan, names)
         places = [index for index, name in enumerate(names) if name in wanted]
         for index in places:
-            check_type(names[index], fields[index].dataType)
+            check_column_type(names[index], fields[index].dataType)
         task = PredictTask(
             folder,
             pickling.dumps(plan.scoring, code=plan.code),
@@ -84,7 +86,7 @@ class PredictJob:
 
 def check_predict_nodes(session: SparkSession, plan: PredictConfig, workspace: Location) -> None:
     libraries = nodes.TRAINING_LIBRARIES | (nodes.GPU_LIBRARIES if plan.gpus_per_node else {})
-    nodes.check_nodes(session, workspace, [plan.scoring.model, *plan.source.fetched_folders[:1]], libraries)
+    nodes.check_nodes(session, workspace, [plan.scoring.model, *plan.source.remote_folders[:1]], libraries)
 
 
 @contextmanager
@@ -98,9 +100,9 @@ def predict_job(
 ) -> Iterator[PredictJob]:
     """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
     with (
-        overridden(session, {key: value for key, value in READ_CONF.items() if key not in keep}),
-        clean_errors("score the source"),
-        refined_rows(session, plan, ordered=False) as read,
+        override_conf(session, {key: value for key, value in READ_CONF.items() if key not in keep}),
+        translate_spark_errors("score the source"),
+        open_source_frames(session, plan, ordered=False) as read,
         _gpus(session, plan, holder, should_stop) as gpus,
     ):
         yield PredictJob(plan, read, gpus)
@@ -111,7 +113,7 @@ def _gpus(
     session: SparkSession, plan: PredictConfig, holder: str, should_stop: Callable[[], bool]
 ) -> Iterator[GpuAllocation | None]:
     count, memory = plan.gpus_per_node, plan.min_gpu_memory
-    if not count or not is_on_this_host(session):
+    if not count or not is_local_session(session):
         yield GpuAllocation(memory, None) if count else None
         return
     from airflow_torch.gpu.lease import lease_gpus

@@ -17,8 +17,8 @@ from airflow_torch.inference.report import ScoringReport
 from airflow_torch.packaging import pickling
 from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ShippedCode
-from airflow_torch.spark.columns import storable
-from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.spark.columns import parquet_type
+from airflow_torch.spark.errors import forward_errors_to_driver
 from airflow_torch.spark.predict.config import SPLIT
 from airflow_torch.storage.location import Location
 
@@ -60,7 +60,7 @@ class PredictTask:
     gpus: GpuAllocation | None
 
     def run(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with carrying_errors(), importable(self.code.here() if self.code else None):
+        with forward_errors_to_driver(), importable(self.code.local_path() if self.code else None):
             scored = self._score(batch for batch in batches if batch.num_rows)
         if scored is not None:
             yield pa.record_batch({"result": [pickle.dumps(scored)]})
@@ -69,7 +69,7 @@ class PredictTask:
         first, context, report = next(batches, None), TaskContext.get(), ScoringReport()
         if first is None or context is None:
             return None
-        schema = pa.schema(zip(self.columns, map(storable, first.schema.types), strict=True))
+        schema = pa.schema(zip(self.columns, map(parquet_type, first.schema.types), strict=True))
         rows = (pa.record_batch(batch.columns, schema=schema) for batch in chain([first], batches))
         scored = self._scorer(context).score(rows, self.keys, report)
         head, number = next(scored), context.partitionId()
@@ -113,7 +113,7 @@ class PredictTask:
 
 
 def _checked_device(address: str, gpus: GpuAllocation) -> "torch.device":
-    from airflow_torch.gpu.checks import check_devices
+    from airflow_torch.gpu.allocated import check_allocated_gpus
     from airflow_torch.inference.devices import cuda_device
 
-    return cuda_device(address if gpus.leased else check_devices([address], gpus.min_memory)[0])
+    return cuda_device(address if gpus.leased else check_allocated_gpus([address], gpus.min_memory)[0])

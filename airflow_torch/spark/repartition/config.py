@@ -9,7 +9,7 @@ from typing import Any
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
 from airflow_torch.spark.settings import SparkSettings
-from airflow_torch.spark.sources.config import Reading
+from airflow_torch.spark.sources.config import SourceConfig
 
 DEFAULT_SHARD_BYTES = 64 << 20
 SMALLEST_SHARD_BYTES = 1000
@@ -29,7 +29,7 @@ class Splits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RepartitionConfig(Reading):
+class RepartitionConfig(SourceConfig):
     splits: Splits
     key: tuple[str, ...] = ()
     seed: int = 0

@@ -14,13 +14,13 @@ from pyspark.sql import types as T
 
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.errors import DataError
-from airflow_torch.spark.failures import clean_errors
+from airflow_torch.spark.errors import translate_spark_errors
 from airflow_torch.spark.repartition.config import DEFAULT_SHARD_BYTES, RepartitionConfig
 from airflow_torch.spark.repartition.split_assignment import SORT_KEY, SPLIT, assign_splits
 from airflow_torch.spark.repartition.task import REPORT_SCHEMA, PartitionWriter, WrittenPartition
-from airflow_torch.spark.session import overridden
+from airflow_torch.spark.session import override_conf
 from airflow_torch.spark.sources.reading import READ_CONF
-from airflow_torch.spark.sources.rows import Rows, Written, refined_rows
+from airflow_torch.spark.sources.rows import SourceFrames, WrittenShards, open_source_frames
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -36,13 +36,13 @@ _SMALLEST_TASK_BYTES = 8 << 20
 class RepartitionJob:
     config: RepartitionConfig
     rows: DataFrame
-    source_rows: Rows
+    source_rows: SourceFrames
 
     @property
     def is_reusable(self) -> bool:
-        return self.source_rows.is_all_in_key(self.rows)
+        return self.source_rows.is_covered_by_reuse_key(self.rows)
 
-    def write(self, folder: Location) -> Written:
+    def write(self, folder: Location) -> WrittenShards:
         config = self.config
         reports = _write(_arrange(self.rows, config), config, folder)
         shards = {
@@ -59,7 +59,7 @@ class RepartitionJob:
             "key": config.key,
             "unmatched_rows": unmatched,
         }
-        return Written(reports[0].schema, shards, details | self.source_rows.record(folder))
+        return WrittenShards(reports[0].schema, shards, details | self.source_rows.record(folder))
 
 
 @contextmanager
@@ -69,12 +69,12 @@ def repartition_job(
     """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
     conf = {key: value for key, value in _conf(config).items() if key not in keep}
     with (
-        overridden(session, conf),
-        clean_errors("repartition the source"),
-        refined_rows(session, config, ordered=not config.shuffle) as source_rows,
+        override_conf(session, conf),
+        translate_spark_errors("repartition the source"),
+        open_source_frames(session, config, ordered=not config.shuffle) as source_rows,
     ):
         rows = assign_splits(source_rows.frames, config)
-        with overridden(session, {} if _BATCH_BYTES in keep else _batch_size_conf(rows)):
+        with override_conf(session, {} if _BATCH_BYTES in keep else _batch_size_conf(rows)):
             yield RepartitionJob(config, rows, source_rows)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from airflow_torch.datasets.writer import parquet_writer, usual_block_bytes
+from airflow_torch.datasets.writer import default_block_bytes, parquet_writer
 
 COMPRESSION = "snappy"
 
@@ -41,7 +41,7 @@ class _ShardSplitter:
     def shard(self) -> Iterator[pa.RecordBatch]:
         stored, trusted = 0.0, False
         while stored < _FULL * self._target and self.has_rows():
-            room, whole = self._target - stored, usual_block_bytes("parquet", self._held[0].num_columns)
+            room, whole = self._target - stored, default_block_bytes("parquet", self._held[0].num_columns)
             wanted = min(room / self._ratio, whole)
             block = self._take(wanted)
             if not trusted:

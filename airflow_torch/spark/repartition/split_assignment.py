@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import nearest
-from airflow_torch.spark.columns import check_names, check_type
-from airflow_torch.spark.failures import reasons
+from airflow_torch.spark.columns import check_column_names, check_column_type
+from airflow_torch.spark.errors import error_messages
 from airflow_torch.spark.repartition.config import RepartitionConfig
 
 SPLIT = (
@@ -118,16 +118,16 @@ def _check_keys_apart(rows: DataFrame, config: RepartitionConfig) -> None:
 
 def _check_columns(frame: DataFrame, config: RepartitionConfig) -> None:
     """The frame's columns, and the names that refer to them, before any row is read."""
-    check_names(columns := frame.columns)
+    check_column_names(columns := frame.columns)
     for name in config.key:
         if name.lower() not in map(str.lower, columns):
             raise ConfigurationError(f"key names {name!r}, which is not a column. {nearest(name, columns)}")
     for column in frame.schema:
-        check_type(column.name, column.dataType)
+        check_column_type(column.name, column.dataType)
     for split, predicate in zip(config.splits.names, config.splits.predicates, strict=False):
         try:
             _ = frame.select(F.expr(predicate)).schema
         except AnalysisException as error:
             raise ConfigurationError(
-                f"The predicate of split {split!r}, {predicate!r}, cannot be used: {reasons(error)}"
+                f"The predicate of split {split!r}, {predicate!r}, cannot be used: {error_messages(error)}"
             ) from None

@@ -13,8 +13,8 @@ from pyspark import TaskContext
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.columns import storable
-from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.spark.columns import parquet_type
+from airflow_torch.spark.errors import forward_errors_to_driver
 from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, split_into_shards
 from airflow_torch.storage.location import Location
 
@@ -41,7 +41,7 @@ class PartitionWriter:
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Takes the user's columns, then the split's index, by which the rows are sorted."""
-        with carrying_errors():
+        with forward_errors_to_driver():
             report = self._write(iter(batches))
         if report is not None:
             yield pa.record_batch({"report": [pickle.dumps(report)]})
@@ -61,7 +61,7 @@ class PartitionWriter:
         return report
 
     def _schema(self, received: pa.Schema) -> pa.Schema:
-        return pa.schema(zip(self.columns, map(storable, received.types[:-1]), strict=True))
+        return pa.schema(zip(self.columns, map(parquet_type, received.types[:-1]), strict=True))
 
     def _shards(self, split: str, number: int, rows: Iterator[pa.RecordBatch]) -> Iterator[Shard]:
         parts = (

@@ -10,7 +10,7 @@ from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from airflow_torch.datasets.schema_alignment import Stored, aligned
+from airflow_torch.datasets.schema_alignment import ColumnMapping, align_to_schema
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
@@ -80,7 +80,11 @@ def _files_frame(
 
 
 def read_columns(
-    format_name: str, own: pa.Schema, stored: Mapping[str, Stored] | None, for_spark: pa.Schema, piece: Piece
+    format_name: str,
+    own: pa.Schema,
+    stored: Mapping[str, ColumnMapping] | None,
+    for_spark: pa.Schema,
+    piece: Piece,
 ) -> Iterator[list[pa.Array]]:
     """First in the types that the loader gives, and then in Spark's."""
     for rows in columnar.read_tables(format_name, piece, own, stored):
@@ -89,7 +93,9 @@ def read_columns(
             rows = pa.table(
                 [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], for_spark.names
             )
-        yield from (batch.columns for batch in aligned(rows, for_spark, {}, {}, str(piece.file)).to_batches())
+        yield from (
+            batch.columns for batch in align_to_schema(rows, for_spark, {}, {}, str(piece.file)).to_batches()
+        )
 
 
 def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow_torch import __version__
-from airflow_torch.packaging.fingerprint import Unfingerprintable, fingerprint_code, fingerprint_folder
+from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
 from airflow_torch.packaging.imports import importable
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.spark.settings import SparkSettings
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _READING_VERSION = 3  # raise it when the same files come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class SourceConfig:
     source: Source
     refine: Callable[..., Any] | None = None
     refine_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -63,20 +63,16 @@ class Reading:
         )
 
     def fingerprint(self, name: str, users_code: Any) -> str | None:
-        try:
-            with importable(self.code):
-                return fingerprint_code(users_code)
-        except Unfingerprintable as error:
-            log.warning(
-                "The dataset is built every time, since a change of %s could go unseen: %s.", name, error
-            )
-            return None
+        with importable(self.code):
+            return fingerprint_for_reuse(name, users_code)
 
 
 def _describe(listing: Listing) -> list[object]:
     if listing.snapshot:
         return [listing.snapshot.fingerprint]
-    if listing.manifest and listing.manifest.goes_by_content:  # an identical rebuild lies in another folder
+    if (
+        listing.manifest and listing.manifest.has_content_fingerprint
+    ):  # an identical rebuild lies in another folder
         return [listing.manifest.fingerprint]
     files = [[entry.location.uri, entry.size, entry.revision] for entry in listing.files or ()]
     return [listing.location.uri, listing.format, files]

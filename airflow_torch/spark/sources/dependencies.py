@@ -13,7 +13,7 @@ from itertools import pairwise
 from pyspark.sql import DataFrame
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.session import overridden
+from airflow_torch.spark.session import override_conf
 
 _SOURCE = "airflow_torch_source"
 _WHOLE_PLAN = {
@@ -74,7 +74,7 @@ def check_file_names(rows: DataFrame) -> None:
 
 
 def _analyzed_plan(rows: DataFrame) -> str | None:
-    with overridden(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
+    with override_conf(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
         rows.explain(extended=True)
     return found[1] if (found := _ANALYZED.search(printed.getvalue())) else None
 

@@ -20,7 +20,7 @@ from airflow_torch.sources.listing import Listing, unique_files
 from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.sources.text import parse_encoding
 from airflow_torch.spark.arrow_types import from_arrow_schema
-from airflow_torch.spark.failures import data_error
+from airflow_torch.spark.errors import data_error
 from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from airflow_torch.storage.location import FileEntry
+from airflow_torch.storage.location import ListedFile
 
 _PIECE_BYTES = 32 << 20
 _STORE = "^[A-Za-z0-9]+:(//[^/]*)?"  # Spark and fsspec spell the scheme and the host differently
@@ -28,7 +28,7 @@ def with_position(frame: DataFrame) -> DataFrame:
     )
 
 
-def in_listed_order(frame: DataFrame, files: list[FileEntry]) -> DataFrame:
+def in_listed_order(frame: DataFrame, files: list[ListedFile]) -> DataFrame:
     """Cuts by byte offset, which unlike a sort needs no sampling pass and is the same on every run."""
     *starts, total = accumulate((entry.size for entry in files), initial=0)
     offsets = {re.sub(_STORE, "", entry.location.uri): at for entry, at in zip(files, starts, strict=True)}

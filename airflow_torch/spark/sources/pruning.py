@@ -18,7 +18,7 @@ from pyspark.sql import types as T
 from airflow_torch.sources.file_reader import ReadPiece
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.arrow_types import to_arrow_type
-from airflow_torch.spark.failures import carrying_errors
+from airflow_torch.spark.errors import forward_errors_to_driver
 
 PartitionTexts = Callable[[Piece], list[str | None]]  # its values of the partition columns
 
@@ -49,7 +49,7 @@ def prunable_frame(
     pickled_tasks, fields = [pickle.dumps(pieces) for pieces in tasks], list(to_arrow_type(schema))
 
     def fill(slots: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
-        with carrying_errors():
+        with forward_errors_to_driver():
             numbers = (zip(*(column.to_pylist() for column in batch), strict=True) for batch in slots)
             yield from _fill_slots((slot for batch in numbers for slot in batch), pickled_tasks, read, fields)
 

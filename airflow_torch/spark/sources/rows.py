@@ -16,9 +16,9 @@ from airflow_torch.packaging.imports import importable, is_user_module
 from airflow_torch.settings.arguments import nearest
 from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.listing import Source
-from airflow_torch.spark.artifacts import ship_package, udfs_travel
-from airflow_torch.spark.failures import SPARK_ERRORS, reasons
-from airflow_torch.spark.sources.config import Reading
+from airflow_torch.spark.artifacts import ship_package, ship_udfs_by_value
+from airflow_torch.spark.errors import SPARK_ERRORS, error_messages
+from airflow_torch.spark.sources.config import SourceConfig
 from airflow_torch.spark.sources.dependencies import check_file_names, find_other_input, tag_as_source
 from airflow_torch.spark.sources.reading import read_source
 from airflow_torch.spark.sources.task_frames import METADATA
@@ -32,19 +32,19 @@ class NoMetadataError(UserCodeError):
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenShards:
     schema: pa.Schema
     shards: dict[str, list[Shard]]
     details: dict[str, Any]  # for the manifest
 
 
 @dataclass(frozen=True)
-class Rows:
+class SourceFrames:
     frames: dict[str | None, DataFrame]
-    reading: Reading
+    reading: SourceConfig
     report: ReadReport
 
-    def is_all_in_key(self, result: DataFrame) -> bool:
+    def is_covered_by_reuse_key(self, result: DataFrame) -> bool:
         """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
         reading = self.reading
         if not reading.has_expressions:
@@ -68,9 +68,14 @@ class Rows:
 
 
 @contextmanager
-def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> Iterator[Rows]:
+def open_source_frames(
+    session: SparkSession, reading: SourceConfig, *, ordered: bool
+) -> Iterator[SourceFrames]:
     """The frames, to be used inside the block, under the settings in `READ_CONF`."""
-    with importable(reading.code), udfs_travel(session, reading.code) if reading.refine else nullcontext():
+    with (
+        importable(reading.code),
+        ship_udfs_by_value(session, reading.code) if reading.refine else nullcontext(),
+    ):
         ship_package(session)
         source = replace(reading.source, is_filtered=reading.refine is not None)
         try:
@@ -81,7 +86,9 @@ def refined_rows(session: SparkSession, reading: Reading, *, ordered: bool) -> I
         yield rows
 
 
-def _read_and_refine(session: SparkSession, reading: Reading, source: Source, ordered: bool) -> Rows:
+def _read_and_refine(
+    session: SparkSession, reading: SourceConfig, source: Source, ordered: bool
+) -> SourceFrames:
     report = ReadReport()
     frames = read_source(session, source, ordered=ordered, report=report)
     if reading.has_expressions and source.listings:  # a table keeps its own name
@@ -92,7 +99,7 @@ def _read_and_refine(session: SparkSession, reading: Reading, source: Source, or
             check_file_names(frame)
     if source.has_metadata:
         frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
-    return Rows(frames, reading, report)
+    return SourceFrames(frames, reading, report)
 
 
 def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
@@ -113,7 +120,7 @@ def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[
 def _describe_failure(error: Exception) -> str:
     frames = traceback.walk_tb(error.__traceback__)
     own = (step for step in frames if is_user_module(str(step[0].f_globals.get("__name__"))))
-    message = reasons(error) if isinstance(error, SPARK_ERRORS) else str(error)
+    message = error_messages(error) if isinstance(error, SPARK_ERRORS) else str(error)
     # Spark offers the nearest names for rows["idd"], but not for rows.idd.
     if isinstance(error, AttributeError) and isinstance(error.obj, DataFrame):
         message += f" It is no column either. {nearest(str(error.name), error.obj.columns)}"

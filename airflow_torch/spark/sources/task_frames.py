@@ -19,8 +19,8 @@ from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.spark.arrow_types import from_arrow_type
-from airflow_torch.spark.failures import carrying_errors
-from airflow_torch.spark.mapping import map_on_spark
+from airflow_torch.spark.errors import forward_errors_to_driver
+from airflow_torch.spark.parallel_map import map_on_spark
 from airflow_torch.spark.sources.pruning import PartitionTexts, prunable_frame
 
 FrameBuilder = Callable[[list[Listing]], DataFrame]  # gives the rows in the order of the listings
@@ -122,7 +122,7 @@ def _mapped_frame(
     pickled_tasks, names = [pickle.dumps(pieces) for pieces in tasks], whole.names
 
     def fetch(numbers: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with carrying_errors():
+        with forward_errors_to_driver():
             for number in (number for batch in numbers for number in batch.column(0).to_pylist()):
                 for piece in pickle.loads(pickled_tasks[number]):
                     values = [pa.scalar(text, pa.string()) for text in texts(piece)]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from airflow_torch.storage.failures import ExpiredError, RefusedError, is_transient
+from airflow_torch.storage.retries import ExpiredCredentialsError, StoreRefusedError, is_transient
 
 # Among S3's options, the arguments of STS's AssumeRole, and the address of STS. Not s3fs's.
 ROLE, STS_ENDPOINT = "role", "sts_endpoint_url"
@@ -75,7 +75,7 @@ class _AssumeRoleProvider:
             code = error.response["Error"].get("Code")
             if is_transient(error) or code == "Throttling":
                 raise ConnectionError(str(error)) from None
-            raise (ExpiredError if code == "ExpiredToken" else RefusedError)(
+            raise (ExpiredCredentialsError if code == "ExpiredToken" else StoreRefusedError)(
                 f"Cannot assume the role {role['RoleArn']}: {str(error).rstrip('.')}. Check the keys, "
                 "role_arn and assume_role_kwargs in storage_conn_id, and whom the role trusts."
             ) from None

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.asyn import sync
 
-from airflow_torch.storage.failures import RefusedError, class_names, http_status, is_transient
-from airflow_torch.storage.stores.generic import (
+from airflow_torch.storage.retries import StoreRefusedError, class_names, http_status, is_transient
+from airflow_torch.storage.stores.base import (
     ClientLibrary,
     FileInfo,
     FsspecStore,
@@ -37,7 +37,7 @@ class AzureStore(FsspecStore):
             return None
         reason = str(error).partition("\n")[0]
         if _is_missing_container(error):
-            return RefusedError(
+            return StoreRefusedError(
                 f"The container of {self.uri} does not exist. Create it, or check its name and the account "
                 "in storage_conn_id."
             )

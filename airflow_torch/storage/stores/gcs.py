@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.failures import ExpiredError, RefusedError, http_status
-from airflow_torch.storage.stores.generic import ClientLibrary, FsspecStore, endpoint_options
+from airflow_torch.storage.retries import ExpiredCredentialsError, StoreRefusedError, http_status
+from airflow_torch.storage.stores.base import ClientLibrary, FsspecStore, endpoint_options
 
 # Not gcsfs's options. The last is a token that Airflow's hook has made, and that no node can renew.
 CHAIN, SCOPES, ACCESS_TOKEN = "impersonation_chain", "scopes", "access_token"
@@ -20,9 +20,11 @@ class GcsStore(FsspecStore):
 
     def translate_error(self, error: Exception) -> Exception | None:
         if isinstance(error, FileNotFoundError) and str(error) == f"b/{self.path.partition('/')[0]}/o":
-            return RefusedError(f"The bucket of {self.uri} does not exist. Create it, or check its name.")
+            return StoreRefusedError(
+                f"The bucket of {self.uri} does not exist. Create it, or check its name."
+            )
         if http_status(error) == 401 and ACCESS_TOKEN in self.options:
-            return ExpiredError(
+            return ExpiredCredentialsError(
                 f"The access token for {self.uri} has expired. To have it renewed within a try, give "
                 "storage_conn_id a key in keyfile_dict, or use each host's own identity."
             )

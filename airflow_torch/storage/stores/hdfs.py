@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.storage.stores.generic import (
+from airflow_torch.storage.stores.base import (
     ClientLibrary,
     FileInfo,
     FsspecStore,

@@ -10,8 +10,14 @@ import fsspec
 from fsspec.asyn import sync
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.failures import RefusedError, class_names, http_status, is_transient, printable_uri
-from airflow_torch.storage.stores.generic import FsspecStore
+from airflow_torch.storage.retries import (
+    StoreRefusedError,
+    class_names,
+    http_status,
+    is_transient,
+    printable_uri,
+)
+from airflow_torch.storage.stores.base import FsspecStore
 
 # Where a server ignores Range, each read fetches all that comes before it too.
 _MAX_SKIPPED_BYTES = 8 << 20
@@ -41,7 +47,7 @@ class HttpStore(FsspecStore):
         if is_transient(error) or "ClientError" not in class_names(error):
             return super().translate_error(error)
         if (status := http_status(error)) in (401, 403):
-            return RefusedError(
+            return StoreRefusedError(
                 f"Access to {printable_uri(self.uri)} is refused (HTTP {status}). A presigned URL may have "
                 "expired: sign it again. Else check the credentials in storage_conn_id, which go only to the "
                 "scheme, host and port of that connection."

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import fsspec
 from fsspec.asyn import sync
 
-from airflow_torch.storage.failures import ExpiredError, RefusedError, class_names
+from airflow_torch.storage.retries import ExpiredCredentialsError, StoreRefusedError, class_names
 from airflow_torch.storage.stores.aws_roles import ROLE, with_role_session
-from airflow_torch.storage.stores.generic import (
+from airflow_torch.storage.stores.base import (
     ClientLibrary,
     FileInfo,
     FsspecStore,
@@ -32,13 +32,13 @@ class S3Store(FsspecStore):
         cause: Any = error.__cause__
         code = (getattr(cause, "response", None) or {}).get("Error", {}).get("Code")
         if code == "NoSuchBucket" or (code == "404" and cause.operation_name == "HeadBucket"):
-            return RefusedError(
+            return StoreRefusedError(
                 f"The bucket of {self.uri} does not exist. Create it, or check its name and the endpoint_url "
                 "in storage_conn_id."
             )
         # MinIO forgets a temporary key once it has expired.
         if code in _EXPIRED_CODES or (code == "InvalidAccessKeyId" and self.fs.token):
-            return ExpiredError(
+            return ExpiredCredentialsError(
                 f"The credentials for {self.uri} are out of date: {str(error).rstrip('.')}. Renew the "
                 "session token in storage_conn_id, or give it a role_arn, whose keys are renewed as needed."
             )
@@ -52,7 +52,7 @@ class S3Store(FsspecStore):
         try:
             return self.fs.info(path)
         except OSError as error:
-            if isinstance(self.translate_error(error), RefusedError):
+            if isinstance(self.translate_error(error), StoreRefusedError):
                 # The reply to a HEAD has no body, so only a listing tells what is wrong.
                 self.fs.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=_key(path), MaxKeys=1)
             raise

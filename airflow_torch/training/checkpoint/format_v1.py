@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint import safe_load
 from airflow_torch.training.checkpoint.shards import find_dtensors
@@ -29,7 +29,7 @@ def write(folder: Location, rank: int, snapshot: Snapshot) -> dict[str, str]:
     files = {f"rank-{rank}.pt": snapshot.own} | ({_SHARED_FILE: snapshot.shared} if rank == 0 else {})
     checksums = {}
     for name, state in files.items():
-        with (folder / name).staged(durable=True) as draft:
+        with (folder / name).atomic_write(durable=True) as draft:
             with draft.open("wb") as stream:
                 torch.save(state, stream)
             checksums[name] = file_checksum(draft)

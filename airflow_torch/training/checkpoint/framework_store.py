@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.rank.status import rank_status
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.store import (
     Checkpoint,

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, cast
 
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.rank.status import rank_status
-from airflow_torch.storage.checksums import file_checksum
+from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.versions import check_version
 from airflow_torch.training.console import warn
 from airflow_torch.training.distributed import DistributedContext
 
@@ -116,7 +116,7 @@ class CheckpointStore(ABC):
 
 def read_receipt(file: Location, newest_version: int) -> dict[str, Any]:
     try:
-        return check_version(file.read_json(), newest_version, file.uri)
+        return check_format_version(file.read_json(), newest_version, file.uri)
     except FileNotFoundError:
         raise missing_file_error(file) from None
 

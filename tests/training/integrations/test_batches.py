@@ -1,6 +1,6 @@
 import torch
 
-from airflow_torch.datasets.columns.arrays import LENGTHS_SUFFIX
+from airflow_torch.datasets.columns.to_numpy import LENGTHS_SUFFIX
 from airflow_torch.training.integrations.hf_batches import Collator
 
 

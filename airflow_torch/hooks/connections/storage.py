@@ -11,8 +11,7 @@ from airflow_torch.hooks.connections import find_connection, mask_credentials, r
 from airflow_torch.hooks.connections.aws import s3_options
 from airflow_torch.hooks.connections.azure import azure_options
 from airflow_torch.hooks.connections.google import gcs_options
-from airflow_torch.storage.access import ANY_PROTOCOL, Credentials
-from airflow_torch.storage.hosts import HOSTS, WEB
+from airflow_torch.storage.credentials import ANY_PROTOCOL, HOSTS, HTTP_PROTOCOLS, Credentials
 from airflow_torch.storage.location import protocol_of
 
 _DATABASE_TYPES = ("jdbc", "postgres", "postgresql", "mysql", "mariadb", "mssql", "oracle", "redshift")
@@ -74,7 +73,7 @@ def _address(connection: Connection) -> str:
     """Airflow's form has the scheme in the host or in the schema, and the port in the host or on its own."""
     host = connection.host or ""
     parts = urlsplit(host if "://" in host else f"//{host}")
-    scheme = parts.scheme or (connection.schema if connection.schema in WEB else "")
+    scheme = parts.scheme or (connection.schema if connection.schema in HTTP_PROTOCOLS else "")
     address = parts.netloc.rpartition("@")[2]
     if connection.port and not address.rpartition(":")[2].isdigit():
         address += f":{connection.port}"

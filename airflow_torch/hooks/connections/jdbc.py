@@ -9,7 +9,7 @@ from airflow.sdk import Connection
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import mask_credentials, read_extras
-from airflow_torch.storage.stores.generic import options_as_text
+from airflow_torch.storage.stores.base import options_as_text
 
 _URLS = {
     "postgres": "jdbc:postgresql://{address}/{database}",

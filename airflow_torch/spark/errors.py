@@ -35,7 +35,7 @@ _JAVA_CLASS = re.compile(r"^(?:Caused by)?:? ?(?:(?:[a-z]\w*\.)+\w+(?:Exception|
 
 
 @contextmanager
-def carrying_errors() -> Iterator[None]:
+def forward_errors_to_driver() -> Iterator[None]:
     """Use it inside a task. Only an error's text reaches the driver, so the type goes into the text."""
     try:
         yield
@@ -53,7 +53,7 @@ def data_error(message: Column) -> Column:
 
 
 @contextmanager
-def clean_errors(action: str) -> Iterator[None]:
+def translate_spark_errors(action: str) -> Iterator[None]:
     """Use it on the driver. `action` completes "Spark could not ..."."""
     try:
         yield
@@ -61,7 +61,7 @@ def clean_errors(action: str) -> Iterator[None]:
         raise _translate(error, action) from None
 
 
-def reasons(error: BaseException) -> str:
+def error_messages(error: BaseException) -> str:
     """The messages of an error and of its causes, without Java's stack frames or Spark's plans."""
     found: list[str] = []
     for part in re.split(r"\n(?=Caused by: )", _full_text(error)):
@@ -90,7 +90,7 @@ def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
     if carried := _CARRIED.search(str(error)):
         kind, message = json.loads(base64.b64decode(carried[1]))
         return getattr(errors, kind)(message)
-    text = reasons(error)
+    text = error_messages(error)
     message = f"Spark could not {action}: {text}"
     if versions := _OTHER_PYTHON.search(text):
         return errors.ConfigurationError(

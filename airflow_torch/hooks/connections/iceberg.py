@@ -8,7 +8,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import find_connection, read_extras
-from airflow_torch.storage.access import Credentials, locate, secrets_in
+from airflow_torch.storage.credentials import Credentials, find_secrets, locate
 
 _SCHEME = "iceberg://"
 
@@ -29,10 +29,10 @@ def resolve_table(name: Any, credentials: Credentials) -> Any:
     """The metadata file for `iceberg://<connection>/<namespace>.<table>`. Anything else stays as it is."""
     if not (isinstance(name, str) and name.startswith(_SCHEME)):
         return name
-    from airflow_torch.sources.tables.snapshot import needing
+    from airflow_torch.sources.tables.snapshot import requires_extra
 
     conn_id, _, table = name.removeprefix(_SCHEME).partition("/")
-    with needing("iceberg", name):
+    with requires_extra("iceberg", name):
         from pyiceberg.catalog import load_catalog
         from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError, NotInstalledError
 
@@ -63,7 +63,7 @@ def _properties(connection: Connection) -> dict[str, Any]:
         properties["credential"] = f"{connection.login}:{connection.password}"
     extras = read_extras(connection).items()
     properties |= {name: str(value).lower() if isinstance(value, bool) else value for name, value in extras}
-    for secret in [*secrets_in({"iceberg": properties}), urlsplit(properties.get("uri", "")).password]:
+    for secret in [*find_secrets({"iceberg": properties}), urlsplit(properties.get("uri", "")).password]:
         if secret:
             mask_secret(secret)
     return properties

@@ -5,7 +5,7 @@ from typing import Any
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 
 
-def check_version(document: Any, newest: int, uri: str) -> dict[str, Any]:
+def check_format_version(document: Any, newest: int, uri: str) -> dict[str, Any]:
     """Return a stored document, if this release can read it."""
     if not isinstance(document, dict) or not isinstance(document.get("version"), int):
         raise DamagedDataError(f"{uri} has no format version, so it is damaged or not from airflow-torch.")

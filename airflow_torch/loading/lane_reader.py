@@ -10,19 +10,21 @@ import pyarrow as pa
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
+from airflow_torch.loading.block_layout import Piece
 from airflow_torch.loading.cache_warmer import CacheWarmer
 from airflow_torch.loading.column_groups import ColumnGroups
-from airflow_torch.loading.layout import Piece
-from airflow_torch.loading.split import Split
-from airflow_torch.storage.failures import giving_up
+from airflow_torch.loading.split_blocks import SplitBlocks
+from airflow_torch.storage.retries import stop_retrying_when
 
 _PARTS_IN_MEMORY = 4
 
 
-class LaneSource:
+class LaneReader:
     """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
 
-    def __init__(self, split: Split, groups: ColumnGroups, pieces: list[list[Piece]], *, ahead: bool) -> None:
+    def __init__(
+        self, split: SplitBlocks, groups: ColumnGroups, pieces: list[list[Piece]], *, prefetch: bool
+    ) -> None:
         self._split = split
         self._groups = groups
         self._lanes = [deque(lane) for lane in pieces]
@@ -33,9 +35,9 @@ class LaneSource:
                 self._unread[piece.block].add(piece)
         self._open_blocks: dict[int, _BlockInMemory | _BlockOnDisk] = {}
         self.stopped = False
-        self._ahead = None
-        if ahead and split.cache:
-            self._ahead = CacheWarmer(split, split.cache, groups.names, pieces, lambda: self.stopped)
+        self._warmer = None
+        if prefetch and split.cache:
+            self._warmer = CacheWarmer(split, split.cache, groups.names, pieces, lambda: self.stopped)
 
     def take(self, lane: int, rows: int) -> Iterator[pa.Table]:
         """The lane's next rows."""
@@ -49,8 +51,8 @@ class LaneSource:
             yield table
 
     def close(self) -> None:
-        if self._ahead:
-            self._ahead.close()
+        if self._warmer:
+            self._warmer.close()
         while self._open_blocks:
             self._open_blocks.popitem()[1].close()
         self._leftovers = [None] * len(self._lanes)
@@ -58,9 +60,9 @@ class LaneSource:
     def _read(self, piece: Piece) -> pa.Table:
         self._check_running()
         if piece.block not in self._open_blocks:
-            if self._ahead:
-                self._ahead.before_read(piece.block)
-            with giving_up(lambda: self.stopped):
+            if self._warmer:
+                self._warmer.before_read(piece.block)
+            with stop_retrying_when(lambda: self.stopped):
                 self._open_blocks[piece.block] = self._open(piece.block)
         table = self._open_blocks[piece.block].read(piece.start, piece.stop)
         if table.num_rows != piece.stop - piece.start:

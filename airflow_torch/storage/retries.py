@@ -32,20 +32,20 @@ _QUERY = re.compile(r"(https?://[^\s?]*)\?\S+", re.I)
 _stop_retrying: ContextVar[Callable[[], bool]] = ContextVar("stop_retrying", default=lambda: False)
 
 
-class RefusedError(ConfigurationError, PermissionError):
+class StoreRefusedError(ConfigurationError, PermissionError):
     """The store refuses these credentials, or has no such bucket."""
 
 
-class UnreachableError(AirflowTorchError, ConnectionError):
+class StoreUnreachableError(AirflowTorchError, ConnectionError):
     """The store kept failing. That says nothing about the file."""
 
 
-class ExpiredError(UnreachableError):
+class ExpiredCredentialsError(StoreUnreachableError):
     """Waiting will not help, but the task's next try looks the connection up again, and may fare better."""
 
 
 @contextmanager
-def giving_up(when: Callable[[], bool]) -> Iterator[None]:
+def stop_retrying_when(when: Callable[[], bool]) -> Iterator[None]:
     """In this block and this thread, a failing call is not tried again once `when()` holds."""
     token = _stop_retrying.set(when)
     try:
@@ -72,13 +72,13 @@ def call_with_retries(
         if failed_at is None:
             failed_at = time.monotonic()
         waited = time.monotonic() - failed_at
-        if waited >= _patience() or _stop_retrying.get()():
-            raise UnreachableError(
+        if waited >= retry_seconds() or _stop_retrying.get()():
+            raise StoreUnreachableError(
                 f"Cannot reach {uri}, after trying for {waited:.0f} s ({reason}). "
                 "Check the store's address, and that it is running."
             )
         if pause == 0.8:  # once, at the fourth failure
-            log.warning("Cannot reach %s (%s). Trying again for up to %.0f s.", uri, reason, _patience())
+            log.warning("Cannot reach %s (%s). Trying again for up to %.0f s.", uri, reason, retry_seconds())
         # SystemRandom leaves the training script's seeded generator untouched.
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
         pause = min(2 * pause, _MAX_PAUSE_SECONDS)
@@ -112,5 +112,5 @@ def http_status(error: BaseException) -> int:
     return next((status for status in statuses if isinstance(status, int)), 0)
 
 
-def _patience() -> float:
+def retry_seconds() -> float:
     return as_float(RETRY_SECONDS, os.environ.get(RETRY_SECONDS) or 120, minimum=0)

@@ -1,5 +1,7 @@
-"""The checksum of stored files: XXH3, 64 bits, which keeps up with a read from memory."""
+"""Hashes: a fast checksum of stored files (XXH3, 64 bits), and a stable digest of JSON data."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,3 +23,8 @@ def stream_checksum(stream: BinaryIO, chunk_bytes: int) -> str:
     while chunk := stream.read(chunk_bytes):
         state.update(chunk)
     return state.hexdigest()
+
+
+def digest(value: Any) -> str:
+    """32 hex digits that are the same in every process. `value` is JSON data; the order of keys counts."""
+    return hashlib.sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.storage.failures import giving_up
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.stores.generic import DRAFT_NAME, FileInfo, base_name
+from airflow_torch.storage.retries import stop_retrying_when
+from airflow_torch.storage.stores.base import DRAFT_NAME, FileInfo, base_name
 
 _TIME_KEYS = ("LastModified", "last_modified", "modification_time", "mtime", "created")
 
 
-class Entry(NamedTuple):
+class DirEntry(NamedTuple):
     location: Location
     kind: Literal["file", "folder", "link"]
     size: int
-    changed: float  # by the store's clock; 0 for a remote folder
+    modified: float  # by the store's clock; 0 for a remote folder
 
     @property
     def name(self) -> str:
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
         return self.kind == "file" and bool(DRAFT_NAME.fullmatch(self.name))
 
 
-def entries(folder: Location) -> list[Entry]:
+def list_entries(folder: Location) -> list[DirEntry]:
     """All that lies directly in a folder, by name. A missing folder is empty."""
     found = []
     if folder.is_local:
@@ -45,30 +45,30 @@ def entries(folder: Location) -> list[Entry]:
 
 
 def subfolders(folder: Location) -> list[Location]:
-    return [entry.location for entry in entries(folder) if entry.kind == "folder"]
+    return [entry.location for entry in list_entries(folder) if entry.kind == "folder"]
 
 
-def walk(folder: Location) -> Iterator[Entry]:
+def walk(folder: Location) -> Iterator[DirEntry]:
     """All that lies below a folder. Each folder comes before what is in it."""
     waiting = [folder]
     while waiting:
-        for entry in entries(waiting.pop()):
+        for entry in list_entries(waiting.pop()):
             yield entry
             if entry.kind == "folder":
                 waiting.append(entry.location)
 
 
-def changed_at(file: Location) -> float:
+def modified_time(file: Location) -> float:
     if file.is_local:
-        return _local_entry(file).changed
-    return _remote_entry(file, file.call_store(lambda store: store.info(store.path))).changed
+        return _local_entry(file).modified
+    return _remote_entry(file, file.call_store(lambda store: store.info(store.path))).modified
 
 
 def store_time(folder: Location) -> float:
     """The present, by the clock that dates this folder's files."""
     probe = folder.write_probe()
     try:
-        return changed_at(probe)
+        return modified_time(probe)
     finally:
         probe.remove()
 
@@ -83,30 +83,32 @@ def remove_file(file: Location) -> None:
 
 def remove_if_empty(folder: Location) -> None:
     """The store decides, in one step, so a file that has just arrived is safe."""
-    with suppress(OSError), giving_up(lambda: True):
+    with suppress(OSError), stop_retrying_when(lambda: True):
         if folder.is_local:
             Path(folder.uri).rmdir()
         else:
             folder.call_store(lambda store: store.remove_if_empty(store.path))
 
 
-def _local_entry(location: Location) -> Entry:
+def _local_entry(location: Location) -> DirEntry:
     status = Path(location.uri).lstat()
     if stat.S_ISDIR(status.st_mode):
-        return Entry(location, "folder", 0, status.st_mtime)
-    return Entry(
+        return DirEntry(location, "folder", 0, status.st_mtime)
+    return DirEntry(
         location, "link" if stat.S_ISLNK(status.st_mode) else "file", status.st_size, status.st_mtime
     )
 
 
-def _remote_entry(location: Location, info: FileInfo) -> Entry:
+def _remote_entry(location: Location, info: FileInfo) -> DirEntry:
     is_link = info["type"] == "link" or info.get("islink")
     if info["type"] == "directory" and not is_link:
-        return Entry(location, "folder", 0, 0)
+        return DirEntry(location, "folder", 0, 0)
     time = next((info[key] for key in _TIME_KEYS if info.get(key) is not None), None)
     if isinstance(time, datetime):
         time = time.timestamp()
     if not isinstance(time, int | float):
         raise ConfigurationError(f"The store does not tell when {location} was written, so it has no age.")
     # HDFS counts milliseconds.
-    return Entry(location, "link" if is_link else "file", info["size"], time / 1000 if time > 1e11 else time)
+    return DirEntry(
+        location, "link" if is_link else "file", info["size"], time / 1000 if time > 1e11 else time
+    )

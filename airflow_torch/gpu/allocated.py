@@ -4,13 +4,13 @@ import os
 import socket
 
 from airflow_torch.errors import ConfigurationError, OutOfMemoryError
-from airflow_torch.gpu.demand import Demand
 from airflow_torch.gpu.devices import Gpu, Inventory
 from airflow_torch.gpu.driver import read_gpus
-from airflow_torch.gpu.inventory import find, numbers_agree
+from airflow_torch.gpu.inventory import match_gpus, numbers_agree
+from airflow_torch.gpu.request import GpuRequest
 
 
-def check_devices(addresses: list[str], min_memory: int | None) -> list[str]:
+def check_allocated_gpus(addresses: list[str], min_memory: int | None) -> list[str]:
     """The entries of CUDA_VISIBLE_DEVICES for these addresses, which are nvidia-smi's indices or UUIDs.
 
     Memory that is in use now raises OutOfMemoryError, so that the task is tried again.
@@ -26,9 +26,9 @@ def check_devices(addresses: list[str], min_memory: int | None) -> list[str]:
             "Mend the worker's discovery script."
         )
     numbered = all(map(str.isdecimal, addresses)) and numbers_agree(present)
-    demand, inventory = Demand(len(gpus), min_memory), Inventory(host, tuple(gpus), numbered=numbered)
+    demand, inventory = GpuRequest(len(gpus), min_memory), Inventory(host, tuple(gpus), numbered=numbered)
     _check_mask(gpus, present, host)
-    found = f"The task needs {demand}; of those that Spark allocated, {demand.shortfall(inventory)}"
+    found = f"The task needs {demand}; of those that Spark allocated, {demand.describe_shortfall(inventory)}"
     if not demand.is_possible(inventory):
         raise ConfigurationError(f"{found} Lower min_gpu_memory, or take that GPU out of the cluster.")
     if demand.choose(inventory) is None:
@@ -37,7 +37,7 @@ def check_devices(addresses: list[str], min_memory: int | None) -> list[str]:
 
 
 def _resolve(address: str, present: list[Gpu], host: str) -> Gpu:
-    found = find(address.strip(), present)
+    found = match_gpus(address.strip(), present)
     if len(found) != 1:
         known = ", ".join(gpu.label for gpu in present) or "none"
         raise ConfigurationError(
@@ -51,7 +51,7 @@ def _check_mask(gpus: list[Gpu], present: list[Gpu], host: str) -> None:
     """Spark's own discovery script asks nvidia-smi, which ignores the worker's mask."""
     if (mask := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return
-    allowed = {gpu for entry in mask.split(",") for gpu in find(entry.strip(), present)}
+    allowed = {gpu for entry in mask.split(",") for gpu in match_gpus(entry.strip(), present)}
     if outside := [gpu for gpu in gpus if gpu not in allowed]:
         raise ConfigurationError(
             f"Spark allocated {outside[0].label} on {host}, where CUDA_VISIBLE_DEVICES is {mask!r}. "

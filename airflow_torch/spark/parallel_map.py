@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from airflow_torch.packaging import pickling
 from airflow_torch.packaging.imports import importable
 from airflow_torch.spark.artifacts import ship_code, ship_package
-from airflow_torch.spark.failures import carrying_errors, clean_errors
+from airflow_torch.spark.errors import forward_errors_to_driver, translate_spark_errors
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,12 +41,15 @@ def map_on_spark(
         for batch in batches:
             for index in batch.column(0).to_pylist():
                 chunk, offset = divmod(index, _CHUNK_ITEMS)
-                with carrying_errors(), importable(here := shipped.here() if shipped else None):
+                with (
+                    forward_errors_to_driver(),
+                    importable(here := shipped.local_path() if shipped else None),
+                ):
                     result = pickling.loads(packed_function)(pickling.loads(chunks[chunk])[offset])
                     packed_result = pickling.dumps(result, code=here)
                 yield pa.record_batch({"index": [index], "result": [packed_result]})
 
-    with clean_errors("run its tasks"):
+    with translate_spark_errors("run its tasks"):
         indexes = session.range(0, len(inputs), numPartitions=len(inputs))
         results = dict(map(tuple, indexes.mapInArrow(run, "index long, result binary").collect()))
     with importable(code):

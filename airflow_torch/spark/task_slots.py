@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.spark.artifacts import is_on_this_host
+from airflow_torch.spark.artifacts import is_local_session
 from airflow_torch.spark.internals import is_connect, max_concurrent_tasks
 from airflow_torch.spark.settings import DYNAMIC_ALLOCATION
 
@@ -28,7 +28,7 @@ def count_slots(session: SparkSession) -> int:
     return max_concurrent_tasks(session)
 
 
-def default_patience(session: SparkSession, conf: Mapping[str, str]) -> float:
+def default_slot_timeout(session: SparkSession, conf: Mapping[str, str]) -> float:
     is_dynamic = (conf.get(DYNAMIC_ALLOCATION) or session.conf.get(DYNAMIC_ALLOCATION, "false")) == "true"
     is_fixed = (session.conf.get("spark.master", "") or "").startswith(("spark://", "local"))
     return _STANDALONE_TIMEOUT if is_fixed and not is_dynamic else _ELASTIC_TIMEOUT
@@ -36,7 +36,7 @@ def default_patience(session: SparkSession, conf: Mapping[str, str]) -> float:
 
 def stable_slot_count(session: SparkSession) -> int:
     """The count once executors have come and no more are arriving. At least 1, as a task may start one."""
-    if is_connect(session) or is_on_this_host(session):
+    if is_connect(session) or is_local_session(session):
         return count_slots(session)
     count, since, deadline = count_slots(session), time.monotonic(), time.monotonic() + _STANDALONE_TIMEOUT
     while time.monotonic() < (since + _STABLE_SECONDS if count else deadline):
@@ -49,7 +49,7 @@ def stable_slot_count(session: SparkSession) -> int:
 def wait_for_slots(session: SparkSession, nodes: int, timeout: float, check_stop: Callable[[], None]) -> None:
     """Spark itself would try a barrier stage that does not fit for ten minutes."""
     found = count_slots(session)
-    if found < nodes and is_on_this_host(session):
+    if found < nodes and is_local_session(session):
         raise ConfigurationError(
             f"nnodes is {nodes}, and the Spark inside this task has {found} task slots. Lower nnodes, or "
             "name a cluster in spark_conn_id."
@@ -59,13 +59,13 @@ def wait_for_slots(session: SparkSession, nodes: int, timeout: float, check_stop
     deadline = time.monotonic() + timeout
     while found < nodes:
         if time.monotonic() > deadline:
-            raise too_few_slots(nodes, f"has {found}", timeout)
+            raise too_few_slots_error(nodes, f"has {found}", timeout)
         check_stop()
         time.sleep(0.3)
         found = count_slots(session)
 
 
-def too_few_slots(nodes: int, found: str, timeout: float) -> AirflowTorchError:
+def too_few_slots_error(nodes: int, found: str, timeout: float) -> AirflowTorchError:
     """Worth a retry, as other applications may hold the rest."""
     return AirflowTorchError(
         f"Training needs {nodes} Spark task slots at once, one for each node, and after {timeout:g} s the "

@@ -5,18 +5,18 @@ from statistics import median_high
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_torch.datasets.columns.arrays import has_fixed_size, least_row_bytes
+from airflow_torch.datasets.columns.to_numpy import has_fixed_size, least_row_bytes
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import BLOCK_BYTES
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.cache.node import NodeCache
-from airflow_torch.loading.layout import BlockLayout
+from airflow_torch.loading.block_layout import BlockLayout
+from airflow_torch.loading.cache.node_cache import NodeCache
 
 _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is taken as 8
 
 
-class Split:
+class SplitBlocks:
     """The readers of a split's blocks, their layout, and the node's cache if they are remote."""
 
     def __init__(self, dataset: Dataset, name: str) -> None:

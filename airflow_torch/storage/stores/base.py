@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import fsspec
 from fsspec.utils import glob_translate
 
-from airflow_torch.storage.failures import RefusedError, http_status, is_transient, printable_uri
+from airflow_torch.storage.retries import StoreRefusedError, http_status, is_transient, printable_uri
 
 # As fsspec has it: "name", "type", "size", and whatever the store tells of changes.
 FileInfo = Mapping[str, Any]
@@ -220,8 +220,8 @@ class FsspecStore:
                 if fnmatchcase(base_name(info), part) and (not rest or info["type"] == "directory"):
                     yield from self._glob(name, rest) if rest else self._files_under(info)
 
-    def _access_denied(self, reason: object) -> RefusedError:
-        return RefusedError(
+    def _access_denied(self, reason: object) -> StoreRefusedError:
+        return StoreRefusedError(
             f"Access to {printable_uri(self.uri)} is refused: {str(reason).rstrip('.')}. Check the "
             "credentials in storage_conn_id, or this host's own where that names no connection to this "
             "server, and what they may read and write."

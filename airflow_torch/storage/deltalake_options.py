@@ -4,12 +4,12 @@ from urllib.parse import quote
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location, protocol_of
-from airflow_torch.storage.stores.generic import options_as_text
+from airflow_torch.storage.stores.base import options_as_text
 
 _SCHEMES = {"s3": "s3", "gcs": "gs", "abfs": "az"}
 
 
-def object_store_options(location: Location) -> tuple[str, dict[str, str]]:
+def deltalake_uri_and_options(location: Location) -> tuple[str, dict[str, str]]:
     """The URI and the `storage_options`. These hold secrets, and S3's keys may expire: so call this on the
     host that reads, each time that it opens the table."""
     if location.is_local:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.processes import kill_leftovers
-from airflow_torch.storage.digests import digest
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.runs import (
     LatestTry,
@@ -18,7 +18,7 @@ from airflow_torch.workspace.runs import (
     run_exists,
     task_folder,
 )
-from airflow_torch.workspace.usage import hold
+from airflow_torch.workspace.usage import mark_in_use
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def find_task_folder(
     return task_folder(workspace, *task, installation_key)
 
 
-def begin_try(
+def begin_attempt(
     task: Location,
     inputs: Mapping[str, Any],
     grace_period: float,
@@ -57,7 +57,7 @@ def begin_try(
     `inputs` and `code`, which are the inputs that a snapshot holds, are JSON data. Only digests are stored.
     `pins` say which version of a changing input this try got. A retry that runs the stored code keeps them.
     """
-    hold(task)
+    mark_in_use(task)
     new = TrainingAttempt(task / "1", 1)
     digests = {name: digest(value) for name, value in {**inputs, **(code or {})}.items()}
     code_names = sorted(code or ())
