@@ -32,7 +32,7 @@ def example_module(name):
         return import_module(name)
 
 
-@pytest.fixture(scope="example_module")
+@pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     from transformers import BertConfig, BertModel, BertTokenizer
 
@@ -59,7 +59,7 @@ def write_conll(file, sentences, extra=""):
     return entities
 
 
-@pytest.fixture(scope="example_module")
+@pytest.fixture(scope="module")
 def example(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("conll")
     entities = {
