@@ -14,13 +14,12 @@ from airflow_torch.storage.location import Location
 class Dataset:
     """What `open_dataset` returns. Only `uri`, `rows`, `schema`, `files` and `to_arrow` are public."""
 
-    def __init__(
-        self, uri: str, folder: Location, manifest: Manifest, pin: Mapping[str, str] | None = None
-    ) -> None:
+    pin: Mapping[str, str] = {}  # of a table: what opens this snapshot again
+
+    def __init__(self, uri: str, folder: Location, manifest: Manifest) -> None:
         self.uri = uri
         self.folder = folder
         self.manifest = manifest
-        self.pin = dict(pin or {})  # of a table: what opens this snapshot again
 
     def __repr__(self) -> str:
         return f"Dataset({self.uri!r}, rows={self.rows})"
@@ -40,11 +39,6 @@ class Dataset:
 
         :param split: its name
         """
-        if self.pin:
-            raise ConfigurationError(
-                f"{self.uri} is a table, whose files may hold deleted rows and other column names. Read it "
-                "with to_arrow or a Loader, or pass it through RepartitionOperator."
-            )
         return [(self.folder / shard.path).uri for shard in self.shards(split)]
 
     def to_arrow(self, split: str = "train") -> pa.Table:

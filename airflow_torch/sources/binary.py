@@ -46,7 +46,6 @@ def _expand_braces(glob: str) -> list[str]:
 def _read_row(piece: Piece) -> Iterator[list[pa.Array]]:
     with piece.open() as stream:
         content = stream.read()
-    modified = (
-        int(modified_time(piece.file) * 1e3) * 1000 if piece.file.is_local else None
-    )  # stores may not say
+    # A remote store may not say.
+    modified = int(modified_time(piece.file) * 1e3) * 1000 if piece.file.is_local else None
     yield pa.record_batch([[piece.spark_path], [modified], [len(content)], [content]], schema=_SCHEMA).columns

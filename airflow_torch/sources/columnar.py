@@ -104,12 +104,10 @@ def read_tables(
     constants, stored = {} if stored is None else piece.partition, stored or {}
     with _explain_errors(piece, format_name), piece.open() as stream:
         # If the file has none of the columns, its first still shows the rows.
-        for first, rows in read(
-            stream, piece, lambda own: physical_names(own, schema.names, stored) or own.names[:1]
-        ):
-            yield drop_deleted(
-                align_to_schema(rows, schema, stored, constants, str(piece.file)), piece.deleted, first
-            )
+        parts = read(stream, piece, lambda own: physical_names(own, schema.names, stored) or own.names[:1])
+        for first, rows in parts:
+            aligned = align_to_schema(rows, schema, stored, constants, str(piece.file))
+            yield drop_deleted(aligned, piece.deleted, first)
 
 
 def _parquet_footer(piece: Piece, file: pq.ParquetFile) -> Footer:

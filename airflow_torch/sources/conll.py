@@ -114,11 +114,8 @@ class ConllParser:
                 sentence.tokens.append(found[0])
                 sentence.tags.append(found[1])
                 if len(sentence.tokens) > MOST_TOKENS:
-                    raise self._error(
-                        number,
-                        line,
-                        f"a sentence may have {MOST_TOKENS:,} tokens. End each with a blank line.",
-                    )
+                    problem = f"a sentence may have {MOST_TOKENS:,} tokens. End each with a blank line."
+                    raise self._error(number, line, problem)
 
     def _clean_lines(self, lines: Iterable[str]) -> Iterator[str]:
         for number, ended in enumerate(lines, start=1):

@@ -146,11 +146,8 @@ def list_source(
     if workspace:
         for location in locations:
             check_workspace_outside(location, workspace)
-    tables = tables or TableFinder()
-    listings = [
-        list_files(one, format_name and normalize_format(format_name), options or {}, tables)
-        for one in locations
-    ]
+    tables, format_name = tables or TableFinder(), format_name and normalize_format(format_name)
+    listings = [list_files(one, format_name, options or {}, tables) for one in locations]
     counts = Counter(entry.location for listing in listings for entry in listing.files or ())
     if twice := next((file for file, count in counts.items() if count > 1), None):
         raise ConfigurationError(f"source names {twice} twice, which would repeat its rows.")
@@ -181,9 +178,8 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
         )
     text = os.fspath(name)
     is_uri = "://" in text or text.startswith("file:")
-    mark_enclosing_in_use(
-        location := locate(text if is_uri else start / Path(text).expanduser(), credentials)
-    )
+    location = locate(text if is_uri else start / Path(text).expanduser(), credentials)
+    mark_enclosing_in_use(location)
     return location
 
 
@@ -197,9 +193,8 @@ def list_files(
         if location.options:  # Spark would read it under another identity
             raise
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
-        return Listing(
-            location, location, format_name or BY_EXTENSION.get(extension(location), "parquet"), None
-        )
+        format_name = format_name or BY_EXTENSION.get(extension(location), "parquet")
+        return Listing(location, location, format_name, None)
     table = tables.find(location, format_name)
     if table and table.kind != SINK:
         snapshot = tables.read(table, location, options)

@@ -69,9 +69,8 @@ def _column_names(files: Sequence[CsvScan], options: CsvOptions) -> list[str]:
     names: dict[str, str] = {}
     for file in files:
         for key, at in file.positions.items():
-            if not (
-                file.columns[at].fits is None and file.columns[at].missing <= {""} and file.is_trailing(at)
-            ):
+            is_empty = file.columns[at].fits is None and file.columns[at].missing <= {""}
+            if not (is_empty and file.is_trailing(at)):
                 names.setdefault(key, file.dialect.names[at])
     return list(names.values())
 
@@ -107,9 +106,8 @@ def _choose_type(
     kinds = [[one.type for one in choice] for choice in choices if choice]
     common = (kind for kind in (kinds[0] if kinds else ()) if all(kind in others for others in kinds))
     kind = next(common, pa.string()) if declared is None else declared
-    return CsvColumn(
-        name, kind, in_files, [next((one for one in c if one.type == kind), None) for c in choices]
-    )
+    formats = [next((one for one in choice if one.type == kind), None) for choice in choices]
+    return CsvColumn(name, kind, in_files, formats)
 
 
 def _choose_convention(name: str, column: FileColumn, evidence: _Evidence) -> str:

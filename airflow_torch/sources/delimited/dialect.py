@@ -209,16 +209,13 @@ class DialectDetector:
         if options.header is False or (options.by_position and options.declared is not None):
             return options.header is not False
         if options.declared is None:
-            if options.header is None and (
-                header_footer.is_data(table) or header_footer.first_row_recurs(table)
-            ):
+            if options.header is None and header_footer.lacks_header(table):
                 raise ConfigurationError(
                     f"{file} seems to have no header: it starts with {excerpt(self._line(head))}. Name its "
                     "columns in source_schema, or pass options={'header': True} if these are names."
                 )
-            if options.header_rows is options.skip_rows is None and (
-                row := header_footer.find_second_header(table)
-            ):
+            is_unstated = options.header_rows is None and options.skip_rows is None
+            if is_unstated and (row := header_footer.find_second_header(table)):
                 units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "

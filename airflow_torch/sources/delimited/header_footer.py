@@ -91,11 +91,12 @@ def is_data(rows: Records) -> bool:
     return bool(heads) and not any(map(_is_word, heads))
 
 
-def first_row_recurs(rows: Records) -> bool:
-    """Whether, in a table of text, a cell of the first row is also in its column, as a label would be."""
+def lacks_header(rows: Records) -> bool:
+    """Whether the first row is data. In a table of text, a cell that recurs in its column shows that."""
     head, *body = ([cell.strip(" \t\ufeff") for cell in row.cells] for row in rows)
     pairs = (p for row in body if len(row) == len(head) and row != head for p in zip(head, row, strict=True))
-    return any(name == cell and name not in MISSING for name, cell in pairs) and not _column_heads(rows)
+    recurs = any(name == cell and name not in MISSING for name, cell in pairs)
+    return is_data(rows) or (recurs and not _column_heads(rows))
 
 
 def find_header(rows: Records, text: str) -> tuple[int, bool]:
@@ -198,12 +199,8 @@ def _find_notes(rows: Records, width: int) -> tuple[int, bool]:
                 (columns or width > 2) and not fits(one) and " " in _label(one)[1] for one in may_be_rows
             )
         is_odd = is_note or is_misplaced or (index in apart and " " in label and len(_non_empty(row)) == 1)
-        if (
-            is_odd
-            and not is_ragged
-            and (is_sparse(row) or index in apart)
-            and not _last_label_recurs(rows[: index + 1])
-        ):
+        stands_out = is_odd and not is_ragged and (is_sparse(row) or index in apart)
+        if stands_out and not _last_label_recurs(rows[: index + 1]):
             return index, False
     return len(rows), True
 

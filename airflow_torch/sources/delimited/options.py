@@ -49,6 +49,10 @@ class CsvOptions:
         self.max_bad_rows = request.max_bad_rows or (MOST_BAD_ROWS if mode == "dropmalformed" else 0)
         # The fields of source_schema, by their names in lower case.
         self.declared = None if request.schema is None else {one.name.lower(): one for one in request.schema}
+        if request.schema is not None and len(self.declared or ()) < len(request.schema):
+            raise ConfigurationError(
+                f"source_schema repeats a name among {request.schema.names}. Rename one."
+            )
 
     def declared_type(self, name: str) -> pa.DataType | None:
         return getattr((self.declared or {}).get(name.lower()), "type", None)

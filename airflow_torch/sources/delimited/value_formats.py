@@ -12,13 +12,7 @@ import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.missing import MISSING, MISSING_IN_TEXT
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.delimited.dates import (
-    TIME,
-    ZONE,
-    date_regex,
-    is_in_calendar,
-    read_times,
-)
+from airflow_torch.sources.delimited.dates import TIME, ZONE, date_regex, is_in_calendar, read_times
 from airflow_torch.sources.delimited.options import CsvOptions
 
 POINT, COMMA, DAY_FIRST, MONTH_FIRST = "decimal point", "decimal comma", "day first", "month first"
@@ -95,9 +89,8 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 @lru_cache(256)
 def candidate_formats(options: CsvOptions, declared: pa.DataType | None, sep: str) -> dict[str, ValueFormat]:
     """By name, the narrowest first. Empty for a column that is text whatever it holds."""
-    boolean = ValueFormat(
-        "boolean", "boolean", pa.bool_(), "(?i:true|false)" + "|[01]" * (declared is not None)
-    )
+    digits = "" if declared is None else "|[01]"
+    boolean = ValueFormat("boolean", "boolean", pa.bool_(), f"(?i:true|false){digits}")
     if declared is None:
         kinds = (pa.date32(), *(() if options.time_zone else (LOCAL_TIME,)), INSTANT)
         times = [one for kind in kinds for one in _times(options, kind, needs_zone=not options.time_zone)]

@@ -44,9 +44,8 @@ class JsonScan:
     def _add(self, value: Any, file: str, path: KeyPath = ()) -> None:
         for trait in _traits_of(value):
             if trait not in self.traits.get(path, ()):
-                self._add_trait(
-                    path, trait, f"{str(value)[:60]} (in {file})" if isinstance(trait, str) else file
-                )
+                example = f"{str(value)[:60]} (in {file})" if isinstance(trait, str) else file
+                self._add_trait(path, trait, example)
         if isinstance(value, dict):
             for key, item in value.items():
                 self._add(item, file, (*path, key))
@@ -102,9 +101,8 @@ class JsonScan:
             rows = parse_json_lines(lines, self._fields())
         except pa.ArrowInvalid:
             return None
-        return (
-            rows if all(map(self._is_known, rows.columns, ((name,) for name in rows.column_names))) else None
-        )
+        paths = ((name,) for name in rows.column_names)
+        return rows if all(map(self._is_known, rows.columns, paths)) else None
 
     def _is_known(self, values: pa.ChunkedArray, path: KeyPath) -> bool:
         kind = values.type
@@ -143,9 +141,8 @@ class JsonScan:
     def _type(self, path: KeyPath, keys: dict[KeyPath, list[Any]]) -> pa.DataType:
         traits = self.traits[path]
         if (kinds := _kinds(traits)) == {"numbers"}:
-            return (
-                pa.float64() if float in traits else pa.decimal128(38, 0) if _WIDE in traits else pa.int64()
-            )
+            whole = pa.decimal128(38, 0) if _WIDE in traits else pa.int64()
+            return pa.float64() if float in traits else whole
         if kinds == {"objects"} and path in keys:  # Parquet cannot store a struct without fields
             return pa.struct([(key, self._type((*path, key), keys)) for key in sorted(keys[path])])
         if kinds == {"lists"}:

@@ -1,14 +1,28 @@
 """Describes a table's snapshot as a dataset with one split, `train`."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Block, Manifest, Shard
 from airflow_torch.datasets.schema_alignment import live_mask
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.columnar import Footer, read_footers
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.location import Location
+
+
+class TableDataset(Dataset):
+    def __init__(self, uri: str, folder: Location, manifest: Manifest, pin: Mapping[str, str]) -> None:
+        super().__init__(uri, folder, manifest)
+        self.pin = dict(pin)
+
+    def files(self, split: str = "train") -> list[str]:
+        raise ConfigurationError(
+            f"{self.uri} is a table, whose files may hold deleted rows and other column names. Read it "
+            "with to_arrow or a Loader, or pass it through RepartitionOperator."
+        )
 
 
 def table_dataset(uri: str, folder: Location, snapshot: Snapshot) -> Dataset:
@@ -28,7 +42,7 @@ def table_dataset(uri: str, folder: Location, snapshot: Snapshot) -> Dataset:
     ]
     splits, details = {"train": [one for one in shards if one.rows]}, {"tables": [snapshot.described]}
     manifest = Manifest("parquet", snapshot.fingerprint, snapshot.schema, splits, details=details)
-    return Dataset(uri, folder, manifest, snapshot.pin)
+    return TableDataset(uri, folder, manifest, snapshot.pin)
 
 
 def _blocks(piece: Piece, footer: Footer) -> tuple[Block, ...]:

@@ -93,9 +93,8 @@ def read_columns(
             rows = pa.table(
                 [one.cast(options=cut) for one, cut in zip(rows.columns, cuts, strict=True)], for_spark.names
             )
-        yield from (
-            batch.columns for batch in align_to_schema(rows, for_spark, {}, {}, str(piece.file)).to_batches()
-        )
+        for batch in align_to_schema(rows, for_spark, {}, {}, str(piece.file)).to_batches():
+            yield batch.columns
 
 
 def spark_schema(schema: pa.Schema, instants: frozenset[str]) -> T.StructType:

@@ -70,9 +70,7 @@ class SourceConfig:
 def _describe(listing: Listing) -> list[object]:
     if listing.snapshot:
         return [listing.snapshot.fingerprint]
-    if (
-        listing.manifest and listing.manifest.has_content_fingerprint
-    ):  # an identical rebuild lies in another folder
-        return [listing.manifest.fingerprint]
+    if listing.manifest and listing.manifest.has_content_fingerprint:
+        return [listing.manifest.fingerprint]  # an identical rebuild lies in another folder
     files = [[entry.location.uri, entry.size, entry.revision] for entry in listing.files or ()]
     return [listing.location.uri, listing.format, files]

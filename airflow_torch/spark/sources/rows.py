@@ -41,22 +41,22 @@ class WrittenShards:
 @dataclass(frozen=True)
 class SourceFrames:
     frames: dict[str | None, DataFrame]
-    reading: SourceConfig
+    config: SourceConfig
     report: ReadReport
 
     def is_covered_by_reuse_key(self, result: DataFrame) -> bool:
         """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
-        reading = self.reading
-        if not reading.has_expressions:
+        config = self.config
+        if not config.has_expressions:
             return True
-        sql, sources_count = "\n".join(reading.sql_texts), reading.source_version is None
+        sql, sources_count = "\n".join(config.sql_texts), config.source_version is None
         if other := find_other_input(result, sql, sources_count=sources_count):
             log.info("This dataset is built every time, since Spark's plan reads %s.", other)
         return other is None
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        source, details = self.reading.source, dict(self.report.details)
+        source, details = self.config.source, dict(self.report.details)
         if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
             details["tables"] = tables
         if source.is_remote:
@@ -69,37 +69,37 @@ class SourceFrames:
 
 @contextmanager
 def open_source_frames(
-    session: SparkSession, reading: SourceConfig, *, ordered: bool
+    session: SparkSession, config: SourceConfig, *, ordered: bool
 ) -> Iterator[SourceFrames]:
     """The frames, to be used inside the block, under the settings in `READ_CONF`."""
     with (
-        importable(reading.code),
-        ship_udfs_by_value(session, reading.code) if reading.refine else nullcontext(),
+        importable(config.code),
+        ship_udfs_by_value(session, config.code) if config.refine else nullcontext(),
     ):
         ship_package(session)
-        source = replace(reading.source, is_filtered=reading.refine is not None)
+        source = replace(config.source, is_filtered=config.refine is not None)
         try:
-            rows = _read_and_refine(session, reading, source, ordered)
+            rows = _read_and_refine(session, config, source, ordered)
         except NoMetadataError:
             # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
-            rows = _read_and_refine(session, reading, replace(source, has_metadata=True), ordered)
+            rows = _read_and_refine(session, config, replace(source, has_metadata=True), ordered)
         yield rows
 
 
 def _read_and_refine(
-    session: SparkSession, reading: SourceConfig, source: Source, ordered: bool
+    session: SparkSession, config: SourceConfig, source: Source, ordered: bool
 ) -> SourceFrames:
     report = ReadReport()
     frames = read_source(session, source, ordered=ordered, report=report)
-    if reading.has_expressions and source.listings:  # a table keeps its own name
+    if config.has_expressions and source.listings:  # a table keeps its own name
         frames = {split: tag_as_source(frame) for split, frame in frames.items()}
-    if (refine := reading.refine) is not None:
-        frames = {split: _apply_refine(refine, one, reading.refine_kwargs) for split, one in frames.items()}
+    if (refine := config.refine) is not None:
+        frames = {split: _apply_refine(refine, one, config.refine_kwargs) for split, one in frames.items()}
         for frame in frames.values():
             check_file_names(frame)
     if source.has_metadata:
         frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
-    return SourceFrames(frames, reading, report)
+    return SourceFrames(frames, config, report)
 
 
 def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:
