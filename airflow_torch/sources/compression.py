@@ -66,7 +66,7 @@ def decompress(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
 
 class _Decompressor(io.RawIOBase):
     def __init__(self, packed: Any, file: Location, codec: str, limit: int) -> None:
-        self._packed, self._file, self._packing, self._limit = packed, file, codec, limit
+        self._packed, self._file, self._codec, self._limit = packed, file, codec, limit
         self._position, self._is_measured = 0, codec == "zip"  # which states its size
         with _explain_errors(file, codec):
             self._content = _open(packed, codec, file, limit)
@@ -75,7 +75,7 @@ class _Decompressor(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _explain_errors(self._file, self._packing):
+        with _explain_errors(self._file, self._codec):
             chunk = self._content.read(len(buffer))
         self._position += len(chunk)
         if self._position > self._limit:
@@ -83,7 +83,7 @@ class _Decompressor(io.RawIOBase):
         # Parsing up to the limit takes minutes. So a highly compressed file is measured first.
         if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
             self._packed.seek(0)
-            again = _Decompressor(self._packed, self._file, self._packing, self._limit)
+            again = _Decompressor(self._packed, self._file, self._codec, self._limit)
             self._is_measured = again._is_measured = True
             while again.read(_FETCH_BYTES):
                 pass

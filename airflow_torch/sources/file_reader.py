@@ -31,9 +31,6 @@ class ReadReport:
             layout = self.details.setdefault("layouts", {})[str(piece.file)] = describe(piece)
             log.info("%s is %s.", piece.file, layout)
 
-    def record_left_out(self, rows_by_reason: Mapping[str, int]) -> None:
-        self.details.setdefault("left_out", {}).update(rows_by_reason)
-
 
 class ReadRequest(NamedTuple):
     files: list[Piece]

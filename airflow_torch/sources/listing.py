@@ -60,10 +60,8 @@ class Listing:
     @cached_property
     def pieces(self) -> list[Piece]:
         """Each file, whole."""
-        return [
-            Piece(one.location, one.size, partition_values(one.location.relative_to(self.folder)))
-            for one in self.files or ()
-        ]
+        paths = ((one, one.location.relative_to(self.folder)) for one in self.files or ())
+        return [Piece(one.location, one.size, partition_values(path)) for one, path in paths]
 
     @property
     def must_be_fetched(self) -> bool:

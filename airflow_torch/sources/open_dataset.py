@@ -94,9 +94,8 @@ def _open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
     else:
         fingerprint, details = digest([[one.location.uri, one.size, one.revision] for one in entries]), {}
     splits = {"train": [shard for shard in shards if shard.rows]}
-    return Dataset(
-        source.uri, listing.folder, Manifest("parquet", fingerprint, schema, splits, details=details)
-    )
+    manifest = Manifest("parquet", fingerprint, schema, splits, details=details)
+    return Dataset(source.uri, listing.folder, manifest)
 
 
 def _with_partitions(schema: pa.Schema, files: list[Piece]) -> tuple[pa.Schema, list[dict[str, Any]]]:

@@ -70,9 +70,8 @@ def open_content(
             except UnicodeDecodeError as first:
                 line += count_lines(first.object[: first.start].replace(b"\0", b"").decode("latin-1"))
                 wanted = "in the given encoding" if first.encoding == "charmap" else first.encoding
-                problem = (
-                    f"is not {wanted}: it holds {first.object[max(0, first.start - 20) : first.end + 20]!r}"
-                )
+                nearby = first.object[max(0, first.start - 20) : first.end + 20]
+                problem = f"is not {wanted}: it holds {nearby!r}"
         raise DataError(f"Line {line:,} of {file} {problem}. {ENCODING_CURE}") from None
 
 

@@ -241,7 +241,5 @@ class DialectDetector:
 def _column_names(header: Collection[str]) -> tuple[str, ...]:
     """As Spark names them: by position where a name is missing or repeated."""
     counts = Counter(map(str.lower, header))
-    numbered = (f"{name}{at}" if counts[name.lower()] > 1 else name for at, name in enumerate(header))
-    return tuple(
-        new if old else f"_c{at}" for at, (old, new) in enumerate(zip(header, numbered, strict=True))
-    )
+    is_unique = {name: counts[name.lower()] == 1 for name in header if name}
+    return tuple(name if is_unique.get(name) else f"{name or '_c'}{at}" for at, name in enumerate(header))

@@ -158,8 +158,8 @@ def find_second_header(table: Records) -> Record | None:
     return None
 
 
-def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) -> tuple[list[str], bool]:
-    """Why each of the last rows is left out, and whether that is certain. `holds_sums` takes an index."""
+def find_footer(rows: Records, width: int, holds_sums: Callable[[Records], bool]) -> tuple[list[str], bool]:
+    """Why each of the last rows is left out, and whether that is certain."""
     start, is_certain = _find_notes(rows, width)
     notes = ["footer"] * (len(rows) - start)
     if start < 2 or len(rows[start - 1].cells) != width:
@@ -167,7 +167,7 @@ def find_footer(rows: Records, width: int, holds_sums: Callable[[int], bool]) ->
     at, label = _label(rows[start - 1])
     has_figures = re.search(r"\d", "".join(rows[start - 1].cells[at + 1 :]))
     if _TOTAL.match(label) and has_figures and not _last_label_recurs(rows[:start]):
-        is_sum = start > 2 and holds_sums(start - 1)
+        is_sum = start > 2 and holds_sums(rows[start - 1 :])
         if is_sum or _TOTAL.fullmatch(label):  # without the sums, Total Recall is a film
             return ["total", *notes], is_certain and is_sum
     return notes, is_certain

@@ -50,9 +50,7 @@ class CsvOptions:
         # The fields of source_schema, by their names in lower case.
         self.declared = None if request.schema is None else {one.name.lower(): one for one in request.schema}
         if request.schema is not None and len(self.declared or ()) < len(request.schema):
-            raise ConfigurationError(
-                f"source_schema repeats a name among {request.schema.names}. Rename one."
-            )
+            raise ConfigurationError(f"source_schema repeats a name in {request.schema.names}. Rename one.")
 
     def declared_type(self, name: str) -> pa.DataType | None:
         return getattr((self.declared or {}).get(name.lower()), "type", None)

@@ -97,9 +97,7 @@ class CsvBlockParser:
         skipped: SkippedRecords = []
         rows = list(self.dialect.syntax.records(text, is_whole=True, skipped=skipped))
         if (count := self.dialect.footer_rows) is None:
-            reasons, is_certain = header_footer.find_footer(
-                rows, self._width, lambda at: self._holds_sums(rows[at:])
-            )
+            reasons, is_certain = header_footer.find_footer(rows, self._width, self._holds_sums)
         elif count > len(rows) and not is_all:
             raise ConfigurationError(f"For {self._file}, the option skipFooter may be at most {len(rows):,}.")
         else:
@@ -116,7 +114,7 @@ class CsvBlockParser:
         ]
         return [*zip(reasons, footer, strict=True), *among]
 
-    def _holds_sums(self, footer: list[Record]) -> bool:
+    def _holds_sums(self, footer: Sequence[Record]) -> bool:
         """Whether each number in its first row is its column's sum, with either decimal mark."""
         formats = candidate_formats(self.options, pa.float64(), self.dialect.syntax.sep).values()
         positions = [at for at, cell in enumerate(footer[0].cells) if header_footer.is_value(cell)]
@@ -156,9 +154,8 @@ class CsvBlockParser:
         for index in sorted(faults):
             start, end, _ = rows[index]
             line, at = line + count_lines(text[at:start]), start
-            self.bad_rows.append(
-                BadRow(line, faults[index], text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS])
-            )
+            content = text[start:end].rstrip("\r\n")[:_KEPT_CHARACTERS]
+            self.bad_rows.append(BadRow(line, faults[index], content))
         # A blank line is a row only in a table of one column.
         skipped = [
             (w.replace("blank", "empty"), row) for w, row in skipped if self._width == 1 or w != "blank"

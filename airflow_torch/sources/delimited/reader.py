@@ -96,7 +96,8 @@ def _fill_report(
         dialects.setdefault(repr(form), {"files": 0, "first_file": name, **form})["files"] += 1
         for rows in file.left_out:
             left_out[rows.reason] += rows.rows
-    report.record_left_out(left_out := left_out + Counter(bad=len(report.bad_rows)))
+    left_out += Counter(bad=len(report.bad_rows))
+    report.details.setdefault("left_out", {}).update(left_out)
     shown = list(dialects.values())[:_MOST_SHOWN]
     described = {column.name: _describe(column, options) for column in columns}
     places = (rows.describe(str(file.piece.file)) for file in files for rows in file.left_out)

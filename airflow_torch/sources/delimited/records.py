@@ -138,9 +138,8 @@ def summarize_left_out(rows: SkippedRecords, text: str, lines_before: int = 0) -
     for reason in dict.fromkeys(reason for reason, _ in rows):
         alike = [row for why, row in rows if why == reason]
         first, last = (lines_before + count_lines(text[: row.start]) + 1 for row in (alike[0], alike[-1]))
-        found.append(
-            LeftOutRows(reason, len(alike), first, last, excerpt(text[alike[0].start : alike[0].end]))
-        )
+        example = excerpt(text[alike[0].start : alike[0].end])
+        found.append(LeftOutRows(reason, len(alike), first, last, example))
     return found
 
 

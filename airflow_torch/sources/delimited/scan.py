@@ -107,9 +107,8 @@ def _scan_piece(piece: Piece, options: CsvOptions) -> CsvScan | None:
 
 def _join_pieces(parts: list[CsvScan], options: CsvOptions) -> CsvScan:
     piece, dialect = replace(parts[0].piece, index=0, count=1), parts[0].dialect
-    columns = [
-        reduce(ColumnStats.merge, stats) for stats in zip(*(one.columns for one in parts), strict=True)
-    ]
+    by_column = zip(*(one.columns for one in parts), strict=True)
+    columns = [reduce(ColumnStats.merge, stats) for stats in by_column]
     whole = CsvScan(piece, dialect, columns, [], list(dialect.above))
     lines = dialect.lines_before
     for part in parts:

@@ -42,7 +42,7 @@ def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     if given is None:
         schema, scan = _infer_schema(context, group_into_tasks(files, can_cut), reader)
         if mode == "dropmalformed":
-            context.report.record_left_out({"not JSON": scan.bad_lines})
+            context.report.details.setdefault("left_out", {})["not JSON"] = scan.bad_lines
     else:
         schema, scan = given, JsonScan()
 

@@ -299,3 +299,8 @@ def test_sparks_own_reader_guesses_types_only_when_asked():
         Source(options=options | {"inferschema": "true"}),
     ):
         assert needs_spark_reader("csv", [], source)
+
+
+def test_a_source_schema_that_repeats_a_name_is_refused(read):
+    with pytest.raises(ConfigurationError, match="repeats a name"):
+        read("1,2\n3,4\n", declared=[("a", pa.int32()), ("A", pa.int32())])
