@@ -28,6 +28,7 @@ _INHERITED = {
     "WorkspaceOperator": f"It also takes {_COMMON}.",
     "SourceOperator": f"It also takes [the source arguments](#source-arguments) and {_COMMON}.",
 }
+_LOADERS_OWN = ("sampler", "manifest", "is_in_epoch", "checkpoint_state", "close_empty_loop", "all_batches")
 _FIELD = re.compile(r"^:(param|raises) (\w+): (.*(?:\n +.*)*)", re.MULTILINE)
 
 
@@ -70,7 +71,9 @@ SECTIONS = {
     "Training": [
         *_plain("training", "start", prefix="training."),
         Entry("`training.Run`", "training:Run", members="run", is_returned=True),
-        Entry("`training.Loader`", "training:Loader", members="loader", private=("sampler",)),
+        Entry("`training.Loader`", "training:Loader", members="loader", private=_LOADERS_OWN),
+        Entry("`training.ResumableLoader`", "training:ResumableLoader", is_returned=True),
+        *_plain("training", "active_listener", "BatchInfo", prefix="training."),
         *_plain("training", "load_model", prefix="training."),
         *_plain("training.lightning", "AirflowCallback", prefix="training.lightning."),
         *_plain("training.huggingface", "AirflowCallback", prefix="training.huggingface."),
@@ -81,7 +84,7 @@ SECTIONS = {
             "A dataset",
             "datasets.dataset:Dataset",
             members="dataset",
-            private=("shards", "readers"),
+            private=("shards", "readers", "blocks"),
             is_returned=True,
         ),
     ],

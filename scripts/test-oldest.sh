@@ -1,14 +1,19 @@
 #!/bin/sh
-# Runs tests/oldest in an environment of its own, at the lower bounds. Usage: test-oldest.sh PYTHON [PYTEST ARGUMENTS]
+# Runs tests/oldest and the tests of training in an environment of their own, at the lower bounds.
+# Usage: test-oldest.sh PYTHON
 set -eu
 venv=.tools/oldest pins=tests/oldest/constraints.txt
 
 scripts/make-venv.sh "$1" $venv $pins examples
-shift
-$venv/bin/pip install --quiet --constraint $pins pytest pytest-timeout
+$venv/bin/pip install --quiet --constraint $pins hypothesis pytest pytest-timeout
 
 # Importing Airflow writes to its home, which must not be the caller's.
 export AIRFLOW_HOME="$PWD/$venv/airflow"
 
+$venv/bin/pytest tests/training/strategies/test_training.py tests/training/test_checkpoints.py \
+    tests/training/test_own_shards.py tests/node tests/*/test_torch_internals.py &
+training=$!
 # The other tests' conftest.py sets things up for the newest Spark.
-exec $venv/bin/pytest --confcutdir tests/oldest tests/oldest "$@"
+$venv/bin/pytest --confcutdir tests/oldest tests/oldest || failed=1
+wait $training
+exit ${failed:-0}

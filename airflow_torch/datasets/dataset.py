@@ -14,12 +14,11 @@ from airflow_torch.storage.location import Location
 class Dataset:
     """What `open_dataset` returns. Only `uri`, `rows`, `schema`, `files` and `to_arrow` are public."""
 
-    pin: Mapping[str, str] = {}  # of a table: what opens this snapshot again
-
     def __init__(self, uri: str, folder: Location, manifest: Manifest) -> None:
         self.uri = uri
         self.folder = folder
         self.manifest = manifest
+        self.pin: Mapping[str, str] = {}  # of a table: what opens this snapshot again
 
     def __repr__(self) -> str:
         return f"Dataset({self.uri!r}, rows={self.rows})"

@@ -32,7 +32,7 @@ class BatchInfo:
 
 @runtime_checkable
 class ResumableLoader(Protocol):
-    """What a run asks of a loader. A subclass gets the last three methods for free."""
+    """What a run asks of a loader. A subclass writes `__iter__`, `is_in_epoch`, and the two state methods."""
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]:

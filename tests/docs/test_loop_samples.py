@@ -50,3 +50,20 @@ def test_a_loop_over_plain_parquet(stage, capsys):
     stage.run()
 
     assert capsys.readouterr().out.splitlines() == ["torch.Size([256])"] * 12
+
+
+@samples("training#a-loader-of-your-own")
+def test_a_loader_of_ones_own_resumes(stage, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_TORCH_CHECKPOINTS", str(stage.folder / "checkpoints"))
+    loader_class, seen = stage.run()["Batches"], []
+    for _ in range(2):
+        with training.start() as run:
+            data, model = loader_class(torch.arange(3.0).split(1)), run.wrap(torch.nn.Linear(1, 1))
+            run.resume(model=model, data=data)
+            batch = next(iter(data))
+            seen.append(batch.item())
+            run.backward(model(batch).sum())
+            run.step(torch.optim.SGD(model.parameters()))
+            run.checkpoint()
+
+    assert seen == [0, 1]

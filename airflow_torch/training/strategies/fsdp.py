@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,6 +29,7 @@ from airflow_torch.training.strategies.buffers import BufferAverager
 
 # A smaller layer stays with its parent: gathering it alone would cost more time than it saves memory.
 BLOCK_PARAMETERS = 1 << 20
+_REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 class FsdpStrategy(Strategy):
@@ -67,11 +69,13 @@ class FsdpStrategy(Strategy):
         self._units = [*_blocks(model, uses), model]
         for unit in self._units:
             unit.register_forward_hook(_without_views)
+            if not _REDUCES_UNUSED:
+                unit.register_forward_hook(_zero_unused_gradients)
             fully_shard(unit, **options)
             all_gather, reduce_scatter = default_fsdp_collectives()
             unit.set_custom_all_gather(_TimedCollective(all_gather, context.timer))
             unit.set_custom_reduce_scatter(_TimedCollective(reduce_scatter, context.timer))
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # not in older releases of torch
+            if _REDUCES_UNUSED:
                 unit.set_reduce_scatter_unused_params(True)
 
     @contextmanager
@@ -123,6 +127,20 @@ def _without_views(_: nn.Module, __: Any, output: Any) -> Any:
     """Changing a view in place, as ReLU(inplace=True) may, would drop the hook that FSDP puts on it."""
     views = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and is_view(leaf)]
     return tree_map_only(torch.Tensor, torch.clone, output) if any(v.requires_grad for v in views) else output
+
+
+def _zero_unused_gradients(unit: nn.Module, _: Any, output: Any) -> None:
+    """An older torch reduces only the gradients that a rank has, so ranks that differ would mix them up."""
+    gathered = [p for p in unit.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+
+    def before_backward(_: torch.Tensor) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    for tensor in outputs:
+        tensor.register_hook(before_backward)
 
 
 class _TimedCollective:

@@ -128,7 +128,9 @@ def test_an_unfrozen_layer_may_be_sparse_unused_or_overflow_on_one_rank(three):
 
 
 def test_fsdp_is_ddp_with_accumulation_and_clipping(three):
-    assert_close(three.model("accumulated-fsdp"), three.model("accumulated-ddp"), 1e-12)
+    # In clipping, an older torch adds its epsilon to each shard's norm.
+    tolerance = 1e-12 if torch.__version__ >= "2.13" else 1e-9
+    assert_close(three.model("accumulated-fsdp"), three.model("accumulated-ddp"), tolerance)
 
 
 def test_averaging_meets_every_fifth_step_and_at_the_end_of_an_epoch(three):
