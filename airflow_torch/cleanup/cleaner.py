@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow_torch.cleanup.owned_files import OwnedFiles, list_removable
 from airflow_torch.cleanup.removal import remove_folder
-from airflow_torch.cleanup.retention import RetentionPolicy, RetentionSettings
+from airflow_torch.cleanup.retention import CleanupConfig, RetentionPolicy
 from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
 from airflow_torch.cleanup.stale_files import remove_obsolete_marks, remove_stale_markers
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
@@ -29,12 +29,12 @@ class Cleaner:
         self._removed: list[dict[str, Any]] = []
         self._failures: list[str] = []
 
-    def run(self, retention: RetentionSettings, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
+    def run(self, config: CleanupConfig, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
         now = store_time(self._workspace)
         if not self._dry_run:
             remove_stale_markers(self._workspace, now)
         items, unreadable = scan_workspace(self._workspace, self._check_stop)
-        policy = RetentionPolicy(retention, items, now, is_running)
+        policy = RetentionPolicy(config, items, now, is_running)
         reasons = {item: policy.reason_to_keep(item) or self._try_to_remove(item) for item in items}
         if not self._dry_run:
             kept = [item for item in items if reasons[item] or item.is_published]

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+
+from pydantic import Field
 
 from airflow_torch.cleanup.scan import ScannedFolder
+from airflow_torch.settings.validation import Arguments
 from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Usage, UsageMark
 
 _HOUR = 3600
@@ -14,13 +16,13 @@ _DAY = 24 * _HOUR
 _SeriesEntry = tuple[Hashable, tuple[float, float], ScannedFolder]
 
 
-@dataclass(frozen=True)
-class RetentionSettings:
-    keep_last: int | None
-    keep_days: float | None
-    keep_failed_days: float
-    grace_hours: float
+class CleanupConfig(Arguments):
+    keep_last: int | None = Field(None, ge=0)
+    keep_days: float | None = Field(None, ge=0)
+    keep_failed_days: float = Field(ge=0)
+    grace_hours: float = Field(ge=0)
     dag_ids: frozenset[str] | None
+    dry_run: bool
 
 
 class RetentionPolicy:
@@ -28,23 +30,23 @@ class RetentionPolicy:
 
     def __init__(
         self,
-        retention: RetentionSettings,
+        config: CleanupConfig,
         items: list[ScannedFolder],
         now: float,
         is_running: Callable[[str, str], bool],
     ) -> None:
-        self._retention = retention
+        self._config = config
         self._now = now
         self._is_running = is_running
         finished = [item for item in items if item.state == "finished"]
         self._published = _newest(_published_datasets(finished), 1)
         self._latest: set[ScannedFolder] = set()
-        if retention.keep_last:
-            self._latest = _newest(_results(finished), retention.keep_last) | _last_inputs(finished)
+        if config.keep_last:
+            self._latest = _newest(_results(finished), config.keep_last) | _last_inputs(finished)
 
     def reason_to_keep(self, item: ScannedFolder) -> str | None:
         """With None, a published run is past retention and still keeps its model."""
-        dag_ids, users = self._retention.dag_ids, {mark.use.dag_id for mark in item.marks}
+        dag_ids, users = self._config.dag_ids, {mark.use.dag_id for mark in item.marks}
         if dag_ids is not None and not (users and users <= dag_ids):
             return "other_dags"
         if self._is_in_use(item):
@@ -55,7 +57,7 @@ class RetentionPolicy:
             return "published"
         if self._is_retained(item):
             return "retention"
-        if self._is_within(item.last_used, self._retention.grace_hours * _HOUR):
+        if self._is_within(item.last_used, self._config.grace_hours * _HOUR):
             return "grace"
         return "in_use" if any(map(self._is_of_live_run, item.marks)) else None
 
@@ -64,7 +66,7 @@ class RetentionPolicy:
         latest = {_kind(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
         needed = {*latest.values(), max(marks, key=lambda mark: mark.file.modified, default=None)}
         # A DAG run that has failed may be cleared, and is then live again.
-        seconds = max(self._retention.keep_failed_days * _DAY, self._retention.grace_hours * _HOUR)
+        seconds = max(self._config.keep_failed_days * _DAY, self._config.grace_hours * _HOUR)
         old = (m for m in marks if not m.is_live(self._now) and not self._is_within(m.file.modified, seconds))
         return [mark for mark in old if mark not in needed and not self._is_of_live_run(mark)]
 
@@ -74,11 +76,11 @@ class RetentionPolicy:
         return any(mark.is_live(self._now) for mark in item.marks)
 
     def _is_retained(self, item: ScannedFolder) -> bool:
-        days, failed_days = self._retention.keep_days, self._retention.keep_failed_days
+        days, failed_days = self._config.keep_days, self._config.keep_failed_days
         if item.state == "unfinished":
             return item.kind == "run" and self._is_within(item.last_used, max(days or 0, failed_days) * _DAY)
         return (
-            (days is None and self._retention.keep_last is None)
+            (days is None and self._config.keep_last is None)
             or item in self._latest
             or self._is_within(item.last_used, (days or 0) * _DAY)
             or any(self._is_within(mark.file.modified, failed_days * _DAY) for mark in _failures(item.marks))

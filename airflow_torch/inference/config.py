@@ -14,8 +14,6 @@ from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-MAX_BATCH_ROWS = 10_000_000
-
 
 @dataclass(frozen=True)
 class ScoringConfig:
@@ -29,19 +27,19 @@ class ScoringConfig:
     batch_size: int = 1024
 
 
-def load_checked_inputs(job: ScoringConfig) -> ModelInputs:
-    inputs = ModelInputs.read_beside(job.model) or ModelInputs()
+def load_checked_inputs(config: ScoringConfig) -> ModelInputs:
+    inputs = ModelInputs.read_beside(config.model) or ModelInputs()
     try:
-        inputs.check_saved_with(job.model)
+        inputs.check_saved_with(config.model)
     except ConfigurationError:
         if inputs.file_digest is not None:
             raise
         raise ConfigurationError(
-            f"{job.model} was saved with a {FEATURES_NAME}, which says how its inputs are encoded, and none "
-            "lies beside it. Copy both files from the same training run."
+            f"{config.model} was saved with a {FEATURES_NAME}, which says how its inputs are encoded, and "
+            "none lies beside it. Copy both files from the same training run."
         ) from None
-    if job.transform:
-        _check_transform(inputs, job.transform)
+    if config.transform:
+        _check_transform(inputs, config.transform)
     elif inputs.transform:
         raise ConfigurationError(
             f"The model was trained on rows that went through the transform {inputs.transform}, so new "

@@ -58,6 +58,7 @@ class WorkspaceOperator(BaseOperator):
         self.storage_conn_id = storage_conn_id
         self.code = code
         self._killed = False
+        self._active_hook: SparkTorchHook | None = None
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_torch.hooks.assets import attach_result
@@ -66,7 +67,7 @@ class WorkspaceOperator(BaseOperator):
 
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
-            with publish_report(self._report, context), track_usage(self._usage(context)) as usage:
+            with publish_report(self._report, context), track_usage(self._new_usage(context)) as usage:
                 self._mark_paths_in_use([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
                 usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))
@@ -76,8 +77,8 @@ class WorkspaceOperator(BaseOperator):
         attach_result(result, self.outlets, context)
         return result
 
-    def _usage(self, context: Context) -> Usage:
-        """Who this is, for the marks that keep cleanup away."""
+    def _new_usage(self, context: Context) -> Usage:
+        """This task instance, for the marks that keep cleanup away."""
         from airflow_torch.workspace.usage_marks import Usage
 
         ti = context.get("ti")
@@ -94,6 +95,8 @@ class WorkspaceOperator(BaseOperator):
 
     def on_kill(self) -> None:
         self._killed = True
+        if self._active_hook is not None:
+            self._active_hook.cancel()
 
     def _check_stop(self) -> None:
         """Airflow lets `execute` carry on after `on_kill`."""
@@ -151,11 +154,6 @@ class WorkspaceOperator(BaseOperator):
         location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
         check_workspace_outside(location, self._workspace())
         return open_location(location, pin or {})
-
-    def _model_file(self, name: str, reference: Any) -> Location:
-        from airflow_torch.workspace.runs import find_model
-
-        return find_model(name, reference, self._locate)
 
     def _spark_hook(self) -> SparkTorchHook:
         from airflow_torch.hooks.spark_torch import SparkTorchHook

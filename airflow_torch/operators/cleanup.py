@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.settings.arguments import as_bool, as_float, as_int, is_unset
+from airflow_torch.settings.arguments import is_unset
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -62,33 +62,24 @@ class CleanupOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.cleanup.cleaner import Cleaner
-        from airflow_torch.cleanup.retention import RetentionSettings
+        from airflow_torch.cleanup.retention import CleanupConfig
 
-        retention = RetentionSettings(
-            None if is_unset(self.keep_last) else as_int("keep_last", self.keep_last, minimum=0),
-            None if is_unset(self.keep_days) else as_float("keep_days", self.keep_days, minimum=0),
-            as_float("keep_failed_days", self.keep_failed_days, minimum=0),
-            as_float("grace_hours", self.grace_hours, minimum=0),
-            self._dag_ids(),
-        )
-        dry_run = as_bool("dry_run", self.dry_run)
-        count_runs = getattr(
-            context.get("ti"), "get_dr_count", None
-        )  # outside Airflow there is nobody to ask
+        config = CleanupConfig.from_operator(self, dag_ids=self._check_dag_ids())
+        count_runs = getattr(context.get("ti"), "get_dr_count", None)  # None outside Airflow
 
         @cache
         def is_running(dag_id: str, run_id: str) -> bool:
             return bool(count_runs and count_runs(dag_id, run_ids=[run_id], states=["queued", "running"]))
 
-        cleaner = Cleaner(self._workspace(), dry_run=dry_run, check_stop=self._check_stop)
-        result = cleaner.run(retention, is_running)
-        verb, size = "Would remove" if dry_run else "Removed", f"{result['bytes']:,}"
+        cleaner = Cleaner(self._workspace(), dry_run=config.dry_run, check_stop=self._check_stop)
+        result = cleaner.run(config, is_running)
+        verb, size = "Would remove" if config.dry_run else "Removed", f"{result['bytes']:,}"
         self.log.info("%s %s bytes in %d folders. Kept: %s.", verb, size, result["folders"], result["kept"])
         if waiting := result["kept"]["grace"]:
-            self.log.info("%d folders stay only because of grace_hours=%g.", waiting, retention.grace_hours)
+            self.log.info("%d folders stay only because of grace_hours=%g.", waiting, config.grace_hours)
         return result
 
-    def _dag_ids(self) -> frozenset[str] | None:
+    def _check_dag_ids(self) -> frozenset[str] | None:
         if self._is_for_all_dags and self.dag_ids is None:
             return None
         names = [self.dag_ids] if isinstance(self.dag_ids, str) else self.dag_ids

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
-from airflow_torch.settings.arguments import as_bytes, as_int, is_unset
 from airflow_torch.settings.functions import checked_kwargs
+from airflow_torch.settings.validation import Arguments, ColumnNames, Size
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -24,6 +26,13 @@ if TYPE_CHECKING:
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
     from airflow_torch.workspace.usage_marks import Usage
+
+
+class PredictArguments(Arguments):
+    keys: ColumnNames | None = None
+    batch_size: int = Field(ge=1, le=10_000_000)
+    gpus_per_node: int = Field(0, ge=0)
+    min_gpu_memory: Size | None = None
 
 
 class PredictOperator(SourceOperator):
@@ -53,8 +62,8 @@ class PredictOperator(SourceOperator):
 
     template_fields: Sequence[str] = (
         *SourceOperator.template_fields,
-        *("model", "build_kwargs", "predict_kwargs", "transform_kwargs", "prefetch_files", "keys"),
-        *("prefetch_folders", "batch_size", "gpus_per_node", "min_gpu_memory", "destination"),
+        *("model", "build_kwargs", "predict_kwargs", "transform_kwargs", "prefetch_files"),
+        *("prefetch_folders", "destination", *PredictArguments.model_fields),
     )
     ui_color = "#d0e3f7"
 
@@ -95,7 +104,7 @@ class PredictOperator(SourceOperator):
         self._writer: Usage | None = None
 
     def _run(self, context: Context) -> dict[str, Any]:
-        self._writer = self._usage(context)
+        self._writer = self._new_usage(context)
         return super()._run(context)
 
     def _workspace(self) -> Location:
@@ -110,38 +119,39 @@ class PredictOperator(SourceOperator):
         from airflow_torch.spark.settings import scoring_conf
 
         hook = super()._spark_hook()
-        if gpus := self._gpus():
+        if gpus := PredictArguments.from_operator(self).gpus_per_node:
             hook.spark_conf = {**(self.spark_conf or {}), **scoring_conf(hook.settings(), gpus)}
         return hook
 
-    def _functions(self) -> dict[str, Any]:
-        return super()._functions() | {
+    def _user_functions(self) -> dict[str, Any]:
+        return {
+            "refine": self.refine,
             "transform": self.transform,
             "build": self.build,
             "predict": self.predict,
         }
 
-    def _reuse_key(self, plan: PredictConfig, settings: SparkSettings) -> str | None:
+    def _reuse_key(self, config: PredictConfig, settings: SparkSettings) -> str | None:
         from airflow_torch.spark.predict.config import reuse_key
 
-        return reuse_key(plan, settings)
+        return reuse_key(config, settings)
 
     @contextmanager
     def _open_job(
-        self, session: SparkSession, plan: PredictConfig, settings: SparkSettings, workspace: Location
+        self, session: SparkSession, config: PredictConfig, settings: SparkSettings, workspace: Location
     ) -> Iterator[PredictJob]:
         from airflow_torch.spark.predict.job import check_predict_nodes, predict_job
 
-        check_predict_nodes(session, plan, workspace)
+        check_predict_nodes(session, config, workspace)
         self._report.begin_stage("Reading the source")
         holder = f"{self.dag_id}.{self.task_id}"
         with predict_job(
-            session, plan, keep=settings.conf, holder=holder, should_stop=lambda: self._killed
+            session, config, keep=settings.conf, holder=holder, should_stop=lambda: self._killed
         ) as job:
             self._report.begin_stage("Scoring")
             yield job
 
-    def _describe(self, dataset: Dataset) -> str:
+    def _describe_rows(self, dataset: Dataset) -> str:
         return f"{sum(dataset.rows.values()):,} predictions"
 
     def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
@@ -150,7 +160,7 @@ class PredictOperator(SourceOperator):
 
         if file := self._destination():
             self._check_stop()
-            export(dataset, file, self._writer or self._usage({}))
+            export(dataset, file, self._writer or self._new_usage({}))
             self.log.info("The predictions are in %s too.", file)
         return super()._result(dataset, reused=reused) | {
             # The manifest beside this folder would trip up other readers of Parquet.
@@ -161,36 +171,32 @@ class PredictOperator(SourceOperator):
 
     def _config(self) -> PredictConfig:
         from airflow_torch.inference.config import load_checked_inputs
-        from airflow_torch.spark.predict.config import (
-            PredictConfig,
-            check_destination,
-            model_files,
-            parse_keys,
-        )
+        from airflow_torch.spark.predict.config import PredictConfig, check_destination, model_files
 
-        if self._names_splits():
+        if self._source_has_splits():
             raise ConfigurationError(
                 "source must be a path, a result or a list of them: there are no splits."
             )
-        reading, memory = self._source_config(), self.min_gpu_memory
-        scoring = self._scoring(remote=reading["source"].is_remote)
-        plan = PredictConfig(
+        arguments, source_fields = PredictArguments.from_operator(self), self._source_fields()
+        scoring = self._scoring_config(arguments.batch_size, remote=source_fields["source"].is_remote)
+        config = PredictConfig(
             scoring=scoring,
             model_files=model_files(scoring.model),
             inputs=load_checked_inputs(scoring),
-            keys=parse_keys(self.keys),
-            gpus_per_node=self._gpus(),
-            min_gpu_memory=None if is_unset(memory) else as_bytes("min_gpu_memory", memory),
-            **reading,
+            keys=arguments.keys and tuple(dict.fromkeys(arguments.keys)),
+            gpus_per_node=arguments.gpus_per_node,
+            min_gpu_memory=arguments.min_gpu_memory,
+            **source_fields,
         )
         if file := self._destination():
-            check_destination(file, plan, self._writer or self._usage({}))
-        return plan
+            check_destination(file, config, self._writer or self._new_usage({}))
+        return config
 
-    def _scoring(self, *, remote: bool) -> ScoringConfig:
-        from airflow_torch.inference.config import MAX_BATCH_ROWS, ScoringConfig
+    def _scoring_config(self, batch_size: int, *, remote: bool) -> ScoringConfig:
+        from airflow_torch.inference.config import ScoringConfig
         from airflow_torch.prepare.files import FileColumns
         from airflow_torch.prepare.transform import Transform
+        from airflow_torch.workspace.runs import find_model
 
         if self.build is None:
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
@@ -207,12 +213,9 @@ class PredictOperator(SourceOperator):
             files=FileColumns.from_arguments(
                 self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
             ),
-            batch_size=as_int("batch_size", self.batch_size, minimum=1, maximum=MAX_BATCH_ROWS),
-            model=self._model_file("model", self.model),
+            batch_size=batch_size,
+            model=find_model("model", self.model, self._locate),
         )
-
-    def _gpus(self) -> int:
-        return 0 if is_unset(self.gpus_per_node) else as_int("gpus_per_node", self.gpus_per_node, minimum=0)
 
     def _destination(self) -> Location | None:
         from airflow_torch.spark.predict.config import destination_file

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.prepare.chunks import Chunk
     from airflow_torch.prepare.config import PrepareConfig
     from airflow_torch.prepare.encoding.fitted import Fitted
@@ -55,14 +54,8 @@ class PrepareOperator(WorkspaceOperator):
 
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
-        "dataset",
-        "features",
-        "fitted_from",
-        "transform_kwargs",
-        "prefetch_files",
-        "prefetch_folders",
-        "compression",
-        "reuse",
+        *("dataset", "features", "fitted_from", "transform_kwargs", "prefetch_files", "prefetch_folders"),
+        *("compression", "reuse"),
     )
     _report: DatasetReport
 
@@ -90,12 +83,6 @@ class PrepareOperator(WorkspaceOperator):
         self.prefetch_folders = prefetch_folders
         self.compression = compression
         self.reuse = reuse
-        self._spark: SparkTorchHook | None = None
-
-    def on_kill(self) -> None:
-        super().on_kill()
-        if self._spark is not None:
-            self._spark.cancel()
 
     def _new_report(self, try_number: int) -> DatasetReport:
         return DatasetReport(try_number)
@@ -114,7 +101,7 @@ class PrepareOperator(WorkspaceOperator):
                 workspace,
                 reuse=self.reuse,
                 code=code,
-                open_mapper=lambda: self._mapper(code, workspace, source.folder),
+                open_mapper=lambda: self._open_mapper(code, workspace, source.folder),
                 check_stop=self._check_stop,
             )
         if reused:
@@ -153,7 +140,7 @@ class PrepareOperator(WorkspaceOperator):
         return load_fitted_from(given, self._locate)
 
     @contextmanager
-    def _mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
+    def _open_mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
         if is_unset(self.spark_conn_id):
             from airflow_torch.prepare.pool import LocalPool
 
@@ -162,11 +149,11 @@ class PrepareOperator(WorkspaceOperator):
                     task.stage, pool.map(task, chunks), len(chunks)
                 )
             return
-        self._spark = self._spark_hook()
+        self._active_hook = self._spark_hook()
         try:
             self._check_stop()
             self._report.begin_stage("Starting Spark")
-            with self._spark.session(short_job=True) as session:
+            with self._active_hook.session(short_job=True) as session:
                 # Only now: the hook has checked that pyspark can be imported.
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.parallel_map import map_on_spark
@@ -180,4 +167,4 @@ class PrepareOperator(WorkspaceOperator):
                 with track_task_progress(session, self._report.advance):
                     yield on_spark
         finally:
-            self._spark = None
+            self._active_hook = None

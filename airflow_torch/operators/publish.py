@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from airflow.sdk import Asset
+from pydantic import Field
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.hooks.compatibility import AirflowSkipException
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.settings.arguments import as_choice, as_float, is_unset
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.validation import Arguments
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+
+class PublishArguments(Arguments):
+    mode: Literal["min", "max"]
+    margin: float = Field(ge=0)
 
 
 class PublishOperator(WorkspaceOperator):
@@ -46,8 +53,8 @@ class PublishOperator(WorkspaceOperator):
         from airflow_torch.workspace.publish import PublishRule
         from airflow_torch.workspace.runs import mark_published
 
-        higher_is_better = as_choice("mode", self.mode, ("min", "max")) == "max"
-        rule = PublishRule(self.metric, higher_is_better, as_float("margin", self.margin, minimum=0))
+        arguments = PublishArguments.from_operator(self)
+        rule = PublishRule(self.metric, arguments.mode == "max", arguments.margin)
         if (score := rule.score(self.model)) is None:
             self._skip(f"{self.metric} is not finite.")
         with self._lock_asset(context):
@@ -67,19 +74,19 @@ class PublishOperator(WorkspaceOperator):
         from airflow_torch.workspace.publish_lock import Publisher, lock_asset
         from airflow_torch.workspace.usage import find_enclosing_workspace
 
-        count = getattr(context.get("ti"), "get_ti_count", None)  # outside Airflow there is nobody to ask
+        count = getattr(context.get("ti"), "get_ti_count", None)  # None outside Airflow
 
         def is_running(who: Publisher) -> bool:
             task = {"run_ids": [who.run_id], "task_ids": [who.task_id], "map_index": who.map_index}
             return bool(count and count(who.dag_id, states=["running"], **task))
 
-        of_model = (
-            find_enclosing_workspace(self._locate(self.model["uri"])) if is_unset(self.workspace) else None
-        )
-        user, tries = self._usage(context), getattr(context.get("ti"), "try_number", 0)
-        me = Publisher(user.dag_id, user.run_id, user.task_id, user.map_index, tries, bool(supervisor_pid()))
+        workspace = None
+        if is_unset(self.workspace):
+            workspace = find_enclosing_workspace(self._locate(self.model["uri"]))
+        task, tries = self._new_usage(context), getattr(context.get("ti"), "try_number", 0)
+        me = Publisher(task.dag_id, task.run_id, task.task_id, task.map_index, tries, bool(supervisor_pid()))
         return lock_asset(
-            of_model or self._workspace(), self.outlets[0].name, me, is_running, self._check_stop
+            workspace or self._workspace(), self.outlets[0].name, me, is_running, self._check_stop
         )
 
     def _stop_error(self) -> AirflowTorchError:

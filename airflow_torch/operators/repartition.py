@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from pydantic import Field, model_validator
+
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
-from airflow_torch.settings.arguments import as_bool, as_int
+from airflow_torch.settings.validation import Arguments, ColumnNames, Size
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -16,6 +19,26 @@ if TYPE_CHECKING:
     from airflow_torch.spark.repartition.job import RepartitionJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
+
+_MIN_SHARD_BYTES = 1000
+
+
+class RepartitionArguments(Arguments):
+    key: ColumnNames = ()
+    seed: int = Field(ge=-(2**63), le=2**63 - 1)
+    shuffle: bool
+    shard_size: Size | None = None
+    num_shards: int | None = Field(None, ge=1, le=100_000)
+
+    @model_validator(mode="after")
+    def _check_shard_size(self) -> Self:
+        if (size := self.shard_size) and self.num_shards:
+            raise ConfigurationError("Pass shard_size or num_shards, not both.")
+        if size and size < _MIN_SHARD_BYTES:
+            raise ConfigurationError(
+                f'shard_size must be at least {_MIN_SHARD_BYTES} bytes, not {size}. Add a unit: "64MiB".'
+            )
+        return self
 
 
 class RepartitionOperator(SourceOperator):
@@ -33,7 +56,8 @@ class RepartitionOperator(SourceOperator):
 
     template_fields: Sequence[str] = (
         *SourceOperator.template_fields,
-        *("splits", "key", "seed", "shuffle", "shard_size", "num_shards"),
+        "splits",
+        *RepartitionArguments.model_fields,
     )
     ui_color = "#fde0c5"
 
@@ -75,21 +99,9 @@ class RepartitionOperator(SourceOperator):
             yield job
 
     def _config(self) -> RepartitionConfig:
-        from airflow_torch.spark.repartition.config import (
-            RepartitionConfig,
-            parse_key,
-            parse_shard_layout,
-            parse_splits,
-        )
+        from airflow_torch.spark.repartition.config import RepartitionConfig, parse_splits
 
-        shard_bytes, num_shards = parse_shard_layout(self.shard_size, self.num_shards)
+        arguments = RepartitionArguments.from_operator(self)
+        splits = parse_splits(self.splits, self.source if self._source_has_splits() else None)
         # The source comes last, so that a wrong argument is reported before a slow listing.
-        return RepartitionConfig(
-            splits=parse_splits(self.splits, self.source if self._names_splits() else None),
-            key=parse_key(self.key),
-            seed=as_int("seed", self.seed, minimum=-(2**63), maximum=2**63 - 1),
-            shuffle=as_bool("shuffle", self.shuffle),
-            shard_bytes=shard_bytes,
-            num_shards=num_shards,
-            **self._source_config(),
-        )
+        return RepartitionConfig(splits=splits, **dict(arguments), **self._source_fields())

@@ -85,16 +85,10 @@ class SourceOperator(WorkspaceOperator):
         self.refine = refine
         self.refine_kwargs = refine_kwargs
         self.reuse = reuse
-        self._active_hook: SparkTorchHook | None = None
-
-    def on_kill(self) -> None:
-        super().on_kill()
-        if self._active_hook is not None:
-            self._active_hook.cancel()
 
     @abstractmethod
     def _config(self) -> Any:
-        """The checked arguments, as a kind of `Reading`."""
+        """The checked arguments, as a subclass of `SourceConfig`."""
 
     @abstractmethod
     def _reuse_key(self, config: Any, settings: SparkSettings) -> str | None: ...
@@ -104,8 +98,8 @@ class SourceOperator(WorkspaceOperator):
         self, session: SparkSession, config: Any, settings: SparkSettings, workspace: Location
     ) -> AbstractContextManager[DatasetJob]: ...
 
-    def _functions(self) -> dict[str, Any]:
-        """The user's, by the name of the argument."""
+    def _user_functions(self) -> dict[str, Any]:
+        """By the name of the argument."""
         return {"refine": self.refine}
 
     def _new_report(self, try_number: int) -> DatasetReport:
@@ -118,21 +112,21 @@ class SourceOperator(WorkspaceOperator):
         self._active_hook = hook = self._spark_hook()
         try:
             with explain_disk_full():
-                reuse, settings = may_reuse(self.reuse, **self._functions()), hook.settings()
+                reuse, settings = may_reuse(self.reuse, **self._user_functions()), hook.settings()
                 workspace, config = self._workspace(), self._config()
                 clear_leftovers(workspace)
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
                 key = self._reuse_key(config, settings) if reuse or not is_unset(self.reuse) else None
                 reused = find_reusable(workspace, key) if reuse and key else None
-                dataset = reused or self._build(hook, config, workspace, key)
+                dataset = reused or self._build_dataset(hook, config, workspace, key)
         finally:
             self._active_hook = None
         self._report.show(dataset)
         verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
-        self.log.info("%s: %s, with %s.", verb, dataset.uri, self._describe(dataset))
+        self.log.info("%s: %s, with %s.", verb, dataset.uri, self._describe_rows(dataset))
         return self._result(dataset, reused=reused is not None)
 
-    def _describe(self, dataset: Dataset) -> str:
+    def _describe_rows(self, dataset: Dataset) -> str:
         return f"rows {dataset.rows}"
 
     def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
@@ -140,7 +134,9 @@ class SourceOperator(WorkspaceOperator):
 
         return dataset_result(dataset, reused=reused)
 
-    def _build(self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None) -> Dataset:
+    def _build_dataset(
+        self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None
+    ) -> Dataset:
         from airflow_torch.spark.dataset_job import build_dataset
 
         self._check_stop()
@@ -154,20 +150,20 @@ class SourceOperator(WorkspaceOperator):
             check_stop=self._check_stop,
         )
 
-    def _source_config(self) -> dict[str, Any]:
-        """The fields of a `Reading`."""
+    def _source_fields(self) -> dict[str, Any]:
+        """The fields of a `SourceConfig`."""
         purpose = "from a Spark DataFrame to a DataFrame"
         return {
             "refine": self.refine,
             "refine_kwargs": checked_kwargs(
                 "refine", self.refine, self.refine_kwargs, purpose, "a DataFrame"
             ),
-            "source_version": _text(self.source_version),
+            "source_version": _text_or_none(self.source_version),
             "code": self._code_folder(),
             "source": self._source(),
         }
 
-    def _names_splits(self) -> bool:
+    def _source_has_splits(self) -> bool:
         from airflow_torch.hooks.sources import names_splits
 
         return names_splits(self.source)
@@ -177,17 +173,17 @@ class SourceOperator(WorkspaceOperator):
 
         arguments = SourceArguments(
             source=self.source,
-            source_conn_id=_text(self.source_conn_id),
-            storage_conn_id=_text(self.storage_conn_id),
-            table=_text(self.table),
-            sql=_text(self.sql),
-            format=_text(self.format),
+            source_conn_id=_text_or_none(self.source_conn_id),
+            storage_conn_id=_text_or_none(self.storage_conn_id),
+            table=_text_or_none(self.table),
+            sql=_text_or_none(self.sql),
+            format=_text_or_none(self.format),
             options=self.options,
-            source_schema=_text(self.source_schema),
+            source_schema=_text_or_none(self.source_schema),
             max_bad_rows=self.max_bad_rows,
         )
         return resolve_source(arguments, self._credentials(), self._dag_folder(), self._workspace)
 
 
-def _text(value: Any) -> str | None:
+def _text_or_none(value: Any) -> str | None:
     return None if is_unset(value) else str(value).strip()

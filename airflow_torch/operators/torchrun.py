@@ -131,7 +131,7 @@ class TorchrunOperator(WorkspaceOperator):
         from airflow_torch.launch.config import LaunchConfig
         from airflow_torch.launch.training import Training, TrainingInputs
 
-        config, program = LaunchConfig.from_arguments(vars(self)), self._package_program(context)
+        config, program = LaunchConfig.from_operator(self), self._package_program(context)
         is_asset = isinstance(self.start_from, Asset)
         start_from = last_published_result(self.start_from) if is_asset else self.start_from
         self._training = Training(config, self._airflow_task(context["ti"]))

@@ -6,15 +6,23 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator
+from pydantic import Field
 
 from airflow_torch.errors import ConfigurationError, GpusBusyError, TooFewGpusError
 from airflow_torch.hooks.compatibility import AirflowFailException
-from airflow_torch.settings.arguments import as_bytes, as_int, is_unset
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.validation import Arguments, Size
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+
+
+class GpuSensorArguments(Arguments):
+    gpus_per_node: int = Field(ge=1)
+    min_gpu_memory: Size | None = None
+    nnodes: int = Field(ge=1)
 
 
 class GpuSensor(BaseSensorOperator):
@@ -30,10 +38,7 @@ class GpuSensor(BaseSensorOperator):
     :param mode: as for any sensor; "poke" keeps the worker slot
     """
 
-    template_fields: Sequence[str] = (
-        *("gpus_per_node", "min_gpu_memory", "nnodes"),
-        *("spark_conn_id", "spark_conf"),
-    )
+    template_fields: Sequence[str] = (*GpuSensorArguments.model_fields, "spark_conn_id", "spark_conf")
 
     def __init__(
         self,
@@ -56,7 +61,7 @@ class GpuSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> bool:
         try:
-            return self._look()
+            return self._has_free_gpus()
         except ConfigurationError as error:
             raise AirflowFailException(str(error)) from error
 
@@ -64,15 +69,14 @@ class GpuSensor(BaseSensorOperator):
         if self._hook:
             self._hook.cancel()
 
-    def _look(self) -> bool:
+    def _has_free_gpus(self) -> bool:
         from airflow_torch.hooks.spark_torch import SparkTorchHook
 
-        count = as_int("gpus_per_node", self.gpus_per_node, minimum=1)
-        memory = None if is_unset(self.min_gpu_memory) else as_bytes("min_gpu_memory", self.min_gpu_memory)
+        wanted = GpuSensorArguments.from_operator(self)
         conn_id = None if is_unset(self.spark_conn_id) else self.spark_conn_id
         self._hook = SparkTorchHook(conn_id, spark_conf=self.spark_conf)
         try:
-            gpus = self._hook.require_gpus(count, memory, nnodes=self.nnodes)
+            gpus = self._hook.require_gpus(wanted.gpus_per_node, wanted.min_gpu_memory, nnodes=wanted.nnodes)
         except (GpusBusyError, TooFewGpusError) as error:
             # A cluster may grow, and its busy nodes do not answer. One host stays as it is.
             if isinstance(error, TooFewGpusError) and self._hook.settings().is_local:

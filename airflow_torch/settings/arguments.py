@@ -1,4 +1,4 @@
-"""Checks for arguments that may arrive as text, since templates render to strings."""
+"""Parses arguments that may arrive as text, since templates render to strings. It runs on nodes too."""
 
 import difflib
 import math
@@ -24,11 +24,15 @@ def is_template(value: Any) -> bool:
     return hasattr(value, "resolve")
 
 
+def must_be(name: str, wanted: str, given: Any) -> ConfigurationError:
+    return ConfigurationError(f"{name} must be {wanted}, not {given!r}.")
+
+
 def as_int(name: str, value: Any, *, minimum: int | None = None, maximum: int | None = None) -> int:
     try:
         number = int(re.sub(r"\.0*$", "", str(value).strip()))
     except ValueError:
-        raise ConfigurationError(f"{name} must be a whole number, not {value!r}.") from None
+        raise must_be(name, "a whole number", value) from None
     _check_range(name, number, minimum, maximum)
     return number
 
@@ -39,7 +43,7 @@ def as_float(name: str, value: Any, *, minimum: float | None = None, maximum: fl
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise ConfigurationError(f"{name} must be a number, not {value!r}.")
+        raise must_be(name, "a number", value)
     _check_range(name, number, minimum, maximum)
     return number
 
@@ -48,7 +52,7 @@ def as_bool(name: str, value: Any) -> bool:
     try:
         return _BOOLEANS[str(value).strip().lower()]
     except KeyError:
-        raise ConfigurationError(f"{name} must be True or False, not {value!r}.") from None
+        raise must_be(name, "True or False", value) from None
 
 
 def as_bytes(name: str, value: Any) -> int:
@@ -60,14 +64,21 @@ def as_bytes(name: str, value: Any) -> int:
         size = int(float(number) * (1024 if binary else 1000) ** power)
         if size > 0:
             return size
-    raise ConfigurationError(f'{name} must be a size above zero, in bytes or like "64MiB", not {value!r}.')
+    raise must_be(name, 'a size above zero, in bytes or like "64MiB"', value)
 
 
 def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
     choice = str(value).strip().lower()
     if choice not in choices:
-        raise ConfigurationError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise must_be(name, f"one of {', '.join(map(repr, choices))}", value)
     return choice
+
+
+def as_column_names(name: str, value: Any) -> tuple[str, ...]:
+    columns = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not columns or not all(isinstance(column, str) and column for column in columns):
+        raise must_be(name, "a column's name, or a list of names", value)
+    return columns
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -82,6 +93,6 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 def _check_range(name: str, number: float, minimum: float | None, maximum: float | None) -> None:
     if minimum is not None and number < minimum:
-        raise ConfigurationError(f"{name} must be at least {minimum}, not {number}.")
+        raise must_be(name, f"at least {minimum}", number)
     if maximum is not None and number > maximum:
-        raise ConfigurationError(f"{name} must be at most {maximum}, not {number}.")
+        raise must_be(name, f"at most {maximum}", number)

@@ -8,31 +8,32 @@ from typing import Any, ClassVar
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_bool, as_choice, as_float, as_int, is_template, is_unset
 
-NAMES = ("ddp", "averaging", "sharing", "fsdp", "powersgd")
+_NAMES = ("ddp", "averaging", "sharing", "fsdp", "powersgd")
 
 
-def _above_zero(name: str, value: Any, maximum: float | None = None) -> float:
+def _as_positive(name: str, value: Any, maximum: float | None = None) -> float:
     number = as_float(name, value, maximum=maximum)
     if number <= 0:
         raise ConfigurationError(f"{name} must be above 0, not {number}.")
     return number
 
 
-def _density(name: str, value: Any) -> float | None:
-    return None if is_unset(value) else _above_zero(f"{name}, a fraction of the weights,", value, maximum=1)
+def _as_density(name: str, value: Any) -> float | None:
+    return None if is_unset(value) else _as_positive(f"{name}, a fraction of the weights,", value, maximum=1)
 
 
+# Ranks check a script's strategy too, so this is no pydantic model.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "averaging_frequency": partial(as_int, minimum=1),
     "average_optimizer_state": as_bool,
-    "update_threshold": _above_zero,
-    "min_threshold": _above_zero,
+    "update_threshold": _as_positive,
+    "min_threshold": _as_positive,
     "threshold_step": partial(as_float, minimum=0),
     "step_trigger": partial(as_float, minimum=0, maximum=100),
     "step_delay": partial(as_int, minimum=0),
     "shake_frequency": partial(as_int, minimum=0),
     "reduce": partial(as_choice, choices=("mean", "sum")),
-    "target_density": _density,
+    "target_density": _as_density,
 }
 
 
@@ -41,9 +42,9 @@ class _Settings:
     _name: ClassVar[str]
 
     def __post_init__(self) -> None:
-        self._checked(rendered=False)
+        self._check(rendered=False)
 
-    def _checked(self, *, rendered: bool) -> dict[str, Any]:
+    def _check(self, *, rendered: bool) -> dict[str, Any]:
         """Until the settings are rendered, templates are left out."""
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         known = {n: _CHECKS[n](n, value) for n, value in given.items() if rendered or not is_template(value)}
@@ -111,8 +112,8 @@ def as_strategy(value: Any) -> dict[str, Any] | None:
     if is_unset(value):
         return None
     if not isinstance(value, _Settings):
-        name = as_choice("strategy", value, NAMES)
+        name = as_choice("strategy", value, _NAMES)
         if name not in _DEFAULTS:
             return {"name": name}
         value = _DEFAULTS[name]()
-    return {"name": value._name, **value._checked(rendered=True)}
+    return {"name": value._name, **value._check(rendered=True)}

@@ -37,7 +37,7 @@ def test_keep_last_counts_for_each_task_and_a_reuse_is_a_use(workspace):
 
 def test_keep_last_tells_apart_tasks_that_began_in_one_second(workspace, monkeypatch):
     second = int(time.time())
-    monkeypatch.setattr("airflow_torch.workspace.usage.changed_at", lambda _: second)  # as S3 tells it
+    monkeypatch.setattr("airflow_torch.workspace.usage.modified_time", lambda _: second)  # as S3 tells it
     *older, _ = (workspace.prepare(number)["uri"] for number in range(6))
     assert removed(workspace.clean(keep_last=1, grace_hours=0)) == set(older)
 

@@ -142,7 +142,7 @@ def test_a_destination_that_would_harm_other_files(tmp_path, arguments):
 def test_whatever_moves_a_prediction_changes_the_reuse_key(arguments):
     def key(**change):
         operator = PredictOperator(task_id="t", **arguments | change)
-        return reuse_key(operator._config(), operator._hook().settings())
+        return reuse_key(operator._config(), operator._spark_hook().settings())
 
     changes = [
         {},
@@ -164,7 +164,7 @@ def test_whatever_moves_a_prediction_changes_the_reuse_key(arguments):
 def test_a_cluster_is_asked_for_a_gpu_for_each_task(arguments):
     conf = {"spark.master": "spark://127.0.0.1:9"}
     settings = (
-        PredictOperator(task_id="t", gpus_per_node="2", spark_conf=conf, **arguments)._hook().settings()
+        PredictOperator(task_id="t", gpus_per_node="2", spark_conf=conf, **arguments)._spark_hook().settings()
     )
 
     assert settings.master == conf["spark.master"]

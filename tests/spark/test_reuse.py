@@ -19,7 +19,7 @@ from tests.support.spark import repartition
 
 def key_of(**arguments):
     operator = RepartitionOperator(task_id="t", **arguments)
-    return reuse_key(operator._config(), operator._hook().settings())
+    return reuse_key(operator._config(), operator._spark_hook().settings())
 
 
 def keeping(limit):

@@ -34,15 +34,6 @@ class PredictConfig(SourceConfig):
     min_gpu_memory: int | None
 
 
-def parse_keys(given: Any) -> tuple[str, ...] | None:
-    if is_unset(given):
-        return None
-    names = given if isinstance(given, list | tuple) else [given]
-    if not names or not all(isinstance(name, str) and name for name in names):
-        raise ConfigurationError(f"keys must be a column's name, or a list of names, not {given!r}.")
-    return tuple(dict.fromkeys(map(str, names)))
-
-
 def destination_file(given: Any, locate: Callable[[str], Location]) -> Location | None:
     if is_unset(given):
         return None
@@ -52,9 +43,9 @@ def destination_file(given: Any, locate: Callable[[str], Location]) -> Location 
     return locate(text) / _FILE_NAME
 
 
-def check_destination(file: Location, plan: PredictConfig, user: Usage) -> None:
-    check_replaceable(file, user)
-    for listing in plan.source.listings.get(None, ()):
+def check_destination(file: Location, config: PredictConfig, usage: Usage) -> None:
+    check_replaceable(file, usage)
+    for listing in config.source.listings.get(None, ()):
         if listing.would_include(file):
             raise ConfigurationError(
                 f"destination lies in the source {listing.location}, so the next run would score its own "
@@ -66,9 +57,9 @@ def model_files(model: Location) -> list[ListedFile]:
     return [*model.files(), *(model.parent / FEATURES_NAME).files()]
 
 
-def check_same_model(plan: PredictConfig) -> None:
+def check_same_model(config: PredictConfig) -> None:
     """Each worker loads the model for itself, at its own time."""
-    for entry in plan.model_files:
+    for entry in config.model_files:
         file = entry.location
         if file.files() != [entry] if file.is_local else file.has_changed(entry.size, entry.revision):
             raise DataError(
@@ -77,21 +68,27 @@ def check_same_model(plan: PredictConfig) -> None:
             )
 
 
-def reuse_key(plan: PredictConfig, settings: SparkSettings) -> str | None:
+def reuse_key(config: PredictConfig, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
-    job, inputs = plan.scoring, plan.inputs
-    if job.files and plan.source_version is None:
+    scoring, inputs, files = config.scoring, config.inputs, config.scoring.files
+    if files and config.source_version is None:
         log.info("The files in prefetch_files may have changed. Set source_version to reuse.")
         return None
-    transform = job.transform and (job.transform.function, job.transform.kwargs)
-    functions = (job.build, job.build_kwargs, job.predict, job.predict_kwargs, transform)
-    if (code := plan.fingerprint("build, predict or transform", functions)) is None:
+    transform = scoring.transform and (scoring.transform.function, scoring.transform.kwargs)
+    functions = (scoring.build, scoring.build_kwargs, scoring.predict, scoring.predict_kwargs, transform)
+    if (code := config.fingerprint("build, predict or transform", functions)) is None:
         return None
     own = {
-        "model": [[entry.location.uri, entry.size, entry.revision] for entry in job.model.files()],
+        "model": [[entry.location.uri, entry.size, entry.revision] for entry in scoring.model.files()],
         "inputs": digest([inputs.features, str(inputs.schema)]),
-        "scoring": [_RULES_VERSION, code, job.files and job.files.columns, job.batch_size, plan.keys],
-        "folders": job.files and [folder.uri for folder in job.files.folders or ()],
-        "on_gpus": plan.gpus_per_node > 0,
+        "scoring": [
+            _RULES_VERSION,
+            code,
+            files and files.columns,
+            scoring.batch_size,
+            config.keys,
+        ],
+        "folders": files and [folder.uri for folder in files.folders or ()],
+        "on_gpus": config.gpus_per_node > 0,
     }
-    return plan.reuse_key("predict", settings, own)
+    return config.reuse_key("predict", settings, own)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
+from airflow_torch.settings.arguments import as_float, is_unset
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import SourceConfig
 
 DEFAULT_SHARD_BYTES = 64 << 20
-SMALLEST_SHARD_BYTES = 1000
-MOST_SHARDS = 100_000
 MOST_SPLITS = 100
 
 _SPLIT_NAME = re.compile(r"[^\W_][\w.-]{0,99}")
@@ -31,11 +29,11 @@ class Splits:
 @dataclass(frozen=True, kw_only=True)
 class RepartitionConfig(SourceConfig):
     splits: Splits
-    key: tuple[str, ...] = ()
-    seed: int = 0
-    shuffle: bool = True
-    shard_bytes: int | None = None
-    num_shards: int | None = None
+    key: tuple[str, ...]
+    seed: int
+    shuffle: bool
+    shard_size: int | None
+    num_shards: int | None
 
     @property
     def sql_texts(self) -> list[str]:
@@ -46,23 +44,9 @@ def reuse_key(config: RepartitionConfig, settings: SparkSettings) -> str | None:
     """None where a change of the inputs could go unseen."""
     own = {
         "splits": [config.splits.names, config.splits.fractions, config.splits.predicates, config.key],
-        "layout": [config.seed, config.shuffle, config.shard_bytes, config.num_shards],
+        "layout": [config.seed, config.shuffle, config.shard_size, config.num_shards],
     }
     return config.reuse_key("repartition", settings, own)
-
-
-def parse_shard_layout(shard_size: Any, num_shards: Any) -> tuple[int | None, int | None]:
-    """The bytes in a shard, or the number of shards, or neither."""
-    if not is_unset(num_shards):
-        if not is_unset(shard_size):
-            raise ConfigurationError("Pass shard_size or num_shards, not both.")
-        return None, as_int("num_shards", num_shards, minimum=1, maximum=MOST_SHARDS)
-    size = None if is_unset(shard_size) else as_bytes("shard_size", shard_size)
-    if size is not None and size < SMALLEST_SHARD_BYTES:
-        raise ConfigurationError(
-            f'shard_size must be at least {SMALLEST_SHARD_BYTES} bytes, not {size}. Add a unit: "64MiB".'
-        )
-    return size, None
 
 
 def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
@@ -104,15 +88,6 @@ def _check_split_names(names: Iterable[Any]) -> tuple[str, ...]:
                 f"A split's name must be letters and digits, with '_', '-' or '.' inside, not {name!r}."
             )
     return listed
-
-
-def parse_key(key: Any) -> tuple[str, ...]:
-    if is_unset(key):
-        return ()
-    names = tuple(key) if isinstance(key, list | tuple) else (key,)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ConfigurationError(f"key must be a column's name, or a list of names, not {key!r}.")
-    return names
 
 
 def _is_number(text: str) -> bool:

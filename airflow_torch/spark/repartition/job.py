@@ -91,12 +91,12 @@ def _conf(config: RepartitionConfig) -> dict[str, str]:
 
     Its defaults go by the number of cores, with which the same seed would give other data elsewhere.
     """
-    task_bytes = max(_SHARDS_PER_TASK * (config.shard_bytes or DEFAULT_SHARD_BYTES), _SMALLEST_TASK_BYTES)
+    task_bytes = max(_SHARDS_PER_TASK * (config.shard_size or DEFAULT_SHARD_BYTES), _SMALLEST_TASK_BYTES)
     return READ_CONF | {
         "spark.sql.adaptive.enabled": "true",
         "spark.sql.adaptive.coalescePartitions.enabled": "true",
         "spark.sql.adaptive.advisoryPartitionSizeInBytes": str(task_bytes),
-        "spark.sql.adaptive.coalescePartitions.minPartitionNum": "1" if config.shard_bytes else "8",
+        "spark.sql.adaptive.coalescePartitions.minPartitionNum": "1" if config.shard_size else "8",
         "spark.sql.adaptive.coalescePartitions.minPartitionSize": str(_SMALLEST_TASK_BYTES),
         _BUCKETS: "1024",
         # Without shuffle, shards are cut by a sample whose seed differs within a session. It holds all rows
@@ -131,7 +131,7 @@ def _arrange(rows: DataFrame, config: RepartitionConfig) -> DataFrame:
 def _write(rows: DataFrame, config: RepartitionConfig, folder: Location) -> list[WrittenPartition]:
     rows = rows.drop(SORT_KEY)
     columns = rows.columns[:-1]
-    shard_bytes = None if config.num_shards else config.shard_bytes or DEFAULT_SHARD_BYTES
+    shard_bytes = None if config.num_shards else config.shard_size or DEFAULT_SHARD_BYTES
     writer = PartitionWriter(folder, columns, config.splits.names, shard_bytes, config.shuffle)
     # mapInArrow takes a dot in a name for a struct's field.
     plain = rows.toDF(*(f"c{index}" for index in range(len(columns) + 1)))
