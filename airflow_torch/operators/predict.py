@@ -131,11 +131,6 @@ class PredictOperator(SourceOperator):
             "predict": self.predict,
         }
 
-    def _reuse_key(self, config: PredictConfig, settings: SparkSettings) -> str | None:
-        from airflow_torch.spark.predict.config import reuse_key
-
-        return reuse_key(config, settings)
-
     @contextmanager
     def _open_job(
         self, session: SparkSession, config: PredictConfig, settings: SparkSettings, workspace: Location
@@ -170,10 +165,11 @@ class PredictOperator(SourceOperator):
         }
 
     def _config(self) -> PredictConfig:
+        from airflow_torch.hooks.sources import names_splits
         from airflow_torch.inference.config import load_checked_inputs
         from airflow_torch.spark.predict.config import PredictConfig, check_destination, model_files
 
-        if self._source_has_splits():
+        if names_splits(self.source):
             raise ConfigurationError(
                 "source must be a path, a result or a list of them: there are no splits."
             )

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import Asset
 
@@ -15,6 +15,7 @@ from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
 from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.validation import Arguments
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -26,6 +27,10 @@ if TYPE_CHECKING:
     from airflow_torch.prepare.job import Mapper
     from airflow_torch.prepare.tasks import ChunkTask
     from airflow_torch.storage.location import Location
+
+
+class PrepareArguments(Arguments):
+    compression: Literal["auto", "none", "lz4", "zstd"] = "auto"
 
 
 class PrepareOperator(WorkspaceOperator):
@@ -113,16 +118,20 @@ class PrepareOperator(WorkspaceOperator):
 
     def _config(self, source: Dataset) -> PrepareConfig:
         from airflow_torch.prepare.config import PrepareConfig
+        from airflow_torch.prepare.encoding.fitted import check_features
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import FileColumns
+        from airflow_torch.prepare.transform import Transform
 
         remote = has_remote_rows(source)
         files = FileColumns.from_arguments(
             self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
         )
-        config = PrepareConfig.from_arguments(
-            self.features, self.transform, self.transform_kwargs, self.compression, files
-        )
+        features = {} if self.features is None else check_features(self.features)
+        if not features and self.transform is None:
+            raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
+        transform = Transform.from_arguments(self.transform, self.transform_kwargs)
+        config = PrepareConfig(features, transform, PrepareArguments.from_operator(self).compression, files)
         return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:

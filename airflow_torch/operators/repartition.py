@@ -80,11 +80,6 @@ class RepartitionOperator(SourceOperator):
         self.shard_size = shard_size
         self.num_shards = num_shards
 
-    def _reuse_key(self, config: RepartitionConfig, settings: SparkSettings) -> str | None:
-        from airflow_torch.spark.repartition.config import reuse_key
-
-        return reuse_key(config, settings)
-
     @contextmanager
     def _open_job(
         self, session: SparkSession, config: RepartitionConfig, settings: SparkSettings, workspace: Location
@@ -99,9 +94,10 @@ class RepartitionOperator(SourceOperator):
             yield job
 
     def _config(self) -> RepartitionConfig:
+        from airflow_torch.hooks.sources import names_splits
         from airflow_torch.spark.repartition.config import RepartitionConfig, parse_splits
 
         arguments = RepartitionArguments.from_operator(self)
-        splits = parse_splits(self.splits, self.source if self._source_has_splits() else None)
+        splits = parse_splits(self.splits, self.source if names_splits(self.source) else None)
         # The source comes last, so that a wrong argument is reported before a slow listing.
         return RepartitionConfig(splits=splits, **dict(arguments), **self._source_fields())

@@ -88,10 +88,7 @@ class SourceOperator(WorkspaceOperator):
 
     @abstractmethod
     def _config(self) -> Any:
-        """The checked arguments, as a subclass of `SourceConfig`."""
-
-    @abstractmethod
-    def _reuse_key(self, config: Any, settings: SparkSettings) -> str | None: ...
+        """The checked arguments, as a `SourceConfig` that has a `result_key`."""
 
     @abstractmethod
     def _open_job(
@@ -116,7 +113,7 @@ class SourceOperator(WorkspaceOperator):
                 workspace, config = self._workspace(), self._config()
                 clear_leftovers(workspace)
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
-                key = self._reuse_key(config, settings) if reuse or not is_unset(self.reuse) else None
+                key = config.result_key(settings) if reuse or not is_unset(self.reuse) else None
                 reused = find_reusable(workspace, key) if reuse and key else None
                 dataset = reused or self._build_dataset(hook, config, workspace, key)
         finally:
@@ -162,11 +159,6 @@ class SourceOperator(WorkspaceOperator):
             "code": self._code_folder(),
             "source": self._source(),
         }
-
-    def _source_has_splits(self) -> bool:
-        from airflow_torch.hooks.sources import names_splits
-
-        return names_splits(self.source)
 
     def _source(self) -> Source:
         from airflow_torch.hooks.sources import SourceArguments, resolve_source

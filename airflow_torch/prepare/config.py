@@ -4,16 +4,13 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
 from airflow_torch.prepare.encoding.compatibility import match_features
-from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, check_features, dump_features
+from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, dump_features
 from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
-from airflow_torch.settings.arguments import as_choice, is_unset
 from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -31,7 +28,6 @@ _KEYED_OPTIONS = {
     "dtype": None,
     "fill": None,
 }
-_CODECS = ("auto", "none", "lz4", "zstd")
 
 
 @dataclass(frozen=True)
@@ -41,21 +37,6 @@ class PrepareConfig:
     compression: str
     files: FileColumns | None = None
     earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
-
-    @classmethod
-    def from_arguments(
-        cls,
-        features: Any,
-        transform: Any,
-        transform_kwargs: Any,
-        compression: Any,
-        files: FileColumns | None = None,
-    ) -> "PrepareConfig":
-        checked = {} if features is None else check_features(features)
-        if not checked and transform is None:
-            raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
-        codec = "auto" if is_unset(compression) else as_choice("compression", compression, _CODECS)
-        return cls(checked, Transform.from_arguments(transform, transform_kwargs), codec, files)
 
     def with_earlier(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""

@@ -14,7 +14,6 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.weights import write_model
 from airflow_torch.prepare.transform import Transform
-from airflow_torch.spark.predict.config import reuse_key
 from airflow_torch.spark.predict.job import PredictJob
 from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset
@@ -142,7 +141,7 @@ def test_a_destination_that_would_harm_other_files(tmp_path, arguments):
 def test_whatever_moves_a_prediction_changes_the_reuse_key(arguments):
     def key(**change):
         operator = PredictOperator(task_id="t", **arguments | change)
-        return reuse_key(operator._config(), operator._spark_hook().settings())
+        return operator._config().result_key(operator._spark_hook().settings())
 
     changes = [
         {},

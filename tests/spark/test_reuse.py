@@ -12,14 +12,13 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import RepartitionOperator, SparkTorchHook
 from airflow_torch.errors import DataError
-from airflow_torch.spark.repartition.config import reuse_key
 from tests.support.datasets import write_dataset
 from tests.support.spark import repartition
 
 
 def key_of(**arguments):
     operator = RepartitionOperator(task_id="t", **arguments)
-    return reuse_key(operator._config(), operator._spark_hook().settings())
+    return operator._config().result_key(operator._spark_hook().settings())
 
 
 def keeping(limit):

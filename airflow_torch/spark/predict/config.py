@@ -33,6 +33,31 @@ class PredictConfig(SourceConfig):
     gpus_per_node: int
     min_gpu_memory: int | None
 
+    def result_key(self, settings: SparkSettings) -> str | None:
+        """None where a change of the inputs could go unseen."""
+        scoring, inputs, files = self.scoring, self.inputs, self.scoring.files
+        if files and self.source_version is None:
+            log.info("The files in prefetch_files may have changed. Set source_version to reuse.")
+            return None
+        transform = scoring.transform and (scoring.transform.function, scoring.transform.kwargs)
+        functions = (scoring.build, scoring.build_kwargs, scoring.predict, scoring.predict_kwargs, transform)
+        if (code := self.fingerprint("build, predict or transform", functions)) is None:
+            return None
+        own = {
+            "model": [[entry.location.uri, entry.size, entry.revision] for entry in scoring.model.files()],
+            "inputs": digest([inputs.features, str(inputs.schema)]),
+            "scoring": [
+                _RULES_VERSION,
+                code,
+                files and files.columns,
+                scoring.batch_size,
+                self.keys,
+            ],
+            "folders": files and [folder.uri for folder in files.folders or ()],
+            "on_gpus": self.gpus_per_node > 0,
+        }
+        return self.reuse_key("predict", settings, own)
+
 
 def destination_file(given: Any, locate: Callable[[str], Location]) -> Location | None:
     if is_unset(given):
@@ -66,29 +91,3 @@ def check_same_model(config: PredictConfig) -> None:
                 f"{file} changed while the rows were being scored, so two models may have scored them. "
                 "Nothing is published, and a retry uses the new model."
             )
-
-
-def reuse_key(config: PredictConfig, settings: SparkSettings) -> str | None:
-    """None where a change of the inputs could go unseen."""
-    scoring, inputs, files = config.scoring, config.inputs, config.scoring.files
-    if files and config.source_version is None:
-        log.info("The files in prefetch_files may have changed. Set source_version to reuse.")
-        return None
-    transform = scoring.transform and (scoring.transform.function, scoring.transform.kwargs)
-    functions = (scoring.build, scoring.build_kwargs, scoring.predict, scoring.predict_kwargs, transform)
-    if (code := config.fingerprint("build, predict or transform", functions)) is None:
-        return None
-    own = {
-        "model": [[entry.location.uri, entry.size, entry.revision] for entry in scoring.model.files()],
-        "inputs": digest([inputs.features, str(inputs.schema)]),
-        "scoring": [
-            _RULES_VERSION,
-            code,
-            files and files.columns,
-            scoring.batch_size,
-            config.keys,
-        ],
-        "folders": files and [folder.uri for folder in files.folders or ()],
-        "on_gpus": config.gpus_per_node > 0,
-    }
-    return config.reuse_key("predict", settings, own)

@@ -39,14 +39,13 @@ class RepartitionConfig(SourceConfig):
     def sql_texts(self) -> list[str]:
         return [*super().sql_texts, *self.splits.predicates]
 
-
-def reuse_key(config: RepartitionConfig, settings: SparkSettings) -> str | None:
-    """None where a change of the inputs could go unseen."""
-    own = {
-        "splits": [config.splits.names, config.splits.fractions, config.splits.predicates, config.key],
-        "layout": [config.seed, config.shuffle, config.shard_size, config.num_shards],
-    }
-    return config.reuse_key("repartition", settings, own)
+    def result_key(self, settings: SparkSettings) -> str | None:
+        """None where a change of the inputs could go unseen."""
+        own = {
+            "splits": [self.splits.names, self.splits.fractions, self.splits.predicates, self.key],
+            "layout": [self.seed, self.shuffle, self.shard_size, self.num_shards],
+        }
+        return self.reuse_key("repartition", settings, own)
 
 
 def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:
