@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import Asset
 
@@ -15,18 +15,22 @@ from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
 from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.validation import Arguments
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.prepare.chunks import Chunk
     from airflow_torch.prepare.config import PrepareConfig
     from airflow_torch.prepare.encoding.fitted import Fitted
     from airflow_torch.prepare.job import Mapper
     from airflow_torch.prepare.tasks import ChunkTask
     from airflow_torch.storage.location import Location
+
+
+class PrepareArguments(Arguments):
+    compression: Literal["auto", "none", "lz4", "zstd"] = "auto"
 
 
 class PrepareOperator(WorkspaceOperator):
@@ -55,14 +59,8 @@ class PrepareOperator(WorkspaceOperator):
 
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
-        "dataset",
-        "features",
-        "fitted_from",
-        "transform_kwargs",
-        "prefetch_files",
-        "prefetch_folders",
-        "compression",
-        "reuse",
+        *("dataset", "features", "fitted_from", "transform_kwargs", "prefetch_files", "prefetch_folders"),
+        *("compression", "reuse"),
     )
     _report: DatasetReport
 
@@ -90,12 +88,6 @@ class PrepareOperator(WorkspaceOperator):
         self.prefetch_folders = prefetch_folders
         self.compression = compression
         self.reuse = reuse
-        self._spark: SparkTorchHook | None = None
-
-    def on_kill(self) -> None:
-        super().on_kill()
-        if self._spark is not None:
-            self._spark.cancel()
 
     def _new_report(self, try_number: int) -> DatasetReport:
         return DatasetReport(try_number)
@@ -114,7 +106,7 @@ class PrepareOperator(WorkspaceOperator):
                 workspace,
                 reuse=self.reuse,
                 code=code,
-                open_mapper=lambda: self._mapper(code, workspace, source.folder),
+                open_mapper=lambda: self._open_mapper(code, workspace, source.folder),
                 check_stop=self._check_stop,
             )
         if reused:
@@ -126,16 +118,20 @@ class PrepareOperator(WorkspaceOperator):
 
     def _config(self, source: Dataset) -> PrepareConfig:
         from airflow_torch.prepare.config import PrepareConfig
+        from airflow_torch.prepare.encoding.fitted import check_features
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import FileColumns
+        from airflow_torch.prepare.transform import Transform
 
         remote = has_remote_rows(source)
         files = FileColumns.from_arguments(
             self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
         )
-        config = PrepareConfig.from_arguments(
-            self.features, self.transform, self.transform_kwargs, self.compression, files
-        )
+        features = {} if self.features is None else check_features(self.features)
+        if not features and self.transform is None:
+            raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
+        transform = Transform.from_arguments(self.transform, self.transform_kwargs)
+        config = PrepareConfig(features, transform, PrepareArguments.from_operator(self).compression, files)
         return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:
@@ -153,7 +149,7 @@ class PrepareOperator(WorkspaceOperator):
         return load_fitted_from(given, self._locate)
 
     @contextmanager
-    def _mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
+    def _open_mapper(self, code: Path | None, workspace: Location, source: Location) -> Iterator[Mapper]:
         if is_unset(self.spark_conn_id):
             from airflow_torch.prepare.pool import LocalPool
 
@@ -162,11 +158,11 @@ class PrepareOperator(WorkspaceOperator):
                     task.stage, pool.map(task, chunks), len(chunks)
                 )
             return
-        self._spark = self._spark_hook()
+        self._active_hook = self._spark_hook()
         try:
             self._check_stop()
             self._report.begin_stage("Starting Spark")
-            with self._spark.session(short_job=True) as session:
+            with self._active_hook.session(short_job=True) as session:
                 # Only now: the hook has checked that pyspark can be imported.
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.parallel_map import map_on_spark
@@ -180,4 +176,4 @@ class PrepareOperator(WorkspaceOperator):
                 with track_task_progress(session, self._report.advance):
                     yield on_spark
         finally:
-            self._spark = None
+            self._active_hook = None
