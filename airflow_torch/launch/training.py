@@ -13,7 +13,7 @@ from airflow_torch.launch.launcher import LaunchRequest, SparkHook
 from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
 from airflow_torch.launch.resume import TryCount, find_task_folder
-from airflow_torch.metrics import tensorboard
+from airflow_torch.metrics import history, tensorboard
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.environment import START_FROM, RunSettings
@@ -97,7 +97,7 @@ class Training:
 
         job = self._build_job(prepared, dataset, packaged.secrets)
         reported = self._run_job(attempt, job, prepared.bundle, [dataset.folder] if dataset else [])
-        if start_from and not (job.names_start_from or reported.get("warm")):
+        if start_from and not (job.names_start_from or reported.get("loaded_start_from")):
             raise ConfigurationError(
                 f"{job.program.target} never took up start_from, so it trained from scratch. Call run.wrap, "
                 f"add our callback, or load the file that args can name as ${{{START_FROM}}}."
@@ -211,10 +211,8 @@ class Training:
         try:
             with stop_retrying_when(lambda: has_failed):
                 if has_failed and not self._is_cancelled:  # rank 0 may have died without writing it
-                    from airflow_torch.metrics.history import fit_folders, write_history
-
-                    for fit in fit_folders(run):
-                        write_history(fit)
+                    for fit in history.fit_folders(run):
+                        history.write_history(fit)
                 if self._config.tensorboard and (folder := tensorboard.write_events(run, task.check_stop)):
                     task.log.info("For TensorBoard, run: tensorboard --logdir %s", folder)
         except Exception as error:  # the model, or the failure, matters more

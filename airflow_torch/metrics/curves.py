@@ -2,33 +2,43 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from airflow_torch.metrics.buckets import MOST_CURVES, MOST_POINTS, Bucket
-
-_MOST_BUCKETS = 4 * MOST_POINTS
+MAX_CURVES = 100
+MAX_POINTS = 400
+_MAX_BUCKETS = 4 * MAX_POINTS
 _FEWEST_POINTS = 12
 _LONGEST_NAME = 120
 # With more gaps than this, as from the overflows of mixed precision, they are shaded and the line goes on.
-_MOST_BROKEN_SHARE = 0.25
+_MAX_BROKEN_SHARE = 0.25
+
+
+class Bucket(NamedTuple):
+    """Neighbouring values. The mean and the bounds are of the finite ones, and None if there is none."""
+
+    step: int  # of the last value
+    size: int
+    mean: float | None
+    low: float | None
+    high: float | None
+    has_gap: bool  # some value was not finite
 
 
 class Curves:
     def __init__(self) -> None:
         self._buckets: dict[str, list[Bucket]] = {}
         self._last: dict[str, float | None] = {}
-        self._points = MOST_POINTS  # as many as fitted last time
+        self._points = MAX_POINTS  # as many as fitted last time
 
     def extend(self, name: str, buckets: Iterable[Bucket], last: float | None) -> None:
         name = _shortened(name)
-        if name not in self._buckets and len(self._buckets) >= MOST_CURVES:
+        if name not in self._buckets and len(self._buckets) >= MAX_CURVES:
             return
         curve = self._buckets.setdefault(name, [])
         curve += buckets
         self._last[name] = last
-        if len(curve) > _MOST_BUCKETS:
-            curve[:] = thinned(curve, _MOST_BUCKETS // 2)
+        if len(curve) > _MAX_BUCKETS:
+            curve[:] = downsample(curve, _MAX_BUCKETS // 2)
 
     def rewind(self, step: int) -> int:
         """Forget what came after this step. Gives the step up to which every curve is still whole."""
@@ -58,7 +68,7 @@ class Curves:
             packed = self._packed(names, points)
             share = room / len(json.dumps(packed))
             if share >= 1 or not names:
-                self._points = min(MOST_POINTS, int(points * share)) if share > 1.2 else points
+                self._points = min(MAX_POINTS, int(points * share)) if share > 1.2 else points
                 return packed
             # Whole curves go before all get too coarse, but the last one only if nothing else fits.
             fewest, spared = (_FEWEST_POINTS, 1) if len(names) > 1 else (1, 0)
@@ -80,17 +90,19 @@ class Curves:
         return curves
 
     def _packed(self, names: list[str], points: int) -> dict[str, Any]:
-        digits = 6 if points == MOST_POINTS else 4
+        digits = 6 if points == MAX_POINTS else 4
         axes: dict[tuple[int, ...], int] = {}  # metrics that are logged together share one
         curves = []
         for place, name in enumerate(names):
             # The first to be logged is usually the loss, which deserves more of the room.
-            buckets = thinned(self._buckets[name], points if place else min(MOST_POINTS, 6 * points))
+            buckets, limit = self._buckets[name], points if place else min(MAX_POINTS, 6 * points)
+            if len(buckets) > limit:
+                buckets = downsample(buckets, limit)
             axis = axes.setdefault(tuple(bucket.step for bucket in buckets), len(axes))
             parts = ("mean", "low", "high") if any(bucket.size > 1 for bucket in buckets) else ("mean",)
             numbers = {part: [_rounded(getattr(b, part), digits) for b in buckets] for part in parts}
             gaps = [index for index, bucket in enumerate(buckets) if bucket.has_gap]
-            if len(gaps) > _MOST_BROKEN_SHARE * len(buckets):
+            if len(gaps) > _MAX_BROKEN_SHARE * len(buckets):
                 numbers["gaps"] = list(gaps)
             else:
                 numbers["mean"] = [None if i in gaps else mean for i, mean in enumerate(numbers["mean"])]
@@ -98,24 +110,31 @@ class Curves:
         return {"axes": [list(axis) for axis in axes], "curves": curves}
 
 
-def thinned(curve: list[Bucket], most: int) -> list[Bucket]:
-    if len(curve) <= most:
-        return curve
-    first, span = curve[0].step, curve[-1].step - curve[0].step + 1
-    return [_merged(list(run)) for _, run in groupby(curve, lambda b: (b.step - first) * most // span)]
+def downsample(buckets: Any, limit: int) -> list[Bucket]:
+    """Merges buckets, if they are over `limit`, into that many equal ranges of steps.
 
+    They may also be the rows of an array, with NaN for None.
+    """
+    import numpy as np  # not while a DAG is parsed
 
-def _merged(run: list[Bucket]) -> Bucket:
-    finite = [(bucket.mean, bucket.size) for bucket in run if bucket.mean is not None]
-    weight = sum(size for _, size in finite)
-    return Bucket(
-        run[-1].step,
-        sum(bucket.size for bucket in run),
-        sum(mean * (size / weight) for mean, size in finite) if finite else None,
-        min((bucket.low for bucket in run if bucket.low is not None), default=None),
-        max((bucket.high for bucket in run if bucket.high is not None), default=None),
-        any(bucket.has_gap for bucket in run),
+    steps, sizes, means, lows, highs, gaps = np.asarray(buckets, float).T
+    starts = np.arange(len(steps))
+    if len(steps) > limit:
+        ranges = (steps - steps[0]) * limit // max(1, steps[-1] - steps[0] + 1)
+        starts = np.flatnonzero(np.diff(ranges, prepend=-1))
+    counts = np.diff(starts, append=len(steps))
+    weights = np.where(np.isnan(means), 0, sizes)
+    totals = np.add.reduceat(weights, starts)
+    # Divided before they are added, so that no sum overflows.
+    shares = np.nan_to_num(means) * (weights / np.repeat(np.maximum(totals, 1), counts))
+    merged = np.add.reduceat(shares, starts), np.fmin.reduceat(lows, starts), np.fmax.reduceat(highs, starts)
+    columns = (
+        steps[starts + counts - 1].astype(int),
+        np.add.reduceat(sizes, starts).astype(int),
+        *(np.where(totals > 0, column, np.array(None)) for column in merged),
+        np.logical_or.reduceat(gaps > 0, starts),
     )
+    return list(map(Bucket, *(column.tolist() for column in columns)))
 
 
 def _shortened(name: str) -> str:

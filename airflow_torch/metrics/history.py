@@ -1,24 +1,70 @@
 """The stored metric history: each step once, however many times training was resumed.
 
-Rank 0 appends parts, which are named for their leg (one life of the ranks) and the step that it began at.
-`metrics.jsonl` is made from them, leaving out what a later leg went through again.
+Rank 0 appends parts, which are named for their segment (one life of the ranks) and its first step.
+`metrics.jsonl` is made from them, leaving out what a later segment went through again.
 """
 
 import io
 import json
 import math
 import re
-from collections.abc import Iterator
-from itertools import groupby
+import time
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_torch.metrics.sink import Records, Sink
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import FIT_PATTERN, HISTORY_NAME, METRIC_PARTS, fit_name
 
 FORMAT_VERSION = 1
+
+
+class HistorySink(Sink):
+    def __init__(self, folder: Location, attempt: int) -> None:
+        self._folder = folder
+        self._segment = f"{attempt:06d}-{time.time_ns()}"
+        self._first_step = 0
+        self._marked_step: int | None = None
+        self._lines: list[bytes] = []
+        self._parts = 0
+
+    def write(self, records: Records) -> None:
+        self._lines.append(_as_lines(records))
+
+    def resume(self, step: int) -> None:
+        """What was logged so far is dropped: the history has it from the first time."""
+        self._first_step, self._lines = step, []
+
+    def flush(self) -> None:
+        # An empty first part still marks where this segment began.
+        if self._lines or self._first_step != self._marked_step:
+            name = f"{self._segment}-{self._first_step}-{self._parts:08d}.jsonl"
+            (self._folder / METRIC_PARTS / name).write_bytes(b"".join(self._lines), durable=False)
+            self._parts, self._marked_step = self._parts + 1, self._first_step
+        self._lines.clear()  # only now, so that the next part makes up for a write that failed
+
+    def close(self) -> None:
+        if self._parts or self._lines:
+            write_history(self._folder)
+
+
+def replay(folder: Location, sink: Sink, check_stop: Callable[[], None]) -> None:
+    """Feeds `metrics.jsonl` to a sink that runs in the task, after the ranks have ended."""
+    names: dict[str, float] = {}
+    with (folder / HISTORY_NAME).open() as stream:
+        rows = map(json.loads, stream)
+        while batch := list(islice(rows, 1000)):
+            check_stop()
+            values = [{n: math.nan if v is None else v for n, v in row["metrics"].items()} for row in batch]
+            for of_step in values:
+                names |= of_step
+            sink.write(Records([r["step"] for r in batch], [r["time"] for r in batch], values, list(names)))
+    sink.flush()
+    sink.close()
 
 
 def fit_folder(parent: Location, fit: int) -> Location:
@@ -28,29 +74,6 @@ def fit_folder(parent: Location, fit: int) -> Location:
 
 def fit_folders(run: Location) -> list[Location]:
     return [run, *(child for child in run.children() if re.fullmatch(FIT_PATTERN, child.name))]
-
-
-def as_lines(steps: list[int], times: list[float], values: pa.StructArray) -> bytes:
-    """A null in `values` was not logged. Arrow prints numbers far faster than Python, and off the GIL."""
-    join = pc.binary_join_element_wise
-    columns = zip(values.type, values.flatten(), strict=True)
-    pairs = [(f"{json.dumps(field.name)}: ", _json_numbers(column)) for field, column in columns]
-    if any(numbers.null_count for _, numbers in pairs):
-        members = [join(*(join(*pair, "") for pair in pairs), ", ", null_handling="skip")]
-    else:  # every step has every metric, and one pass will do
-        members = [
-            part for place, (key, numbers) in enumerate(pairs) for part in (", " * bool(place) + key, numbers)
-        ]
-    lines = join(
-        *(f'{{"version": {FORMAT_VERSION}, "step": ', _text(pa.array(steps))),
-        *(', "time": ', _text(pc.round(pa.array(times), 3))),
-        *(', "metrics": {', *members, "}}\n", ""),
-    )
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer().to_pybytes()
-
-
-def part_file(folder: Location, leg: str, first_step: int, number: int) -> Location:
-    return folder / METRIC_PARTS / f"{leg}-{first_step}-{number:08d}.jsonl"
 
 
 def write_history(folder: Location) -> None:
@@ -89,6 +112,24 @@ def metrics_of_step(folder: Location, step: int) -> dict[str, float | None]:
     return values
 
 
+def _as_lines(records: Records) -> bytes:
+    """Arrow prints numbers far faster than Python, and off the GIL."""
+    join = pc.binary_join_element_wise
+    pairs = [(f"{json.dumps(name)}: ", _json_numbers(column)) for name, column in records.columns.items()]
+    if any(numbers.null_count for _, numbers in pairs):
+        members = [join(*(join(*pair, "") for pair in pairs), ", ", null_handling="skip")]
+    else:  # every step has every metric, and one pass will do
+        members = [
+            part for place, (key, numbers) in enumerate(pairs) for part in (", " * bool(place) + key, numbers)
+        ]
+    lines = join(
+        *(f'{{"version": {FORMAT_VERSION}, "step": ', _text(pa.array(records.steps))),
+        *(', "time": ', _text(pc.round(pa.array(records.times), 3))),
+        *(', "metrics": {', *members, "}}\n", ""),
+    )
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer().to_pybytes()
+
+
 def _text(numbers: pa.Array) -> pa.Array:
     return numbers.cast(pa.string())
 
@@ -117,19 +158,19 @@ def _surviving_lines(folder: Location) -> Iterator[bytes]:
 
 
 def _surviving_parts(folder: Location) -> list[tuple[Location, float]]:
-    """Each with the last of its steps that no later leg went through again."""
+    """Each with the last of its steps that no later segment went through again."""
     parts = [part for part in (folder / METRIC_PARTS).children() if part.name.endswith(".jsonl")]
-    # By leg, so that what one stored before it resumed gives way to what it stored after.
-    by_leg = {
+    # By segment, so that what one stored before it resumed gives way to what it stored after.
+    by_segment = {
         (attempt, began): (int(first_step), list(files))
         for (attempt, began, first_step), files in groupby(parts, lambda part: part.name.split("-")[:3])
     }
-    legs = list(by_leg.values())
-    # A leg that never got past step 0 may have died on its way to resuming.
-    legs = [(first, files) for first, files in legs if first or _has_moved(files)] or legs[-1:]
+    segments = list(by_segment.values())
+    # A segment that never got past step 0 may have died on its way to resuming.
+    segments = [(first, files) for first, files in segments if first or _has_moved(files)] or segments[-1:]
     return [
-        (file, min((first_step for first_step, _ in legs[index + 1 :]), default=math.inf))
-        for index, (_, files) in enumerate(legs)
+        (file, min((first_step for first_step, _ in segments[index + 1 :]), default=math.inf))
+        for index, (_, files) in enumerate(segments)
         for file in files
     ]
 

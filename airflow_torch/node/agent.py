@@ -129,10 +129,8 @@ class Agent:
 
     def _report(self, ranks: RankGroup, chosen: list[RankProcess], usage: ResourceMonitor) -> None:
         with suppress(OSError, ValueError):  # training matters more than its tab
-            if bulletins := ranks.take_bulletins(chosen):
-                self._events.send("bulletins", bulletins=bulletins)
             if chosen:
-                self._events.send("gauges", ranks=usage.read(chosen))
+                self._events.send("report", ranks=usage.read(chosen), updates=ranks.take_updates(chosen))
 
     def _stop_ranks(self, torchrun: subprocess.Popen[bytes], ranks: RankGroup) -> None:
         try:

@@ -8,8 +8,7 @@ note         text: a line of the agent's own for the log
 output       rank, lines
 rank_status  ranks: each one's progress, by which a hang is detected
 stacks       ranks: each one's Python stack
-gauges       ranks: each one's progress and use of resources, for the tab
-bulletins    bulletins: what the ranks have posted for the tab
+report       for the tab. ranks: each one's stats and use of resources; updates: what they have sent
 restart      failures: why torchrun has restarted the ranks
 finishing    the ranks have ended, and the agent may be uploading
 ended        the last: exit_code, stopped, failures, torchrun (its last lines) and result; or only an error

@@ -69,13 +69,13 @@ class RankGroup:
     def current(self) -> list[RankProcess]:
         return list(self._by_pid.values())
 
-    def take_bulletins(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
-        bulletins = []
+    def take_updates(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
+        updates = []
         for rank in ranks:
-            for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.post")):
-                bulletins += json.loads(file.read_text())
+            for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.updates")):
+                updates += json.loads(file.read_text())
                 file.unlink()
-        return bulletins
+        return updates
 
     def result(self) -> dict[str, Any] | None:
         return next((r.status["result"] for r in self._by_pid.values() if r.status["rank"] == 0), None)

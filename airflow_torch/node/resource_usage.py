@@ -28,13 +28,13 @@ class ResourceMonitor:
         self._closed.set()
 
     def _read_rank(self, rank: RankProcess) -> dict[str, Any]:
-        gauges = {"rank": rank.status["rank"], **rank.status["gauges"]}
+        stats = {"rank": rank.status["rank"], **rank.status["stats"]}
         if rank.process and rank.ended is None:
             with suppress(psutil.Error):
-                gauges |= {"memory": memory} if (memory := rank.process.memory_info().rss) else {}
+                stats |= {"memory": memory} if (memory := rank.process.memory_info().rss) else {}
             if gpu := self._gpus.get(rank.status["local_rank"]):
-                gauges["gpu"] = gpu
-        return gauges
+                stats["gpu"] = gpu
+        return stats
 
     def _follow_gpus(self, devices: list[str]) -> None:
         from airflow_torch.gpu.driver import read_gpus

@@ -1,13 +1,13 @@
 """Inside each rank: sends its output to the agent, and keeps a status file that shows its progress.
 
 The files in the status folder are named by process id:
-.out      a FIFO for stdout and stderr
-.json     the status
-.<n>.post the bulletins since the last such file; the agent removes it
-.stack    filled on STACK_SIGNAL, which works even while native code holds the GIL
-.signals  a byte for each signal that a Python handler took
-.stopped  from torchrun: it has told the rank to stop
-.exit     from torchrun, as it fails: the rank's exit code
+.out         a FIFO for stdout and stderr
+.json        the status
+.<n>.updates those for the tab since the last such file; the agent removes it
+.stack       filled on STACK_SIGNAL, which works even while native code holds the GIL
+.signals     a byte for each signal that a Python handler took
+.stopped     from torchrun: it has told the rank to stop
+.exit        from torchrun, as it fails: the rank's exit code
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class RankReporter:
         self._stem = folder / str(self._pid)
         self._lock = threading.RLock()
         self._written: dict[str, Any] = {}
-        self._posts = 0
+        self._update_files = 0
         self._failure: dict[str, Any] | None = None
         self._has_returned = False
         self._identity = {
@@ -108,22 +108,24 @@ class RankReporter:
             collectives = count_collectives()
             status = {
                 **self._identity,
-                "progress": hash((rank_status.beats, len(sys.modules), collectives, running_modules())),
+                "progress": hash(
+                    (rank_status.progress_count, len(sys.modules), collectives, running_modules())
+                ),
                 "collectives": collectives,
-                "saving": bool(rank_status.saves),
+                "saving": bool(rank_status.active_saves),
                 "uses_library": rank_status.uses_library,
                 "result": rank_status.result
-                and {**rank_status.result, "warm": rank_status.has_loaded_start_from},
+                and {**rank_status.result, "loaded_start_from": rank_status.has_loaded_start_from},
                 "failure": self._failure,
                 "returned": self._has_returned,
-                "gauges": _gauges(),
+                "stats": _read_stats(),
             }
             if status != self._written:
                 self._replace(".json", status)
                 self._written = status
-            if bulletins := [rank_status.bulletins.popleft() for _ in range(len(rank_status.bulletins))]:
-                self._posts += 1
-                self._replace(f".{self._posts:012d}.post", bulletins)
+            if updates := [rank_status.updates.popleft() for _ in range(len(rank_status.updates))]:
+                self._update_files += 1
+                self._replace(f".{self._update_files:012d}.updates", updates)
 
     def _replace(self, suffix: str, content: Any) -> None:
         draft = self._stem.with_suffix(".draft")
@@ -131,9 +133,9 @@ class RankReporter:
         draft.replace(self._stem.with_suffix(suffix))
 
 
-def _gauges() -> dict[str, Any]:
+def _read_stats() -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(rank_status.gauges(), allow_nan=False))
+        return json.loads(json.dumps(rank_status.read_stats(), allow_nan=False))
     except Exception:  # they are only for show
         return {}
 

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 # Outside the operator, no reporter takes them.
-_MOST_BULLETINS = 100
+_MAX_UPDATES = 100
 
 
 class RankStatus:
-    """`gauges` is called from another thread, a few times a second.
+    """`read_stats` is called from another thread, a few times a second.
 
     It may give "phases", this rank's seconds in data, compute, exchange and checkpoint; and on rank 0
     "progress", with any of step, epoch, epochs, fraction, seconds_left and rows_per_second. Without
@@ -23,27 +23,27 @@ class RankStatus:
     """
 
     def __init__(self) -> None:
-        self.beats = 0  # moves whenever the rank gets something done
+        self.progress_count = 0  # moves whenever the rank gets something done
         self.uses_library = False
         self.has_loaded_start_from = False
         self.result: dict[str, Any] | None = None
-        self.saves: list[None] = []  # one for each save in progress; threads can append and pop safely
-        self.gauges: Callable[[], dict[str, Any]] = dict
-        self.bulletins: deque[dict[str, Any]] = deque(maxlen=_MOST_BULLETINS)
+        self.active_saves: list[None] = []  # a list, since threads can append and pop safely
+        self.read_stats: Callable[[], dict[str, Any]] = dict
+        self.updates: deque[dict[str, Any]] = deque(maxlen=_MAX_UPDATES)
 
-    def post(self, kind: str, **fields: Any) -> None:
-        """For the task's tab. Unlike a gauge, each one arrives, and in order."""
-        self.bulletins.append({"kind": kind, **fields})
+    def send_update(self, kind: str, **fields: Any) -> None:
+        """For the task's tab. Unlike the stats, which are sampled, each one arrives, and in order."""
+        self.updates.append({"kind": kind, **fields})
 
     @contextmanager
     def saving(self) -> Iterator[None]:
         """A slow save is no hang. The block must not wait for another rank, or it would hide one."""
-        self.saves.append(None)
+        self.active_saves.append(None)
         try:
             yield
         finally:
-            self.saves.pop()
-            self.beats += 1
+            self.active_saves.pop()
+            self.progress_count += 1
 
 
 rank_status = RankStatus()

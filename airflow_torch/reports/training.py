@@ -9,17 +9,16 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.launch.failures import describe, first_failure
-from airflow_torch.metrics.buckets import Bucket
-from airflow_torch.metrics.curves import Curves
+from airflow_torch.metrics.curves import Bucket, Curves
 from airflow_torch.reports.advice import advice
 from airflow_torch.reports.report import TaskReport, shrunk
 
 if TYPE_CHECKING:
     from airflow_torch.storage.location import Location
 
-_MOST_CATCH_UP_BYTES = 32 << 20
-_MOST_MARKS = 60
-_MOST_RANKS = 64
+_MAX_CATCH_UP_BYTES = 32 << 20
+_MAX_MARKS = 60
+_MAX_RANKS = 64
 
 
 class TrainingReport(TaskReport):
@@ -56,11 +55,10 @@ class TrainingReport(TaskReport):
     def observe(self, event: Mapping[str, Any], host: str) -> None:
         with self._lock:
             match event["type"]:
-                case "gauges":
-                    self._read_gauges(event["ranks"], host)
-                case "bulletins":
-                    for bulletin in event["bulletins"]:
-                        self._read_bulletin(bulletin)
+                case "report":
+                    self._read_stats(event["ranks"], host)
+                    for update in event["updates"]:
+                        self._apply_update(update)
                 case "note":
                     self._note = event["text"]
                 case "restart":
@@ -72,34 +70,34 @@ class TrainingReport(TaskReport):
 
     def _start(self, *, restart: bool) -> None:
         start = {"try": self._try_number, "restart": restart, "step": None}
-        self._starts = [*self._starts[1 - _MOST_MARKS :], start]
+        self._starts = [*self._starts[1 - _MAX_MARKS :], start]
 
     @property
     def _has_rewound(self) -> bool:
         """Whether the step at which the ranks began is known yet."""
         return self._starts[-1]["step"] is not None
 
-    def _read_gauges(self, ranks: list[dict[str, Any]], host: str) -> None:
+    def _read_stats(self, ranks: list[dict[str, Any]], host: str) -> None:
         for rank in ranks:
             self._progress = rank.pop("progress", self._progress)
             # A rank that has ended tells no memory.
             self._ranks[rank["rank"]] = {**self._ranks.get(rank["rank"], {}), **rank, "host": host}
             self._note = None
 
-    def _read_bulletin(self, bulletin: Mapping[str, Any]) -> None:
-        if bulletin["kind"] == "resumed":
-            self._rewind(bulletin["step"], bulletin["fit"])
-        elif bulletin["kind"] == "checkpoint":
+    def _apply_update(self, update: Mapping[str, Any]) -> None:
+        if update["kind"] == "resumed":
+            self._rewind(update["step"], update["fit"])
+        elif update["kind"] == "checkpoint":
             if not self._has_rewound:
                 self._rewind(0)
-            self._checkpoints.append(bulletin["step"])
-            if len(self._checkpoints) > _MOST_MARKS:
+            self._checkpoints.append(update["step"])
+            if len(self._checkpoints) > _MAX_MARKS:
                 # Of the older ones, the one that is closest to its neighbour goes.
                 steps = self._checkpoints
                 del steps[min(range(1, len(steps) - 3), key=lambda i: steps[i + 1] - steps[i - 1])]
-        elif bulletin["kind"] == "curves":
-            self._metric_count = bulletin["metrics"]
-            self._extend_curves(bulletin["curves"])
+        elif update["kind"] == "curves":
+            self._metric_count = update["metrics"]
+            self._extend_curves(update["curves"])
 
     def _extend_curves(self, curves: list[dict[str, Any]]) -> None:
         if not self._has_rewound:
@@ -121,7 +119,7 @@ class TrainingReport(TaskReport):
 
             folder = fit_folder(self._folder, fit)
             with suppress(OSError):
-                self._curves.catch_up(rows_between(folder, whole_until, step, _MOST_CATCH_UP_BYTES))
+                self._curves.catch_up(rows_between(folder, whole_until, step, _MAX_CATCH_UP_BYTES))
 
     def _body(self, room: int) -> dict[str, Any]:
         ranks = [self._ranks[number] for number in sorted(self._ranks)]
@@ -135,7 +133,7 @@ class TrainingReport(TaskReport):
             "progress": self._progress,
             "phases": phases,
             "advice": advice(ranks),
-            "ranks": ranks[:_MOST_RANKS],
+            "ranks": ranks[:_MAX_RANKS],
             "fit": self._fit,
             "starts": self._starts,
             "checkpoints": self._checkpoints,

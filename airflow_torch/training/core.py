@@ -48,7 +48,7 @@ class RunCore:
         self._saved_at = 0.0
         self._began = time.monotonic()
         self._writes_timeline = False
-        rank_status.gauges = self._gauges
+        rank_status.read_stats = self._read_stats
 
     def record_timeline(self, device: torch.device) -> None:
         self._writes_timeline = True
@@ -108,5 +108,5 @@ class RunCore:
         self.metrics.close()
         self.stop_sync.release_sigterm()
 
-    def _gauges(self) -> dict[str, Any]:
-        return self.progress.gauges(self.step, self.context)
+    def _read_stats(self) -> dict[str, Any]:
+        return self.progress.read_stats(self.step, self.context)

@@ -146,7 +146,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._begin_evaluation(trainer, pl_module)
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
-        rank_status.beats += 1
+        rank_status.progress_count += 1
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:

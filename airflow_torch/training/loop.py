@@ -30,7 +30,7 @@ class LoopTracker:
         self._last_step_rows = 1
 
     def before_batch(self, loader: ResumableLoader, *, at_end: bool) -> None:
-        rank_status.beats += 1
+        rank_status.progress_count += 1
         if self.between_batches:
             self.between_batches(loader, at_end)
 

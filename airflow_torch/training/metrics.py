@@ -1,17 +1,18 @@
-"""What `run.log` was given. The loop only notes it down; a thread stores it and tells the task's tab."""
+"""What `run.log` was given. The loop only notes it down; a thread hands it to the sinks."""
 
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
-import pyarrow as pa
 import torch
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.metrics import history
-from airflow_torch.metrics.downsample import Downsampler
+from airflow_torch.metrics.history import HistorySink, metrics_of_step
+from airflow_torch.metrics.sink import Records, Sink
+from airflow_torch.metrics.tab import TabSink
 from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
@@ -31,10 +32,9 @@ class MetricsLogger:
     """`folder` is None on the ranks that store nothing."""
 
     def __init__(self, folder: Location | None, attempt: int, fit: int = 1) -> None:
-        self._folder, self._fit = folder, fit
+        self._folder = folder
+        self._sinks: list[Sink] = [HistorySink(folder, attempt), TabSink(fit)] if folder else []
         self._thread = ThreadPoolExecutor(1, "airflow-torch-metrics")
-        self._segment = f"{attempt:06d}-{time.time_ns()}"
-        self._first_step = 0
         self._rows: list[_Row] = []
         self._has_tensors = False
         self._latest: dict[str, Any] = {}
@@ -42,20 +42,12 @@ class MetricsLogger:
         self._of_step: dict[str, Any] = {}
         self._began = time.time()
         self._send_at, self._store_at = self._began, self._began + _STORE_SECONDS
-        # These belong to the thread.
-        self._downsampler = Downsampler()
-        self._lines: list[bytes] = []
-        self._parts = 0
-        self._marked_step: int | None = None
         if fit > 1:
             self.resume(0, {})  # clears the tab's curves
 
     def resume(self, step: int, latest: dict[str, Any]) -> None:
-        """What was logged so far is dropped: the history has it from the first time."""
-        self._thread.submit(self._lines.clear).result()
-        self._first_step, self._latest, self._rows = step, latest, []
-        if self._folder:
-            rank_status.post("resumed", step=step, fit=self._fit)
+        self._call_sinks("resume the metrics", lambda sink: sink.resume(step)).result()
+        self._latest, self._rows = latest, []
 
     def record(self, step: int, values: dict[str, Any]) -> None:
         now, held = time.time(), values.copy()
@@ -86,8 +78,8 @@ class MetricsLogger:
         if self._folder:
             self._send_rows()
             with rank_status.saving(), explain_full_disk("the metrics", self._folder):
-                self._thread.submit(self._write_part, self._first_step).result()
-                self._latest, self._of_step = history.metrics_of_step(self._folder, step), {}
+                self._thread.submit(self._sinks[0].flush).result()  # the history, which must not fail here
+                self._latest, self._of_step = metrics_of_step(self._folder, step), {}
 
     def value_at(self, step: int, name: str) -> float | None:
         """None unless the metric was logged at this very step."""
@@ -97,12 +89,13 @@ class MetricsLogger:
         """Once the future is done, all that was logged is stored. It never fails."""
         self._send_rows()
         self._store_at = time.time() + _STORE_SECONDS
-        return self._submit("store metrics", self._write_part, self._first_step)
+        return self._call_sinks("store metrics", lambda sink: sink.flush())
 
     def close(self) -> None:
-        if self._folder and (self._latest or self._parts):
-            self.flush()
-            self._submit("store the metric history", history.write_history, self._folder)
+        if self._sinks:
+            if self._latest:
+                self.flush()
+            self._call_sinks("store the metric history", lambda sink: sink.close())
         with rank_status.saving():
             self._thread.shutdown()
         self._send_at = 0  # so that a late value is warned of
@@ -128,44 +121,31 @@ class MetricsLogger:
         rows, self._rows, now = self._rows, [], time.time()
         soonest, latest = _SEND_SECONDS
         self._send_at = now + min(max(soonest, (now - self._began) / 20), latest)
-        if rows:
-            self._submit("record metrics", self._process_rows, rows, list(self._latest), self._has_tensors)
+        names, has_tensors = list(self._latest), self._has_tensors
 
-    def _submit(self, doing: str, work: Callable[..., None], *arguments: Any) -> Future[None]:
-        def attempt() -> None:
-            try:
-                if self._folder:
-                    work(*arguments)
-            except Exception as error:  # training matters more than its curve
-                warn(f"Cannot {doing}: {error}")
+        @cache  # made in the thread, once for all sinks
+        def records() -> Records:
+            steps, times, values = map(list, zip(*rows, strict=True))
+            return Records(steps, times, _copy_to_host(values) if has_tensors else values, names)
+
+        if rows:
+            self._call_sinks("record metrics", lambda sink: sink.write(records()))
+
+    def _call_sinks(self, doing: str, call: Callable[[Sink], None]) -> Future[None]:
+        def call_each() -> None:
+            for sink in self._sinks:
+                try:
+                    call(sink)
+                except Exception as error:  # training matters more than its curve
+                    warn(f"Cannot {doing}: {error}")
 
         try:
-            return self._thread.submit(attempt)
+            return self._thread.submit(call_each)
         except RuntimeError:
             warn(f"Cannot {doing}: the run has ended. Log inside its `with` block.")
             ended: Future[None] = Future()
             ended.set_result(None)
             return ended
-
-    def _process_rows(self, rows: list[_Row], names: list[str], has_tensors: bool) -> None:
-        steps, times, logged = map(list, zip(*rows, strict=True))
-        if has_tensors:
-            logged = _copy_to_host(logged)
-        values = pa.array(logged, pa.struct([(name, pa.float64()) for name in names]))
-        columns = {n: c for n, c in zip(names, values.flatten(), strict=True) if c.null_count < len(c)}
-        values = pa.StructArray.from_arrays(list(columns.values()), list(columns))
-        self._lines.append(history.as_lines(steps, times, values))
-        rank_status.post("curves", curves=self._downsampler.add(steps, values), metrics=len(names))
-
-    def _write_part(self, first_step: int) -> None:
-        assert self._folder
-        content = b"".join(self._lines)
-        # An empty first part still marks where this segment of the history began.
-        if content or first_step != self._marked_step:
-            file = history.part_file(self._folder, self._segment, first_step, self._parts)
-            file.write_bytes(content, durable=False)
-            self._parts, self._marked_step = self._parts + 1, first_step
-        self._lines.clear()  # only now, so that the next part makes up for a write that failed
 
 
 def _copy_to_host(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

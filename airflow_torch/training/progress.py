@@ -74,12 +74,12 @@ class ProgressTracker:
             return max(self._total_batches - last.epoch * last.steps - last.step, 0)
         return last.steps - last.step + max((self._epochs or 0) - last.epoch - 1, 0) * last.steps
 
-    def gauges(self, step: int, context: DistributedContext) -> dict[str, Any]:
+    def read_stats(self, step: int, context: DistributedContext) -> dict[str, Any]:
         """For the task's tab; see `RankStatus`."""
         phases = {"phases": {phase: round(seconds, 2) for phase, seconds in context.timer.seconds.items()}}
-        return phases if context.rank else {**phases, "progress": {"step": step, **self._position_gauges()}}
+        return phases if context.rank else {**phases, "progress": {"step": step, **self._position_stats()}}
 
-    def _position_gauges(self) -> dict[str, float | None]:
+    def _position_stats(self) -> dict[str, float | None]:
         if (last := self._last) is None:
             return {}
         seconds, left = max(self._counted_at - self._began, 1e-3), self._batches_left(last)

@@ -177,7 +177,7 @@ class Run:
                 optimizer.zero_grad()
             if scaler:
                 scaler.update()
-        rank_status.beats += 1
+        rank_status.progress_count += 1
         self._core.stop_sync.after_step()
         if self.rank == 0:
             self._core.progress.show_if_due(self.global_step)
@@ -187,7 +187,7 @@ class Run:
 
         :param metrics: numbers, or tensors of one number, under at most 1,000 names
         """
-        rank_status.beats += 1
+        rank_status.progress_count += 1
         if self.rank == 0:
             self._core.metrics.record(self.global_step, metrics)
 
@@ -261,7 +261,7 @@ class Run:
 
     def heartbeat(self) -> None:
         """Say that this rank is at work, in long code that uses no loader and no model."""
-        rank_status.beats += 1
+        rank_status.progress_count += 1
 
     def save_model(self, model: nn.Module) -> str:
         """Write the weights as safetensors, with the fitted features beside them. Return the file's URI.

@@ -3,6 +3,8 @@ import math
 
 import torch
 
+from airflow_torch.metrics.history import HistorySink
+from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.metrics import MetricsLogger
 
@@ -57,3 +59,15 @@ def test_a_store_that_fails_only_warns(tmp_path, capsys):
     metrics.record(2, {"loss": 1.0})
     assert "the run has ended" in capsys.readouterr().out
     assert metrics.latest() == {"loss": 1.0}
+
+
+def test_a_sink_that_fails_does_not_keep_the_others_from_their_records(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(HistorySink, "write", lambda *_: 1 / 0)
+    metrics = MetricsLogger(Location.parse(tmp_path), 1)
+    metrics.record(1, {"loss": 0.5})
+    metrics.close()
+
+    assert "Cannot record metrics" in capsys.readouterr().out
+    assert [(curve["name"], curve["last"]) for curve in rank_status.updates.pop()["curves"]] == [
+        ("loss", 0.5)
+    ]

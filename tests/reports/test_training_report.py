@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
-from airflow_torch.metrics.downsample import Downsampler
+from airflow_torch.metrics.sink import Records
+from airflow_torch.metrics.tab import TabSink
+from airflow_torch.rank.status import rank_status
 from airflow_torch.reports.advice import advice
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
@@ -24,14 +26,17 @@ def started(try_number=1, earlier=None, uri="/run/1"):
     return report
 
 
-def post(report, kind, **fields):
-    bulletins = json.loads(json.dumps([{"kind": kind, **fields}], allow_nan=False))
-    report.observe({"type": "bulletins", "node": 0, "bulletins": bulletins}, "host")
+def send(report, kind, **fields):
+    updates = json.loads(json.dumps([{"kind": kind, **fields}], allow_nan=False))
+    report.observe({"type": "report", "node": 0, "ranks": [], "updates": updates}, "host")
 
 
-def log(report, sketch, steps, columns):
-    values = pa.StructArray.from_arrays([pa.array(c, pa.float64()) for c in columns.values()], list(columns))
-    post(report, "curves", curves=sketch.add(list(steps), values), metrics=len(columns))
+def log(report, sink, steps, columns):
+    records = Records(list(steps), [], [], list(columns))
+    # Far faster than a dict for each of a million steps.
+    vars(records)["columns"] = {name: pa.array(column, pa.float64()) for name, column in columns.items()}
+    sink.write(records)
+    send(report, **rank_status.updates.pop())
 
 
 def curves_of(report, most_bytes=MAX_REPORT_BYTES):
@@ -41,13 +46,13 @@ def curves_of(report, most_bytes=MAX_REPORT_BYTES):
 
 
 def test_a_million_steps_of_fifty_metrics_fit_with_their_spikes_and_gaps():
-    report, sketch, noise = started(), Downsampler(), np.random.default_rng(0).random(50_000) + 1
+    report, sink, noise = started(), TabSink(1), np.random.default_rng(0).random(50_000) + 1
     for start in range(0, 1_000_000, 50_000):
         steps = np.arange(start + 1, start + 50_001)
         columns = {f"metric_{i}": np.where(steps == 777 + 19_997 * i, 1e3 + i, noise) for i in range(50)}
         columns["metric_0"][steps == 500_001] = math.nan
         columns["metric_1"][steps == 123_457] = -7
-        log(report, sketch, steps.tolist(), columns)
+        log(report, sink, steps.tolist(), columns)
 
     curves = curves_of(started(2, earlier=report))
 
@@ -67,10 +72,10 @@ def test_a_million_steps_of_fifty_metrics_fit_with_their_spikes_and_gaps():
 )
 @example([[9999995.0, -99999950045184.0, -99999950045184.0]], 56)  # long numbers, which leave little room
 def test_any_curve_keeps_its_extremes(chunks, repeats):
-    report, sketch, logged = started(), Downsampler(), []
+    report, sink, logged = started(), TabSink(1), []
     for chunk in chunks:
         steps = range(len(logged) + 1, len(logged) + 1 + repeats * len(chunk))
-        log(report, sketch, steps, {"m": chunk * repeats})
+        log(report, sink, steps, {"m": chunk * repeats})
         logged += chunk * repeats
 
     curve, finite = curves_of(report, 4000)["m"], list(filter(math.isfinite, logged))
@@ -84,16 +89,16 @@ def test_any_curve_keeps_its_extremes(chunks, repeats):
 
 def test_a_retry_keeps_the_curve_up_to_its_checkpoint_and_a_fresh_start_drops_it():
     first = started()
-    log(first, Downsampler(), range(1, 8), {"loss": [7, 6, 5, 4, 3, 2, math.nan]})
-    post(first, "checkpoint", step=4)
+    log(first, TabSink(1), range(1, 8), {"loss": [7, 6, 5, 4, 3, 2, math.nan]})
+    send(first, "checkpoint", step=4)
     first.fail(UserCodeError("Rank 0 raised\nTraceback"))
 
     retry = started(2, earlier=first)
-    log(retry, Downsampler(), [0], {"loss": [99]})  # before the script resumes
-    post(retry, "resumed", step=4, fit=1)
-    log(retry, Downsampler(), [5, 6], {"loss": [30, 20]})
+    log(retry, TabSink(1), [0], {"loss": [99]})  # before the script resumes
+    send(retry, "resumed", step=4, fit=1)
+    log(retry, TabSink(1), [5, 6], {"loss": [30, 20]})
     no_checkpoint, afresh = started(2, earlier=first), started(2, earlier=first, uri="/run/2")
-    log(no_checkpoint, Downsampler(), [1], {"loss": [8]})
+    log(no_checkpoint, TabSink(1), [1], {"loss": [8]})
 
     assert curves_of(retry)["loss"]["mean"] == [7, 6, 5, 4, 30, 20]
     assert retry.document(MAX_REPORT_BYTES)["checkpoints"] == [4]
@@ -112,9 +117,9 @@ def test_a_retry_takes_what_the_last_report_lacks_from_the_history(tmp_path):
     # The last report was made well before the checkpoint, or after the run had diverged.
     for reported in (4000, 5003):
         first = started(uri=tmp_path)
-        log(first, Downsampler(), range(1, reported + 1), {"loss": list(losses.values())[:reported]})
+        log(first, TabSink(1), range(1, reported + 1), {"loss": list(losses.values())[:reported]})
         retry = started(2, earlier=first, uri=tmp_path)
-        post(retry, "resumed", step=5001, fit=1)
+        send(retry, "resumed", step=5001, fit=1)
 
         loss = curves_of(retry)["loss"]
         assert (loss["steps"][-1], max(loss["high"]), None in loss["mean"]) == (5001, 50, False)
@@ -127,18 +132,18 @@ def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
             metrics.record(step, {"loss": loss})
         metrics.close()
     first = started(uri=tmp_path)
-    post(first, "resumed", step=0, fit=2)
-    log(first, Downsampler(), range(1, 9), {"loss": [2] * 8})
-    post(first, "checkpoint", step=3)
+    send(first, "resumed", step=0, fit=2)
+    log(first, TabSink(1), range(1, 9), {"loss": [2] * 8})
+    send(first, "checkpoint", step=3)
 
     retry = started(2, earlier=first, uri=tmp_path)
-    post(retry, "resumed", step=4, fit=1)
+    send(retry, "resumed", step=4, fit=1)
     assert (curves_of(retry)["loss"]["mean"], retry.document(MAX_REPORT_BYTES)["checkpoints"]) == (
         [1] * 4,
         [4],
     )
-    log(retry, Downsampler(), range(5, 9), {"loss": [1] * 4})
-    post(retry, "resumed", step=6, fit=2)
+    log(retry, TabSink(1), range(5, 9), {"loss": [1] * 4})
+    send(retry, "resumed", step=6, fit=2)
     assert (curves_of(retry)["loss"]["mean"], retry.document(MAX_REPORT_BYTES)["checkpoints"]) == (
         [2] * 6,
         [6],
@@ -148,8 +153,8 @@ def test_a_retry_does_not_mix_the_curves_of_two_fits(tmp_path):
 
 def test_frequent_overflows_are_marked_and_leave_the_line_whole():
     report = started()
-    post(report, "checkpoint", step=5)
-    log(report, Downsampler(), range(100_000), {"norm": np.where(np.arange(100_000) % 200, 2.0, math.inf)})
+    send(report, "checkpoint", step=5)
+    log(report, TabSink(1), range(100_000), {"norm": np.where(np.arange(100_000) % 200, 2.0, math.inf)})
 
     curve = curves_of(report)["norm"]
     assert (set(curve["mean"]), len(curve["gaps"]) > 300) == ({2}, True)
@@ -167,11 +172,11 @@ def test_a_secret_is_masked_before_it_is_cut():
 @pytest.mark.parametrize("most_bytes", [MAX_REPORT_BYTES, 5000])
 def test_the_largest_of_everything_still_fits(most_bytes):
     report = started()
-    log(report, Downsampler(), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
+    log(report, TabSink(1), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
     ranks = [{"rank": rank, "memory": 2**34, "phases": {"compute": 100.0}} for rank in range(2048)]
-    report.observe({"type": "gauges", "node": 0, "ranks": ranks}, "h" * 250)
+    report.observe({"type": "report", "node": 0, "ranks": ranks, "updates": []}, "h" * 250)
     for step in range(1000):
-        post(report, "checkpoint", step=step)
+        send(report, "checkpoint", step=step)
     for _ in range(3):
         report.fail(UserCodeError("名" * 100_000 + "\n" + "名" * 100_000 + "the last line"))
 

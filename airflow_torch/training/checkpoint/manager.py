@@ -75,7 +75,7 @@ class CheckpointManager:
                 raise SignalError("A newer try of this task has taken over, so this one saves nothing more.")
             self.store.commit(checkpoint, receipt, score)
             if self._rank == 0:
-                rank_status.post("checkpoint", step=checkpoint.step)
+                rank_status.send_update("checkpoint", step=checkpoint.step)
             self.prune()
 
     def _is_newest_try(self) -> bool:

@@ -104,7 +104,7 @@ class CallbackRun:
 
     def start_data_wait(self) -> None:
         """The time from the latest of these calls to `end_data_wait` counts as waiting for data."""
-        rank_status.beats += 1
+        rank_status.progress_count += 1
         self._waiting_since = time.perf_counter()
 
     def end_data_wait(self) -> None:
@@ -166,7 +166,7 @@ class CallbackRun:
             self.store.commit(step, core.metrics.latest())
             self.store.prune(step, self._options.keep, best_step)
         if core.context.rank == 0:
-            rank_status.post("checkpoint", step=step)
+            rank_status.send_update("checkpoint", step=step)
         core.stop_sync.sync()
         core.step, self._is_due = step, False
         core.mark_saved()

@@ -136,7 +136,7 @@ class LoaderPositioner:
         iter(fetcher)
         for _ in range(done):
             next(fetcher)
-            rank_status.beats += 1
+            rank_status.progress_count += 1
         fetcher.fetched -= done  # the loop adds them itself
 
     def _record_order(self, loaders: list[Any]) -> None:

@@ -39,7 +39,9 @@ class Training:
             print(json.dumps([steps_done, epoch, ids.tolist()]), file=rows)
 
     def ended(self, model, **facts):
-        torch.save({"weights": model.state_dict(), "gauges": rank_status.gauges(), **facts}, self._stem)
+        torch.save(
+            {"weights": model.state_dict(), "live_stats": rank_status.read_stats(), **facts}, self._stem
+        )
 
     def _inject_fault(self):
         if self._fault == "crash":

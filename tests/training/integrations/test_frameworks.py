@@ -140,10 +140,10 @@ def test_the_result_has_the_model_and_the_metrics(tries):
 
 
 def test_the_tab_follows(tries):
-    progress = tries.end("killed")["gauges"]["progress"]
+    progress = tries.end("killed")["live_stats"]["progress"]
     assert (progress["step"], progress["epoch"], progress["epochs"], progress["fraction"]) == (21, 3, 3, 1)
-    assert tries.end("accumulating")["gauges"]["progress"]["fraction"] == 1
-    assert tries.end("killed", rank=1)["gauges"]["phases"]["checkpoint"] > 0
+    assert tries.end("accumulating")["live_stats"]["progress"]["fraction"] == 1
+    assert tries.end("killed", rank=1)["live_stats"]["phases"]["checkpoint"] > 0
     assert tries.report["checkpoints"][-3:] == [12, 15, 18]
     assert tries.report["starts"][-1] == {"try": 2, "restart": False, "step": 9, "fit": 7}
     assert '"loss"' in json.dumps(tries.report)
