@@ -9,7 +9,7 @@ from typing import Any
 from airflow.sdk import Context
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.masking import rebuilt, with_masked_keys
+from airflow_torch.masking import map_nested, mask_data
 
 _PLAIN_CONTEXT = (
     *("params", "run_id", "try_number", "logical_date", "data_interval_start", "data_interval_end"),
@@ -63,17 +63,17 @@ def to_plain_values(value: Any) -> Any:
             return datetime.fromisoformat(item.isoformat())
         return item
 
-    return rebuilt(value, convert)
+    return map_nested(value, convert)
 
 
 def find_texts(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each text, after the names and keys that lead to it."""
     items: list[tuple[str, Any]] = []
-    rebuilt(dict(arguments), lambda item, name: items.append((name, item)))
+    map_nested(dict(arguments), lambda item, name: items.append((name, item)))
     return [(name, item) for name, item in items if isinstance(item, str)]
 
 
-def find_secrets(texts: list[tuple[str, str]]) -> list[str]:
+def find_argument_secrets(texts: list[tuple[str, str]]) -> list[str]:
     """What the nodes must mask, known by its content or by the name that it is passed under."""
     from airflow_torch.hooks.task_process import secret_values
 
@@ -83,15 +83,11 @@ def find_secrets(texts: list[tuple[str, str]]) -> list[str]:
     return secret_values(named, [])
 
 
-def masked(value: Any) -> Any:
+def mask_known_secrets(value: Any) -> Any:
     """Without the secrets that Airflow knows. Names do not count: a tokenizer's is no secret."""
     from airflow_torch.hooks.task_process import redact_secrets
 
-    return rebuilt(
-        value,
-        lambda item, _: redact_secrets(item) if isinstance(item, str) else item,
-        reshape=lambda mapping, _: with_masked_keys(mapping, redact_secrets),
-    )
+    return mask_data(value, redact_secrets, keys_under="")
 
 
 def reduce_dataset_results(value: Any) -> Any:
@@ -102,4 +98,4 @@ def reduce_dataset_results(value: Any) -> Any:
         dropped = _BESIDE_A_FINGERPRINT if is_operator_result(mapping) else ()
         return {key: item for key, item in mapping.items() if key not in dropped}
 
-    return rebuilt(value, lambda item, _: item, reshape=reduced)
+    return map_nested(value, lambda item, _: item, reshape=reduced)

@@ -13,9 +13,9 @@ from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_d
 
 from airflow_torch.decorators.arguments import (
     context_arguments,
-    find_secrets,
+    find_argument_secrets,
     find_texts,
-    masked,
+    mask_known_secrets,
     reduce_dataset_results,
     to_plain_values,
 )
@@ -95,7 +95,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         )
         code_inputs = {"function": fingerprint}
         return PackagedProgram(
-            program, inputs, _imports(function), code_inputs, find_secrets(texts), bundled, for_retry
+            program, inputs, _imports(function), code_inputs, find_argument_secrets(texts), bundled, for_retry
         )
 
     def _arguments_digest(self, args: list[Any], kwargs: dict[str, Any], params: Any) -> str:
@@ -103,7 +103,10 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
 
         args = without_try_number(self._templates["op_args"], args)
         kwargs = without_try_number(self._templates["op_kwargs"], dict(sorted(kwargs.items())))
-        return self._fingerprint(masked(reduce_dataset_results([args, kwargs, params]))) or uuid.uuid4().hex
+        return (
+            self._fingerprint(mask_known_secrets(reduce_dataset_results([args, kwargs, params])))
+            or uuid.uuid4().hex
+        )
 
     def _fingerprint(self, value: Any) -> str | None:
         from airflow_torch.packaging.fingerprint import FingerprintError, fingerprint_code
@@ -117,7 +120,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         result = super()._run(context)
-        return {**result, "value": masked(result["value"])}
+        return {**result, "value": mask_known_secrets(result["value"])}
 
 
 def _check_plain_function(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.task_process import redact_secrets, supervisor_pid
-from airflow_torch.masking import rebuilt
+from airflow_torch.masking import mask_data
 from airflow_torch.reports.report import FORMAT_VERSION, TaskReport
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,8 @@ class _ReportWriter(threading.Thread):
             from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]  # new in Airflow 3.3
 
             allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MAX_REPORT_BYTES
-            document = _mask_secrets(self._report.document(min(allowed, MAX_REPORT_BYTES)))
+            # Text by text, since Airflow's own masking stops at a depth.
+            document = mask_data(self._report.document(min(allowed, MAX_REPORT_BYTES)), redact_secrets)
             # Airflow deletes it together with the DAG run.
             self._store.set(KEY, document, retention=NEVER_EXPIRE)
         except Exception as error:
@@ -82,8 +83,3 @@ class _ReportWriter(threading.Thread):
             self._has_warned = True
             return False
         return True
-
-
-def _mask_secrets(document: dict[str, Any]) -> Any:
-    """Airflow's own masking stops at a depth."""
-    return rebuilt(document, lambda item, _: redact_secrets(item) if isinstance(item, str) else item)

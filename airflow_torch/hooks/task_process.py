@@ -4,12 +4,9 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
 
 from airflow_torch.hooks.internals import has_supervisor_process, redact
-
-# Airflow masks by name too, and TOKENIZERS_PARALLELISM=false must not blot out every "false".
-_SHORTEST_SECRET = 8
+from airflow_torch.masking import MASK, is_short_setting, spellings
 
 
 def supervisor_pid() -> int | None:
@@ -18,17 +15,17 @@ def supervisor_pid() -> int | None:
 
 
 def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:
-    """What Airflow would mask in these, by name or by content, as it is and as a URL spells it."""
+    """The spellings of what Airflow would mask in these, by name or by content."""
     pairs = zip(
         [*env.values(), *args], [*redact_secrets(dict(env)).values(), *redact_secrets(args)], strict=True
     )
     values = {part for plain, masked in pairs if plain != masked for part in _masked_parts(plain, masked)}
-    forms = {form for value in values for form in (value, quote(value, safe=""), *value.splitlines())}
-    return sorted((form for form in forms if len(form) >= _SHORTEST_SECRET), key=len, reverse=True)
+    # A name alone is weak evidence: TOKENIZERS_PARALLELISM=false must not blot out every "false".
+    return [form for form in spellings(values) if not is_short_setting(form) or redact(form) != form]
 
 
 def _masked_parts(plain: str, masked: str) -> tuple[str, ...]:
-    match = re.fullmatch("(.+?)".join(map(re.escape, masked.split("***"))), plain, re.DOTALL)
+    match = re.fullmatch("(.+?)".join(map(re.escape, masked.split(MASK))), plain, re.DOTALL)
     return match.groups() if match else (plain,)
 
 

@@ -13,11 +13,12 @@ from airflow_torch.launch.launcher import LaunchRequest, SparkHook
 from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
 from airflow_torch.launch.resume import TryCount, find_task_folder
+from airflow_torch.masking import find_secrets
 from airflow_torch.metrics import history, tensorboard
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.environment import START_FROM, RunSettings
-from airflow_torch.storage.credentials import Credentials, find_secrets
+from airflow_torch.storage.credentials import Credentials
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.runs import TrainingAttempt, find_model, mark_published

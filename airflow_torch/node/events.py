@@ -21,7 +21,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from airflow_torch.masking import rebuilt, with_masked_keys
+from airflow_torch.masking import mask_data, text_masker
 
 _BACKLOG = 64
 
@@ -31,13 +31,15 @@ class EventWriter:
 
     def __init__(self, descriptor: int, secrets: list[str]) -> None:
         self._descriptor = descriptor
-        self._secrets = secrets
+        self._mask = text_masker(secrets) if secrets else None
         self._queue: SimpleQueue[bytes | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._write_all, daemon=True)
         self._thread.start()
 
     def send(self, kind: str, **fields: Any) -> None:
-        masked = rebuilt(fields, self._masked, reshape=self._masked_keys) if self._secrets else fields
+        # Events may pass through the workspace, before Airflow's own masking sees them.
+        # Outside a function's value the keys are ours, and must stay even if a secret spells one.
+        masked = mask_data(fields, self._mask, keys_under=".result.value") if self._mask else fields
         self._queue.put(json.dumps({"type": kind, **masked}).encode() + b"\n")
 
     @property
@@ -47,17 +49,6 @@ class EventWriter:
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join(timeout=60)
-
-    def _masked_keys(self, mapping: dict[str, Any], name: str) -> dict[str, Any]:
-        """Outside a function's value the keys are ours, and must stay even if a secret spells one."""
-        return with_masked_keys(mapping, self._masked) if name.startswith(".result.value") else mapping
-
-    def _masked(self, value: Any, _: str = "") -> Any:
-        """Events may pass through the workspace, before Airflow's own masking sees them."""
-        if isinstance(value, str):
-            for secret in self._secrets:
-                value = value.replace(secret, "***")
-        return value
 
     def _write_all(self) -> None:
         while (line := self._queue.get()) is not None:

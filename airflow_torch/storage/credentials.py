@@ -1,13 +1,13 @@
 """Chooses the credentials for a URI, so that they go only to the server that they are meant for."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, quote_plus, urlsplit
+from urllib.parse import urlsplit
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.masking import find_secrets
 from airflow_torch.storage.location import Location, protocol_of
 
 # The fsspec options of each protocol, and its HOSTS. It survives JSON, so it can travel to a node.
@@ -32,16 +32,6 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _HADOOP = ("hdfs", "viewfs")
 # Our own stores open these, and take "::" for part of a name.
 _UNCHAINED = ("s3", "gcs", "abfs", *_HADOOP, *HTTP_PROTOCOLS)
-
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|pwd|token|credential|authorization|cookie|connection_?string|(?<![a-z])sas|"
-    r"(key|-auth)$",
-    re.I,
-)
-_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
-# Masking a short value, or a word such as token="anon", would blot out ordinary text.
-_SHORTEST_SECRET = 5
-_NO_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}
 
 
 def locate(uri: str | os.PathLike[str], credentials: Credentials | None) -> Location:
@@ -81,7 +71,7 @@ def _options_apply(location: Location, key: str, options: Mapping[str, Any]) -> 
     if key not in (protocol, ANY_PROTOCOL):
         return False
     # Hadoop's settings hold no identity, and neither does a flag or a number.
-    if not (find_secrets({key: options}) if protocol in _HADOOP else _has_text(options)):
+    if not (find_secrets(options) if protocol in _HADOOP else _has_text(options)):
         return True
     address = f"{protocol}://{urlsplit(uri).netloc.rpartition('@')[2]}"
     fix = (
@@ -97,27 +87,6 @@ def _has_text(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_has_text, value.values()))
     return not isinstance(value, int | float | None)
-
-
-def find_secrets(credentials: Credentials | None) -> list[str]:
-    """Each secret, as it is and as a URL or JSON would spell it. The longest come first."""
-    found = {text for options in (credentials or {}).values() for text in _secrets(options)}
-    forms = {
-        form
-        for text in found
-        if len(text) >= _SHORTEST_SECRET and text.lower() not in _NO_SECRETS
-        for form in (text, quote(text), quote(text, safe=""), quote_plus(text), json.dumps(text)[1:-1])
-    }
-    return sorted(forms, key=lambda form: (-len(form), form))
-
-
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and _SECRET_NAME.search(name) and name != "key":  # that is S3's key id
-            yield value
-            yield from _IN_CONNECTION_STRING.findall(value)
 
 
 def uri_names_host(uri: str) -> bool:

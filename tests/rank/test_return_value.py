@@ -11,7 +11,7 @@ import torch
 from airflow.sdk.log import mask_secret
 from airflow.sdk.serde import deserialize, serialize
 
-from airflow_torch.decorators.arguments import masked
+from airflow_torch.decorators.arguments import mask_known_secrets
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.node.events import EventWriter
 from airflow_torch.rank.return_value import MOST_BYTES, as_xcom
@@ -83,6 +83,6 @@ def test_secrets_in_the_values_keys_are_masked_and_the_events_own_keys_stay(tmp_
         events.close()
 
     expected = [{"by_url": {"db://***": 0, "db://*** (2)": 1}}]
-    assert masked(value) == expected
+    assert mask_known_secrets(value) == expected
     event = json.loads((tmp_path / "events").read_text())
     assert event == {"type": "ended", "exit_code": 0, "result": {"value": expected}}

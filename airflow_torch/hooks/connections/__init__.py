@@ -18,7 +18,6 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowNotFoundException
 from airflow_torch.hooks.internals import get_connection
 from airflow_torch.settings.arguments import as_bool
-from airflow_torch.storage.credentials import Credentials, find_secrets
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +89,7 @@ def provider_hook(conn_id: str, provider: str, reason: str) -> Iterator[None]:
     log.warning("Connection %r uses %s, so its credentials are not renewed within a try.", conn_id, reason)
 
 
-def mask_credentials(credentials: Credentials) -> None:
-    for secret in find_secrets(credentials):
+def register_secrets(*secrets: str | None) -> None:
+    """Airflow masks them in its logs from now on. It decides itself which are too short."""
+    for secret in filter(None, secrets):
         mask_secret(secret)

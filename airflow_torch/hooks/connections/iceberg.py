@@ -4,11 +4,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from airflow.sdk import Connection
-from airflow.sdk.log import mask_secret
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.connections import find_connection, read_extras
-from airflow_torch.storage.credentials import Credentials, find_secrets, locate
+from airflow_torch.hooks.connections import find_connection, read_extras, register_secrets
+from airflow_torch.masking import find_secrets
+from airflow_torch.storage.credentials import Credentials, locate
 
 _SCHEME = "iceberg://"
 
@@ -63,7 +63,5 @@ def _properties(connection: Connection) -> dict[str, Any]:
         properties["credential"] = f"{connection.login}:{connection.password}"
     extras = read_extras(connection).items()
     properties |= {name: str(value).lower() if isinstance(value, bool) else value for name, value in extras}
-    for secret in [*find_secrets({"iceberg": properties}), urlsplit(properties.get("uri", "")).password]:
-        if secret:
-            mask_secret(secret)
+    register_secrets(*find_secrets(properties), urlsplit(properties.get("uri", "")).password)
     return properties

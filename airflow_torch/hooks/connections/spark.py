@@ -6,12 +6,11 @@ import base64
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, quote_plus, unquote
-
-from airflow.sdk.log import mask_secret
+from urllib.parse import quote, unquote
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.connections import read_extras
+from airflow_torch.hooks.connections import read_extras, register_secrets
+from airflow_torch.masking import spellings
 from airflow_torch.settings.arguments import as_bool
 from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_spark_conf, read_spark_defaults
 
@@ -60,8 +59,7 @@ def read_keytab(connection: Connection | None, conf: Mapping[str, str]) -> bytes
 
     text = "" if connection is None else str(_extras(connection).get("keytab") or "")
     encoded = "".join(text.split())
-    for form in {text, encoded} - {""}:
-        _mask(form)
+    register_secrets(*spellings([text, encoded]))
     if has(conf, KEYTAB) or not (encoded or has(conf, PRINCIPAL)):
         return None
     known = {**read_spark_defaults(), **conf}
@@ -115,7 +113,7 @@ def _connect_url(connection: Connection, host: str, extras: dict[str, Any]) -> s
         parameters |= {name: str(value) for name, value in given.items() if value not in (None, "")}
     for name, value in parameters.items():
         if re.search("token|secret|password|authorization", name, re.IGNORECASE):
-            _mask(value)
+            register_secrets(*{value, *spellings([value])})
     if "use_ssl" in parameters:  # pyspark takes any word but "true" for no
         parameters["use_ssl"] = str(as_bool("use_ssl", parameters["use_ssl"])).lower()
     tail = "".join(f";{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()))
@@ -136,8 +134,3 @@ def _connect_address(connection: Connection, address: str) -> str:
 
 def _parameters(text: str) -> dict[str, str]:
     return dict(part.split("=", 1) for part in text.split(";") if "=" in part)
-
-
-def _mask(secret: str) -> None:
-    for form in {secret, quote(secret), quote(secret, safe=""), quote_plus(secret)}:
-        mask_secret(form)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
+from airflow_torch.masking import find_secrets, text_masker
 from airflow_torch.spark.errors import SPARK_ERRORS, error_messages
-from airflow_torch.storage.credentials import find_secrets
 
 _NO_DRIVER = re.compile(r"ClassNotFoundException|No suitable driver")
 _REFUSED = re.compile(r"authentication failed|no password was|Access denied|Login failed|ORA-01017", re.I)
@@ -25,9 +25,7 @@ def read_database(session: SparkSession, options: Mapping[str, str]) -> DataFram
 
 
 def _explain(error: Exception, options: Mapping[str, str]) -> AirflowTorchError:
-    reason = error_messages(error)
-    for secret in find_secrets({"jdbc": options}):
-        reason = reason.replace(secret, "***")
+    reason = text_masker(find_secrets(options))(error_messages(error))
     if _NO_DRIVER.search(f"{type(error).__name__} {error} {reason}"):
         return ConfigurationError(
             f"Spark has no JDBC driver for {options['url']} ({reason}). Add its jar, as in "

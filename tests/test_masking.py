@@ -1,0 +1,20 @@
+import json
+from urllib.parse import quote, quote_plus
+
+from airflow_torch.masking import find_secrets, mask_data, text_masker
+
+
+def test_a_secret_is_masked_in_each_spelling_and_ordinary_values_stay():
+    secret = 'dummy "first"/line\ndummy-second-line'
+    options = {"key": "an-id-only", "token": "cloud", "pwd": "abc", "client": {"password": secret}}
+    mask = text_masker(find_secrets({"s3": options}))
+
+    forms = [secret, quote(secret), quote_plus(secret), json.dumps(secret)[1:-1], *secret.splitlines()]
+    assert set(map(mask, forms)) == {"***"}
+    assert mask("an-id-only cloud abc") == "an-id-only cloud abc"
+
+
+def test_a_secret_that_holds_another_is_masked_whole():
+    mask = text_masker(["dummy", "dummy-and-more"])
+
+    assert mask_data({"dummy": [("dummy-and-more", 1)]}, mask) == {"dummy": [("***", 1)]}
