@@ -1,4 +1,13 @@
-"""Every error that this package raises on purpose. Retry policies can match on these types."""
+"""Every error that this package raises on purpose. Retry policies can match on these types.
+
+The functions at the end carry one from process to process, also from a rank with an older Python.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from types import TracebackType
 
 
 class AirflowTorchError(Exception):
@@ -47,3 +56,18 @@ class GpusBusyError(AirflowTorchError):
 
 class TooFewGpusError(ConfigurationError):
     """The hosts have too few healthy GPUs of that size, free or not."""
+
+
+def serialize_error(error: AirflowTorchError) -> dict[str, str]:
+    """As data for JSON. Its "kind" names the nearest of the classes above."""
+    kind = next(cls for cls in type(error).__mro__ if cls.__module__ == __name__)
+    return {"kind": kind.__name__, "message": "\n".join([str(error), *getattr(error, "__notes__", ())])}
+
+
+def deserialize_error(data: Mapping[str, str]) -> AirflowTorchError:
+    return globals().get(data["kind"], AirflowTorchError)(data["message"])
+
+
+def format_traceback(error: BaseException, frames: TracebackType | None) -> str:
+    """As text, since a traceback cannot leave its process."""
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -4,26 +4,17 @@ from typing import Any
 
 from airflow_torch import errors
 
-_TYPES: dict[str, type[errors.AirflowTorchError]] = {
-    "exception": errors.UserCodeError,
-    "exit": errors.UserCodeError,
-    "memory": errors.OutOfMemoryError,
-    "signal": errors.SignalError,
-    "peer": errors.NodeLostError,
-}
-_ADVICE = {
-    "memory": "Lower the batch size, or run fewer ranks on each node.",
-    "peer": "It lost a rank that reported no error: that one left the loop early, or the network failed.",
-}
+_MEMORY_ADVICE = "Lower the batch size, or run fewer ranks on each node."
+_PEER_ADVICE = "It lost a rank that reported no error: that one left the loop early, or the network failed."
 
 
 def first_failure(failures: list[dict[str, Any]]) -> dict[str, Any] | None:
     """A rank that only lost its peer is never the cause while another has failed by itself."""
-    return min(failures, key=lambda failure: (failure["kind"] == "peer", failure["time"]), default=None)
+    return min(failures, key=lambda failure: (failure.get("lost_peer", False), failure["time"]), default=None)
 
 
 def describe(failure: dict[str, Any]) -> str:
-    return f"Rank {failure['rank']} on {failure['host']} {failure['summary']}"
+    return f"Rank {failure['rank']} on {failure['host']} {failure['message']}"
 
 
 def is_success(outcome: dict[str, Any]) -> bool:
@@ -36,10 +27,10 @@ def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None
     if not failed:
         return None
     failure = first_failure([{**f, "host": o["host"]} for o in failed for f in o.get("failures", ())])
-    if failure and failure["kind"] != "peer":
+    if failure and not failure.get("lost_peer"):
         return _rank_error(failure)
     if error := next((outcome["error"] for outcome in failed if "error" in outcome), None):
-        return _error_type(error["kind"])(error["message"])
+        return errors.deserialize_error(error)
     first = failed[0]
     if first["stopped"]:
         return errors.SignalError(f"Training on {first['host']} stopped before its end: {first['stopped']}.")
@@ -47,8 +38,13 @@ def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None
 
 
 def _rank_error(failure: dict[str, Any]) -> errors.AirflowTorchError:
-    parts = [describe(failure), _ADVICE.get(failure["kind"]), failure.get("traceback")]
-    return _error_type(failure["kind"])("\n".join(filter(None, parts)))
+    advice = _MEMORY_ADVICE if failure["kind"] == errors.OutOfMemoryError.__name__ else None
+    parts = [
+        describe(failure),
+        _PEER_ADVICE if failure.get("lost_peer") else advice,
+        failure.get("traceback"),
+    ]
+    return errors.deserialize_error({**failure, "message": "\n".join(filter(None, parts))})
 
 
 def _torchrun_error(outcome: dict[str, Any]) -> errors.AirflowTorchError:
@@ -62,7 +58,3 @@ def _torchrun_error(outcome: dict[str, Any]) -> errors.AirflowTorchError:
     return errors.NodeLostError(
         f"torchrun on {outcome['host']} exited with {outcome['exit_code']}:\n{output}"
     )
-
-
-def _error_type(kind: str) -> type[errors.AirflowTorchError]:
-    return _TYPES.get(kind) or getattr(errors, kind, errors.AirflowTorchError)

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.errors import AirflowTorchError
+from airflow_torch.errors import AirflowTorchError, NodeLostError, serialize_error
 from airflow_torch.node import processes
 from airflow_torch.node.events import EventWriter
 from airflow_torch.node.heartbeat import agent_heartbeat
@@ -159,11 +159,9 @@ def main() -> None:
     try:
         outcome = agent.run()
     except AirflowTorchError as error:
-        outcome = {"error": {"kind": type(error).__name__, "message": str(error)}}
+        outcome = {"error": serialize_error(error)}
     except Exception:
-        outcome = {
-            "error": {"kind": "NodeLostError", "message": f"The agent failed:\n{traceback.format_exc()}"}
-        }
+        outcome = {"error": serialize_error(NodeLostError(f"The agent failed:\n{traceback.format_exc()}"))}
     events.send("ended", **outcome)
     events.close()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import airflow_torch
+from airflow_torch.errors import NodeLostError, serialize_error
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.processes import kill_leftovers, token_variable
 from airflow_torch.storage.scratch import remove_abandoned_scratch
@@ -86,4 +87,4 @@ class AgentProcess:
         remove_abandoned_scratch()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])
-        return {"type": "ended", "error": {"kind": "NodeLostError", "message": message}}
+        return {"type": "ended", "error": serialize_error(NodeLostError(message))}

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from airflow_torch import errors
 from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
 
@@ -128,21 +129,24 @@ class RankGroup:
         """`code` is None for a rank that died in an unknown way."""
         number, recorded = rank.status["rank"], rank.status["failure"]
         terminated = signal.SIGTERM in (self._folder / f"{rank.status['pid']}.signals").read_bytes()
-        if recorded and not (terminated and recorded["kind"] in ("exit", "signal")):
+        if recorded and not (
+            terminated and "traceback" not in recorded
+        ):  # an exit after SIGTERM is its doing
             return {"rank": number, **recorded}
         if rank.stop_requested is not None or (code == 0 and not terminated):
             return None
+        error: errors.AirflowTorchError
         if terminated and (code or 0) >= 0:
-            kind, summary = "signal", "was sent SIGTERM, and stopped before the end"
+            error = errors.SignalError("was sent SIGTERM, and stopped before the end")
         elif code in (None, -signal.SIGKILL) and _oom_kills() > self._oom_kills:
-            kind, summary = "memory", "was killed by the kernel, which ran out of memory"
+            error = errors.OutOfMemoryError("was killed by the kernel, which ran out of memory")
         elif code is None:
-            kind, summary = "signal", "died without raising an error, as by a signal or a crash"
+            error = errors.SignalError("died without raising an error, as by a signal or a crash")
         elif code > 0:
-            kind, summary = "exit", f"exited with code {code}"
+            error = errors.UserCodeError(f"exited with code {code}")
         else:
-            kind, summary = "signal", f"was killed by {signal_name(-code)}"
-        return {"rank": number, "kind": kind, "summary": summary, "time": rank.ended or time.time()}
+            error = errors.SignalError(f"was killed by {signal_name(-code)}")
+        return {"rank": number, **errors.serialize_error(error), "time": rank.ended or time.time()}
 
 
 def signal_name(number: int) -> str:

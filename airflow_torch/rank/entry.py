@@ -17,6 +17,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from airflow_torch import errors
 from airflow_torch.gpu.locks import join_lease
 from airflow_torch.rank.reporter import RankReporter
 from airflow_torch.rank.status import rank_status
@@ -42,18 +43,21 @@ def main() -> None:
         _run(kind, target, args)
     except SystemExit as request:
         if request.code == 128 + signal.SIGTERM:
-            reporter.record_failure({"kind": "signal", "summary": "stopped before the end, on SIGTERM"})
+            reporter.record_failure(
+                errors.serialize_error(errors.SignalError("stopped before the end, on SIGTERM"))
+            )
         elif request.code not in (None, 0):
             code = request.code if isinstance(request.code, int) else 1
             message = "" if isinstance(request.code, int) else f": {request.code}"
-            reporter.record_failure({"kind": "exit", "summary": f"exited with code {code}{message}"})
+            exited = errors.UserCodeError(f"exited with code {code}{message}")
+            reporter.record_failure(errors.serialize_error(exited))
         else:
             reporter.record_return()
         raise
     except BaseException as error:
         failure = _describe(error)
         reporter.record_failure(failure)
-        if failure["kind"] == "peer":
+        if failure["lost_peer"]:
             # The rank at fault must be the first that torchrun finds dead.
             time.sleep(1)
         else:
@@ -95,30 +99,32 @@ def _run_script(target: str) -> None:
 
 
 def _describe(error: BaseException) -> dict[str, Any]:
+    """A serialized error, whose message follows "Rank 1 on host", with more fields."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    text = errors.format_traceback(error, frames)
     if len(text) > _TRACEBACK_CHARACTERS:
         text = f"{text[: _TRACEBACK_CHARACTERS // 2]}\n[...]\n{text[-_TRACEBACK_CHARACTERS // 2 :]}"
-    summary = f"raised {type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
-    return {"kind": _kind(error, frames), "summary": summary, "traceback": text}
+    message = f"raised {type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
+    kind = _error_class(error, frames)
+    lost_peer = kind is errors.NodeLostError and not isinstance(error, kind)
+    return {**errors.serialize_error(kind(message)), "traceback": text, "lost_peer": lost_peer}
 
 
-def _kind(error: BaseException, frames: types.TracebackType | None) -> str:
+def _error_class(error: BaseException, frames: types.TracebackType | None) -> type[errors.AirflowTorchError]:
     names = [cls.__name__ for cls in type(error).__mro__]
     if "MemoryError" in names or "OutOfMemoryError" in names or _OUT_OF_MEMORY.search(str(error)):
-        return "memory"
-    ours = [cls.__name__ for cls in type(error).__mro__ if cls.__module__ == "airflow_torch.errors"]
-    if ours:
-        return ours[0]
+        return errors.OutOfMemoryError
+    if isinstance(error, errors.AirflowTorchError):
+        return getattr(errors, errors.serialize_error(error)["kind"])
     if frames is None and isinstance(error, ImportError):
-        return "ConfigurationError"  # runpy found no such module
+        return errors.ConfigurationError  # runpy found no such module
     raised_in = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames)][-1:]
     from_torch = "gloo" in str(error) or any(name.startswith("torch") for name in raised_in)
     if isinstance(error, RuntimeError) and from_torch and _PEER_LOST.search(str(error)):
-        return "peer"
-    return "exception"
+        return errors.NodeLostError
+    return errors.UserCodeError
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError, serialize_error
 from airflow_torch.node.channel import EventChannel
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.job import JobSpec
@@ -115,7 +115,7 @@ class BarrierJob:
             self._failure = NodeLostError(str(error))
 
     def _fail_running_nodes(self, error: AirflowTorchError) -> list[dict[str, Any]]:
-        failure = {"kind": type(error).__name__, "message": str(error)}
+        failure = serialize_error(error)
         return [{"type": "ended", "node": node, "error": failure} for node in sorted(self._running)]
 
 

@@ -40,15 +40,16 @@ def forward_errors_to_driver() -> Iterator[None]:
     try:
         yield
     except errors.AirflowTorchError as error:
-        kind = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-        message = "\n".join([str(error), *getattr(error, "__notes__", ())])[:_LONGEST_MESSAGE]
-        content = base64.b64encode(json.dumps([kind.__name__, message]).encode()).decode()
+        data = errors.serialize_error(error)
+        data["message"] = data["message"][:_LONGEST_MESSAGE]
+        content = base64.b64encode(json.dumps(data).encode()).decode()
         raise RuntimeError(f"airflow-torch-error:{content}:") from None
 
 
 def data_error(message: Column) -> Column:
-    """An expression that fails its query. `clean_errors` raises it as a DataError with this message."""
-    content = F.base64(F.to_json(F.array(F.lit("DataError"), message)).cast("binary"))
+    """An expression that fails its query. On the driver, it becomes a DataError with this message."""
+    data = F.create_map(F.lit("kind"), F.lit("DataError"), F.lit("message"), message)
+    content = F.base64(F.to_json(data).cast("binary"))
     return F.raise_error(F.format_string("airflow-torch-error:%s:", F.translate(content, "\r\n", "")))
 
 
@@ -88,8 +89,7 @@ def freeze_messages(error: BaseException | None) -> None:
 
 def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
     if carried := _CARRIED.search(str(error)):
-        kind, message = json.loads(base64.b64decode(carried[1]))
-        return getattr(errors, kind)(message)
+        return errors.deserialize_error(json.loads(base64.b64decode(carried[1])))
     text = error_messages(error)
     message = f"Spark could not {action}: {text}"
     if versions := _OTHER_PYTHON.search(text):
