@@ -5,7 +5,6 @@ import re
 import signal
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 
 from airflow_torch import errors
+from airflow_torch.host.cgroups import count_oom_kills
 from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
 
@@ -32,7 +32,7 @@ class RankGroup:
         self._tree = tree
         self._by_pid: dict[int, RankProcess] = {}
         self._known_pids: set[int] = set()
-        self._oom_kills = _oom_kills()
+        self._oom_kills = count_oom_kills()
         self.torchrun_lines: deque[str] = deque(maxlen=60)
 
     def refresh(self) -> list[RankProcess]:
@@ -138,7 +138,7 @@ class RankGroup:
         error: errors.AirflowTorchError
         if terminated and (code or 0) >= 0:
             error = errors.SignalError("was sent SIGTERM, and stopped before the end")
-        elif code in (None, -signal.SIGKILL) and _oom_kills() > self._oom_kills:
+        elif code in (None, -signal.SIGKILL) and count_oom_kills() > self._oom_kills:
             error = errors.OutOfMemoryError("was killed by the kernel, which ran out of memory")
         elif code is None:
             error = errors.SignalError("died without raising an error, as by a signal or a crash")
@@ -161,12 +161,3 @@ def _is_stopped(process: psutil.Process) -> bool:
         return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
-
-
-def _oom_kills() -> int:
-    """The kernel's count for this container, else for the host."""
-    for file in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
-        with suppress(OSError):
-            if match := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
-                return int(match[1])
-    return 0

@@ -1,14 +1,15 @@
 """Runs prepare's tasks on this machine: in the calling process while the job is small, else in workers."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from airflow_torch.host.cgroups import machine_limits
+from airflow_torch.host.process_group import guarded_process_group
 from airflow_torch.packaging import pickling
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.tasks import ChunkTask
@@ -30,6 +31,8 @@ class LocalPool:
         self._code = code
         self._check_stop = check_stop
         self._workers: list[Worker] = []
+        self._cores = usable_cores()
+        self._stack = ExitStack()
 
     def map(self, task: ChunkTask, chunks: list[Chunk]) -> Iterator[Any]:
         # Even for work done here, so that code which cannot travel fails on small data too.
@@ -37,18 +40,21 @@ class LocalPool:
         waiting = deque(chunks)
         is_small = not self._workers and sum(chunk.size for chunk in chunks) < SMALL_BYTES
         deadline = time.monotonic() + (SMALL_SECONDS if is_small else 0)
-        while waiting and (time.monotonic() < deadline or min(len(waiting), usable_cores()) == 1):
+        while waiting and (time.monotonic() < deadline or min(len(waiting), self._cores) == 1):
             yield task(waiting.popleft(), self._check_stop)
         if waiting:
             yield from self._in_workers(shipped, waiting)
 
     def close(self) -> None:
+        self._stack.close()
         while self._workers:
-            self._workers.pop().stop()
+            self._workers.pop().close()
 
     def _in_workers(self, shipped: bytes, chunks: deque[Chunk]) -> Iterator[Any]:
-        while len(self._workers) < min(len(chunks), usable_cores()):
-            self._workers.append(Worker())
+        if not self._workers:
+            self._group = self._stack.enter_context(guarded_process_group())
+        while len(self._workers) < min(len(chunks), self._cores):
+            self._workers.append(Worker(self._group))
         idle, busy, done = list(self._workers), dict[Worker, int](), {}
         count = len(chunks)
         for number in range(count):
@@ -65,9 +71,4 @@ class LocalPool:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container sees all of the host's cores, whatever its quota.
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
-    return min(cores, _MAX_WORKERS)
+    return min(machine_limits()[0], _MAX_WORKERS)

@@ -4,7 +4,6 @@ It is a fresh interpreter, not one from multiprocessing: Airflow's task process 
 threads that make a fork unsafe, and has a main module that must not run again.
 """
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -19,22 +18,20 @@ from airflow_torch.packaging import pickling
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, group: int) -> None:
         self.connection, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
         self._task: bytes | None = None
         # The workers fill the cores already. Their output must not wait in a buffer, as they end by a kill.
         environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
-        with theirs, os.fdopen(lifeline):
+        with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), lifeline),
+                pass_fds=[theirs.fileno()],
                 env=environment,
-                start_new_session=True,
+                process_group=group,
             )
-            _kill_group_on_close(lifeline, self._process.pid)
 
     def send(self, task: bytes, item: Any) -> None:
         """The task goes only once: it may hold large vocabularies, or a model."""
@@ -53,11 +50,8 @@ class Worker:
             raise error
         return result
 
-    def stop(self) -> None:
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        os.close(self._lifeline)
+    def close(self) -> None:
+        self._process.kill()
         self._process.wait()
         self.connection.close()
 
@@ -72,18 +66,6 @@ class Worker:
         )
 
 
-def _kill_group_on_close(lifeline: int, group: int) -> None:
-    """Have Linux kill the group when the pipe's other end closes, as it does however this process ends.
-
-    A watching thread would never run while the transform holds the interpreter's lock.
-    Elsewhere, a worker ends once it finds its connection closed.
-    """
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def _serve(connection: Connection) -> None:
     while True:
         shipped, item = connection.recv()
@@ -92,7 +74,7 @@ def _serve(connection: Connection) -> None:
                 task = pickling.loads(shipped)
             reply: tuple[Any, Exception | None] = task(item), None
         except AirflowTorchError as error:
-            reply = None, error
+            reply = None, error  # pickled, which keeps a subclass too
         except Exception:
             reply = None, AirflowTorchError(f"A prepare worker failed:\n{traceback.format_exc()}")
         connection.send(reply)

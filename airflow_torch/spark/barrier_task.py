@@ -11,12 +11,12 @@ import pyarrow as pa
 from pyspark import BarrierTaskContext
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.host.cgroups import machine_limits
 from airflow_torch.node import network
 from airflow_torch.node.agent_process import AgentProcess
 from airflow_torch.node.channel import forward_events
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.setup import bundle_file
-from airflow_torch.spark.embedded import machine_limits
 from airflow_torch.spark.errors import forward_errors_to_driver
 
 THREADS = "OMP_NUM_THREADS"

@@ -18,7 +18,9 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from airflow_torch.errors import AirflowTorchError
-from airflow_torch.spark.embedded import local_defaults, machine_limits
+from airflow_torch.host.cgroups import machine_limits
+from airflow_torch.host.process_group import guarded_process_group
+from airflow_torch.spark.embedded import local_defaults
 from airflow_torch.spark.errors import error_messages, freeze_messages
 from airflow_torch.spark.internals import forget_jvm, launch_gateway
 from airflow_torch.spark.prerequisites import check_java
@@ -40,7 +42,8 @@ def driver_session(settings: SparkSettings) -> Iterator[SparkSession]:
         conf = _full_conf(settings, scratch)
         with ExitStack() as stack:
             with _set_environment(_launch_variables(settings, conf, scratch)):
-                group = stack.enter_context(_process_group(0 if settings.is_local else _GRACE_SECONDS))
+                # The JVM watches its input only once it has started, and hangs for ever if its start fails.
+                group = stack.enter_context(guarded_process_group(0 if settings.is_local else _GRACE_SECONDS))
                 gateway = stack.enter_context(_launch_jvm(conf, scratch, group))
                 session = _start_session(gateway, scratch)
             try:
@@ -88,24 +91,6 @@ def _launch_variables(settings: SparkSettings, conf: Mapping[str, str], scratch:
     if "spark.pyspark.python" in conf:
         variables["PYSPARK_PYTHON"] = conf["spark.pyspark.python"]
     return variables
-
-
-@contextmanager
-def _process_group(delay: int) -> Iterator[int]:
-    """A process group that is killed after the block, or `delay` seconds after this process dies.
-
-    The JVM watches its input only once it has started, and hangs for ever if its start then fails.
-    """
-    command = ["/bin/sh", "-c", f"read line; sleep {delay}; kill -s KILL 0"]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-    ) as guard:
-        try:
-            yield guard.pid
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(guard.pid, signal.SIGKILL)
 
 
 @contextmanager

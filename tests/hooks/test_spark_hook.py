@@ -9,7 +9,8 @@ import pytest
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.spark.embedded import local_defaults, machine_limits
+from airflow_torch.host.cgroups import machine_limits
+from airflow_torch.spark.embedded import local_defaults
 
 GIB = 1 << 30
 

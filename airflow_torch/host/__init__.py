@@ -1,0 +1,1 @@
+"""What this process needs of its operating system. Standard library only."""
