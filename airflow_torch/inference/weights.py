@@ -13,9 +13,9 @@ from torch import nn
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
 from airflow_torch.inference.grown_weights import grow_weights
 from airflow_torch.inference.model_inputs import DIGEST_KEY, ModelInputs
-from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.inference.wrapping import uncompiled_name, unwrap
 from airflow_torch.prepare.encoding.compatibility import VocabularyGrowth
+from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from airflow_torch.inference.torch_internals import COMPILED_CHILD
+from airflow_torch.rank.torch_internals import COMPILED_CHILD
 
 
 class Wrapped(nn.Module):

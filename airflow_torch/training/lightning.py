@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.rank.status import rank_status
+from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoint import safe_load
 from airflow_torch.training.integrations import lightning_internals

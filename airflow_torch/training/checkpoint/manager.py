@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from airflow_torch.errors import SignalError
-from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.inference.weights import refuse_nan
 from airflow_torch.rank.status import rank_status
+from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.run_store import RunStore, Score
 from airflow_torch.training.checkpoint.store import Checkpoint

@@ -23,8 +23,8 @@ import torch
 from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoint, safe_globals
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.rank.status import rank_status
+from airflow_torch.rank.torch_internals import tree_leaves
 
 _ADVICE = (
     "Keep tensors and plain values in its place, or vouch for a class of your own at the top of the script, "

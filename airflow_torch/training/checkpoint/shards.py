@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.torch_internals import tree_leaves, tree_map, tree_map_only
+from airflow_torch.rank.torch_internals import tree_leaves, tree_map, tree_map_only
 
 _MARK = "airflow_torch_shard_of"
 

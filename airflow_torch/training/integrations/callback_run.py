@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.torch_internals import tree_leaves
 from airflow_torch.inference.weights import full_state_dict
 from airflow_torch.loading.loader import Loader
 from airflow_torch.loading.protocol import BatchInfo
 from airflow_torch.metrics.history import metrics_of_step
 from airflow_torch.rank.status import rank_status
+from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.settings.arguments import as_bool, as_int
 from airflow_torch.settings.environment import CHECKPOINTS, OUTPUT
 from airflow_torch.storage.location import Location

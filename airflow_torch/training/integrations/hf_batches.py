@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from airflow_torch.datasets.columns.to_numpy import LENGTHS_SUFFIX
-from airflow_torch.inference.torch_internals import tree_map_only
 from airflow_torch.loading.loader import Batch, Loader
+from airflow_torch.rank.torch_internals import tree_map_only
 from airflow_torch.training.integrations.callback_run import rows_in
 
 

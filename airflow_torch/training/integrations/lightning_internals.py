@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from airflow_torch.inference.torch_internals import tree_map_only
+from airflow_torch.rank.torch_internals import tree_map_only
 
 
 class LoopData:

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from airflow_torch.inference.torch_internals import persistent_buffers
+from airflow_torch.rank.torch_internals import persistent_buffers
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.tensors import all_reduce_sum, flatten, unflatten
 

@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.torch_internals import (
+from airflow_torch.inference.wrapping import Wrapped
+from airflow_torch.rank.torch_internals import (
     default_fsdp_collectives,
     is_view,
     tree_leaves,
     tree_map_only,
 )
-from airflow_torch.inference.wrapping import Wrapped
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.phase_timer import PhaseTimer
 from airflow_torch.training.strategies import tensors

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from airflow_torch.inference.torch_internals import tensor_version
+from airflow_torch.rank.torch_internals import tensor_version
 from airflow_torch.training.distributed import DistributedContext
 
 # What a rank has for a parameter. The ranks go by the highest.
