@@ -21,12 +21,11 @@ _Change = Callable[[Any, str], Any]
 
 
 def spellings(secrets: Iterable[str]) -> list[str]:
-    """Each as it is, as a URL or JSON would spell it, and line by line, as a log would show it."""
+    """Each as it is, and as a URL or JSON would spell it."""
     found: set[str] = set()
     for text in secrets:
         raw = text.encode(errors="surrogateescape")  # an environment may hold any bytes
         found |= {text, quote(raw), quote(raw, safe=""), quote_plus(raw), json.dumps(text)[1:-1]}
-        found.update(text.splitlines())
     return sorted(form for form in found if len(form) >= _MIN_LENGTH)
 
 

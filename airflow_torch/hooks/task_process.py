@@ -20,6 +20,7 @@ def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:
         [*env.values(), *args], [*redact_secrets(dict(env)).values(), *redact_secrets(args)], strict=True
     )
     values = {part for plain, masked in pairs if plain != masked for part in _masked_parts(plain, masked)}
+    values |= {line for value in values for line in value.splitlines()}  # output is masked line by line
     # A name alone is weak evidence: TOKENIZERS_PARALLELISM=false must not blot out every "false".
     return [form for form in spellings(values) if not is_short_setting(form) or redact(form) != form]
 

@@ -14,7 +14,6 @@ from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
 from airflow_torch.launch.resume import TryCount, find_task_folder
 from airflow_torch.masking import find_secrets
-from airflow_torch.metrics import history, tensorboard
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.environment import START_FROM, RunSettings
@@ -80,7 +79,9 @@ class Training:
         config, task = self._config, self._task
         check_data(packaged.program, inputs.dataset is not None, config.stage)
         if config.tensorboard:
-            tensorboard.check_installed()
+            from airflow_torch.metrics.tensorboard import check_installed
+
+            check_installed()
         dataset = None if inputs.dataset is None else task.open_dataset(inputs.dataset)
         packaged = self._add_inputs(packaged, inputs, dataset)
 
@@ -208,6 +209,8 @@ class Training:
         return reported
 
     def _write_metrics(self, run: Location, *, has_failed: bool) -> None:
+        from airflow_torch.metrics import history, tensorboard  # Arrow would delay the launch
+
         task = self._task
         try:
             with stop_retrying_when(lambda: has_failed):

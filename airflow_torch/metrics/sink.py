@@ -31,9 +31,12 @@ class Sink(Protocol):
 
     def resume(self, step: int) -> None:
         """Training goes on from this step, and will log the later ones again."""
+        return
 
     def flush(self) -> None:
         """Store what was written. A checkpoint waits for this."""
+        return
 
     def close(self) -> None:
         """Nothing more will be written."""
+        return

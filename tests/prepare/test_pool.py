@@ -107,6 +107,7 @@ def test_on_kill_stops_the_work_and_publishes_nothing(workspace, source, use_wor
 # No main guard, as in a task process.
 STUCK_TASK = """
 import ctypes, os, pathlib, subprocess, sys
+from airflow_torch.host.process_group import guarded_process_group
 from airflow_torch.prepare.worker import Worker
 from airflow_torch.packaging import pickling
 
@@ -116,9 +117,10 @@ def stuck(folder):
         pathlib.Path(folder, str(pid)).touch()
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock
 
-worker = Worker()
-worker.send(pickling.dumps(stuck), sys.argv[1])
-worker.receive()
+with guarded_process_group() as group:
+    worker = Worker(group)
+    worker.send(pickling.dumps(stuck), sys.argv[1])
+    worker.receive()
 """
 
 

@@ -159,7 +159,7 @@ def test_a_webhdfs_token_goes_only_to_its_server(serve, credentials):
     ("connection", "own", "others"),
     [
         (
-            {"conn_type": "http", "host": "FileColumns.test", "schema": "https", "extra": TOKEN},
+            {"conn_type": "http", "host": "Files.test", "schema": "https", "extra": TOKEN},
             "https://files.test/a https://FILES.test:443/a::b",
             "http://files.test/a http://files.test:443/a https://files.test:8443/a "
             "https://files.test@b.test/a https://b.test/files.test https:///a https://files.test:x/a "
