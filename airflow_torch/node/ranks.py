@@ -5,13 +5,14 @@ import re
 import signal
 import time
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from airflow_torch import errors
+from airflow_torch.host.cgroups import count_oom_kills
 from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
 
@@ -31,7 +32,7 @@ class RankGroup:
         self._tree = tree
         self._by_pid: dict[int, RankProcess] = {}
         self._known_pids: set[int] = set()
-        self._oom_kills = _oom_kills()
+        self._oom_kills = count_oom_kills()
         self.torchrun_lines: deque[str] = deque(maxlen=60)
 
     def refresh(self) -> list[RankProcess]:
@@ -69,13 +70,13 @@ class RankGroup:
     def current(self) -> list[RankProcess]:
         return list(self._by_pid.values())
 
-    def take_bulletins(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
-        bulletins = []
+    def take_updates(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
+        updates = []
         for rank in ranks:
-            for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.post")):
-                bulletins += json.loads(file.read_text())
+            for file in sorted(self._folder.glob(f"{rank.status['pid']}.*.updates")):
+                updates += json.loads(file.read_text())
                 file.unlink()
-        return bulletins
+        return updates
 
     def result(self) -> dict[str, Any] | None:
         return next((r.status["result"] for r in self._by_pid.values() if r.status["rank"] == 0), None)
@@ -128,21 +129,24 @@ class RankGroup:
         """`code` is None for a rank that died in an unknown way."""
         number, recorded = rank.status["rank"], rank.status["failure"]
         terminated = signal.SIGTERM in (self._folder / f"{rank.status['pid']}.signals").read_bytes()
-        if recorded and not (terminated and recorded["kind"] in ("exit", "signal")):
+        if recorded and not (
+            terminated and "traceback" not in recorded
+        ):  # an exit after SIGTERM is its doing
             return {"rank": number, **recorded}
         if rank.stop_requested is not None or (code == 0 and not terminated):
             return None
+        error: errors.AirflowTorchError
         if terminated and (code or 0) >= 0:
-            kind, summary = "signal", "was sent SIGTERM, and stopped before the end"
-        elif code in (None, -signal.SIGKILL) and _oom_kills() > self._oom_kills:
-            kind, summary = "memory", "was killed by the kernel, which ran out of memory"
+            error = errors.SignalError("was sent SIGTERM, and stopped before the end")
+        elif code in (None, -signal.SIGKILL) and count_oom_kills() > self._oom_kills:
+            error = errors.OutOfMemoryError("was killed by the kernel, which ran out of memory")
         elif code is None:
-            kind, summary = "signal", "died without raising an error, as by a signal or a crash"
+            error = errors.SignalError("died without raising an error, as by a signal or a crash")
         elif code > 0:
-            kind, summary = "exit", f"exited with code {code}"
+            error = errors.UserCodeError(f"exited with code {code}")
         else:
-            kind, summary = "signal", f"was killed by {signal_name(-code)}"
-        return {"rank": number, "kind": kind, "summary": summary, "time": rank.ended or time.time()}
+            error = errors.SignalError(f"was killed by {signal_name(-code)}")
+        return {"rank": number, **errors.serialize_error(error), "time": rank.ended or time.time()}
 
 
 def signal_name(number: int) -> str:
@@ -157,12 +161,3 @@ def _is_stopped(process: psutil.Process) -> bool:
         return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
-
-
-def _oom_kills() -> int:
-    """The kernel's count for this container, else for the host."""
-    for file in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
-        with suppress(OSError):
-            if match := re.search(r"^oom_kill (\d+)", Path(file).read_text(), re.MULTILINE):
-                return int(match[1])
-    return 0
