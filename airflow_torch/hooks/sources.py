@@ -33,7 +33,7 @@ class SourceArguments:
     max_bad_rows: Any
 
 
-def names_splits(source: Any) -> bool:
+def has_splits(source: Any) -> bool:
     return isinstance(source, Mapping) and not is_operator_result(source)
 
 
@@ -51,7 +51,7 @@ def resolve_source(
     elif _check_exactly_one(given) != "source":
         return Source(table=given.table, sql=given.sql, options=options, max_bad_rows=max_bad_rows)
     else:
-        parts = given.source if names_splits(given.source) else {None: given.source}
+        parts = given.source if has_splits(given.source) else {None: given.source}
     tables = TableFinder()
 
     def list_part(part: Any) -> list[Listing]:

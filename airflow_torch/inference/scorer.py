@@ -18,7 +18,7 @@ from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.inference.weights import load_model
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.prepare.encoding.fitted import load_features
-from airflow_torch.settings.functions import users_failure
+from airflow_torch.settings.functions import user_code_error
 
 # The keys travel under names of their own, since prefetch_files may fill a key's column with bytes.
 _KEY = "__airflow_torch_key_{}"
@@ -111,7 +111,7 @@ def _call(title: str, function: Callable[..., Any], /, *arguments: Any, **kwargs
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise OutOfMemoryError(f"Scoring ran out of memory. Lower batch_size. {error}") from None
     except (Exception, SystemExit) as error:
-        raise users_failure(title, error) from None
+        raise user_code_error(title, error) from None
 
 
 def _rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -22,8 +22,6 @@ from airflow_torch.workspace.usage import mark_in_use
 
 log = logging.getLogger(__name__)
 
-RESUME_MODES = ("auto", "always", "never")
-
 
 class TryCount(NamedTuple):
     """As Airflow counts a task's tries."""

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
-from airflow_torch.settings.functions import checked_kwargs
+from airflow_torch.settings.functions import check_kwargs
 from airflow_torch.settings.validation import Arguments, ColumnNames, Size
 
 if TYPE_CHECKING:
@@ -165,11 +165,11 @@ class PredictOperator(SourceOperator):
         }
 
     def _config(self) -> PredictConfig:
-        from airflow_torch.hooks.sources import names_splits
+        from airflow_torch.hooks.sources import has_splits
         from airflow_torch.inference.config import load_checked_inputs
         from airflow_torch.spark.predict.config import PredictConfig, check_destination, model_files
 
-        if names_splits(self.source):
+        if has_splits(self.source):
             raise ConfigurationError(
                 "source must be a path, a result or a list of them: there are no splits."
             )
@@ -198,11 +198,11 @@ class PredictOperator(SourceOperator):
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
         return ScoringConfig(
             build=self.build,
-            build_kwargs=checked_kwargs(
+            build_kwargs=check_kwargs(
                 "build", self.build, self.build_kwargs, "that makes the model", "the fitted features"
             ),
             predict=self.predict,
-            predict_kwargs=checked_kwargs(
+            predict_kwargs=check_kwargs(
                 "predict", self.predict, self.predict_kwargs, "that gives tensors", "the model", "a batch"
             ),
             transform=Transform.from_arguments(self.transform, self.transform_kwargs),

@@ -94,10 +94,10 @@ class RepartitionOperator(SourceOperator):
             yield job
 
     def _config(self) -> RepartitionConfig:
-        from airflow_torch.hooks.sources import names_splits
+        from airflow_torch.hooks.sources import has_splits
         from airflow_torch.spark.repartition.config import RepartitionConfig, parse_splits
 
         arguments = RepartitionArguments.from_operator(self)
-        splits = parse_splits(self.splits, self.source if names_splits(self.source) else None)
+        splits = parse_splits(self.splits, self.source if has_splits(self.source) else None)
         # The source comes last, so that a wrong argument is reported before a slow listing.
         return RepartitionConfig(splits=splits, **dict(arguments), **self._source_fields())

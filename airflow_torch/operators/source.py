@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
 from airflow_torch.settings.arguments import is_unset
-from airflow_torch.settings.functions import checked_kwargs, may_reuse
+from airflow_torch.settings.functions import check_kwargs, may_reuse
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -152,9 +152,7 @@ class SourceOperator(WorkspaceOperator):
         purpose = "from a Spark DataFrame to a DataFrame"
         return {
             "refine": self.refine,
-            "refine_kwargs": checked_kwargs(
-                "refine", self.refine, self.refine_kwargs, purpose, "a DataFrame"
-            ),
+            "refine_kwargs": check_kwargs("refine", self.refine, self.refine_kwargs, purpose, "a DataFrame"),
             "source_version": _text_or_none(self.source_version),
             "code": self._code_folder(),
             "source": self._source(),

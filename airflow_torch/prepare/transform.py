@@ -11,7 +11,7 @@ from airflow_torch.datasets.columns.fields import is_list, prefix_errors
 from airflow_torch.datasets.columns.lists import decoded, is_number, join_lists, nest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.packaging.fingerprint import fingerprint_kwargs
-from airflow_torch.settings.functions import checked_kwargs, users_failure
+from airflow_torch.settings.functions import check_kwargs, user_code_error
 
 # A row can grow a great deal, as from a path to an image. So the first call is small, and later ones
 # are sized by what came back.
@@ -33,7 +33,7 @@ class Transform:
                     "transform_kwargs is set, but transform is not. Pass the function too."
                 )
             return None
-        return cls(function, checked_kwargs("transform", function, kwargs, "of an Arrow batch", "a batch"))
+        return cls(function, check_kwargs("transform", function, kwargs, "of an Arrow batch", "a batch"))
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ class Transform:
         try:
             result = self.function(batch, **self.kwargs)
         except (Exception, SystemExit) as error:
-            raise users_failure(f"The transform {self.name}", error) from None
+            raise user_code_error(f"The transform {self.name}", error) from None
         return _as_batch(result)
 
 

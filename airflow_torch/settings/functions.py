@@ -27,7 +27,7 @@ def may_reuse(reuse: Any, **functions: Any) -> bool:
     return not given
 
 
-def checked_kwargs(name: str, function: Any, kwargs: Any, purpose: str, *takes: str) -> dict[str, Any]:
+def check_kwargs(name: str, function: Any, kwargs: Any, purpose: str, *takes: str) -> dict[str, Any]:
     """The argument `<name>_kwargs`, once the function is known to take it after what `takes` describes."""
     kwargs = kwargs or {}
     if not isinstance(kwargs, Mapping):
@@ -46,7 +46,7 @@ def checked_kwargs(name: str, function: Any, kwargs: Any, purpose: str, *takes: 
     return dict(kwargs)
 
 
-def users_failure(subject: str, error: BaseException) -> UserCodeError:
+def user_code_error(subject: str, error: BaseException) -> UserCodeError:
     """With the traceback as text, because one does not survive the way back from a worker."""
     frames = error.__traceback__.tb_next if error.__traceback__ else None
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -3,14 +3,18 @@
 tests/spark/test_internals.py fails when one of these names moves.
 """
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import pyarrow as pa
 from pyspark import SparkContext
 from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
+from pyspark.sql import types as T
+from pyspark.sql.pandas import types as private
 
 __all__ = ["launch_gateway"]
 
@@ -76,3 +80,18 @@ def reconnect_after_interrupt(session: SparkSession) -> Iterator[None]:
         yield
     finally:
         client.send_command = send
+
+
+def to_arrow_type(kind: T.DataType) -> pa.DataType:
+    """With timestamps in UTC. Older Sparks take no zone, and always use that one."""
+    takes_zone = "timezone" in inspect.signature(private.to_arrow_type).parameters
+    settings: dict[str, Any] = {"timezone": "UTC"} if takes_zone else {}
+    return private.to_arrow_type(kind, **settings)
+
+
+def from_arrow_type(kind: pa.DataType) -> T.DataType:
+    return private.from_arrow_type(kind, prefer_timestamp_ntz=True)
+
+
+def from_arrow_schema(schema: pa.Schema) -> T.StructType:
+    return private.from_arrow_schema(schema, prefer_timestamp_ntz=True)

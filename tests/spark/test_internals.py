@@ -4,15 +4,18 @@ import inspect
 import os
 import sys
 
+import pyarrow as pa
 import pytest
 from pyspark import SparkContext
 from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from airflow_torch import SparkTorchHook
 from airflow_torch.spark import internals
 from airflow_torch.spark.artifacts import ship_udfs_by_value
+from airflow_torch.spark.internals import from_arrow_schema, from_arrow_type, to_arrow_type
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +78,18 @@ def test_a_zip_reaches_the_workers_and_stays_off_the_drivers_path(spark, tmp_pat
         assert spark.range(1).select(answer("id")).first()[0] == 42
 
     assert sys.path == before
+
+
+@pytest.mark.parametrize(
+    ("arrow", "spark"),
+    [
+        (pa.int64(), T.LongType()),
+        (pa.timestamp("us"), T.TimestampNTZType()),
+        (pa.timestamp("us", "UTC"), T.TimestampType()),
+        (pa.list_(pa.timestamp("us")), T.ArrayType(T.TimestampNTZType())),
+    ],
+)
+def test_types_convert_both_ways(arrow, spark):
+    assert to_arrow_type(spark) == arrow
+    assert from_arrow_type(arrow) == spark
+    assert from_arrow_schema(pa.schema({"a": arrow})) == T.StructType([T.StructField("a", spark)])

@@ -70,7 +70,7 @@ def test_only_a_claim_that_airflow_does_not_watch_ends_with_time(tmp_path, monke
 
 
 def publish(tmp_path, monkeypatch, loss, extras):
-    monkeypatch.setattr(assets, "latest_extras", lambda _, most: extras[:most])
+    monkeypatch.setattr(assets, "latest_event_extras", lambda _, most: extras[:most])
     workspace = Workspace(tmp_path / "workspace", tmp_path)
     run = workspace.train("run")
     model = {"uri": str(run), "model_uri": f"{run}/try-1/output/model.safetensors", "metrics": {"loss": loss}}

@@ -16,7 +16,7 @@ from airflow_torch.sources import columnar
 from airflow_torch.sources.columnar import Footer
 from airflow_torch.sources.listing import Listing, unique_files
 from airflow_torch.sources.pieces import Piece, group_into_tasks
-from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
+from airflow_torch.spark.internals import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.spark_readers import LISTING_OPTIONS, can_open, spark_frame, union_frames
 from airflow_torch.spark.sources.task_frames import ReadContext
 

@@ -13,14 +13,14 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import DataError
-from airflow_torch.settings.arguments import as_choice, nearest
+from airflow_torch.settings.arguments import as_choice, suggest_names
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import JsonScan, parse_json_lines
 from airflow_torch.sources.listing import Listing, unique_files
 from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.sources.text import parse_encoding
-from airflow_torch.spark.arrow_types import from_arrow_schema
 from airflow_torch.spark.errors import data_error
+from airflow_torch.spark.internals import from_arrow_schema
 from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 
@@ -125,7 +125,9 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
                 f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
                 f"{by_lower_case[near[0]]!r}. Write it alike, in case too, or list both if they differ."
             )
-        log.warning("The first records of %s have no %r. %s", piece.file, name, nearest(name, sorted(keys)))
+        log.warning(
+            "The first records of %s have no %r. %s", piece.file, name, suggest_names(name, sorted(keys))
+        )
 
 
 def _infer_schema(

@@ -17,8 +17,8 @@ from pyspark.sql import types as T
 
 from airflow_torch.sources.file_reader import ReadPiece
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.spark.arrow_types import to_arrow_type
 from airflow_torch.spark.errors import forward_errors_to_driver
+from airflow_torch.spark.internals import to_arrow_type
 
 PartitionTexts = Callable[[Piece], list[str | None]]  # its values of the partition columns
 

@@ -12,7 +12,7 @@ from airflow_torch.sources.formats import BINARY, COLUMNAR, FORMATS, TEXT
 from airflow_torch.sources.listing import Listing, Source, unique_files
 from airflow_torch.sources.pieces import group_into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
-from airflow_torch.spark.arrow_types import from_arrow_schema, to_arrow_type
+from airflow_torch.spark.internals import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.columnar_files import columnar_frame
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import open_json

@@ -9,7 +9,7 @@ from pyspark.sql import types as T
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.pieces import group_into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
-from airflow_torch.spark.arrow_types import to_arrow_type
+from airflow_torch.spark.internals import to_arrow_type
 from airflow_torch.spark.sources.columnar_files import read_columns, spark_schema
 from airflow_torch.spark.sources.task_frames import ReadContext
 

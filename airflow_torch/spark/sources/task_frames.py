@@ -18,8 +18,8 @@ from airflow_torch.sources.file_reader import ReadPiece, ReadReport
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.spark.arrow_types import from_arrow_type
 from airflow_torch.spark.errors import forward_errors_to_driver
+from airflow_torch.spark.internals import from_arrow_type
 from airflow_torch.spark.parallel_map import map_on_spark
 from airflow_torch.spark.sources.pruning import PartitionTexts, prunable_frame
 
