@@ -7,7 +7,7 @@ import pyarrow as pa
 from airflow_torch.datasets.manifest import Manifest, Shard
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.storage.location import Location
 
 
@@ -51,7 +51,7 @@ class Dataset:
     def shards(self, split: str) -> list[Shard]:
         if split not in self.manifest.splits:
             raise ConfigurationError(
-                f"The dataset at {self.uri} has no split {split!r}. {suggest_names(split, self.manifest.splits)}"
+                f"The dataset at {self.uri} has no split {split!r}. {suggest(split, self.manifest.splits)}"
             )
         return self.manifest.splits[split]
 

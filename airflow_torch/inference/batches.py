@@ -26,7 +26,7 @@ from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
 from airflow_torch.prepare.encoding.kinds.label import FittedLabel
 from airflow_torch.prepare.encoding.vocabulary import UNKNOWN_ID
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 
 _Reason = ConfigurationError | DataError
 _REFINE_TOO = "If training's refine made a column, make it in this task's refine too."
@@ -73,11 +73,7 @@ class InferenceBatch(dict[str, torch.Tensor]):
         if reason := self.why_left_out(name):
             raise type(reason)(f"The model asked for {name!r}. {reason}")
         names = list(super().keys())
-        known = (
-            suggest_names(str(name), names)
-            if names
-            else "It has none: was the model saved by run.save_model?"
-        )
+        known = suggest(str(name), names) if names else "It has none: was the model saved by run.save_model?"
         raise _NoSuchFieldError(f"The model asked for {name!r}, which is no entry of a batch. {known}")
 
 

@@ -18,7 +18,7 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.prefetch import Prefetcher, prefetch
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.file_access import is_allowed, parse_folders
-from airflow_torch.settings.arguments import is_unset, suggest_names
+from airflow_torch.settings.arguments import is_unset, suggest
 from airflow_torch.storage.credentials import Credentials, locate
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import StoreRefusedError, StoreUnreachableError, stop_retrying_when
@@ -73,7 +73,7 @@ class FileColumns:
             if source not in schema.names:
                 raise ConfigurationError(
                     f"prefetch_files names the column {source!r}, which the dataset lacks. "
-                    f"{suggest_names(source, schema.names)}"
+                    f"{suggest(source, schema.names)}"
                 )
             if not is_text(kind := decoded(pa.nulls(0, schema.field(source).type)).type):
                 raise ConfigurationError(

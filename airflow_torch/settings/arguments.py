@@ -81,7 +81,7 @@ def as_column_names(name: str, value: Any) -> tuple[str, ...]:
     return columns
 
 
-def suggest_names(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the real names closest to a misspelt one."""
     names = list(known)
     by_lower = {known_name.lower(): known_name for known_name in names}

@@ -2,12 +2,11 @@
 
 import inspect
 import logging
-import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from airflow_torch.errors import ConfigurationError, UserCodeError
+from airflow_torch.errors import ConfigurationError, UserCodeError, format_traceback
 from airflow_torch.settings.arguments import as_bool, is_unset
 
 log = logging.getLogger(__name__)
@@ -49,5 +48,4 @@ def check_kwargs(name: str, function: Any, kwargs: Any, purpose: str, *takes: st
 def user_code_error(subject: str, error: BaseException) -> UserCodeError:
     """With the traceback as text, because one does not survive the way back from a worker."""
     frames = error.__traceback__.tb_next if error.__traceback__ else None
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    return UserCodeError(f"{subject} raised {error!r:.500}\n{text}")
+    return UserCodeError(f"{subject} raised {error!r:.500}\n{format_traceback(error, frames)}")

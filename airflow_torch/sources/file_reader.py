@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.storage.location import Location
 
@@ -51,4 +51,4 @@ class FileReader(NamedTuple):
 
 def check_option_names(format_name: str, options: Mapping[str, str], known: Collection[str]) -> None:
     for name in sorted(options.keys() - {name.lower() for name in known}):
-        raise ConfigurationError(f"{format_name} has no option {name!r}. {suggest_names(name, known)}")
+        raise ConfigurationError(f"{format_name} has no option {name!r}. {suggest(name, known)}")

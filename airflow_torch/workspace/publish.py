@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 
 _FIRST_PAGE = 100
 
@@ -22,7 +22,7 @@ class PublishRule:
             raise ConfigurationError(f"model must be a training task's output, not {model!r}.")
         metrics = model["metrics"]
         if self.metric not in metrics:
-            known = suggest_names(self.metric, metrics) if metrics else "It logged none: call run.log."
+            known = suggest(self.metric, metrics) if metrics else "It logged none: call run.log."
             raise ConfigurationError(f"The run logged no metric {self.metric!r}. {known}")
         return self._find_score(model)
 

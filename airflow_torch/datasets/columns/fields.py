@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 
 
 def has_field(schema: pa.Schema, name: str) -> bool:
@@ -67,7 +67,7 @@ def all_names(fields: pa.Schema | list[pa.Field]) -> Iterator[str]:
 
 
 def nearest_fields(name: str, schema: pa.Schema) -> str:
-    return suggest_names(name, all_names(schema))
+    return suggest(name, all_names(schema))
 
 
 def innermost(kind: pa.DataType) -> pa.DataType:

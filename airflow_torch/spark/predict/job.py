@@ -14,7 +14,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import batch_fields
 from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.packaging import pickling
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.spark import nodes
 from airflow_torch.spark.artifacts import is_local_session, ship_code
 from airflow_torch.spark.columns import check_column_names, check_column_type
@@ -126,7 +126,7 @@ def _gpus(
 def _keys(plan: PredictConfig, columns: list[str]) -> list[str]:
     if missing := min(set(plan.keys or ()) - set(columns), default=None):
         raise ConfigurationError(
-            f"keys names {missing!r}, which is not a column. {suggest_names(missing, columns)}"
+            f"keys names {missing!r}, which is not a column. {suggest(missing, columns)}"
         )
     return list(plan.keys or columns)
 

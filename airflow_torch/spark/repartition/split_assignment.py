@@ -12,7 +12,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.spark.columns import check_column_names, check_column_type
 from airflow_torch.spark.errors import error_messages
 from airflow_torch.spark.repartition.config import RepartitionConfig
@@ -121,9 +121,7 @@ def _check_columns(frame: DataFrame, config: RepartitionConfig) -> None:
     check_column_names(columns := frame.columns)
     for name in config.key:
         if name.lower() not in map(str.lower, columns):
-            raise ConfigurationError(
-                f"key names {name!r}, which is not a column. {suggest_names(name, columns)}"
-            )
+            raise ConfigurationError(f"key names {name!r}, which is not a column. {suggest(name, columns)}")
     for column in frame.schema:
         check_column_type(column.name, column.dataType)
     for split, predicate in zip(config.splits.names, config.splits.predicates, strict=False):

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import DataError
-from airflow_torch.settings.arguments import as_choice, suggest_names
+from airflow_torch.settings.arguments import as_choice, suggest
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import JsonScan, parse_json_lines
 from airflow_torch.sources.listing import Listing, unique_files
@@ -125,9 +125,7 @@ def _check_names(names: list[str], reader: JsonReader, piece: Piece) -> None:
                 f"source_schema has the column {name!r}, and the first records of {piece.file} have only "
                 f"{by_lower_case[near[0]]!r}. Write it alike, in case too, or list both if they differ."
             )
-        log.warning(
-            "The first records of %s have no %r. %s", piece.file, name, suggest_names(name, sorted(keys))
-        )
+        log.warning("The first records of %s have no %r. %s", piece.file, name, suggest(name, sorted(keys)))
 
 
 def _infer_schema(

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, UserCodeError
 from airflow_torch.packaging.imports import importable, is_user_module
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.listing import Source
 from airflow_torch.spark.artifacts import ship_package, ship_udfs_by_value
@@ -123,6 +123,6 @@ def _describe_failure(error: Exception) -> str:
     message = error_messages(error) if isinstance(error, SPARK_ERRORS) else str(error)
     # Spark offers the nearest names for rows["idd"], but not for rows.idd.
     if isinstance(error, AttributeError) and isinstance(error.obj, DataFrame):
-        message += f" It is no column either. {suggest_names(str(error.name), error.obj.columns)}"
+        message += f" It is no column either. {suggest(str(error.name), error.obj.columns)}"
     where = "".join(traceback.StackSummary.extract(own).format())
     return f"refine raised {type(error).__name__}: {message}\n{where}".rstrip()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.settings.arguments import suggest_names
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.training.checkpoint.shards import find_dtensors
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies import powersgd
@@ -62,7 +62,7 @@ class WrappedModels:
         """Another strategy's options are left out, so that one script serves them all."""
         known = set().union(*_OPTIONS.values())
         for name in options.keys() - known:
-            raise ConfigurationError(f"run.wrap has no option {name!r}. {suggest_names(name, sorted(known))}")
+            raise ConfigurationError(f"run.wrap has no option {name!r}. {suggest(name, sorted(known))}")
         own = {name: value for name, value in options.items() if name in _OPTIONS.get(self.strategy_name, ())}
         self._strategies.append(self._class_for(model)(model, self._context, self._settings, own))
         return self._strategies[-1].wrapped
