@@ -42,7 +42,9 @@ class JobMonitor:
         self._handle = handle
         try:
             self._poll_until(lambda: self._cause is not None or self._hangs.is_hung(time.monotonic()))
-            if self._is_running() and self._cause is None:
+            # Once a node has failed, another that is slow to stop must not hide why.
+            has_failed = not all(map(is_success, self._outcomes.values()))
+            if self._is_running() and self._cause is None and not has_failed:
                 self._cause = self._diagnose_hang(handle)
         finally:
             # Also the way out for Airflow's execution_timeout, which is raised at any line above.

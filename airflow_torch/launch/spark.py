@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import ClassVar
 
 from airflow_torch.launch.launcher import JobHandle, LaunchRequest
-from airflow_torch.spark.settings import training_conf
 
 
 class SparkLauncher:
@@ -13,6 +12,8 @@ class SparkLauncher:
 
     @contextmanager
     def launch(self, request: LaunchRequest) -> Iterator[JobHandle]:
+        from airflow_torch.spark.settings import training_conf  # the light distribution has no `spark`
+
         hook = request.spark_hook()
         settings = hook.settings()
         hook.spark_conf = {**(hook.spark_conf or {}), **training_conf(settings, request.job)}

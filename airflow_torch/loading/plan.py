@@ -146,7 +146,7 @@ class RankPlan:
         self, plan: EpochPlan, layout: BlockLayout, epoch: int, step: int, rank: int, world_size: int
     ) -> None:
         owners = plan.schedule.owners(world_size)
-        assert owners is not None, "new_plan and resized refuse such a world size"
+        assert owners is not None, "no plan is made for such a world size"
         self.window_steps = plan.window_steps
         self.bucket_by = plan.bucket_by
         self.steps_left = plan.steps - step

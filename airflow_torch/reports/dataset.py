@@ -99,6 +99,8 @@ def _fitted_parts(state: dict[str, Any]) -> Iterator[dict[str, str]]:
                 fitted = f"{len(classes):,} classes: {', '.join(map(str, classes[:_MOST_EXAMPLES]))}{more}"
             case "tokens":
                 fitted = f"{state['vocab_size']:,} ids"
-            case _:
+            case "column":
                 fitted = f"as {state['dtype']}" if state.get("dtype") else "as it is"
+            case kind:
+                fitted = kind
         yield {"column": column, "fitted": fitted}
