@@ -20,7 +20,7 @@ def delaying_proxy(endpoint: str, seconds: float) -> Iterator[str]:
         yield f"http://{_HOST}:{int(proxy.stdout.readline())}"
 
 
-async def _relay(port: int, seconds: float, ask: asyncio.StreamReader, tell: asyncio.StreamWriter) -> None:
+async def _forward(port: int, seconds: float, ask: asyncio.StreamReader, tell: asyncio.StreamWriter) -> None:
     replies, store = await asyncio.open_connection(_HOST, port, limit=1 << 20)
 
     async def copy_replies() -> None:
@@ -40,7 +40,7 @@ async def _relay(port: int, seconds: float, ask: asyncio.StreamReader, tell: asy
 
 
 async def _serve(port: int, seconds: float) -> None:
-    server = await asyncio.start_server(partial(_relay, port, seconds), _HOST, 0)
+    server = await asyncio.start_server(partial(_forward, port, seconds), _HOST, 0)
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # until the benchmark ends, however it does
 

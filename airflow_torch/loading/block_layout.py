@@ -9,7 +9,7 @@ from typing import NamedTuple
 PART_BYTES = 1 << 20
 
 
-class Piece(NamedTuple):
+class BlockSlice(NamedTuple):
     """Rows `start` to `stop` of one block."""
 
     block: int
@@ -26,26 +26,26 @@ class BlockLayout:
         self._starts = [0, *accumulate(block_rows)]
         self.rows = self._starts[-1]
 
-    def pieces(self, rows: range) -> Iterator[Piece]:
+    def pieces(self, rows: range) -> Iterator[BlockSlice]:
         """One piece for each block that these rows lie in."""
         position = rows.start
         while position < rows.stop:
             block = bisect_right(self._starts, position) - 1
             first, stop = self._starts[block], min(self._starts[block + 1], rows.stop)
-            yield Piece(block, position - first, stop - first)
+            yield BlockSlice(block, position - first, stop - first)
             position = stop
 
-    def rows_of(self, piece: Piece) -> range:
+    def rows_of(self, piece: BlockSlice) -> range:
         first = self._starts[piece.block]
         return range(first + piece.start, first + piece.stop)
 
-    def parts(self, piece: Piece) -> list[Piece]:
+    def parts(self, piece: BlockSlice) -> list[BlockSlice]:
         """The piece, cut to a size that can be held in memory."""
         starts = range(piece.start, piece.stop, self.part_rows)
-        return [Piece(piece.block, start, min(start + self.part_rows, piece.stop)) for start in starts]
+        return [BlockSlice(piece.block, start, min(start + self.part_rows, piece.stop)) for start in starts]
 
 
-def skip_rows(pieces: Iterable[Piece], rows: int) -> list[Piece]:
+def skip_rows(pieces: Iterable[BlockSlice], rows: int) -> list[BlockSlice]:
     """What is left after the first `rows` rows."""
     left = []
     for piece in pieces:

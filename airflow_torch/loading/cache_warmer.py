@@ -7,7 +7,7 @@ from functools import partial
 
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.datasets.reader import ShardReader, Span
-from airflow_torch.loading.block_layout import Piece
+from airflow_torch.loading.block_layout import BlockSlice
 from airflow_torch.loading.cache.node_cache import MEMORY_BYTES, NodeCache
 from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.storage.retries import stop_retrying_when
@@ -28,7 +28,7 @@ class CacheWarmer:
         split: SplitBlocks,
         cache: NodeCache,
         columns: Sequence[str],
-        pieces: list[list[Piece]],
+        pieces: list[list[BlockSlice]],
         is_stopped: Callable[[], bool],
     ) -> None:
         self._split = split
@@ -84,7 +84,7 @@ class CacheWarmer:
                 self._cache.warm(span.key, partial(reader.fetch, span))
 
 
-def _first_needs(pieces: list[list[Piece]]) -> Iterator[tuple[int, int, int]]:
+def _first_needs(pieces: list[list[BlockSlice]]) -> Iterator[tuple[int, int, int]]:
     """(rows before it in its lane, lane, block). The lanes move at about the same pace."""
     for lane, parts in enumerate(pieces):
         rows = 0

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.block_layout import Piece
+from airflow_torch.loading.block_layout import BlockSlice
 from airflow_torch.loading.cache_warmer import CacheWarmer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.split_blocks import SplitBlocks
@@ -23,13 +23,13 @@ class LaneReader:
     """The rows of a rank's lanes, in the order of `pieces`. A block is held until its last piece is read."""
 
     def __init__(
-        self, split: SplitBlocks, groups: ColumnGroups, pieces: list[list[Piece]], *, prefetch: bool
+        self, split: SplitBlocks, groups: ColumnGroups, pieces: list[list[BlockSlice]], *, prefetch: bool
     ) -> None:
         self._split = split
         self._groups = groups
         self._lanes = [deque(lane) for lane in pieces]
         self._leftovers: list[pa.Table | None] = [None] * len(pieces)
-        self._unread: dict[int, set[Piece]] = defaultdict(set)
+        self._unread: dict[int, set[BlockSlice]] = defaultdict(set)
         for lane in pieces:
             for piece in lane:
                 self._unread[piece.block].add(piece)
@@ -57,7 +57,7 @@ class LaneReader:
             self._open_blocks.popitem()[1].close()
         self._leftovers = [None] * len(self._lanes)
 
-    def _read(self, piece: Piece) -> pa.Table:
+    def _read(self, piece: BlockSlice) -> pa.Table:
         self._check_running()
         if piece.block not in self._open_blocks:
             if self._warmer:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.loading.block_layout import BlockLayout, Piece, skip_rows, slice_ranges
+from airflow_torch.loading.block_layout import BlockLayout, BlockSlice, skip_rows, slice_ranges
 from airflow_torch.loading.schedule import LANES, Schedule, base_schedule, check_batch_size, new_schedule
 
 # What one lane adds to a window. Sixteen of them still fit a server's L3 cache, where gathering is fast.
@@ -177,7 +177,7 @@ class RankPlan:
         first, last = self._schedule.row_range(self._lanes[0]), self._schedule.row_range(self._lanes[-1])
         return range(first.start, last.stop + self._left_out)
 
-    def pieces(self) -> list[list[Piece]]:
+    def pieces(self) -> list[list[BlockSlice]]:
         """For each of the rank's lanes, what it has yet to read, in order."""
         return [
             skip_rows(self._lane_pieces(lane), self._schedule.rows_before(range(lane, lane + 1), self._start))
@@ -233,7 +233,7 @@ class RankPlan:
                 first += len(order)
             yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _lane_pieces(self, lane: int) -> list[Piece]:
+    def _lane_pieces(self, lane: int) -> list[BlockSlice]:
         extent = self._schedule.row_range(lane)
         ranges = slice_ranges(self._unread(), extent.start, extent.stop)
         blocks = [self._layout.parts(piece) for rows in ranges for piece in self._layout.pieces(rows)]

@@ -97,7 +97,7 @@ class Schedule:
         def has_enough(start: int, stop: int) -> bool:
             return all(self.share(size, range(start, stop)) >= least for _, size in self.step_groups)
 
-        # Cutting from the right, as late as possible, leaves the most for the ranks before.
+        # Splitting from the right, as late as possible, leaves the most for the ranks before.
         latest = [self.lanes]
         for _ in range(world_size):
             starts = (lane for lane in reversed(range(latest[-1])) if has_enough(lane, latest[-1]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from airflow_torch.loading.block_layout import Piece
+from airflow_torch.loading.block_layout import BlockSlice
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.lane_reader import LaneReader
@@ -141,7 +141,7 @@ class InMemoryWindows:
         return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges]) - self._share.start
 
 
-def _take(pieces: deque[Piece], rows: int) -> Iterator[Piece]:
+def _take(pieces: deque[BlockSlice], rows: int) -> Iterator[BlockSlice]:
     while rows:
         piece = pieces.popleft()
         if piece.start + rows < piece.stop:

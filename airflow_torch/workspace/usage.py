@@ -121,7 +121,7 @@ _tracker: ContextVar[UsageTracker | None] = ContextVar("tracker", default=None)
 
 @contextmanager
 def track_usage(user: Usage) -> Iterator[UsageTracker]:
-    """Outside this block, `hold` and `hold_around` do nothing."""
+    """Outside this block, `mark_in_use` and `mark_enclosing_in_use` do nothing."""
     tracker = UsageTracker(user)
     token = _tracker.set(tracker)
     try:

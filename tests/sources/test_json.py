@@ -1,4 +1,4 @@
-"""Cutting JSON into records and inferring its columns, without Spark."""
+"""Splitting JSON into records and inferring its columns, without Spark."""
 
 import json
 

@@ -9,7 +9,7 @@ import pytest
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.loading.block_layout import Piece
+from airflow_torch.loading.block_layout import BlockSlice
 from airflow_torch.loading.column_groups import ColumnGroups
 from airflow_torch.loading.lane_reader import LaneReader
 from airflow_torch.loading.split_blocks import SplitBlocks
@@ -66,7 +66,7 @@ def test_the_chosen_columns_are_read_ahead_and_no_others(folder, monkeypatch, co
     warmed, read = set(), set()
     monkeypatch.setattr(split.cache, "warm", lambda key, _: warmed.add(key))
     groups = ColumnGroups([dataset.schema.field(name) for name in columns])
-    source = LaneReader(split, groups, [[Piece(block, 0, ROWS) for block in range(6)]], prefetch=True)
+    source = LaneReader(split, groups, [[BlockSlice(block, 0, ROWS) for block in range(6)]], prefetch=True)
     monkeypatch.setattr(source._warmer._pool, "submit", lambda call, *arguments: call(*arguments))
     list(source.take(0, 1))
     source.close()

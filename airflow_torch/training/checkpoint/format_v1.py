@@ -17,14 +17,14 @@ from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint import safe_load
 from airflow_torch.training.checkpoint.shards import find_dtensors
 from airflow_torch.training.checkpoint.store import missing_file_error, verify_checksum
-from airflow_torch.training.checkpoint.train_state import Snapshot
+from airflow_torch.training.checkpoint.train_state import CapturedState
 
 VERSION = 1
 RANK_FILE = re.compile(r"rank-(\d+)\.pt")
 _SHARED_FILE = "shared.pt"
 
 
-def write(folder: Location, rank: int, snapshot: Snapshot) -> dict[str, str]:
+def write(folder: Location, rank: int, snapshot: CapturedState) -> dict[str, str]:
     """Write this rank's files, and return their checksums by name."""
     files = {f"rank-{rank}.pt": snapshot.own} | ({_SHARED_FILE: snapshot.shared} if rank == 0 else {})
     checksums = {}

@@ -13,7 +13,7 @@ from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.run_store import RunStore, Score
 from airflow_torch.training.checkpoint.store import Checkpoint
-from airflow_torch.training.checkpoint.train_state import Snapshot
+from airflow_torch.training.checkpoint.train_state import CapturedState
 from airflow_torch.training.core import RunCore
 from airflow_torch.training.disk_full import explain_full_disk
 from airflow_torch.workspace.layout import OWNER_NAME
@@ -31,14 +31,14 @@ class CheckpointManager:
         self._thread = ThreadPoolExecutor(1, "airflow-torch-checkpoint")
         self._in_flight: Future[None] | None = None
 
-    def save(self, step: int, snapshot: Snapshot, score: Score | None, after: Future[None]) -> None:
+    def save(self, step: int, snapshot: CapturedState, score: Score | None, after: Future[None]) -> None:
         """Copy the state now and write it later.
 
         :param after: what must be stored first, since a resume from this checkpoint counts on it
         """
         self.wait()
         with rank_status.saving():
-            snapshot = _copy_to_host(Snapshot(snapshot.shared if self._rank == 0 else {}, snapshot.own))
+            snapshot = _copy_to_host(CapturedState(snapshot.shared if self._rank == 0 else {}, snapshot.own))
         checkpoint = self.store.new_checkpoint(self._attempt, step)
         self._in_flight = self._thread.submit(self._write, checkpoint, snapshot, score, after)
 
@@ -62,7 +62,7 @@ class CheckpointManager:
             self._thread.shutdown()
 
     def _write(
-        self, checkpoint: Checkpoint, snapshot: Snapshot, score: Score | None, after: Future[None]
+        self, checkpoint: Checkpoint, snapshot: CapturedState, score: Score | None, after: Future[None]
     ) -> None:
         what = f"the checkpoint of step {checkpoint.step}"
         with rank_status.saving(), explain_full_disk(what, self.store.folder):

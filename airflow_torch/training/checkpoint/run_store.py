@@ -18,7 +18,7 @@ from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint import format_v1
 from airflow_torch.training.checkpoint.shards import has_stored_shards
 from airflow_torch.training.checkpoint.store import Checkpoint, CheckpointStore, read_receipt
-from airflow_torch.training.checkpoint.train_state import LoadedState, Snapshot
+from airflow_torch.training.checkpoint.train_state import CapturedState, LoadedState
 from airflow_torch.training.distributed import DistributedContext
 
 Score = dict[str, Any]  # metric, mode and value
@@ -44,7 +44,7 @@ class RunStore(CheckpointStore):
         self._serial += 1
         return Checkpoint(attempt=attempt, serial=self._serial, step=step)
 
-    def write(self, checkpoint: Checkpoint, snapshot: Snapshot) -> dict[str, Any]:
+    def write(self, checkpoint: Checkpoint, snapshot: CapturedState) -> dict[str, Any]:
         """Write this rank's files, and return the receipt that `commit` needs."""
         checksums = format_v1.write(self.location(checkpoint), self._context.rank, snapshot)
         return {"version": format_v1.VERSION, "checksums": checksums}

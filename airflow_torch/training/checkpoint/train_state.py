@@ -18,7 +18,7 @@ from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.wrapped_models import WrappedModels
 
 
-class Snapshot(NamedTuple):
+class CapturedState(NamedTuple):
     """What one rank saves. Either part may hold "weights": a state for each model."""
 
     shared: dict[str, Any]  # the same on every rank
@@ -57,7 +57,7 @@ class TrainState:
         self._seed = seed
         self._pending_generators: dict[str, Any] | None = None  # until `enter_loop`
 
-    def capture(self, metrics: dict[str, Any], *, mid_epoch: bool) -> Snapshot:
+    def capture(self, metrics: dict[str, Any], *, mid_epoch: bool) -> CapturedState:
         shared: dict[str, Any] = {"weights": {}, "objects": {}, "metrics": metrics, "mid_epoch": mid_epoch}
         generators = self._pending_generators or randomness.capture(self._context.device)
         own: dict[str, Any] = {"weights": {}, "objects": {}, "generators": generators}
@@ -75,7 +75,7 @@ class TrainState:
         shared |= {"strategy": self._models.strategy_name, "replicas": [state for state, _ in states]}
         shared["replica_steps"] = [strategy.steps for strategy in self._models]
         own["replicas"] = [state for _, state in states]
-        return Snapshot(shared, own)
+        return CapturedState(shared, own)
 
     def restore(self, loaded: LoadedState) -> list[str]:
         """Returns notes for the log, on what another world size has changed."""

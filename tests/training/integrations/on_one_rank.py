@@ -105,7 +105,7 @@ def ordinary(**options):
     return DataLoader(table(), batch_size=8, **options)
 
 
-class Drawing(Sampler):
+class GlobalRngSampler(Sampler):
     def __len__(self):
         return 80
 
@@ -383,7 +383,7 @@ scenarios = {
     "reloaded in workers": partial(resumed, data=partial(wrapped, num_workers=1), **reloading),
     "shuffled": partial(resumed, data=partial(ordinary, shuffle=True)),
     "shuffled in workers": partial(resumed, data=partial(ordinary, shuffle=True, num_workers=1)),
-    "own sampler": partial(resumed, data=partial(ordinary, sampler=Drawing())),
+    "own sampler": partial(resumed, data=partial(ordinary, sampler=GlobalRngSampler())),
     "stream": partial(resumed, data=partial(DataLoader, Stream(), batch_size=8)),
     "limited": limited,
     "started": started,

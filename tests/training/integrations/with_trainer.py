@@ -80,7 +80,7 @@ def train(data, training, every=3, collator=None, **settings):
     training.ended(model, evaluation=trainer.evaluate(metric_key_prefix="test"), output_dir=args.output_dir)
 
 
-def misuse():
+def try_wrong_setups():
     args = TrainingArguments(f"{os.environ['CONTROL']}/output", dataloader_pin_memory=False)
     for name, read in {
         "no callback": Trainer(Model(), args, train_dataset=ours()).train,
@@ -101,7 +101,7 @@ def train_with_late_callback(args):
 
 torch.set_num_threads(1)
 if IS_FIRST_TRY:
-    misuse()
+    try_wrong_setups()
 workers = {"dataloader_num_workers": 2, "collator": of_rows}
 best = {"save_strategy": "epoch", "load_best_model_at_end": True, "greater_is_better": True}
 run_scenarios(

@@ -22,7 +22,7 @@ def weights(model):
 
 
 @pytest.mark.parametrize("strategy", ["averaging", "sharing", "powersgd"])
-def test_a_scalar_parameter_and_a_late_thaw(strategy):
+def test_a_scalar_parameter_and_a_layer_unfrozen_late(strategy):
     model = nn.Linear(2, 1)
     model.scale = nn.Parameter(torch.tensor(1.0))
     model.register_forward_hook(lambda module, _, output: output * module.scale)

@@ -223,7 +223,7 @@ def test_a_resume_at_another_world_size_says_what_was_merged(two, name, sentence
     assert two.model(name)
 
 
-def test_folding_loses_nothing(two, three):
+def test_a_resume_on_fewer_ranks_loses_nothing(two, three):
     assert_close(two.model("fsdp"), three.model("fsdp-quiet"), 1e-9)
 
     def owed(ranks, part):
