@@ -1,5 +1,7 @@
 # Airflow on PostgreSQL and a Spark cluster of two workers, for trying things on one machine.
 # docs/guides/clusters.md tells how to use it.
+# An application takes every core of the cluster, so set spark.cores.max to run tasks side by side.
+# With one GPU, add --scale spark-worker-2=0.
 name: airflow-torch
 
 x-image: &image

@@ -75,6 +75,9 @@ class Label(Feature):
 class Tokens(Feature):
     """int64 ids (B, longest row), and `<name>_lengths`. Id 0 is padding, 1 a token outside the vocabulary.
 
+    With lists of ids, `vocab_size` is the largest id in `train` plus one, so size the embedding from your
+    tokenizer.
+
     :param column: text, which is split at white space; lists of tokens; or lists of ids, which are kept
     :param min_count: tokens that `train` holds fewer times are left out of the vocabulary
     :param max_size: keep only this many of the most frequent tokens; those of `fitted_from` stay
@@ -95,6 +98,8 @@ class Tokens(Feature):
 @dataclass
 class Column(Feature):
     """The values as they are. A null becomes NaN among floats and an empty list among lists; else an error.
+
+    Sparse vectors are stored in full, so for long ones use `compression="zstd"`.
 
     :param column: numbers, booleans, times, bytes, Spark ML vectors, or lists of numbers
     :param dtype: a numpy name such as "float32"; a value that an integer type cannot hold is an error

@@ -3,6 +3,8 @@
 python -m benchmarks.ner DATA [--set NAME=VALUE ...]   trains, and scores the dev file only
 python -m benchmarks.ner DATA --test [--model URI]     also scores the test file; with a model, trains nothing
 
+Leave out --test while tuning.
+
 DATA holds the files of github.com/leondz/emerging_entities_17 (CC BY 4.0; Derczynski, Nichols, van Erp and
 Limsopatham, 2017, and the people who labelled it).
 """

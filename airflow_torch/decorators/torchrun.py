@@ -38,6 +38,10 @@ def torchrun_task(
     It takes the arguments of `TorchrunOperator`, without `script`, `module` and `args`. The task's result
     is that operator's, with `value`: what rank 0 returned.
 
+    `value` becomes plain data: tensors are numbers and lists, NaN is None, and secrets are `***`. A global
+    that differs at each parse, such as `datetime.now()`, makes a cleared task start afresh. Plain pickle
+    cannot name the DAG file's classes, so save a `state_dict`.
+
     :param python_callable: the function; it travels by value, with the globals that it uses
     :param multiple_outputs: False pushes the result as one XCom only, and not also key by key
     """

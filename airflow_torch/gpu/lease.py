@@ -1,4 +1,8 @@
-"""Gives concurrent tasks on one host distinct GPUs."""
+"""Gives concurrent tasks on one host distinct GPUs.
+
+Leases and Spark's allocation do not know of each other. A process with no lease blocks a GPU only if it
+leaves less than `min_gpu_memory`, or the GPU is in exclusive mode.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Reads the pieces that a rank's plan names, each block once."""
+"""Reads the pieces that a rank's plan names, each block once.
+
+Its temporary file, under TMPDIR, takes about one decoded row group for each lane.
+"""
 
 import tempfile
 from bisect import bisect_right

@@ -74,8 +74,10 @@ class Loader(IterableDataset[Batch]):
     :param world_size: by default torch.distributed's, else `WORLD_SIZE`, else 1
     :param columns: the columns to hand out; by default all. The choice does not change the order of rows
     :param storage_options: passed to fsspec; for the task's own dataset, by default the task's
-    :param device: where the tensors go; by default the CPU
-    :param bucket_by: a list column; a batch then gets rows of similar length in it, and needs less padding
+    :param device: where the tensors go; by default the CPU. On CUDA, only the current stream waits for the
+        copy; on another, call `wait_stream` and `record_stream`
+    :param bucket_by: a list column; a batch then gets rows of similar length in it, and needs less padding.
+        It needs `shuffle`
     :param drop_last: whether to hand out only full batches. The rows that fill none are the last ones, or
         when shuffling others in each epoch. `run.evaluate` still sees every row
     """
@@ -226,6 +228,8 @@ class Loader(IterableDataset[Batch]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, at any world size, with the saved seed and global batch size.
+
+        A state saved after an epoch's last batch gives one empty loop, so that end-of-epoch code runs once.
 
         :param state: what `state_dict` returned, on any rank
         """

@@ -1,4 +1,7 @@
-"""Finds and ends the processes of a job, wherever they have detached themselves to."""
+"""Finds and ends the processes of a job, wherever they have detached themselves to.
+
+Files that a killed script made in /dev/shm stay there.
+"""
 
 import ctypes
 import os

@@ -21,6 +21,9 @@ class CleanupOperator(WorkspaceOperator):
     It never touches what a live run uses, a published model, or a file that this package did not write.
     The result holds `version`, `dry_run`, `folders`, `files`, `bytes`, `removed` and `kept`.
 
+    A published run may still lose its checkpoints. A bucket with versioning frees the room only when old
+    versions expire.
+
     :param keep_last: keep the last N datasets or training runs that each task of each DAG returned, and
         what each task read when it last succeeded
     :param keep_days: keep what was made, reused or read in that many days. With `keep_last` too, either is

@@ -44,8 +44,9 @@ class PredictOperator(SourceOperator):
     :param model: a training task's result, or its `model_uri`
     :param build: a function from the fitted features to the `nn.Module` that the weights are loaded into
     :param build_kwargs: keyword arguments for `build`
-    :param predict: a function from the model and a batch to a tensor, or to a dict of tensors by column
-        name. By default the model gets the entries that its `forward` names, or else the whole batch
+    :param predict: a function from the model and a batch to a tensor, or to a dict of tensors by column name.
+        By default the model gets the entries that its `forward` names, or else the whole batch. A 2-D tensor
+        is stored with its padding; return a list of rows to drop it
     :param predict_kwargs: keyword arguments for `predict`
     :param transform: as PrepareOperator's, for a model that was prepared with one. It must keep the rows
         and their order

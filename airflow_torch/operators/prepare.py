@@ -39,7 +39,8 @@ class PrepareOperator(WorkspaceOperator):
     The work runs on Spark if `spark_conn_id` is set, and else on this machine's cores, with no JVM.
     The result holds `version`, `uri`, `fingerprint`, `rows` and `reused`.
 
-    :param dataset: an operator's result, its `uri`, or a path to plain Parquet
+    :param dataset: an operator's result, its `uri`, or a path to plain Parquet. One task reads each row
+        group, so repartition a giant one first
     :param features: what to store, by name, such as `{"x": features.Numeric(["age"])}`
     :param fitted_from: a training result, its `model_uri`, a prepared dataset, or an `Asset` for the last
         of these that it carried. Its scales and ids are kept, and new values and classes are appended.

@@ -31,7 +31,8 @@ class PublishOperator(WorkspaceOperator):
     publish to one asset wait for each other in their `workspace`, which by default is the model's.
 
     :param model: a training task's result
-    :param metric: the name of a metric that the run logged; its last value is compared
+    :param metric: the name of a metric that the run logged; its last value is compared. If no earlier event
+        has it, the model is published
     :param mode: "min" if lower is better, "max" if higher is
     :param margin: by how much the new value must be better
     """

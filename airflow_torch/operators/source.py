@@ -41,7 +41,8 @@ class SourceOperator(WorkspaceOperator):
     :param max_bad_rows: how many bad rows of CSV are set aside before the task fails
     :param source_version: names the state of data that cannot be listed, such as a table or what `refine`
         joins, so that the result can be reused
-    :param refine: a function from a Spark DataFrame to a DataFrame, applied to the source first
+    :param refine: a function from a Spark DataFrame to a DataFrame, applied to the source first. A filter
+        here skips files only by partition columns
     :param refine_kwargs: keyword arguments for `refine`
     :param reuse: True says that your functions depend only on their arguments and code, so that a stored
         result may be returned. By default, a task that has a function builds again; with False, any does

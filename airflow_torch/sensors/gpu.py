@@ -30,6 +30,9 @@ class GpuSensor(BaseSensorOperator):
 
     It is not deferred: the triggerer would look at its own host's GPUs.
 
+    A request that can never be met fails at once on one host. On a cluster it waits until the timeout, and
+    each look starts a short Spark application.
+
     :param gpus_per_node: how many each host must have free
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
     :param nnodes: the number of such hosts

@@ -75,6 +75,8 @@ class ParameterAveraging(_Settings):
 class ParameterSharing(_Settings):
     """Each rank sends only the signs of the updates that have added up to a threshold, and keeps the rest.
 
+    The residual takes as much memory as the weights.
+
     :param update_threshold: the first threshold, in the units of the weights. Start near the size of an
         update: for Adam, the learning rate
     :param min_threshold: the threshold never falls below this

@@ -1,4 +1,7 @@
-"""One barrier task: meets the other nodes, and runs an agent as its child."""
+"""One barrier task: meets the other nodes, and runs an agent as its child.
+
+YARN and Kubernetes may end a container before the ranks' last save.
+"""
 
 import json
 import os

@@ -32,6 +32,9 @@ _PICKLES = ("optimizer.pt", "scheduler.pt", "scaler.pt")  # which the Trainer lo
 class AirflowCallback(TrainerCallback):
     """Pass it in `Trainer(callbacks=[...])`, for the task's tab, a resume on retry, and Loaders as datasets.
 
+    With a Loader, `data_collator` gets unpadded rows; without a collator, lists are padded with 0. On several
+    ranks, predictions are not in stored order.
+
     :param every: steps between checkpoints, besides the Trainer's own; by default one an epoch, and one
         every five minutes
     :param keep: how many of the last checkpoints to keep, besides the Trainer's best

@@ -98,6 +98,9 @@ class Run:
     def wrap(self, model: nn.Module, **options: Any) -> nn.Module:
         """Move the model to the device, and keep it in step across the ranks, by the run's strategy.
 
+        Reentrant activation checkpointing needs `find_unused_parameters=False`. Under FSDP, all ranks must
+        run the same forward passes, and an unused parameter gets a zero gradient, so weight decay shrinks it.
+
         :param model: your module, which is then the `.module` of what is returned
         :param options: for DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored
         """
@@ -128,6 +131,8 @@ class Run:
 
     def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
         """Back-propagate this rank's mean loss, weighted so that every row of the step counts alike.
+
+        With a DataLoader that has workers, it cannot see the batches, and weights all ranks alike.
 
         :param loss: the mean over this rank's batch
         :param scaler: scales the loss; give it to `step` too

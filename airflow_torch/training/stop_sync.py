@@ -1,4 +1,7 @@
-"""What one rank learns and all must act on at the same step: a request to stop, or a non-finite loss."""
+"""What one rank learns and all must act on at the same step: a request to stop, or a non-finite loss.
+
+With an enabled GradScaler the loss is not watched, and only the weights are checked for NaN.
+"""
 
 import os
 import signal

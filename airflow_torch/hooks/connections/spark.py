@@ -1,4 +1,8 @@
-"""Reads a Spark master and settings from an Airflow connection in any form: fields, a URI or JSON."""
+"""Reads a Spark master and settings from an Airflow connection in any form: fields, a URI or JSON.
+
+Extras not named here, such as `deploy-mode`, are ignored unless they start with `spark.`. A Connect token
+belongs in the password, since Airflow neither encrypts nor hides a host.
+"""
 
 from __future__ import annotations
 

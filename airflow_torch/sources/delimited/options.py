@@ -1,4 +1,7 @@
-"""What the user has said about CSV files. Whatever is None here is detected."""
+"""What the user has said about CSV files. Whatever is None here is detected.
+
+PERMISSIVE pads or cuts ragged rows, and makes nulls of values that do not fit. `samplingRatio` has no effect.
+"""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,8 @@
-"""The formats of values, each a pattern and a type, and which of them fit the cells of a column."""
+"""The formats of values, each a pattern and a type, and which of them fit the cells of a column.
+
+Integers are INT up to 9 digits, then BIGINT, then DECIMAL(38,0). Fractions are DOUBLE, so more than 15 digits
+need a DECIMAL in `source_schema`.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""Reads, refines, splits, shuffles and writes, in one Spark query with one shuffle."""
+"""Reads, refines, splits, shuffles and writes, in one Spark query with one shuffle.
+
+Above a terabyte or so, raise `spark.sql.adaptive.coalescePartitions.initialPartitionNum`.
+"""
 
 import logging
 import pickle

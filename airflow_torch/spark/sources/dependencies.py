@@ -2,6 +2,8 @@
 
 The analyzed plan has views, subqueries and SQL text resolved, and the clock not yet replaced by its time.
 Its text is the only form that Spark Connect gives too. A false match only costs a rebuild.
+
+PySpark 4.3 drops the seed in `sample(0.1, seed=7)`, which then counts as unseeded: write `fraction=0.1`.
 """
 
 import io

@@ -1,4 +1,7 @@
-"""Files behind an HTTP server. The query of a presigned URL is a secret, and the client's errors quote it."""
+"""Files behind an HTTP server. The query of a presigned URL is a secret, and the client's errors quote it.
+
+Headers from a connection go through a client middleware, which needs aiohttp 3.12 or later.
+"""
 
 import errno
 from collections.abc import Awaitable, Callable, Mapping

@@ -1,4 +1,9 @@
-"""A run whose loop a framework owns. Both callbacks report to it, and it tells them when to save."""
+"""A run whose loop a framework owns. Both callbacks report to it, and it tells them when to save.
+
+The ranks' losses are averaged alike, even where their batches differ in size. With several nodes and a remote
+workspace, each node has only its own files until the next try, so only a retry resumes there, and not
+`max_restarts`.
+"""
 
 import itertools
 import math

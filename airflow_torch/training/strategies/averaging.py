@@ -1,4 +1,7 @@
-"""Parameter averaging: each rank takes some steps alone, then all take the mean, weighted by rows."""
+"""Parameter averaging: each rank takes some steps alone, then all take the mean, weighted by rows.
+
+The ranks also average at an epoch's end, and before `evaluate` and `save_model`, but never for a checkpoint.
+"""
 
 from collections.abc import Iterable
 
