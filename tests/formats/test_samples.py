@@ -1,6 +1,7 @@
 """What a release has stored opens, whole, in every later one."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -34,6 +35,14 @@ def test_datasets_and_their_features(sample):
     assert batch["words"][:2].tolist() == [[3, 2], [4, 5]]
     assert list(loader.features["y"].classes) == ["late again", "on time"]
     assert list(loader.features["x"].mean) == [9.75]
+
+
+def test_features_that_a_user_pickled(sample):
+    features = pickle.loads((sample / "features.pickle").read_bytes())
+
+    assert (features["n"].width, features["n"].mean) == (1, [2.0])
+    assert list(features["c"].cardinalities) == [4]
+    assert (features["l"].num_classes, features["t"].vocab_size, features["v"].columns) == (2, 4, ["v"])
 
 
 def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):

@@ -1,0 +1,1 @@
+"""Only names that stored files hold. The code is in `prepare/encoding`."""
