@@ -1,4 +1,4 @@
-"""Finds secrets and their spellings, and masks them in text and in nested data."""
+"""Finds secrets and their encoded forms, and masks them in text and in nested data."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in
 _Change = Callable[[Any, str], Any]
 
 
-def spellings(secrets: Iterable[str]) -> list[str]:
+def encoded_forms(secrets: Iterable[str]) -> list[str]:
     """Each as it is, and as a URL or JSON would spell it."""
     found: set[str] = set()
     for text in secrets:
@@ -29,14 +29,14 @@ def spellings(secrets: Iterable[str]) -> list[str]:
     return sorted(form for form in found if len(form) >= _MIN_LENGTH)
 
 
-def is_short_setting(value: str) -> bool:
+def is_too_short_for_secret(value: str) -> bool:
     """Whether a value that Airflow suspects only for its name, as MAX_TOKENS=10000, is no secret."""
     return len(value) < 8
 
 
-def find_secrets(options: Mapping[str, Any] | None) -> list[str]:
-    """The spellings of the values, at any depth, whose names say that they are secret."""
-    return spellings(text for text in _secret_options(options or {}) if text.lower() not in _NOT_SECRETS)
+def secrets_in_options(options: Mapping[str, Any] | None) -> list[str]:
+    """The encoded forms of the values, at any depth, whose names say that they are secret."""
+    return encoded_forms(text for text in _secret_options(options or {}) if text.lower() not in _NOT_SECRETS)
 
 
 def _secret_options(options: Mapping[str, Any]) -> Iterator[str]:

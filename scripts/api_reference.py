@@ -205,8 +205,18 @@ def _fields(node: Definition) -> dict[str, ast.expr | None]:
 def _default(name: str, value: ast.expr | None, module: ast.Module) -> str:
     if value is None:
         return "" if name.startswith("*") else "required"
-    constants = {ast.unparse(one.targets[0]): one.value for one in module.body if isinstance(one, ast.Assign)}
-    return "`" + ast.unparse(constants.get(ast.unparse(value), value)).replace("'", '"') + "`"
+    return "`" + ast.unparse(_find_constant(ast.unparse(value), module) or value).replace("'", '"') + "`"
+
+
+def _find_constant(name: str, module: ast.Module) -> ast.expr | None:
+    """Its value, if the module assigns it or imports it from another of ours."""
+    for line in module.body:
+        if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == name:
+            return line.value
+        if isinstance(line, ast.ImportFrom) and name in (one.name for one in line.names):
+            package, _, source = (line.module or "").partition(".")
+            return _find_constant(name, _module(source)) if package == "airflow_torch" else None
+    return None
 
 
 def _errors() -> Iterator[str]:

@@ -1,13 +1,13 @@
 import json
 from urllib.parse import quote, quote_plus
 
-from airflow_torch.masking import find_secrets, mask_data, text_masker
+from airflow_torch.masking import mask_data, secrets_in_options, text_masker
 
 
 def test_a_secret_is_masked_in_each_spelling_and_ordinary_values_stay():
     secret = 'dummy "first"/line\ndummy-second-line'
     options = {"key": "an-id-only", "token": "cloud", "pwd": "abc", "client": {"password": secret}}
-    mask = text_masker(find_secrets({"s3": options}))
+    mask = text_masker(secrets_in_options({"s3": options}))
 
     forms = [secret, quote(secret), quote_plus(secret), json.dumps(secret)[1:-1]]
     assert set(map(mask, forms)) == {"***"}

@@ -14,7 +14,6 @@ from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import (
     ABANDONED_NAME,
-    ATTEMPT_NAME,
     ATTEMPT_PATTERN,
     CURRENT_NAME,
     DATASETS,
@@ -22,6 +21,7 @@ from airflow_torch.workspace.layout import (
     PUBLISHED_NAME,
     REMOVED_NAME,
     RUNS,
+    UNFINISHED_MARKER,
 )
 from airflow_torch.workspace.runs import read_state
 from airflow_torch.workspace.usage_marks import MarkedFolder, UsageMark, read_marks
@@ -48,7 +48,7 @@ class ScannedFolder:
     @property
     def owner_file(self) -> Location:
         """The file that shows the folder to be ours."""
-        return self.folder / (ATTEMPT_NAME if self.kind == "dataset" else OWNER_NAME)
+        return self.folder / (UNFINISHED_MARKER if self.kind == "dataset" else OWNER_NAME)
 
     @property
     def last_used(self) -> float:
@@ -95,8 +95,8 @@ def _open_subfolders(folder: Location) -> list[Location]:
 def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
     inside = list_entries(marked.folder)
     files = _files(inside)
-    if ATTEMPT_NAME in files:
-        file = files[ATTEMPT_NAME].location
+    if UNFINISHED_MARKER in files:
+        file = files[UNFINISHED_MARKER].location
         check_format_version(file.read_json(), manifest.FORMAT_VERSION, file.uri)
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return []

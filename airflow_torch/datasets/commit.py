@@ -27,7 +27,7 @@ from airflow_torch.storage.disk_full import explain_disk_full, is_disk_full
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import remove_abandoned_scratch
-from airflow_torch.workspace.layout import ATTEMPT_NAME, CURRENT_NAME, DATASETS, new_dataset_name
+from airflow_torch.workspace.layout import CURRENT_NAME, DATASETS, UNFINISHED_MARKER, new_dataset_name
 from airflow_torch.workspace.usage import is_removed, mark_in_use
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class PendingDataset:
     ) -> Dataset:
         """Publish the shards that successful tasks returned, and drop what failed tasks left."""
         listed = {
-            ATTEMPT_NAME,
+            UNFINISHED_MARKER,
             BAD_ROWS_NAME,
             *(shard.path for shards in splits.values() for shard in shards),
         }
@@ -84,7 +84,7 @@ def begin_dataset(workspace: Location, key: str | None) -> Iterator[PendingDatas
     mark_in_use(attempt.folder)
     with explain_disk_full(workspace), lock_while_writing(attempt.folder):
         try:
-            (attempt.folder / ATTEMPT_NAME).write_json({"version": FORMAT_VERSION})
+            (attempt.folder / UNFINISHED_MARKER).write_json({"version": FORMAT_VERSION})
             yield attempt
         finally:
             if not attempt.may_be_published:

@@ -18,7 +18,7 @@ class Dataset:
         self.uri = uri
         self.folder = folder
         self.manifest = manifest
-        self.pin: Mapping[str, str] = {}  # of a table: what opens this snapshot again
+        self.table_version: Mapping[str, str] = {}  # of a table: what opens this version again
 
     def __repr__(self) -> str:
         return f"Dataset({self.uri!r}, rows={self.rows})"

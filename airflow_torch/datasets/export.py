@@ -41,13 +41,13 @@ def check_outside_workspaces(file: Location, workspace: Location) -> None:
 
 def check_replaceable(file: Location, user: Usage) -> dict[str, Any] | None:
     """The file's mark, or None if there is no file. Only one that this task may replace passes."""
-    cure = "Move it away, or choose another destination."
+    advice = "Move it away, or choose another destination."
     if file.parent.exists() and not file.parent.is_folder():
-        raise ConfigurationError(f"destination must be a folder, and {file.parent} is a file. {cure}")
+        raise ConfigurationError(f"destination must be a folder, and {file.parent} is a file. {advice}")
     if not file.exists():
         return None
     if (mark := None if file.is_folder() else _read_mark(file)) is None:
-        raise ConfigurationError(f"{file} was not written by airflow-torch, so it is not replaced. {cure}")
+        raise ConfigurationError(f"{file} was not written by airflow-torch, so it is not replaced. {advice}")
     found = check_format_version(json.loads(mark), FORMAT_VERSION, file.uri)
     other = found.get("writer") or {}
     is_same_run = (other.get("dag_id"), other.get("run_id")) == (user.dag_id, user.run_id)

@@ -12,7 +12,7 @@ from pathlib import Path
 from airflow_torch.datasets.manifest import MANIFEST_NAME
 from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import ATTEMPT_NAME, UNFINISHED
+from airflow_torch.workspace.layout import UNFINISHED, UNFINISHED_MARKER
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def discard(attempt: Location) -> None:
     """The manifest goes first and attempt.json last, so that no half-removed folder opens as a dataset."""
     (attempt / MANIFEST_NAME).remove()
     for child in attempt.children():
-        if child.name != ATTEMPT_NAME:
+        if child.name != UNFINISHED_MARKER:
             child.remove()
     attempt.remove()
 

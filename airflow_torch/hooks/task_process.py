@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_torch.hooks.internals import has_supervisor_process, redact
-from airflow_torch.masking import MASK, is_short_setting, spellings
+from airflow_torch.masking import MASK, encoded_forms, is_too_short_for_secret
 
 
 def supervisor_pid() -> int | None:
@@ -15,14 +15,16 @@ def supervisor_pid() -> int | None:
 
 
 def secret_values(env: Mapping[str, str], args: list[str]) -> list[str]:
-    """The spellings of what Airflow would mask in these, by name or by content."""
+    """The encoded forms of what Airflow would mask in these, by name or by content."""
     pairs = zip(
         [*env.values(), *args], [*redact_secrets(dict(env)).values(), *redact_secrets(args)], strict=True
     )
     values = {part for plain, masked in pairs if plain != masked for part in _masked_parts(plain, masked)}
     values |= {line for value in values for line in value.splitlines()}  # output is masked line by line
     # A name alone is weak evidence: TOKENIZERS_PARALLELISM=false must not blot out every "false".
-    return [form for form in spellings(values) if not is_short_setting(form) or redact(form) != form]
+    return [
+        form for form in encoded_forms(values) if not is_too_short_for_secret(form) or redact(form) != form
+    ]
 
 
 def _masked_parts(plain: str, masked: str) -> tuple[str, ...]:

@@ -23,12 +23,12 @@ FORMAT_VERSION = 1
 _VERSION_KEY = "airflow_torch_version"
 
 
-def full_state_dict(model: nn.Module, *, keep: bool) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, *, on_this_rank: bool) -> dict[str, Any]:
     """For a sharded model every rank must call this. Only one that keeps the weights needs the room."""
     state = {}
     for name, value in unwrap(model).state_dict().items():
         whole = value.full_tensor().cpu() if hasattr(value, "device_mesh") else value
-        if keep:
+        if on_this_rank:
             state[name] = whole
     return state
 

@@ -1,4 +1,4 @@
-"""Begins a try: finds its run folder, and decides between the DAG's copy of the code and the stored one."""
+"""Begins an attempt: finds its run folder, and chooses the DAG's copy of the code or the stored one."""
 
 import logging
 import os
@@ -32,48 +32,48 @@ class PreparedAttempt(NamedTuple):
     attempt: TrainingAttempt
     program: Program  # as the agents get it
     bundle: bytes
-    text: str  # its sources, arguments and environment, to search in
+    program_source: str  # its sources, arguments and environment, to search in
 
 
 @dataclass(frozen=True)
 class NamedInputs:
     """What a checkpoint belongs to, by name."""
 
-    live: dict[str, Any]  # what no snapshot holds
-    code: dict[str, Any]
+    not_in_snapshot: dict[str, Any]  # the inputs that the code snapshot does not hold
+    in_snapshot: dict[str, Any]
     files: set[Path]  # those among the inputs
-    outside: list[Path]  # the files beyond the program's folder that the snapshot holds
-    text: str  # its sources, arguments and environment, to search in
+    external_files: list[Path]  # the files beyond the program's folder that the snapshot holds
+    program_source: str  # its sources, arguments and environment, to search in
 
 
 def prepare_attempt(
     packaged: PackagedProgram,
     config: LaunchConfig,
     workspace: Location,
-    task: Location,
+    task_folder: Location,
     tries: TryCount | None,
     key: str,
 ) -> PreparedAttempt:
-    """`key` encrypts the snapshot."""
+    """`key` encrypts the code snapshot."""
     program = replace(packaged.program, is_on_worker=config.launcher.runs_on_worker)
     if program.is_on_worker:
         listing = code_snapshot.listing_for_this_host(program, workspace)
     else:
         listing = code_snapshot.listing_for_other_hosts(program)
     inputs = named_inputs(replace(packaged, program=program), listing)
-    outside = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.outside}
-    bundle = code_snapshot.take_snapshot(program, listing, packaged.files | outside)
+    external_files = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.external_files}
+    bundle = code_snapshot.take_snapshot(program, listing, packaged.files | external_files)
     attempt = begin_attempt(
-        task,
-        inputs.live,
+        task_folder,
+        inputs.not_in_snapshot,
         config.grace_period,
         tries,
-        code=inputs.code,
+        code=inputs.in_snapshot,
         resume=config.resume,
-        pins=packaged.pins,
+        input_versions=packaged.input_versions,
     )
     if attempt.runs_stored_code:
-        stored = code_snapshot.load_snapshot(attempt.run, key)
+        stored = code_snapshot.load_snapshot(attempt.run_folder, key)
         changed = [name.removeprefix(OUTSIDE) for name in code_snapshot.changed_files(stored, bundle)]
         # A function's own files, and those that are gone, are not on the disk.
         paths = {name: program.base / name for name in changed}
@@ -86,9 +86,11 @@ def prepare_attempt(
         if changed:
             program, bundle = _with_stored_configs(program, changed), add_files(stored, packaged.retry_files)
     else:
-        code_snapshot.store_snapshot(attempt.run, bundle, key)
+        code_snapshot.store_snapshot(attempt.run_folder, bundle, key)
     copied, linked = (list(map(str, paths)) for paths in (listing.copied, listing.linked))
-    return PreparedAttempt(attempt, replace(program, copied=copied, linked=linked), bundle, inputs.text)
+    return PreparedAttempt(
+        attempt, replace(program, copied=copied, linked=linked), bundle, inputs.program_source
+    )
 
 
 def named_inputs(packaged: PackagedProgram, listing: code_snapshot.CodeListing) -> NamedInputs:
@@ -100,23 +102,27 @@ def named_inputs(packaged: PackagedProgram, listing: code_snapshot.CodeListing) 
     )
     sources = [file.read_bytes() for file in [main, *modules.values(), *configs] if file]
     texts = (content.decode(errors="replace") for content in [*sources, *packaged.files.values()])
-    text = "\0".join(["", *program.args, *program.env.values(), *texts, ""])
+    program_source = "\0".join(["", *program.args, *program.env.values(), *texts, ""])
     near = [
         file
         for name, file in modules.items()
         if any(file.is_relative_to(root / name.split(".")[0]) or file.parent == root for root in roots)
     ]
     beyond = {file for file in [*near, *configs] if not any(map(file.is_relative_to, program.folders))}
-    outside = sorted(beyond) if program.is_on_worker else []
-    counted = input_files(program, [*listing.packed, *listing.copied], text)
+    external_files = sorted(beyond) if program.is_on_worker else []
+    counted = input_files(program, [*listing.packed, *listing.copied], program_source)
     files = {f"code/{os.path.relpath(file, program.directory)}": file for file in [*counted, *configs]}
     files |= {f"module {name}": file for name, file in modules.items()} | ({"script": main} if main else {})
-    live, code, held = dict(packaged.inputs), dict(packaged.code), {*listing.packed, *outside}
+    not_in_snapshot, in_snapshot, held = (
+        dict(packaged.inputs),
+        dict(packaged.code),
+        {*listing.packed, *external_files},
+    )
     for name, file in files.items():
-        (code if file in held else live)[name] = file_checksum(file)
+        (in_snapshot if file in held else not_in_snapshot)[name] = file_checksum(file)
     if main is None and program.kind == "module":
-        code["script"] = program.target
-    return NamedInputs(live, code, set(files.values()), outside, text)
+        in_snapshot["script"] = program.target
+    return NamedInputs(not_in_snapshot, in_snapshot, set(files.values()), external_files, program_source)
 
 
 def _with_stored_configs(program: Program, changed: list[str]) -> Program:

@@ -1,4 +1,4 @@
-"""The snapshot of a training's code: taken at each try, and kept so that a retry can run the same.
+"""The snapshot of a training's code: taken at each attempt, and kept so that a retry can run the same.
 
 It is a zip file of the program's folder, which the agents unpack. The workspace holds it encrypted and
 signed: a folder may hold secrets, and whoever can write to the workspace must not choose what runs.
@@ -107,20 +107,20 @@ def take_snapshot(program: Program, listing: CodeListing, more: Mapping[str, byt
 
 def changed_files(before: bytes, after: bytes) -> list[str]:
     old, new = (
-        {(one.filename, one.CRC) for one in zipfile.ZipFile(io.BytesIO(snapshot)).infolist()}
-        for snapshot in (before, after)
+        {(one.filename, one.CRC) for one in zipfile.ZipFile(io.BytesIO(code_snapshot)).infolist()}
+        for code_snapshot in (before, after)
     )
     # No two pickles of a function are alike. Its fingerprint lies beside it.
     return sorted({name for name, _ in old ^ new if not name.endswith(("/", f"/{CALL_NAME}"))})
 
 
-def store_snapshot(run: Location, snapshot: bytes, key: str) -> None:
-    sealed = _cipher(key).encrypt(snapshot).decode()
-    (run / SNAPSHOT_NAME).write_json({"version": FORMAT_VERSION, "sealed": sealed})
+def store_snapshot(run_folder: Location, code_snapshot: bytes, key: str) -> None:
+    sealed = _cipher(key).encrypt(code_snapshot).decode()
+    (run_folder / SNAPSHOT_NAME).write_json({"version": FORMAT_VERSION, "sealed": sealed})
 
 
-def load_snapshot(run: Location, key: str) -> bytes:
-    file = run / SNAPSHOT_NAME
+def load_snapshot(run_folder: Location, key: str) -> bytes:
+    file = run_folder / SNAPSHOT_NAME
     try:
         return _cipher(key).decrypt(
             check_format_version(file.read_json(), FORMAT_VERSION, file.uri)["sealed"]

@@ -49,6 +49,6 @@ class LaunchConfig(Arguments):
         return self
 
     @property
-    def needs_library(self) -> bool:
+    def needs_training_library(self) -> bool:
         """Whether it has a setting that only `training.start` acts on."""
         return self.collect_stats or (self.strategy is not None and self.strategy["name"] != "ddp")

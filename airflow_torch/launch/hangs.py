@@ -26,18 +26,18 @@ class HangDetector:
         self._last_progress = now
         self._ranks: dict[int, list[dict[str, Any]]] = {}
         self._finishing: set[int] = set()
-        self._uses_library = False
+        self._uses_training_library = False
 
     @property
     def timeout(self) -> float:
         if self._timeout is None:
-            return DEFAULT_TIMEOUT if self._uses_library else 0
+            return DEFAULT_TIMEOUT if self._uses_training_library else 0
         return self._timeout
 
     def on_rank_status(self, node: int, ranks: list[dict[str, Any]], now: float) -> None:
         if self._ranks.get(node) != ranks:
             self._ranks[node], self._last_progress = ranks, now
-        self._uses_library |= any(rank["uses_library"] for rank in ranks)
+        self._uses_training_library |= any(rank["uses_training_library"] for rank in ranks)
 
     def on_finishing(self, node: int) -> None:
         """Its ranks have ended, and it may be uploading."""
@@ -45,7 +45,7 @@ class HangDetector:
         self._ranks[node] = []
 
     def on_output(self, now: float) -> None:
-        if not self._uses_library:
+        if not self._uses_training_library:
             self._last_progress = now
 
     def is_hung(self, now: float) -> bool:
@@ -57,7 +57,7 @@ class HangDetector:
         limit = self.timeout
         if not ranks:
             limit = max(limit, _START_SECONDS)
-        elif any(rank["saving"] for rank in ranks):
+        elif any(rank["slow_io"] for rank in ranks):
             limit += _SAVE_SECONDS
         return self.timeout > 0 and now - self._last_progress > limit
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from airflow_torch.masking import is_short_setting
+from airflow_torch.masking import is_too_short_for_secret
 from airflow_torch.settings.arguments import is_template
 
 # Airflow masks whatever has "token" in its name. A service's token has it at the end.
@@ -38,7 +38,7 @@ def env_inputs(template: Any, env: Mapping[str, str], mask: Callable[[Any], Any]
 def _is_setting(name: str, value: str) -> bool:
     """Whether a variable that Airflow masks by its name is no secret, as TOKENIZER or EOS_TOKEN=</s>."""
     is_token = "token" in name.lower()
-    return is_short_setting(value) or (
+    return is_too_short_for_secret(value) or (
         is_token and bool(_OF_TEXT_MODELS.search(name) or not _CREDENTIAL.fullmatch(value))
     )
 

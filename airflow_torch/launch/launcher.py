@@ -32,7 +32,7 @@ class LaunchRequest:
     bundle: bytes = field(repr=False)  # a zip file of the program
     inputs: list[Location]  # the folders that every node must see
     slot_timeout: float | None  # seconds to wait for the nodes
-    supervisor: int | None  # a process on this host whose end stops the job
+    supervisor_pid: int | None  # a process on this host whose end stops the job
     check_stop: Callable[[], None]  # raises once the task has been killed
     spark_hook: Callable[[], SparkHook]
 

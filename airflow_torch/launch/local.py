@@ -16,4 +16,4 @@ class LocalLauncher:
     @contextmanager
     def launch(self, request: LaunchRequest) -> Iterator[JobHandle]:
         with bundle_file(request.bundle) as file:
-            yield AgentProcess(request.job, NodeSpec(supervisor=request.supervisor, bundle=file))
+            yield AgentProcess(request.job, NodeSpec(supervisor_pid=request.supervisor_pid, bundle=file))

@@ -27,16 +27,16 @@ class PackagedProgram:
     secrets: list[str] = field(default_factory=list, repr=False)  # beyond those in its args and env
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for its snapshot, by name
     retry_files: dict[str, bytes] = field(default_factory=dict, repr=False)  # for that of an earlier try
-    pins: dict[str, Any] = field(default_factory=dict)  # the versions of its changing inputs
+    input_versions: dict[str, Any] = field(default_factory=dict)  # the versions of its changing inputs
 
     def with_input(
-        self, name: str, value: Any, *, pin: Any = None, may_move: bool = False
+        self, name: str, value: Any, *, version: Any = None, may_change: bool = False
     ) -> "PackagedProgram":
-        """With one more input. One that may move on by itself is like code: a retry keeps its `pin`."""
-        pinned = replace(self, pins=self.pins | {name: pin})
-        if may_move:
-            return replace(pinned, code=self.code | {name: value})
-        return replace(pinned, inputs=self.inputs | {name: value})
+        """With one more input. One that may change by itself is like code: a retry keeps its `version`."""
+        versioned = replace(self, input_versions=self.input_versions | {name: version})
+        if may_change:
+            return replace(versioned, code=self.code | {name: value})
+        return replace(versioned, inputs=self.inputs | {name: value})
 
 
 def package_script(program: Program, args_template: Any, mask: Callable[[Any], Any]) -> PackagedProgram:
@@ -82,10 +82,10 @@ def check_data(program: Program, has_dataset: bool, stage: bool) -> None:
         raise ConfigurationError(f"args use ${{{DATA_DIR}}}, which is set only with stage=True.")
 
 
-def check_reads_tables(text: str) -> None:
-    """`text` is that of a program whose dataset is a table."""
-    if DATASET in text and not re.search(
-        r"\bairflow_torch\b|deltalake|_delta\(|[\"']delta[\"']|iceberg", text
+def check_reads_tables(program_source: str) -> None:
+    """`program_source` is that of a program whose dataset is a table."""
+    if DATASET in program_source and not re.search(
+        r"\bairflow_torch\b|deltalake|_delta\(|[\"']delta[\"']|iceberg", program_source
     ):
         raise ConfigurationError(
             f"The script takes {DATASET}, which is a table: its folder also holds deleted rows. Pass "

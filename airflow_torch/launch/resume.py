@@ -1,4 +1,4 @@
-"""Decides which run folder a new try works in: the last try's, an earlier one, or a new one."""
+"""Decides which run folder a new attempt works in: the last attempt's, an earlier one, or a new one."""
 
 import logging
 from collections.abc import Mapping
@@ -10,13 +10,13 @@ from airflow_torch.node.processes import kill_leftovers
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.runs import (
-    LatestTry,
+    LatestAttempt,
     TrainingAttempt,
     abandoned_runs,
-    has_tries,
+    has_attempts,
     mark_abandoned,
     run_exists,
-    task_folder,
+    task_folder_for,
 )
 from airflow_torch.workspace.usage import mark_in_use
 
@@ -31,62 +31,68 @@ class TryCount(NamedTuple):
 
 
 def find_task_folder(
-    workspace: Location, task: tuple[str, str, str, int], installation_key: str, tries: TryCount | None
+    workspace: Location, task_ids: tuple[str, str, str, int], installation_key: str, tries: TryCount | None
 ) -> Location:
-    """`task` is the ids of the DAG, its run and the task, and the map index."""
-    shared = task_folder(workspace, *task)  # where the first release kept its tries
-    if (tries is None or tries.try_number > 1) and has_tries(shared):
+    """`task_ids` are those of the DAG, its run and the task, and the map index."""
+    shared = task_folder_for(workspace, *task_ids)  # where the first release kept its attempts
+    if (tries is None or tries.try_number > 1) and has_attempts(shared):
         return shared
-    return task_folder(workspace, *task, installation_key)
+    return task_folder_for(workspace, *task_ids, installation_key)
 
 
 def begin_attempt(
-    task: Location,
+    task_folder: Location,
     inputs: Mapping[str, Any],
     grace_period: float,
     tries: TryCount | None = None,
     *,
     code: Mapping[str, Any] | None = None,
     resume: str = "auto",
-    pins: Mapping[str, Any] | None = None,
+    input_versions: Mapping[str, Any] | None = None,
 ) -> TrainingAttempt:
-    """Take over from the last try.
+    """Take over from the last attempt.
 
-    `inputs` and `code`, which are the inputs that a snapshot holds, are JSON data. Only digests are stored.
-    `pins` say which version of a changing input this try got. A retry that runs the stored code keeps them.
+    `code` is the inputs that the code snapshot holds, `inputs` the others. Only their digests are stored.
+    `input_versions` are those of the inputs that may change. A retry that runs the stored code keeps them.
     """
-    mark_in_use(task)
-    new = TrainingAttempt(task / "1", 1)
+    mark_in_use(task_folder)
+    new = TrainingAttempt(task_folder / "1", 1)
     digests = {name: digest(value) for name, value in {**inputs, **(code or {})}.items()}
     code_names = sorted(code or ())
-    if last := LatestTry.read(task):
-        previous = TrainingAttempt(task / last.run, last.attempt)
-        _stop_try(previous, grace_period)
+    if last := LatestAttempt.read(task_folder):
+        previous = TrainingAttempt(task_folder / last.run_folder, last.number)
+        _stop_attempt(previous, grace_period)
         new = _choose_run(previous, last, digests, tries, resume)
         if new.runs_stored_code:
-            digests, code_names, pins = last.inputs, last.code, last.pins
-        elif new.run == previous.run and not _changed_inputs(last.inputs, digests):
+            digests, code_names, input_versions = last.inputs, last.code, last.input_versions
+        elif new.run_folder == previous.run_folder and not _changed_inputs(last.inputs, digests):
             # A file that has appeared since may be the script's own output, which goes on changing.
             digests = {k: v for k, v in digests.items() if k in last.inputs or not k.startswith("code/")}
-        elif new.run != previous.run and run_exists(previous.run) and not last.succeeded:
-            mark_abandoned(previous.run, None if resume == "never" else last.inputs)
-    LatestTry(new.run.name, new.attempt, tries, digests, code_names, pins).write(task)
+        elif new.run_folder != previous.run_folder and run_exists(previous.run_folder) and not last.succeeded:
+            mark_abandoned(previous.run_folder, None if resume == "never" else last.inputs)
+    LatestAttempt(new.run_folder.name, new.number, tries, digests, code_names, input_versions).write(
+        task_folder
+    )
     new.take_ownership()
-    return replace(new, pins=pins or {})
+    return replace(new, input_versions=input_versions or {})
 
 
-def _stop_try(previous: TrainingAttempt, grace_period: float) -> None:
-    if run_exists(previous.run):
+def _stop_attempt(previous: TrainingAttempt, grace_period: float) -> None:
+    if run_exists(previous.run_folder):
         stop_and_wait(previous.folder, grace_period)
-    if leftovers := kill_leftovers(previous.token, previous.attempt + 1, grace_period):
+    if leftovers := kill_leftovers(previous.process_tag, previous.number + 1, grace_period):
         log.info("Ended %d processes that the last try left behind.", leftovers)
 
 
 def _choose_run(
-    previous: TrainingAttempt, last: LatestTry, digests: dict[str, str], tries: TryCount | None, resume: str
+    previous: TrainingAttempt,
+    last: LatestAttempt,
+    digests: dict[str, str],
+    tries: TryCount | None,
+    resume: str,
 ) -> TrainingAttempt:
-    task, number = previous.run.parent, previous.attempt + 1
-    same = TrainingAttempt(previous.run, number)
+    task_folder, number = previous.run_folder.parent, previous.number + 1
+    same = TrainingAttempt(previous.run_folder, number)
     before = last.tries and TryCount(*last.tries)
     is_retry = (
         tries and before and tries.max_tries == before.max_tries and tries.try_number > before.try_number
@@ -94,7 +100,7 @@ def _choose_run(
     changed = _changed_inputs(last.inputs, digests)
     if resume == "never":
         reason = 'resume is "never"'
-    elif not run_exists(previous.run):
+    elif not run_exists(previous.run_folder):
         reason = "the last try's files are gone"
     elif last.succeeded and not is_retry:  # Airflow may fail to record a success, and retry
         reason = "the task was cleared after it had succeeded"
@@ -113,12 +119,12 @@ def _choose_run(
         reason = f"since the last try, these have changed: {', '.join(changed[:10])}"
         if previous.has_saved():
             reason += ". Its checkpoints stay: to go on from them, undo that and clear the task"
-    for run, inputs in abandoned_runs(task) if resume != "never" else ():
+    for run_folder, inputs in abandoned_runs(task_folder) if resume != "never" else ():
         if not _changed_inputs(inputs, digests):
-            log.info("Carrying on in %s, where an earlier try had these very inputs.", run)
-            return TrainingAttempt(run, number)
+            log.info("Carrying on in %s, where an earlier try had these very inputs.", run_folder)
+            return TrainingAttempt(run_folder, number)
     log.info("Starting afresh: %s.", reason)
-    return TrainingAttempt(task / str(number), number)
+    return TrainingAttempt(task_folder / str(number), number)
 
 
 def _changed_inputs(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -28,6 +28,6 @@ class SparkLauncher:
                 conf=settings.conf,
                 inputs=request.inputs,
                 slot_timeout=request.slot_timeout,
-                supervisor=request.supervisor,
+                supervisor_pid=request.supervisor_pid,
                 check_stop=request.check_stop,
             )

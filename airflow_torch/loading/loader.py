@@ -43,7 +43,7 @@ class _Position:
     is_closed: bool = False
     asked_past_end: bool = False
     superseded: bool = False
-    feed: BatchPrefetcher | None = None
+    prefetcher: BatchPrefetcher | None = None
 
     @property
     def is_exhausted(self) -> bool:
@@ -51,9 +51,9 @@ class _Position:
         return self.step == self.plan.steps and not (self.restored or self.asked_past_end)
 
     def close(self) -> None:
-        feed, self.feed, self.is_closed = self.feed, None, True
-        if feed:
-            feed.close(finished=self.step == self.plan.steps)
+        prefetcher, self.prefetcher, self.is_closed = self.prefetcher, None, True
+        if prefetcher:
+            prefetcher.close(finished=self.step == self.plan.steps)
 
 
 class Loader(IterableDataset[Batch]):
@@ -105,7 +105,7 @@ class Loader(IterableDataset[Batch]):
     ) -> None:
         arguments.refuse_dataloader_arguments(kwargs)
         self._rank, self._world_size = arguments.rank_and_world_size(rank, world_size)
-        self._found_itself_alone = world_size is None and self._world_size == 1
+        self._world_size_defaulted = world_size is None and self._world_size == 1
         # One that a worker makes, with a rank of its choice, is that worker's share already.
         self._divides_among_workers = rank is None or get_worker_info() is None
         size = arguments.resolve_global_batch_size(batch_size, global_batch_size, self._world_size)
@@ -113,7 +113,7 @@ class Loader(IterableDataset[Batch]):
         drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         device = torch.device("cpu" if device is None else device)
-        self._move = None if device.type == "cpu" else device_copier(device)
+        self._copy_to_device = None if device.type == "cpu" else device_copier(device)
         self._dataset = open_dataset(dataset, arguments.storage_options(dataset, storage_options))
         self._split_name = split
         self._split = SplitBlocks(self._dataset, split)
@@ -121,7 +121,7 @@ class Loader(IterableDataset[Batch]):
         self._fields = arguments.select_fields(self._dataset.schema, columns)
         casts = arguments.dtype_casts(self._fields)
         # For another device the cast comes last, so that a narrow column travels narrow.
-        self._early_casts = {} if self._move else arguments.numpy_casts(casts)
+        self._early_casts = {} if self._copy_to_device else arguments.numpy_casts(casts)
         self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
         bucket_by = arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
@@ -145,7 +145,7 @@ class Loader(IterableDataset[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Unshuffled, a new loop starts from the top unless a state was loaded."""
         guards.refuse_second_sharding(self._world_size)
-        if self._found_itself_alone:
+        if self._world_size_defaulted:
             guards.refuse_late_group()
         if self._divides_among_workers and (worker := get_worker_info()):
             return self._as_worker(worker)
@@ -165,7 +165,7 @@ class Loader(IterableDataset[Batch]):
     def __getstate__(self) -> dict[str, Any]:
         """An open loop stays behind."""
         state = self._workers.state_after_workers()
-        position = self._parse_state(state) if state else replace(self._current, feed=None)
+        position = self._parse_state(state) if state else replace(self._current, prefetcher=None)
         return {**vars(self), "_current": position}
 
     @property
@@ -227,7 +227,9 @@ class Loader(IterableDataset[Batch]):
         return self._state_of(self._current)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position, at any world size, with the saved seed and global batch size.
+        """Go on from a saved position, with the saved seed and global batch size.
+
+        The world size may differ: when shuffled, up to the number of lanes in the saved state, usually 16.
 
         A state saved after an epoch's last batch gives one empty loop, so that end-of-epoch code runs once.
 
@@ -270,7 +272,7 @@ class Loader(IterableDataset[Batch]):
 
     def _as_worker(self, worker: Any) -> Iterator[Batch]:
         """A DataLoader asks its workers in turn, so it gives the very batches that the loader alone would."""
-        if self._move:
+        if self._copy_to_device:
             raise ConfigurationError(
                 "A DataLoader's workers hand over tensors on the CPU. Leave out the Loader's device=, and "
                 "move each batch in the loop."
@@ -312,13 +314,13 @@ class Loader(IterableDataset[Batch]):
 
     def _next_batch(self, position: _Position, steps: int) -> Batch:
         began = perf_counter()
-        if position.feed is None:
+        if position.prefetcher is None:
             plan = RankPlan(
                 position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
             )
             windows = open_windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
-            position.feed = BatchPrefetcher(windows, plan, self._prefetch, self._early_casts)
-        batch, rows, global_rows = next(position.feed.batches)
+            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, self._early_casts)
+        batch, rows, global_rows = next(position.prefetcher.batches)
         batch = self._to_device(batch)
         position.step += 1
         if listener := active_listener():
@@ -335,8 +337,8 @@ class Loader(IterableDataset[Batch]):
         return batch
 
     def _to_device(self, batch: Batch) -> Batch:
-        if self._move:
-            batch = self._move(batch)
+        if self._copy_to_device:
+            batch = self._copy_to_device(batch)
         for name, dtype in self._late_casts.items():
             batch[name] = batch[name].to(dtype)
         return batch

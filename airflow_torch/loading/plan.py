@@ -1,9 +1,9 @@
 """Which rows a rank gets at each step. It is pure, and reads nothing.
 
 A *lane* is one of the contiguous ranges, usually 16, into which a split's rows are cut. Every global batch
-takes its share of rows from each lane, and each rank reads some neighbouring lanes. So the global batches
+takes about as many rows from each lane, and each rank reads some neighbouring lanes. So the global batches
 do not depend on the number of ranks. A *window* is the rows of some consecutive steps, which are in memory
-together and are shuffled among themselves. A rank's *share* is the rows of its lanes.
+together and are shuffled among themselves.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ class EpochSegment(NamedTuple):
 
     world_size: int
     steps: int
-    has_tail: bool
+    has_resized_steps: bool
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ def plan_for_world_size(plan: EpochPlan, step: int, world_size: int) -> EpochPla
     """The plan by which `world_size` ranks go on from a step."""
     schedule = plan.schedule
     if plan.shuffle:
-        if schedule.owners(world_size) is None:
-            most = max(size for size in range(1, schedule.lanes + 1) if schedule.owners(size))
+        if schedule.lanes_by_rank(world_size) is None:
+            most = max(size for size in range(1, schedule.lanes + 1) if schedule.lanes_by_rank(size))
             raise ConfigurationError(
                 f"The saved run cannot go on with {world_size} ranks: it has {schedule.lanes} lanes, and its "
                 f"smallest global batch has {min(size for _, size in schedule.step_groups)} rows. "
@@ -113,7 +113,7 @@ def plan_for_world_size(plan: EpochPlan, step: int, world_size: int) -> EpochPla
         return _shuffled_from(plan, step, world_size)
     check_batch_size(schedule.global_batch_size, world_size)
     done, is_same = step - plan.first_step, world_size == schedule.lanes
-    if step == plan.steps or (is_same and not schedule.has_lone_row(world_size, done)):
+    if step == plan.steps or (is_same and not schedule.has_single_row_batch(world_size, done)):
         return plan
     # Each rank reads in order, so what is left must be cut anew.
     left = schedule.rows - schedule.rows_before(range(schedule.lanes), done)
@@ -123,19 +123,21 @@ def plan_for_world_size(plan: EpochPlan, step: int, world_size: int) -> EpochPla
             f"Resume with at most {left} ranks, or from another checkpoint."
         )
     rest = new_schedule(left, schedule.global_batch_size, world_size, shuffle=False)
-    if is_same and rest.has_lone_row(world_size):
+    if is_same and rest.has_single_row_batch(world_size):
         return plan
-    segment = EpochSegment(schedule.lanes, done, bool(schedule.tail))
+    segment = EpochSegment(schedule.lanes, done, bool(schedule.last_steps))
     return replace(plan, schedule=rest, segments=(*plan.segments, segment) if done else plan.segments)
 
 
 def _shuffled_from(plan: EpochPlan, step: int, world_size: int) -> EpochPlan:
     """The same order of rows, with no batch of one row where that can be had."""
     # A row from every lane at a time, so that each lane keeps its rows.
-    schedule = plan.schedule.without_lone_rows(world_size, step, unit=plan.schedule.lanes)
-    if step == 0 and schedule.has_lone_row(world_size):  # before an epoch begins, the lanes may change
+    schedule = plan.schedule.without_single_row_batches(world_size, step, rows_per_move=plan.schedule.lanes)
+    if step == 0 and schedule.has_single_row_batch(
+        world_size
+    ):  # before an epoch begins, the lanes may change
         fresh = new_schedule(schedule.rows, schedule.global_batch_size, world_size, shuffle=True)
-        schedule = schedule if fresh.has_lone_row(world_size) else fresh
+        schedule = schedule if fresh.has_single_row_batch(world_size) else fresh
     return replace(plan, schedule=schedule)
 
 
@@ -145,22 +147,22 @@ class RankPlan:
     def __init__(
         self, plan: EpochPlan, layout: BlockLayout, epoch: int, step: int, rank: int, world_size: int
     ) -> None:
-        owners = plan.schedule.owners(world_size)
-        assert owners is not None, "no plan is made for such a world size"
+        lanes_by_rank = plan.schedule.lanes_by_rank(world_size)
+        assert lanes_by_rank is not None, "no plan is made for such a world size"
         self.window_steps = plan.window_steps
         self.bucket_by = plan.bucket_by
         self.steps_left = plan.steps - step
         self._plan = plan
         self._schedule = plan.schedule
-        # A tail moves only the cuts between steps: rows are put in order as if there were none.
-        self._ordering = replace(plan.schedule, tail=()) if plan.shuffle else plan.schedule
-        # So the windows that it spans are read as one, and rows may move between them.
-        last_cut = plan.schedule.steps - max(1, len(plan.schedule.tail))
+        # Resizing the last steps moves only the cuts between them: rows are put in order as without it.
+        self._ordering = replace(plan.schedule, last_steps=()) if plan.shuffle else plan.schedule
+        # So the windows that those steps span are read as one, and rows may move between them.
+        last_cut = plan.schedule.steps - max(1, len(plan.schedule.last_steps))
         self._last_window = last_cut - last_cut % plan.window_steps
         self._left_out = plan.left_out(layout.rows)
         self._layout = layout
         self._epoch = epoch
-        self._lanes = owners[rank]
+        self._lanes = lanes_by_rank[rank]
         # NumPy keeps RandomState's output the same in every release, as a resume needs; not so Generator's.
         self._bits = np.random.PCG64(0)
         self._generator = np.random.RandomState(self._bits)
@@ -170,7 +172,7 @@ class RankPlan:
         self._start = window if plan.shuffle else self._step
 
     @property
-    def share(self) -> range | None:
+    def row_range(self) -> range | None:
         """Where the rank's rows lie in every epoch; None while earlier segments have left holes in them."""
         if self._plan.segments:
             return None
@@ -190,21 +192,27 @@ class RankPlan:
             is_last = self._plan.shuffle and start == self._last_window
             stop = self._schedule.steps if is_last else start + self.window_steps
             step_groups = self._schedule.step_groups_between(start, stop)
-            shares = (self._shares(lane, step_groups) for lane in self._lanes)
-            yield Window(start, stop, [sum(steps * share for steps, share in lane) for lane in shares])
+            lane_groups = (self._lane_step_groups(lane, step_groups) for lane in self._lanes)
+            yield Window(
+                start,
+                stop,
+                [sum(steps * rows_per_step for steps, rows_per_step in lane) for lane in lane_groups],
+            )
             start = stop
 
     def steps(self, window: Window, lengths: np.ndarray | None = None) -> list[StepGroup]:
         """The window's steps that are still to come. Given its rows' lengths, a step gets similar ones."""
         step_groups = self._schedule.step_groups_between(window.start, window.stop)
-        shapes = [(steps, self._schedule.share(size, self._lanes)) for steps, size in step_groups]
+        shapes = [(steps, self._schedule.rows_per_step(size, self._lanes)) for steps, size in step_groups]
         tables = [np.empty(shape, np.int64) for shape in shapes]
         filled = [0] * len(step_groups)
         for lane, order in zip(self._lanes, self._orders(window, lengths), strict=True):
-            for group, (steps, share) in enumerate(self._shares(lane, step_groups)):
-                part, order = order[: steps * share], order[steps * share :]
-                tables[group][:, filled[group] : filled[group] + share] = part.reshape(steps, share)
-                filled[group] += share
+            for group, (steps, rows_per_step) in enumerate(self._lane_step_groups(lane, step_groups)):
+                part, order = order[: steps * rows_per_step], order[steps * rows_per_step :]
+                tables[group][:, filled[group] : filled[group] + rows_per_step] = part.reshape(
+                    steps, rows_per_step
+                )
+                filled[group] += rows_per_step
         left, done = [], self._step - window.start
         for table, (steps, size) in zip(tables, step_groups, strict=True):
             if done < steps:
@@ -219,7 +227,7 @@ class RankPlan:
             start: self._ordering.step_groups_between(start, start + self.window_steps) for start in starts
         }
         # The same for every lane, so that a step is short or long on all ranks at once.
-        turns = {
+        step_order = {
             start: self._random(_STEP_ORDER, start).permutation(sum(steps for steps, _ in step_groups[start]))
             for start in (starts if lengths is not None else ())
         }
@@ -227,9 +235,16 @@ class RankPlan:
         for lane in self._lanes:
             parts = []
             for start in starts:
-                shares = self._shares(lane, step_groups[start])
-                order = self._row_order(lane, start, sum(steps * share for steps, share in shares)) + first
-                parts.append(order if lengths is None else _bucketed(order, lengths, shares, turns[start]))
+                lane_groups = self._lane_step_groups(lane, step_groups[start])
+                order = (
+                    self._row_order(
+                        lane, start, sum(steps * rows_per_step for steps, rows_per_step in lane_groups)
+                    )
+                    + first
+                )
+                parts.append(
+                    order if lengths is None else _bucketed(order, lengths, lane_groups, step_order[start])
+                )
                 first += len(order)
             yield parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -247,8 +262,8 @@ class RankPlan:
     def _unread(self) -> list[range]:
         """The rows of this epoch that its earlier segments left."""
         unread = self._kept()
-        for world_size, steps, has_tail in self._plan.segments:
-            rows, make = sum(map(len, unread)), new_schedule if has_tail else base_schedule
+        for world_size, steps, has_resized_steps in self._plan.segments:
+            rows, make = sum(map(len, unread)), new_schedule if has_resized_steps else base_schedule
             earlier = make(rows, self._schedule.global_batch_size, world_size, shuffle=False)
             rests = [
                 earlier.row_range(i)[earlier.rows_before(range(i, i + 1), steps) :] for i in range(world_size)
@@ -265,9 +280,11 @@ class RankPlan:
         gap = int(self._random(_LEFT_OUT).randint(rows, dtype=np.int64))
         return [range(max(0, gap + left_out - rows), gap), range(gap + left_out, rows)]
 
-    def _shares(self, lane: int, step_groups: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    def _lane_step_groups(self, lane: int, step_groups: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """For each group of steps, (steps, the rows that the lane gives to each)."""
-        return [(steps, self._schedule.share(size, range(lane, lane + 1))) for steps, size in step_groups]
+        return [
+            (steps, self._schedule.rows_per_step(size, range(lane, lane + 1))) for steps, size in step_groups
+        ]
 
     def _row_order(self, lane: int, start: int, rows: int) -> np.ndarray:
         return (
@@ -283,11 +300,13 @@ class RankPlan:
 
 
 def _bucketed(
-    order: np.ndarray, lengths: np.ndarray, shares: list[tuple[int, int]], turns: np.ndarray
+    order: np.ndarray, lengths: np.ndarray, lane_groups: list[tuple[int, int]], step_order: np.ndarray
 ) -> np.ndarray:
-    """Deal a lane's rows to its steps: the shortest to step `turns[0]`, the next to `turns[1]`, and so on."""
-    sizes = np.repeat([share for _, share in shares], [steps for steps, _ in shares])
-    firsts, dealt = (np.cumsum(sizes) - sizes)[turns], sizes[turns]
+    """Deal a lane's rows to its steps: the shortest to step `step_order[0]`, and so on."""
+    sizes = np.repeat(
+        [rows_per_step for _, rows_per_step in lane_groups], [steps for steps, _ in lane_groups]
+    )
+    firsts, dealt = (np.cumsum(sizes) - sizes)[step_order], sizes[step_order]
     places = np.repeat(firsts - (np.cumsum(dealt) - dealt), dealt) + np.arange(len(order))
     keys = lengths[order]
     keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))  # 16 bits are sorted by radix

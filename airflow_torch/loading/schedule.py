@@ -17,14 +17,14 @@ class Schedule:
     global_batch_size: int
     lanes: int
     steps: int
-    tail: tuple[int, ...] = ()  # the rows in each of the last steps, if `without_lone_rows` cut them
+    last_steps: tuple[int, ...] = ()  # their rows, if `without_single_row_batches` resized them
 
     @cached_property
     def step_groups(self) -> list[tuple[int, int]]:
         """The epoch as (steps, rows in each of them), in order."""
-        if self.tail:
-            head = replace(self, tail=()).step_groups_between(0, self.steps - len(self.tail))
-            return head + [(len(list(same)), size) for size, same in groupby(self.tail)]
+        if self.last_steps:
+            head = replace(self, last_steps=()).step_groups_between(0, self.steps - len(self.last_steps))
+            return head + [(len(list(same)), size) for size, same in groupby(self.last_steps)]
         full, steps = self.global_batch_size, self.steps
         lack = steps * full - self.rows
         if lack <= 0 or full - lack >= self.lanes:
@@ -46,56 +46,67 @@ class Schedule:
             first += steps
         return parts
 
-    def share(self, size: int, lanes: range) -> int:
+    def rows_per_step(self, size: int, lanes: range) -> int:
         """The rows that neighbouring lanes give to a step of `size` rows. Remainders are spread evenly."""
         return size * lanes.stop // self.lanes - size * lanes.start // self.lanes
 
     def rows_before(self, lanes: range, step: int) -> int:
         """The rows that neighbouring lanes have given before a step."""
-        return sum(steps * self.share(size, lanes) for steps, size in self.step_groups_between(0, step))
+        return sum(
+            steps * self.rows_per_step(size, lanes) for steps, size in self.step_groups_between(0, step)
+        )
 
     def row_range(self, lane: int) -> range:
         """The lane's rows, by their numbers in the dataset."""
         return range(self.rows_before(range(lane), self.steps), self.rows_before(range(lane + 1), self.steps))
 
-    def owners(self, world_size: int) -> list[range] | None:
+    def lanes_by_rank(self, world_size: int) -> list[range] | None:
         """Each rank's lanes, with two rows in every batch or else one; None if that cannot be."""
-        return self._owners(world_size, 2) or self._owners(world_size, 1)
+        return self._lanes_by_rank(world_size, 2) or self._lanes_by_rank(world_size, 1)
 
-    def has_lone_row(self, world_size: int, step: int = 0) -> bool:
+    def has_single_row_batch(self, world_size: int, step: int = 0) -> bool:
         """Whether, from this step on, some rank gets a batch of one row. BatchNorm fails on that."""
         sizes = [size for _, size in self.step_groups_between(step, self.steps)]
-        return any(self.share(size, lanes) < 2 for lanes in self.owners(world_size) or () for size in sizes)
+        return any(
+            self.rows_per_step(size, lanes) < 2
+            for lanes in self.lanes_by_rank(world_size) or ()
+            for size in sizes
+        )
 
-    def without_lone_rows(self, world_size: int, step: int, unit: int) -> "Schedule":
+    def without_single_row_batches(self, world_size: int, step: int, rows_per_move: int) -> "Schedule":
         """The steps from this one on, cut so that no batch has one row. Unchanged if that cannot be.
 
-        Short steps take rows from the latest ones that can spare them, `unit` rows at a time.
+        Short steps take rows from the latest ones that can spare them, `rows_per_move` rows at a time.
         """
-        if not self.has_lone_row(world_size, step):
+        if not self.has_single_row_batch(world_size, step):
             return self
         enough = -(-2 * self.lanes // (self.lanes // world_size))
         step_groups = [
-            (n, size, (size - enough) // unit) for n, size in self.step_groups_between(step, self.steps)
+            (n, size, (size - enough) // rows_per_move)
+            for n, size in self.step_groups_between(step, self.steps)
         ]
         if sum(steps * spare for steps, _, spare in step_groups) < 0:
             return self
         lacking = owed = -sum(steps * spare for steps, _, spare in step_groups if spare < 0)
         backwards = ((size, spare) for steps, size, spare in reversed(step_groups) for _ in range(steps))
-        tail: tuple[int, ...] = ()
+        last_steps: tuple[int, ...] = ()
         while lacking or owed:
             size, spare = next(backwards)
             given = min(spare, owed)
             lacking, owed = lacking + min(given, 0), owed - max(given, 0)
-            tail = (size - given * unit, *tail)
-        cut = replace(self, tail=self.tail[: -len(tail)] + tail)
-        return self if max(tail) > self.global_batch_size or cut.has_lone_row(world_size, step) else cut
+            last_steps = (size - given * rows_per_move, *last_steps)
+        cut = replace(self, last_steps=self.last_steps[: -len(last_steps)] + last_steps)
+        return (
+            self
+            if max(last_steps) > self.global_batch_size or cut.has_single_row_batch(world_size, step)
+            else cut
+        )
 
-    def _owners(self, world_size: int, least: int) -> list[range] | None:
+    def _lanes_by_rank(self, world_size: int, least: int) -> list[range] | None:
         """As even as can be with `least` rows in every batch."""
 
         def has_enough(start: int, stop: int) -> bool:
-            return all(self.share(size, range(start, stop)) >= least for _, size in self.step_groups)
+            return all(self.rows_per_step(size, range(start, stop)) >= least for _, size in self.step_groups)
 
         # Splitting from the right, as late as possible, leaves the most for the ranks before.
         latest = [self.lanes]
@@ -117,9 +128,12 @@ def new_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle:
     """The schedule of a run that starts at this world size. There must be a row for each rank."""
     schedule = base_schedule(rows, global_batch_size, world_size, shuffle=shuffle)
     if not shuffle:
-        return schedule.without_lone_rows(world_size, 0, unit=1)
-    schedule, least = schedule.without_lone_rows(world_size, 0, unit=schedule.lanes), rows // schedule.steps
-    if least >= 2 * world_size and schedule.has_lone_row(world_size):
+        return schedule.without_single_row_batches(world_size, 0, rows_per_move=1)
+    schedule, least = (
+        schedule.without_single_row_batches(world_size, 0, rows_per_move=schedule.lanes),
+        rows // schedule.steps,
+    )
+    if least >= 2 * world_size and schedule.has_single_row_batch(world_size):
         # Every lane gives to every step, and each rank has two.
         return replace(schedule, lanes=min(max(schedule.lanes, 2 * world_size), least))
     return schedule
@@ -131,7 +145,7 @@ def base_schedule(rows: int, global_batch_size: int, world_size: int, *, shuffle
     steps = min(-(-rows // global_batch_size), rows // world_size)
     lanes = min(-(-LANES // world_size) * world_size, global_batch_size) if shuffle else world_size
     schedule = Schedule(rows, global_batch_size, lanes, steps)
-    if schedule.owners(world_size) is None:
+    if schedule.lanes_by_rank(world_size) is None:
         return Schedule(rows, global_batch_size, min(lanes, rows // steps), steps)
     return schedule
 

@@ -29,7 +29,7 @@ def write_state(plan: EpochPlan, epoch: int, step: int, *, dataset: str, split: 
         "global_batch_size": plan.schedule.global_batch_size,
         "lanes": plan.schedule.lanes,
         "steps": plan.schedule.steps,
-        "tail": list(plan.schedule.tail),
+        "tail": list(plan.schedule.last_steps),
         "window_steps": plan.window_steps,
         "stretches": [int(number) for segment in plan.segments for number in segment],
     }
@@ -49,7 +49,7 @@ def read_state(state: Any, *, dataset: str, split: str, asked: EpochPlan) -> tup
 
 
 def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """No schedule had a tail then, so a segment was two numbers."""
+    """No schedule resized its last steps then, so a segment was two numbers."""
     segments = zip(state["stretches"][::2], state["stretches"][1::2], strict=True)
     numbers = [number for segment in segments for number in (*segment, 0)]
     return {"bucket_by": None, **state, "drop_last": False, "tail": [], "stretches": numbers}

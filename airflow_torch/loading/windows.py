@@ -1,4 +1,4 @@
-"""The two sources of a pass's windows: the dataset, or a rank's small share that stays in memory."""
+"""The two sources of a pass's windows: the dataset, or a rank's few rows, which stay in memory."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ class WindowMemory:
 
     def __init__(self) -> None:
         self.spare: list[WindowBuffer] = []
-        self.finished_shares: set[range] = set()  # shares that a pass has gone through to its end
-        self.whole_share: dict[range, WindowBuffer] = {}  # at most one
+        self.finished_ranges: set[range] = set()  # those that a pass has gone through to its end
+        self.loaded_ranges: dict[range, WindowBuffer] = {}  # at most one
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WindowMemory, ()
@@ -38,10 +38,12 @@ class WindowMemory:
 def open_windows(
     split: SplitBlocks, fields: list[pa.Field], plan: RankPlan, memory: WindowMemory, *, prefetch: bool
 ) -> "StreamedWindows | InMemoryWindows":
-    """A share stays in memory from its second pass on, so that a first batch never waits for all of it."""
-    share = plan.share
-    fits = share is not None and len(share) * split.layout.row_bytes <= IN_MEMORY_BYTES
-    if share in memory.whole_share or (fits and share in memory.finished_shares and not memory.whole_share):
+    """The rows stay in memory from their second pass on, so that a first batch never waits for them all."""
+    row_range = plan.row_range
+    fits = row_range is not None and len(row_range) * split.layout.row_bytes <= IN_MEMORY_BYTES
+    if row_range in memory.loaded_ranges or (
+        fits and row_range in memory.finished_ranges and not memory.loaded_ranges
+    ):
         return InMemoryWindows(split, fields, plan, memory, prefetch=prefetch)
     return StreamedWindows(split, fields, plan, memory, prefetch=prefetch)
 
@@ -83,12 +85,12 @@ class StreamedWindows:
 
     def finish(self) -> None:
         self._memory.spare = list(self._free)
-        if self._plan.share is not None:
-            self._memory.finished_shares.add(self._plan.share)
+        if self._plan.row_range is not None:
+            self._memory.finished_ranges.add(self._plan.row_range)
 
 
 class InMemoryWindows:
-    """The same windows, as row numbers in one buffer that has the rank's whole share."""
+    """The same windows, as row numbers in one buffer that has all rows of the rank."""
 
     def __init__(
         self,
@@ -99,10 +101,10 @@ class InMemoryWindows:
         *,
         prefetch: bool,
     ) -> None:
-        assert plan.share is not None
-        self._share = plan.share
+        assert plan.row_range is not None
+        self._row_range = plan.row_range
         self._layout = layout = split.layout
-        unread = [] if self._share in memory.whole_share else layout.pieces(self._share)
+        unread = [] if self._row_range in memory.loaded_ranges else layout.pieces(self._row_range)
         pieces = [part for piece in unread for part in layout.parts(piece)]
         self._groups = ColumnGroups(fields)
         self.source = LaneReader(split, self._groups, [pieces], prefetch=prefetch)
@@ -115,7 +117,7 @@ class InMemoryWindows:
         window = next(self._windows, None)
         if window is None:
             return None
-        buffer, rows, by = self._load_share(), self._rows(window), self._plan.bucket_by
+        buffer, rows, by = self._load_range(), self._rows(window), self._plan.bucket_by
         groups = self._plan.steps(window, None if by is None else buffer.lengths(by).take(rows))
         return FilledWindow(
             [group._replace(positions=rows.take(group.positions)) for group in groups], buffer
@@ -127,18 +129,18 @@ class InMemoryWindows:
     def finish(self) -> None:
         pass
 
-    def _load_share(self) -> WindowBuffer:
-        if self._share not in self._memory.whole_share:
+    def _load_range(self) -> WindowBuffer:
+        if self._row_range not in self._memory.loaded_ranges:
             self._memory.spare = []
-            buffer, rows = WindowBuffer(self._groups, {}), len(self._share)
+            buffer, rows = WindowBuffer(self._groups, {}), len(self._row_range)
             buffer.fill(self.source.take(0, rows), rows)
-            self._memory.whole_share[self._share] = buffer
-        return self._memory.whole_share[self._share]
+            self._memory.loaded_ranges[self._row_range] = buffer
+        return self._memory.loaded_ranges[self._row_range]
 
     def _rows(self, window: Window) -> np.ndarray:
         lanes = zip(self._lanes, window.lane_rows, strict=True)
         ranges = [self._layout.rows_of(piece) for lane, rows in lanes for piece in _take(lane, rows)]
-        return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges]) - self._share.start
+        return np.concatenate([np.arange(rows.start, rows.stop) for rows in ranges]) - self._row_range.start
 
 
 def _take(pieces: deque[BlockSlice], rows: int) -> Iterator[BlockSlice]:

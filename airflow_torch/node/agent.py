@@ -37,7 +37,7 @@ class Agent:
         self._job = job
         self._node = node
         self._events = events
-        self._supervisor = processes.find_process(node.supervisor) if node.supervisor else None
+        self._supervisor = processes.find_process(node.supervisor_pid) if node.supervisor_pid else None
         self._stop_reason: str | None = None
         self._wants_stacks = False
 
@@ -55,12 +55,12 @@ class Agent:
     def run(self) -> dict[str, Any]:
         job = self._job
         with agent_heartbeat(job, self._node.index, self.stop), scratch_folder() as scratch:
-            processes.kill_leftovers(job.token, job.settings.attempt, job.grace_period)
+            processes.kill_leftovers(job.process_tag, job.settings.attempt, job.grace_period)
             with prepare_node(job, self._node, scratch, self._should_stop, self._note) as spec:
                 return self._train(scratch, spec)
 
     def _should_stop(self) -> bool:
-        if self._node.supervisor and not (self._supervisor and processes.is_alive(self._supervisor)):
+        if self._node.supervisor_pid and not (self._supervisor and processes.is_alive(self._supervisor)):
             self.stop("the task's supervisor ended")
         return self._stop_reason is not None
 
@@ -69,7 +69,7 @@ class Agent:
 
     def _train(self, scratch: Path, spec: TorchrunSpec) -> dict[str, Any]:
         ranks, forwarder = (
-            RankGroup(scratch / "status", spec.tree),
+            RankGroup(scratch / "status", spec.code_root),
             LogForwarder(scratch / "status", self._events),
         )
         reading, writing = os.pipe()

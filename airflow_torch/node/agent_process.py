@@ -13,7 +13,7 @@ from typing import Any
 import airflow_torch
 from airflow_torch.errors import NodeLostError, serialize_error
 from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.processes import kill_leftovers, token_variable
+from airflow_torch.node.processes import kill_leftovers, process_tag_variable
 from airflow_torch.storage.scratch import remove_abandoned_scratch
 
 # The package may be here only on this process's path, as on a Spark executor.
@@ -34,7 +34,7 @@ class AgentProcess:
         self._ended = False
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(airflow_torch.__file__).parents[1])],
-            env={**os.environ, **token_variable(job.token, job.settings.attempt)},
+            env={**os.environ, **process_tag_variable(job.process_tag, job.settings.attempt)},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -83,7 +83,7 @@ class AgentProcess:
 
     def _report_loss(self) -> dict[str, Any]:
         code = self._process.wait()
-        kill_leftovers(self._job.token, self._job.settings.attempt + 1, self._job.grace_period)
+        kill_leftovers(self._job.process_tag, self._job.settings.attempt + 1, self._job.grace_period)
         remove_abandoned_scratch()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])

@@ -18,7 +18,7 @@ from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.heartbeat import Heartbeat
-from airflow_torch.workspace.layout import CHANNEL, CONTROL_NAME, event_batch_name
+from airflow_torch.workspace.layout import CONTROL_NAME, EVENTS_FOLDER, event_batch_name
 
 _VERSION = 1
 _BEAT_SECONDS = 2.0
@@ -32,11 +32,11 @@ _MOST_EVENTS = 200
 class EventChannel:
     """The task's side."""
 
-    def __init__(self, try_folder: Location, nodes: int, supervisor: int | None) -> None:
-        self._folder = try_folder / CHANNEL
+    def __init__(self, try_folder: Location, nodes: int, supervisor_pid: int | None) -> None:
+        self._folder = try_folder / EVENTS_FOLDER
         self._next = [0] * nodes
         self._commands: list[str] = []
-        self._supervisor = find_process(supervisor) if supervisor else None
+        self._supervisor = find_process(supervisor_pid) if supervisor_pid else None
         self._beats = count()
         self._readers = ThreadPoolExecutor(min(nodes, 16))
         self._heartbeat = Heartbeat(self._beat, _BEAT_SECONDS)
@@ -88,7 +88,7 @@ class EventChannel:
 
 def forward_events(agent: AgentProcess, job: JobSpec, node: int) -> None:
     """A node's side. Returns once the agent has ended and its last event is posted."""
-    folder, ended = locate(job.try_folder, job.storage) / CHANNEL, threading.Event()
+    folder, ended = locate(job.try_folder, job.storage) / EVENTS_FOLDER, threading.Event()
     threading.Thread(target=_pass_commands, args=(folder / CONTROL_NAME, agent, ended), daemon=True).start()
     try:
         with closing(agent):

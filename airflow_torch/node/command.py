@@ -29,7 +29,7 @@ def torchrun_command(job: JobSpec, node: NodeSpec, python: str, env: Mapping[str
         "max-restarts": job.max_restarts,
         "rdzv-backend": "airflow-torch",
         "rdzv-endpoint": node.rendezvous,
-        "rdzv-id": f"{job.token}-{job.settings.attempt}",
+        "rdzv-id": f"{job.process_tag}-{job.settings.attempt}",
         "rdzv-conf": f"is_host={node.hosts_rendezvous}",
         # Otherwise torchrun advertises the host's name, which may not resolve.
         "local-addr": node.address,
@@ -67,7 +67,7 @@ def rank_environment(
         "AIRFLOW_TORCH_STATUS": str(scratch / "status"),
         "AIRFLOW_TORCH_GRACE_PERIOD": str(job.grace_period),
         SETTINGS: job.settings.to_json(),
-        SNAPSHOT: json.dumps(job.snapshot),
+        SNAPSHOT: json.dumps(job.table_version),
         STORAGE: json.dumps(job.storage),
         OUTPUT: job.settings.output,
         CHECKPOINTS: job.settings.checkpoints,

@@ -46,14 +46,14 @@ class JobSpec:
     """The same on every node."""
 
     name: str  # as people know the task
-    token: str  # marks the processes of all tries of this task
+    process_tag: str  # marks the processes of all attempts of this task
     try_folder: str
     settings: RunSettings
     program: Program
     dataset: str | None = None
-    snapshot: Mapping[str, str] = field(default_factory=dict)  # the dataset's pin, if it is a table
+    table_version: Mapping[str, str] = field(default_factory=dict)  # if the dataset is a table
     stage: bool = False
-    names_start_from: bool = False  # the library needs no copy of a remote model, but this program does
+    script_reads_start_from: bool = False  # so it needs a local copy of a remote model
     storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # options by protocol
     secrets: list[str] = field(default_factory=list, repr=False)  # to mask in all that leaves a node
     nnodes: int = 1
@@ -82,6 +82,6 @@ class NodeSpec:
     address: str = "127.0.0.1"
     hosts_rendezvous: bool = True
     interface: str = "lo"
-    supervisor: int | None = None  # a process whose end stops the job
+    supervisor_pid: int | None = None  # a process whose end stops the job
     bundle: str | None = None  # a zip file of the program, which the agent removes
     allocated_gpus: list[str] | None = None  # by Spark; otherwise the agent takes a lease

@@ -15,7 +15,7 @@ import psutil
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.stores.base import DRAFT_NAME
-from airflow_torch.workspace.layout import ABOVE, FIT_PATTERN, MIRROR_INDEX_NAME
+from airflow_torch.workspace.layout import FIT_PATTERN, MIRROR_INDEX_NAME, PARENT_DIR
 
 _VERSION = 1
 _SCAN_SECONDS = 3.0
@@ -98,7 +98,7 @@ class _Mirror:
                     path.symlink_to(target)
 
     def _path(self, name: str) -> Path:
-        return Path(os.path.normpath(self._local / re.sub(rf"(?<![^/]){ABOVE}(?=/)", "..", name)))
+        return Path(os.path.normpath(self._local / re.sub(rf"(?<![^/]){PARENT_DIR}(?=/)", "..", name)))
 
     def _upload(self, name: str, stamp: tuple[int, int]) -> bool:
         """A file that changes as it is copied never replaces the whole one on the store."""
@@ -118,7 +118,7 @@ class _Mirror:
         """The files, and the links to folders."""
         stamps, links = {}, {}
         for folder, folders, files in os.walk(self._selection.around or self._local):
-            inside = re.sub(r"(?<![^/])\.\.(?![^/])", ABOVE, os.path.relpath(folder, self._local))
+            inside = re.sub(r"(?<![^/])\.\.(?![^/])", PARENT_DIR, os.path.relpath(folder, self._local))
             for child in (one for one in (*files, *folders) if self._selection.uploads(f"{folder}/{one}")):
                 path, name = Path(folder, child), f"{inside}/{child}".removeprefix("./")
                 with suppress(FileNotFoundError):

@@ -82,14 +82,14 @@ def _is_tracker(process: psutil.Process) -> bool:
         return False
 
 
-def token_variable(token: str, attempt: int) -> dict[str, str]:
+def process_tag_variable(process_tag: str, attempt: int) -> dict[str, str]:
     """The variable that every process of a try inherits."""
-    return {TOKEN: f"{token}:{attempt}"}
+    return {TOKEN: f"{process_tag}:{attempt}"}
 
 
-def kill_leftovers(token: str, before_attempt: int, grace_period: float) -> int:
+def kill_leftovers(process_tag: str, before_attempt: int, grace_period: float) -> int:
     """End what earlier tries of a task left on this host, as when their agent was killed. Count them."""
-    found = _find_leftovers(token, before_attempt)
+    found = _find_leftovers(process_tag, before_attempt)
     if found:
         # Ranks stop by themselves when their agent dies. This gives them the time to save.
         ranks = [process for process in found if _is_rank(process)]
@@ -97,7 +97,7 @@ def kill_leftovers(token: str, before_attempt: int, grace_period: float) -> int:
         wait_until(lambda: not any(map(is_alive, ranks)), grace_period)
 
         def none_left() -> bool:
-            left = _find_leftovers(token, before_attempt)
+            left = _find_leftovers(process_tag, before_attempt)
             send_signals(left, signal.SIGKILL)
             return not left
 
@@ -105,13 +105,13 @@ def kill_leftovers(token: str, before_attempt: int, grace_period: float) -> int:
     return len(found)
 
 
-def _find_leftovers(token: str, before_attempt: int) -> list[psutil.Process]:
+def _find_leftovers(process_tag: str, before_attempt: int) -> list[psutil.Process]:
     found = []
     for process in map(find_process, psutil.pids()):
         with suppress(psutil.Error, OSError, ValueError):
             if process is not None:
                 owner, _, attempt = process.environ().get(TOKEN, "").partition(":")
-                if owner == token and int(attempt) < before_attempt:
+                if owner == process_tag and int(attempt) < before_attempt:
                     found.append(process)
     return found
 

@@ -26,10 +26,10 @@ class RankProcess:
 
 
 class RankGroup:
-    def __init__(self, folder: Path, tree: str) -> None:
-        """`tree` is left out of tracebacks, so that they name the user's files and not our copies."""
+    def __init__(self, folder: Path, code_root: str) -> None:
+        """`code_root` is left out of tracebacks, so that they name the user's files and not our copies."""
         self._folder = folder
-        self._tree = tree
+        self._code_root = code_root
         self._by_pid: dict[int, RankProcess] = {}
         self._known_pids: set[int] = set()
         self._oom_kills = count_oom_kills()
@@ -60,10 +60,12 @@ class RankGroup:
     def statuses(self) -> list[dict[str, Any]]:
         statuses = []
         for rank in (rank for rank in self._by_pid.values() if rank.ended is None):
-            status = {key: rank.status[key] for key in ("rank", "progress", "saving", "uses_library")}
+            status = {
+                key: rank.status[key] for key in ("rank", "progress", "slow_io", "uses_training_library")
+            }
             # One that was frozen in mid-save would say so for ever, and be given a save's time.
-            if status["saving"] and rank.process and _is_stopped(rank.process):
-                status["saving"] = False
+            if status["slow_io"] and rank.process and _is_stopped(rank.process):
+                status["slow_io"] = False
             statuses.append(status)
         return statuses
 
@@ -116,7 +118,7 @@ class RankGroup:
         return self._read(file)
 
     def _read(self, file: Path) -> str:
-        return re.sub(rf'(File \\?"){re.escape(self._tree)}', r"\1", file.read_text(errors="replace"))
+        return re.sub(rf'(File \\?"){re.escape(self._code_root)}', r"\1", file.read_text(errors="replace"))
 
     def _exit_code(self, rank: RankProcess) -> int:
         """0 unless torchrun has ended, and has counted this rank as failed."""

@@ -30,7 +30,7 @@ class TorchrunSpec:
     env: dict[str, str]
     directory: str
     descriptors: list[int]  # for torchrun to inherit
-    tree: str  # what stands before the user's own paths in the copy of their code
+    code_root: str  # what stands before the user's own paths in the copy of their code
 
 
 @contextmanager
@@ -42,13 +42,16 @@ def prepare_node(
     python = _find_python(job.program.python)
     with ExitStack() as stack:
         # One path on every try, since checkpoints may name files by it.
-        tree = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
-        copy = WorkingCopy(job.program, Path(node.bundle or ""), tree)
+        code_root = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
+        copy = WorkingCopy(job.program, Path(node.bundle or ""), code_root)
         job = replace(job, program=copy.program)
-        work, selection = f"{job.settings.folder}/{WORK}", MirrorFilter(copy.is_saved, copy.is_restored, tree)
+        work, selection = (
+            f"{job.settings.folder}/{WORK}",
+            MirrorFilter(copy.is_saved, copy.is_restored, code_root),
+        )
         stack.enter_context(_mirror(job, work, copy.directory, note, selection))
         env = rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
-        if (model := job.settings.start_from) and (job.names_start_from or "://" not in model):
+        if (model := job.settings.start_from) and (job.script_reads_start_from or "://" not in model):
             env[START_FROM] = _fetch_model(job, model, scratch / "start")
         for name in (OUTPUT, CHECKPOINTS):
             if "://" in env[name]:
@@ -60,7 +63,7 @@ def prepare_node(
         variables, descriptors = _take_gpus(job, node, stack, should_stop, note)
         env |= variables
         yield TorchrunSpec(
-            torchrun_command(job, node, python, env), env, job.program.directory, descriptors, str(tree)
+            torchrun_command(job, node, python, env), env, job.program.directory, descriptors, str(code_root)
         )
 
 
@@ -120,7 +123,7 @@ def _stage(
             raise SignalError("Training was stopped while its data was being staged.")
 
     source = locate(job.dataset or "", job.storage)
-    rows = stage_share(open_location(source, job.snapshot), node.index, job.nnodes, target, check_stop)
+    rows = stage_share(open_location(source, job.table_version), node.index, job.nnodes, target, check_stop)
     note(f"Staged this node's {rows:,} rows.")
 
 

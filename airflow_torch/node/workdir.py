@@ -1,6 +1,6 @@
 """A node's copy of the program's folder, which is also where the ranks work.
 
-The copy of /dags/fares is <tree>/dags/fares, so relative paths and package names hold.
+The copy of /dags/fares is <code_root>/dags/fares, so relative paths and package names hold.
 """
 
 import os
@@ -19,9 +19,9 @@ OUTSIDE = ".airflow-torch-outside"
 
 
 class WorkingCopy:
-    def __init__(self, program: Program, bundle: Path, tree: Path) -> None:
+    def __init__(self, program: Program, bundle: Path, code_root: Path) -> None:
         self._original = program
-        self._tree = tree
+        self._code_root = code_root
         self.directory = self._in_tree(program.directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         unpack(bundle.read_bytes(), self._in_tree(program.base))
@@ -48,24 +48,24 @@ class WorkingCopy:
         )
 
     def is_saved(self, path: str) -> bool:
-        """Whether the workspace keeps this file of the tree, once the script has written it."""
+        """Whether the workspace keeps this file under the code root, once the script has written it."""
         return not path.endswith(".pyc") and path not in self.links
 
     def is_restored(self, path: str) -> bool:
         """Nothing through a link, and nothing that Python would import: no code comes from the workspace."""
         return not path.endswith((".pyc", *all_suffixes())) and os.path.realpath(path).startswith(
-            f"{self._tree.resolve()}/"
+            f"{self._code_root.resolve()}/"
         )
 
     def _in_tree(self, path: str | Path) -> Path:
-        return self._tree / Path(path).relative_to("/")
+        return self._code_root / Path(path).relative_to("/")
 
     def _unpack_outside_files(self) -> list[Path]:
         unpacked = self._in_tree(self._original.base) / OUTSIDE
         files = [Path("/", file.relative_to(unpacked)) for file in unpacked.rglob("*") if file.is_file()]
         if files:
-            shutil.copytree(unpacked, self._tree, dirs_exist_ok=True)
-            self._tree.chmod(0o700)  # copytree has given it the mode of the unpacked folder
+            shutil.copytree(unpacked, self._code_root, dirs_exist_ok=True)
+            self._code_root.chmod(0o700)  # copytree has given it the mode of the unpacked folder
             shutil.rmtree(unpacked)
         return files
 

@@ -146,14 +146,14 @@ class WorkspaceOperator(BaseOperator):
         check_writable(workspace)
         return workspace
 
-    def _open_dataset(self, reference: Any, pin: Mapping[str, str] | None = None) -> Dataset:
+    def _open_dataset(self, reference: Any, table_version: Mapping[str, str] | None = None) -> Dataset:
         from airflow_torch.hooks.connections.iceberg import resolve_table
         from airflow_torch.sources.listing import check_workspace_outside
         from airflow_torch.sources.open_dataset import dataset_uri, open_location
 
         location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
         check_workspace_outside(location, self._workspace())
-        return open_location(location, pin or {})
+        return open_location(location, table_version or {})
 
     def _spark_hook(self) -> SparkTorchHook:
         from airflow_torch.hooks.spark_torch import SparkTorchHook

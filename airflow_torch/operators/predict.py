@@ -142,7 +142,7 @@ class PredictOperator(SourceOperator):
         self._report.begin_stage("Reading the source")
         holder = f"{self.dag_id}.{self.task_id}"
         with predict_job(
-            session, config, keep=settings.conf, holder=holder, should_stop=lambda: self._killed
+            session, config, user_conf_keys=settings.conf, holder=holder, should_stop=lambda: self._killed
         ) as job:
             self._report.begin_stage("Scoring")
             yield job

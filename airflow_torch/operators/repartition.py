@@ -89,7 +89,7 @@ class RepartitionOperator(SourceOperator):
 
         check_nodes(session, workspace, config.source.remote_folders[:1])
         self._report.begin_stage("Reading the source")
-        with repartition_job(session, config, keep=settings.conf) as job:
+        with repartition_job(session, config, user_conf_keys=settings.conf) as job:
             self._report.begin_stage("Shuffling and writing" if config.shuffle else "Writing")
             yield job
 

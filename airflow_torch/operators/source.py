@@ -89,7 +89,7 @@ class SourceOperator(WorkspaceOperator):
 
     @abstractmethod
     def _config(self) -> Any:
-        """The checked arguments, as a `SourceConfig` that has a `result_key`."""
+        """The checked arguments, as a `SourceConfig` that has a `reuse_key`."""
 
     @abstractmethod
     def _open_job(
@@ -114,7 +114,7 @@ class SourceOperator(WorkspaceOperator):
                 workspace, config = self._workspace(), self._config()
                 clear_leftovers(workspace)
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
-                key = config.result_key(settings) if reuse or not is_unset(self.reuse) else None
+                key = config.reuse_key(settings) if reuse or not is_unset(self.reuse) else None
                 reused = find_reusable(workspace, key) if reuse and key else None
                 dataset = reused or self._build_dataset(hook, config, workspace, key)
         finally:

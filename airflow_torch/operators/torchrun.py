@@ -161,7 +161,7 @@ class TorchrunOperator(WorkspaceOperator):
             map_index=-1 if ti.map_index is None else ti.map_index,
             tries=None if max_tries is None else TryCount(ti.try_number, max_tries),
             has_outlets=bool(self.outlets),
-            supervisor=supervisor_pid(),
+            supervisor_pid=supervisor_pid(),
             log=self.log,
             report=self._report,
             credentials=self._credentials,
@@ -171,7 +171,7 @@ class TorchrunOperator(WorkspaceOperator):
             open_dataset=self._open_dataset,
             spark_hook=self._spark_hook,
             mask=redact_secrets,
-            find_secrets=secret_values,
+            secrets_in_env_and_args=secret_values,
             check_stop=self._check_stop,
         )
 

@@ -112,8 +112,8 @@ class RankReporter:
                     (rank_status.progress_count, len(sys.modules), collectives, running_modules())
                 ),
                 "collectives": collectives,
-                "saving": bool(rank_status.active_saves),
-                "uses_library": rank_status.uses_library,
+                "slow_io": bool(rank_status.active_slow_io),
+                "uses_training_library": rank_status.uses_training_library,
                 "result": rank_status.result
                 and {**rank_status.result, "loaded_start_from": rank_status.has_loaded_start_from},
                 "failure": self._failure,

@@ -24,10 +24,10 @@ class RankStatus:
 
     def __init__(self) -> None:
         self.progress_count = 0  # moves whenever the rank gets something done
-        self.uses_library = False
+        self.uses_training_library = False
         self.has_loaded_start_from = False
         self.result: dict[str, Any] | None = None
-        self.active_saves: list[None] = []  # a list, since threads can append and pop safely
+        self.active_slow_io: list[None] = []  # a list, since threads can append and pop safely
         self.read_stats: Callable[[], dict[str, Any]] = dict
         self.updates: deque[dict[str, Any]] = deque(maxlen=_MAX_UPDATES)
 
@@ -36,13 +36,13 @@ class RankStatus:
         self.updates.append({"kind": kind, **fields})
 
     @contextmanager
-    def saving(self) -> Iterator[None]:
-        """A slow save is no hang. The block must not wait for another rank, or it would hide one."""
-        self.active_saves.append(None)
+    def slow_io(self) -> Iterator[None]:
+        """A slow save or load is no hang. The block must not wait for another rank, or it would hide one."""
+        self.active_slow_io.append(None)
         try:
             yield
         finally:
-            self.active_saves.pop()
+            self.active_slow_io.pop()
             self.progress_count += 1
 
 

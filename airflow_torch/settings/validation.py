@@ -28,7 +28,10 @@ _LIMITS = {"ge": "at least", "le": "at most"}
 
 
 class Arguments(BaseModel):
-    """A field has the name of an operator's argument. With a default, it may be left empty in the form."""
+    """A field has the name of an operator's argument.
+
+    With a default, it may be left empty in Airflow's trigger form.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)  # parsing a DAG builds no validator
 

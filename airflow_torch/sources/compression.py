@@ -17,7 +17,7 @@ import pyarrow as pa
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError
 from airflow_torch.storage.location import Location
 
-MOST_UNPACKED_BYTES = 64 << 30
+MOST_DECOMPRESSED_BYTES = 64 << 30
 ANY_RATIO_BYTES = 1 << 30  # up to here, any compression ratio is allowed
 HIGHEST_RATIO = 500
 
@@ -38,7 +38,7 @@ _WORKBOOK_PARTS = {
 }
 # Folders, and what macOS and Windows add.
 _NOT_CONTENT = re.compile(r"(^|/)(__MACOSX/|(|\.DS_Store|Thumbs\.db|\._[^/]*)$)")
-WORKBOOK_CURE = "Save the sheet as CSV, or convert it to Parquet."
+WORKBOOK_ADVICE = "Save the sheet as CSV, or convert it to Parquet."
 
 
 def detect_compression(head: bytes) -> str | None:
@@ -55,21 +55,21 @@ def decompress(stream: BinaryIO, file: Location) -> Iterator[BinaryIO]:
     if codec is None:
         yield stream
         return
-    limit = min(MOST_UNPACKED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
-    packed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
+    limit = min(MOST_DECOMPRESSED_BYTES, max(ANY_RATIO_BYTES, HIGHEST_RATIO * size))
+    compressed: Any = stream if file.is_local else io.BufferedReader(stream, _FETCH_BYTES)
     try:
-        yield io.BufferedReader(_Decompressor(packed, file, codec, limit), 1 << 16)
+        yield io.BufferedReader(_Decompressor(compressed, file, codec, limit), 1 << 16)
     finally:
-        if packed is not stream and not packed.closed:
-            packed.detach()  # or it would close the stream, which the caller may read again
+        if compressed is not stream and not compressed.closed:
+            compressed.detach()  # or it would close the stream, which the caller may read again
 
 
 class _Decompressor(io.RawIOBase):
-    def __init__(self, packed: Any, file: Location, codec: str, limit: int) -> None:
-        self._packed, self._file, self._codec, self._limit = packed, file, codec, limit
+    def __init__(self, compressed: Any, file: Location, codec: str, limit: int) -> None:
+        self._compressed, self._file, self._codec, self._limit = compressed, file, codec, limit
         self._position, self._is_measured = 0, codec == "zip"  # which states its size
         with _explain_errors(file, codec):
-            self._content = _open(packed, codec, file, limit)
+            self._content = _open(compressed, codec, file, limit)
 
     def readable(self) -> bool:
         return True
@@ -81,19 +81,19 @@ class _Decompressor(io.RawIOBase):
         if self._position > self._limit:
             raise _too_large(self._file, self._limit)
         # Parsing up to the limit takes minutes. So a highly compressed file is measured first.
-        if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._packed.tell()):
-            self._packed.seek(0)
-            again = _Decompressor(self._packed, self._file, self._codec, self._limit)
+        if not self._is_measured and 2 * self._position > HIGHEST_RATIO * (used := self._compressed.tell()):
+            self._compressed.seek(0)
+            again = _Decompressor(self._compressed, self._file, self._codec, self._limit)
             self._is_measured = again._is_measured = True
             while again.read(_FETCH_BYTES):
                 pass
-            self._packed.seek(used)
+            self._compressed.seek(used)
         buffer[: len(chunk)] = chunk
         return len(chunk)
 
 
 def _open(stream: BinaryIO, codec: str, file: Location, limit: int) -> Any:
-    # With small reads, the stream's position tells how much of it has been unpacked.
+    # With small reads, the stream's position tells how much of it has been decompressed.
     slow: Any = SimpleNamespace(
         read=lambda size: stream.read(min(size, 1 << 13)), closed=False, close=lambda: 0
     )
@@ -113,7 +113,7 @@ def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
     names = [member.filename for member in members]
     for part, kind in _WORKBOOK_PARTS.items():
         if part in names:
-            raise ConfigurationError(f"{file} is {kind}, which cannot be a source. {WORKBOOK_CURE}")
+            raise ConfigurationError(f"{file} is {kind}, which cannot be a source. {WORKBOOK_ADVICE}")
     if len(members) != 1:
         shown = f" ({', '.join(names[:5])}{', ...' * (len(names) > 5)})" if names else ""
         raise DataError(
@@ -125,7 +125,7 @@ def _only_member(archive: zipfile.ZipFile, file: Location) -> zipfile.ZipInfo:
 
 def _too_large(file: Location, limit: int) -> DataError:
     return DataError(
-        f"{file} unpacks to more than {limit:,} bytes. The limit is {MOST_UNPACKED_BYTES >> 30} GiB, and "
+        f"{file} unpacks to more than {limit:,} bytes. The limit is {MOST_DECOMPRESSED_BYTES >> 30} GiB, and "
         f"above {ANY_RATIO_BYTES >> 30} GiB, {HIGHEST_RATIO} times the packed size. Unpack it first."
     )
 

@@ -17,7 +17,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.settings.arguments import as_int
 from airflow_torch.sources.file_reader import FileReader, ReadRequest, check_option_names
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import ENCODING_CURE, open_text, parse_encoding
+from airflow_torch.sources.text import ENCODING_ADVICE, open_text, parse_encoding
 from airflow_torch.storage.location import Location
 
 MOST_TOKENS = 100_000  # in a sentence
@@ -28,7 +28,9 @@ _BATCH_SENTENCES = 1000
 _HEADER = re.compile(r"(?i)#? ?(tokens?|words?|form)[ \t]+(\w+[ \t]+)*(tags?|labels?|ner|ner_tags?)[ \t]*")
 _METADATA = re.compile(r"#+ +[^\t=]+ =( |$)|#(begin|end) document")
 _REMARK = re.compile(r"#+ +\S")
-_COMMENT_CURE = "Pass options={'comment': '#'} if all such lines are comments, or {'comment': ''} if none is."
+_COMMENT_ADVICE = (
+    "Pass options={'comment': '#'} if all such lines are comments, or {'comment': ''} if none is."
+)
 _SPAN_TAG = re.compile(r"O|[BI]|[BIESLUM][-_]\S+|\S+-[BI]")
 _WORD_NUMBER = re.compile(r"[0-9]{1,9}([-.][0-9]+)?")  # CoNLL-U has 1-2 for a contraction, and 1.1 for a gap
 _CHUNK_TAG = re.compile(r"O|[BIES]-(NP|VP|PP|ADJP|ADVP|SBAR|PRT|INTJ|CONJP|LST|UCP|NC|VC|PC)")
@@ -36,7 +38,7 @@ _BREAK = re.compile(r"\s*\Z|-DOCSTART-(?!\S)")
 _BLANKS = re.compile(r"[ \t]+")
 _SEPARATORS = {"\t": "\t", "\\t": "\t", " ": " "}
 _OPTIONS = ("tokenColumn", "tagColumn", "sep", "comment", "encoding", "charset")
-_COLUMN_CURE = "Name the columns, counting from 0, as in options={'tokenColumn': 0, 'tagColumn': 1}."
+_COLUMN_ADVICE = "Name the columns, counting from 0, as in options={'tokenColumn': 0, 'tagColumn': 1}."
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,9 @@ class ConllParser:
         for number, ended in enumerate(lines, start=1):
             line = ended.removesuffix("\n")
             if "\0" in line:
-                raise self._error(number, line, f"it holds a NUL. Remove that. Is it UTF-16? {ENCODING_CURE}")
+                raise self._error(
+                    number, line, f"it holds a NUL. Remove that. Is it UTF-16? {ENCODING_ADVICE}"
+                )
             if len(line) > LONGEST_LINE:
                 problem = f"a line may have {LONGEST_LINE:,} characters. Check the file."
                 raise self._error(number, line, problem)
@@ -139,11 +143,13 @@ class ConllParser:
         if layout is None:
             if may_be_comment and _REMARK.match(line):
                 return None
-            raise self._error(number, line, f"no line before it shows the columns. {_COMMENT_CURE}")
+            raise self._error(number, line, f"no line before it shows the columns. {_COMMENT_ADVICE}")
         cells = _parse_cells(line, layout)
         if may_be_comment:
             if (is_comment := _is_comment(line, cells, layout, is_inside)) is None:
-                raise self._error(number, line, f"it may be a comment or a token. Repair it. {_COMMENT_CURE}")
+                raise self._error(
+                    number, line, f"it may be a comment or a token. Repair it. {_COMMENT_ADVICE}"
+                )
             if is_comment:
                 return None
         if layout.is_numbered and re.fullmatch(r"\d+[-.]\d+", cells[0]):
@@ -237,21 +243,22 @@ def _detect_layout(lines: Sequence[str], options: Mapping[str, str], file: str) 
     is_numbered = width > 2 and _is_numbered(tables)
     if width > 2 and not is_numbered and "tokenColumn" not in given and all(row[0].isdigit() for row in rows):
         raise DataError(
-            f"The first column of {file} may hold ids, and not tokens, as in {rows[0]}. {_COLUMN_CURE}"
+            f"The first column of {file} may hold ids, and not tokens, as in {rows[0]}. {_COLUMN_ADVICE}"
         )
     for option, index in given.items():
         if not -width <= index < width:
             raise ConfigurationError(
-                f"{option} is {index}, and {file} has the columns 0 to {width - 1}: {rows[0]}. {_COLUMN_CURE}"
+                f"{option} is {index}, and {file} has the columns 0 to {width - 1}: {rows[0]}. "
+                f"{_COLUMN_ADVICE}"
             )
     token = given.get("tokenColumn", int(is_numbered)) % width
     tag = given["tagColumn"] % width if "tagColumn" in given else _find_tag_column(rows, token, file)
     if tag == token:
-        raise ConfigurationError(f"Column {tag} of {file} cannot hold both tokens and tags. {_COLUMN_CURE}")
+        raise ConfigurationError(f"Column {tag} of {file} cannot hold both tokens and tags. {_COLUMN_ADVICE}")
     words = [row[token] for row in rows]
     are_tags = all(map(_SPAN_TAG.fullmatch, words)) and max(map(len, words)) > 2
     if "tokenColumn" not in given and are_tags and not _has_spans(rows, tag):
-        raise DataError(f"{file} seems to have its tags before its tokens, as in {rows[0]}. {_COLUMN_CURE}")
+        raise DataError(f"{file} seems to have its tags before its tokens, as in {rows[0]}. {_COLUMN_ADVICE}")
     tags = frozenset(row[tag] for row in rows)
     return ConllLayout(separator, width, token, tag, is_numbered and token > 0, _has_spans(rows, tag), tags)
 
@@ -288,7 +295,7 @@ def _find_tag_column(rows: list[list[str]], token: int, file: str) -> int:
             f"the columns {found} could each hold them" if found else "no column has tags like O and B-PER"
         )
         raise DataError(
-            f"Cannot tell where the tags are in {file}: {could}. A line has {rows[0]}. {_COLUMN_CURE}"
+            f"Cannot tell where the tags are in {file}: {could}. A line has {rows[0]}. {_COLUMN_ADVICE}"
         )
     return found[0]
 

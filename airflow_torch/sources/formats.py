@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.binary import open_binary_reader
-from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_CURE, decompress
+from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_ADVICE, decompress
 from airflow_torch.sources.conll import looks_like_conll, open_conll_reader
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
@@ -15,7 +15,7 @@ from airflow_torch.storage.location import Location
 
 class FileFormat(NamedTuple):
     extensions: tuple[str, ...]
-    is_text: bool = False  # it may be packed, and its reader gets all splits at once, to give them one schema
+    is_text: bool = False  # it may be compressed, and its reader gets all splits at once, for one schema
     open_reader: Callable[[ReadRequest], FileReader] | None = None  # None where Spark has a part in reading
 
 
@@ -35,7 +35,7 @@ HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and
 
 _HEAD_BYTES = 1 << 13
 _TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be refused before Spark starts
-_PACKED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
 _CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive separates by \x01
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("(\\.|[^"\\])*"\s*:|\})|\s*\[\s*\]\s*\Z')
 _COLUMNAR_STARTS = {"parquet": rb"PAR1\x15", "orc": rb"(?s)ORC.*[\x00\x02-\x08]"}  # not a CSV header's ORCID
@@ -43,10 +43,10 @@ _CONVERT = "Convert it to Parquet, CSV or JSON."
 _UNPACK = "Unpack it, and name the folder or a glob as the source."
 _AS_BYTES = f"Pass format={BINARY!r} for a row for each file, with its bytes."
 _WORKBOOKS = "xlsx xlsm xlsb xls ods numbers"
-# What it is, its extensions, its first bytes, and the cure.
+# What it is, its extensions, its first bytes, and the advice.
 _UNSUPPORTED = (
-    ("a workbook (.{})", _WORKBOOKS, None, WORKBOOK_CURE),
-    ("an Excel workbook (.xls) or another Office file", "", rb"\xd0\xcf\x11\xe0", WORKBOOK_CURE),
+    ("a workbook (.{})", _WORKBOOKS, None, WORKBOOK_ADVICE),
+    ("an Excel workbook (.xls) or another Office file", "", rb"\xd0\xcf\x11\xe0", WORKBOOK_ADVICE),
     ("an Avro file", "avro", rb"Obj\x01", f"{_CONVERT} Or add Spark's Avro package, and pass format='avro'."),
     ("an Arrow (Feather) file", "arrow feather", rb"ARROW1\0|FEA1\0", _CONVERT),
     ("an SQLite database", "sqlite sqlite3", rb"SQLite format 3\0", _CONVERT),
@@ -70,7 +70,7 @@ _UNSUPPORTED = (
 
 def extension(location: Location) -> str:
     """In lower case, and without that of a compression."""
-    name = _PACKED.sub("", location.name.lower())
+    name = _COMPRESSED.sub("", location.name.lower())
     return name.rpartition(".")[2] if "." in name else ""
 
 
@@ -78,7 +78,9 @@ def normalize_format(name: str) -> str:
     """What the user's `format` stands for. One that we do not know is left to Spark."""
     plain = name.lower().removeprefix(".")
     if plain in _WORKBOOKS.split():
-        raise ConfigurationError(f"format={name!r} is a workbook, which cannot be a source. {WORKBOOK_CURE}")
+        raise ConfigurationError(
+            f"format={name!r} is a workbook, which cannot be a source. {WORKBOOK_ADVICE}"
+        )
     return BINARY if plain == BINARY.lower() else BY_EXTENSION.get(plain, name)
 
 
@@ -86,20 +88,20 @@ def detect_format(file: Location, given: str | None = None) -> str:
     """`given` is one of TEXT. It wins, unless the file is plainly no text."""
     ending = extension(file)
     named = given or BY_EXTENSION.get(ending)
-    for kind, endings, _, cure in _UNSUPPORTED:
+    for kind, endings, _, advice in _UNSUPPORTED:
         if not given and ending in endings.split():
-            raise _unsupported_error(file, kind.format(ending), cure)
-    is_columnar = named in COLUMNAR and not _PACKED.search(file.name.lower())
+            raise _unsupported_error(file, kind.format(ending), advice)
+    is_columnar = named in COLUMNAR and not _COMPRESSED.search(file.name.lower())
     if named and (is_columnar or file.name.endswith(HADOOP_CODECS)):
         return named  # its reader says what is wrong with it
     with file.open() as stream, decompress(stream, file) as content:
-        is_packed = content is not stream
-        head = content.read(_TRIAL_BYTES if is_packed else _HEAD_BYTES)[:_HEAD_BYTES]
-    for kind, _, magic, cure in _UNSUPPORTED:
+        is_compressed = content is not stream
+        head = content.read(_TRIAL_BYTES if is_compressed else _HEAD_BYTES)[:_HEAD_BYTES]
+    for kind, _, magic, advice in _UNSUPPORTED:
         if magic and re.match(magic, head):
-            raise _unsupported_error(file, kind, cure)
+            raise _unsupported_error(file, kind, advice)
     if columnar := next((name for name, magic in _COLUMNAR_STARTS.items() if re.match(magic, head)), None):
-        if is_packed:
+        if is_compressed:
             raise _unsupported_error(file, f"a packed {columnar} file", "Unpack it first.")
         if given:
             raise ConfigurationError(f"{file} is a {columnar} file, not {given}. Leave format out.")
@@ -124,5 +126,5 @@ def _text_format(file: Location, head: bytes, named: str | None) -> str:
     return "conll" if looks_like_conll(lines[:-1] if len(head) == _HEAD_BYTES else lines) else "csv"
 
 
-def _unsupported_error(file: Location, kind: str, cure: str) -> ConfigurationError:
-    return ConfigurationError(f"{file} is {kind}, which cannot be read as a table. {cure}")
+def _unsupported_error(file: Location, kind: str, advice: str) -> ConfigurationError:
+    return ConfigurationError(f"{file} is {kind}, which cannot be read as a table. {advice}")

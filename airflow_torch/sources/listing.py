@@ -32,7 +32,7 @@ from airflow_torch.sources.tables.sink import committed_files
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.storage.credentials import Credentials, locate
 from airflow_torch.storage.location import ListedFile, Location, is_inside, protocol_of, resolve_location
-from airflow_torch.workspace.layout import ATTEMPT_NAME
+from airflow_torch.workspace.layout import UNFINISHED_MARKER
 from airflow_torch.workspace.usage import find_enclosing_folders, mark_enclosing_in_use
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ def list_files(
         snapshot = tables.read(table, location, options)
         return Listing(location, snapshot.folder or location, "parquet", snapshot.entries, snapshot=snapshot)
     entries = committed_files(table.root, location) if table else location.files()
-    if {location / ATTEMPT_NAME, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
+    if {location / UNFINISHED_MARKER, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
         return Listing(location, location, "parquet", *_list_dataset(location, entries))
     folder = common_folder(location, entries)
     tables.check_no_table_inside(location, folder, entries)

@@ -19,7 +19,7 @@ from airflow_torch.sources.tables.dataset import table_dataset
 from airflow_torch.sources.tables.detect import TableFinder
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location, protocol_of
-from airflow_torch.workspace.layout import ATTEMPT_NAME
+from airflow_torch.workspace.layout import UNFINISHED_MARKER
 
 
 def dataset_uri(reference: Any) -> str:
@@ -51,8 +51,8 @@ def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None =
     return open_location(location, json.loads(os.environ.get(SNAPSHOT, "{}")) if is_the_tasks else {})
 
 
-def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
-    """`pin` is that of a table which was opened before, or empty for its newest snapshot."""
+def open_location(location: Location, table_version: Mapping[str, str]) -> Dataset:
+    """`table_version` is that of a table which was opened before, or empty for its newest snapshot."""
     if protocol_of(location.uri) == "iceberg":
         raise ConfigurationError(
             f"Only an operator can ask the catalog for {location}. Pass it as the task's dataset, and open "
@@ -60,19 +60,19 @@ def open_location(location: Location, pin: Mapping[str, str]) -> Dataset:
         )
     if (location / MANIFEST_NAME).exists():
         return Dataset(location.uri, location, Manifest.read(location))
-    if (location / ATTEMPT_NAME).exists():
+    if (location / UNFINISHED_MARKER).exists():
         raise DamagedDataError(
             f"{location} has no {MANIFEST_NAME}: the task that wrote it did not finish, or a cleanup has "
             "removed it. Run that task again."
         )
-    return _open_plain(location, pin)
+    return _open_plain(location, table_version)
 
 
-def _open_plain(source: Location, pin: Mapping[str, str]) -> Dataset:
+def _open_plain(source: Location, table_version: Mapping[str, str]) -> Dataset:
     """Parquet files that we did not write, or a table's, as a dataset with one split, `train`."""
     source.check_client()
     try:
-        listing = list_files(source, "parquet", pin, TableFinder())
+        listing = list_files(source, "parquet", table_version, TableFinder())
     except EmptySourceError:
         raise ConfigurationError(
             f"There is no dataset at {source}: it has no manifest and no Parquet file. Pass an operator's "

@@ -12,7 +12,7 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.sources.compression import decompress
 from airflow_torch.storage.location import Location
 
-ENCODING_CURE = (
+ENCODING_ADVICE = (
     "Save it as UTF-8, or name its encoding: options={'encoding': 'cp1252'} for Excel's CSV, 'utf-16' for "
     "its Unicode text, or 'utf-16-le' for UTF-16 that has no byte-order mark."
 )
@@ -72,7 +72,7 @@ def open_content(
                 wanted = "in the given encoding" if first.encoding == "charmap" else first.encoding
                 nearby = first.object[max(0, first.start - 20) : first.end + 20]
                 problem = f"is not {wanted}: it holds {nearby!r}"
-        raise DataError(f"Line {line:,} of {file} {problem}. {ENCODING_CURE}") from None
+        raise DataError(f"Line {line:,} of {file} {problem}. {ENCODING_ADVICE}") from None
 
 
 def count_lines(text: str) -> int:

@@ -40,7 +40,7 @@ class BarrierJob:
         conf: Mapping[str, str],
         inputs: list[Location],
         slot_timeout: float | None,
-        supervisor: int | None,
+        supervisor_pid: int | None,
         check_stop: Callable[[], None],
     ) -> None:
         self._session = session
@@ -49,7 +49,7 @@ class BarrierJob:
             task_slots.default_slot_timeout(session, conf) if slot_timeout is None else slot_timeout
         )
         self._folder = locate(job.try_folder, job.storage)
-        self._tag = f"airflow-torch-{job.token}-{job.settings.attempt}"
+        self._tag = f"airflow-torch-{job.process_tag}-{job.settings.attempt}"
         with translate_spark_errors("prepare to train"):
             _check_encryption(session, conf)
             task_slots.wait_for_slots(session, job.nnodes, self._slot_timeout, check_stop)
@@ -59,7 +59,7 @@ class BarrierJob:
         self._failure: AirflowTorchError | None = None
         self._running = set(range(job.nnodes))
         self._start_by: float | None = time.monotonic() + self._slot_timeout + _START_SECONDS
-        self._channel = EventChannel(self._folder, job.nnodes, supervisor)
+        self._channel = EventChannel(self._folder, job.nnodes, supervisor_pid)
         task = BarrierTask(job, bundle, driver, is_local_session(session), keeps_threads)
         self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
         self._stage.start()

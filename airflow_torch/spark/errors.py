@@ -22,12 +22,12 @@ _BAD_DATA = re.compile(
     r"MALFORMED_|CANNOT_READ_FILE_FOOTER|CANNOT_MERGE_|FAILED_READ_FILE|INVALID_JSON|CAST_INVALID_INPUT"
 )
 _OTHER_PYTHON = re.compile(r"different version:? \(?(\d+\.\d+)\)? than that in driver:? (\d+\.\d+)")
-_BAD_ROW_CURE = (
+_BAD_ROW_ADVICE = (
     "Repair the row, or say how to read it in options: sep, quote, escape, nullValue, or multiLine "
     "where a value or a JSON record spans lines."
 )
 _NO_ROOM = re.compile(r"No space left on device|Disk quota exceeded|File too large")
-_NO_ROOM_CURE = (
+_NO_ROOM_ADVICE = (
     "Spark has no room for its temporary files. Free some space, or set spark.local.dir to a larger disk, "
     "and run the task again."
 )
@@ -98,9 +98,9 @@ def _translate(error: BaseException, action: str) -> errors.AirflowTorchError:
             f"install Python {versions[2]} on the nodes, and name it in spark.pyspark.python."
         )
     if _NO_ROOM.search(text):
-        return errors.AirflowTorchError(f"{message}\n{_NO_ROOM_CURE}")
+        return errors.AirflowTorchError(f"{message}\n{_NO_ROOM_ADVICE}")
     if "MALFORMED_" in text:
-        return errors.DataError(f"{message}\n{_BAD_ROW_CURE}")
+        return errors.DataError(f"{message}\n{_BAD_ROW_ADVICE}")
     if _BAD_DATA.search(text):
         return errors.DataError(message)
     # A path or a table may yet appear, so a retry is worth its while.

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.masking import find_secrets
+from airflow_torch.masking import secrets_in_options
 from airflow_torch.storage.location import Location, protocol_of
 
 # The fsspec options of each protocol, and its HOSTS. It survives JSON, so it can travel to a node.
@@ -71,7 +71,7 @@ def _options_apply(location: Location, key: str, options: Mapping[str, Any]) -> 
     if key not in (protocol, ANY_PROTOCOL):
         return False
     # Hadoop's settings hold no identity, and neither does a flag or a number.
-    if not (find_secrets(options) if protocol in _HADOOP else _has_text(options)):
+    if not (secrets_in_options(options) if protocol in _HADOOP else _has_text(options)):
         return True
     address = f"{protocol}://{urlsplit(uri).netloc.rpartition('@')[2]}"
     fix = (

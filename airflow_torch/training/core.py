@@ -27,7 +27,7 @@ class RunCore:
 
     def __init__(self, *, in_framework: bool) -> None:
         """A framework takes the device and makes the process group itself."""
-        rank_status.uses_library = True
+        rank_status.uses_training_library = True
         self.environment = environment = RunEnvironment()
         self.context = context = DistributedContext(
             False if in_framework else environment.settings.use_gpus,

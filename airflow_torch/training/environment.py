@@ -94,7 +94,7 @@ class RunEnvironment:
 
     def save_model(self, state: Mapping[str, Any]) -> None:
         inputs = ModelInputs.from_manifest(self._manifest) if self._manifest else ModelInputs()
-        with rank_status.saving():
+        with rank_status.slow_io():
             write_model(self.model_file, state, inputs)
         info(f"Saved the model to {self.model_file}")
 

@@ -12,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.training.checkpoint import safe_load
+from airflow_torch.training.checkpoint.manager import DEFAULT_KEEP
 from airflow_torch.training.integrations import hf_internals
 from airflow_torch.training.integrations.callback_run import (
     CallbackOptions,
@@ -41,7 +42,9 @@ class AirflowCallback(TrainerCallback):
     :param save_model: whether the trained weights become the result's `model_uri`
     """
 
-    def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
+    def __init__(
+        self, *, every: int | None = None, keep: int = DEFAULT_KEEP, save_model: bool = True
+    ) -> None:
         self._options = CallbackOptions.parse(every, keep, save_model)
         self._run: CallbackRun | None = None
         self._handler: Any = None  # the Trainer's, which holds its callbacks

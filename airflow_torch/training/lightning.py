@@ -17,6 +17,7 @@ from airflow_torch.rank.status import rank_status
 from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.training import randomness
 from airflow_torch.training.checkpoint import safe_load
+from airflow_torch.training.checkpoint.manager import DEFAULT_KEEP
 from airflow_torch.training.integrations import lightning_internals
 from airflow_torch.training.integrations.callback_run import (
     CallbackOptions,
@@ -56,7 +57,9 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
 
     _best_tracker: ClassVar[BestModelTracker | None] = None  # the last fit's; another Trainer may test it
 
-    def __init__(self, *, every: int | None = None, keep: int = 3, save_model: bool = True) -> None:
+    def __init__(
+        self, *, every: int | None = None, keep: int = DEFAULT_KEEP, save_model: bool = True
+    ) -> None:
         self._options = CallbackOptions.parse(every, keep, save_model)
         self._run: CallbackRun | None = None
         self._sigterm_handler: Any = None

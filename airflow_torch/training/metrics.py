@@ -77,7 +77,7 @@ class MetricsLogger:
         """The model has the weights of that step again, so what was logged of later ones no longer counts."""
         if self._folder:
             self._send_rows()
-            with rank_status.saving(), explain_full_disk("the metrics", self._folder):
+            with rank_status.slow_io(), explain_full_disk("the metrics", self._folder):
                 self._thread.submit(self._sinks[0].flush).result()  # the history, which must not fail here
                 self._latest, self._of_step = metrics_of_step(self._folder, step), {}
 
@@ -96,7 +96,7 @@ class MetricsLogger:
             if self._latest:
                 self.flush()
             self._call_sinks("store the metric history", lambda sink: sink.close())
-        with rank_status.saving():
+        with rank_status.slow_io():
             self._thread.shutdown()
         self._send_at = 0  # so that a late value is warned of
 

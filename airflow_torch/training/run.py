@@ -274,7 +274,7 @@ class Run:
         :param model: wrapped or not; the file has the names of your own module's `state_dict`
         """
         self._models.synchronize()
-        state = full_state_dict(model, keep=self.rank == 0)
+        state = full_state_dict(model, on_this_rank=self.rank == 0)
         if isinstance(trained := self._loop.trained_loader, Loader):
             self._core.environment.training_loader = trained
         if self.rank == 0:

@@ -47,7 +47,7 @@ def write_timeline(context: DistributedContext, folder: Location) -> dict[str, s
     if context.rank:
         return {}
     try:
-        with rank_status.saving(), file.atomic_write() as draft, draft.open("w") as stream:
+        with rank_status.slow_io(), file.atomic_write() as draft, draft.open("w") as stream:
             stream.write(f'{{"otherData": {{"version": {FORMAT_VERSION}}}, "traceEvents": [\n')
             stream.write(",\n".join(map(json.dumps, _events(spans))) + "\n]}\n")
     except Exception as error:  # the model matters more

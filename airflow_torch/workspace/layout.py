@@ -32,7 +32,7 @@ from datetime import UTC, datetime
 DATASETS = "datasets"
 RUNS = "runs"
 USAGE = "usage"
-CLAIMS = "claims"
+PUBLISH_LOCKS = "claims"
 # Notices lie in the workspace itself, since a full disk may have no room for a new folder.
 NOTICE_PREFIX = ".cleanup-"
 
@@ -42,7 +42,7 @@ REMOVED_NAME = "removed.json"
 
 UNFINISHED = ".unfinished"
 # Written before any shard, so that an unfinished folder is never taken for plain Parquet.
-ATTEMPT_NAME = "attempt.json"
+UNFINISHED_MARKER = "attempt.json"
 
 OWNER_NAME = "owner.json"
 SNAPSHOT_NAME = "snapshot.json"
@@ -50,7 +50,7 @@ PUBLISHED_NAME = "published.json"
 ABANDONED_NAME = "abandoned.json"
 CHECKPOINTS = "checkpoints"
 WORK = "work"
-ABOVE = "_above"  # in WORK, it stands for ".."
+PARENT_DIR = "_above"  # in WORK, it stands for ".."
 MIRROR_INDEX_NAME = ".airflow-torch-index.json"
 HISTORY_NAME = "metrics.jsonl"
 METRIC_PARTS = "metric-parts"
@@ -63,8 +63,8 @@ OUTPUT = "output"
 MODEL_NAME = "model.safetensors"  # in OUTPUT
 HEARTBEATS = "nodes"
 STOP_NAME = "stop.json"
-CHANNEL = "mail"
-CONTROL_NAME = "control.json"  # in CHANNEL
+EVENTS_FOLDER = "mail"
+CONTROL_NAME = "control.json"  # in EVENTS_FOLDER
 
 
 def new_dataset_name() -> str:
@@ -101,13 +101,13 @@ TASK_PATTERN = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
 _IN_FIT = rf"({FIT_PATTERN}/)?"
 RUN_SUBFOLDER = re.compile(
     rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
-    rf"|{TRY_PATTERN}(/({CHANNEL}|{HEARTBEATS}|{OUTPUT}))?"
+    rf"|{TRY_PATTERN}(/({EVENTS_FOLDER}|{HEARTBEATS}|{OUTPUT}))?"
 )
 RUN_FILE = re.compile(
     rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
     rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(TENSORBOARD_EVENTS_NAME)}"
     rf"|{TRY_PATTERN}/({re.escape(STOP_NAME)}|{HEARTBEATS}/\d+\.json)"
-    rf"|{TRY_PATTERN}/{CHANNEL}/({re.escape(CONTROL_NAME)}|\d+-\d+\.json)"
+    rf"|{TRY_PATTERN}/{EVENTS_FOLDER}/({re.escape(CONTROL_NAME)}|\d+-\d+\.json)"
 )
 IN_OUTPUT = re.compile(rf"{TRY_PATTERN}/{OUTPUT}/")
 # The task hands these folders to its script, so whatever is in them is the task's.

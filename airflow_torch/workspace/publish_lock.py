@@ -20,7 +20,7 @@ from airflow_torch.storage.directories import DirEntry, list_entries, remove_fil
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import CLAIMS
+from airflow_torch.workspace.layout import PUBLISH_LOCKS
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def lock_asset(
     check_stop: Callable[[], None],
 ) -> Iterator[None]:
     """Waits until no other task's claim counts. Ours stays, unless the block raises."""
-    folder = workspace / CLAIMS / digest(asset)
+    folder = workspace / PUBLISH_LOCKS / digest(asset)
     mine = folder / f"{time.time_ns():020}-{uuid.uuid4().hex}.json"
     awaited: set[Publisher] = set()
     try:

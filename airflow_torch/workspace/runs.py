@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import (
     ABANDONED_NAME,
-    ABOVE,
     CHECKPOINTS,
     CURRENT_NAME,
     HEARTBEATS,
@@ -21,6 +20,7 @@ from airflow_torch.workspace.layout import (
     MODEL_NAME,
     OUTPUT,
     OWNER_NAME,
+    PARENT_DIR,
     PUBLISHED_NAME,
     RUNS,
     SNAPSHOT_NAME,
@@ -33,53 +33,62 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class LatestTry:
+class LatestAttempt:
     """What a task's current.json says."""
 
-    run: str  # the name of its run folder
-    attempt: int
+    run_folder: str  # the name of its run folder
+    number: int
     tries: tuple[int, int] | None  # Airflow's try_number and max_tries
     inputs: dict[str, str]  # digests, by name
-    code: list[str]  # the names of the inputs that the snapshot holds
-    pins: Mapping[str, Any] | None
+    code: list[str]  # the names of the inputs that the code snapshot holds
+    input_versions: Mapping[str, Any] | None
     succeeded: bool = False
 
     @classmethod
-    def read(cls, task: Location) -> "LatestTry | None":
-        if not (file := task / CURRENT_NAME).exists():
+    def read(cls, task_folder: Location) -> "LatestAttempt | None":
+        if not (file := task_folder / CURRENT_NAME).exists():
             return None
         state = read_state(file)
         return cls(
-            run=state["run"],
-            attempt=state["attempt"],
+            run_folder=state["run"],
+            number=state["attempt"],
             tries=state.get("tries"),
             inputs=state["inputs"],
             code=state.get("code", []),
-            pins=state.get("pins"),
+            input_versions=state.get("pins"),
             succeeded=state["succeeded"],
         )
 
-    def write(self, task: Location) -> None:
-        _write_state(task / CURRENT_NAME, **asdict(self))
+    def write(self, task_folder: Location) -> None:
+        _write_state(
+            task_folder / CURRENT_NAME,
+            run=self.run_folder,
+            attempt=self.number,
+            tries=self.tries,
+            inputs=self.inputs,
+            code=self.code,
+            pins=self.input_versions,
+            succeeded=self.succeeded,
+        )
 
 
 @dataclass(frozen=True)
 class TrainingAttempt:
-    """One try of a training task, and the run folder that it works in."""
+    """One attempt at training, and the run folder that it works in."""
 
-    run: Location
-    attempt: int  # unlike Airflow's try_number, it counts only the tries that got as far as a run folder
+    run_folder: Location
+    number: int  # counts only those of Airflow's tries that got as far as a run folder
     runs_stored_code: bool = False
-    pins: Mapping[str, Any] = field(default_factory=dict)
+    input_versions: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def token(self) -> str:
-        """The same for all tries of the task."""
-        return digest(self.run.parent.uri)
+    def process_tag(self) -> str:
+        """The same for all attempts of the task."""
+        return digest(self.run_folder.parent.uri)
 
     @property
     def folder(self) -> Location:
-        return self.run / try_name(self.attempt)
+        return self.run_folder / try_name(self.number)
 
     @property
     def output(self) -> Location:
@@ -91,85 +100,96 @@ class TrainingAttempt:
 
     @property
     def checkpoints(self) -> Location:
-        return self.run / CHECKPOINTS
+        return self.run_folder / CHECKPOINTS
 
     def has_saved(self) -> bool:
         """Whether there is anything to resume from, with the code that wrote it."""
-        places = (self.checkpoints, self.run / WORK, self.output)
-        return (self.run / SNAPSHOT_NAME).exists() and any(place.children() for place in places)
+        places = (self.checkpoints, self.run_folder / WORK, self.output)
+        return (self.run_folder / SNAPSHOT_NAME).exists() and any(place.children() for place in places)
 
     def take_ownership(self) -> None:
-        """From here on, an earlier try saves nothing in the run folder."""
-        _write_state(self.run / OWNER_NAME, attempt=self.attempt)
-        (self.run / ABANDONED_NAME).remove()
+        """From here on, an earlier attempt saves nothing in the run folder."""
+        _write_state(self.run_folder / OWNER_NAME, attempt=self.number)
+        (self.run_folder / ABANDONED_NAME).remove()
         self._take_earlier_output()
-        if self.run.is_local:
+        if self.run_folder.is_local:
             for folder in (self.output, self.checkpoints):
                 Path(folder.uri).mkdir(parents=True, exist_ok=True)
 
     def is_owner(self) -> bool:
-        return (self.run / OWNER_NAME).read_json()["attempt"] == self.attempt
+        return (self.run_folder / OWNER_NAME).read_json()["attempt"] == self.number
 
     def collect_work(self) -> None:
         """Move what the script wrote in its working directory, or above it, to its output."""
-        work = folder = self.run / WORK
+        work = folder = self.run_folder / WORK
         (work / MIRROR_INDEX_NAME).remove()
         while children := folder.children():
-            for child in (one for one in children if one.name != ABOVE):
+            for child in (one for one in children if one.name != PARENT_DIR):
                 # What it wrote to its output itself keeps its name.
                 taken = (self.output / child.name).exists()
-                child.move(self.output / (child.relative_to(self.run) if taken else child.name))
-            folder = folder / ABOVE
+                child.move(self.output / (child.relative_to(self.run_folder) if taken else child.name))
+            folder = folder / PARENT_DIR
         work.remove()
 
     def mark_succeeded(self) -> None:
-        current = self.run.parent / CURRENT_NAME
+        current = self.run_folder.parent / CURRENT_NAME
         state = current.read_json()
-        if state["attempt"] == self.attempt:
+        if state["attempt"] == self.number:
             current.write_json({**state, "succeeded": True})
 
     def _take_earlier_output(self) -> None:
-        """A resumed script does not write again what it wrote before. An old try loses its way to those."""
-        for earlier in (replace(self, attempt=number) for number in range(self.attempt - 1, 0, -1)):
+        """A resumed script does not write its earlier files again. An old attempt loses its way to them."""
+        for earlier in (replace(self, number=number) for number in range(self.number - 1, 0, -1)):
             if earlier.output.exists():
                 earlier.output.move(self.output)
-                # An object store moves file by file, so a try that started no agent may have only a part.
-                if self.run.is_local or (earlier.folder / HEARTBEATS).children():
+                # A store moves file by file, so an attempt that started no agent may have only a part.
+                if self.run_folder.is_local or (earlier.folder / HEARTBEATS).children():
                     break
 
 
-def task_folder(
-    workspace: Location, dag_id: str, run_id: str, task_id: str, map_index: int, airflow: str | None = None
+def task_folder_for(
+    workspace: Location,
+    dag_id: str,
+    run_id: str,
+    task_id: str,
+    map_index: int,
+    installation_key: str | None = None,
 ) -> Location:
-    """`airflow` is the key of the installation: two of them give their scheduled runs the same ids."""
-    run = _folder_name(run_id) if airflow is None else f"{_sanitize(run_id)}-{digest([run_id, airflow])[:8]}"
-    task = _folder_name(task_id) if map_index < 0 else f"{_folder_name(task_id)}@{map_index}"
-    return workspace / RUNS / _folder_name(dag_id) / run / task
+    """`installation_key` tells apart two Airflows, which give their scheduled runs the same ids."""
+    if installation_key is None:
+        dag_run = _folder_name(run_id)
+    else:
+        dag_run = f"{_sanitize(run_id)}-{digest([run_id, installation_key])[:8]}"
+    name = _folder_name(task_id) if map_index < 0 else f"{_folder_name(task_id)}@{map_index}"
+    return workspace / RUNS / _folder_name(dag_id) / dag_run / name
 
 
-def has_tries(task: Location) -> bool:
-    return (task / CURRENT_NAME).exists()
+def has_attempts(task_folder: Location) -> bool:
+    return (task_folder / CURRENT_NAME).exists()
 
 
-def run_exists(run: Location) -> bool:
-    return (run / OWNER_NAME).exists() and not is_removed(run)
+def run_exists(run_folder: Location) -> bool:
+    return (run_folder / OWNER_NAME).exists() and not is_removed(run_folder)
 
 
-def mark_published(run: Location) -> None:
-    _write_state(run / PUBLISHED_NAME)
+def mark_published(run_folder: Location) -> None:
+    _write_state(run_folder / PUBLISHED_NAME)
 
 
-def mark_abandoned(run: Location, inputs: Mapping[str, str] | None) -> None:
-    """With the digests of its inputs, a later try that has the same ones may return to it."""
-    _write_state(run / ABANDONED_NAME, **({} if inputs is None else {"inputs": inputs}))
+def mark_abandoned(run_folder: Location, inputs: Mapping[str, str] | None) -> None:
+    """With the digests of its inputs, a later attempt that has the same ones may return to it."""
+    _write_state(run_folder / ABANDONED_NAME, **({} if inputs is None else {"inputs": inputs}))
 
 
-def abandoned_runs(task: Location) -> Iterator[tuple[Location, dict[str, str]]]:
-    """Those that a try may return to, the newest first, each with the digests of its inputs."""
-    for run in sorted((run for run in task.children() if run.name.isdigit()), key=lambda run: -int(run.name)):
-        is_abandoned = (file := run / ABANDONED_NAME).exists() and run_exists(run)
+def abandoned_runs(task_folder: Location) -> Iterator[tuple[Location, dict[str, str]]]:
+    """Those that an attempt may return to, the newest first, each with the digests of its inputs."""
+    for run_folder in sorted(
+        (run_folder for run_folder in task_folder.children() if run_folder.name.isdigit()),
+        key=lambda run_folder: -int(run_folder.name),
+    ):
+        is_abandoned = (file := run_folder / ABANDONED_NAME).exists() and run_exists(run_folder)
         if is_abandoned and (inputs := read_state(file).get("inputs")) is not None:
-            yield run, inputs
+            yield run_folder, inputs
 
 
 def find_model(name: str, reference: Any, locate: Callable[[str | os.PathLike[str]], Location]) -> Location:

@@ -22,11 +22,11 @@ from airflow_torch.workspace import usage_marks
 from airflow_torch.workspace.deletion_notices import wait_for_cleanups
 from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.layout import (
-    ATTEMPT_NAME,
     DATASET_PATTERN,
     OWNER_NAME,
     REMOVED_NAME,
     TASK_PATTERN,
+    UNFINISHED_MARKER,
 )
 from airflow_torch.workspace.path_references import paths_in
 from airflow_torch.workspace.usage_marks import MarkedFolder, Usage
@@ -182,5 +182,5 @@ def find_enclosing_folders(location: Location) -> Iterator[tuple[Location, Locat
     for uri in accumulate(location.uri.split("/"), lambda above, name: f"{above}/{name}"):
         if match := _DATASET_OR_RUN.fullmatch(uri):
             folder = Location(uri, location.options)
-            if (folder / (ATTEMPT_NAME if match["dataset"] else OWNER_NAME)).exists():
+            if (folder / (UNFINISHED_MARKER if match["dataset"] else OWNER_NAME)).exists():
                 yield folder if match["dataset"] else folder.parent, folder

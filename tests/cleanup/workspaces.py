@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from airflow_torch import CleanupOperator, PrepareOperator, features
 from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.workspace.runs import mark_published, task_folder
+from airflow_torch.workspace.runs import mark_published, task_folder_for
 
 EVERYTHING = {"keep_last": 0, "keep_failed_days": 0, "grace_hours": 0}
 _RUN_FILES = (
@@ -64,18 +64,20 @@ class Workspace:
         def work(task):
             if dataset:
                 task._open_dataset(dataset)
-            attempt = begin_attempt(task_folder(task._workspace(), dag, run, "train", -1), inputs or {}, 0)
-            folders.append(attempt.run)
+            attempt = begin_attempt(
+                task_folder_for(task._workspace(), dag, run, "train", -1), inputs or {}, 0
+            )
+            folders.append(attempt.run_folder)
             for name in _RUN_FILES:
-                (attempt.run / name).write_bytes(b"{}", durable=False)
+                (attempt.run_folder / name).write_bytes(b"{}", durable=False)
             for name in ("features.json", "model.safetensors", "plots/loss.png"):
                 (attempt.output / name).write_bytes(b"{}", durable=False)
             if fail:
                 raise InterruptedError
             if publish:
-                mark_published(attempt.run)
+                mark_published(attempt.run_folder)
             attempt.mark_succeeded()
-            return {"uri": attempt.run.uri}
+            return {"uri": attempt.run_folder.uri}
 
         try:
             self.run(FunctionTask, "train", dag=dag, run=run, work=work)

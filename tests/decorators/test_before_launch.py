@@ -30,7 +30,7 @@ print(load_call(Path(sys.argv[1]))())
 def inputs_of(operator, context):
     work = operator._package_program(context)
     inputs = named_inputs(work, listing_for_other_hosts(work.program))
-    return inputs.live | inputs.code
+    return inputs.not_in_snapshot | inputs.in_snapshot
 
 
 @pytest.fixture

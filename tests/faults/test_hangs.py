@@ -7,7 +7,7 @@ from tests.support.training import Task, plant, regression_dataset, resumable_ta
 
 FREEZE_IN_MID_SAVE = """
 from airflow_torch.rank.status import rank_status
-with rank_status.saving():
+with rank_status.slow_io():
     time.sleep(0.6)
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)

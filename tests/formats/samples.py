@@ -88,7 +88,7 @@ def write_samples(target):
     write_framework_checkpoint(target)
     store_snapshot(Location.parse(target / "snapshot"), b"the bundle", "the key")
     this = begin_attempt(Location.parse(target / "task"), INPUTS, 0)
-    train(target / "arrow", Path(this.run.uri), last_step=4)
+    train(target / "arrow", Path(this.run_folder.uri), last_step=4)
     on_two_ranks(target / "arrow", SAVED_STEP, target / "strategies")
 
 

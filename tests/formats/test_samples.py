@@ -42,10 +42,10 @@ def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
     torch.testing.assert_close(model.state_dict(), train(sample / "arrow", tmp_path / "four", last_step=4)[2])
 
     this = begin_attempt(Location.parse(sample / "task"), INPUTS, 0)
-    resumed, seen, weights = train(sample / "arrow", Path(this.run.uri))
+    resumed, seen, weights = train(sample / "arrow", Path(this.run_folder.uri))
 
     _, whole_epoch, expected = train(sample / "arrow", tmp_path / "unbroken")
-    assert (this.attempt, resumed, seen) == (2, 4, whole_epoch[16:])
+    assert (this.number, resumed, seen) == (2, 4, whole_epoch[16:])
     torch.testing.assert_close(weights, expected)
     rows = map(json.loads, (sample / "task/1/metrics.jsonl").read_text().splitlines())
     assert [row["metrics"]["first_id"] for row in rows] == whole_epoch[::4]

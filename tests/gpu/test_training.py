@@ -38,10 +38,10 @@ def train(folder, dataset, count, *args):
     program = Program("script", str(SCRIPT), str(SCRIPT.parent), args=list(args))
     job = JobSpec(
         name="test_training",
-        token=this.token,
+        process_tag=this.process_tag,
         try_folder=this.folder.uri,
         settings=RunSettings(
-            this.run.uri, this.output.uri, this.checkpoints.uri, this.attempt, use_gpus=True
+            this.run_folder.uri, this.output.uri, this.checkpoints.uri, this.number, use_gpus=True
         ),
         program=program,
         dataset=dataset,

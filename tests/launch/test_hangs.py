@@ -32,11 +32,11 @@ def test_a_rank_that_skips_a_call_of_all_ranks_is_blamed(call):
 
 
 @pytest.mark.parametrize(
-    ("uses_library", "timeout", "limit"), [(True, None, DEFAULT_TIMEOUT), (False, 60, 60)]
+    ("uses_training_library", "timeout", "limit"), [(True, None, DEFAULT_TIMEOUT), (False, 60, 60)]
 )
-def test_a_hang_is_declared_at_the_timeout(uses_library, timeout, limit):
+def test_a_hang_is_declared_at_the_timeout(uses_training_library, timeout, limit):
     detector = HangDetector(timeout, nodes=1, now=0)
-    ranks = [{"rank": 0, "progress": 7, "saving": False, "uses_library": uses_library}]
+    ranks = [{"rank": 0, "progress": 7, "slow_io": False, "uses_training_library": uses_training_library}]
     detector.on_rank_status(0, ranks, now=10)
     detector.on_rank_status(0, ranks, now=20)
 

@@ -11,7 +11,7 @@ from airflow_torch.launch import monitor
 @pytest.mark.parametrize("hang_timeout", [0, 0.01])
 def test_a_node_that_does_not_stop_hides_no_other_nodes_failure(monkeypatch, hang_timeout):
     monkeypatch.setattr(monitor, "_STOP_SECONDS", 0.1)
-    rank = {"uses_library": True, "saving": False}
+    rank = {"uses_training_library": True, "slow_io": False}
     events = [
         *({"type": "rank_status", "node": node, "ranks": [rank]} for node in range(2)),
         {"type": "ended", "node": 0, "error": serialize_error(DataError("a bad row"))},

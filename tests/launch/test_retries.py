@@ -45,7 +45,7 @@ def job_of(monkeypatch):
     """Makes a try that saves something and fails, without ranks, and gives its job."""
 
     def train(self, attempt, job, bundle, inputs):
-        (attempt.checkpoints / f"of-try-{attempt.attempt}").write_bytes(b"")
+        (attempt.checkpoints / f"of-try-{attempt.number}").write_bytes(b"")
         raise Launched(job)
 
     def job_of(next_try, **changes):

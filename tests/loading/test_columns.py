@@ -165,7 +165,7 @@ def test_a_field_is_not_lost_to_a_column_of_its_name(tmp_path):
         Loader(tmp_path, batch_size=1)
 
 
-def test_columns_that_cannot_become_tensors_are_named_with_the_cure(tmp_path):
+def test_columns_that_cannot_become_tensors_are_named_with_the_advice(tmp_path):
     tags = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
     table = pa.table({"n": [1], "city": ["Oslo"], "words": [["a"]], "point": [{"x": "a"}], "tags": tags})
     pq.write_table(table, tmp_path / "mixed.parquet")

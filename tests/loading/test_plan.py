@@ -97,8 +97,8 @@ def test_no_batch_is_empty_or_larger_than_asked_unless_arithmetic_forces_it(shuf
         if min(size, rows) < world:
             continue
         schedule = new_schedule(rows, size, world, shuffle=shuffle)
-        owners = schedule.owners(world)
-        shares = [schedule.share(n, lanes) for _, n in schedule.step_groups for lanes in owners]
+        owners = schedule.lanes_by_rank(world)
+        shares = [schedule.rows_per_step(n, lanes) for _, n in schedule.step_groups for lanes in owners]
         assert [lane for lanes in owners for lane in lanes] == list(range(schedule.lanes))
         assert sum(steps * n for steps, n in schedule.step_groups) == rows
         assert min(shares) >= 1
@@ -155,7 +155,7 @@ def test_another_world_size_gives_the_same_global_batches(case, world, data):
             plan_for_world_size(case.plan, step, world)
         return
     rest = case.steps(plan_for_world_size(case.plan, step, world), world, step)
-    if not case.plan.schedule.has_lone_row(world, step):
+    if not case.plan.schedule.has_single_row_batch(world, step):
         assert joined(rest) == whole[step:]
     assert sorted(flat(rest)) == sorted(chain(*whole[step:]))
     assert all(all(batches) for batches in rest)

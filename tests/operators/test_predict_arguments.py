@@ -141,7 +141,7 @@ def test_a_destination_that_would_harm_other_files(tmp_path, arguments):
 def test_whatever_moves_a_prediction_changes_the_reuse_key(arguments):
     def key(**change):
         operator = PredictOperator(task_id="t", **arguments | change)
-        return operator._config().result_key(operator._spark_hook().settings())
+        return operator._config().reuse_key(operator._spark_hook().settings())
 
     changes = [
         {},

@@ -13,7 +13,7 @@ from airflow_torch.datasets import export
 from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.sources.listing import Listing
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.runs import task_folder
+from airflow_torch.workspace.runs import task_folder_for
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW
 
@@ -105,7 +105,7 @@ def test_nor_does_another_scheme(uri):
 
 
 def test_a_destination_that_a_cleanup_may_delete(run, tmp_path):
-    elsewhere = begin_attempt(task_folder(Location.parse(tmp_path / "w2"), "d", "r", "train", -1), {}, 1)
+    elsewhere = begin_attempt(task_folder_for(Location.parse(tmp_path / "w2"), "d", "r", "train", -1), {}, 1)
     (tmp_path / "link").symlink_to(tmp_path / "w")
 
     for folder in ("w/runs/a", "w/datasets", "link/runs/a", elsewhere.output.uri):

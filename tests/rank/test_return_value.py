@@ -67,7 +67,7 @@ def test_a_value_becomes_data_that_an_xcom_gives_back_unchanged():
     ],
     ids=lambda part: part if isinstance(part, str) and part.isprintable() and len(part) < 40 else "",
 )
-def test_anything_else_is_refused_with_its_place_and_the_cure(value, words):
+def test_anything_else_is_refused_with_its_place_and_the_advice(value, words):
     with pytest.raises(ConfigurationError, match=f"{words}.*AIRFLOW_TORCH_OUTPUT"):
         as_xcom(value)
 

@@ -65,7 +65,7 @@ def test_unpacking_goes_by_content_and_has_a_limit(monkeypatch, packing):
     assert unpack(content) == CSV * 1000
     with pytest.raises(DataError, match=f"/x cannot be unpacked as {packing}"):
         unpack(content[:-9])
-    monkeypatch.setattr(compression, "MOST_UNPACKED_BYTES", 7999)
+    monkeypatch.setattr(compression, "MOST_DECOMPRESSED_BYTES", 7999)
     with pytest.raises(DataError, match="/x unpacks to more than 7,999 bytes"):
         unpack(content)
 

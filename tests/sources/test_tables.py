@@ -120,11 +120,14 @@ def test_a_partition_that_older_files_lack_cannot_choose_them(tmp_path):
     iceberg.table.append(rows(range(3)))
     iceberg.table.update_spec().add_identity("id").commit()
     iceberg.table.append(rows(range(3)))
-    root, pin = iceberg.table.location(), {"metadata": Location.parse(iceberg.table.metadata_location).uri}
+    root, table_version = (
+        iceberg.table.location(),
+        {"metadata": Location.parse(iceberg.table.metadata_location).uri},
+    )
 
-    assert open_location(Location.parse(f"{root}/day=2026-01-01"), pin).rows == {"train": 2}
+    assert open_location(Location.parse(f"{root}/day=2026-01-01"), table_version).rows == {"train": 2}
     with pytest.raises(ConfigurationError, match=r"Not every file .* is partitioned by 'id'"):
-        open_location(Location.parse(f"{root}/data/day=*/id=1"), pin)
+        open_location(Location.parse(f"{root}/data/day=*/id=1"), table_version)
 
 
 def test_sidecar_files_make_no_table_and_no_rows(tmp_path):

@@ -18,7 +18,7 @@ from tests.support.spark import repartition
 
 def key_of(**arguments):
     operator = RepartitionOperator(task_id="t", **arguments)
-    return operator._config().result_key(operator._spark_hook().settings())
+    return operator._config().reuse_key(operator._spark_hook().settings())
 
 
 def keeping(limit):

@@ -7,7 +7,7 @@ from airflow.sdk import Connection
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import find_connection, read_extras, register_secrets
-from airflow_torch.masking import find_secrets
+from airflow_torch.masking import secrets_in_options
 from airflow_torch.storage.credentials import Credentials, locate
 
 _SCHEME = "iceberg://"
@@ -63,5 +63,5 @@ def _properties(connection: Connection) -> dict[str, Any]:
         properties["credential"] = f"{connection.login}:{connection.password}"
     extras = read_extras(connection).items()
     properties |= {name: str(value).lower() if isinstance(value, bool) else value for name, value in extras}
-    register_secrets(*find_secrets(properties), urlsplit(properties.get("uri", "")).password)
+    register_secrets(*secrets_in_options(properties), urlsplit(properties.get("uri", "")).password)
     return properties

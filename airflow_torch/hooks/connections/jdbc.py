@@ -9,7 +9,7 @@ from airflow.sdk import Connection
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import read_extras, register_secrets
-from airflow_torch.masking import find_secrets
+from airflow_torch.masking import secrets_in_options
 from airflow_torch.storage.stores.base import options_as_text
 
 _URLS = {
@@ -45,7 +45,7 @@ def jdbc_options(
 ) -> dict[str, str]:
     """`given` are the user's options, named in lower case. Secrets are hidden from the log from now on."""
     options = _DEFAULTS | (_settings(connection) if connection else {}) | dict(given)
-    register_secrets(*find_secrets(options))
+    register_secrets(*secrets_in_options(options))
     options["url"] = _check_url(url or options.get("url") or (_url(connection) if connection else None))
     if connection:
         _check_server(connection, options["url"])

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections import read_extras, register_secrets
-from airflow_torch.masking import spellings
+from airflow_torch.masking import encoded_forms
 from airflow_torch.settings.arguments import as_bool
 from airflow_torch.spark.settings import IGNORE_SSL, KEYTAB, PRINCIPAL, as_spark_conf, read_spark_defaults
 
@@ -63,7 +63,7 @@ def read_keytab(connection: Connection | None, conf: Mapping[str, str]) -> bytes
 
     text = "" if connection is None else str(_extras(connection).get("keytab") or "")
     encoded = "".join(text.split())
-    register_secrets(*spellings([text, encoded]))
+    register_secrets(*encoded_forms([text, encoded]))
     if has(conf, KEYTAB) or not (encoded or has(conf, PRINCIPAL)):
         return None
     known = {**read_spark_defaults(), **conf}
@@ -117,7 +117,7 @@ def _connect_url(connection: Connection, host: str, extras: dict[str, Any]) -> s
         parameters |= {name: str(value) for name, value in given.items() if value not in (None, "")}
     for name, value in parameters.items():
         if re.search("token|secret|password|authorization", name, re.IGNORECASE):
-            register_secrets(*{value, *spellings([value])})
+            register_secrets(*{value, *encoded_forms([value])})
     if "use_ssl" in parameters:  # pyspark takes any word but "true" for no
         parameters["use_ssl"] = str(as_bool("use_ssl", parameters["use_ssl"])).lower()
     tail = "".join(f";{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()))

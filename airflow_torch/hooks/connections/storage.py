@@ -11,7 +11,7 @@ from airflow_torch.hooks.connections import find_connection, read_extras, regist
 from airflow_torch.hooks.connections.aws import s3_options
 from airflow_torch.hooks.connections.azure import azure_options
 from airflow_torch.hooks.connections.google import gcs_options
-from airflow_torch.masking import find_secrets
+from airflow_torch.masking import secrets_in_options
 from airflow_torch.storage.credentials import ANY_PROTOCOL, HOSTS, HTTP_PROTOCOLS, Credentials
 from airflow_torch.storage.location import protocol_of
 
@@ -25,7 +25,7 @@ def storage_credentials(conn_id: str) -> Credentials:
     """Its secrets are hidden from the task's log from now on."""
     connection = find_connection("storage_conn_id", conn_id)
     credentials = _credentials(connection, read_extras(connection))
-    register_secrets(*find_secrets(credentials))
+    register_secrets(*secrets_in_options(credentials))
     return credentials
 
 

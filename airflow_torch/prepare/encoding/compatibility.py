@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, column_title
 
-_CURE = (
+_ADVICE = (
     "Prepare the dataset with PrepareOperator(fitted_from=...) set to that model, which keeps every id, "
     "or leave start_from out."
 )
@@ -35,7 +35,7 @@ def match_features(
 
 
 def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> Iterator[str]:
-    """Each way in which weights that were trained on `earlier` would misread `today`, with its cure."""
+    """Each way in which weights that were trained on `earlier` would misread `today`, with its advice."""
     for name, old in match_features(earlier, today).items():
         new = today[name]
         old_values, new_values = old.values_by_id(), new.values_by_id()
@@ -50,9 +50,9 @@ def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted])
                 # The values are not shown, since they may be personal data.
                 if (shared := _common_prefix(before, after)) < len(before):
                     now = "another value" if shared < len(after) else "no value"
-                    cure = _CURE if column in old.columns else f"It read {old.columns[0]!r}. {_CHANGED}"
+                    advice = _ADVICE if column in old.columns else f"It read {old.columns[0]!r}. {_CHANGED}"
                     title = column_title(name, column)
-                    yield f"{title}: id {old.first_id + shared} now stands for {now}. {cure}"
+                    yield f"{title}: id {old.first_id + shared} now stands for {now}. {advice}"
 
 
 def vocabulary_growths(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> list[VocabularyGrowth]:

@@ -21,7 +21,7 @@ from airflow_torch.sources.delimited.value_formats import (
 _Evidence = dict[object, set[str]]  # the conventions that a scope shows, in a family
 
 _FAMILIES = ("time", "number", "boolean")
-_CURES = {
+_ADVICE = {
     "number": "whether its comma or point marks decimals. Pass options={'decimal': '.'} or {'decimal': ','}.",
     "time": "whether the day or the month comes first. Pass options={'dateFormat': 'dd/MM/yyyy'} or "
     "{'dateFormat': 'MM/dd/yyyy'}, with the file's marks.",
@@ -127,5 +127,5 @@ def _choose_convention(name: str, column: FileColumn, evidence: _Evidence) -> st
         return usual
     raise ConfigurationError(
         f"The column {name!r} of {column.file.piece.file} holds values such as {column.stats.example!r}, and "
-        f"none shows {_CURES[family]}"
+        f"none shows {_ADVICE[family]}"
     )

@@ -15,7 +15,7 @@ from airflow_torch.sources.delimited.header_footer import EVIDENCE_ROWS, is_valu
 from airflow_torch.sources.delimited.options import CsvOptions
 from airflow_torch.sources.delimited.records import LINE, SPACES, LeftOutRows, Record, Syntax, excerpt
 from airflow_torch.sources.pieces import Piece
-from airflow_torch.sources.text import ENCODING_CURE, count_lines
+from airflow_torch.sources.text import ENCODING_ADVICE, count_lines
 
 _SEPARATORS = (",", ";", "\t", "|")
 _SAMPLES = {1 << 16: 100, 1 << 20: 3, records.LONGEST_ROW: 0}  # bytes, and the lines that are enough
@@ -65,7 +65,7 @@ class DialectDetector:
                 break
         text = codecs.getincrementaldecoder(options.encoding)().decode(head, is_whole)
         if (odd := re.match(r"[^\r\n]{0,4096}?([\0-\x08])", text)) and odd[1] not in (options.sep or ""):
-            cause = f"a NUL: {head[:40]!r}. {ENCODING_CURE}" if odd[1] == "\0" else f"{odd[1]!r}."
+            cause = f"a NUL: {head[:40]!r}. {ENCODING_ADVICE}" if odd[1] == "\0" else f"{odd[1]!r}."
             raise DataError(
                 f"Line 1 of {file} holds {cause} If it separates cells, pass it as the option sep."
             )
@@ -131,8 +131,8 @@ class DialectDetector:
         return self._read_with(";") if lines and all(map(is_value, lines)) else first
 
     def _ambiguous_separator_error(self, one: str, other: str) -> ConfigurationError:
-        cure = f"Pass options={{'sep': {one!r}}} or {{'sep': {other!r}}}."
-        return ConfigurationError(f"{self._file} may be separated by {one!r} or by {other!r}. {cure}")
+        advice = f"Pass options={{'sep': {one!r}}} or {{'sep': {other!r}}}."
+        return ConfigurationError(f"{self._file} may be separated by {one!r} or by {other!r}. {advice}")
 
     def _is_spaced(self, candidate: _Candidate) -> bool:
         """Whether spaces cut the lines into columns of values. 1 234 and 31 Jan 2024 are one value."""
@@ -168,7 +168,7 @@ class DialectDetector:
         if not candidate.is_certain:
             raise ConfigurationError(
                 f"The header of {file} may be {excerpt(self._line(candidate.titles[0]))} or "
-                f"{excerpt(self._line(head))}. {self._skip_cure(head)}, or the number of lines above it."
+                f"{excerpt(self._line(head))}. {self._skip_advice(head)}, or the number of lines above it."
             )
         if not head.cells:
             raise DataError(
@@ -179,7 +179,7 @@ class DialectDetector:
             raise DataError(f"{file} has more than {MAX_COLUMNS:,} columns. Store a vector in Parquet.")
         return candidate.table
 
-    def _skip_cure(self, header: Record) -> str:
+    def _skip_advice(self, header: Record) -> str:
         return f"Pass options={{'skipRows': {count_lines(self._text[: header.start])}}} if that is the header"
 
     def _detect_padding(self, candidate: _Candidate) -> Syntax:
@@ -219,7 +219,7 @@ class DialectDetector:
                 units = "{'headerRows': 2} if it is units, " * (row is table[1])
                 raise ConfigurationError(
                     f"Line {count_lines(self._text[: row.start]) + 1} of {file} is unlike the rows below it: "
-                    f"{excerpt(self._line(row))}. {self._skip_cure(row)}, {units}or "
+                    f"{excerpt(self._line(row))}. {self._skip_advice(row)}, {units}or "
                     "{'headerRows': 1} if it is data."
                 )
         elif not self._is_declared(head):

@@ -38,12 +38,14 @@ class JsonReader:
     def layout(self, piece: Piece) -> str:
         """Only a file that is just LINES can be cut."""
         with piece.open() as stream, open_text(stream, piece.file, self.encoding) as text:
-            sample, is_packed = text.read(_SAMPLE), text.buffer is not stream
+            sample, is_compressed = text.read(_SAMPLE), text.buffer is not stream
         whole = sample.split("\n")[: -1 if len(sample) == _SAMPLE else None]
         lines = [line for raw in whole if (line := raw.strip(" \t\ufeff"))]
         closed = sum(line.startswith("{") and line.endswith("}") for line in lines)
         form = LINES if 2 * closed >= len(lines) else "records that span lines"
-        return ("an array" if sample.lstrip(" \t\n\ufeff").startswith("[") else form) + ", packed" * is_packed
+        return (
+            "an array" if sample.lstrip(" \t\n\ufeff").startswith("[") else form
+        ) + ", packed" * is_compressed
 
     def scan(self, pieces: Iterable[Piece]) -> JsonScan:
         scan = JsonScan()

@@ -14,9 +14,11 @@ from airflow_torch.storage.location import Location
 
 
 class TableDataset(Dataset):
-    def __init__(self, uri: str, folder: Location, manifest: Manifest, pin: Mapping[str, str]) -> None:
+    def __init__(
+        self, uri: str, folder: Location, manifest: Manifest, table_version: Mapping[str, str]
+    ) -> None:
         super().__init__(uri, folder, manifest)
-        self.pin = dict(pin)
+        self.table_version = dict(table_version)
 
     def files(self, split: str = "train") -> list[str]:
         raise ConfigurationError(
@@ -42,7 +44,7 @@ def table_dataset(uri: str, folder: Location, snapshot: Snapshot) -> Dataset:
     ]
     splits, details = {"train": [one for one in shards if one.rows]}, {"tables": [snapshot.described]}
     manifest = Manifest("parquet", snapshot.fingerprint, snapshot.schema, splits, details=details)
-    return TableDataset(uri, folder, manifest, snapshot.pin)
+    return TableDataset(uri, folder, manifest, snapshot.table_version)
 
 
 def _blocks(piece: Piece, footer: Footer) -> tuple[Block, ...]:

@@ -43,9 +43,14 @@ def read_snapshot(root: Location, options: Mapping[str, str]) -> Snapshot:
     mode = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
     stored = {field.name: _stored_column(field, mode) for field in schema} if mode != "none" else {}
     described = {"format": "delta", "table": str(root), "version": table.version()}
-    pin = {"versionasof": str(table.version())}
+    table_version = {"versionasof": str(table.version())}
     return Snapshot(
-        described, pin, pa.schema(map(_without_metadata, schema)), stored, metadata.partition_columns, files
+        described,
+        table_version,
+        pa.schema(map(_without_metadata, schema)),
+        stored,
+        metadata.partition_columns,
+        files,
     )
 
 

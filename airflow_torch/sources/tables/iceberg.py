@@ -82,7 +82,7 @@ def _read_snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snaps
             "table": metadata.location,
             "snapshot_id": snapshot and snapshot.snapshot_id,
         },
-        pin={"metadata": metadata_file.uri, **options},
+        table_version={"metadata": metadata_file.uri, **options},
         schema=schema,
         stored={field.name: _stored_column(field, aliases) for field in columns.fields},
         partitions=[name for name in schema.names if tasks and all(name in values for values in partitions)],

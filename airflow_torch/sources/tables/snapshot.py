@@ -27,7 +27,7 @@ USE_SPARK_CATALOG = (
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     described: dict[str, Any]  # for the manifest and the log
-    pin: dict[str, str]  # the options with which it is opened again
+    table_version: dict[str, str]  # the options with which it is opened again
     schema: pa.Schema = field(repr=False)
     stored: dict[str, ColumnMapping] = field(repr=False)  # empty where files have the columns' own names
     partitions: list[str]  # the columns that have one value in each file

@@ -33,7 +33,7 @@ class PredictConfig(SourceConfig):
     gpus_per_node: int
     min_gpu_memory: int | None
 
-    def result_key(self, settings: SparkSettings) -> str | None:
+    def reuse_key(self, settings: SparkSettings) -> str | None:
         """None where a change of the inputs could go unseen."""
         scoring, inputs, files = self.scoring, self.inputs, self.scoring.files
         if files and self.source_version is None:
@@ -56,7 +56,7 @@ class PredictConfig(SourceConfig):
             "folders": files and [folder.uri for folder in files.folders or ()],
             "on_gpus": self.gpus_per_node > 0,
         }
-        return self.reuse_key("predict", settings, own)
+        return self._build_reuse_key("predict", settings, own)
 
 
 def destination_file(given: Any, locate: Callable[[str], Location]) -> Location | None:

@@ -94,13 +94,13 @@ def predict_job(
     session: SparkSession,
     plan: PredictConfig,
     *,
-    keep: Collection[str],
+    user_conf_keys: Collection[str],
     holder: str,
     should_stop: Callable[[], bool],
 ) -> Iterator[PredictJob]:
-    """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
+    """The job, to write inside the block. `user_conf_keys` are the Spark settings that the user set."""
     with (
-        override_conf(session, {key: value for key, value in READ_CONF.items() if key not in keep}),
+        override_conf(session, {key: value for key, value in READ_CONF.items() if key not in user_conf_keys}),
         translate_spark_errors("score the source"),
         open_source_frames(session, plan, ordered=False) as read,
         _gpus(session, plan, holder, should_stop) as gpus,

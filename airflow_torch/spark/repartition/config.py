@@ -39,13 +39,13 @@ class RepartitionConfig(SourceConfig):
     def sql_texts(self) -> list[str]:
         return [*super().sql_texts, *self.splits.predicates]
 
-    def result_key(self, settings: SparkSettings) -> str | None:
+    def reuse_key(self, settings: SparkSettings) -> str | None:
         """None where a change of the inputs could go unseen."""
         own = {
             "splits": [self.splits.names, self.splits.fractions, self.splits.predicates, self.key],
             "layout": [self.seed, self.shuffle, self.shard_size, self.num_shards],
         }
-        return self.reuse_key("repartition", settings, own)
+        return self._build_reuse_key("repartition", settings, own)
 
 
 def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:

@@ -67,17 +67,17 @@ class RepartitionJob:
 
 @contextmanager
 def repartition_job(
-    session: SparkSession, config: RepartitionConfig, *, keep: Collection[str]
+    session: SparkSession, config: RepartitionConfig, *, user_conf_keys: Collection[str]
 ) -> Iterator[RepartitionJob]:
-    """The job, to be written inside the block. `keep` names the Spark settings that the user chose."""
-    conf = {key: value for key, value in _conf(config).items() if key not in keep}
+    """The job, to write inside the block. `user_conf_keys` are the Spark settings that the user set."""
+    conf = {key: value for key, value in _conf(config).items() if key not in user_conf_keys}
     with (
         override_conf(session, conf),
         translate_spark_errors("repartition the source"),
         open_source_frames(session, config, ordered=not config.shuffle) as source_rows,
     ):
         rows = assign_splits(source_rows.frames, config)
-        with override_conf(session, {} if _BATCH_BYTES in keep else _batch_size_conf(rows)):
+        with override_conf(session, {} if _BATCH_BYTES in user_conf_keys else _batch_size_conf(rows)):
             yield RepartitionJob(config, rows, source_rows)
 
 
@@ -146,8 +146,8 @@ def _check_no_empty_split(shards: dict[str, list[Shard]], unmatched: int, config
     rows = {name: sum(shard.rows for shard in part) for name, part in shards.items()}
     after = "" if config.refine is None else " after refine"
     if not unmatched and not any(rows.values()):
-        cure = "Check that the data has arrived" + (", and what refine filters out." if after else ".")
-        raise DataError(f"The source is empty: it has no rows{after}. {cure}")
+        advice = "Check that the data has arrived" + (", and what refine filters out." if after else ".")
+        raise DataError(f"The source is empty: it has no rows{after}. {advice}")
     splits = config.splits
     for index, name in enumerate(splits.names):
         if rows[name]:

@@ -36,7 +36,7 @@ class SourceConfig:
         """Whether the user has a part in Spark's plan, which may then read more than the source."""
         return self.refine is not None or bool(self.sql_texts)
 
-    def reuse_key(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
+    def _build_reuse_key(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
         """None where a change of the inputs could go unseen. `own` is what else the result depends on."""
         source = self.source
         if not source.is_listed and self.source_version is None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.masking import find_secrets, text_masker
+from airflow_torch.masking import secrets_in_options, text_masker
 from airflow_torch.spark.errors import SPARK_ERRORS, error_messages
 
 _NO_DRIVER = re.compile(r"ClassNotFoundException|No suitable driver")
@@ -25,7 +25,7 @@ def read_database(session: SparkSession, options: Mapping[str, str]) -> DataFram
 
 
 def _explain(error: Exception, options: Mapping[str, str]) -> AirflowTorchError:
-    reason = text_masker(find_secrets(options))(error_messages(error))
+    reason = text_masker(secrets_in_options(options))(error_messages(error))
     if _NO_DRIVER.search(f"{type(error).__name__} {error} {reason}"):
         return ConfigurationError(
             f"Spark has no JDBC driver for {options['url']} ({reason}). Add its jar, as in "

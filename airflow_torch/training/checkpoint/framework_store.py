@@ -53,7 +53,7 @@ class FrameworkStore(CheckpointStore):
         found, has_committed = self.list_for_resume()
         if not has_committed:
             # A first save was cut off. Left there, it and a second would look like two lost receipts.
-            with rank_status.saving():
+            with rank_status.slow_io():
                 for checkpoint in found:
                     self._remove(checkpoint)
             return None
@@ -73,7 +73,7 @@ class FrameworkStore(CheckpointStore):
         visible = (file for file in folder.rglob("*") if file.is_file() and file.name != _RECEIPT_NAME)
         seen = context.all_gather_object({str(file.relative_to(folder)) for file in visible})
         mine = seen[context.rank].difference(*seen[: context.rank])
-        with rank_status.saving():
+        with rank_status.slow_io():
             checksums = {name: file_checksum(folder / name) for name in mine}
         files = {name: value for part in context.all_gather_object(checksums) for name, value in part.items()}
         if context.rank == 0:
@@ -86,7 +86,7 @@ class FrameworkStore(CheckpointStore):
         committed = self._context.from_rank_zero(  # only its node has the receipts
             lambda: [one for one in self.newest_first() if one.step <= step and self.is_committed(one)]
         )
-        with rank_status.saving():
+        with rank_status.slow_io():
             self.remove_old(committed, keep, None if best_step is None else Checkpoint(step=best_step))
 
     def _parse_name(self, name: str) -> Checkpoint | None:

@@ -18,13 +18,15 @@ from airflow_torch.training.core import RunCore
 from airflow_torch.training.disk_full import explain_full_disk
 from airflow_torch.workspace.layout import OWNER_NAME
 
+DEFAULT_KEEP = 3
+
 
 class CheckpointManager:
     """One save is in flight at most, which bounds the memory."""
 
     def __init__(self, folder: Location, core: RunCore) -> None:
         self.store = RunStore(folder, core.context)
-        self.keep = 3
+        self.keep = DEFAULT_KEEP
         self._rank = core.context.rank
         self._attempt = core.environment.settings.attempt
         self._owner_file = core.environment.folder / OWNER_NAME
@@ -37,7 +39,7 @@ class CheckpointManager:
         :param after: what must be stored first, since a resume from this checkpoint counts on it
         """
         self.wait()
-        with rank_status.saving():
+        with rank_status.slow_io():
             snapshot = _copy_to_host(CapturedState(snapshot.shared if self._rank == 0 else {}, snapshot.own))
         checkpoint = self.store.new_checkpoint(self._attempt, step)
         self._in_flight = self._thread.submit(self._write, checkpoint, snapshot, score, after)
@@ -58,14 +60,14 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Lets the save in flight end, and ignores its error."""
-        with rank_status.saving():
+        with rank_status.slow_io():
             self._thread.shutdown()
 
     def _write(
         self, checkpoint: Checkpoint, snapshot: CapturedState, score: Score | None, after: Future[None]
     ) -> None:
         what = f"the checkpoint of step {checkpoint.step}"
-        with rank_status.saving(), explain_full_disk(what, self.store.folder):
+        with rank_status.slow_io(), explain_full_disk(what, self.store.folder):
             after.result()
             for part in (snapshot.own, snapshot.shared):
                 for weights in part.get("weights", {}).values():

@@ -31,7 +31,7 @@ class RunStore(CheckpointStore):
     def __init__(self, folder: Location, context: DistributedContext) -> None:
         super().__init__(folder, context)
         self._serial = 0
-        self._losses: dict[Checkpoint, float | None] = {}  # of those known to be committed; lower is better
+        self._scores: dict[Checkpoint, float | None] = {}  # of those known to be committed; lower is better
         self._damaged: set[Checkpoint] = set()
 
     def location(self, checkpoint: Checkpoint) -> Location:
@@ -105,23 +105,23 @@ class RunStore(CheckpointStore):
 
     def _remove(self, checkpoint: Checkpoint) -> None:
         super()._remove(checkpoint)
-        self._losses.pop(checkpoint, None)
+        self._scores.pop(checkpoint, None)
 
     def _list_committed(self) -> list[Checkpoint]:
         """Newest first, without the damaged ones. Each one's score is read once."""
         checkpoints = self.newest_first()
-        for checkpoint in set(checkpoints) - self._losses.keys() - self._damaged:
+        for checkpoint in set(checkpoints) - self._scores.keys() - self._damaged:
             if ranks := self._saved_world_size(checkpoint):
                 try:
                     score = self._receipt(checkpoint, ranks, 0).get("score")
                 except DamagedDataError:
                     self._damaged.add(checkpoint)
                     continue
-                self._losses[checkpoint] = score and score["value"] * (1 if score["mode"] == "min" else -1)
-        return [one for one in checkpoints if one in self._losses and one not in self._damaged]
+                self._scores[checkpoint] = score and score["value"] * (1 if score["mode"] == "min" else -1)
+        return [one for one in checkpoints if one in self._scores and one not in self._damaged]
 
     def _best_of(self, committed: list[Checkpoint]) -> Checkpoint | None:
-        scored = [(loss, one) for one in committed if (loss := self._losses[one]) is not None]
+        scored = [(score, one) for one in committed if (score := self._scores[one]) is not None]
         return min(scored)[1] if scored else None
 
     def _saved_world_size(self, checkpoint: Checkpoint) -> int:

@@ -82,7 +82,7 @@ def refuse_unloadable(name: str, state: Any) -> None:
     plain = (torch.Tensor, torch.nn.Parameter)
     stream, blanks = io.BytesIO(), {id(leaf): 0 for leaf in tree_leaves(state) if type(leaf) in plain}
     try:
-        with rank_status.saving():
+        with rank_status.slow_io():
             torch.save(copy.deepcopy(state, blanks), stream)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise refusal_error(f"{name} cannot be stored ({error})") from None

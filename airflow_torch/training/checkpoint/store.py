@@ -89,7 +89,7 @@ class CheckpointStore(ABC):
         """Each rank gets what it has read, or all get the first one's DamagedDataError."""
         content, problem = None, None
         try:
-            with rank_status.saving():
+            with rank_status.slow_io():
                 content = read(checkpoint)
         except DamagedDataError as error:
             problem = str(error)

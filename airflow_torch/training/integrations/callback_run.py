@@ -157,7 +157,7 @@ class CallbackRun:
         self.core.stop_sync.sync()
         with (
             self.core.context.timer.phase("checkpoint"),
-            rank_status.saving(),
+            rank_status.slow_io(),
             explain_full_disk("a checkpoint", self.store.folder, via_temporary=via_temporary),
         ):
             yield
@@ -166,7 +166,7 @@ class CallbackRun:
         """The framework has saved this step. If the task is being stopped, this ends the rank."""
         core = self.core
         with core.context.timer.phase("checkpoint"), explain_full_disk("a checkpoint", self.store.folder):
-            with rank_status.saving():
+            with rank_status.slow_io():
                 core.metrics.flush().result()
             self.store.commit(step, core.metrics.latest())
             self.store.prune(step, self._options.keep, best_step)
@@ -197,7 +197,7 @@ class CallbackRun:
         }
 
     def _save_model(self, model: nn.Module | None) -> None:
-        state = {} if model is None else full_state_dict(model, keep=True)
+        state = {} if model is None else full_state_dict(model, on_this_rank=True)
         if model is None or not all(isinstance(value, torch.Tensor) for value in state.values()):
             warn(
                 "The model is sharded, or its state holds more than tensors, so the result gets no "

@@ -1,4 +1,4 @@
-"""Each form of a file gives the values of the clean one, or an error that names the cure."""
+"""Each form of a file gives the values of the clean one, or an error that names the advice."""
 
 import bz2
 import gzip
@@ -188,7 +188,7 @@ def test_what_is_detected_and_what_options_decide(read, content, options, values
     ],
     ids=range(14),
 )
-def test_doubt_and_damage_stop_with_the_file_and_the_cure(read, content, kind, message):
+def test_doubt_and_damage_stop_with_the_file_and_the_advice(read, content, kind, message):
     with pytest.raises(kind, match=message) as raised:
         read(content)
     assert "0.csv" in str(raised.value)
