@@ -5,7 +5,7 @@ UI_PORT ?= 8080
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 15
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 40
 
 .PHONY: help venv java demo ui test test-slow test-oldest test-tools servers lint bench
 

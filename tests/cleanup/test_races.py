@@ -129,7 +129,8 @@ def test_two_cleanups_at_once(workspace):
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: workspace.clean(keep_last=1, grace_hours=0), range(2)))
-    workspace.clean(keep_last=1, grace_hours=0)
+    # Where both gave way, a task's pointer is left. It looks like a task that has only begun.
+    workspace.clean(keep_last=1, grace_hours=0, keep_failed_days=0)
 
     assert len(removed(results[0]) | removed(results[1])) == 10
     assert [str(path) for path in Path(workspace.uri).glob("datasets/*/2*")] == [last["uri"]]
