@@ -1,24 +1,36 @@
-"""One cleanup of a workspace, from the scan to the result."""
+"""One cleanup of a workspace: old folders, obsolete marks, and what killed tasks and cleanups left."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from airflow_torch.cleanup.owned_files import OwnedFiles, list_removable
-from airflow_torch.cleanup.removal import remove_folder
+from airflow_torch.cleanup.removal import OwnedFiles, list_removable, remove_folder
 from airflow_torch.cleanup.retention import CleanupConfig, RetentionPolicy
 from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
-from airflow_torch.cleanup.stale_files import remove_obsolete_marks, remove_stale_markers
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
-from airflow_torch.storage.directories import store_time
+from airflow_torch.storage.directories import (
+    list_entries,
+    remove_file,
+    remove_if_empty,
+    store_time,
+    subfolders,
+)
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import DATASETS, USAGE
+from airflow_torch.workspace.usage_marks import NOTICE_NAME, read_marks
 
 log = logging.getLogger(__name__)
 
 RESULT_VERSION = 1
 MOST_LISTED = 100
 _REASONS = ("in_use", "grace", "retention", "published", "other_dags", "unreadable")
+
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
+_STALE_SECONDS = 24 * 3600
 
 
 class Cleaner:
@@ -32,13 +44,13 @@ class Cleaner:
     def run(self, config: CleanupConfig, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
         now = store_time(self._workspace)
         if not self._dry_run:
-            remove_stale_markers(self._workspace, now)
+            self._remove_stale_markers(now)
         items, unreadable = scan_workspace(self._workspace, self._check_stop)
         policy = RetentionPolicy(config, items, now, is_running)
         reasons = {item: policy.reason_to_keep(item) or self._try_to_remove(item) for item in items}
         if not self._dry_run:
             kept = [item for item in items if reasons[item] or item.is_published]
-            remove_obsolete_marks(self._workspace, kept, policy, now, self._check_stop)
+            self._remove_obsolete_marks(kept, policy, now)
         if self._failures:
             raise AirflowTorchError(
                 f"{len(self._failures)} folders could not be removed, and {len(self._removed)} were. The "
@@ -87,3 +99,39 @@ class Cleaner:
         self._removed.append({"uri": item.folder.uri, "kind": kind, "reason": reason, **sizes})
         verb = "Would remove" if self._dry_run else "Removed"
         log.info("%s the %s %s in %s: %s bytes.", verb, reason, kind, item.folder, f"{contents.size:,}")
+
+    def _remove_stale_markers(self, now: float) -> None:
+        for entry in list_entries(self._workspace):
+            is_marker = entry.is_draft or _PROBE.fullmatch(entry.name) or NOTICE_NAME.fullmatch(entry.name)
+            if is_marker and entry.kind == "file" and now - entry.modified > _STALE_SECONDS:
+                with suppress(PermissionError):
+                    remove_file(entry.location)
+
+    def _remove_obsolete_marks(self, kept: list[ScannedFolder], policy: RetentionPolicy, now: float) -> None:
+        scanned = {item.marked.name: item.marks for item in kept}
+        for folder in _named_by_digest(self._workspace, USAGE):
+            self._check_stop()
+            with suppress(PermissionError, ConfigurationError):
+                if folder.name not in scanned:
+                    _remove_orphans(self._workspace, folder, now)
+                for mark in policy.obsolete_marks(scanned.get(folder.name, [])):
+                    remove_file(mark.file.location)
+        filled = {item.folder.parent for item in kept}
+        for key in set(_named_by_digest(self._workspace, DATASETS)) - filled:
+            remove_if_empty(key)
+
+
+def _remove_orphans(workspace: Location, folder: Location, now: float) -> None:
+    marks = read_marks(folder)
+    if any(mark.is_live(now) for mark in marks):
+        return
+    paths = {mark.use.path for mark in marks} - {""}
+    if paths and not any((workspace / path).exists() for path in paths):
+        for mark in marks:
+            remove_file(mark.file.location)
+    remove_if_empty(folder)
+
+
+def _named_by_digest(workspace: Location, name: str) -> list[Location]:
+    tops = [folder for folder in subfolders(workspace) if folder.name == name]
+    return [folder for top in tops for folder in subfolders(top) if _DIGEST.fullmatch(folder.name)]

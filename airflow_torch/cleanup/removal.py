@@ -1,21 +1,125 @@
-"""Deletes one dataset or run folder, in an order that is safe to break off at any point.
+"""Deletes our own files in one dataset or run folder, in an order that is safe to break off at any point.
 
 1. removed.json is written. From here on no task uses the folder, and any cleanup finishes the job.
 2. The pointer and the manifest go, or the model and the checkpoints' receipts; then the other files.
 3. If nothing foreign is left, the file that shows the folder to be ours goes, and then removed.json.
 """
 
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from airflow_torch.cleanup.owned_files import OwnedFiles
 from airflow_torch.cleanup.scan import ScannedFolder
-from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, remove_if_empty
+from airflow_torch.datasets.manifest import (
+    BAD_ROWS_NAME,
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    SUSPECT_NAME,
+    Manifest,
+)
+from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, remove_if_empty, walk
+from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
-from airflow_torch.workspace.deletion_notices import announce_deletion, write_marker
-from airflow_torch.workspace.layout import CURRENT_NAME, REMOVED_NAME
+from airflow_torch.workspace.layout import (
+    CURRENT_NAME,
+    IN_OUTPUT,
+    MODEL_NAME,
+    ONLY_FOR_RESUMING,
+    REMOVED_NAME,
+    RUN_FILE,
+    RUN_SUBFOLDER,
+    WRITTEN_BY_SCRIPT,
+)
 from airflow_torch.workspace.usage import is_removed
+from airflow_torch.workspace.usage_marks import announce_deletion, write_marker
+
+# A dataset that was never finished has no manifest to list them.
+_SHARD = re.compile(r"[^/]+/part-\d{5,}-[0-9a-f]{8}\.(parquet|arrow)|counts/[0-9a-f]{32}\.arrows")
+_MODEL = re.compile(IN_OUTPUT.pattern + re.escape(MODEL_NAME))
+_RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
+
+
+@dataclass
+class OwnedFiles:
+    """Without the owner file, which goes last."""
+
+    commit_files: list[DirEntry] = field(default_factory=list)  # the files that make the rest look whole
+    files: list[DirEntry] = field(default_factory=list)
+    folders: list[Location] = field(default_factory=list)  # each before those inside it
+    shards: list[str] | None = None  # as the manifest listed them
+
+    @property
+    def count(self) -> int:
+        return len(self.commit_files) + len(self.files)
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in (*self.commit_files, *self.files))
+
+
+def list_removable(item: ScannedFolder) -> OwnedFiles:
+    """A newer format raises ConfigurationError."""
+    if item.kind == "dataset":
+        return _dataset_files(item.folder)
+    found = {entry.location.relative_to(item.folder): entry for entry in walk(item.folder)}
+    if item.is_published:
+        output = {path: entry for path, entry in found.items() if IN_OUTPUT.match(path)}
+        has_model = any(_MODEL.fullmatch(path) and entry.kind == "file" for path, entry in output.items())
+        # Otherwise, the weights may well lie among the checkpoints.
+        stands_alone = has_model and all(entry.kind in ("file", "folder") for entry in output.values())
+        found = {p: entry for p, entry in found.items() if stands_alone and ONLY_FOR_RESUMING.match(p)}
+    return _run_files(found)
+
+
+def _dataset_files(folder: Location) -> OwnedFiles:
+    contents = OwnedFiles(commit_files=_pointers_to(folder), shards=_listed_shards(folder))
+    listed = set(contents.shards or ())
+    splits = {path.rpartition("/")[0] for path in listed}
+    for entry in walk(folder):
+        path, is_unlisted = entry.location.relative_to(folder), contents.shards is None
+        if entry.kind == "folder" and (path in {*splits, "counts"} or (is_unlisted and "/" not in path)):
+            contents.folders.append(entry.location)
+        elif entry.kind == "file" and path == MANIFEST_NAME:
+            contents.commit_files.append(entry)
+        elif entry.kind == "file":
+            is_shard = _SHARD.fullmatch(path) if is_unlisted else path in listed
+            if is_shard or entry.is_draft or path in (BAD_ROWS_NAME, SUSPECT_NAME):
+                contents.files.append(entry)
+    return contents
+
+
+def _pointers_to(folder: Location) -> list[DirEntry]:
+    file = folder.parent / CURRENT_NAME
+    with suppress(FileNotFoundError, DamagedDataError):
+        if check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("attempt") == folder.name:
+            return [entry for entry in list_entries(folder.parent) if entry.location == file]
+    return []
+
+
+def _listed_shards(folder: Location) -> list[str] | None:
+    with suppress(FileNotFoundError, DamagedDataError):
+        return [shard.path for shards in Manifest.read(folder).splits.values() for shard in shards]
+    with suppress(FileNotFoundError, DamagedDataError):
+        file = folder / REMOVED_NAME
+        return check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
+    return None
+
+
+def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:
+    contents = OwnedFiles()
+    for path, entry in found.items():
+        by_script = WRITTEN_BY_SCRIPT.match(path)
+        if entry.kind == "folder":
+            if by_script or RUN_SUBFOLDER.fullmatch(path):
+                contents.folders.append(entry.location)
+        elif by_script or entry.is_draft or (entry.kind == "file" and RUN_FILE.fullmatch(path)):
+            is_commit_file = entry.name == MODEL_NAME or _RECEIPT.fullmatch(entry.name)
+            (contents.commit_files if is_commit_file else contents.files).append(entry)
+    return contents
 
 
 def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callable[[], None]) -> bool:

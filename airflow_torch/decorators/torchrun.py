@@ -73,8 +73,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         self._templates |= {"op_args": self.op_args, "op_kwargs": self.op_kwargs}
 
     def _package_program(self, context: Context) -> PackagedProgram:
-        from airflow_torch.launch.inputs import masked_settings
-        from airflow_torch.launch.program import PackagedProgram, function_program
+        from airflow_torch.launch.program import PackagedProgram, function_program, masked_settings
         from airflow_torch.packaging.call import pack_call, pack_plain_arguments
 
         function, code = _check_plain_function(self.python_callable), self._code_folder()
@@ -103,7 +102,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         )
 
     def _arguments_digest(self, args: list[Any], kwargs: dict[str, Any], params: Any) -> str:
-        from airflow_torch.launch.inputs import without_try_number
+        from airflow_torch.launch.program import without_try_number
 
         args = without_try_number(self._templates["op_args"], args)
         kwargs = without_try_number(self._templates["op_kwargs"], dict(sorted(kwargs.items())))

@@ -4,10 +4,8 @@ import os
 import socket
 
 from airflow_torch.errors import ConfigurationError, OutOfMemoryError
-from airflow_torch.gpu.devices import Gpu, Inventory
-from airflow_torch.gpu.driver import read_gpus
-from airflow_torch.gpu.inventory import match_gpus, numbers_agree
-from airflow_torch.gpu.request import GpuRequest
+from airflow_torch.gpu.devices import Gpu, GpuRequest, Inventory
+from airflow_torch.gpu.inventory import match_gpus, numbers_agree, read_gpus
 
 
 def check_allocated_gpus(addresses: list[str], min_memory: int | None) -> list[str]:

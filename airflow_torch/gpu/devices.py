@@ -1,8 +1,12 @@
-"""GPUs as plain data, so that a node can report them to the task."""
+"""GPUs as plain data, so that a node can report them to the task, and whether they meet a request."""
 
 from dataclasses import dataclass, field
 
+from airflow_torch.errors import GpusBusyError, TooFewGpusError
+
 HEALTHY = "ok"
+
+_MOST_HOSTS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -65,3 +69,69 @@ class Inventory:
 
 def format_size(size: int) -> str:
     return f"{round(size / 2**30, 1):g} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+@dataclass(frozen=True)
+class GpuRequest:
+    """`count` healthy GPUs on one host, each with `min_memory` bytes free."""
+
+    count: int
+    min_memory: int | None = None
+
+    def __str__(self) -> str:
+        memory = f" with {format_size(self.min_memory)} free" if self.min_memory else ""
+        return f"{self.count} GPU{'s' * (self.count != 1)}{memory}"
+
+    def choose(self, inventory: Inventory) -> list[Gpu] | None:
+        """The GPUs to take now, idle ones first, or None if too few are free."""
+        free = sorted(self._free(inventory), key=lambda gpu: bool(gpu.holders))[: self.count]
+        return [gpu for gpu in inventory.gpus if gpu in free] if len(free) == self.count else None
+
+    def is_possible(self, inventory: Inventory) -> bool:
+        """Whether waiting could help."""
+        return sum(self._defect(gpu) is None for gpu in inventory.gpus) >= self.count
+
+    def describe_shortfall(self, inventory: Inventory) -> str:
+        """Sentences such as "gpu-3 has 2 (GPU 1 is held by churn.train)." """
+        reasons = "; ".join(filter(None, map(self.why_unavailable, inventory.gpus)))
+        found = f"{inventory.host} has {len(self._free(inventory)) or 'none'}"
+        return f"{found}{f' ({reasons})' if reasons else ''}. {inventory.remark}".rstrip()
+
+    def why_unavailable(self, gpu: Gpu) -> str | None:
+        if defect := self._defect(gpu):
+            return defect
+        held = f"held by {', '.join(gpu.holders)}"
+        if gpu.taken:
+            return f"{gpu.label} is {held}"
+        if gpu.free_memory < (self.min_memory or 0):
+            also = f" and is {held}" if gpu.holders else ""
+            return f"{gpu.label} has {format_size(gpu.free_memory)} free{also}"
+        return None
+
+    def _free(self, inventory: Inventory) -> list[Gpu]:
+        return [gpu for gpu in inventory.gpus if self.why_unavailable(gpu) is None]
+
+    def _defect(self, gpu: Gpu) -> str | None:
+        if not gpu.healthy:
+            return f"{gpu.label} is {gpu.health}"
+        if gpu.total_memory < (self.min_memory or 0):
+            return f"{gpu.label} has {format_size(gpu.total_memory)} in all"
+        if gpu.is_mig and self.count > 1:
+            return f"{gpu.label} is a MIG instance, which NCCL cannot join to other GPUs"
+        return None
+
+
+def require_gpus(demand: GpuRequest, nnodes: int, inventories: list[Inventory]) -> list[Gpu]:
+    """GPUs that meet the demand now on `nnodes` of these hosts."""
+    choices = [demand.choose(inventory) for inventory in inventories]
+    met = [choice for choice in choices if choice]
+    if len(met) >= nnodes:
+        return [gpu for choice in met[:nnodes] for gpu in choice]
+    short = [inventory for inventory, choice in zip(inventories, choices, strict=True) if not choice]
+    found = [demand.describe_shortfall(inventory) for inventory in short[:_MOST_HOSTS_NAMED]]
+    if nnodes > 1 or len(inventories) > 1:
+        found.insert(0, f"{len(met)} of the {len(inventories)} that answered can give that.")
+    message = f"The task needs {demand}{f' on each of {nnodes} hosts' * (nnodes > 1)}; {' '.join(found)}"
+    if sum(map(demand.is_possible, inventories)) >= nnodes:
+        raise GpusBusyError(f"{message} Ask for less, or wait for them, as GpuSensor does.")
+    raise TooFewGpusError(f"{message} Ask for less, or use other hosts.")

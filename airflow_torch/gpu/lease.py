@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.gpu import locks
+from airflow_torch.gpu.devices import GpuRequest
 from airflow_torch.gpu.inventory import take_inventory
-from airflow_torch.gpu.request import GpuRequest
 
 _LOOK_SECONDS = 1.0
 _REPORT_SECONDS = 60.0
@@ -76,18 +76,15 @@ def _wait(
         if chosen := demand.choose(inventory):
             uuids = [gpu.uuid for gpu in chosen]
             if descriptors := locks.lock_gpus(uuids, holder):
-                return _lease([inventory.device(gpu) for gpu in chosen], uuids, descriptors)
+                devices = [inventory.device(gpu) for gpu in chosen]
+                environment = {
+                    "CUDA_VISIBLE_DEVICES": ",".join(devices),
+                    locks.LEASE_VARIABLE: json.dumps([str(locks.lock_path(uuid)) for uuid in uuids]),
+                }
+                return Lease(devices, descriptors, environment)
             continue  # another task was quicker
         if time.monotonic() >= next_report:
             on_wait(f"Waiting for {demand}; {demand.describe_shortfall(inventory)}")
             next_report = time.monotonic() + _REPORT_SECONDS
         next_look = time.monotonic() + _LOOK_SECONDS
     raise SignalError(f"Task {holder!r} was stopped while it waited for {demand}.")
-
-
-def _lease(devices: list[str], uuids: list[str], descriptors: list[int]) -> Lease:
-    environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(devices),
-        locks.LEASE_VARIABLE: json.dumps([str(locks.lock_path(uuid)) for uuid in uuids]),
-    }
-    return Lease(devices, descriptors, environment)

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseHook
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, GpusBusyError
-from airflow_torch.gpu.devices import Gpu, Inventory
+from airflow_torch.gpu.devices import Gpu, GpuRequest, Inventory, require_gpus
 from airflow_torch.gpu.inventory import take_inventory
-from airflow_torch.gpu.request import GpuRequest, require_gpus
 from airflow_torch.hooks.connections import find_connection
 from airflow_torch.hooks.connections.spark import read_connection, read_keytab
 from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset

@@ -6,8 +6,7 @@ import socket
 import torch
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.gpu.driver import read_gpus
-from airflow_torch.gpu.inventory import match_gpus
+from airflow_torch.gpu.inventory import match_gpus, read_gpus
 
 
 def cuda_device(entry: str) -> torch.device:

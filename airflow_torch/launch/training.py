@@ -8,10 +8,9 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import check_warm_start, record_features
 from airflow_torch.launch.attempt import PreparedAttempt, prepare_attempt
 from airflow_torch.launch.config import LaunchConfig
-from airflow_torch.launch.inputs import env_inputs
 from airflow_torch.launch.launcher import LaunchRequest, SparkHook
 from airflow_torch.launch.monitor import JobMonitor
-from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables
+from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables, env_inputs
 from airflow_torch.launch.resume import TryCount, find_task_folder
 from airflow_torch.masking import secrets_in_options
 from airflow_torch.node.job import JobSpec

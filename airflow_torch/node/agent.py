@@ -23,8 +23,7 @@ from airflow_torch.node.events import EventWriter
 from airflow_torch.node.heartbeat import agent_heartbeat
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.log_forwarder import LogForwarder
-from airflow_torch.node.ranks import RankGroup, RankProcess, signal_name
-from airflow_torch.node.resource_usage import ResourceMonitor
+from airflow_torch.node.ranks import RankGroup, RankProcess, ResourceMonitor, signal_name
 from airflow_torch.node.setup import TorchrunSpec, prepare_node
 from airflow_torch.storage.scratch import scratch_folder
 

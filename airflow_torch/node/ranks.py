@@ -1,10 +1,12 @@
-"""The agent's view of its ranks, put together from the files that they and torchrun write."""
+"""The agent's view of its ranks: their state, by the files that they and torchrun write, and what they use."""
 
 import json
 import re
 import signal
+import threading
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from airflow_torch import errors
 from airflow_torch.host.cgroups import count_oom_kills
 from airflow_torch.node.processes import find_process, is_alive, send_signals, wait_until
 from airflow_torch.rank.reporter import STACK_SIGNAL
+
+_GPU_SECONDS = 5.0
 
 
 @dataclass
@@ -163,3 +167,45 @@ def _is_stopped(process: psutil.Process) -> bool:
         return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     except psutil.Error:
         return False
+
+
+class ResourceMonitor:
+    """For the tab. `devices` are the entries of the ranks' CUDA_VISIBLE_DEVICES, if the job has GPUs."""
+
+    def __init__(self, devices: list[str]) -> None:
+        self._gpus: dict[int, dict[str, Any]] = {}
+        self._closed = threading.Event()
+        if devices:
+            # A driver in trouble can block for ever, and the agent must stay free to stop the ranks.
+            threading.Thread(target=self._follow_gpus, args=(devices,), daemon=True).start()
+
+    def read(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
+        return [self._read_rank(rank) for rank in ranks]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read_rank(self, rank: RankProcess) -> dict[str, Any]:
+        stats = {"rank": rank.status["rank"], **rank.status["stats"]}
+        if rank.process and rank.ended is None:
+            with suppress(psutil.Error):
+                stats |= {"memory": memory} if (memory := rank.process.memory_info().rss) else {}
+            if gpu := self._gpus.get(rank.status["local_rank"]):
+                stats["gpu"] = gpu
+        return stats
+
+    def _follow_gpus(self, devices: list[str]) -> None:
+        from airflow_torch.gpu.inventory import match_gpus, read_gpus
+
+        while not self._closed.is_set():
+            with suppress(Exception):
+                gpus = read_gpus("this host")
+                for local_rank, device in enumerate(devices):
+                    for gpu in match_gpus(device, gpus)[:1]:
+                        self._gpus[local_rank] = {
+                            "name": f"{gpu.label}: {gpu.name}",
+                            "used": gpu.total_memory - gpu.free_memory,
+                            "total": gpu.total_memory,
+                            "utilization": gpu.utilization,
+                        }
+            self._closed.wait(_GPU_SECONDS)

@@ -167,7 +167,7 @@ class PrepareOperator(WorkspaceOperator):
                 # Only now: the hook has checked that pyspark can be imported.
                 from airflow_torch.spark.nodes import check_nodes
                 from airflow_torch.spark.parallel_map import map_on_spark
-                from airflow_torch.spark.progress import track_task_progress
+                from airflow_torch.spark.session import track_task_progress
 
                 def on_spark(task: ChunkTask, chunks: list[Chunk]) -> list[Any]:
                     self._report.begin_stage(task.stage)

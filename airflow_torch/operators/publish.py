@@ -72,7 +72,7 @@ class PublishOperator(WorkspaceOperator):
     def _lock_asset(self, context: Context) -> AbstractContextManager[None]:
         """From here until Airflow has recorded this task's event, no other task compares."""
         from airflow_torch.hooks.task_process import supervisor_pid
-        from airflow_torch.workspace.publish_lock import Publisher, lock_asset
+        from airflow_torch.workspace.publish import Publisher, lock_asset
         from airflow_torch.workspace.usage import find_enclosing_workspace
 
         count = getattr(context.get("ti"), "get_ti_count", None)  # None outside Airflow

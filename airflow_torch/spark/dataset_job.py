@@ -36,7 +36,7 @@ def build_dataset(
     # The attempt ends after the session, so that no task writes to it once it is cleared away.
     with ExitStack() as attempts:
         with open_session() as session:
-            from airflow_torch.spark.progress import track_task_progress
+            from airflow_torch.spark.session import track_task_progress
 
             with track_task_progress(session, on_progress), open_job(session) as job:
                 attempt = attempts.enter_context(

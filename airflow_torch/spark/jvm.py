@@ -20,7 +20,6 @@ from pyspark.sql import SparkSession
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.host.cgroups import machine_limits
 from airflow_torch.host.process_group import guarded_process_group
-from airflow_torch.spark.embedded import local_defaults
 from airflow_torch.spark.errors import error_messages, freeze_messages
 from airflow_torch.spark.internals import forget_jvm, launch_gateway
 from airflow_torch.spark.prerequisites import check_java
@@ -32,6 +31,12 @@ log = logging.getLogger(__name__)
 _STOP_SECONDS = 10
 _GRACE_SECONDS = 3  # for the driver of a killed task to give its executors back
 _OUTPUT_NAME = "driver.log"
+
+_MIB = 1 << 20
+_SMALLEST_HEAP = 512 * _MIB
+_LARGEST_HEAP = 31 * 1024 * _MIB  # above it, Java's pointers double in size
+_HEAP_PER_CORE = 2048 * _MIB
+_MEMORY_PER_CORE = 1024 * _MIB  # a share of the heap, and a Python worker
 
 
 @contextmanager
@@ -177,3 +182,16 @@ def _output_tail(scratch: Path) -> str:
         output.seek(max(0, output.seek(0, os.SEEK_END) - 65_536))
         lines = output.read().decode(errors="replace").splitlines()
     return "Its last output:\n" + "\n".join([line for line in lines if not line.startswith("\t")][-15:])
+
+
+def local_defaults(cores: int, memory: int) -> dict[str, str]:
+    """Settings for a Spark that runs inside the task. Half of the memory stays free for Python."""
+    cores = max(1, min(cores, memory // _MEMORY_PER_CORE))
+    heap = max(_SMALLEST_HEAP, min(memory // 2, cores * _HEAP_PER_CORE, _LARGEST_HEAP))
+    return {
+        "spark.master": f"local[{cores}]",
+        "spark.driver.memory": f"{heap // _MIB}m",
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": "false",
+    }

@@ -1,4 +1,4 @@
-"""A SparkSession for the length of a block, whose jobs never outlive the block."""
+"""A SparkSession for the length of a block, whose jobs never outlive the block, and their progress."""
 
 import logging
 import threading
@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pyspark.errors import AnalysisException, PySparkRuntimeError
 from pyspark.logger import PySparkLogger
@@ -24,6 +24,8 @@ _DEFAULTS = {"spark.sql.session.timeZone": "UTC"}
 _CANCEL_SECONDS = 5
 # These print a whole Java stack trace for an error that is then raised anyway.
 _NOISY_LOGGERS = ("DataFrameQueryContextLogger", "SQLQueryContextLogger")
+
+_POLL_SECONDS = 1.5
 
 
 @contextmanager
@@ -158,3 +160,38 @@ def _silence_pyspark() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(max(level, logging.WARNING))  # py4j goes on talking as its objects are freed
+
+
+@contextmanager
+def track_task_progress(session: SparkSession, advance: Callable[[int, int], None]) -> Iterator[None]:
+    """Reports the tasks of the running stages. `advance(done, total)` may be called from another thread."""
+
+    def on_progress(stages: Any = None, **_: Any) -> None:
+        if running := [stage for stage in stages or () if not stage.done]:
+            advance(sum(s.num_completed_tasks for s in running), sum(s.num_tasks for s in running))
+
+    if is_connect(session):
+        handler: Any = on_progress
+        session.registerProgressHandler(handler)
+        try:
+            yield
+        finally:
+            session.removeProgressHandler(handler)
+        return
+    ended = threading.Event()
+    poller = threading.Thread(target=_poll_progress, args=(session, advance, ended), daemon=True)
+    poller.start()
+    try:
+        yield
+    finally:
+        ended.set()
+
+
+def _poll_progress(
+    session: SparkSession, advance: Callable[[int, int], None], ended: threading.Event
+) -> None:
+    with suppress(Exception):  # a Spark that is gone has no progress
+        while not ended.wait(_POLL_SECONDS):
+            tracker = session.sparkContext.statusTracker()
+            if running := list(filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))):
+                advance(sum(s.numCompletedTasks for s in running), sum(s.numTasks for s in running))

@@ -19,7 +19,6 @@ from airflow_torch.storage.directories import modified_time, remove_file, remove
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace import usage_marks
-from airflow_torch.workspace.deletion_notices import wait_for_cleanups
 from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.layout import (
     DATASET_PATTERN,
@@ -29,7 +28,7 @@ from airflow_torch.workspace.layout import (
     UNFINISHED_MARKER,
 )
 from airflow_torch.workspace.path_references import paths_in
-from airflow_torch.workspace.usage_marks import MarkedFolder, Usage
+from airflow_torch.workspace.usage_marks import MarkedFolder, Usage, wait_for_cleanups
 
 log = logging.getLogger(__name__)
 

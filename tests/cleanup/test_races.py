@@ -17,8 +17,8 @@ from airflow_torch.cleanup import cleaner
 from airflow_torch.datasets.commit import begin_dataset
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace import deletion_notices, usage_marks
 from airflow_torch.workspace import usage as usage_module
+from airflow_torch.workspace import usage_marks
 from tests.cleanup.workspaces import EVERYTHING, FunctionTask, Workspace, files_in, removed
 from tests.support.servers import eventually
 
@@ -102,10 +102,10 @@ def test_a_task_that_comes_after_the_scan_wins(workspace, monkeypatch):
 def test_a_task_that_comes_after_the_last_look_waits_and_builds_anew(workspace, monkeypatch):
     old, may_delete, waiting = (
         workspace.prepare(0),
-        deletion_notices.DeletionNotice.may_delete,
+        usage_marks.DeletionNotice.may_delete,
         threading.Event(),
     )
-    monkeypatch.setattr(deletion_notices.log, "info", lambda *_: waiting.set())
+    monkeypatch.setattr(usage_marks.log, "info", lambda *_: waiting.set())
     tasks = []
 
     def then_a_task_starts(notice):
@@ -114,7 +114,7 @@ def test_a_task_that_comes_after_the_last_look_waits_and_builds_anew(workspace, 
         assert waiting.wait(60)
         return answer
 
-    monkeypatch.setattr(deletion_notices.DeletionNotice, "may_delete", then_a_task_starts)
+    monkeypatch.setattr(usage_marks.DeletionNotice, "may_delete", then_a_task_starts)
     with ThreadPoolExecutor(1) as pool:
         assert removed(workspace.clean(**EVERYTHING)) == {old["uri"]}
 

@@ -10,7 +10,7 @@ import pytest
 from airflow_torch import SparkTorchHook
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.host.cgroups import machine_limits
-from airflow_torch.spark.embedded import local_defaults
+from airflow_torch.spark.jvm import local_defaults
 
 GIB = 1 << 30
 

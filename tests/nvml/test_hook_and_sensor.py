@@ -7,8 +7,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 from airflow_torch import GpuSensor, SparkTorchHook
 from airflow_torch.cli.main import main
 from airflow_torch.errors import ConfigurationError, GpusBusyError
-from airflow_torch.gpu.devices import Gpu, Inventory
-from airflow_torch.gpu.request import GpuRequest, require_gpus
+from airflow_torch.gpu.devices import Gpu, GpuRequest, Inventory, require_gpus
 from tests.support.nvml import DRIVER_NOT_LOADED, GIB, Card, uuid
 
 

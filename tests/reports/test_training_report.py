@@ -12,8 +12,7 @@ from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
 from airflow_torch.metrics.sink import Records
 from airflow_torch.metrics.tab import TabSink
 from airflow_torch.rank.status import rank_status
-from airflow_torch.reports.advice import advice
-from airflow_torch.reports.training import TrainingReport
+from airflow_torch.reports.training import TrainingReport, advice
 from airflow_torch.storage.location import Location
 from airflow_torch.training.metrics import MetricsLogger
 

@@ -10,8 +10,8 @@ from airflow.sdk.exceptions import AirflowSkipException
 from airflow_torch import PublishOperator
 from airflow_torch.hooks import assets
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace import publish_lock
-from airflow_torch.workspace.publish_lock import Publisher, lock_asset
+from airflow_torch.workspace import publish as publish_module
+from airflow_torch.workspace.publish import Publisher, lock_asset
 from tests.cleanup.workspaces import Workspace
 
 FIRST = Publisher("dag", "run", "publish", -1, try_number=1, is_supervised=True)
@@ -19,7 +19,7 @@ FIRST = Publisher("dag", "run", "publish", -1, try_number=1, is_supervised=True)
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(publish_lock, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(publish_module, "_PAUSE_SECONDS", 0.01)
 
 
 def gets_through(folder, publisher):
@@ -63,7 +63,7 @@ def test_a_retry_takes_over_its_own_claim_and_the_old_try_cannot_take_it_back(tm
 
 @pytest.mark.parametrize("is_supervised", [True, False])
 def test_only_a_claim_that_airflow_does_not_watch_ends_with_time(tmp_path, monkeypatch, is_supervised):
-    monkeypatch.setattr(publish_lock, "UNSUPERVISED_SECONDS", 0.1)
+    monkeypatch.setattr(publish_module, "UNSUPERVISED_SECONDS", 0.1)
     assert gets_through(tmp_path, replace(FIRST, is_supervised=is_supervised))
 
     assert gets_through(tmp_path, replace(FIRST, run_id="another")) != is_supervised
