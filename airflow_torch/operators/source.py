@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.operators.base import WorkspaceOperator
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.sources.listing import Source
-    from airflow_torch.spark.dataset_job import DatasetJob
+    from airflow_torch.spark.predict.job import PredictJob
+    from airflow_torch.spark.repartition.job import RepartitionJob
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
 
@@ -94,7 +95,7 @@ class SourceOperator(WorkspaceOperator):
     @abstractmethod
     def _open_job(
         self, session: SparkSession, config: Any, settings: SparkSettings, workspace: Location
-    ) -> AbstractContextManager[DatasetJob]: ...
+    ) -> AbstractContextManager[RepartitionJob | PredictJob]: ...
 
     def _user_functions(self) -> dict[str, Any]:
         """By the name of the argument."""
@@ -135,18 +136,26 @@ class SourceOperator(WorkspaceOperator):
     def _build_dataset(
         self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None
     ) -> Dataset:
-        from airflow_torch.spark.dataset_job import build_dataset
+        """It is stored under the reuse key, unless the job reads something that the key does not cover."""
+        from airflow_torch.datasets.commit import begin_dataset
 
         self._check_stop()
         self._report.begin_stage("Starting Spark")
-        return build_dataset(
-            workspace,
-            key,
-            open_session=lambda: hook.session(short_job=config.source.is_small),
-            open_job=lambda session: self._open_job(session, config, hook.settings(), workspace),
-            on_progress=self._report.advance,
-            check_stop=self._check_stop,
-        )
+        # The attempt ends after the session, so that no task writes to it once it is cleared away.
+        with ExitStack() as attempts:
+            with hook.session(short_job=config.source.is_small) as session:
+                # Only now: the hook has checked that pyspark can be imported.
+                from airflow_torch.spark.session import track_task_progress
+
+                with (
+                    track_task_progress(session, self._report.advance),
+                    self._open_job(session, config, hook.settings(), workspace) as job,
+                ):
+                    key = key if key and job.is_reusable else None
+                    attempt = attempts.enter_context(begin_dataset(workspace, key))
+                    written = job.write(attempt.folder)
+            self._check_stop()
+            return attempt.commit("parquet", written.schema, written.shards, details=written.details)
 
     def _source_fields(self) -> dict[str, Any]:
         """The fields of a `SourceConfig`."""
