@@ -101,11 +101,8 @@ def _scan_dataset(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedF
     elif REMOVED_NAME not in files and not all(entry.is_draft for entry in inside):
         return []
     state = _state(files, is_finished=any(entry.name == manifest.MANIFEST_NAME for entry in inside))
-    return [
-        ScannedFolder(
-            "dataset", marked.folder, marked, marks, state, _last_write(marked.folder, inside, state)
-        )
-    ]
+    written = _last_write(marked.folder, inside, state)
+    return [ScannedFolder("dataset", marked.folder, marked, marks, state, written)]
 
 
 def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFolder]:
@@ -116,11 +113,8 @@ def _scan_task(marked: MarkedFolder, marks: list[UsageMark]) -> list[ScannedFold
     if not re.fullmatch("[0-9]+", str(current.get("run"))):
         raise DamagedDataError(f"{pointer.location} names no run folder.")
     if all(entry is pointer or entry.is_draft for entry in inside):
-        return [
-            ScannedFolder(
-                "run", marked.folder / current["run"], marked, marks, "unfinished", pointer.modified
-            )
-        ]
+        folder = marked.folder / current["run"]
+        return [ScannedFolder("run", folder, marked, marks, "unfinished", pointer.modified)]
     runs = [entry for entry in inside if entry.kind == "folder" and re.fullmatch("[0-9]+", entry.name)]
     return [item for run in runs if (item := _scan_run(run.location, marked, marks, current))]
 
@@ -139,9 +133,8 @@ def _scan_run(
     succeeded = bool(current.get("succeeded")) if is_current else ABANDONED_NAME not in files
     state = _state(files, is_finished=succeeded and OWNER_NAME in files)
     is_published = any(entry.name == PUBLISHED_NAME for entry in inside)
-    return ScannedFolder(
-        "run", folder, marked, marks, state, _last_write(folder, inside, state), is_published, attempt
-    )
+    written = _last_write(folder, inside, state)
+    return ScannedFolder("run", folder, marked, marks, state, written, is_published, attempt)
 
 
 def _files(inside: list[DirEntry]) -> dict[str, DirEntry]:

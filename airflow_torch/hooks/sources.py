@@ -55,11 +55,9 @@ def resolve_source(
     tables = TableFinder()
 
     def list_part(part: Any) -> list[Listing]:
+        names = part if isinstance(part, list | tuple) else [part]
         return list_source(
-            [
-                resolve_table(name, credentials)
-                for name in (part if isinstance(part, list | tuple) else [part])
-            ],
+            [resolve_table(name, credentials) for name in names],
             start=start,
             format_name=given.format,
             credentials=credentials,

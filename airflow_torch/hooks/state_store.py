@@ -63,9 +63,7 @@ class _ReportWriter(threading.Thread):
             write_started = time.monotonic()
             is_stored = self._write()
             pause = min(max(shortest, (write_started - started) / 60), longest) if is_stored else 6 * longest
-            pause = max(
-                pause, 5 * (time.monotonic() - write_started)
-            )  # a slow Airflow is write_started less often
+            pause = max(pause, 5 * (time.monotonic() - write_started))  # a slow Airflow is asked less often
         self._write()
 
     def _write(self) -> bool:

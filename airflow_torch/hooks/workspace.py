@@ -53,7 +53,7 @@ def check_writable(workspace: Location) -> None:
     probe.remove()
 
 
-def _ephemeral_executor(requested: str | None = None) -> str | None:
+def _ephemeral_executor(requested: str | None) -> str | None:
     """The executor's name, if its disk ends with the task. `requested` is the task's own `executor`."""
     for variable, name in _EPHEMERAL_VARIABLES.items():
         if os.environ.get(variable):

@@ -95,11 +95,8 @@ def prepare_attempt(
 
 def named_inputs(packaged: PackagedProgram, listing: code_snapshot.CodeListing) -> NamedInputs:
     program, main = packaged.program, main_file(packaged.program)
-    modules, configs, roots = (
-        imported_files(program, packaged.imports),
-        named_configs(program),
-        local_import_roots(program),
-    )
+    modules = imported_files(program, packaged.imports)
+    configs, roots = named_configs(program), local_import_roots(program)
     sources = [file.read_bytes() for file in [main, *modules.values(), *configs] if file]
     texts = (content.decode(errors="replace") for content in [*sources, *packaged.files.values()])
     program_source = "\0".join(["", *program.args, *program.env.values(), *texts, ""])
@@ -113,11 +110,8 @@ def named_inputs(packaged: PackagedProgram, listing: code_snapshot.CodeListing) 
     counted = input_files(program, [*listing.packed, *listing.copied], program_source)
     files = {f"code/{os.path.relpath(file, program.directory)}": file for file in [*counted, *configs]}
     files |= {f"module {name}": file for name, file in modules.items()} | ({"script": main} if main else {})
-    not_in_snapshot, in_snapshot, held = (
-        dict(packaged.inputs),
-        dict(packaged.code),
-        {*listing.packed, *external_files},
-    )
+    not_in_snapshot, in_snapshot = dict(packaged.inputs), dict(packaged.code)
+    held = {*listing.packed, *external_files}
     for name, file in files.items():
         (in_snapshot if file in held else not_in_snapshot)[name] = file_checksum(file)
     if main is None and program.kind == "module":

@@ -38,12 +38,8 @@ def local_import_roots(program: Program) -> list[Path]:
 def imported_files(program: Program, modules: Iterable[str]) -> dict[str, Path]:
     """By name, the user's modules among these, and all of theirs that those import."""
     given = [Path(program.directory, root) for root in program.env.get("PYTHONPATH", "").split(os.pathsep)]
-    roots, found, wanted, seen = (
-        list(map(str, [*local_import_roots(program), *given])),
-        {},
-        list(modules),
-        set(),
-    )
+    roots = list(map(str, [*local_import_roots(program), *given]))
+    found, wanted, seen = {}, list(modules), set()
     while wanted:
         if (module := wanted.pop(0)) in seen:
             continue

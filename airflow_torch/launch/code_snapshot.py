@@ -107,24 +107,23 @@ def take_snapshot(program: Program, listing: CodeListing, more: Mapping[str, byt
 
 def changed_files(before: bytes, after: bytes) -> list[str]:
     old, new = (
-        {(one.filename, one.CRC) for one in zipfile.ZipFile(io.BytesIO(code_snapshot)).infolist()}
-        for code_snapshot in (before, after)
+        {(one.filename, one.CRC) for one in zipfile.ZipFile(io.BytesIO(snapshot)).infolist()}
+        for snapshot in (before, after)
     )
     # No two pickles of a function are alike. Its fingerprint lies beside it.
     return sorted({name for name, _ in old ^ new if not name.endswith(("/", f"/{CALL_NAME}"))})
 
 
-def store_snapshot(run_folder: Location, code_snapshot: bytes, key: str) -> None:
-    sealed = _cipher(key).encrypt(code_snapshot).decode()
+def store_snapshot(run_folder: Location, snapshot: bytes, key: str) -> None:
+    sealed = _cipher(key).encrypt(snapshot).decode()
     (run_folder / SNAPSHOT_NAME).write_json({"version": FORMAT_VERSION, "sealed": sealed})
 
 
 def load_snapshot(run_folder: Location, key: str) -> bytes:
     file = run_folder / SNAPSHOT_NAME
     try:
-        return _cipher(key).decrypt(
-            check_format_version(file.read_json(), FORMAT_VERSION, file.uri)["sealed"]
-        )
+        sealed = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)["sealed"]
+        return _cipher(key).decrypt(sealed)
     except (InvalidToken, KeyError):
         raise ConfigurationError(
             f"{file} is not the snapshot of the code that this task stored, so it is not run. Clear the task "

@@ -170,10 +170,7 @@ def _map_templates(template: Any, rendered: Any, change: Callable[[str, Any], An
         templates = template if isinstance(template, dict) else {}
         return {key: _map_templates(templates.get(key), item, change) for key, item in rendered.items()}
     if isinstance(rendered, list | tuple):
-        is_alike = isinstance(template, list | tuple) and len(template) == len(rendered)
-        return (
-            [_map_templates(*pair, change) for pair in zip(template, rendered, strict=True)]
-            if is_alike
-            else rendered
-        )
+        if isinstance(template, list | tuple) and len(template) == len(rendered):
+            return [_map_templates(*pair, change) for pair in zip(template, rendered, strict=True)]
+        return rendered
     return change(template, rendered) if isinstance(template, str) and is_template(template) else rendered

@@ -67,10 +67,8 @@ class Agent:
         self._events.send("note", text=text)
 
     def _train(self, scratch: Path, spec: TorchrunSpec) -> dict[str, Any]:
-        ranks, forwarder = (
-            RankGroup(scratch / "status", spec.code_root),
-            LogForwarder(scratch / "status", self._events),
-        )
+        ranks = RankGroup(scratch / "status", spec.code_root)
+        forwarder = LogForwarder(scratch / "status", self._events)
         reading, writing = os.pipe()
         torchrun = subprocess.Popen(
             spec.command,
@@ -83,9 +81,8 @@ class Agent:
         )
         os.close(writing)
         forwarder.start(reading, ranks.torchrun_lines.extend)
-        usage = ResourceMonitor(
-            spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
-        )
+        devices = spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
+        usage = ResourceMonitor(devices)
         try:
             self._watch(torchrun, ranks, usage)
             code, stopped = torchrun.returncode, self._stop_reason

@@ -53,11 +53,8 @@ class EventChannel:
 
     def receive(self) -> list[dict[str, Any]]:
         self._check_supervisor()
-        return [
-            event
-            for events in self._readers.map(self._read_batch, range(len(self._next)))
-            for event in events
-        ]
+        batches = self._readers.map(self._read_batch, range(len(self._next)))
+        return [event for batch in batches for event in batch]
 
     def close(self) -> None:
         self._heartbeat.stop(timeout=10)

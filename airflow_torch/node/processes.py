@@ -76,10 +76,7 @@ def kill_descendants() -> None:
 
 def _is_tracker(process: psutil.Process) -> bool:
     """Python's resource tracker frees its users' shared memory once they have all ended, and then ends."""
-    try:
-        return "from multiprocessing.resource_tracker import main" in " ".join(process.cmdline())
-    except psutil.Error:
-        return False
+    return "from multiprocessing.resource_tracker import main" in " ".join(_command_line(process))
 
 
 def process_tag_variable(process_tag: str, attempt: int) -> dict[str, str]:
@@ -92,7 +89,7 @@ def kill_leftovers(process_tag: str, before_attempt: int, grace_period: float) -
     found = _find_leftovers(process_tag, before_attempt)
     if found:
         # Ranks stop by themselves when their agent dies. This gives them the time to save.
-        ranks = [process for process in found if _is_rank(process)]
+        ranks = [process for process in found if _command_line(process)[3:4] == [RANK_MODULE]]
         send_signals(ranks, signal.SIGCONT)
         wait_until(lambda: not any(map(is_alive, ranks)), grace_period)
 
@@ -123,8 +120,8 @@ def find_process(pid: int) -> psutil.Process | None:
         return None
 
 
-def _is_rank(process: psutil.Process) -> bool:
+def _command_line(process: psutil.Process) -> list[str]:
     try:
-        return process.cmdline()[3:4] == [RANK_MODULE]
+        return process.cmdline()
     except psutil.Error:
-        return False
+        return []

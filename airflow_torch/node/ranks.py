@@ -135,9 +135,8 @@ class RankGroup:
         """`code` is None for a rank that died in an unknown way."""
         number, recorded = rank.status["rank"], rank.status["failure"]
         terminated = signal.SIGTERM in (self._folder / f"{rank.status['pid']}.signals").read_bytes()
-        if recorded and not (
-            terminated and "traceback" not in recorded
-        ):  # an exit after SIGTERM is its doing
+        # An exit after SIGTERM is that signal's doing.
+        if recorded and not (terminated and "traceback" not in recorded):
             return {"rank": number, **recorded}
         if rank.stop_requested is not None or (code == 0 and not terminated):
             return None

@@ -63,10 +63,8 @@ def prepare_node(
         code_root = stack.enter_context(scratch_folder(digest(job.settings.folder)[:12]))
         copy = WorkingCopy(job.program, Path(node.bundle or ""), code_root)
         job = replace(job, program=copy.program)
-        work, selection = (
-            f"{job.settings.folder}/{WORK}",
-            MirrorFilter(copy.is_saved, copy.is_restored, code_root),
-        )
+        work = f"{job.settings.folder}/{WORK}"
+        selection = MirrorFilter(copy.is_saved, copy.is_restored, code_root)
         stack.enter_context(_mirror(job, work, copy.directory, note, selection))
         env = _rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
         if (model := job.settings.start_from) and (job.script_reads_start_from or "://" not in model):

@@ -125,12 +125,7 @@ class PredictOperator(SourceOperator):
         return hook
 
     def _user_functions(self) -> dict[str, Any]:
-        return {
-            "refine": self.refine,
-            "transform": self.transform,
-            "build": self.build,
-            "predict": self.predict,
-        }
+        return {name: getattr(self, name) for name in ("refine", "transform", "build", "predict")}
 
     @contextmanager
     def _open_job(

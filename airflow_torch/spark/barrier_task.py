@@ -59,10 +59,8 @@ class BarrierTask:
         mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
         peers = [json.loads(peer) for peer in context.allGather(json.dumps(mine))]
         address = network.choose_address(mine, peers)
-        offers = [
-            json.loads(offer)
-            for offer in context.allGather(json.dumps([address, network.free_port(), index]))
-        ]
+        offer = json.dumps([address, network.free_port(), index])
+        offers = map(json.loads, context.allGather(offer))
         # torch gives rank 0 to the first address. Its node tends to finish last, so it keeps the store.
         host, port, store_index = min(offers)
         interface = network.interface_of(address)

@@ -116,7 +116,7 @@ def _container_size(
     if _TASK_CPUS in user_conf:
         cores = math.ceil(tasks * as_float(_TASK_CPUS, user_conf[_TASK_CPUS]))
     cores = as_int(_CORES, user_conf.get(_CORES, cores))
-    # With fewer for a task, Spark would put several nodes in a container that is _container_size for one.
+    # With fewer for a task, Spark would put several nodes in a container that is sized for one.
     conf = {_CORES: str(cores), _TASK_CPUS: str(max(1, cores // tasks))}
     if not user_conf.keys() & {_OVERHEAD, _FACTOR, _MIN_OVERHEAD}:
         # Not spark.executor.pyspark.memory: that limits address space, of which CUDA takes terabytes.

@@ -183,10 +183,8 @@ def mark_abandoned(run_folder: Location, inputs: Mapping[str, str] | None) -> No
 
 def abandoned_runs(task_folder: Location) -> Iterator[tuple[Location, dict[str, str]]]:
     """Those that an attempt may return to, the newest first, each with the digests of its inputs."""
-    for run_folder in sorted(
-        (run_folder for run_folder in task_folder.children() if run_folder.name.isdigit()),
-        key=lambda run_folder: -int(run_folder.name),
-    ):
+    run_folders = [folder for folder in task_folder.children() if folder.name.isdigit()]
+    for run_folder in sorted(run_folders, key=lambda folder: -int(folder.name)):
         is_abandoned = (file := run_folder / ABANDONED_NAME).exists() and run_exists(run_folder)
         if is_abandoned and (inputs := read_state(file).get("inputs")) is not None:
             yield run_folder, inputs

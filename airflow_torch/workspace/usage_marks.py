@@ -163,8 +163,5 @@ def write_marker(file: Location, **fields: Any) -> None:
 
 
 def _notices(marked: MarkedFolder) -> list[DirEntry]:
-    return [
-        entry
-        for entry in list_entries(marked.workspace)
-        if entry.name.startswith(f"{NOTICE_PREFIX}{marked.name}-")
-    ]
+    prefix = f"{NOTICE_PREFIX}{marked.name}-"
+    return [entry for entry in list_entries(marked.workspace) if entry.name.startswith(prefix)]
