@@ -1,4 +1,4 @@
-"""The agent's view of its ranks: their state, by the files that they and torchrun write, and what they use."""
+"""The agent's view of its ranks: what they and torchrun write in files, and the resources that they use."""
 
 import json
 import re
