@@ -5,10 +5,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.launcher import LAUNCHERS, Launcher
+from airflow_torch.launch.launcher import Launcher
+from airflow_torch.launch.local import LocalLauncher
+from airflow_torch.launch.spark import SparkLauncher
 from airflow_torch.settings.arguments import as_choice
 from airflow_torch.settings.strategies import as_strategy
 from airflow_torch.settings.validation import Arguments, Size
+
+LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), "spark": SparkLauncher()}
 
 
 def _find_launcher(name: Any) -> Launcher:

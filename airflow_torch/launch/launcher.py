@@ -1,20 +1,17 @@
-"""The launchers. Each starts an agent on each node, and gives the task a handle on them.
+"""What a launcher does: it starts an agent on each node, and gives the task a handle on them.
 
-To add one, write a class that meets `Launcher`, and name it in `LAUNCHERS`.
+To add one, write a module beside `local` and `spark`, and name its class in `config.LAUNCHERS`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from airflow_torch.node.agent_process import AgentProcess
-from airflow_torch.node.job import JobSpec, NodeSpec
-from airflow_torch.node.setup import bundle_file
-
 if TYPE_CHECKING:
+    from airflow_torch.node.job import JobSpec
     from airflow_torch.spark.settings import SparkSettings
     from airflow_torch.storage.location import Location
 
@@ -59,45 +56,3 @@ class Launcher(Protocol):
 
     def launch(self, request: LaunchRequest) -> AbstractContextManager[JobHandle]:
         """The block follows the job to its end, and closes the handle."""
-
-
-class LocalLauncher:
-    """One agent, as a child of the task."""
-
-    runs_on_worker: ClassVar[bool] = True
-
-    @contextmanager
-    def launch(self, request: LaunchRequest) -> Iterator[JobHandle]:
-        with bundle_file(request.bundle) as file:
-            yield AgentProcess(request.job, NodeSpec(supervisor_pid=request.supervisor_pid, bundle=file))
-
-
-class SparkLauncher:
-    """An agent in each task of a barrier stage."""
-
-    runs_on_worker: ClassVar[bool] = False
-
-    @contextmanager
-    def launch(self, request: LaunchRequest) -> Iterator[JobHandle]:
-        from airflow_torch.spark.settings import training_conf  # the light distribution has no `spark`
-
-        hook = request.spark_hook()
-        settings = hook.settings()
-        hook.spark_conf = {**(hook.spark_conf or {}), **training_conf(settings, request.job)}
-        with hook.session(short_job=True) as session:
-            # Only now: the hook has checked that pyspark can be imported.
-            from airflow_torch.spark.barrier import BarrierJob
-
-            yield BarrierJob(
-                session,
-                request.job,
-                request.bundle,
-                conf=settings.conf,
-                inputs=request.inputs,
-                slot_timeout=request.slot_timeout,
-                supervisor_pid=request.supervisor_pid,
-                check_stop=request.check_stop,
-            )
-
-
-LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), "spark": SparkLauncher()}
