@@ -11,7 +11,7 @@ $venv/bin/pip install --quiet --constraint $pins hypothesis pytest pytest-timeou
 export AIRFLOW_HOME="$PWD/$venv/airflow"
 
 $venv/bin/pytest tests/training/strategies/test_training.py tests/training/test_checkpoints.py \
-    tests/training/test_own_shards.py tests/node tests/rank &
+    tests/training/test_own_shards.py tests/node tests/rank/test_torch_internals.py &
 training=$!
 # The other tests' conftest.py sets things up for the newest Spark.
 $venv/bin/pytest --confcutdir tests/oldest tests/oldest || failed=1
