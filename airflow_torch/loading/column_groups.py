@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,7 +45,7 @@ class ColumnGroups:
             rows = np.empty((table.num_rows, len(group)), self._fields[group[0]].type.to_pandas_dtype())
             for first in range(0, len(group), _FEWEST_COLUMNS):  # few enough to stay in the processor's cache
                 part = group[first : first + _FEWEST_COLUMNS]
-                arrays = [to_numpy(self._fields[at], table.column(at).combine_chunks()) for at in part]
+                arrays = [_values(self._fields[at], table.column(at)) for at in part]
                 rows[:, first : first + len(part)] = np.array(arrays).T
             grouped.append(pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), len(group)))
         return pa.Table.from_arrays(grouped, schema=pa.schema(self.fields))
@@ -58,3 +59,8 @@ class ColumnGroups:
             columns = torch.from_numpy(np.ascontiguousarray(batch[name].numpy().T))
             whole.update(zip(members, columns.unbind(), strict=True))
         return whole
+
+
+def _values(field: pa.Field, column: pa.ChunkedArray) -> Any:
+    """Only nulls need `to_numpy`, whose look at the type costs more than a short column's copy."""
+    return to_numpy(field, column.combine_chunks()) if column.null_count else column.to_numpy()
