@@ -63,7 +63,7 @@ class RetentionPolicy:
 
     def obsolete_marks(self, marks: list[UsageMark]) -> list[UsageMark]:
         """Those of one folder that say nothing which a later one does not."""
-        latest = {_kind(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
+        latest = {_duplicate_key(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
         needed = {*latest.values(), max(marks, key=lambda mark: mark.file.modified, default=None)}
         # A DAG run that has failed may be cleared, and is then live again.
         seconds = max(self._config.keep_failed_days * _DAY, self._config.grace_hours * _HOUR)
@@ -93,7 +93,7 @@ class RetentionPolicy:
         return bool(mark.use.run_id) and self._is_running(mark.use.dag_id, mark.use.run_id)
 
 
-def _kind(use: Usage) -> Hashable:
+def _duplicate_key(use: Usage) -> Hashable:
     return use.task, use.state, use.is_result, use.is_published
 
 

@@ -1,4 +1,4 @@
-"""Facts about the Airflow process that a task runs in."""
+"""Facts about the Airflow process that a task runs in, and which of its values Airflow takes for secrets."""
 
 import os
 import re

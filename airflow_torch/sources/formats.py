@@ -34,7 +34,7 @@ BY_EXTENSION = {ending: name for name, one in FORMATS.items() for ending in one.
 HADOOP_CODECS = (".lz4", ".snappy", ".deflate")  # only Spark unpacks these, and it goes by the name
 
 _HEAD_BYTES = 1 << 13
-_TRIAL_BYTES = 4 << 20  # enough for a file that unpacks beyond the limit to be refused before Spark starts
+_UNPACK_CHECK_BYTES = 4 << 20  # enough to refuse a file that unpacks beyond the limit before Spark starts
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|zip|zst|zstd|lz4|snappy|deflate)$")
 _CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")  # Hive separates by \x01
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("(\\.|[^"\\])*"\s*:|\})|\s*\[\s*\]\s*\Z')
@@ -96,7 +96,7 @@ def detect_format(file: Location, given: str | None = None) -> str:
         return named  # its reader says what is wrong with it
     with file.open() as stream, decompress(stream, file) as content:
         is_compressed = content is not stream
-        head = content.read(_TRIAL_BYTES if is_compressed else _HEAD_BYTES)[:_HEAD_BYTES]
+        head = content.read(_UNPACK_CHECK_BYTES if is_compressed else _HEAD_BYTES)[:_HEAD_BYTES]
     for kind, _, magic, advice in _UNSUPPORTED:
         if magic and re.match(magic, head):
             raise _unsupported_error(file, kind, advice)

@@ -25,7 +25,7 @@ from airflow_torch.storage.host_locks import try_lock_exclusive
 _FOLDER = "blocks-v1"
 _NAME = re.compile(r"[0-9a-f]+-\d+(\.partial)?")
 _PAGE_BYTES = 4096
-_SPARED_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody else
+_KEEP_FREE_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody else
 _LOCK_SECONDS = 15  # a holder may have been stopped
 _RESCAN_SECONDS = 60
 _STARTED = time.time_ns()
@@ -126,7 +126,7 @@ class DiskCache:
                     stream.truncate(0)
                 yield draft, stream
             finally:
-                if _is_at(stream, draft):
+                if _is_same_file(stream, draft):
                     draft.unlink()
 
     def _reserve(self, draft: BinaryIO, length: int) -> bool:
@@ -135,12 +135,12 @@ class DiskCache:
             return False
         with _locked(self.folder / "usage", _LOCK_SECONDS) as usage_file:
             used = _read_usage(usage_file)
-            room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
+            room = shutil.disk_usage(self.folder).free - _KEEP_FREE_BYTES
             if used is None or (
                 size > min(self._budget - used, room) and time.monotonic() >= self._next_scan
             ):
                 used = self._evict(size, room)
-                room = shutil.disk_usage(self.folder).free - _SPARED_BYTES
+                room = shutil.disk_usage(self.folder).free - _KEEP_FREE_BYTES
             fits = size <= min(self._budget - used, room)
             _write_usage(usage_file, used + size * fits)
             if fits:
@@ -225,7 +225,7 @@ def _locked(file: Path, seconds: float) -> Iterator[BinaryIO]:
                 if time.monotonic() >= deadline:
                     raise TimeoutError(f"Another process holds {file}")
                 time.sleep(0.002)
-            if _is_at(stream, file):
+            if _is_same_file(stream, file):
                 try:
                     yield stream
                     stream.flush()
@@ -234,7 +234,7 @@ def _locked(file: Path, seconds: float) -> Iterator[BinaryIO]:
                 return
 
 
-def _is_at(stream: BinaryIO, file: Path) -> bool:
+def _is_same_file(stream: BinaryIO, file: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(stream.fileno()), file.stat())
     except FileNotFoundError:

@@ -3,7 +3,7 @@
 Nothing here is random. Both come from a hash of the seed and of what identifies the row, so a Spark
 task that runs again sends every row where it went before.
 
-A change of the assignment needs `_READING_VERSION` in spark/sources/config.py raised, or datasets that were
+A change of the assignment needs `_REUSE_KEY_VERSION` in spark/sources/config.py raised, or datasets that were
 split the old way are reused.
 """
 

@@ -15,7 +15,7 @@ from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_READING_VERSION = 3  # raise it when the same files come to give other values
+_REUSE_KEY_VERSION = 3  # raise it when the same files come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class SourceConfig:
         jdbc = [[name, value] for name, value in source.jdbc.items() if name != "password"]
         return digest(
             {
-                "made_by": [job, __version__, _READING_VERSION],
+                "made_by": [job, __version__, _REUSE_KEY_VERSION],
                 "max_bad_rows": source.max_bad_rows,
                 "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
                 "source": [source.table, source.sql, source.options, source.schema, self.source_version],
