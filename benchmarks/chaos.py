@@ -16,6 +16,7 @@ _PRELOADED = (
     "pandas",
     "airflow_torch.prepare.job",
     "airflow_torch.hooks.spark_torch",
+    "airflow_torch.hooks.secrets",
     "airflow_torch.hooks.task_process",
     "airflow_torch.spark.repartition.job",
 )

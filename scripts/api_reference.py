@@ -28,7 +28,14 @@ _INHERITED = {
     "WorkspaceOperator": f"It also takes {_COMMON}.",
     "SourceOperator": f"It also takes [the source arguments](#source-arguments) and {_COMMON}.",
 }
-_LOADERS_OWN = ("sampler", "manifest", "is_in_epoch", "checkpoint_state", "close_empty_loop", "all_batches")
+_LOADERS_OWN = (
+    "sampler",
+    "manifest",
+    "is_in_epoch",
+    "checkpoint_state",
+    "finish_resumed_epoch",
+    "all_batches",
+)
 _FIELD = re.compile(r"^:(param|raises) (\w+): (.*(?:\n +.*)*)", re.MULTILINE)
 
 

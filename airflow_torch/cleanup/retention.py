@@ -12,8 +12,8 @@ from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Usage, UsageMar
 _HOUR = 3600
 _DAY = 24 * _HOUR
 
-# A series, a place in it, and what stands there.
-_SeriesEntry = tuple[Hashable, tuple[float, float], ScannedFolder]
+# The group within which `keep_last` counts, a key that sorts by age, and the folder.
+_GroupedFolder = tuple[Hashable, tuple[float, float], ScannedFolder]
 
 
 class CleanupConfig(Arguments):
@@ -103,7 +103,7 @@ def _failures(marks: list[UsageMark]) -> list[UsageMark]:
     return [mark for mark in marks if (mark.use.task, mark.use.run_id) not in done]
 
 
-def _results(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
+def _results(items: list[ScannedFolder]) -> Iterator[_GroupedFolder]:
     """Each task's results. Datasets whose task is unknown form one series."""
     for item in items:
         makers = [mark for mark in item.marks if mark.use.is_result]
@@ -112,23 +112,23 @@ def _results(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
             began = max((mark.use.began for mark in makers), default=item.written)
             yield (dag, task), (began, item.attempt), item
         elif makers:
-            yield from (_series_entry(mark, item) for mark in makers)
+            yield from (_grouped_folder(mark, item) for mark in makers)
         else:
             yield None, (item.written, 0), item
 
 
-def _published_datasets(items: list[ScannedFolder]) -> Iterator[_SeriesEntry]:
+def _published_datasets(items: list[ScannedFolder]) -> Iterator[_GroupedFolder]:
     for item in items:
         if item.kind == "dataset":
-            yield from (_series_entry(mark, item) for mark in item.marks if mark.use.is_published)
+            yield from (_grouped_folder(mark, item) for mark in item.marks if mark.use.is_published)
 
 
-def _series_entry(mark: UsageMark, item: ScannedFolder) -> _SeriesEntry:
+def _grouped_folder(mark: UsageMark, item: ScannedFolder) -> _GroupedFolder:
     """S3 tells `began` in whole seconds. Of two that began in the same one, the last to end is the newer."""
     return mark.use.task, (mark.use.began, mark.file.modified), item
 
 
-def _newest(entries: Iterable[_SeriesEntry], count: int) -> set[ScannedFolder]:
+def _newest(entries: Iterable[_GroupedFolder], count: int) -> set[ScannedFolder]:
     """The last few of each series. What stands in one twice counts once."""
     series: dict[Hashable, dict[ScannedFolder, None]] = defaultdict(dict)
     for name, _, item in sorted(entries, key=lambda entry: entry[1], reverse=True):

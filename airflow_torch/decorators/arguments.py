@@ -75,7 +75,7 @@ def find_texts(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def find_argument_secrets(texts: list[tuple[str, str]]) -> list[str]:
     """What the nodes must mask, known by its content or by the name that it is passed under."""
-    from airflow_torch.hooks.task_process import secret_values
+    from airflow_torch.hooks.secrets import secret_values
 
     named = {
         _WORDS_OF_TEXT_MODELS.sub(r"\g<secret>", f"{name}.{n}"): text for n, (name, text) in enumerate(texts)
@@ -85,7 +85,7 @@ def find_argument_secrets(texts: list[tuple[str, str]]) -> list[str]:
 
 def mask_known_secrets(value: Any) -> Any:
     """Without the secrets that Airflow knows. Names do not count: a tokenizer's is no secret."""
-    from airflow_torch.hooks.task_process import redact_secrets
+    from airflow_torch.hooks.secrets import redact_secrets
 
     return mask_data(value, redact_secrets, keys_under="")
 

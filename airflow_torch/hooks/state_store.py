@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from airflow_torch.hooks.compatibility import conf
-from airflow_torch.hooks.task_process import redact_secrets, supervisor_pid
+from airflow_torch.hooks.secrets import redact_secrets
+from airflow_torch.hooks.task_process import supervisor_pid
 from airflow_torch.masking import mask_data
 from airflow_torch.reports.report import FORMAT_VERSION, TaskReport
 

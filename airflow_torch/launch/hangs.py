@@ -57,7 +57,7 @@ class HangDetector:
         limit = self.timeout
         if not ranks:
             limit = max(limit, _START_SECONDS)
-        elif any(rank["slow_io"] for rank in ranks):
+        elif any(rank["slow_io"] for rank in ranks):  # it saves or loads a checkpoint
             limit += _SAVE_SECONDS
         return self.timeout > 0 and now - self._last_progress > limit
 

@@ -257,7 +257,7 @@ class Loader(IterableDataset[Batch]):
             return self._state_of(self._start_of(now.epoch + 1))
         return self.state_dict()
 
-    def close_empty_loop(self) -> None:
+    def finish_resumed_epoch(self) -> None:
         """After a resume at an epoch's end, `zip` stops at its first loader and never asks the others."""
         now = self._current
         if now.restored and now.step == now.plan.steps and now.has_iterator and not now.has_begun:

@@ -54,8 +54,11 @@ class ResumableLoader(Protocol):
         """What a checkpoint holds of it, for `load_state_dict`."""
         return self.state_dict()
 
-    def close_empty_loop(self) -> None:
-        """Some loader's epoch has ended. If this one was resumed at its own end, a `zip` never asks it."""
+    def finish_resumed_epoch(self) -> None:
+        """Begin the next epoch if this loader was resumed with no batch left in its own.
+
+        The run calls this when another loader ends, since `zip` then never asks this one.
+        """
 
     def all_batches(self) -> Iterator[Any]:
         """Every row once, for `run.evaluate`."""

@@ -140,7 +140,7 @@ class TorchrunOperator(WorkspaceOperator):
         )
 
     def _package_program(self, context: Context) -> PackagedProgram:
-        from airflow_torch.hooks.task_process import redact_secrets
+        from airflow_torch.hooks.secrets import redact_secrets
         from airflow_torch.launch.program import package_script, script_program
 
         folders = self._dag_folder(), self._code_folder()
@@ -149,7 +149,8 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _airflow_task(self, ti: Any) -> AirflowTask:
         from airflow_torch.hooks.installation_key import installation_key
-        from airflow_torch.hooks.task_process import redact_secrets, secret_values, supervisor_pid
+        from airflow_torch.hooks.secrets import redact_secrets, secret_values
+        from airflow_torch.hooks.task_process import supervisor_pid
         from airflow_torch.launch.resume import TryCount
         from airflow_torch.launch.training import AirflowTask
 

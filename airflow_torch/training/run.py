@@ -104,7 +104,7 @@ class Run:
         :param model: your module, which is then the `.module` of what is returned
         :param options: for DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored
         """
-        if self._state and self._models.strategy_class.has_state:
+        if self._state and self._models.strategy_class.has_own_state:
             raise ConfigurationError("Call run.wrap before run.resume: the strategy has state to restore.")
         if self._models:
             fits.register_model(model)

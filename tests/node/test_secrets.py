@@ -1,6 +1,6 @@
 from airflow.sdk.log import mask_secret
 
-from airflow_torch.hooks.task_process import secret_values
+from airflow_torch.hooks.secrets import secret_values
 
 
 def test_the_nodes_learn_each_secret_in_env_and_args_and_nothing_else():

@@ -34,7 +34,7 @@ class CheckpointSchedule:
         """Resume from the newest checkpoint if there is one, and from now on save when asked to stop."""
         core = self._core
         core.stop_sync.catch_sigterm()
-        if loaded := self.manager.store.load_newest(reshards=self._state.strategy_class.has_state):
+        if loaded := self.manager.store.load_newest(reshards=self._state.strategy_class.has_own_state):
             notes = self._state.restore(loaded)
             core.resume(loaded.step, loaded.shared["metrics"], loaded.ranks)
             self._periodic_step = loaded.step
@@ -73,7 +73,7 @@ class CheckpointSchedule:
         self.manager.wait()
         strategy = self._state.strategy_class
         best = self.manager.store.load_best(
-            reshards=strategy.has_state, all_ranks=strategy.weights_may_differ
+            reshards=strategy.has_own_state, all_ranks=strategy.weights_may_differ
         )
         if best is None:
             return False
@@ -96,7 +96,7 @@ class CheckpointSchedule:
             return
         self._state.enter_loop()
         for other in loaders if at_end else ():
-            other.close_empty_loop()
+            other.finish_resumed_epoch()
         self.manager.raise_if_failed()
         if self._loop.batches_left == 1:
             core.stop_sync.sync()

@@ -98,7 +98,7 @@ class TrainState:
             randomness.seed_rank(self._seed, self._context.rank, loaded.step)
         if loaded.shared["mid_epoch"]:
             self._pending_generators = randomness.capture(self._context.device)
-        return self._restore_strategies(loaded) if self.strategy_class.has_state else []
+        return self._restore_strategies(loaded) if self.strategy_class.has_own_state else []
 
     def restore_weights(self, loaded: LoadedState) -> None:
         self._models.synchronize()

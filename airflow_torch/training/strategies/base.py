@@ -33,7 +33,7 @@ class Strategy(ABC):
     # Whether each rank has whole weights of its own between two exchanges.
     weights_may_differ: ClassVar[bool] = False
     # Whether a resume has more to restore, or to reshard, than the model and the optimizer.
-    has_state: ClassVar[bool] = True
+    has_own_state: ClassVar[bool] = True
     # Whether an optimizer's step that bypasses `run.step` would let the ranks drift apart.
     exchanges_in_step: ClassVar[bool] = False
 

@@ -15,7 +15,7 @@ from airflow_torch.training.strategies.unfrozen_gradients import UnfrozenGradien
 class DdpStrategy(Strategy):
     """It is measured from outside, since DDP takes one communication hook and that is the user's."""
 
-    has_state = False
+    has_own_state = False
 
     wrapped: nn.parallel.DistributedDataParallel
 

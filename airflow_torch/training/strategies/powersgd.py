@@ -16,7 +16,7 @@ DEFAULTS = {"matrix_approximation_rank": 4, "start_powerSGD_iter": 10, "orthogon
 
 
 class PowerSgdStrategy(DdpStrategy):
-    has_state = True
+    has_own_state = True
 
     def __init__(
         self, model: nn.Module, context: DistributedContext, settings: State, options: State
