@@ -108,7 +108,7 @@ class Cleaner:
                     remove_file(entry.location)
 
     def _remove_obsolete_marks(self, kept: list[ScannedFolder], policy: RetentionPolicy, now: float) -> None:
-        scanned = {item.marked.name: item.marks for item in kept}
+        scanned = {item.marked_folder.name: item.marks for item in kept}
         for folder in _named_by_digest(self._workspace, USAGE):
             self._check_stop()
             with suppress(PermissionError, ConfigurationError):
@@ -125,7 +125,7 @@ def _remove_orphans(workspace: Location, folder: Location, now: float) -> None:
     marks = read_marks(folder)
     if any(mark.is_live(now) for mark in marks):
         return
-    paths = {mark.use.path for mark in marks} - {""}
+    paths = {mark.usage.path for mark in marks} - {""}
     if paths and not any((workspace / path).exists() for path in paths):
         for mark in marks:
             remove_file(mark.file.location)

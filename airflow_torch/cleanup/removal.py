@@ -124,7 +124,7 @@ def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:
 
 def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callable[[], None]) -> bool:
     """False if a task has come to use it since the scan. Of a published run, only `contents` go."""
-    with announce_deletion(item.marked, item.marks) as notice:
+    with announce_deletion(item.marked_folder, item.marks) as notice:
         is_marked, is_there = is_removed(item.folder), item.owner_file.exists()
         if not notice.may_delete():
             return False
@@ -137,7 +137,7 @@ def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callabl
             _remove_last(item.folder, item.owner_file.name, REMOVED_NAME)
     if item.kind == "dataset":
         remove_if_empty(item.folder.parent)
-    elif _holds_only(item.marked.folder, CURRENT_NAME):
+    elif _holds_only(item.marked_folder.folder, CURRENT_NAME):
         _forget_task(item)
     return True
 
@@ -156,8 +156,8 @@ def _remove_contents(contents: OwnedFiles, check_stop: Callable[[], None]) -> No
 
 def _forget_task(item: ScannedFolder) -> None:
     """Its next try will count from 1 again, so no other cleanup may still be deleting by the old names."""
-    task = item.marked.folder
-    with announce_deletion(item.marked, item.marks) as notice, stop_retrying_when(notice.is_late):
+    task = item.marked_folder.folder
+    with announce_deletion(item.marked_folder, item.marks) as notice, stop_retrying_when(notice.is_late):
         if notice.is_the_only_one() and notice.may_delete():
             _remove_last(task, CURRENT_NAME)
     remove_if_empty(task.parent)

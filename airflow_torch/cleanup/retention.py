@@ -46,7 +46,7 @@ class RetentionPolicy:
 
     def reason_to_keep(self, item: ScannedFolder) -> str | None:
         """With None, a published run is past retention and still keeps its model."""
-        dag_ids, users = self._config.dag_ids, {mark.use.dag_id for mark in item.marks}
+        dag_ids, users = self._config.dag_ids, {mark.usage.dag_id for mark in item.marks}
         if dag_ids is not None and not (users and users <= dag_ids):
             return "other_dags"
         if self._is_in_use(item):
@@ -63,7 +63,9 @@ class RetentionPolicy:
 
     def obsolete_marks(self, marks: list[UsageMark]) -> list[UsageMark]:
         """Those of one folder that say nothing which a later one does not."""
-        latest = {_duplicate_key(mark.use): mark for mark in sorted(marks, key=lambda mark: mark.use.began)}
+        latest = {
+            _duplicate_key(mark.usage): mark for mark in sorted(marks, key=lambda mark: mark.usage.began)
+        }
         needed = {*latest.values(), max(marks, key=lambda mark: mark.file.modified, default=None)}
         # A DAG run that has failed may be cleared, and is then live again.
         seconds = max(self._config.keep_failed_days * _DAY, self._config.grace_hours * _HOUR)
@@ -90,7 +92,7 @@ class RetentionPolicy:
         return max(self._now - time, 0) < seconds
 
     def _is_of_live_run(self, mark: UsageMark) -> bool:
-        return bool(mark.use.run_id) and self._is_running(mark.use.dag_id, mark.use.run_id)
+        return bool(mark.usage.run_id) and self._is_running(mark.usage.dag_id, mark.usage.run_id)
 
 
 def _duplicate_key(use: Usage) -> Hashable:
@@ -100,16 +102,16 @@ def _duplicate_key(use: Usage) -> Hashable:
 def _failures(marks: list[UsageMark]) -> list[UsageMark]:
     """Those of tasks that have yet to succeed in their DAG run, and would need this again if cleared."""
     done = {(use.task, use.run_id) for _, use in marks if use.state == "succeeded"}
-    return [mark for mark in marks if (mark.use.task, mark.use.run_id) not in done]
+    return [mark for mark in marks if (mark.usage.task, mark.usage.run_id) not in done]
 
 
 def _results(items: list[ScannedFolder]) -> Iterator[_GroupedFolder]:
     """Each task's results. Datasets whose task is unknown form one series."""
     for item in items:
-        makers = [mark for mark in item.marks if mark.use.is_result]
+        makers = [mark for mark in item.marks if mark.usage.is_result]
         if item.kind == "run":
-            _, dag, _, task = item.marked.path.split("/")
-            began = max((mark.use.began for mark in makers), default=item.written)
+            _, dag, _, task = item.marked_folder.path.split("/")
+            began = max((mark.usage.began for mark in makers), default=item.written)
             yield (dag, task), (began, item.attempt), item
         elif makers:
             yield from (_grouped_folder(mark, item) for mark in makers)
@@ -120,12 +122,12 @@ def _results(items: list[ScannedFolder]) -> Iterator[_GroupedFolder]:
 def _published_datasets(items: list[ScannedFolder]) -> Iterator[_GroupedFolder]:
     for item in items:
         if item.kind == "dataset":
-            yield from (_grouped_folder(mark, item) for mark in item.marks if mark.use.is_published)
+            yield from (_grouped_folder(mark, item) for mark in item.marks if mark.usage.is_published)
 
 
 def _grouped_folder(mark: UsageMark, item: ScannedFolder) -> _GroupedFolder:
     """S3 tells `began` in whole seconds. Of two that began in the same one, the last to end is the newer."""
-    return mark.use.task, (mark.use.began, mark.file.modified), item
+    return mark.usage.task, (mark.usage.began, mark.file.modified), item
 
 
 def _newest(entries: Iterable[_GroupedFolder], count: int) -> set[ScannedFolder]:
@@ -139,7 +141,7 @@ def _newest(entries: Iterable[_GroupedFolder], count: int) -> set[ScannedFolder]
 
 def _last_inputs(items: list[ScannedFolder]) -> set[ScannedFolder]:
     """What each task read when it last succeeded. The marks of one try have one name."""
-    marks = [mark for item in items for mark in item.marks if mark.use.state == "succeeded"]
-    tries = {mark.use.task: mark.file.name for mark in sorted(marks, key=lambda mark: mark.use.began)}
+    marks = [mark for item in items for mark in item.marks if mark.usage.state == "succeeded"]
+    tries = {mark.usage.task: mark.file.name for mark in sorted(marks, key=lambda mark: mark.usage.began)}
     names = set(tries.values())
-    return {item for item in items if any(m.file.name in names and not m.use.is_result for m in item.marks)}
+    return {item for item in items if any(m.file.name in names and not m.usage.is_result for m in item.marks)}

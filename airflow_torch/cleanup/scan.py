@@ -38,7 +38,7 @@ class ScannedFolder:
 
     kind: Literal["dataset", "run"]
     folder: Location
-    marked: MarkedFolder
+    marked_folder: MarkedFolder
     marks: list[UsageMark]
     state: State
     written: float

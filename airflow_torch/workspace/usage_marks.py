@@ -83,10 +83,10 @@ class Usage:
 
 class UsageMark(NamedTuple):
     file: DirEntry
-    use: Usage
+    usage: Usage
 
     def is_live(self, now: float) -> bool:
-        return self.use.state == "running" and now - self.file.modified < SILENCE_SECONDS
+        return self.usage.state == "running" and now - self.file.modified < SILENCE_SECONDS
 
 
 def _mark_files(folder: Location) -> list[DirEntry]:

@@ -75,7 +75,7 @@ def test_a_snapshot_of_code(sample):
 
 
 def test_a_usage_mark(sample):
-    assert [mark.use for mark in read_marks(Location.parse(sample / "marks"))] == [USE]
+    assert [mark.usage for mark in read_marks(Location.parse(sample / "marks"))] == [USE]
 
 
 def test_a_retry_carries_a_stored_report_on(sample):

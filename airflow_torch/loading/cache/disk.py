@@ -29,6 +29,7 @@ _KEEP_FREE_BYTES = 1 << 30  # of the disk, for checkpoints and for everybody els
 _LOCK_SECONDS = 15  # a holder may have been stopped
 _RESCAN_SECONDS = 60
 _STARTED = time.time_ns()
+_PROCESSES_FOLDER = "runs"  # a marker for each process that uses the cache
 _PROCESS_MARKER = f"{_STARTED}.{os.getpid()}"  # a forked child shares it, and its lock
 
 
@@ -175,7 +176,7 @@ class DiskCache:
 
     def _register_process(self) -> None:
         """Tell the others that this process lives. Each use checks, as the folder may be deleted."""
-        marker = self.folder / "runs" / _PROCESS_MARKER
+        marker = self.folder / _PROCESSES_FOLDER / _PROCESS_MARKER
         with suppress(OSError):
             if not marker.exists():
                 marker.parent.mkdir(exist_ok=True)
@@ -187,7 +188,7 @@ class DiskCache:
     def _oldest_live_start(self) -> int:
         """Forget the processes that have ended. The result is when the oldest of the others began."""
         starts = [_STARTED]
-        for marker in (self.folder / "runs").glob("*.*"):
+        for marker in (self.folder / _PROCESSES_FOLDER).glob("*.*"):
             if marker.name != _PROCESS_MARKER and marker.stem.isdigit() and not _remove_if_abandoned(marker):
                 starts.append(int(marker.stem))
         return min(starts)

@@ -36,7 +36,7 @@ class CheckpointSchedule:
         core.stop_sync.catch_sigterm()
         if loaded := self.manager.store.load_newest(reshards=self._state.strategy_class.has_own_state):
             notes = self._state.restore(loaded)
-            core.resume(loaded.step, loaded.shared["metrics"], loaded.ranks)
+            core.resume(loaded.step, loaded.shared_state["metrics"], loaded.world_size)
             self._periodic_step = loaded.step
             for note in notes:
                 core.context.info_once(note)

@@ -30,8 +30,8 @@ class LoadedState:
     """What one rank has read."""
 
     checkpoint: Checkpoint
-    ranks: int  # the world size that saved it
-    shared: dict[str, Any]
+    world_size: int  # of the run that saved it
+    shared_state: dict[str, Any]  # what is the same on all ranks
     own: dict[str, Any]  # a rank that is new gets an old rank's
     per_rank: list[dict[str, Any]]  # each old rank's own, where they must be resharded
 
@@ -79,7 +79,7 @@ class TrainState:
 
     def restore(self, loaded: LoadedState) -> list[str]:
         """Returns notes for the log, on what another world size has changed."""
-        if (saved := loaded.shared.get("strategy", "ddp")) != (now := self._models.strategy_name):
+        if (saved := loaded.shared_state.get("strategy", "ddp")) != (now := self._models.strategy_name):
             raise ConfigurationError(
                 f"The checkpoint of step {loaded.step} was saved under strategy {saved!r}, and this run "
                 f"uses {now!r}. Go back to that, or remove the checkpoints to start afresh."
@@ -92,11 +92,11 @@ class TrainState:
             )
         for name, value in self._objects.items():
             _set_state(value, states[name])
-        if self._context.rank < loaded.ranks:
+        if self._context.rank < loaded.world_size:
             randomness.restore(loaded.own["generators"], self._context.device)
         else:
             randomness.seed_rank(self._seed, self._context.rank, loaded.step)
-        if loaded.shared["mid_epoch"]:
+        if loaded.shared_state["mid_epoch"]:
             self._pending_generators = randomness.capture(self._context.device)
         return self._restore_strategies(loaded) if self.strategy_class.has_own_state else []
 
@@ -105,7 +105,7 @@ class TrainState:
         for name, weights in self._states_in(loaded, "weights").items():
             _set_state(self._objects[name], weights)
         for index, strategy in enumerate(self._models if self.strategy_class.weights_may_differ else ()):
-            strategy.reshard(loaded.shared["replicas"][index], _strategy_states(loaded, index))
+            strategy.reshard(loaded.shared_state["replicas"][index], _strategy_states(loaded, index))
 
     def enter_loop(self) -> None:
         """After a resume in mid-epoch, the epoch's first lines have run again and drawn numbers."""
@@ -120,7 +120,7 @@ class TrainState:
         for name in sharded:
             parts = [rank[part][name] for rank in loaded.per_rank or [loaded.own]]
             own[name] = from_plain(own[name], parts, live)
-        return loaded.shared[part] | own
+        return loaded.shared_state[part] | own
 
     def _live_dtensors(self) -> list[Any]:
         holders = [value for value in self._objects.values() if isinstance(value, nn.Module | dict)]
@@ -128,14 +128,18 @@ class TrainState:
 
     def _restore_strategies(self, loaded: LoadedState) -> list[str]:
         notes = []
-        for index, (strategy, shared) in enumerate(zip(self._models, loaded.shared["replicas"], strict=True)):
-            strategy.steps = loaded.shared["replica_steps"][index]
+        for index, (strategy, shared) in enumerate(
+            zip(self._models, loaded.shared_state["replicas"], strict=True)
+        ):
+            strategy.steps = loaded.shared_state["replica_steps"][index]
             if loaded.per_rank:
                 notes.append(strategy.reshard(shared, _strategy_states(loaded, index)))
             else:
                 strategy.restore(shared, loaded.own["replicas"][index])
         if notes and self.strategy_class.has_own_optimizer and not self.strategy_class.is_sharded:
-            notes.append(f"Rank r goes on with the optimizer state of the old rank r mod {loaded.ranks}.")
+            notes.append(
+                f"Rank r goes on with the optimizer state of the old rank r mod {loaded.world_size}."
+            )
         return list(dict.fromkeys(filter(None, notes)))
 
 
