@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tests.support.airflow_cli import new_home
+from tests.support.airflow_cli import folder_of_test_run, home_on_postgres
 from tests.support.servers import eventually, free_port, server
 
 
@@ -81,20 +81,21 @@ def running_airflow(tmp_path_factory, dags, **env):
         "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "20",
         "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT_DETECTION_INTERVAL": "2",
     }
-    home = new_home(tmp_path_factory, dags, env={**settings, **env})
-    airflow = [home.python, "-m", "airflow"]
-    where = {"env": home.environment(), "cwd": home.folder}
-    serialised = home.run("dags", "reserialize")
-    assert serialised.returncode == 0, serialised.stdout
-    with (
-        server([*airflow, "scheduler", "--skip-serve-logs"], home.folder / "scheduler.log", **where),
-        server(
-            [*airflow, "api-server", "-H", "127.0.0.1", "-p", port],
-            home.folder / "api.log",
-            port=port,
-            **where,
-        ),
-        httpx.Client(base_url=f"{url}/api/v2", timeout=120, trust_env=False) as api,
-    ):
-        api.headers["Authorization"] = f"Bearer {api.get(f'{url}/auth/token').json()['access_token']}"
-        yield Airflow(home, api)
+    folder, cache = tmp_path_factory.mktemp("airflow"), folder_of_test_run(tmp_path_factory)
+    with home_on_postgres(folder, dags, {**settings, **env}, cache) as home:
+        airflow = [home.python, "-m", "airflow"]
+        where = {"env": home.environment(), "cwd": home.folder}
+        serialised = home.run("dags", "reserialize")
+        assert serialised.returncode == 0, serialised.stdout
+        with (
+            server([*airflow, "scheduler", "--skip-serve-logs"], home.folder / "scheduler.log", **where),
+            server(
+                [*airflow, "api-server", "-H", "127.0.0.1", "-p", port],
+                home.folder / "api.log",
+                port=port,
+                **where,
+            ),
+            httpx.Client(base_url=f"{url}/api/v2", timeout=120, trust_env=False) as api,
+        ):
+            api.headers["Authorization"] = f"Bearer {api.get(f'{url}/auth/token').json()['access_token']}"
+            yield Airflow(home, api)

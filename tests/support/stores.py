@@ -221,9 +221,18 @@ class Postgres:
 
     def sql(self, statement, stdin="", *, check=True):
         """What psql prints. `stdin` feeds a COPY ... FROM STDIN."""
+        return self._client("psql", "-XAtc", statement, stdin=stdin, check=check)
+
+    def dump(self):
+        return self._client("pg_dump")
+
+    def restore(self, dump):
+        self._client("psql", "-Xq1", "-v", "ON_ERROR_STOP=1", "-f", "-", stdin=dump)
+
+    def _client(self, program, *arguments, stdin="", check=True):
         address = ["-h", self.host, "-p", str(self.port), "-U", "tester", "postgres"]
         done = subprocess.run(
-            [_postgres_program("psql"), "-XAtc", statement, *address],
+            [_postgres_program(program), *arguments, *address],
             input=stdin,
             env={"PGPASSWORD": SECRET},
             capture_output=True,

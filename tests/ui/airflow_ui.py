@@ -10,7 +10,7 @@ import httpx
 from playwright.sync_api import sync_playwright
 
 from scripts.ui import password, serve
-from tests.support.airflow_cli import CHECKOUT
+from tests.support.airflow_cli import CHECKOUT, folder_of_test_run, home_on_postgres
 from tests.support.scheduler import Airflow
 from tests.support.servers import eventually, free_port
 
@@ -68,12 +68,14 @@ class AirflowUi(Airflow):
 
 
 @contextmanager
-def running_ui(home):
-    password(home, "outsider")
-    with serve(home, free_port(), "/team/airflow") as (url, processes):
-        ui = AirflowUi(home, url, processes)
-        eventually(lambda: ui.api.get("/dags").json()["total_entries"] >= 5, "the DAGs to be parsed")
-        yield ui
+def running_ui(tmp_path_factory, dags):
+    folder, cache = tmp_path_factory.mktemp("airflow"), folder_of_test_run(tmp_path_factory)
+    with home_on_postgres(folder, dags, SETTINGS, cache) as home:
+        password(home, "outsider")
+        with serve(home, free_port(), "/team/airflow") as (url, processes):
+            ui = AirflowUi(home, url, processes)
+            eventually(lambda: ui.api.get("/dags").json()["total_entries"] >= 5, "the DAGs to be parsed")
+            yield ui
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from playwright.sync_api import expect
 
 from airflow_torch.hooks.state_store import KEY
 from airflow_torch.reports.dataset import DatasetReport
-from tests.support.airflow_cli import CHECKOUT, new_home
+from tests.support.airflow_cli import CHECKOUT
 from tests.support.datasets import write_dataset
 from tests.support.scheduler import TaskInstance
 from tests.support.servers import eventually
-from tests.ui.airflow_ui import SETTINGS, chromium, copy_dags, running_ui
+from tests.ui.airflow_ui import chromium, copy_dags, running_ui
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=300_000)
@@ -27,7 +27,7 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
     dags = copy_dags(tmp_path_factory.mktemp("dags"))
-    with running_ui(new_home(tmp_path_factory, dags, env=SETTINGS)) as ui:
+    with running_ui(tmp_path_factory, dags) as ui:
         yield ui
 
 
