@@ -55,27 +55,40 @@ def _ip(words):
     subprocess.run(["ip", *words.split()], check=True)
 
 
+def _new_bridge():
+    """Its name and the start of its addresses. Whoever makes the name has the addresses too."""
+    for offset in range(512):
+        tag = (os.getpid() + offset) % 512
+        bridge = f"atbr{tag}"
+        done = subprocess.run(["ip", "link", "add", bridge, "type", "bridge"], capture_output=True, text=True)
+        if done.returncode == 0:
+            # From the range that is set aside for tests of networks.
+            return bridge, f"198.{18 + tag // 256}.{tag % 256}"
+        assert "File exists" in done.stderr, done.stderr
+    raise AssertionError("Every bridge is taken. Those of killed test runs stay: see `ip link`.")
+
+
 @contextmanager
-def network(folder, count=2):
-    # From the range that is set aside for tests of networks.
-    tag = os.getpid() % 512
-    prefix, bridge = f"198.{18 + tag // 256}.{tag % 256}", f"atbr{os.getpid()}"
+def network(folder, count=2, names=None):
+    """With hosts of those names, or else with `count` hosts: node-0, node-1 and so on."""
+    names = names or [f"node-{index}" for index in range(count)]
     with ExitStack() as undo:
-        _ip(f"link add {bridge} type bridge")
+        bridge, prefix = _new_bridge()
         undo.callback(_ip, f"link del {bridge}")
         _ip(f"addr add {prefix}.1/24 dev {bridge}")
         _ip(f"link set {bridge} up")
+        addresses = {name: f"{prefix}.{index + 2}" for index, name in enumerate(names)}
         hosts = []
-        for index in range(count):
-            name, space, address = f"node-{index}", f"at{os.getpid()}n{index}", f"{prefix}.{index + 2}"
+        for index, (name, address) in enumerate(addresses.items()):
+            space = f"{bridge}n{index}"
             _ip(f"netns add {space}")
             undo.callback(_ip, f"netns del {space}")
             _ip(f"link add {space} master {bridge} up type veth peer name eth0 netns {space}")
             undo.callback(_ip, f"link del {space}")
             for setting in (f"addr add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 _ip(f"-n {space} {setting}")
-            names = [f"127.0.0.1 localhost {name}", f"{prefix}.1 gateway"]
-            names += [f"{prefix}.{other + 2} node-{other}" for other in range(count) if other != index]
-            (folder / f"{name}.hosts").write_text("\n".join(names) + "\n")
+            lines = [f"127.0.0.1 localhost {name}", f"{prefix}.1 gateway"]
+            lines += [f"{addresses[other]} {other}" for other in names if other != name]
+            (folder / f"{name}.hosts").write_text("\n".join(lines) + "\n")
             hosts.append(Host(name, space, address, folder / f"{name}.hosts"))
         yield Network(f"{prefix}.1", hosts)
