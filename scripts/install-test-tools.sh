@@ -8,6 +8,7 @@ debian="gcc iproute2 libc6-dev"
 if [ "${1:-}" != --basic ]; then
     debian="$debian libjersey1-core-java libjersey1-server-java libjersey1-servlet-java"
     debian="$debian chromium libpostgresql-jdbc-java postgresql"
+    debian="$debian munge openssh-server slurm-client slurmctld slurmd"
 fi
 
 install_debian() {
@@ -21,12 +22,17 @@ install_debian() {
     done
     [ -n "$missing" ] || return 0
     install="apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends$missing"
+    # A new sshd would listen on every interface, now and after each boot. Slurm's daemons start only if configured.
+    case "$missing" in *openssh-server*)
+        echo "The system's sshd is kept from starting by /etc/ssh/sshd_not_to_be_run. The tests start their own."
+        install="mkdir -p /etc/ssh && touch /etc/ssh/sshd_not_to_be_run && $install" ;;
+    esac
     if [ "$(id -u)" = 0 ]; then
         sh -c "$install"
     elif sudo -n true 2>/dev/null; then
         sudo -n sh -c "$install"
     else
-        echo "The tests need more packages. Run: sudo apt-get install$missing" >&2
+        echo "The tests need more packages. Run: sudo sh -c '$install'" >&2
         exit 1
     fi
 }
