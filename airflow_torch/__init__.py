@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from airflow_torch.operators.repartition import RepartitionOperator
     from airflow_torch.operators.torchrun import TorchrunOperator
     from airflow_torch.sensors.gpu import GpuSensor
+    from airflow_torch.settings.launchers import Slurm
     from airflow_torch.settings.strategies import ParameterAveraging, ParameterSharing
     from airflow_torch.sources.open_dataset import open_dataset
 
@@ -31,6 +32,7 @@ __all__ = [
     "PrepareOperator",
     "PublishOperator",
     "RepartitionOperator",
+    "Slurm",
     "SparkTorchHook",
     "TorchrunOperator",
     "errors",
@@ -48,6 +50,7 @@ _MODULES = {
     "PrepareOperator": "operators.prepare",
     "PublishOperator": "operators.publish",
     "RepartitionOperator": "operators.repartition",
+    "Slurm": "settings.launchers",
     "SparkTorchHook": "hooks.spark_torch",
     "TorchrunOperator": "operators.torchrun",
     "open_dataset": "sources.open_dataset",

@@ -5,6 +5,8 @@ The functions at the end carry one from process to process, also from a rank wit
 
 from __future__ import annotations
 
+import platform
+import sys
 import traceback
 from collections.abc import Mapping
 from types import TracebackType
@@ -56,6 +58,17 @@ class GpusBusyError(AirflowTorchError):
 
 class TooFewGpusError(ConfigurationError):
     """The hosts have too few healthy GPUs of that size, free or not."""
+
+
+NODE_LIBRARIES = ("numpy", "pyarrow", "safetensors", "xxhash")
+
+
+def missing_library_error(error: ModuleNotFoundError) -> ConfigurationError:
+    """For a node whose Python has torch, and not all that our loader and training library need."""
+    return ConfigurationError(
+        f"{sys.executable} on {platform.node()} has no module {error.name}. To read datasets or use "
+        f"airflow_torch.training there, run: pip install {' '.join(NODE_LIBRARIES)}"
+    )
 
 
 def serialize_error(error: AirflowTorchError) -> dict[str, str]:

@@ -27,6 +27,7 @@ def get_provider_info() -> dict[str, Any]:
             {"name": "torchrun", "class-name": "airflow_torch.decorators.torchrun.torchrun_task"}
         ],
         "sensors": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.sensors.gpu"]}],
+        "triggers": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.triggers.job"]}],
         "hooks": [{"integration-name": _INTEGRATION, "python-modules": ["airflow_torch.hooks.spark_torch"]}],
         "config": {
             "airflow_torch": {

@@ -1,4 +1,4 @@
-"""Checks GPUs that Spark has allocated. They take no lease: Spark keeps its own tasks apart."""
+"""Checks GPUs that a back end has allocated. They take no lease: it keeps its own jobs apart."""
 
 import os
 import socket
@@ -26,7 +26,7 @@ def check_allocated_gpus(addresses: list[str], min_memory: int | None) -> list[s
     numbered = all(map(str.isdecimal, addresses)) and numbers_agree(present)
     demand, inventory = GpuRequest(len(gpus), min_memory), Inventory(host, tuple(gpus), numbered=numbered)
     _check_mask(gpus, present, host)
-    found = f"The task needs {demand}; of those that Spark allocated, {demand.describe_shortfall(inventory)}"
+    found = f"The task needs {demand}; of those allocated to it, {demand.describe_shortfall(inventory)}"
     if not demand.is_possible(inventory):
         raise ConfigurationError(f"{found} Lower min_gpu_memory, or take that GPU out of the cluster.")
     if demand.choose(inventory) is None:
@@ -39,8 +39,8 @@ def _resolve(address: str, present: list[Gpu], host: str) -> Gpu:
     if len(found) != 1:
         known = ", ".join(gpu.label for gpu in present) or "none"
         raise ConfigurationError(
-            f"Spark allocated the GPU {address!r} on {host}, which is not one of its devices ({known}). "
-            "Have the worker's discovery script print nvidia-smi's indices, or UUIDs for MIG instances."
+            f"The GPU {address!r} was allocated on {host}, and is not one of its devices ({known}). Spark's "
+            "discovery script, or Slurm's gres.conf, must follow nvidia-smi's indices, or UUIDs for MIG."
         )
     return found[0]
 

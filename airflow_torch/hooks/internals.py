@@ -10,13 +10,17 @@ from typing import Any
 
 from airflow.sdk import Asset, BaseHook, Connection
 from airflow.sdk._shared.secrets_masker import redact
+from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.definitions.asset import AssetRef
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import CommsDecoder, ErrorResponse, GetVariable
 from airflow.sdk.execution_time.context import InletEventsAccessors
 
-__all__ = ["AssetRef", "redact"]
+__all__ = ["AssetRef", "BaseXCom", "get_task_states", "redact"]
+
+# A trigger has no such task instance to call it on.
+get_task_states = task_runner.RuntimeTaskInstance.get_task_states
 
 _PROCESS_CONTEXT = "_AIRFLOW_PROCESS_CONTEXT"
 

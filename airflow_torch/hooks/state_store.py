@@ -1,4 +1,7 @@
-"""Keeps a task's report in Airflow's state store, where the tab reads it behind Airflow's permissions."""
+"""Keeps a task's report in Airflow's state store, where the tab reads it behind Airflow's permissions.
+
+A trigger may not write there, so while a task is deferred its report is an XCom.
+"""
 
 import logging
 import threading
@@ -7,9 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from airflow_torch.hooks.compatibility import conf
+from airflow_torch.hooks.compatibility import HAS_STATE_STORE, TaskDeferred, conf
+from airflow_torch.hooks.internals import BaseXCom
 from airflow_torch.hooks.secrets import redact_secrets
 from airflow_torch.hooks.task_process import supervisor_pid
+from airflow_torch.hooks.task_state import TaskKey
 from airflow_torch.masking import mask_data
 from airflow_torch.reports.report import FORMAT_VERSION, TaskReport
 
@@ -23,27 +28,75 @@ _LAST_WRITE_SECONDS = 60
 
 
 @contextmanager
-def publish_report(report: TaskReport, context: Mapping[str, Any]) -> Iterator[None]:
+def publish_report(report: TaskReport, context: Mapping[str, Any], *, was_deferred: bool) -> Iterator[None]:
     """Stores the report periodically during the block, and at its end. That never fails the task."""
     store = context.get("task_state_store")  # there is none before Airflow 3.3
     if store is None or report.kind is None:
         yield
         return
-    if context["ti"].try_number > 1:
+    if was_deferred:
+        DeferredReport(TaskKey.of(context["ti"]), report).load()
+    elif context["ti"].try_number > 1:
         with suppress(Exception):
-            earlier = store.get(KEY)
-            if (earlier["version"], earlier["kind"]) == (FORMAT_VERSION, report.kind):
-                report.carry_on(earlier)
-    writer = _ReportWriter(store, report)
+            _carry_on(report, store.get(KEY))
+    writer, is_deferring = _ReportWriter(store, report), False
     writer.start()
     try:
         yield
+    except TaskDeferred:
+        is_deferring = True
+        raise
     except BaseException as error:
         report.fail(error, redact_secrets)
         raise
     finally:
         writer.ended.set()
         writer.join(_LAST_WRITE_SECONDS)
+        if is_deferring:
+            DeferredReport(TaskKey.of(context["ti"]), report).store(at_once=True)
+        elif was_deferred:
+            DeferredReport(TaskKey.of(context["ti"]), report).remove()
+
+
+class DeferredReport:
+    """In Airflow's own database, where the tab reads it, whatever the XCom backend. It never raises."""
+
+    def __init__(self, task: TaskKey, report: TaskReport) -> None:
+        self._where = {"key": KEY, **task._asdict()}
+        self._report = report
+        self._stored: dict[str, Any] = {}
+        self._began = self._due_at = time.monotonic()
+
+    def load(self) -> None:
+        with suppress(Exception):
+            if HAS_STATE_STORE:
+                _carry_on(self._report, BaseXCom.get_one(**self._where))
+
+    def store(self, *, at_once: bool) -> None:
+        now, (shortest, longest) = time.monotonic(), _PAUSE_SECONDS
+        if not HAS_STATE_STORE or (now < self._due_at and not at_once):
+            return
+        self._due_at = now + min(max(shortest, (now - self._began) / 60), longest)
+        with suppress(Exception):
+            document = _document(self._report)
+            if (content := {**document, "time": None}) != self._stored:  # a job may wait for days
+                BaseXCom.set(value=document, **self._where)
+                self._stored = content
+
+    def remove(self) -> None:
+        with suppress(Exception):
+            BaseXCom.delete(**self._where)
+
+
+def _carry_on(report: TaskReport, earlier: Any) -> None:
+    if (earlier["version"], earlier["kind"]) == (FORMAT_VERSION, report.kind):
+        report.carry_on(earlier)
+
+
+def _document(report: TaskReport) -> dict[str, Any]:
+    allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MAX_REPORT_BYTES
+    # Text by text, since Airflow's own masking stops at a depth.
+    return mask_data(report.document(min(allowed, MAX_REPORT_BYTES)), redact_secrets)
 
 
 class _ReportWriter(threading.Thread):
@@ -71,11 +124,8 @@ class _ReportWriter(threading.Thread):
         try:
             from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]  # new in Airflow 3.3
 
-            allowed = conf.getint("state_store", "max_value_storage_bytes", fallback=0) or MAX_REPORT_BYTES
-            # Text by text, since Airflow's own masking stops at a depth.
-            document = mask_data(self._report.document(min(allowed, MAX_REPORT_BYTES)), redact_secrets)
             # Airflow deletes it together with the DAG run.
-            self._store.set(KEY, document, retention=NEVER_EXPIRE)
+            self._store.set(KEY, _document(self._report), retention=NEVER_EXPIRE)
         except Exception as error:
             if not self._has_warned:
                 log.warning("The task's tab cannot be updated, and the task carries on: %s", error)

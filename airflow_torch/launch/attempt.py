@@ -46,23 +46,37 @@ class NamedInputs:
     program_source: str  # its sources, arguments and environment, to search in
 
 
-def prepare_attempt(
-    packaged: PackagedProgram,
-    config: LaunchConfig,
-    workspace: Location,
-    task_folder: Location,
-    tries: TryCount | None,
-    key: str,
-) -> PreparedAttempt:
-    """`key` encrypts the code snapshot."""
-    program = replace(packaged.program, is_on_worker=config.launcher.runs_on_worker)
-    if program.is_on_worker:
+class ProgramSnapshot(NamedTuple):
+    """The DAG's copy of the code, as it is now."""
+
+    program: Program
+    listing: code_snapshot.CodeListing
+    inputs: NamedInputs
+    bundle: bytes
+
+
+def snapshot_program(packaged: PackagedProgram, is_on_worker: bool, workspace: Location) -> ProgramSnapshot:
+    program = replace(packaged.program, is_on_worker=is_on_worker)
+    if is_on_worker:
         listing = code_snapshot.listing_for_this_host(program, workspace)
     else:
         listing = code_snapshot.listing_for_other_hosts(program)
     inputs = named_inputs(replace(packaged, program=program), listing)
     external_files = {f"{OUTSIDE}{file}": file.read_bytes() for file in inputs.external_files}
     bundle = code_snapshot.take_snapshot(program, listing, packaged.files | external_files)
+    return ProgramSnapshot(program, listing, inputs, bundle)
+
+
+def prepare_attempt(
+    packaged: PackagedProgram,
+    snapshot: ProgramSnapshot,
+    config: LaunchConfig,
+    task_folder: Location,
+    tries: TryCount | None,
+    key: str,
+) -> PreparedAttempt:
+    """`key` encrypts the code snapshot."""
+    program, listing, inputs, bundle = snapshot
     attempt = begin_attempt(
         task_folder,
         inputs.not_in_snapshot,

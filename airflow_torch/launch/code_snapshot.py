@@ -51,7 +51,7 @@ def listing_for_other_hosts(program: Program) -> CodeListing:
     files = list_code_within_limits(Path(program.code))
     if program.script and program.script not in files:
         raise ConfigurationError(
-            f"Only the code folder {program.code} reaches the Spark nodes, and the script {program.script} "
+            f"Only the code folder {program.code} reaches the nodes, and the script {program.script} "
             f"is outside it, or listed in its {IGNORE_NAME}. Move the script there."
         )
     return CodeListing(files)

@@ -1,26 +1,27 @@
 """How a training task asks to be run: its checked settings, and the launcher that they name."""
 
+from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.launch.launcher import Launcher
-from airflow_torch.launch.local import LocalLauncher
-from airflow_torch.launch.spark import SparkLauncher
-from airflow_torch.settings.arguments import as_choice
+from airflow_torch.launch.registry import LauncherChoice, choose_launcher
+from airflow_torch.settings.arguments import as_float
 from airflow_torch.settings.strategies import as_strategy
 from airflow_torch.settings.validation import Arguments, Size
 
-LAUNCHERS: dict[str, Launcher] = {"local": LocalLauncher(), "spark": SparkLauncher()}
 
-
-def _find_launcher(name: Any) -> Launcher:
-    return LAUNCHERS[as_choice("launcher", name, LAUNCHERS)]
+def _as_seconds(value: Any) -> float:
+    return as_float(
+        "orphan_timeout", value.total_seconds() if isinstance(value, timedelta) else value, minimum=5
+    )
 
 
 class LaunchConfig(Arguments):
-    launcher: Annotated[Launcher, PlainValidator(_find_launcher)]
+    launcher: Annotated[LauncherChoice, PlainValidator(choose_launcher)]
+    deferrable: bool = False
+    orphan_timeout: Annotated[Any, PlainValidator(_as_seconds)] = 7200.0
     nnodes: int = Field(ge=1, le=1024)
     gpus_per_node: int = Field(0, ge=0)
     nproc_per_node: int = Field(
@@ -39,8 +40,10 @@ class LaunchConfig(Arguments):
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
-        if self.nnodes > 1 and self.launcher.runs_on_worker:
-            raise ConfigurationError('The local launcher has one node. Set nnodes=1, or launcher="spark".')
+        if self.nnodes > 1 and self.launcher.kind.runs_on_worker:
+            raise ConfigurationError(
+                'The local launcher has one node. Set nnodes=1, or another launcher, such as "spark".'
+            )
         if 0 < self.gpus_per_node < self.nproc_per_node:
             raise ConfigurationError(
                 f"nproc_per_node is {self.nproc_per_node} and gpus_per_node {self.gpus_per_node}, but NCCL "

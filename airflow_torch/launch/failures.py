@@ -3,6 +3,8 @@
 from typing import Any
 
 from airflow_torch import errors
+from airflow_torch.launch.hangs import hang_error
+from airflow_torch.node.outcome import is_success
 
 _MEMORY_ADVICE = "Lower the batch size, or run fewer ranks on each node."
 _PEER_ADVICE = "It lost a rank that reported no error: that one left the loop early, or the network failed."
@@ -17,21 +19,19 @@ def describe(failure: dict[str, Any]) -> str:
     return f"Rank {failure['rank']} on {failure['host']} {failure['message']}"
 
 
-def is_success(outcome: dict[str, Any]) -> bool:
-    return outcome.get("exit_code") == 0 and not outcome["stopped"] and not outcome["failures"]
-
-
-def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError | None:
-    """`outcomes` are the nodes' last events, in the order of their arrival."""
-    failed = [outcome for outcome in outcomes if not is_success(outcome)]
-    if not failed:
-        return None
+def job_error(outcomes: list[dict[str, Any]]) -> errors.AirflowTorchError:
+    """`outcomes` are those of all nodes, of which some have failed."""
+    failed = sorted((outcome for outcome in outcomes if not is_success(outcome)), key=lambda one: one["time"])
     failure = first_failure([{**f, "host": o["host"]} for o in failed for f in o.get("failures", ())])
     if failure and not failure.get("lost_peer"):
         return _rank_error(failure)
-    if error := next((outcome["error"] for outcome in failed if "error" in outcome), None):
+    if hangs := [(outcome["hang"], outcome["host"]) for outcome in failed if outcome.get("hang")]:
+        stacks = [{**rank, "host": host} for hang, host in hangs for rank in hang["ranks"]]
+        return hang_error(hangs[0][0]["timeout"], stacks)
+    leaders = [outcome for outcome in failed if not outcome.get("is_follower")] or failed
+    if error := next((outcome["error"] for outcome in leaders if "error" in outcome), None):
         return errors.deserialize_error(error)
-    first = failed[0]
+    first = leaders[0]
     if first["stopped"]:
         return errors.SignalError(f"Training on {first['host']} stopped before its end: {first['stopped']}.")
     return _rank_error(failure) if failure else _torchrun_error(first)

@@ -1,126 +1,261 @@
-"""Follows a job from the task: writes its log, stops it when it must, and says how it ended."""
+"""Follows a job, from a task or a trigger: writes its log, stops it when asked, and says how it ended."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from airflow_torch.errors import AirflowTorchError, SignalError
-from airflow_torch.launch.failures import describe, first_failure, is_success, job_error
-from airflow_torch.launch.hangs import HangDetector, hang_error
-from airflow_torch.launch.launcher import JobHandle
-from airflow_torch.node.job import JobSpec
+from airflow_torch.errors import (
+    AirflowTorchError,
+    NodeLostError,
+    SignalError,
+    deserialize_error,
+    serialize_error,
+)
+from airflow_torch.launch.failures import describe, first_failure, job_error
+from airflow_torch.launch.job_record import JobRecord
+from airflow_torch.launch.launcher import JobStatus, Launcher
+from airflow_torch.launch.status_poller import StatusPoller
+from airflow_torch.launch.task import JobWatcher
+from airflow_torch.launch.watch import Watch
+from airflow_torch.node.control import Stop
+from airflow_torch.node.events import EventReader
+from airflow_torch.node.outcome import is_success
+from airflow_torch.storage.location import Location
+from airflow_torch.storage.retries import (
+    ExpiredCredentialsError,
+    StoreRefusedError,
+    retry_seconds,
+    stop_retrying_when,
+)
 
-_STACK_SECONDS = 30
 # Beyond the grace period, for the agents to kill what is left and to report.
-_STOP_SECONDS = 45
+_STOP_SECONDS = 20
+_FORCE_SECONDS = 25
+# NFS may show a new file that much later on another host.
+_OUTCOME_SECONDS = 90
+_COMPLAINT_SECONDS = 300
 
 
 class JobMonitor:
-    """:param observe: is shown each event, with the name of its host"""
+    """:param events: the folder that the agents write them in"""
 
     def __init__(
         self,
-        job: JobSpec,
-        hang_timeout: float | None,
-        log: Any,
-        observe: Callable[[dict[str, Any], str], None],
+        record: JobRecord,
+        launcher: Launcher,
+        try_folder: Location,
+        events: Location,
+        watcher: JobWatcher,
     ) -> None:
-        self._observe = observe
-        self._job = job
-        self._log = log
-        self._hangs = HangDetector(hang_timeout, job.nnodes, time.monotonic())
-        self._hosts: dict[int, str] = {}
-        self._outcomes: dict[int, dict[str, Any]] = {}
-        self._stacks: dict[int, list[dict[str, Any]]] = {}
-        self._handle: JobHandle | None = None
-        self._cause: AirflowTorchError | None = None
-        self._give_up_at = float("inf")
-
-    def follow(self, handle: JobHandle) -> dict[str, Any]:
-        """Return rank 0's result, or raise the first failure. Either way the ranks are gone."""
-        self._handle = handle
-        try:
-            self._poll_until(lambda: self._cause is not None or self._hangs.is_hung(time.monotonic()))
-            # Once a node has failed, another that is slow to stop must not hide why.
-            has_failed = not all(map(is_success, self._outcomes.values()))
-            if self._is_running() and self._cause is None and not has_failed:
-                self._cause = self._diagnose_hang(handle)
-        finally:
-            # Also the way out for Airflow's execution_timeout, which is raised at any line above.
-            try:
-                self._stop()
-                self._poll_until(lambda: False)
-            finally:
-                handle.close()
-        if error := self._cause or job_error(list(self._outcomes.values())):
-            raise error
-        return next((o["result"] for o in self._outcomes.values() if o["result"]), {})
-
-    def cancel(self) -> None:
-        """Safe in a signal handler. After this the job never counts as a success."""
-        self._cause = self._cause or SignalError("Training stopped before its end: the task was killed.")
-        self._stop()
-
-    def _is_running(self) -> bool:
-        return len(self._outcomes) < self._job.nnodes
-
-    def _stop(self) -> None:
-        if self._handle and self._is_running() and self._give_up_at == float("inf"):
-            self._give_up_at = time.monotonic() + self._job.grace_period + _STOP_SECONDS
-            self._handle.send("stop")
-
-    def _poll_until(self, done: Callable[[], bool]) -> None:
-        assert self._handle
-        while self._is_running() and time.monotonic() < self._give_up_at:
-            # Events first: after a pause of this process, they show that the ranks went on.
-            for event in self._handle.poll(0.2):
-                self._on_event(event)
-                with suppress(Exception):  # training matters more than its tab
-                    self._observe(event, self._host(event["node"]))
-            if done():
-                return
-
-    def _diagnose_hang(self, handle: JobHandle) -> AirflowTorchError:
-        handle.send("stacks")
-        deadline = time.monotonic() + _STACK_SECONDS
-        self._poll_until(
-            lambda: len(self._stacks | self._outcomes) == self._job.nnodes or time.monotonic() > deadline
+        self.record = record
+        self.launcher = launcher
+        self.is_over = False  # and its log whole
+        self._log = watcher.log
+        self._observer = watcher.report
+        seen = watcher.report.begin(try_folder.parent, record.world_size, try_folder.name)
+        self.watch = watch = Watch(record, try_folder, watcher)
+        self._reader = EventReader(
+            events, [min(logged, seen.get(node, (0, 0))) for node, logged in enumerate(watch.offsets)]
         )
-        reports = [{**r, "host": self._host(node)} for node, ranks in self._stacks.items() for r in ranks]
-        error = hang_error(self._hangs.timeout, reports)
-        self._log.error("%s", str(error).partition("\n")[0])
-        return error
+        self._poller: StatusPoller | None = None
+        self.status: JobStatus | None = None
+        self._states: dict[int, dict[str, Any]] = {}  # of the nodes, since the job last started
+        self._cause: AirflowTorchError | None = None
+        self._force_at = float("inf")
+        self._ended_at = float("inf")
+        self._complained_at = float("-inf")
+        self._note = ""
+
+    @property
+    def pause(self) -> float:
+        """The seconds to wait between two polls."""
+        is_near = self.launcher.runs_on_worker or not self._reader.is_current
+        return 0.05 if is_near and not self._reader.error else 0.5
+
+    @property
+    def trouble(self) -> Exception | None:
+        """Why the back end gave no answer to the last question."""
+        return self._poller.trouble if self._poller else None
+
+    def poll(self) -> bool:
+        """Logs what is new. Returns `is_over`."""
+        if self.is_over:
+            return True
+        # The status first: once that says "ended", the events that are read next are the last.
+        status = self._poller.status if self._poller else None
+        self._read_events()
+        if status:
+            self._on_status(status)
+        self._complain()
+        # Of a job that is not detached, the launcher ends the rest as it closes.
+        is_given_up = time.monotonic() > self._force_at + _FORCE_SECONDS and not self.launcher.is_detached
+        self.is_over = self.has_succeeded or is_given_up or self._has_ended()
+        if not self.is_over:
+            self._poller = self._poller or StatusPoller(self.launcher, self._cancel_if_stopping)
+            # Between the end of its agents and that of the job. A job that waits again may do so for long.
+            if self._outcomes() and not self._is_training() and not (status and status.state == "waiting"):
+                self._poller.expect_change()
+        return self.is_over
+
+    def end_with(self, error: AirflowTorchError) -> None:
+        """For a job that is known to be over, as one that was refused, or that a trigger has followed."""
+        self._cause, self.is_over = error, True
+
+    def stop_and_wait(self, reason: str) -> None:
+        """It waits no longer than the ranks may take."""
+        self.stop(reason)
+        with suppress(OSError):
+            while not self.poll() and time.monotonic() < self._force_at + _FORCE_SECONDS:
+                time.sleep(self.pause)
+
+    def stop(self, reason: str, error: AirflowTorchError | None = None) -> None:
+        """Has the ranks save and stop. After this the job never counts as a success."""
+        if self._cause is not None:
+            return
+        self._cause = error or SignalError(f"Training stopped before its end: {reason}.")
+        self._force_at = time.monotonic() + self.record.grace_period + _STOP_SECONDS
+        if not self.launcher.runs_on_worker:
+            try:
+                with stop_retrying_when(lambda: True):
+                    Stop(reason).write(self.watch.try_folder)
+            except OSError:
+                self._force_at = time.monotonic()
+            self._read_events()
+        with suppress(Exception):  # the poller goes on trying
+            self._cancel_if_stopping()
+        if self._poller:
+            self._poller.expect_change()
+
+    @property
+    def has_succeeded(self) -> bool:
+        outcomes = self._outcomes()
+        is_whole = self._reader.is_current and len(outcomes) == self.record.nnodes
+        return is_whole and all(map(is_success, outcomes))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether anything shows that the job was submitted."""
+        return bool(self._job_id() or self._states)
+
+    def result(self) -> dict[str, Any]:
+        """Of a job that is over: what rank 0 reported, with `job_id` and `restarts`. Or its first failure."""
+        if self._cause:
+            raise self._cause
+        if not self.has_succeeded:
+            raise self._failure()
+        reported: dict[str, Any] = next(
+            (outcome["result"] for outcome in self._outcomes() if outcome["result"]), {}
+        )
+        restarts = max(state["restarts"] for state in self._states.values())
+        return {**reported, "job_id": self._job_id(), "restarts": restarts}
+
+    def close(self) -> None:
+        self._reader.close()
+        self.watch.close()
+        if self._poller:
+            self._poller.close()
+        self.launcher.close()
+
+    def _job_id(self) -> str | None:
+        known = [self.record.job_id, self.status.job_id if self.status else None]
+        return next(filter(None, [*(state.get("job_id") for state in self._states.values()), *known]), None)
+
+    def _outcomes(self) -> list[dict[str, Any]]:
+        states = [(node, state) for node, state in self._states.items() if state.get("outcome")]
+        return [{**state["outcome"], "host": self._host(node)} for node, state in states]
+
+    def _is_training(self) -> bool:
+        return any(not state.get("outcome") for state in self._states.values())
+
+    def _has_ended(self) -> bool:
+        if not self.status or self.status.state != "ended":
+            return False
+        self._ended_at = min(self._ended_at, time.monotonic())
+        waited = time.monotonic() - self._ended_at
+        if not self._reader.is_current:
+            if self._reader.error and waited > retry_seconds():
+                raise self._reader.error
+            return False
+        is_explained = self._cause or self.status.error or len(self._outcomes()) == self.record.nnodes
+        return bool(is_explained) or waited > _OUTCOME_SECONDS
+
+    def _failure(self) -> AirflowTorchError:
+        outcomes, error = self._outcomes(), self.status and self.status.error
+        # Nodes that were interrupted know only of the signal.
+        if error and any(outcome.get("interrupted") for outcome in outcomes):
+            return deserialize_error(error)
+        if len(outcomes) < self.record.nnodes:
+            lost = error or serialize_error(NodeLostError("A node ended without a report."))
+            outcomes.append({"error": lost, "time": float("inf")})
+        return job_error(outcomes)
+
+    def _cancel_if_stopping(self) -> None:
+        if self._cause is not None:
+            self.launcher.cancel(force=not self._is_training() or time.monotonic() > self._force_at)
+
+    def _on_status(self, status: JobStatus) -> None:
+        self.status, record = status, self.record
+        if status.note and status.note != self._note:
+            self._note = status.note
+            self._log.info("%s", status.note)
+            self._observe({"type": "note", "node": 0, "text": status.note})
+        if status.state == "waiting" and not self._states:
+            timeout = record.slot_timeout
+            if status.error:
+                self.stop("it cannot start", deserialize_error(status.error))
+            elif timeout is not None and time.time() - record.submitted > timeout:
+                late = f"The job got no nodes in its slot_timeout of {timeout:g} s. {status.note}"
+                self.stop("it got no nodes", AirflowTorchError(late))
+        # A node that is slow to stop must not keep the task from saying why another has failed.
+        failed = not self.launcher.is_detached and not all(map(is_success, self._outcomes()))
+        if failed and self._force_at == float("inf"):
+            self._force_at = time.monotonic() + record.grace_period + _STOP_SECONDS
+
+    def _complain(self) -> None:
+        trouble, error = self.trouble, self._reader.error
+        if isinstance(error, StoreRefusedError | ExpiredCredentialsError):
+            raise error
+        if (trouble or error) and time.monotonic() - self._complained_at > _COMPLAINT_SECONDS:
+            self._complained_at = time.monotonic()
+            self._log.warning("No news of the job just now, and it is waited for: %s", trouble or error)
+
+    def _read_events(self) -> None:
+        events = self._reader.read()
+        latest = max((state.get("restart", 0) for state in self._reader.states.values()), default=0)
+        states = {n: state for n, state in self._reader.states.items() if state.get("restart", 0) == latest}
+        before, self._states = self._states, states
+        if states.keys() != before.keys() and self._poller:
+            self._poller.expect_change()
+        logged = list(self.watch.offsets)
+        for event in events:
+            if event["offset"] > logged[event["node"]]:
+                self._write_log(event)
+                logged[event["node"]] = event["offset"]
+            self._observe(event)
+        self.watch.advance(logged)
+        for node, state in states.items():
+            if state.get("ranks") and state["ranks"] != before.get(node, {}).get("ranks"):
+                self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})
+
+    def _observe(self, event: dict[str, Any]) -> None:
+        with suppress(Exception):  # training matters more than its tab
+            self._observer.observe(event, self._host(event["node"]))
 
     def _host(self, node: int) -> str:
-        return self._hosts.get(node, f"node {node}")
+        return self._reader.states.get(node, {}).get("host", f"node {node}")
 
-    def _write_output(self, rank: int, lines: list[str]) -> None:
-        for line in lines:
-            write = self._log.warning if line.startswith("WARNING") else self._log.info
-            write("%s", f"[rank {rank}] {line}")
-
-    def _on_event(self, event: dict[str, Any]) -> None:
-        node = event["node"]
+    def _write_log(self, event: dict[str, Any]) -> None:
+        host = self._host(event["node"])
         match event["type"]:
-            case "started":
-                self._hosts[node] = event["host"]
             case "output":
-                self._hangs.on_output(time.monotonic())
-                self._write_output(event["rank"], event["lines"])
-            case "rank_status":
-                self._hangs.on_rank_status(node, event["ranks"], time.monotonic())
-            case "finishing":
-                self._hangs.on_finishing(node)
-            case "stacks":
-                self._stacks[node] = event["ranks"]
+                for line in event["lines"]:
+                    write = self._log.warning if line.startswith("WARNING") else self._log.info
+                    write("%s", f"[rank {event['rank']}] {line}")
             case "note":
-                self._log.info("%s", f"[{self._host(node)}] {event['text']}")
+                self._log.info("%s", f"[{host}] {event['text']}")
             case "restart":
                 failure = first_failure(event["failures"])
-                cause = f" {describe({**failure, 'host': self._host(node)})}" if failure else ""
-                self._log.warning("%s", f"torchrun is restarting the ranks on {self._host(node)}.{cause}")
-            case "ended":
-                self._outcomes.setdefault(node, {**event, "host": self._host(node)})
-                if not is_success(event):
-                    self._stop()
+                cause = f" {describe({**failure, 'host': host})}" if failure else ""
+                self._log.warning("%s", f"torchrun is restarting the ranks on {host}.{cause}")
+            case "job_restart":
+                self._log.info("%s", f"[{host}] The job has started again.")

@@ -60,7 +60,7 @@ def begin_attempt(
     digests = {name: digest(value) for name, value in {**inputs, **(code or {})}.items()}
     code_names = sorted(code or ())
     if last := LatestAttempt.read(task_folder):
-        previous = TrainingAttempt(task_folder / last.run_folder, last.number)
+        previous = last.attempt(task_folder)
         _stop_attempt(previous, grace_period)
         new = _choose_run(previous, last, digests, tries, resume)
         if new.runs_stored_code:
@@ -93,10 +93,7 @@ def _choose_run(
 ) -> TrainingAttempt:
     task_folder, number = previous.run_folder.parent, previous.number + 1
     same = TrainingAttempt(previous.run_folder, number)
-    before = last.tries and TryCount(*last.tries)
-    is_retry = (
-        tries and before and tries.max_tries == before.max_tries and tries.try_number > before.try_number
-    )
+    is_retry = follows_by_retry(last, tries)
     changed = _changed_inputs(last.inputs, digests)
     if resume == "never":
         reason = 'resume is "never"'
@@ -125,6 +122,18 @@ def _choose_run(
             return TrainingAttempt(run_folder, number)
     log.info("Starting afresh: %s.", reason)
     return TrainingAttempt(task_folder / str(number), number)
+
+
+def follows_by_retry(last: LatestAttempt, tries: TryCount | None) -> bool:
+    """Whether Airflow has made this try by itself, with no person's clear since the last."""
+    if not (tries and last.tries):
+        return False
+    before = TryCount(*last.tries)
+    return tries.max_tries == before.max_tries and tries.try_number > before.try_number
+
+
+def has_same_inputs(last: LatestAttempt, inputs: Mapping[str, Any]) -> bool:
+    return not _changed_inputs(last.inputs, {name: digest(value) for name, value in inputs.items()})
 
 
 def _changed_inputs(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

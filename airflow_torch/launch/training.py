@@ -1,248 +1,229 @@
-"""One attempt of a training task, from its checked arguments to its result."""
+"""One try of a training task, from its checked arguments to its result. It submits a job, or attaches."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
-from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.model_inputs import check_warm_start, record_features
-from airflow_torch.launch.attempt import PreparedAttempt, prepare_attempt
+from airflow_torch.errors import ConfigurationError, deserialize_error
+from airflow_torch.launch.attempt import prepare_attempt, snapshot_program
 from airflow_torch.launch.config import LaunchConfig
-from airflow_torch.launch.launcher import LaunchRequest, SparkHook
+from airflow_torch.launch.job_record import DeferredJob, JobRecord
+from airflow_torch.launch.launcher import BackEndUnreachableError, LaunchRequest
 from airflow_torch.launch.monitor import JobMonitor
-from airflow_torch.launch.program import PackagedProgram, check_data, check_reads_tables, env_inputs
-from airflow_torch.launch.resume import TryCount, find_task_folder
-from airflow_torch.masking import secrets_in_options
-from airflow_torch.node.job import JobSpec
-from airflow_torch.settings.arguments import is_unset
-from airflow_torch.settings.environment import START_FROM, RunSettings
-from airflow_torch.storage.credentials import Credentials
+from airflow_torch.launch.program import PackagedProgram, check_data
+from airflow_torch.launch.registry import open_monitor
+from airflow_torch.launch.request import TrainingInputs, add_inputs, build_request, request_digest
+from airflow_torch.launch.result import build_result, write_metrics
+from airflow_torch.launch.resume import find_task_folder, follows_by_retry, has_same_inputs
+from airflow_torch.launch.task import AirflowTask
+from airflow_torch.node.control import is_stopped_for_good
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
-from airflow_torch.workspace.runs import TrainingAttempt, find_model, mark_published
+from airflow_torch.storage.scratch import scratch_folder
+from airflow_torch.workspace.layout import CODE_NAME, JOB_FOLDER
+from airflow_torch.workspace.runs import LatestAttempt, TrainingAttempt
+from airflow_torch.workspace.usage import mark_in_use
 
-if TYPE_CHECKING:
-    from airflow_torch.datasets.dataset import Dataset
+_SUBMIT_SECONDS = 900
+_SUBMIT_PAUSE_SECONDS = 5
+_GOES_ON = (
+    "The job goes on without this try. A retry or a clear attaches to it; after %g s with neither, it saves "
+    "and ends."
+)
 
-RESULT_VERSION = 1
-
-
-class JobObserver(Protocol):
-    def begin(self, folder: Location, world_size: int) -> None: ...
-
-    def observe(self, event: Mapping[str, Any], host: str) -> None: ...
-
-
-@dataclass(frozen=True)
-class AirflowTask:
-    """All that a training needs from Airflow, which this layer does not import."""
-
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    tries: TryCount | None
-    has_outlets: bool
-    supervisor_pid: int | None
-    log: Any
-    report: JobObserver
-    credentials: Callable[[], Credentials]
-    workspace: Callable[[], Location]
-    installation_key: Callable[[], str]
-    locate: Callable[[Any], Location]  # and keeps cleanup off it, as does the next
-    open_dataset: Callable[..., "Dataset"]  # by a reference and, for a table, its version
-    spark_hook: Callable[[], SparkHook]
-    mask: Callable[[Any], Any]
-    secrets_in_env_and_args: Callable[[Mapping[str, str], list[str]], list[str]]
-    check_stop: Callable[[], None]
-
-
-@dataclass(frozen=True)
-class TrainingInputs:
-    """The operator's arguments beside the program and the `LaunchConfig`."""
-
-    dataset: Any
-    start_from: Any
-    start_from_may_change: bool  # it is an asset's last model, which may be another by the next attempt
-    env_template: Any = field(repr=False)  # `env` as it was written
+Outcome = dict[str, Any] | DeferredJob  # the task's result, or what a trigger is to follow
 
 
 class Training:
     def __init__(self, config: LaunchConfig, task: AirflowTask) -> None:
         self._config = config
         self._task = task
-        self._monitor: JobMonitor | None = None
-        self._is_cancelled = False
+        self._defers = config.deferrable
 
-    def run(self, packaged: PackagedProgram, inputs: TrainingInputs) -> dict[str, Any]:
+    def run(self, package: Callable[[], tuple[PackagedProgram, TrainingInputs]]) -> Outcome:
+        """A retry that attaches never calls `package`: what a deploy has changed since is no matter."""
         config, task = self._config, self._task
+        if task.tries and task.tries.try_number > 1:
+            last = LatestAttempt.read(folder := self._task_folder())
+            if last and follows_by_retry(last, task.tries) and (outcome := self._attach(folder, last)):
+                return outcome
+
+        packaged, inputs = package()
         check_data(packaged.program, inputs.dataset is not None, config.stage)
         if config.tensorboard:
             from airflow_torch.metrics.tensorboard import check_installed
 
             check_installed()
         dataset = None if inputs.dataset is None else task.open_dataset(inputs.dataset)
-        packaged = self._add_inputs(packaged, inputs, dataset)
+        packaged = add_inputs(packaged, inputs, dataset, config, task)
+        folder = self._task_folder()
+        snapshot = snapshot_program(packaged, config.launcher.kind.runs_on_worker, task.workspace())
+        if last := LatestAttempt.read(folder):
+            named = snapshot.inputs.not_in_snapshot | snapshot.inputs.in_snapshot
+            is_same = config.resume != "never" and not last.succeeded and has_same_inputs(last, named)
+            if is_same and (outcome := self._attach(folder, last, request_digest(config, task))):
+                return outcome
+            self._stop_last_job(last.attempt(folder))
 
-        prepared = self._prepare_attempt(packaged)
-        attempt = prepared.attempt
-        # A retry keeps the version of a table, and the model, that its first attempt had.
-        if dataset and (kept := attempt.input_versions["dataset"]) != packaged.input_versions["dataset"]:
-            dataset = task.open_dataset(*kept)
-        if dataset and dataset.table_version:
-            check_reads_tables(prepared.program_source)
-        if start_from := attempt.input_versions["start_from"]:
-            model = find_model("start_from", start_from, task.locate)
-            if dataset:
-                check_warm_start(model, dataset.manifest)
+        prepared = prepare_attempt(packaged, snapshot, config, folder, task.tries, task.installation_key())
+        with ExitStack() as stack:
+            # On the worker's own disk, the log goes on while the workspace is full or away.
+            is_near = config.launcher.kind.runs_on_worker
+            events = Location(str(stack.enter_context(scratch_folder()))) if is_near else None
+            request, record = build_request(prepared, packaged, dataset, config, task, events)
+            return self._run_job(prepared.attempt, request, record, events)
 
-        job = self._build_job(prepared, dataset, packaged.secrets)
-        reported = self._run_job(attempt, job, prepared.bundle, [dataset.folder] if dataset else [])
-        if start_from and not (job.script_reads_start_from or reported.get("loaded_start_from")):
-            raise ConfigurationError(
-                f"{job.program.target} never took up start_from, so it trained from scratch. Call run.wrap, "
-                f"add our callback, or load the file that args can name as ${{{START_FROM}}}."
-            )
+    def resume(self, job: DeferredJob, event: Mapping[str, Any]) -> Outcome:
+        """After a trigger has followed the job. `event` has the job's `error`, or the trigger's `trouble`."""
+        if trouble := event.get("trouble"):
+            self._task.log.warning("The triggerer cannot follow the job, so this task does. %s", trouble)
+        self._defers, attempt = False, job.attempt(self._task.credentials())
+        with self._watching(attempt, job.record) as monitor:
+            monitor.watch.marks.hold_in_task()
+            if error := event.get("error"):
+                monitor.end_with(deserialize_error(error))
+            return self._follow_to_outcome(attempt, monitor)
 
-        attempt.collect_work()
-        if dataset:
-            record_features(attempt.model, dataset.manifest)
-        result = _build_result(attempt, job, reported)
-        if config.needs_training_library and not result["stats"]:
-            task.log.warning(
-                "strategy and collect_stats had no effect: the script never called training.start."
-            )
-        if task.has_outlets:
-            mark_published(attempt.run_folder)
-        attempt.mark_succeeded()
-        return result
-
-    def cancel(self) -> None:
-        """Safe in a signal handler."""
-        self._is_cancelled = True
-        if self._monitor:
-            self._monitor.cancel()
-
-    def _add_inputs(
-        self, packaged: PackagedProgram, inputs: TrainingInputs, dataset: "Dataset | None"
-    ) -> PackagedProgram:
-        """Beside the program's own, the other things that a checkpoint belongs to."""
-        task, model = self._task, inputs.start_from
-        uri = None if is_unset(model) else find_model("start_from", model, task.locate).uri
-        packaged = packaged.with_input(
-            "start_from", uri, version=uri, may_change=inputs.start_from_may_change
-        )
-        if dataset and dataset.table_version:
-            packaged = packaged.with_input("the table", str(inputs.dataset)).with_input(
-                "dataset",
-                dataset.manifest.fingerprint,
-                version=[dataset.uri, dataset.table_version],
-                may_change=True,
-            )
-        else:
-            packaged = packaged.with_input("dataset", dataset and dataset.manifest.fingerprint)
-        env = env_inputs(inputs.env_template, packaged.program.env, task.mask)
-        return replace(packaged, inputs={"strategy": self._config.strategy, **packaged.inputs, **env})
-
-    def _prepare_attempt(self, packaged: PackagedProgram) -> PreparedAttempt:
+    def _task_folder(self) -> Location:
         task = self._task
-        workspace, key = task.workspace(), task.installation_key()
-        folder = find_task_folder(
-            workspace, (task.dag_id, task.run_id, task.task_id, task.map_index), key, task.tries
-        )
-        return prepare_attempt(packaged, self._config, workspace, folder, task.tries, key)
+        ids = (task.dag_id, task.run_id, task.task_id, task.map_index)
+        return find_task_folder(task.workspace(), ids, task.installation_key(), task.tries)
 
-    def _build_job(self, prepared: PreparedAttempt, dataset: "Dataset | None", secrets: list[str]) -> JobSpec:
-        config, task, attempt, program = self._config, self._task, prepared.attempt, prepared.program
-        storage = task.credentials()
-        settings = RunSettings(
-            folder=attempt.run_folder.uri,
-            output=attempt.output.uri,
-            checkpoints=attempt.checkpoints.uri,
-            attempt=attempt.number,
-            use_gpus=config.gpus_per_node > 0,
-            start_from=attempt.input_versions["start_from"],
-            strategy=config.strategy,
-            collect_stats=config.collect_stats,
+    def _attach(
+        self, task_folder: Location, last: LatestAttempt, request: str | None = None
+    ) -> Outcome | None:
+        """None if the last try left no job to go on with. After a clear, `request` is this try's digest."""
+        task, attempt = self._task, last.attempt(task_folder)
+        record = JobRecord.read(attempt)
+        if not record or record.is_closed or request not in (None, record.request):
+            return None
+        if is_stopped_for_good(attempt.folder):
+            return None
+        mark_in_use(task_folder)
+        task.log.info(
+            "Attaching to the job that an earlier try submitted. Its files go to %s", attempt.run_folder
         )
-        return JobSpec(
-            name=f"{task.dag_id}.{task.task_id}",
-            process_tag=attempt.process_tag,
-            try_folder=attempt.folder.uri,
-            settings=settings,
-            program=program,
-            dataset=dataset.uri if dataset else None,
-            table_version=dataset.table_version if dataset else {},
-            stage=config.stage,
-            script_reads_start_from=START_FROM in prepared.program_source,
-            storage=storage,
-            secrets=[
-                *task.secrets_in_env_and_args(program.env, program.args),
-                *secrets,
-                *secrets_in_options(storage),
-            ],
-            nnodes=config.nnodes,
-            nproc_per_node=config.nproc_per_node,
-            gpus_per_node=config.gpus_per_node,
-            min_gpu_memory=config.min_gpu_memory,
-            max_restarts=config.max_restarts,
-            grace_period=config.grace_period,
-        )
+        with self._watching(attempt, record) as monitor:
+            monitor.watch.marks.hold_in_task()
+            self._follow(monitor, until=lambda: monitor.status is not None)
+            has_failed = monitor.status and monitor.status.state == "ended" and not monitor.has_succeeded
+            # A person who clears a task wants more than to hear of its failure.
+            if has_failed and (request or not monitor.has_begun) and not self._follow(monitor).has_succeeded:
+                task.log.info("That job is over and has left no result, so another is submitted.")
+                _close_job(attempt, monitor)
+                return None
+            replace(last, tries=task.tries).write(task_folder)
+            return self._follow_to_outcome(attempt, monitor)
+
+    def _stop_last_job(self, attempt: TrainingAttempt) -> None:
+        record = JobRecord.read(attempt)
+        if not record or record.is_closed:
+            return
+        try:
+            with self._watching(attempt, record) as monitor:
+                if not monitor.poll():
+                    self._task.log.info("Making sure that the job of an earlier try has saved and ended.")
+                    monitor.stop("a newer try took over")
+                _close_job(attempt, self._follow(monitor))
+        except ConfigurationError as error:  # its connection is gone. Its agents still obey the workspace
+            self._task.log.warning("Cannot cancel the job of an earlier try: %s", error)
 
     def _run_job(
-        self, attempt: TrainingAttempt, job: JobSpec, bundle: bytes, inputs: list[Location]
-    ) -> dict[str, Any]:
-        """Returns what rank 0 reported."""
-        config, task = self._config, self._task
+        self, attempt: TrainingAttempt, request: LaunchRequest, record: JobRecord, events: Location | None
+    ) -> Outcome:
+        job, is_detached = request.job, self._config.launcher.kind.is_detached
         has_gpus = job.gpus_per_node or "CUDA_VISIBLE_DEVICES" in job.program.env
-        task.log.info(
+        self._task.log.info(
             "Running %s on %d ranks%s. Its files go to %s",
             *(job.program.target, job.world_size),
             "" if has_gpus else ", which see no GPU unless gpus_per_node asks for some",
             attempt.run_folder,
         )
-        task.report.begin(attempt.run_folder, job.world_size)
-        self._monitor = JobMonitor(job, config.hang_timeout, task.log, task.report.observe)
-        task.check_stop()  # a kill before this line found no monitor
-        request = LaunchRequest(
-            job, bundle, inputs, config.slot_timeout, task.supervisor_pid, task.check_stop, task.spark_hook
-        )
+        self._task.check_stop()
+        with self._watching(attempt, record, events) as monitor:
+            if is_detached:
+                record.write(attempt)
+            monitor.record = replace(record, job_id=self._submit(monitor, request))
+            if is_detached:
+                self._task.log.info("Submitted job %s.", monitor.record.job_id)
+                monitor.record.write(attempt)
+            return self._follow_to_outcome(attempt, monitor)
+
+    def _submit(self, monitor: JobMonitor, request: LaunchRequest) -> str | None:
+        give_up_at = time.monotonic() + _SUBMIT_SECONDS
+        while True:
+            try:
+                return monitor.launcher.submit(request)
+            except ConfigurationError as error:
+                monitor.end_with(error)
+                raise
+            except BackEndUnreachableError as error:
+                if time.monotonic() > give_up_at:
+                    raise
+                self._task.log.warning("Cannot submit the job just now, and will try again: %s", error)
+            for _ in range(_SUBMIT_PAUSE_SECONDS):
+                self._task.check_stop()
+                time.sleep(1)
+
+    def _follow_to_outcome(self, attempt: TrainingAttempt, monitor: JobMonitor) -> Outcome:
+        task, record = self._task, monitor.record
+        if self._defers and monitor.launcher.is_detached and not monitor.is_over:
+            return DeferredJob(attempt.run_folder.uri, attempt.number, record, task.watcher.deadline)
+        self._follow(monitor)
         try:
-            with config.launcher.launch(request) as handle:
-                reported = self._monitor.follow(handle)
-        except Exception:  # but not after a timeout, which leaves no time
-            self._write_metrics(attempt.run_folder, has_failed=True)
+            reported = monitor.result()
+        except Exception:
+            write_metrics(attempt, self._config, task, has_failed=True)
             raise
-        self._write_metrics(attempt.run_folder, has_failed=False)
-        return reported
+        write_metrics(attempt, self._config, task, has_failed=False)
+        result = build_result(attempt, record, reported, self._config, task)
+        _release_job(attempt, monitor)
+        return result
 
-    def _write_metrics(self, run_folder: Location, *, has_failed: bool) -> None:
-        from airflow_torch.metrics import history, tensorboard  # Arrow would delay the launch
+    def _follow(self, monitor: JobMonitor, until: Callable[[], bool] = lambda: False) -> JobMonitor:
+        while not monitor.poll() and not until():
+            self._task.check_stop()
+            time.sleep(monitor.pause)
+        self._task.check_stop()
+        return monitor
 
+    @contextmanager
+    def _watching(
+        self, attempt: TrainingAttempt, record: JobRecord, events: Location | None = None
+    ) -> Iterator[JobMonitor]:
+        """If the block is broken off, the job is stopped, or left for the next try."""
         task = self._task
-        try:
-            with stop_retrying_when(lambda: has_failed):
-                if has_failed and not self._is_cancelled:  # rank 0 may have died without writing it
-                    for fit in history.fit_folders(run_folder):
-                        history.write_history(fit)
-                if self._config.tensorboard and (
-                    folder := tensorboard.write_events(run_folder, task.check_stop)
-                ):
-                    task.log.info("For TensorBoard, run: tensorboard --logdir %s", folder)
-        except Exception as error:  # the model, or the failure, matters more
-            task.log.warning("Cannot write the metric history: %s", error)
+        with closing(open_monitor(record, attempt, task.watcher, events)) as monitor:
+            try:
+                yield monitor
+            except BaseException as error:
+                # Airflow's execution_timeout, which is raised at any line, is no Exception.
+                is_timeout = not isinstance(error, Exception)
+                if not monitor.is_over:
+                    if monitor.launcher.is_detached and not (is_timeout or task.is_stopped_by_person()):
+                        task.log.warning(_GOES_ON, record.orphan_timeout)
+                        raise
+                    monitor.stop_and_wait("its task was stopped")
+                if monitor.is_over and not monitor.has_succeeded:
+                    _close_job(attempt, monitor)
+                raise
 
 
-def _build_result(attempt: TrainingAttempt, job: JobSpec, reported: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "version": RESULT_VERSION,
-        "uri": attempt.run_folder.uri,
-        "output_uri": attempt.output.uri,
-        "model_uri": attempt.model.uri if attempt.model.exists() else None,
-        "metrics": reported.get("metrics", {}),
-        "steps": reported.get("steps", 0),
-        "world_size": job.world_size,
-        "resumed_from": reported.get("resumed_from"),
-        "stats": reported.get("stats", {}),
-        **({"value": reported.get("value")} if job.program.kind == "function" else {}),
-    }
+def _close_job(attempt: TrainingAttempt, monitor: JobMonitor) -> None:
+    """No try attaches to it after this."""
+    if monitor.launcher.is_detached:
+        with suppress(OSError), stop_retrying_when(lambda: True):
+            replace(monitor.record, is_closed=True).write(attempt)
+    _release_job(attempt, monitor)
+
+
+def _release_job(attempt: TrainingAttempt, monitor: JobMonitor) -> None:
+    """The outcome of a detached job stays, since Airflow may yet fail to record the task's success."""
+    monitor.watch.close()
+    monitor.watch.marks.remove()
+    if not monitor.launcher.runs_on_worker:
+        folder = attempt.folder / JOB_FOLDER
+        with suppress(OSError), stop_retrying_when(lambda: True):
+            (folder / CODE_NAME if monitor.launcher.is_detached else folder).remove()

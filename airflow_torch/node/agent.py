@@ -1,74 +1,142 @@
 """The node agent: runs torchrun, reports on it, and outlives every process that it started.
 
-Its parent writes the job as one line on stdin, then commands, and reads events from stdout.
-When stdin closes, the ranks are asked to save, and after the grace period are killed.
+It does all that must go on with nobody watching: it finds a hang, stops the other nodes when its own fails,
+has the ranks save a last checkpoint, and records the outcome.
 """
 
-import json
 import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.errors import AirflowTorchError, NodeLostError, serialize_error
+from airflow_torch.errors import (
+    AirflowTorchError,
+    NodeLostError,
+    SignalError,
+    missing_library_error,
+    serialize_error,
+)
 from airflow_torch.node import processes
+from airflow_torch.node.control import Stop
 from airflow_torch.node.events import EventWriter
-from airflow_torch.node.heartbeat import agent_heartbeat
+from airflow_torch.node.heartbeat import AgentHeartbeat
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.log_forwarder import LogForwarder
+from airflow_torch.node.outcome import is_success
 from airflow_torch.node.ranks import RankGroup, RankProcess, ResourceMonitor, signal_name
 from airflow_torch.node.setup import TorchrunSpec, prepare_node
+from airflow_torch.node.stalls import StallDetector
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.scratch import scratch_folder
 
 _POLL_SECONDS = 0.05
 _STATUS_SECONDS = 0.5
+_STACK_SECONDS = 10
+
+
+def open_events(job: JobSpec, node: NodeSpec) -> EventWriter:
+    pause = 0.1 if node.is_on_worker else 1.0  # a shared store is spared
+    return EventWriter(locate(job.events, job.storage), node.index, job.secrets, pause)
 
 
 class Agent:
-    def __init__(self, job: JobSpec, node: NodeSpec, events: EventWriter) -> None:
+    def __init__(self, job: JobSpec, node: NodeSpec) -> None:
         self._job = job
         self._node = node
-        self._events = events
+        self._events = open_events(job, node)
+        self._heartbeat = AgentHeartbeat(job, node, self.stop)
         self._supervisor = processes.find_process(node.supervisor_pid) if node.supervisor_pid else None
-        self._stop_reason: str | None = None
-        self._wants_stacks = False
+        self._stop: Stop | None = None
+        self._is_interrupted = False
+        self._started_at = time.monotonic()
 
-    def stop(self, reason: str) -> None:
-        self._stop_reason = self._stop_reason or reason
+    def stop(self, stop: Stop) -> None:
+        """Safe in a signal handler, as is the next."""
+        self._stop = self._stop or stop
 
-    def read_commands(self) -> None:
-        """Follow the parent's commands until stdin closes."""
-        while command := os.read(0, 4096):
-            self._wants_stacks |= b"stacks" in command
-            if b"stop" in command:
-                self.stop("the task asked it to")
-        self.stop("the task's process ended")
+    def interrupt(self, reason: str) -> None:
+        """A stop after which the job may go on, if its back end starts it again."""
+        if not self._stop:
+            self._stop, self._is_interrupted = Stop(reason, self._node.restart), True
 
-    def run(self) -> dict[str, Any]:
+    def should_stop(self) -> bool:
+        node = self._node
+        if node.supervisor_pid and not (self._supervisor and processes.is_alive(self._supervisor)):
+            self.stop(Stop("the task's supervisor ended"))
+        if node.seconds is not None and time.monotonic() - self._started_at > node.seconds:
+            self.interrupt("its time limit is near")
+        return self._stop is not None
+
+    def check_stop(self) -> None:
+        if self.should_stop():
+            assert self._stop
+            raise SignalError(f"Training stopped before it began: {self._stop.reason}.")
+
+    def run(self, join: Callable[[], NodeSpec] | None = None) -> dict[str, Any]:
+        """Records the outcome, and returns it. `join` completes a node's spec, with the other nodes."""
+        processes.become_subreaper()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda sent, _: self.interrupt(f"its agent was sent {signal_name(sent)}"))
+        self._announce()
+        with self._heartbeat:
+            outcome = self._find_outcome(join)
+            self._heartbeat.set_phase("stopping")
+            if not is_success(outcome):
+                self._stop_peers()
+            is_follower = bool(self._stop and self._stop.restart is not None and not self._is_interrupted)
+            is_interrupted = self._is_interrupted and not is_success(outcome)
+            outcome |= {"interrupted": is_interrupted, "is_follower": is_follower}
+            self._events.close(outcome)
+        return outcome
+
+    def _announce(self) -> None:
+        node, before = self._node, self._events.state
+        self._events.update(
+            host=socket.gethostname(),
+            job_id=node.job_id,
+            restart=node.restart,
+            restarts=before.get("restarts", 0) + node.restart - before.get("restart", 0),
+            ranks=[],
+            outcome=None,
+        )
+        if node.restart:
+            self._events.send("job_restart")
+        self._events.write_soon()
+
+    def _find_outcome(self, join: Callable[[], NodeSpec] | None) -> dict[str, Any]:
         job = self._job
-        with agent_heartbeat(job, self._node.index, self.stop), scratch_folder() as scratch:
+        try:
+            node = join() if join else self._node
             processes.kill_leftovers(job.process_tag, job.settings.attempt, job.grace_period)
-            with prepare_node(job, self._node, scratch, self._should_stop, self._note) as spec:
+            with (
+                scratch_folder() as scratch,
+                prepare_node(job, node, scratch, self.should_stop, self._note) as spec,
+            ):
                 return self._train(scratch, spec)
-
-    def _should_stop(self) -> bool:
-        if self._node.supervisor_pid and not (self._supervisor and processes.is_alive(self._supervisor)):
-            self.stop("the task's supervisor ended")
-        return self._stop_reason is not None
+        except AirflowTorchError as error:
+            return {"error": serialize_error(error)}
+        except ModuleNotFoundError as error:
+            return {"error": serialize_error(missing_library_error(error))}
+        except Exception:
+            return {"error": serialize_error(NodeLostError(f"The agent failed:\n{traceback.format_exc()}"))}
 
     def _note(self, text: str) -> None:
         self._events.send("note", text=text)
 
+    def _stop_peers(self) -> None:
+        self._heartbeat.stop_peers(self._stop or Stop(f"{socket.gethostname()} failed", self._node.restart))
+
     def _train(self, scratch: Path, spec: TorchrunSpec) -> dict[str, Any]:
         ranks = RankGroup(scratch / "status", spec.code_root)
-        forwarder = LogForwarder(scratch / "status", self._events)
+        stalls = StallDetector(self._job.hang_timeout, time.monotonic())
+        forwarder = LogForwarder(scratch / "status", self._events, stalls.on_output)
         reading, writing = os.pipe()
         torchrun = subprocess.Popen(
             spec.command,
@@ -84,17 +152,18 @@ class Agent:
         devices = spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
         usage = ResourceMonitor(devices)
         try:
-            self._watch(torchrun, ranks, usage)
-            code, stopped = torchrun.returncode, self._stop_reason
+            self._watch(torchrun, ranks, usage, stalls)
+            code, stop = torchrun.returncode, self._stop
             # What goes wrong once we have begun to stop the ranks is our doing, not a cause.
             early_failures = ranks.failures()
+            hang = self._begin_to_stop(ranks, stop, code)
         finally:
             self._stop_ranks(torchrun, ranks)
             usage.close()
             forwarder.finish()
-            self._events.send("finishing")
         ranks.refresh()
         self._report(ranks, ranks.current(), usage)
+        stopped = stop and stop.reason
         if code is not None and code < 0:
             stopped = f"torchrun was killed by {signal_name(-code)}"
         return {
@@ -103,30 +172,54 @@ class Agent:
             "failures": early_failures if stopped else ranks.failures(),
             "torchrun": list(ranks.torchrun_lines) if code else [],
             "result": ranks.result(),
+            "hang": hang,
         }
 
-    def _watch(self, torchrun: subprocess.Popen[bytes], ranks: RankGroup, usage: ResourceMonitor) -> None:
+    def _watch(
+        self,
+        torchrun: subprocess.Popen[bytes],
+        ranks: RankGroup,
+        usage: ResourceMonitor,
+        stalls: StallDetector,
+    ) -> None:
         next_status = 0.0
-        while torchrun.poll() is None and not self._should_stop():
+        while torchrun.poll() is None and not self.should_stop():
             if replaced := ranks.refresh():
                 self._report(ranks, replaced, usage)
                 self._events.send("restart", failures=ranks.restart_causes(replaced))
+                self._events.update(restarts=self._events.state["restarts"] + 1)
             ranks.enforce_grace(self._job.grace_period)
             processes.reap_orphans(spare=torchrun.pid)
-            if self._wants_stacks:
-                self._wants_stacks = False
-                self._events.send("stacks", ranks=ranks.stacks())
-            if time.monotonic() > next_status and not self._events.is_behind:
-                self._events.send("rank_status", ranks=ranks.statuses())
+            # Ranks that wait for their output to be taken have not stalled.
+            if (now := time.monotonic()) > next_status and not self._events.is_behind:
+                stalls.on_rank_status(ranks.statuses(), now)
+                self._heartbeat.set_phase("stalled" if stalls.is_stalled else "running", stalls.timeout)
                 self._report(ranks, ranks.current(), usage)
                 next_status = time.monotonic() + _STATUS_SECONDS
             time.sleep(_POLL_SECONDS)
         ranks.refresh()
 
+    def _begin_to_stop(self, ranks: RankGroup, stop: Stop | None, code: int | None) -> dict[str, Any] | None:
+        """Tells the other nodes. If the job hangs, returns the ranks' stacks."""
+        hang = None
+        if stop and stop.hang_timeout:
+            self._note(f"No rank has made progress for {stop.hang_timeout:g} s.")
+            hang = {"timeout": stop.hang_timeout, "ranks": ranks.stacks()}
+        elif stop and self._is_interrupted:
+            self._note(f"Asking the ranks to save and stop: {stop.reason}.")
+        self._heartbeat.set_phase("stopping")
+        if hang:  # ranks that stop would set the other nodes' moving, before their stacks are taken
+            self._heartbeat.wait_for_peers_to_stop(_STACK_SECONDS)
+        elif code != 0:  # in a thread, since a silent store must not keep the ranks from saving
+            threading.Thread(target=self._stop_peers, daemon=True).start()
+        return hang
+
     def _report(self, ranks: RankGroup, chosen: list[RankProcess], usage: ResourceMonitor) -> None:
         with suppress(OSError, ValueError):  # training matters more than its tab
             if chosen:
-                self._events.send("report", ranks=usage.read(chosen), updates=ranks.take_updates(chosen))
+                self._events.update(ranks=usage.read(chosen))
+                if updates := ranks.take_updates(chosen):
+                    self._events.send("updates", updates=updates)
 
     def _stop_ranks(self, torchrun: subprocess.Popen[bytes], ranks: RankGroup) -> None:
         try:
@@ -138,29 +231,3 @@ class Agent:
                 self._note(f"Killing the ranks still running after {self._job.grace_period:g} s of grace.")
         finally:
             processes.kill_descendants()
-
-
-def main() -> None:
-    processes.become_subreaper()
-    # Unbuffered, so that no command is swallowed with the job.
-    with open(0, "rb", buffering=0, closefd=False) as stdin:
-        request = json.loads(stdin.readline())
-    job = JobSpec.from_dict(request["job"])
-    events = EventWriter(sys.stdout.fileno(), job.secrets)
-    agent = Agent(job, NodeSpec(**request["node"]), events)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: agent.stop(f"its agent was sent {signal_name(number)}"))
-    threading.Thread(target=agent.read_commands, daemon=True).start()
-    events.send("started", host=socket.gethostname())
-    try:
-        outcome = agent.run()
-    except AirflowTorchError as error:
-        outcome = {"error": serialize_error(error)}
-    except Exception:
-        outcome = {"error": serialize_error(NodeLostError(f"The agent failed:\n{traceback.format_exc()}"))}
-    events.send("ended", **outcome)
-    events.close()
-
-
-if __name__ == "__main__":
-    main()

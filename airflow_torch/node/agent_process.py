@@ -1,90 +1,84 @@
-"""Starts an agent as a child of this process, and speaks to it."""
+"""An agent as a child of this process: of the task, or of one of Spark's barrier tasks.
+
+The parent writes the job as one line on stdin. When stdin closes, the ranks are asked to save and stop.
+"""
 
 import json
 import os
-import select
 import subprocess
 import sys
+import threading
+from collections import deque
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import airflow_torch
 from airflow_torch.errors import NodeLostError, serialize_error
+from airflow_torch.node.agent import Agent, open_events
+from airflow_torch.node.control import Stop
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.processes import kill_leftovers, process_tag_variable
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.scratch import remove_abandoned_scratch
 
 # The package may be here only on this process's path, as on a Spark executor.
 _START = (
     "import sys; sys.path.insert(0, sys.argv[1]); import airflow_torch; del sys.path[0]; "
-    "from airflow_torch.node.agent import main; main()"
+    "from airflow_torch.node.agent_process import main; main()"
 )
 
 
 class AgentProcess:
-    """The local launcher's `JobHandle`. Each of Spark's barrier tasks has one too."""
-
     def __init__(self, job: JobSpec, node: NodeSpec) -> None:
         self._job = job
-        self._index = node.index
-        self._unread = b""
-        self._stray: list[str] = []
-        self._ended = False
+        self._node = node
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START, str(Path(airflow_torch.__file__).parents[1])],
             env={**os.environ, **process_tag_variable(job.process_tag, job.settings.attempt)},
-            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             # Airflow waits for whoever holds the task's own stderr.
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        self.send(json.dumps({"job": asdict(job), "node": asdict(node)}))
-
-    def send(self, command: str) -> None:
-        """Safe in a signal handler, and after the agent has gone."""
         assert self._process.stdin
-        rest = command.encode() + b"\n"
-        with suppress(OSError, ValueError):
-            while rest:
-                rest = rest[os.write(self._process.stdin.fileno(), rest) :]
-
-    def poll(self, timeout: float) -> list[dict[str, Any]]:
-        """New events. The last is always "ended"."""
-        assert self._process.stdout
-        waiting = select.poll()
-        waiting.register(self._process.stdout, select.POLLIN)
-        if self._ended or not waiting.poll(timeout * 1000):
-            return []
-        if chunk := os.read(self._process.stdout.fileno(), 1 << 20):
-            *lines, self._unread = (self._unread + chunk).split(b"\n")
-            events = [event for event in map(self._parse, lines) if event]
-        else:
-            events = [self._report_loss()]
-        self._ended = any(event["type"] == "ended" for event in events)
-        return [{**event, "node": self._index} for event in events]
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps({"job": asdict(job), "node": asdict(node)}).encode() + b"\n")
+            self._process.stdin.flush()
 
     def close(self) -> None:
-        for pipe in (self._process.stdin, self._process.stdout):
-            assert pipe
-            pipe.close()
-        if self._ended:
-            self._process.wait()
+        """An agent that still runs then stops its ranks."""
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
 
-    def _parse(self, line: bytes) -> dict[str, Any] | None:
-        with suppress(ValueError):
-            if line.startswith(b'{"type"'):
-                return json.loads(line)
-        self._stray = [*self._stray[-30:], line.decode(errors="replace")]
-        return None
-
-    def _report_loss(self) -> dict[str, Any]:
-        code = self._process.wait()
-        kill_leftovers(self._job.process_tag, self._job.settings.attempt + 1, self._job.grace_period)
+    def wait(self) -> NodeLostError | None:
+        """If the agent is lost, this ends its ranks and the other nodes', and returns why."""
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            output = [line.decode(errors="replace").rstrip() for line in deque(stream, 30)]
+        if (code := self._process.wait()) == 0:
+            return None
+        job, node = self._job, self._node
+        kill_leftovers(job.process_tag, job.settings.attempt + 1, job.grace_period)
         remove_abandoned_scratch()
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        message = "\n".join([f"The agent of node {self._index} {how}; its ranks were ended.", *self._stray])
-        return {"type": "ended", "error": serialize_error(NodeLostError(message))}
+        lost = f"The agent of node {node.index} {how}"
+        error = NodeLostError("\n".join([f"{lost}; its ranks were ended.", *output]))
+        if not node.is_on_worker:
+            open_events(job, node).close({"error": serialize_error(error)})
+            Stop(lost, node.restart).write(locate(job.try_folder, job.storage))
+        return error
+
+
+def main() -> None:
+    request = json.loads(sys.stdin.buffer.readline())
+    agent = Agent(JobSpec.from_dict(request["job"]), NodeSpec(**request["node"]))
+
+    def stop_with_parent() -> None:
+        os.read(0, 1)
+        agent.stop(Stop("the task asked it to, or its process ended"))
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    agent.run()

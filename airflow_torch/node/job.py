@@ -50,6 +50,7 @@ class JobSpec:
     try_folder: str
     settings: RunSettings
     program: Program
+    events: str = ""  # the folder that the agents write them in
     dataset: str | None = None
     table_version: Mapping[str, str] = field(default_factory=dict)  # if the dataset is a table
     stage: bool = False
@@ -62,6 +63,8 @@ class JobSpec:
     min_gpu_memory: int | None = None
     max_restarts: int = 0
     grace_period: float = 30.0
+    hang_timeout: float | None = None
+    orphan_timeout: float | None = None  # it stops once nobody has watched for so long
 
     @property
     def world_size(self) -> int:
@@ -82,6 +85,10 @@ class NodeSpec:
     address: str = "127.0.0.1"
     hosts_rendezvous: bool = True
     interface: str = "lo"
+    is_on_worker: bool = False
     supervisor_pid: int | None = None  # a process whose end stops the job
+    job_id: str | None = None  # the back end's
+    restart: int = 0  # how often the back end has started the job again
+    seconds: float | None = None  # until the ranks must save and stop, for a time limit
     bundle: str | None = None  # a zip file of the program, which the agent removes
-    allocated_gpus: list[str] | None = None  # by Spark; otherwise the agent takes a lease
+    allocated_gpus: list[str] | None = None  # by the back end; otherwise the agent takes a lease

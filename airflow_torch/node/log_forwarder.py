@@ -7,6 +7,7 @@ import selectors
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from airflow_torch.node.events import EventWriter
@@ -55,10 +56,11 @@ def _readable(line: bytes) -> str:
 
 
 class LogForwarder:
-    """Reads torchrun's pipe and each rank's FIFO. While the task's log is behind, their writers wait."""
+    """Reads torchrun's pipe and each rank's FIFO. While the events are behind, their writers wait."""
 
-    def __init__(self, folder: Path, events: EventWriter) -> None:
+    def __init__(self, folder: Path, events: EventWriter, on_output: Callable[[], None]) -> None:
         self._folder = folder
+        self._on_output = on_output
         self._events = events
         self._selector = selectors.DefaultSelector()
         self._connected: set[Path] = set()
@@ -98,10 +100,9 @@ class LogForwarder:
     def _connect_new_ranks(self) -> None:
         for fifo in set(self._folder.glob("*.out")) - self._connected:
             rank = json.loads(fifo.with_suffix(".json").read_text())["rank"]
-            self._add(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), self._sender(rank))
+            self._add(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), partial(self._send, rank))
             self._connected.add(fifo)
 
-    def _sender(self, rank: int) -> Callable[[list[str]], None]:
-        return lambda lines: self._events.send(
-            "output", rank=rank, lines=[line for line in lines if _NOISE not in line]
-        )
+    def _send(self, rank: int, lines: list[str]) -> None:
+        self._on_output()
+        self._events.send("output", rank=rank, lines=[line for line in lines if _NOISE not in line])

@@ -61,13 +61,19 @@ class WorkspaceOperator(BaseOperator):
         self._active_hook: SparkTorchHook | None = None
 
     def execute(self, context: Context) -> dict[str, Any]:
+        return self._execute(context, was_deferred=False)
+
+    def _execute(self, context: Context, *, was_deferred: bool) -> dict[str, Any]:
         from airflow_torch.hooks.assets import attach_result
         from airflow_torch.hooks.state_store import publish_report
         from airflow_torch.workspace.usage import track_usage
 
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
-            with publish_report(self._report, context), track_usage(self._new_usage(context)) as usage:
+            with (
+                publish_report(self._report, context, was_deferred=was_deferred),
+                track_usage(self._new_usage(context)) as usage,
+            ):
                 self._mark_paths_in_use([getattr(self, name, None) for name in self.template_fields])
                 result = self._run(context)
                 usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import Asset
 
 from airflow_torch.errors import SignalError
+from airflow_torch.hooks.compatibility import AirflowTaskTimeout, conf
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.training import TrainingReport
-from airflow_torch.settings.arguments import is_template
+from airflow_torch.settings.arguments import is_template, is_unset
+from airflow_torch.settings.launchers import LauncherSetting, check_can_defer
 from airflow_torch.settings.strategies import StrategySetting, as_strategy
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_torch.launch.job_record import DeferredJob
     from airflow_torch.launch.program import PackagedProgram
-    from airflow_torch.launch.training import AirflowTask, Training
+    from airflow_torch.launch.request import TrainingInputs
+    from airflow_torch.launch.task import AirflowTask
+
+_TIMEOUT_SLACK_SECONDS = 120
 
 
 class TorchrunOperator(WorkspaceOperator):
@@ -38,13 +47,18 @@ class TorchrunOperator(WorkspaceOperator):
     :param resume: "auto" goes on from checkpoints of the same code and inputs. "always" runs the current code
         on the last try's checkpoints, whatever has changed; "never" starts each try afresh
     :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
-    :param launcher: "local" runs on the Airflow worker, "spark" on the executors of `spark_conn_id`
+    :param launcher: "local" runs on the Airflow worker, "spark" on the executors of `spark_conn_id`, and a
+        `Slurm` in a job that outlives the worker; "slurm" stands for `Slurm()`
+    :param deferrable: hold no worker slot while such a job waits or runs; by default Airflow's
+        `default_deferrable`
+    :param orphan_timeout: such a job saves and ends once no task has watched it for so long; a `timedelta`,
+        or seconds
     :param nnodes: the number of hosts, at most 1,024
     :param nproc_per_node: the ranks on each host, at most 256; by default `gpus_per_node`, else 1
     :param gpus_per_node: the GPUs to take on each host; with none, the ranks see no GPU
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
-    :param slot_timeout: seconds to wait for Spark to have a slot for each node; by default 20 on a
-        standalone cluster, and 600 on one that can grow
+    :param slot_timeout: seconds to wait for the nodes. By default 20 on a standalone Spark, 600 on one that
+        can grow, and no limit in Slurm's queue
     :param strategy: how `run.wrap` keeps the ranks in step: "ddp", "fsdp", "powersgd", "averaging",
         "sharing", a `ParameterAveraging` or a `ParameterSharing`; by default the script's choice, else "ddp"
     :param collect_stats: also write each rank's timeline, which Perfetto opens
@@ -60,6 +74,7 @@ class TorchrunOperator(WorkspaceOperator):
         *("script", "module", "args", "env", "python", "dataset", "start_from", "stage", "launcher"),
         *("gpus_per_node", "min_gpu_memory", "slot_timeout", "strategy", "collect_stats", "tensorboard"),
         *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout", "resume"),
+        *("deferrable", "orphan_timeout"),
     )
     template_fields_renderers = {"args": "json", "env": "json"}  # noqa: RUF012
     ui_color = "#fbd9d0"
@@ -77,7 +92,9 @@ class TorchrunOperator(WorkspaceOperator):
         start_from: Any = None,
         resume: str = "auto",
         stage: bool | str = False,
-        launcher: str = "local",
+        launcher: LauncherSetting = "local",
+        deferrable: bool | str | None = None,
+        orphan_timeout: timedelta | float | str = 7200,
         nnodes: int | str = 1,
         nproc_per_node: int | str | None = None,
         gpus_per_node: int | str | None = None,
@@ -102,6 +119,11 @@ class TorchrunOperator(WorkspaceOperator):
         self.resume = resume
         self.stage = stage
         self.launcher = launcher
+        # A default, whether Airflow's or the DAG's, is meant for the tasks that can.
+        self._asks_to_defer = deferrable not in (None, (kwargs.get("default_args") or {}).get("deferrable"))
+        by_default = conf.getboolean("operators", "default_deferrable", fallback=False)
+        self.deferrable = by_default if deferrable is None else deferrable
+        self.orphan_timeout = orphan_timeout
         self.nnodes = nnodes
         self.nproc_per_node = nproc_per_node
         self.gpus_per_node = gpus_per_node
@@ -114,30 +136,70 @@ class TorchrunOperator(WorkspaceOperator):
         self.grace_period = grace_period
         self.hang_timeout = hang_timeout
         self._templates: dict[str, Any] = {"args": args, "env": env}  # as written, before rendering
-        self._training: Training | None = None
+        self._woken_by: tuple[dict[str, Any], dict[str, Any]] | None = (
+            None  # the job, and its trigger's event
+        )
+        if self._asks_to_defer and deferrable is True:
+            check_can_defer(launcher)
         if isinstance(strategy, str) and not is_template(strategy):
             as_strategy(strategy)  # a misspelt name fails when the DAG is parsed
-
-    def on_kill(self) -> None:
-        super().on_kill()
-        if self._training:
-            self._training.cancel()
 
     def _new_report(self, try_number: int) -> TrainingReport:
         return TrainingReport(try_number)
 
-    def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.hooks.assets import last_published_result
-        from airflow_torch.launch.config import LaunchConfig
-        from airflow_torch.launch.training import Training, TrainingInputs
+    def execute_complete(
+        self, context: Context, event: dict[str, Any], job: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Airflow calls this once the trigger has seen the job end."""
+        self._woken_by = job, event
+        return self._execute(context, was_deferred=True)
 
-        config, program = LaunchConfig.from_operator(self), self._package_program(context)
-        is_asset = isinstance(self.start_from, Asset)
-        start_from = last_published_result(self.start_from) if is_asset else self.start_from
-        self._training = Training(config, self._airflow_task(context["ti"]))
-        return self._training.run(
-            program, TrainingInputs(self.dataset, start_from, is_asset, self._templates["env"])
+    def _run(self, context: Context) -> dict[str, Any]:
+        from airflow_torch.launch.config import LaunchConfig
+        from airflow_torch.launch.job_record import DeferredJob
+        from airflow_torch.launch.training import Training
+
+        config, ti = LaunchConfig.from_operator(self), context["ti"]
+        if config.deferrable and self._asks_to_defer:
+            check_can_defer(self.launcher)
+        if self._woken_by is None:
+            timeout = self.execution_timeout if config.launcher.kind.is_detached else None
+            deadline = time.time() + timeout.total_seconds() if timeout else None
+            outcome = Training(config, self._airflow_task(ti, deadline)).run(lambda: self._package(context))
+        else:
+            job, event = DeferredJob.from_json(self._woken_by[0]), self._woken_by[1]
+            try:
+                outcome = Training(config, self._airflow_task(ti, job.deadline)).resume(job, event)
+            except SignalError as error:
+                if job.deadline and time.time() > job.deadline:  # Airflow keeps no time for a deferred task
+                    raise AirflowTaskTimeout(str(error)) from None
+                raise
+        if isinstance(outcome, DeferredJob):
+            self._defer_to_trigger(outcome, ti)
+        return outcome
+
+    def _defer_to_trigger(self, job: DeferredJob, ti: Any) -> NoReturn:
+        from airflow_torch.hooks.task_state import TaskKey
+        from airflow_torch.triggers.job import JobTrigger
+
+        conn_id = None if is_unset(self.storage_conn_id) else str(self.storage_conn_id)
+        trigger = JobTrigger(job.to_json(), list(TaskKey.of(ti)), ti.try_number, conn_id)
+        # The trigger and the agents keep the deadline. This is for when no triggerer runs.
+        left = job.deadline and job.deadline - time.time() + job.record.grace_period + _TIMEOUT_SLACK_SECONDS
+        self.defer(
+            trigger=trigger,
+            method_name="execute_complete",
+            kwargs={"job": job.to_json()},
+            timeout=timedelta(seconds=left) if left else None,
         )
+
+    def _package(self, context: Context) -> tuple[PackagedProgram, TrainingInputs]:
+        from airflow_torch.hooks.assets import last_published_result
+        from airflow_torch.launch.request import TrainingInputs
+
+        program, is_asset = self._package_program(context), isinstance(self.start_from, Asset)
+        start_from = last_published_result(self.start_from) if is_asset else self.start_from
+        return program, TrainingInputs(self.dataset, start_from, is_asset, self._templates["env"])
 
     def _package_program(self, context: Context) -> PackagedProgram:
         from airflow_torch.hooks.secrets import redact_secrets
@@ -147,34 +209,45 @@ class TorchrunOperator(WorkspaceOperator):
         program = script_program(*folders, self.script, self.module, self.args, self.env, self.python)
         return package_script(program, self._templates["args"], redact_secrets)
 
-    def _airflow_task(self, ti: Any) -> AirflowTask:
+    def _airflow_task(self, ti: Any, deadline: float | None) -> AirflowTask:
+        from airflow_torch.hooks.back_ends import BackEnds
         from airflow_torch.hooks.installation_key import installation_key
         from airflow_torch.hooks.secrets import redact_secrets, secret_values
         from airflow_torch.hooks.task_process import supervisor_pid
+        from airflow_torch.hooks.task_state import TaskKey, is_stopped_by_person
         from airflow_torch.launch.resume import TryCount
-        from airflow_torch.launch.training import AirflowTask
+        from airflow_torch.launch.task import AirflowTask, JobWatcher
 
-        max_tries = getattr(ti, "max_tries", None)
+        key, max_tries, supervisor = TaskKey.of(ti), getattr(ti, "max_tries", None), supervisor_pid()
+
+        def has_supervisor() -> bool:
+            return supervisor in (None, os.getppid())
+
+        def check_stop() -> None:
+            self._check_stop()
+            if not has_supervisor():
+                raise SignalError("The task's supervisor has ended.")
+
+        try_number, back_ends = getattr(ti, "try_number", 0), BackEnds(self._spark_hook)
         return AirflowTask(
-            dag_id=ti.dag_id,
-            run_id=ti.run_id,
-            task_id=ti.task_id,
-            map_index=-1 if ti.map_index is None else ti.map_index,
-            tries=None if max_tries is None else TryCount(ti.try_number, max_tries),
+            *key,
+            tries=None if max_tries is None else TryCount(try_number, max_tries),
             has_outlets=bool(self.outlets),
-            supervisor_pid=supervisor_pid(),
+            supervisor_pid=supervisor,
             log=self.log,
-            report=self._report,
+            watcher=JobWatcher(
+                try_number, deadline, self.log, self._report, back_ends, self._credentials, has_supervisor
+            ),
             credentials=self._credentials,
-            workspace=self._workspace,
-            installation_key=installation_key,
+            workspace=cache(self._workspace),
+            installation_key=cache(installation_key),
             locate=self._locate,
             open_dataset=self._open_dataset,
-            spark_hook=self._spark_hook,
             mask=redact_secrets,
             secrets_in_env_and_args=secret_values,
-            check_stop=self._check_stop,
+            check_stop=check_stop,
+            is_stopped_by_person=lambda: self._killed and is_stopped_by_person(key),
         )
 
     def _stop_error(self) -> SignalError:
-        return SignalError("The task was killed.")
+        return SignalError("Training stopped before its end: the task was killed.")

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import airflow_torch
@@ -18,14 +19,30 @@ from airflow_torch.storage.hashing import checksum
 MOST_BYTES = 64 << 20
 MOST_FILES = 20_000
 # The folders that may import Airflow, which the nodes lack. A test holds this to the import contract.
-NEEDS_AIRFLOW = {"operators", "sensors", "hooks", "cli", "ui", "decorators"}
+NEEDS_AIRFLOW = {"operators", "sensors", "hooks", "cli", "ui", "decorators", "triggers"}
+# What an agent and a function need beyond torch's own dependencies. They are small enough to send along.
+_SMALL_LIBRARIES = ("cloudpickle", "psutil", "pynvml")
 
 
 @cache
 def pack_package() -> bytes:
+    return _pack(_package_files())
+
+
+def pack_package_and_libraries(folder: str) -> bytes:
+    """For a node that may have nothing but torch. The libraries lie in `folder`."""
+    files = _package_files()
+    for origin in (Path(spec.origin) for spec in map(find_spec, _SMALL_LIBRARIES) if spec and spec.origin):
+        root = origin.parent if origin.stem == "__init__" else origin
+        inside = [file for file in [root, *root.glob("*")] if file.suffix in (".py", ".so")]
+        files += [(file, folder / file.relative_to(root.parent)) for file in sorted(inside)]
+    return _pack(files)
+
+
+def _package_files() -> list[tuple[Path, Path]]:
     package = Path(airflow_torch.__file__).parent
     files = (f for f in sorted(package.rglob("*.py")) if f.relative_to(package).parts[0] not in NEEDS_AIRFLOW)
-    return _pack((file, file.relative_to(package.parent)) for file in files)
+    return [(file, file.relative_to(package.parent)) for file in files]
 
 
 def pack_code(folder: Path) -> bytes:

@@ -108,6 +108,8 @@ def _describe(error: BaseException) -> dict[str, Any]:
         text = f"{text[: _TRACEBACK_CHARACTERS // 2]}\n[...]\n{text[-_TRACEBACK_CHARACTERS // 2 :]}"
     message = f"raised {type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
     kind = _error_class(error, frames)
+    if isinstance(error, ModuleNotFoundError) and error.name in errors.NODE_LIBRARIES:
+        kind, message = errors.ConfigurationError, f"cannot start: {errors.missing_library_error(error)}"
     lost_peer = kind is errors.NodeLostError and not isinstance(error, kind)
     return {**errors.serialize_error(kind(message)), "traceback": text, "lost_peer": lost_peer}
 
@@ -120,11 +122,15 @@ def _error_class(error: BaseException, frames: types.TracebackType | None) -> ty
         return getattr(errors, errors.serialize_error(error)["kind"])
     if frames is None and isinstance(error, ImportError):
         return errors.ConfigurationError  # runpy found no such module
-    raised_in = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames)][-1:]
-    from_torch = "gloo" in str(error) or any(name.startswith("torch") for name in raised_in)
+    from_torch = "gloo" in str(error) or _raised_in(frames).startswith("torch")
     if isinstance(error, RuntimeError) and from_torch and _PEER_LOST.search(str(error)):
         return errors.NodeLostError
     return errors.UserCodeError
+
+
+def _raised_in(frames: types.TracebackType | None) -> str:
+    """The module's name."""
+    return ["", *(frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(frames))][-1]
 
 
 if __name__ == "__main__":

@@ -41,32 +41,44 @@ class TrainingReport(TaskReport):
         self._progress: dict[str, Any] = {}
         self._ranks: dict[int, dict[str, Any]] = {}
         self._note: str | None = None
+        self._job: str | None = None
+        self._seen: dict[int, tuple[int, int]] = {}  # how far it has seen that job's events, by node
 
     def carry_on(self, earlier: Mapping[str, Any]) -> None:
         super().carry_on(earlier)
         self._uri, self._curves = earlier["uri"], Curves.unpack(earlier)
         self._checkpoints, self._starts = earlier["checkpoints"], earlier["starts"]
         self._fit = earlier.get("fit", 1)
+        self._job, self._metric_count = earlier.get("job"), earlier["metric_count"]
+        self._seen = {node: (segment, count) for node, segment, count in earlier.get("seen", ())}
 
-    def begin(self, folder: Location, world_size: int) -> None:
+    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, tuple[int, int]]:
         """Another folder than the last try's means that training starts afresh."""
         with self._lock:
             if self._uri not in (None, folder.uri):
                 self._curves, self._checkpoints, self._starts, self._failures = Curves(), [], [], []
-            self._folder, self._uri, self._world_size = folder, folder.uri, world_size
-            self._start(restart=False)
+            if (self._uri, self._job) != (folder.uri, job):
+                self._seen, self._ranks, self._progress = {}, {}, {}
+                self._start(restart=False)
+            self._folder, self._uri, self._world_size, self._job = folder, folder.uri, world_size, job
+            return dict(self._seen)
 
     def observe(self, event: Mapping[str, Any], host: str) -> None:
         with self._lock:
+            if "offset" in event:
+                if event["offset"] <= self._seen.get(event["node"], (0, 0)):
+                    return
+                self._seen[event["node"]] = event["offset"]
             match event["type"]:
-                case "report":
+                case "ranks":
                     self._read_stats(event["ranks"], host)
+                case "updates":
                     for update in event["updates"]:
                         self._apply_update(update)
                 case "note":
                     self._note = event["text"]
-                case "restart":
-                    if failure := first_failure(event["failures"]):
+                case "restart" | "job_restart":
+                    if failure := first_failure(event.get("failures", [])):
                         summary = describe({**failure, "host": host})
                         self._note_failure("Restart", summary, failure.get("traceback", ""))
                     if event["node"] == 0:
@@ -82,7 +94,7 @@ class TrainingReport(TaskReport):
         return self._starts[-1]["step"] is not None
 
     def _read_stats(self, ranks: list[dict[str, Any]], host: str) -> None:
-        for rank in ranks:
+        for rank in map(dict, ranks):
             self._progress = rank.pop("progress", self._progress)
             # A rank that has ended tells no memory.
             self._ranks[rank["rank"]] = {**self._ranks.get(rank["rank"], {}), **rank, "host": host}
@@ -145,6 +157,7 @@ class TrainingReport(TaskReport):
             "metric_count": self._metric_count,
         }
         facts = shrunk(facts, room // 2)
+        facts |= {"job": self._job, "seen": [[node, *offset] for node, offset in self._seen.items()]}
         return facts | self._curves.pack(room - len(json.dumps(facts)))
 
 

@@ -5,12 +5,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 from pyspark.sql import SparkSession
 
-from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError, serialize_error
-from airflow_torch.node.channel import EventChannel
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, NodeLostError
 from airflow_torch.node.heartbeat import stop_and_wait
 from airflow_torch.node.job import JobSpec
 from airflow_torch.spark import nodes, task_slots
@@ -29,7 +27,7 @@ _START_SECONDS = 60
 
 
 class BarrierJob:
-    """The Spark launcher's `JobHandle`. Events and commands go through the workspace."""
+    """Starts the stage in a thread."""
 
     def __init__(
         self,
@@ -40,7 +38,6 @@ class BarrierJob:
         conf: Mapping[str, str],
         inputs: list[Location],
         slot_timeout: float | None,
-        supervisor_pid: int | None,
         check_stop: Callable[[], None],
     ) -> None:
         self._session = session
@@ -56,42 +53,31 @@ class BarrierJob:
             self._check_nodes(inputs)
             driver = session.conf.get("spark.driver.host", None)
             keeps_threads = session.conf.get(f"spark.executorEnv.{THREADS}", None) is not None
-        self._failure: AirflowTorchError | None = None
-        self._running = set(range(job.nnodes))
-        self._start_by: float | None = time.monotonic() + self._slot_timeout + _START_SECONDS
-        self._channel = EventChannel(self._folder, job.nnodes, supervisor_pid)
+        self.failure: AirflowTorchError | None = None
+        self._start_by = time.monotonic() + self._slot_timeout + _START_SECONDS
         task = BarrierTask(job, bundle, driver, is_local_session(session), keeps_threads)
         self._stage = threading.Thread(target=self._run_stage, args=(task,), daemon=True)
         self._stage.start()
 
-    def send(self, command: str) -> None:
-        self._channel.send(command)
+    @property
+    def is_running(self) -> bool:
+        return self._stage.is_alive()
 
-    def poll(self, timeout: float) -> list[dict[str, Any]]:
-        is_over = not self._stage.is_alive()
-        if events := self._channel.receive():
-            self._start_by = None
-            self._running -= {event["node"] for event in events if event["type"] == "ended"}
-            return events
-        if is_over:
-            return self._fail_running_nodes(
-                self._failure or NodeLostError("A Spark task ended without a report.")
-            )
-        if self._start_by and (self._channel.is_stopping or time.monotonic() > self._start_by):
-            return self._fail_running_nodes(
-                task_slots.too_few_slots_error(self._job.nnodes, "has not freed them", self._slot_timeout)
-            )
-        time.sleep(timeout)
-        return []
+    def overdue_error(self) -> AirflowTorchError | None:
+        """What to say if no agent has begun, once one should have."""
+        if time.monotonic() < self._start_by:
+            return None
+        return task_slots.too_few_slots_error(self._job.nnodes, "has not freed them", self._slot_timeout)
+
+    def cancel(self) -> None:
+        with suppress(Exception):
+            job_tags(self._session).cancel(self._tag)
 
     def close(self) -> None:
-        self._stage.join(0 if self._running else 10)
-        self._channel.close()
-        if self._stage.is_alive():
-            with suppress(Exception):
-                job_tags(self._session).cancel(self._tag)
-        if self._running:
-            # They have lost their Spark task, and they may be saving.
+        self._stage.join(10)
+        if self.is_running or self.failure:
+            self.cancel()
+            # Agents that have lost their Spark task may be saving.
             stop_and_wait(self._folder, self._job.grace_period)
 
     def _check_nodes(self, inputs: list[Location]) -> None:
@@ -110,13 +96,9 @@ class BarrierJob:
                 indexes = self._session.range(0, self._job.nnodes, numPartitions=self._job.nnodes)
                 indexes.mapInArrow(task.run, "node long", barrier=True).collect()
         except ConfigurationError as error:
-            self._failure = error
+            self.failure = error
         except Exception as error:
-            self._failure = NodeLostError(str(error))
-
-    def _fail_running_nodes(self, error: AirflowTorchError) -> list[dict[str, Any]]:
-        failure = serialize_error(error)
-        return [{"type": "ended", "node": node, "error": failure} for node in sorted(self._running)]
+            self.failure = NodeLostError(str(error))
 
 
 def _check_encryption(session: SparkSession, conf: Mapping[str, str]) -> None:

@@ -3,11 +3,10 @@
 YARN and Kubernetes may end a container before the ranks' last save.
 """
 
-import json
 import os
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -15,10 +14,9 @@ from pyspark import BarrierTaskContext
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.host.cgroups import machine_limits
-from airflow_torch.node import network
 from airflow_torch.node.agent_process import AgentProcess
-from airflow_torch.node.channel import forward_events
 from airflow_torch.node.job import JobSpec, NodeSpec
+from airflow_torch.node.network import meet_peers
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.spark.errors import forward_errors_to_driver
 
@@ -36,10 +34,15 @@ class BarrierTask:
     def run(self, _: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with forward_errors_to_driver(), bundle_file(self.bundle) as bundle:
             context = BarrierTaskContext.get()
-            node = self._exchange_addresses(context, bundle)
+            node = NodeSpec(
+                context.partitionId(), bundle=bundle, allocated_gpus=self._allocated_gpus(context)
+            )
+            known_as = context.getTaskInfos()[node.index].address.rpartition(":")[0]
+            node = meet_peers(node, context.allGather, known_as, self.driver_host)
             with _override_threads(self._threads(context)):
                 agent = AgentProcess(self.job, node)
-            forward_events(agent, self.job, node.index)
+            with closing(agent):
+                agent.wait()
         yield pa.record_batch({"node": [node.index]})
 
     def _threads(self, context: BarrierTaskContext) -> str | None:
@@ -52,27 +55,6 @@ class BarrierTask:
         hosts = [task.address.rpartition(":")[0] for task in context.getTaskInfos()]
         neighbours = hosts.count(hosts[context.partitionId()])
         return str(max(1, machine_limits()[0] // neighbours)) if neighbours > 1 and ranks == 1 else None
-
-    def _exchange_addresses(self, context: BarrierTaskContext, bundle: str | None) -> NodeSpec:
-        index, gpus = context.partitionId(), self._allocated_gpus(context)
-        known_as = context.getTaskInfos()[index].address.rpartition(":")[0]
-        mine = {"network": network.identity(), "address": network.own_address(known_as, self.driver_host)}
-        peers = [json.loads(peer) for peer in context.allGather(json.dumps(mine))]
-        address = network.choose_address(mine, peers)
-        offer = json.dumps([address, network.free_port(), index])
-        offers = map(json.loads, context.allGather(offer))
-        # torch gives rank 0 to the first address. Its node tends to finish last, so it keeps the store.
-        host, port, store_index = min(offers)
-        interface = network.interface_of(address)
-        return NodeSpec(
-            index,
-            f"{host}:{port}",
-            address,
-            store_index == index,
-            interface,
-            bundle=bundle,
-            allocated_gpus=gpus,
-        )
 
     def _allocated_gpus(self, context: BarrierTaskContext) -> list[str] | None:
         wanted = self.job.gpus_per_node

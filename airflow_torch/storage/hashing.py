@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import xxhash
-
 
 def checksum(content: Any) -> str:
     """`content` is anything with the buffer protocol."""
+    import xxhash  # an agent needs only `digest`, and its node may have nothing but torch
+
     return xxhash.xxh3_64_hexdigest(content)
 
 
@@ -19,6 +19,8 @@ def file_checksum(path: Path) -> str:
 
 
 def stream_checksum(stream: BinaryIO, chunk_bytes: int) -> str:
+    import xxhash
+
     state = xxhash.xxh3_64()
     while chunk := stream.read(chunk_bytes):
         state.update(chunk)

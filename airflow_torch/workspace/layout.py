@@ -18,8 +18,13 @@ runs/<dag>/<DAG run>/<task>/
             output/
             nodes/<node>.json     each agent's heartbeat
             stop.json             asks the agents to stop
-            mail/control.json     for agents on other hosts: the task's heartbeat, and its commands
-            mail/<node>-<n>.json  their events
+            job/                  for agents on other hosts
+                watcher.json      the heartbeat of the task or trigger, and how far its log has come
+                <node>.json       each agent's state and latest events; <node>-<n>.json, its earlier ones
+                record.json       of a job that outlives its task: all that another needs to attach
+                code.bin          its code, encrypted
+                meeting-*.json    where its nodes have told each other their addresses
+                restarts.json     how many starts in a row have saved nothing
 usage/<folder's digest>/          a mark for each try that has used that folder
 claims/<asset's digest>/          the lock of the tasks that publish to that asset
 .cleanup-<folder's digest>-<id>   a cleanup is about to delete that folder
@@ -63,8 +68,12 @@ OUTPUT = "output"
 MODEL_NAME = "model.safetensors"  # in OUTPUT
 HEARTBEATS = "nodes"
 STOP_NAME = "stop.json"
-EVENTS_FOLDER = "mail"
-CONTROL_NAME = "control.json"  # in EVENTS_FOLDER
+JOB_FOLDER = "job"
+# In JOB_FOLDER:
+WATCHER_NAME = "watcher.json"
+RECORD_NAME = "record.json"
+CODE_NAME = "code.bin"
+RESTARTS_NAME = "restarts.json"
 
 
 def new_dataset_name() -> str:
@@ -84,8 +93,16 @@ def heartbeat_name(node: int) -> str:
     return f"{node}.json"
 
 
-def event_batch_name(node: int, number: int) -> str:
+def event_head_name(node: int) -> str:
+    return f"{node}.json"
+
+
+def event_segment_name(node: int, number: int) -> str:
     return f"{node}-{number}.json"
+
+
+def meeting_name(restart: int, turn: int, node: int) -> str:
+    return f"meeting-{restart}-{turn}-{node}.json"
 
 
 # Regular expressions for single names.
@@ -99,17 +116,21 @@ TASK_PATTERN = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
 
 # For paths in a run folder. Cleanup deletes nothing else there, so a new file must be added to these.
 _IN_FIT = rf"({FIT_PATTERN}/)?"
+_JOB_FOLDERS = f"({JOB_FOLDER}|mail)"  # a killed task of the first release may have left the second
+_IN_JOB = "|".join(map(re.escape, (WATCHER_NAME, RECORD_NAME, CODE_NAME, RESTARTS_NAME, "control.json")))
 RUN_SUBFOLDER = re.compile(
     rf"{CHECKPOINTS}|{WORK}|{FIT_PATTERN}|{_IN_FIT}{METRIC_PARTS}|{TENSORBOARD}(/{FIT_PATTERN})?"
-    rf"|{TRY_PATTERN}(/({EVENTS_FOLDER}|{HEARTBEATS}|{OUTPUT}))?"
+    rf"|{TRY_PATTERN}(/({_JOB_FOLDERS}|{HEARTBEATS}|{OUTPUT}))?"
 )
 RUN_FILE = re.compile(
     rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
     rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(TENSORBOARD_EVENTS_NAME)}"
     rf"|{TRY_PATTERN}/({re.escape(STOP_NAME)}|{HEARTBEATS}/\d+\.json)"
-    rf"|{TRY_PATTERN}/{EVENTS_FOLDER}/({re.escape(CONTROL_NAME)}|\d+-\d+\.json)"
+    rf"|{TRY_PATTERN}/{_JOB_FOLDERS}/({_IN_JOB}|(meeting)?[\d-]+\.json)"
 )
 IN_OUTPUT = re.compile(rf"{TRY_PATTERN}/{OUTPUT}/")
 # The task hands these folders to its script, so whatever is in them is the task's.
 WRITTEN_BY_SCRIPT = re.compile(rf"{CHECKPOINTS}/|{WORK}/|{IN_OUTPUT.pattern}")
-ONLY_FOR_RESUMING = re.compile(rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS})(/|$)")
+ONLY_FOR_RESUMING = re.compile(
+    rf"({CHECKPOINTS}|{SNAPSHOT_NAME}|{_IN_FIT}{METRIC_PARTS}|{TRY_PATTERN}/{JOB_FOLDER})(/|$)"
+)

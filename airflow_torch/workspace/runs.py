@@ -59,6 +59,9 @@ class LatestAttempt:
             succeeded=state["succeeded"],
         )
 
+    def attempt(self, task_folder: Location) -> "TrainingAttempt":
+        return TrainingAttempt(task_folder / self.run_folder, self.number)
+
     def write(self, task_folder: Location) -> None:
         _write_state(
             task_folder / CURRENT_NAME,

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -45,18 +45,18 @@ class UsageTracker:
     def __init__(self, user: Usage) -> None:
         self._user = user
         self._name = f"{uuid.uuid4().hex}.json"
-        self._uses: dict[MarkedFolder, Usage] = {}
+        self.uses: dict[MarkedFolder, Usage] = {}
         self._heartbeat: Heartbeat | None = None
 
     def hold(self, marked: MarkedFolder) -> None:
-        if marked in self._uses:
+        if marked in self.uses:
             return
-        self._uses[marked] = replace(self._user, path=marked.path, began=time.time())
+        self.uses[marked] = replace(self._user, path=marked.path, began=time.time())
         self._heartbeat = self._heartbeat or Heartbeat(self._refresh, usage_marks.BEAT_SECONDS)
         try:
-            self._write(marked, self._uses[marked])
+            self._write(marked, self.uses[marked])
             now = modified_time(marked.marks / self._name)
-            self._uses[marked] = replace(self._uses[marked], began=now)
+            self.uses[marked] = replace(self.uses[marked], began=now)
             wait_for_cleanups(marked, now)
         except Exception as error:
             log.warning(
@@ -65,7 +65,7 @@ class UsageTracker:
 
     def succeed(self, result_uri: str, *, is_published: bool) -> None:
         ended = {}
-        for marked, use in self._uses.items():
+        for marked, use in self.uses.items():
             is_result = f"{result_uri}/".startswith(f"{marked.folder.uri}/")
             ended[marked] = replace(
                 use, state="succeeded", is_result=is_result, is_published=is_result and is_published
@@ -73,12 +73,12 @@ class UsageTracker:
         self._end_all(ended, _SUCCESS_SECONDS, retries=True)
 
     def close(self) -> None:
-        failed = {marked: replace(use, state="failed") for marked, use in self._uses.items()}
+        failed = {marked: replace(use, state="failed") for marked, use in self.uses.items()}
         self._end_all(failed, _FAILURE_SECONDS, retries=False)
 
     def _end_all(self, uses: dict[MarkedFolder, Usage], seconds: float, *, retries: bool) -> None:
         """In a thread, since a call to a silent store cannot be cut short."""
-        heartbeat, self._heartbeat, self._uses = self._heartbeat, None, {}
+        heartbeat, self._heartbeat, self.uses = self._heartbeat, None, {}
         if heartbeat is None:
             return
         deadline = time.monotonic() + seconds
@@ -110,9 +110,45 @@ class UsageTracker:
             use.write(marked.marks / self._name)
 
     def _refresh(self) -> None:
-        for marked, use in list(self._uses.items()):
+        for marked, use in list(self.uses.items()):
             with suppress(Exception):  # the others may lie on another store
                 self._write(marked, use)
+
+
+class JobMarks:
+    """The marks of a job that outlives its task. Each lasts until the job must have ended, unless renewed.
+
+    :param marks: from `describe_for_job`
+    """
+
+    def __init__(self, marks: list[Any], credentials: Credentials) -> None:
+        self._marks = [
+            (MarkedFolder(locate(workspace, credentials), use["path"]), name, Usage(**use))
+            for workspace, name, use in marks
+        ]
+
+    def write(self) -> None:
+        for marked, name, use in self._marks:
+            with suppress(Exception):  # the task's own mark has warned of it
+                use.write(marked.marks / name)
+
+    def hold_in_task(self) -> None:
+        """For a task that has attached to the job, and so has opened none of them."""
+        for marked, _, _ in self._marks:
+            mark_in_use(marked.folder)
+
+    def remove(self) -> None:
+        for marked, name, _ in self._marks:
+            with suppress(Exception), stop_retrying_when(lambda: True):
+                remove_file(marked.marks / name)
+        self._marks = []
+
+
+def describe_for_job(seconds: float) -> list[Any]:
+    """As JSON, marks on all that the task holds now, for a job that may go unwatched for so long."""
+    tracker, name = _tracker.get(), f"{uuid.uuid4().hex}.json"
+    uses = tracker.uses.items() if tracker else ()
+    return [[marked.workspace.uri, name, asdict(replace(use, extra_seconds=seconds))] for marked, use in uses]
 
 
 _tracker: ContextVar[UsageTracker | None] = ContextVar("tracker", default=None)

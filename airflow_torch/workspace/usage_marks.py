@@ -72,13 +72,15 @@ class Usage:
     began: float = 0  # by the store's clock. Unlike the file's time, it survives a copy
     is_result: bool = False  # the task made or reused it, and returned it
     is_published: bool = False  # and sent it out as an asset event
+    extra_seconds: float = 0  # for a job that may go on so long with nobody to renew the mark
 
     @property
     def task(self) -> tuple[str, str, int]:
         return self.dag_id, self.task_id, self.map_index
 
     def write(self, file: Location) -> None:
-        file.write_json({"version": FORMAT_VERSION, **asdict(self)}, durable=False)
+        fields = {name: value for name, value in asdict(self).items() if value or name != "extra_seconds"}
+        file.write_json({"version": FORMAT_VERSION, **fields}, durable=False)
 
 
 class UsageMark(NamedTuple):
@@ -86,7 +88,8 @@ class UsageMark(NamedTuple):
     usage: Usage
 
     def is_live(self, now: float) -> bool:
-        return self.usage.state == "running" and now - self.file.modified < SILENCE_SECONDS
+        silence = now - self.file.modified
+        return self.usage.state == "running" and silence < SILENCE_SECONDS + self.usage.extra_seconds
 
 
 def _mark_files(folder: Location) -> list[DirEntry]:

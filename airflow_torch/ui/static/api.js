@@ -32,6 +32,12 @@ export async function fetchReport(runId = run) {
   return (await get(`${instancePath(runId)}/state-store/${KEY}?map_index=${mapIndex}`))?.value ?? null;
 }
 
+/** While a task is deferred, its trigger keeps the report in an XCom. */
+export async function fetchDeferredReport() {
+  const entry = await get(`${instancePath(run)}/xcomEntries/${KEY}?map_index=${mapIndex}`).catch(() => null);
+  return entry?.value?.version ? entry.value : null;
+}
+
 /** The same task in the DAG runs before this one, the latest first; only those with curves. */
 export async function fetchEarlierRuns(instance) {
   const filter = new URLSearchParams({

@@ -1,6 +1,6 @@
 // Asks for the task instance and its report, again and again, and shows what fits.
 
-import { fetchEarlierRuns, fetchInstance, fetchReport } from "./api.js";
+import { fetchDeferredReport, fetchEarlierRuns, fetchInstance, fetchReport } from "./api.js";
 import { DatasetView } from "./dataset.js";
 import { el, Slot } from "./dom.js";
 import { alert } from "./parts.js";
@@ -19,11 +19,13 @@ let view, earlierRuns;
 async function refresh() {
   // In this order, a task that has ended has stored its last report.
   const instance = await fetchInstance();
-  const report = instance && (await fetchReport());
+  const stored = instance && (await fetchReport());
+  const mayBeDeferred = stored?.kind === "training" && stored.state === "running" && instance.state !== "running";
+  const report = (mayBeDeferred && (await fetchDeferredReport())) || stored;
   const View = report?.version <= FORMAT_VERSION && VIEWS[report.kind];
   if (View) {
     if (!(view instanceof View)) view = new View(root);
-    const isCurrent = report.try === instance.try_number && instance.state === "running";
+    const isCurrent = report.try === instance.try_number && isAtWork(instance, report);
     const cutShort = instance.state === "success" ? "success" : "failed";
     const state = report.state === "running" && !isCurrent ? cutShort : report.state;
     notice.show(caveat(instance, report));
@@ -38,8 +40,14 @@ async function refresh() {
   return instance && !ENDED.includes(instance.state) ? LIVE_MS : IDLE_MS;
 }
 
+/** After its trigger has fired, a deferred task is scheduled and queued again within the same try. */
+function isAtWork(instance, report) {
+  const wakes = ["scheduled", "queued"].includes(instance.state) && report.try === instance.try_number;
+  return wakes || ["running", "deferred"].includes(instance.state);
+}
+
 function caveat(instance, report) {
-  const isRunning = instance.state === "running";
+  const isRunning = isAtWork(instance, report);
   if (isRunning ? report.try < instance.try_number : !ENDED.includes(instance.state)) {
     return `This is try ${report.try}. The next one has not reported yet.`;
   }

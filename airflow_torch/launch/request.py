@@ -1,0 +1,174 @@
+"""Turns a task's arguments into the inputs that a checkpoint belongs to, and into a job for its launcher."""
+
+import re
+import time
+import uuid
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from airflow_torch.inference.model_inputs import check_warm_start
+from airflow_torch.launch.attempt import PreparedAttempt
+from airflow_torch.launch.config import LaunchConfig
+from airflow_torch.launch.job_record import JobRecord
+from airflow_torch.launch.launcher import LaunchRequest
+from airflow_torch.launch.program import PackagedProgram, check_reads_tables, env_inputs
+from airflow_torch.launch.task import AirflowTask
+from airflow_torch.masking import secrets_in_options
+from airflow_torch.node.job import JobSpec
+from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.environment import START_FROM, RunSettings
+from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import JOB_FOLDER
+from airflow_torch.workspace.runs import find_model
+from airflow_torch.workspace.usage import describe_for_job
+
+if TYPE_CHECKING:
+    from airflow_torch.datasets.dataset import Dataset
+
+# For a job on other hosts that is to end with its task: without a heartbeat for so long, that is dead.
+_ATTACHED_ORPHAN_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """The operator's arguments beside the program and the `LaunchConfig`."""
+
+    dataset: Any
+    start_from: Any
+    start_from_may_change: bool  # it is an asset's last model, which may be another by the next attempt
+    env_template: Any = field(repr=False)  # `env` as it was written
+
+
+def add_inputs(
+    packaged: PackagedProgram,
+    inputs: TrainingInputs,
+    dataset: "Dataset | None",
+    config: LaunchConfig,
+    task: AirflowTask,
+) -> PackagedProgram:
+    """Beside the program's own, the other things that a checkpoint belongs to."""
+    model = inputs.start_from
+    uri = None if is_unset(model) else find_model("start_from", model, task.locate).uri
+    packaged = packaged.with_input("start_from", uri, version=uri, may_change=inputs.start_from_may_change)
+    if dataset and dataset.table_version:
+        packaged = packaged.with_input("the table", str(inputs.dataset)).with_input(
+            "dataset",
+            dataset.manifest.fingerprint,
+            version=[dataset.uri, dataset.table_version],
+            may_change=True,
+        )
+    else:
+        packaged = packaged.with_input("dataset", dataset and dataset.manifest.fingerprint)
+    env = env_inputs(inputs.env_template, packaged.program.env, task.mask)
+    return replace(packaged, inputs={"strategy": config.strategy, **packaged.inputs, **env})
+
+
+def request_digest(config: LaunchConfig, task: AirflowTask) -> str:
+    """Of all that a running job cannot take up any more."""
+    kind, settings = config.launcher
+    fixed = config.model_dump(exclude={"launcher", "deferrable", "tensorboard", "resume"})
+    return digest([kind.name, repr(task.mask(getattr(settings, "__dict__", None))), fixed])
+
+
+def build_request(
+    prepared: PreparedAttempt,
+    packaged: PackagedProgram,
+    dataset: "Dataset | None",
+    config: LaunchConfig,
+    task: AirflowTask,
+    events: Location | None,
+) -> tuple[LaunchRequest, JobRecord]:
+    """`events` is a folder for them, if not the job's own in the workspace."""
+    attempt, (kind, settings) = prepared.attempt, config.launcher
+    # A retry keeps the version of a table, and the model, that its first attempt had.
+    if dataset and (kept := attempt.input_versions["dataset"]) != packaged.input_versions["dataset"]:
+        dataset = task.open_dataset(*kept)
+    if dataset and dataset.table_version:
+        check_reads_tables(prepared.program_source)
+    if start_from := attempt.input_versions["start_from"]:
+        model = find_model("start_from", start_from, task.locate)
+        if dataset:
+            check_warm_start(model, dataset.manifest)
+
+    job = _build_job(prepared, dataset, packaged.secrets, config, task)
+    job = replace(job, events=(events or attempt.folder / JOB_FOLDER).uri)
+    ids = {"dag": task.dag_id, "run": task.run_id, "task": task.task_id, "map_index": task.map_index}
+    inputs = [dataset.folder] if dataset else []
+    request = LaunchRequest(
+        job, prepared.bundle, settings, ids, inputs, config.slot_timeout, task.supervisor_pid, task.check_stop
+    )
+    record = JobRecord(
+        launcher=kind.name,
+        handle=kind.new_handle(_new_job_name(task.task_id), settings),
+        request=request_digest(config, task),
+        submitted=time.time(),
+        nnodes=job.nnodes,
+        world_size=job.world_size,
+        grace_period=job.grace_period,
+        orphan_timeout=job.orphan_timeout,
+        slot_timeout=config.slot_timeout,
+        program=job.program.target,
+        is_function=job.program.kind == "function",
+        must_load_start_from=bool(start_from) and not job.script_reads_start_from,
+        prepared_dataset=dataset.uri if dataset and dataset.manifest.features else None,
+        marks=describe_for_job(config.orphan_timeout + job.grace_period) if kind.is_detached else [],
+    )
+    return request, record
+
+
+def _new_job_name(task_id: str) -> str:
+    """One that any back end takes, and that no other job has had."""
+    words = re.findall(r"[a-z0-9]+", task_id.lower()[:24])
+    return "-".join(["torch", *words, uuid.uuid4().hex[:12]])
+
+
+def _build_job(
+    prepared: PreparedAttempt,
+    dataset: "Dataset | None",
+    secrets: list[str],
+    config: LaunchConfig,
+    task: AirflowTask,
+) -> JobSpec:
+    attempt, program, storage, kind = (
+        prepared.attempt,
+        prepared.program,
+        task.credentials(),
+        config.launcher.kind,
+    )
+    settings = RunSettings(
+        folder=attempt.run_folder.uri,
+        output=attempt.output.uri,
+        checkpoints=attempt.checkpoints.uri,
+        attempt=attempt.number,
+        use_gpus=config.gpus_per_node > 0,
+        start_from=attempt.input_versions["start_from"],
+        strategy=config.strategy,
+        collect_stats=config.collect_stats,
+    )
+    orphan_timeout = config.orphan_timeout if kind.is_detached else _ATTACHED_ORPHAN_SECONDS
+    return JobSpec(
+        name=f"{task.dag_id}.{task.task_id}",
+        process_tag=attempt.process_tag,
+        try_folder=attempt.folder.uri,
+        settings=settings,
+        program=program,
+        dataset=dataset.uri if dataset else None,
+        table_version=dataset.table_version if dataset else {},
+        stage=config.stage,
+        script_reads_start_from=START_FROM in prepared.program_source,
+        storage=storage,
+        secrets=[
+            *task.secrets_in_env_and_args(program.env, program.args),
+            *secrets,
+            *secrets_in_options(storage),
+        ],
+        nnodes=config.nnodes,
+        nproc_per_node=config.nproc_per_node,
+        gpus_per_node=config.gpus_per_node,
+        min_gpu_memory=config.min_gpu_memory,
+        max_restarts=config.max_restarts,
+        grace_period=config.grace_period,
+        hang_timeout=config.hang_timeout,
+        orphan_timeout=None if kind.runs_on_worker else orphan_timeout,
+    )

@@ -1,0 +1,57 @@
+"""All that a training needs from Airflow, which this layer does not import."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from airflow_torch.datasets.dataset import Dataset
+    from airflow_torch.launch.launcher import Connections
+    from airflow_torch.launch.resume import TryCount
+    from airflow_torch.node.events import Offset
+    from airflow_torch.storage.credentials import Credentials
+    from airflow_torch.storage.location import Location
+
+
+class JobObserver(Protocol):
+    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, Offset]:
+        """Returns how far it has seen that job's events already, by node."""
+
+    def observe(self, event: Mapping[str, Any], host: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class JobWatcher:
+    """The task or the trigger that follows a job."""
+
+    try_number: int
+    deadline: float | None  # of the task's execution_timeout
+    log: Any
+    report: JobObserver
+    connections: Connections
+    credentials: Callable[[], Credentials]
+    is_alive: Callable[[], bool] = lambda: True  # whether its log still reaches Airflow
+
+
+@dataclass(frozen=True)
+class AirflowTask:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    tries: TryCount | None
+    has_outlets: bool
+    supervisor_pid: int | None
+    log: Any
+    watcher: JobWatcher
+    credentials: Callable[[], Credentials]
+    workspace: Callable[[], Location]
+    installation_key: Callable[[], str]
+    locate: Callable[[Any], Location]  # and keeps cleanup off it, as does the next
+    open_dataset: Callable[..., Dataset]  # by a reference and, for a table, its version
+    mask: Callable[[Any], Any]
+    secrets_in_env_and_args: Callable[[Mapping[str, str], list[str]], list[str]]
+    check_stop: Callable[[], None]  # raises once the task has been killed, or has lost its supervisor
+    is_stopped_by_person: Callable[[], bool]  # and not, say, by the end of its worker

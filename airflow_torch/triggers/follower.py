@@ -1,0 +1,54 @@
+"""Follows a detached job for a deferred task: its log, its tab, its deadline, and a person's stop."""
+
+import time
+from typing import Any
+
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, serialize_error
+from airflow_torch.hooks.back_ends import BackEnds
+from airflow_torch.hooks.connections.storage import storage_credentials
+from airflow_torch.hooks.state_store import DeferredReport
+from airflow_torch.hooks.task_state import TaskKey, is_stopped_by_person
+from airflow_torch.launch.job_record import DeferredJob, JobRecord
+from airflow_torch.launch.registry import open_monitor
+from airflow_torch.launch.task import JobWatcher
+from airflow_torch.node.control import TIMED_OUT
+from airflow_torch.reports.training import TrainingReport
+
+
+class JobFollower:
+    def __init__(
+        self, log: Any, job: dict[str, Any], task: list[Any], try_number: int, storage_conn_id: str | None
+    ) -> None:
+        self._task, deferred = TaskKey(*task), DeferredJob.from_json(job)
+        self._deadline = deferred.deadline
+        credentials = storage_credentials(storage_conn_id) if storage_conn_id else {}
+        attempt = deferred.attempt(credentials)
+        if JobRecord.read(attempt) is None:
+            raise ConfigurationError(f"It does not see {attempt.run_folder}. Mount the workspace there too.")
+        report = TrainingReport(try_number)
+        self._tab = DeferredReport(self._task, report)
+        self._tab.load()
+        watcher = JobWatcher(try_number, deferred.deadline, log, report, BackEnds(), lambda: credentials)
+        self.monitor = open_monitor(deferred.record, attempt, watcher)
+
+    def poll(self) -> dict[str, Any] | None:
+        """The trigger's event, once there is one."""
+        monitor = self.monitor
+        if self._deadline and time.time() > self._deadline:
+            monitor.stop(TIMED_OUT)
+        is_over = monitor.poll()
+        self._tab.store(at_once=is_over)
+        if monitor.status is None and isinstance(monitor.trouble, ConfigurationError):
+            raise monitor.trouble
+        if not is_over:
+            return None
+        try:
+            monitor.result()
+        except AirflowTorchError as error:
+            return {"error": serialize_error(error)}
+        return {}
+
+    def stop_if_a_person_asked(self) -> None:
+        """Airflow also kills a trigger that it has handed to another triggerer."""
+        if is_stopped_by_person(self._task, in_trigger=True) and not self.monitor.watch.is_taken_over():
+            self.monitor.stop("its task was stopped")
