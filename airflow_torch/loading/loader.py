@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.loading import arguments, guards
+from airflow_torch.loading import arguments, forks, guards
 from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
 from airflow_torch.loading.devices import Batch, device_copier
 from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, plan_for_new_epoch, plan_for_world_size
@@ -28,6 +28,8 @@ from airflow_torch.settings.arguments import as_bool, as_int
 from airflow_torch.sources.open_dataset import open_dataset
 
 log = logging.getLogger(__name__)
+
+forks.keep_garbage_from_children()
 
 
 @dataclass
