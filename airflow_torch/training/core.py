@@ -14,7 +14,7 @@ from torch import nn
 from airflow_torch.metrics.history import fit_folder
 from airflow_torch.rank.status import rank_status
 from airflow_torch.training import fits, stats
-from airflow_torch.training.disk_full import explain_full_disk
+from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.environment import RunEnvironment
 from airflow_torch.training.metrics import MetricsLogger
@@ -83,7 +83,10 @@ class RunCore:
     def save_model(self, state: Mapping[str, Any]) -> None:
         """On rank 0."""
         file = self.environment.model_file
-        with explain_full_disk("the model", file.parent), fits.keeping_earlier_model(file, self.fit):
+        with (
+            explain_disk_full_in_training("the model", file.parent),
+            fits.keeping_earlier_model(file, self.fit),
+        ):
             self.environment.save_model(state)
 
     def collect_stats(self) -> dict[str, Any]:

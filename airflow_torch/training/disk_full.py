@@ -19,7 +19,9 @@ _DISK_FULL = re.compile(
 
 
 @contextmanager
-def explain_full_disk(what: str, folder: Location, *, via_temporary: bool = False) -> Iterator[None]:
+def explain_disk_full_in_training(
+    what: str, folder: Location, *, via_temporary: bool = False
+) -> Iterator[None]:
     """Files pass through the temporary folder if `folder` is remote, or with `via_temporary`."""
     try:
         yield

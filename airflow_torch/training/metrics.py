@@ -16,7 +16,7 @@ from airflow_torch.metrics.tab import TabSink
 from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
-from airflow_torch.training.disk_full import explain_full_disk
+from airflow_torch.training.disk_full import explain_disk_full_in_training
 
 MAX_METRICS = 1000
 _STORE_SECONDS = 30.0
@@ -77,7 +77,7 @@ class MetricsLogger:
         """The model has the weights of that step again, so what was logged of later ones no longer counts."""
         if self._folder:
             self._send_rows()
-            with rank_status.slow_io(), explain_full_disk("the metrics", self._folder):
+            with rank_status.slow_io(), explain_disk_full_in_training("the metrics", self._folder):
                 self._thread.submit(self._sinks[0].flush).result()  # the history, which must not fail here
                 self._latest, self._of_step = metrics_of_step(self._folder, step), {}
 

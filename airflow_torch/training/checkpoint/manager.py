@@ -15,7 +15,7 @@ from airflow_torch.training.checkpoint.run_store import RunStore, Score
 from airflow_torch.training.checkpoint.store import Checkpoint
 from airflow_torch.training.checkpoint.train_state import CapturedState
 from airflow_torch.training.core import RunCore
-from airflow_torch.training.disk_full import explain_full_disk
+from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.workspace.layout import OWNER_NAME
 
 DEFAULT_KEEP = 3
@@ -67,7 +67,7 @@ class CheckpointManager:
         self, checkpoint: Checkpoint, snapshot: CapturedState, score: Score | None, after: Future[None]
     ) -> None:
         what = f"the checkpoint of step {checkpoint.step}"
-        with rank_status.slow_io(), explain_full_disk(what, self.store.folder):
+        with rank_status.slow_io(), explain_disk_full_in_training(what, self.store.folder):
             after.result()
             for part in (snapshot.own, snapshot.shared):
                 for weights in part.get("weights", {}).values():

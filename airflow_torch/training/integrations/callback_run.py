@@ -33,7 +33,7 @@ from airflow_torch.training import fits
 from airflow_torch.training.checkpoint.framework_store import FrameworkStore
 from airflow_torch.training.console import warn
 from airflow_torch.training.core import RunCore
-from airflow_torch.training.disk_full import explain_full_disk
+from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.training.metrics import MAX_METRICS
 from airflow_torch.workspace.layout import fit_name
 
@@ -158,14 +158,17 @@ class CallbackRun:
         with (
             self.core.context.timer.phase("checkpoint"),
             rank_status.slow_io(),
-            explain_full_disk("a checkpoint", self.store.folder, via_temporary=via_temporary),
+            explain_disk_full_in_training("a checkpoint", self.store.folder, via_temporary=via_temporary),
         ):
             yield
 
     def commit(self, step: int, *, best_step: int | None = None) -> None:
         """The framework has saved this step. If the task is being stopped, this ends the rank."""
         core = self.core
-        with core.context.timer.phase("checkpoint"), explain_full_disk("a checkpoint", self.store.folder):
+        with (
+            core.context.timer.phase("checkpoint"),
+            explain_disk_full_in_training("a checkpoint", self.store.folder),
+        ):
             with rank_status.slow_io():
                 core.metrics.flush().result()
             self.store.commit(step, core.metrics.latest())
