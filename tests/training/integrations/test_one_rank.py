@@ -1,4 +1,4 @@
-"""The scenarios of on_one_rank.py."""
+"""The scenarios of lightning_on_one_rank.py and trainer_on_one_rank.py."""
 
 import json
 import re
@@ -15,8 +15,10 @@ from airflow_torch.training import Loader
 from tests.support.prepare import run_prepare
 from tests.support.training import regression_dataset
 
+FRAMEWORKS = ["lightning", "trainer"]
+
 pytestmark = pytest.mark.slow
-under_both = pytest.mark.parametrize("framework", ["lightning", "trainer"])
+under_both = pytest.mark.parametrize("framework", FRAMEWORKS)
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +41,13 @@ def days(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory, dataset, days):
-    folder, script = tmp_path_factory.mktemp("scenarios"), Path(__file__).with_name("on_one_rank.py")
-    subprocess.run([sys.executable, script, folder, dataset, *days], check=True, cwd=folder, timeout=600)
-    return json.loads((folder / "seen.json").read_text())
+    found = {}
+    for framework in FRAMEWORKS:
+        folder = tmp_path_factory.mktemp(framework)
+        script = Path(__file__).with_name(f"{framework}_on_one_rank.py")
+        subprocess.run([sys.executable, script, folder, dataset, *days], check=True, cwd=folder, timeout=600)
+        found |= json.loads((folder / "seen.json").read_text())
+    return found
 
 
 @pytest.fixture(scope="module")
