@@ -1,4 +1,4 @@
-"""`airflow-torch doctor`: checks this host and a Spark cluster, and says how to fix each failure.
+"""`airflow-torch doctor`: checks this host and a cluster, and says how to fix each failure.
 
 Libraries are imported inside the checks, so that a broken install is reported like any other failure.
 """
@@ -27,7 +27,9 @@ _CONNECT_PORT = 15002
 _CONNECT_TIMEOUT_SECONDS = 5
 
 
-def doctor(workspace: str | None, spark_conn_id: str | None, storage_conn_id: str | None) -> bool:
+def doctor(
+    workspace: str | None, storage_conn_id: str | None, spark_conn_id: str | None, slurm_conn_id: str | None
+) -> bool:
     """Print a line for each check, and tell whether all passed. A failure does not stop the rest."""
     locate = partial(_locate_workspace, workspace, storage_conn_id)
     passed = [
@@ -41,6 +43,11 @@ def doctor(workspace: str | None, spark_conn_id: str | None, storage_conn_id: st
     ]
     if spark_conn_id is not None:
         passed.append(_check_cluster(spark_conn_id, locate() if writable else None))
+    if slurm_conn_id is not None:
+        from airflow_torch.cli.doctor_slurm import slurm_checks
+
+        checks = slurm_checks(slurm_conn_id, locate() if writable else None)
+        passed.append(all(_run_check(name, check) for name, check in checks))
     return all(passed)
 
 

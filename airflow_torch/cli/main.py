@@ -22,7 +22,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "doctor":
         from airflow_torch.cli.doctor import doctor
 
-        return 0 if doctor(arguments.workspace, arguments.spark_conn_id, arguments.storage_conn_id) else 1
+        clusters = arguments.spark_conn_id, arguments.slurm_conn_id
+        return 0 if doctor(arguments.workspace, arguments.storage_conn_id, *clusters) else 1
 
     from airflow_torch.cli.inspect import inspect
 
@@ -41,6 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--workspace", metavar="URI", help="check this workspace, not the configured one")
     doctor.add_argument(
         "--spark-conn-id", metavar="ID", help="check this connection, its nodes and their GPUs"
+    )
+    doctor.add_argument(
+        "--slurm-conn-id",
+        metavar="ID",
+        nargs="?",
+        const="",
+        help="check Slurm over this SSH connection; with no ID, on this host",
     )
     doctor.add_argument("--storage-conn-id", metavar="ID", help="reach the workspace with these credentials")
 

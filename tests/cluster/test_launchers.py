@@ -14,9 +14,10 @@ import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import SparkTorchHook
-from airflow_torch.errors import AirflowTorchError, HangError, NodeLostError, SignalError, UserCodeError
+from airflow_torch.errors import AirflowTorchError, NodeLostError
 from airflow_torch.storage.location import Location
 from tests.cluster import pipeline
+from tests.launch.contract import LauncherContract
 from tests.support import nvml, stores
 from tests.support.cluster import cluster as start_cluster
 from tests.support.cluster import python_with
@@ -65,31 +66,10 @@ def two_ranks(launcher):
     return {"launcher": "spark", "spark_conn_id": launcher, "nnodes": 2, "nproc_per_node": 1}
 
 
-def test_a_failure_a_stop_and_a_hang_are_each_told_and_resumed(cluster, tmp_path, dataset, unbroken):
-    task = resumable_task(tmp_path, dataset, grace_period=5, **two_ranks("classic"))
-
-    plant(tmp_path, 1, 3, "raise ValueError('bad fare')")
-    with pytest.raises(UserCodeError, match=r"^Rank 1 on .* raised ValueError: bad fare\nTraceback"):
-        task.run()
-
-    (tmp_path / "control/pause").write_text("1")
-    with ThreadPoolExecutor(1) as pool:
-        task.lines.clear()
-        stopped = pool.submit(task.run, grace_period=20)
-        eventually(lambda: "[rank 1] step done" in task.log or stopped.done(), "live output")
-        task.operator.on_kill()
-        with pytest.raises(SignalError, match="the task was killed"):
-            stopped.result()
-    (tmp_path / "control/pause").unlink()
-    last = int(re.search(r"saved a last checkpoint at step (\d+)", task.log)[1])
-
-    plant(tmp_path, 0, 14, "time.sleep(600)")
-    with pytest.raises(HangError, match=r"^Rank 0 is stuck"):
-        task.run(hang_timeout=8)
-    assert f"Resumed from the checkpoint of step {last}," in task.log
-    assert not survivors(tmp_path)
-
-    assert_same_training(task.run(), unbroken)
+class TestContract(LauncherContract):
+    @pytest.fixture
+    def on_two_ranks(self, cluster):
+        return two_ranks("classic")
 
 
 def test_a_lost_executor_fails_the_try_and_the_retry_resumes(cluster, tmp_path, dataset, unbroken):

@@ -1,4 +1,6 @@
 import logging
+import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +11,18 @@ from safetensors.torch import load_file
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.gpu.inventory import list_gpus
-from airflow_torch.launch.monitor import JobMonitor
+from airflow_torch.launch.job_record import JobRecord
+from airflow_torch.launch.launcher import LaunchRequest
+from airflow_torch.launch.registry import open_monitor
 from airflow_torch.launch.resume import begin_attempt
-from airflow_torch.node.agent_process import AgentProcess
-from airflow_torch.node.job import JobSpec, NodeSpec, Program
-from airflow_torch.node.setup import bundle_file
+from airflow_torch.launch.task import JobWatcher
+from airflow_torch.node.job import JobSpec, Program
 from airflow_torch.packaging.bundle import pack_files
+from airflow_torch.reports.training import TrainingReport
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.location import Location
 from airflow_torch.training import Loader
-from airflow_torch.workspace.layout import MODEL_NAME
+from airflow_torch.workspace.layout import JOB_FOLDER, MODEL_NAME
 from tests.support.datasets import write_dataset
 
 SCRIPT = Path(__file__).with_name("on_device.py")
@@ -44,13 +48,20 @@ def train(folder, dataset, count, *args):
             this.run_folder.uri, this.output.uri, this.checkpoints.uri, this.number, use_gpus=True
         ),
         program=program,
+        events=(this.folder / JOB_FOLDER).uri,
         dataset=dataset,
+        hang_timeout=300,
         nproc_per_node=count,
         gpus_per_node=count,
     )
-    monitor = JobMonitor(job, 300, logging.getLogger(__name__), observe=lambda *_: None)
-    with bundle_file(pack_files([SCRIPT], program.base)) as bundle:
-        result = monitor.follow(AgentProcess(job, NodeSpec(bundle=bundle)))
+    record = JobRecord("local", {}, "", 0, 1, count, 30, None, None, str(SCRIPT), False, False, None)
+    watcher = JobWatcher(1, None, logging.getLogger(__name__), TrainingReport(), None, dict)
+    with closing(open_monitor(record, this, watcher)) as monitor:
+        bundle = pack_files([SCRIPT], program.base)
+        monitor.launcher.submit(LaunchRequest(job, bundle, None, {}, [], None, None, lambda: None))
+        while not monitor.poll():
+            time.sleep(monitor.pause)
+    result = monitor.result()
     return result, load_file((this.output / MODEL_NAME).uri)
 
 

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from airflow_torch.launch.hangs import DEFAULT_TIMEOUT, HangDetector, hang_error
+from airflow_torch.launch.hangs import hang_error
 from airflow_torch.rank import entry
 from airflow_torch.training import Run
 
@@ -29,17 +29,3 @@ def test_a_rank_that_skips_a_call_of_all_ranks_is_blamed(call):
     assert "/dags/train.py" in message
     assert frame(entry.main) not in message
     assert "runpy" not in message
-
-
-@pytest.mark.parametrize(
-    ("uses_training_library", "timeout", "limit"), [(True, None, DEFAULT_TIMEOUT), (False, 60, 60)]
-)
-def test_a_hang_is_declared_at_the_timeout(uses_training_library, timeout, limit):
-    detector = HangDetector(timeout, nodes=1, now=0)
-    ranks = [{"rank": 0, "progress": 7, "slow_io": False, "uses_training_library": uses_training_library}]
-    detector.on_rank_status(0, ranks, now=10)
-    detector.on_rank_status(0, ranks, now=20)
-
-    assert (detector.is_hung(10 + limit), detector.is_hung(11 + limit)) == (False, True)
-    detector.on_finishing(0)
-    assert not detector.is_hung(1e9)

@@ -4,21 +4,60 @@ from types import SimpleNamespace
 
 import pytest
 
-from airflow_torch.errors import DataError, serialize_error
+from airflow_torch.errors import DataError, NodeLostError, serialize_error
 from airflow_torch.launch import monitor
+from airflow_torch.launch.launcher import JobStatus, Launcher
+from airflow_torch.launch.task import JobWatcher
+from airflow_torch.node.events import EventWriter
+from airflow_torch.reports.training import TrainingReport
+from airflow_torch.storage.location import Location
+
+SUCCESS = {"exit_code": 0, "stopped": None, "failures": [], "result": {"steps": 3}}
 
 
-@pytest.mark.parametrize("hang_timeout", [0, 0.01])
-def test_a_node_that_does_not_stop_hides_no_other_nodes_failure(monkeypatch, hang_timeout):
+def follow(folder, status, *states):
+    """A job whose nodes have written these states, on a back end that always answers `status`."""
+
+    class Fixed(Launcher):
+        submit = cancel = None
+
+        def status(self):
+            return status
+
+    folder = Location.parse(folder)
+    for node, (restart, outcome) in enumerate(states):
+        writer = EventWriter(folder, node, [], pause=1)
+        writer.update(restart=restart, restarts=restart)
+        if outcome:
+            writer.close(outcome)
+    nodes = {"nnodes": len(states), "world_size": len(states)}
+    record = SimpleNamespace(**nodes, grace_period=0, marks=[], orphan_timeout=None, job_id=None)
+    watcher = JobWatcher(1, None, logging.getLogger(), TrainingReport(), None, dict)
+    job = monitor.JobMonitor(record, Fixed(None, {}), folder, folder, watcher)
+    while not job.poll():
+        time.sleep(0.02)
+    job.close()
+    return job.result()
+
+
+def test_a_node_that_does_not_stop_hides_no_other_nodes_failure(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "_STOP_SECONDS", 0.1)
-    rank = {"uses_training_library": True, "slow_io": False}
-    events = [
-        *({"type": "rank_status", "node": node, "ranks": [rank]} for node in range(2)),
-        {"type": "ended", "node": 0, "error": serialize_error(DataError("a bad row"))},
-    ]
-    batches = iter([events])
-    handle = SimpleNamespace(send=len, close=list, poll=lambda _: time.sleep(0.02) or next(batches, []))
-    job = SimpleNamespace(nnodes=2, grace_period=0)
+    monkeypatch.setattr(monitor, "_FORCE_SECONDS", 0.1)
 
     with pytest.raises(DataError, match="a bad row"):
-        monitor.JobMonitor(job, hang_timeout, logging.getLogger(), lambda *_: None).follow(handle)
+        follow(
+            tmp_path, JobStatus("running"), (0, {"error": serialize_error(DataError("a bad row"))}), (0, None)
+        )
+
+
+def test_the_outcomes_decide_whatever_the_back_end_says(tmp_path):
+    lost = JobStatus("ended", error=serialize_error(NodeLostError("forgotten")))
+
+    assert follow(tmp_path, lost, (2, SUCCESS), (2, SUCCESS)) == {"steps": 3, "job_id": None, "restarts": 2}
+
+
+def test_a_nodes_success_before_a_restart_does_not_count_after_it(tmp_path):
+    lost = JobStatus("ended", error=serialize_error(NodeLostError("the node failed")))
+
+    with pytest.raises(NodeLostError, match="the node failed"):
+        follow(tmp_path, lost, (1, SUCCESS), (0, SUCCESS))

@@ -44,9 +44,9 @@ class Launched(Exception):
 def job_of(monkeypatch):
     """Makes a try that saves something and fails, without ranks, and gives its job."""
 
-    def train(self, attempt, job, bundle, inputs):
+    def train(self, attempt, request, *_):
         (attempt.checkpoints / f"of-try-{attempt.number}").write_bytes(b"")
-        raise Launched(job)
+        raise Launched(request.job)
 
     def job_of(next_try, **changes):
         with pytest.raises(Launched) as launched:

@@ -143,7 +143,7 @@ def test_checkpoints_and_output_last_across_tries_of_the_same_inputs(tmp_path, c
         ({"args": ["${AIRFLOW_TORCH_DATASET}"]}, "has no dataset"),
         ({"nproc_per_node": "0"}, "at least 1"),
         ({"nnodes": 2}, "one node"),
-        ({"launcher": "slurm"}, "launcher must be"),
+        ({"launcher": "ray"}, "launcher must be"),
         ({"python": "no-such-python"}, "python must be"),
         ({"dataset": "/no/such/data"}, "no dataset at"),
         ({"start_from": {"model_uri": None}}, "start_from must be"),

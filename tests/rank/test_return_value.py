@@ -13,8 +13,9 @@ from airflow.sdk.serde import deserialize, serialize
 
 from airflow_torch.decorators.arguments import mask_known_secrets
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.node.events import EventWriter
+from airflow_torch.node.events import EventWriter, read_head
 from airflow_torch.rank.return_value import MOST_BYTES, as_xcom
+from airflow_torch.storage.location import Location
 
 Score = dataclasses.make_dataclass("Score", ["f1"])
 LOOP = []
@@ -77,12 +78,10 @@ def test_secrets_in_the_values_keys_are_masked_and_the_events_own_keys_stay(tmp_
     for secret in secrets:
         mask_secret(secret)
     value = [{"by_url": {f"db://{secret}": n for n, secret in enumerate(secrets)}}]
-    with (tmp_path / "events").open("wb") as stream:
-        events = EventWriter(stream.fileno(), [*secrets, "type", "exit_code"])
-        events.send("ended", exit_code=0, result={"value": value})
-        events.close()
+    events = EventWriter(Location.parse(tmp_path), 0, [*secrets, "result", "exit_code"], pause=1)
+    events.close({"exit_code": 0, "result": {"value": value}})
 
     expected = [{"by_url": {"db://***": 0, "db://*** (2)": 1}}]
     assert mask_known_secrets(value) == expected
-    event = json.loads((tmp_path / "events").read_text())
-    assert event == {"type": "ended", "exit_code": 0, "result": {"value": expected}}
+    outcome = read_head(Location.parse(tmp_path), 0)["outcome"]
+    assert (outcome["exit_code"], outcome["result"]) == (0, {"value": expected})

@@ -21,13 +21,13 @@ def started(try_number=1, earlier=None, uri="/run/1"):
     report = TrainingReport(try_number)
     if earlier:
         report.carry_on(json.loads(json.dumps(earlier.document(MAX_REPORT_BYTES))))
-    report.begin(Location.parse(uri), 2)
+    report.begin(Location.parse(uri), 2, f"try-{try_number}")
     return report
 
 
 def send(report, kind, **fields):
     updates = json.loads(json.dumps([{"kind": kind, **fields}], allow_nan=False))
-    report.observe({"type": "report", "node": 0, "ranks": [], "updates": updates}, "host")
+    report.observe({"type": "updates", "node": 0, "updates": updates}, "host")
 
 
 def log(report, sink, steps, columns):
@@ -173,7 +173,7 @@ def test_the_largest_of_everything_still_fits(most_bytes):
     report = started()
     log(report, TabSink(1), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
     ranks = [{"rank": rank, "memory": 2**34, "phases": {"compute": 100.0}} for rank in range(2048)]
-    report.observe({"type": "report", "node": 0, "ranks": ranks, "updates": []}, "h" * 250)
+    report.observe({"type": "ranks", "node": 0, "ranks": ranks}, "h" * 250)
     for step in range(1000):
         send(report, "checkpoint", step=step)
     for _ in range(3):

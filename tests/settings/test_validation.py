@@ -63,7 +63,7 @@ def test_there_is_a_rank_for_each_gpu_by_default(ranks):
         ({"grace_period": "nan"}, "grace_period must be a number, not 'nan'."),
         ({"hang_timeout": "-1"}, "hang_timeout must be at least 0, not -1.0."),
         ({"stage": "on"}, "stage must be True or False, not 'on'."),
-        ({"launcher": "ray"}, "launcher must be one of 'local', 'spark', not 'ray'."),
+        ({"launcher": "ray"}, "launcher must be one of 'local', 'spark', 'slurm', not 'ray'."),
         ({"resume": "Yes"}, "resume must be one of 'auto', 'always', 'never', not 'Yes'."),
         ({"seed": 2**63}, f"seed must be at most {2**63 - 1}, not {2**63}."),
         ({"key": []}, "key must be a column's name, or a list of names, not []."),

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import pickle
+import re
 import subprocess
 import sys
 import textwrap
@@ -51,18 +53,23 @@ class Task:
 
     def retry(self, **changes):
         """The next try, as Airflow makes it by itself."""
+        self._count_try()
+        return self.run(**changes)
+
+    def _count_try(self):
         ti = self.context["ti"]
         ti.try_number, ti.max_tries = getattr(ti, "try_number", 0) + 1, getattr(ti, "max_tries", 9)
-        return self.run(**changes)
 
     def clear(self, **changes):
         """The next try, after a person has cleared the task."""
         self.context["ti"].max_tries += 1
         return self.retry(**changes)
 
-    def start(self):
+    def start(self, *, as_retry=False):
         """A try in a process of its own, whose log is task.log."""
-        (self.folder / "arguments.json").write_text(json.dumps(self.arguments))
+        if as_retry:
+            self._count_try()
+        (self.folder / "arguments.pickle").write_bytes(pickle.dumps((self.arguments, self.context)))
         with (self.folder / "task.log").open("w") as log:
             command = [sys.executable, "-um", __name__, self.folder]
             return subprocess.Popen(command, cwd=SCRIPTS.parents[1], stdout=log, stderr=log)
@@ -121,6 +128,11 @@ def plant(folder, rank, step, code):
     (folder / f"control/{rank}-{step}").write_text(code)
 
 
+def steps_done(log, rank=0):
+    """The steps that the resumable script says it has done, in the order of the log."""
+    return [int(step) for step in re.findall(rf"\[rank {rank}\] step done \[(\d+),", log)]
+
+
 def assert_same_training(result, expected, tolerance=0):
     torch.testing.assert_close(
         load_file(result["model_uri"]), load_file(expected["model_uri"]), rtol=0, atol=tolerance
@@ -131,4 +143,6 @@ def assert_same_training(result, expected, tolerance=0):
 
 
 if __name__ == "__main__":
-    Task(sys.argv[1], **json.loads(Path(sys.argv[1], "arguments.json").read_text())).run()
+    started = Task(sys.argv[1])
+    started.arguments, started.context = pickle.loads(Path(sys.argv[1], "arguments.pickle").read_bytes())
+    started.run()
