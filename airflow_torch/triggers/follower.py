@@ -14,6 +14,8 @@ from airflow_torch.launch.task import JobWatcher
 from airflow_torch.node.control import TIMED_OUT
 from airflow_torch.reports.training import TrainingReport
 
+_STATE_SECONDS = 10
+
 
 class JobFollower:
     def __init__(
@@ -21,6 +23,7 @@ class JobFollower:
     ) -> None:
         self._task, deferred = TaskKey(*task), DeferredJob.from_json(job)
         self._deadline = deferred.deadline
+        self._asked_at = time.monotonic()
         credentials = storage_credentials(storage_conn_id) if storage_conn_id else {}
         attempt = deferred.attempt(credentials)
         if JobRecord.read(attempt) is None:
@@ -36,6 +39,10 @@ class JobFollower:
         monitor = self.monitor
         if self._deadline and time.time() > self._deadline:
             monitor.stop(TIMED_OUT)
+        # A clear leaves the trigger running until the task is scheduled again, which may be never.
+        if time.monotonic() > self._asked_at + _STATE_SECONDS:
+            self._asked_at = time.monotonic()
+            self.stop_if_a_person_asked()
         is_over = monitor.poll()
         self._tab.store(at_once=is_over)
         if monitor.status is None and isinstance(monitor.trouble, ConfigurationError):
@@ -49,6 +56,6 @@ class JobFollower:
         return {}
 
     def stop_if_a_person_asked(self) -> None:
-        """Airflow also kills a trigger that it has handed to another triggerer."""
+        """A trigger also ends with its triggerer, or when Airflow hands it to another."""
         if is_stopped_by_person(self._task, in_trigger=True) and not self.monitor.watch.is_taken_over():
             self.monitor.stop("its task was stopped")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _RETRY_SECONDS = 10
+_CLEANUP_SECONDS = 60
 
 
 class JobTrigger(BaseTrigger):
@@ -38,6 +39,7 @@ class JobTrigger(BaseTrigger):
             "storage_conn_id": storage_conn_id,
         }
         self._follower: JobFollower | None = None
+        self._has_fired = False
         # Its own, since a store that is away must not hold up the triggerer's other triggers.
         self._thread = ThreadPoolExecutor(1)
 
@@ -48,14 +50,15 @@ class JobTrigger(BaseTrigger):
         while (event := await self._in_thread(self._poll)) is None:
             # Twice a task's pause, since a triggerer follows many jobs.
             await asyncio.sleep(2 * self._follower.monitor.pause if self._follower else _RETRY_SECONDS)
+        self._has_fired = True
         yield TriggerEvent(event)
 
-    async def on_kill(self) -> None:
-        await self._in_thread(lambda: self._open().stop_if_a_person_asked())
-
     async def cleanup(self) -> None:
-        self._thread.submit(self._close)
-        self._thread.shutdown(wait=False)
+        """Unlike `on_kill`, this is called on every Airflow version, and also after a timeout."""
+        try:
+            await asyncio.wait_for(asyncio.shield(self._in_thread(self._close)), _CLEANUP_SECONDS)
+        finally:
+            self._thread.shutdown(wait=False)
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await sync_to_async(call, thread_sensitive=False, executor=self._thread)()
@@ -67,8 +70,12 @@ class JobTrigger(BaseTrigger):
         return self._follower
 
     def _close(self) -> None:
-        if self._follower:
-            self._follower.monitor.close()
+        try:
+            if not self._has_fired:
+                self._open().stop_if_a_person_asked()
+        finally:
+            if self._follower:
+                self._follower.monitor.close()
 
     def _poll(self) -> dict[str, Any] | None:
         try:

@@ -22,7 +22,7 @@ _SECONDS_AFTER_SIGTERM = 5  # then Airflow sends SIGKILL
 _ROLES = {  # the first match counts: torchrun's command line names the ranks' module too
     "airflow_torch.node.torchrun": "torchrun",
     "airflow_torch.rank.entry": "rank",
-    "airflow_torch.node.agent": "agent",
+    "airflow_torch.node.agent_process": "agent",
     "airflow_torch.prepare.worker": "pool worker",
     "-m pyspark.daemon": "Spark Python worker",
     "org.apache.spark.": "JVM",

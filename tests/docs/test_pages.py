@@ -20,7 +20,7 @@ SOURCES = list((CHECKOUT / "airflow_torch").rglob("*.py"))
 # Only our own processes read these, so the manual need not list them.
 PRIVATE_VARIABLES = {
     f"AIRFLOW_TORCH_{name}"
-    for name in ("SETTINGS", "SNAPSHOT", "STATUS", "TOKEN", "GRACE_PERIOD", "GPU_LEASE")
+    for name in ("SETTINGS", "SNAPSHOT", "STATUS", "TOKEN", "GRACE_PERIOD", "GPU_LEASE", "JOB", "SETUP")
 }
 # Killed and retried by tests/training/integrations/test_guide.py, which takes that page's two blocks.
 RUN_ELSEWHERE = {"frameworks#lightning", "frameworks#the-hugging-face-trainer"}

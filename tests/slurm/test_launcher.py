@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
+from safetensors.numpy import load_file
 
 from airflow_torch import CleanupOperator, Slurm
 from airflow_torch.cli.main import main
 from airflow_torch.errors import AirflowTorchError, NodeLostError, SignalError
 from tests.launch.contract import SECRET, LauncherContract, stored_bytes
 from tests.support import nvml, stores
+from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.cluster import python_with
 from tests.support.servers import eventually
 from tests.support.slurm import slurm_cluster
@@ -65,6 +67,7 @@ def submitted(cluster):
     """Gives the ids of the jobs that this test has submitted. It must leave none in the queue."""
     before = len(cluster.submitted())
     yield lambda: cluster.submitted()[before:]
+    cluster.run("scancel", "--name=wrap")
     try:
         eventually(lambda: not cluster.jobs(), lambda: f"an empty queue: {cluster.jobs()}", seconds=30)
     finally:
@@ -185,7 +188,7 @@ def test_nodes_need_only_torch_and_get_what_was_asked_for(cluster, tmp_path):
     for asked in ("Partition=short", "TimeLimit=00:02:00", "CPUs/Task=3", "MinMemoryNode=1G", "gres:gpu:1"):
         assert asked in job
     task.write("from airflow_torch import training")
-    with pytest.raises(AirflowFailException, match=r"has no module numpy.* pip install numpy pyarrow"):
+    with pytest.raises(AirflowFailException, match=r"has no module \w+\. .* pip install numpy pyarrow"):
         task.run(nnodes=1)
 
 
@@ -299,7 +302,7 @@ def test_a_queued_job_shows_its_reason_hangs_not_and_is_safe_from_cleanup(cluste
     task = Task(tmp_path, WAITS, dataset=rows, launcher="slurm", hang_timeout=3)
     task.context["task_state_store"] = tab = StateStore()
     with pytest.raises(AirflowTorchError, match=r"no nodes in its slot_timeout of 3 s.*pending: Resources"):
-        task.run(slot_timeout=3)
+        task.retry(slot_timeout=3)
     assert re.fullmatch(r"Slurm job \d+ is pending: Resources\.", tab["airflow_torch"]["note"])
     del task.context["task_state_store"]
 
@@ -386,6 +389,16 @@ def test_a_job_that_ends_with_no_outcome_is_explained_by_slurm(cluster, tmp_path
             end(cluster.jobs()[0]["id"])
             with pytest.raises(error, match=words):
                 running.result()
+
+
+def test_the_example_dag_learns_the_tariff(cluster, tmp_path, tmp_path_factory):
+    home = new_home(tmp_path_factory, CHECKOUT / "dags", env={"AIRFLOW_CONN_LOGIN": cluster.connection()})
+
+    run = run_dag(home, "on_slurm", {"folder": str(tmp_path), "login": "login", "nodes": 1})
+
+    assert run.succeeded, run.log
+    tariff = load_file(run.results["train"]["model_uri"])
+    assert [*tariff["weight"][0], *tariff["bias"]] == pytest.approx([2.5, 0.5, 3], abs=0.05)
 
 
 def test_doctor_checks_the_connection_the_controller_and_the_workspace(

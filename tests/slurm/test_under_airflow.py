@@ -80,7 +80,7 @@ def test_jobs_outlive_the_worker_the_triggerer_all_of_airflow_and_their_time_lim
 
     airflow.kill_all()
     time.sleep(60)
-    for name in ("scheduler", "triggerer", "api"):
+    for name in ("api", "scheduler", "triggerer"):
         airflow.start(name)
     eventually(lambda: max(job["restarts"] for job in cluster.jobs()) >= 3, "three time limits", pause=1)
     (tmp_path / "control/pause").unlink()

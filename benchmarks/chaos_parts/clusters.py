@@ -1,0 +1,91 @@
+"""What the chaos run on a cluster can kill there, and what it can see of the jobs."""
+
+import random
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import psutil
+
+from airflow_torch.node.processes import RANK_MODULE, wait_until
+from tests.support.slurm import slurm_cluster
+from tests.support.training import survivors
+
+TESTS = Path(__file__).parents[2] / "tests"
+
+
+class Cluster(Protocol):
+    victims: ClassVar[tuple[str, ...]]
+    dags: Path
+    airflow_env: dict[str, str]
+
+    def kill(self, victim: str, run_id: str, folder: Path, chance: random.Random) -> list[str] | None:
+        """The DAG runs whose job this may end. None if the training in `folder` has no such victim now."""
+
+    def runs_of_live_jobs(self) -> list[str]: ...
+
+    def count_jobs(self, run_id: str) -> int: ...
+
+    def orphans(self) -> list[str]: ...
+
+
+def _choose_rank(folder: Path, chance: random.Random) -> psutil.Process | None:
+    ranks = [process for process in survivors(folder) if process.cmdline()[3:4] == [RANK_MODULE]]
+    return chance.choice(ranks) if ranks else None
+
+
+class Slurm:
+    victims = ("agent", "rank", "controller")
+    dags = TESTS / "slurm/dags"
+
+    def __init__(self, cluster: Any) -> None:
+        self.airflow_env = {"AIRFLOW_CONN_LOGIN": cluster.connection()}
+        self._cluster = cluster
+        self._first_seen: dict[str, dict[tuple[str, str], float]] = defaultdict(dict)  # by run, and by job
+
+    def kill(self, victim: str, run_id: str, folder: Path, chance: random.Random) -> list[str] | None:
+        if victim == "controller":
+            self.runs_of_live_jobs()
+            # It saves its state a few seconds late, and so forgets the newest jobs.
+            recent = time.monotonic() - 10
+            young = [run for run, jobs in self._first_seen.items() if max(jobs.values()) > recent]
+            self._cluster.kill(victim)
+            time.sleep(chance.uniform(0, 5))
+            self._cluster.start(victim)
+            return young
+        if (rank := _choose_rank(folder, chance)) is None:
+            return None
+        (rank if victim == "rank" else rank.parents()[1]).kill()
+        return [run_id]
+
+    def runs_of_live_jobs(self) -> list[str]:
+        listing = self._cluster.run("squeue", "--noheader", "--states=all", "--format=%i %j %T %k")
+        live = []
+        for job_id, name, state, run_id in re.findall(r"(\d+) (\S+) (\S+) .*run=(\S+)", listing):
+            self._first_seen[run_id].setdefault((job_id, name), time.monotonic())
+            live += [run_id] * (state in ("PENDING", "RUNNING"))
+        return live
+
+    def count_jobs(self, run_id: str) -> int:
+        return len(self._first_seen[run_id])
+
+    def orphans(self) -> list[str]:
+        wait_until(lambda: time.sleep(1) or not (self._cluster.jobs() or self._cluster.processes()), 90)
+        found = [str(job) for job in self._cluster.jobs()]
+        for process in self._cluster.processes():
+            with suppress(psutil.Error):
+                found.append(" ".join(process.cmdline()))
+        return found
+
+
+@contextmanager
+def _slurm(folder: Path) -> Iterator[Cluster]:
+    with slurm_cluster(folder) as cluster:
+        yield Slurm(cluster)
+
+
+CLUSTERS = {"slurm": _slurm}
