@@ -21,7 +21,7 @@ Every name is imported from `airflow_torch`, as in `from airflow_torch import Pr
 What is not on this page is private. See also [what tasks return](results.md) and [the settings](settings.md).
 
 Operators take Airflow's own arguments too. Ours are passed by keyword. All but functions and the sensor's
-`mode` may hold templates, as may the fields of features and strategies.
+`mode` may hold templates, as may the fields of features, launchers and strategies.
 """
 _COMMON = "[the common arguments](#common-arguments)"
 _INHERITED = {
@@ -74,6 +74,7 @@ SECTIONS = {
     "Features": _plain(
         "features", "Feature", "Numeric", "Categorical", "Label", "Tokens", "Column", prefix="features."
     ),
+    "Launchers": _plain("", "Slurm"),
     "Strategies": _plain("", "ParameterAveraging", "ParameterSharing"),
     "Training": [
         *_plain("training", "start", prefix="training."),

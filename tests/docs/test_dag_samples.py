@@ -10,6 +10,7 @@ from airflow.sdk.definitions.asset import AssetAll
 from PIL import Image
 
 from airflow_torch import TorchrunOperator, open_dataset
+from airflow_torch.launch.registry import choose_launcher
 from airflow_torch.training import Loader
 from tests.docs.manual import result_keys
 from tests.docs.stage import trips
@@ -114,6 +115,14 @@ def test_a_clusters_settings_reach_each_task(stage):
     stage.run()
 
     assert [task.spark_conn_id for task in stage.dags["fares"].tasks] == ["spark", "spark"]
+
+
+@samples("slurm#training-on-slurm")
+def test_the_slurm_request(stage):
+    stage.run()
+
+    options = choose_launcher(stage.rendered("train").launcher).settings.options
+    assert options == {"partition": "gpu", "time": "240", "cpus-per-task": "64", "mem": "400G", "qos": "high"}
 
 
 @samples("clusters#gpus", "clusters#waiting-without-a-worker-slot")

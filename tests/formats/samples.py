@@ -15,10 +15,14 @@ import torch
 
 from airflow_torch import features, open_dataset, training
 from airflow_torch.launch.code_snapshot import store_snapshot
+from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.resume import begin_attempt
+from airflow_torch.node.control import Watcher
+from airflow_torch.node.events import EventWriter
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.framework_store import FrameworkStore
 from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.workspace.runs import TrainingAttempt
 from airflow_torch.workspace.usage_marks import Usage
 from tests.formats.strategies import SAVED_STEP, on_two_ranks
 from tests.support.datasets import write_dataset
@@ -75,6 +79,21 @@ def write_framework_checkpoint(target):
     store.commit(7, {"loss": 0.5})
 
 
+def write_job(try_folder):
+    """Of a job on Slurm that has succeeded, and whose first line is in its task's log."""
+    handle = {"name": "torch-train-0", "conn_id": None, "folder": ".", "clusters": None}
+    record = JobRecord(
+        "slurm", handle, "", 0, 1, 1, 30, 7200, None, "train.py", False, False, None, job_id="7"
+    )
+    record.write(TrainingAttempt(try_folder.parent, 1))
+    Watcher(1, None, [(0, 1)], time=0).write(try_folder)
+    events = EventWriter(try_folder / "job", 0, [], pause=60)
+    events.update(host="n1", job_id="7", restart=2, restarts=2, ranks=[])
+    for line in ("first", "second"):
+        events.send("output", rank=0, lines=[line])
+    events.close({"exit_code": 0, "stopped": None, "failures": [], "result": {"steps": 12}})
+
+
 def write_samples(target):
     # In memory, so that the manifests name no path of the machine that wrote them.
     plain = write_dataset("memory://samples", {"train": TABLE}, kind="parquet")
@@ -86,6 +105,7 @@ def write_samples(target):
             )
     USE.write(Location.parse(target / "marks" / f"{0:032}.json"))
     write_framework_checkpoint(target)
+    write_job(Location.parse(target / "job/try-1"))
     store_snapshot(Location.parse(target / "snapshot"), b"the bundle", "the key")
     this = begin_attempt(Location.parse(target / "task"), INPUTS, 0)
     train(target / "arrow", Path(this.run_folder.uri), last_step=4)

@@ -221,3 +221,13 @@ def test_a_try_that_the_first_release_began_is_carried_on(tmp_path, job_of):
     checkpoints = Path(job_of(task.retry).settings.checkpoints)
 
     assert (checkpoints / "count").read_text() == "1"
+
+
+def test_a_job_that_an_earlier_release_submitted_is_attached_to(task, job_of):
+    folder = Path(job_of(task.retry).try_folder)
+    shutil.copytree(Path(__file__).parents[1] / "formats/v1/job/try-1", folder, dirs_exist_ok=True)
+
+    result = task.retry()
+
+    assert (result["job_id"], result["restarts"], result["steps"]) == ("7", 2, 12)
+    assert [line for line in task.lines if line.startswith("[rank")] == ["[rank 0] second"]
