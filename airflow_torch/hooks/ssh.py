@@ -4,6 +4,8 @@ import logging
 import re
 import shlex
 import threading
+from contextlib import suppress
+from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowNotFoundException
@@ -48,7 +50,7 @@ class SshShell:
 
         where = f"{self._hook.remote_host} (connection {self._conn_id!r})"
         try:
-            with self._lock, self._hook.get_conn() as client:
+            with self._lock, self._connect() as client:
                 stdin, stdout, _ = client.exec_command(shlex.join(COMMAND), timeout=TIMEOUT_SECONDS)
                 stdout.channel.set_combine_stderr(True)
                 stdin.write(encode(script))
@@ -67,3 +69,8 @@ class SshShell:
                     f"Cannot log in to {where}: {error} Check its user, and its key or password."
                 ) from None
             raise BackEndUnreachableError(f"{where} does not answer: {error or repr(error)}") from None
+
+    def _connect(self) -> Any:
+        with suppress(AttributeError):  # a ProxyCommand is cached, and has ended with the last connection
+            del self._hook.host_proxy
+        return self._hook.get_conn()

@@ -32,6 +32,7 @@ def publish_report(report: TaskReport, context: Mapping[str, Any], *, was_deferr
     """Stores the report periodically during the block, and at its end. That never fails the task."""
     store = context.get("task_state_store")  # there is none before Airflow 3.3
     if store is None or report.kind is None:
+        report.is_shown = False
         yield
         return
     if was_deferred:
@@ -68,6 +69,7 @@ class DeferredReport:
         self._began = self._due_at = time.monotonic()
 
     def load(self) -> None:
+        self._report.is_shown = HAS_STATE_STORE
         with suppress(Exception):
             if HAS_STATE_STORE:
                 _carry_on(self._report, BaseXCom.get_one(**self._where))

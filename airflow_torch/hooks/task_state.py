@@ -20,11 +20,11 @@ class TaskKey(NamedTuple):
         return cls(ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index)
 
 
-def is_stopped_by_person(task: TaskKey, *, in_trigger: bool = False) -> bool:
-    """For a task or a trigger that Airflow has killed. False if Airflow cannot be asked."""
+def is_stopped_by_person(task: TaskKey, *, is_cancelled_trigger: bool = False) -> bool:
+    """False if Airflow cannot be asked."""
     try:
         states = get_task_states(task.dag_id, task.map_index, [task.task_id], run_ids=[task.run_id])
     except Exception:
         return False
     state = next(iter(states.get(task.run_id, {}).values()), None)
-    return state in _SET_BY_PERSON or (in_trigger and state in _AFTER_CLEAR)
+    return state in _SET_BY_PERSON or (is_cancelled_trigger and state in _AFTER_CLEAR)

@@ -31,6 +31,7 @@ from airflow_torch.storage.retries import (
 # Beyond the grace period, for the agents to kill what is left and to report.
 _STOP_SECONDS = 20
 _FORCE_SECONDS = 25
+_UPLOAD_SECONDS = 900
 # NFS may show a new file that much later on another host.
 _OUTCOME_SECONDS = 90
 _COMPLAINT_SECONDS = 300
@@ -54,9 +55,10 @@ class JobMonitor:
         self._observer = watcher.report
         seen = watcher.report.begin(try_folder.parent, record.world_size, try_folder.name)
         self.watch = watch = Watch(record, try_folder, watcher)
-        self._reader = EventReader(
-            events, [min(logged, seen.get(node, (0, 0))) for node, logged in enumerate(watch.offsets)]
-        )
+        offsets = watch.offsets
+        if seen is not None:
+            offsets = [min(logged, seen.get(node, (0, 0))) for node, logged in enumerate(offsets)]
+        self._reader = EventReader(events, offsets)
         self._poller: StatusPoller | None = None
         self.status: JobStatus | None = None
         self._states: dict[int, dict[str, Any]] = {}  # of the nodes, since the job last started
@@ -88,7 +90,7 @@ class JobMonitor:
             self._on_status(status)
         self._complain()
         # Of a job that is not detached, the launcher ends the rest as it closes.
-        is_given_up = time.monotonic() > self._force_at + _FORCE_SECONDS and not self.launcher.is_detached
+        is_given_up = self.is_overdue and not self.launcher.is_detached
         self.is_over = self.has_succeeded or is_given_up or self._has_ended()
         if not self.is_over:
             self._poller = self._poller or StatusPoller(self.launcher, self._cancel_if_stopping)
@@ -105,7 +107,7 @@ class JobMonitor:
         """It waits no longer than the ranks may take."""
         self.stop(reason)
         with suppress(OSError):
-            while not self.poll() and time.monotonic() < self._force_at + _FORCE_SECONDS:
+            while not self.poll() and not self.is_overdue:
                 time.sleep(self.pause)
 
     def stop(self, reason: str, error: AirflowTorchError | None = None) -> None:
@@ -131,6 +133,11 @@ class JobMonitor:
         outcomes = self._outcomes()
         is_whole = self._reader.is_current and len(outcomes) == self.record.nnodes
         return is_whole and all(map(is_success, outcomes))
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a job that is being stopped should have ended by now."""
+        return time.monotonic() > self._force_at + _FORCE_SECONDS
 
     @property
     def has_begun(self) -> bool:
@@ -167,7 +174,12 @@ class JobMonitor:
     def _is_training(self) -> bool:
         return any(not state.get("outcome") for state in self._states.values())
 
+    def _is_interrupted(self) -> bool:
+        return any(outcome.get("interrupted") for outcome in self._outcomes())
+
     def _has_ended(self) -> bool:
+        if self.trouble and self._reader.is_current and len(self._outcomes()) == self.record.nnodes:
+            return not self._is_interrupted()
         if not self.status or self.status.state != "ended":
             return False
         self._ended_at = min(self._ended_at, time.monotonic())
@@ -182,7 +194,7 @@ class JobMonitor:
     def _failure(self) -> AirflowTorchError:
         outcomes, error = self._outcomes(), self.status and self.status.error
         # Nodes that were interrupted know only of the signal.
-        if error and any(outcome.get("interrupted") for outcome in outcomes):
+        if error and self._is_interrupted():
             return deserialize_error(error)
         if len(outcomes) < self.record.nnodes:
             lost = error or serialize_error(NodeLostError("A node ended without a report."))
@@ -190,8 +202,10 @@ class JobMonitor:
         return job_error(outcomes)
 
     def _cancel_if_stopping(self) -> None:
-        if self._cause is not None:
-            self.launcher.cancel(force=not self._is_training() or time.monotonic() > self._force_at)
+        if time.monotonic() > self._force_at:
+            self.launcher.cancel(force=True)
+        elif self._cause is not None:
+            self.launcher.cancel(force=not self._is_training())
 
     def _on_status(self, status: JobStatus) -> None:
         self.status, record = status, self.record
@@ -206,10 +220,13 @@ class JobMonitor:
             elif timeout is not None and time.time() - record.submitted > timeout:
                 late = f"The job got no nodes in its slot_timeout of {timeout:g} s. {status.note}"
                 self.stop("it got no nodes", AirflowTorchError(late))
-        # A node that is slow to stop must not keep the task from saying why another has failed.
-        failed = not self.launcher.is_detached and not all(map(is_success, self._outcomes()))
-        if failed and self._force_at == float("inf"):
-            self._force_at = time.monotonic() + record.grace_period + _STOP_SECONDS
+        # A node that does not stop must not hold the others' GPUs, or hide why one of them has failed.
+        has_failed = not all(map(is_success, self._outcomes())) and not self._is_interrupted()
+        if has_failed and status.state == "running":
+            extra = _UPLOAD_SECONDS if self.launcher.is_detached else _STOP_SECONDS
+            self._force_at = min(self._force_at, time.monotonic() + record.grace_period + extra)
+        elif self._cause is None and status.state != "ended":  # it has been started again
+            self._force_at = float("inf")
 
     def _complain(self) -> None:
         trouble, error = self.trouble, self._reader.error

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class JobObserver(Protocol):
-    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, Offset]:
-        """Returns how far it has seen that job's events already, by node."""
+    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, Offset] | None:
+        """Returns how far it has seen that job's events, by node; None if it wants no earlier ones."""
 
     def observe(self, event: Mapping[str, Any], host: str) -> None: ...
 

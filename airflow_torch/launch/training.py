@@ -107,7 +107,7 @@ class Training:
         )
         with self._watching(attempt, record) as monitor:
             monitor.watch.marks.hold_in_task()
-            self._follow(monitor, until=lambda: monitor.status is not None)
+            self._wait_for_status(monitor)
             has_failed = monitor.status and monitor.status.state == "ended" and not monitor.has_succeeded
             # A person who clears a task wants more than to hear of its failure.
             if has_failed and (request or not monitor.has_begun) and not self._follow(monitor).has_succeeded:
@@ -116,6 +116,19 @@ class Training:
                 return None
             replace(last, tries=task.tries).write(task_folder)
             return self._follow_to_outcome(attempt, monitor)
+
+    def _wait_for_status(self, monitor: JobMonitor) -> None:
+        """Of a job that is known to have been submitted, no longer than one question takes."""
+        give_up_at = time.monotonic() + _SUBMIT_SECONDS
+
+        def is_done() -> bool:
+            if monitor.trouble and not monitor.has_begun:
+                if isinstance(monitor.trouble, ConfigurationError) or time.monotonic() > give_up_at:
+                    raise monitor.trouble
+                return False
+            return bool(monitor.status or monitor.trouble)
+
+        self._follow(monitor, until=is_done)
 
     def _stop_last_job(self, attempt: TrainingAttempt) -> None:
         record = JobRecord.read(attempt)
@@ -126,8 +139,9 @@ class Training:
                 if not monitor.poll():
                     self._task.log.info("Making sure that the job of an earlier try has saved and ended.")
                     monitor.stop("a newer try took over")
-                _close_job(attempt, self._follow(monitor))
-        except ConfigurationError as error:  # its connection is gone. Its agents still obey the workspace
+                # If its back end cannot be asked, it obeys the workspace whenever it runs.
+                _close_job(attempt, self._follow(monitor, until=lambda: monitor.is_overdue))
+        except ConfigurationError as error:  # its connection is gone
             self._task.log.warning("Cannot cancel the job of an earlier try: %s", error)
 
     def _run_job(

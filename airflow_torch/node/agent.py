@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -23,6 +24,7 @@ from airflow_torch.errors import (
     missing_library_error,
     serialize_error,
 )
+from airflow_torch.masking import text_masker
 from airflow_torch.node import processes
 from airflow_torch.node.control import Stop
 from airflow_torch.node.events import EventWriter
@@ -93,7 +95,14 @@ class Agent:
             is_follower = bool(self._stop and self._stop.restart is not None and not self._is_interrupted)
             is_interrupted = self._is_interrupted and not is_success(outcome)
             outcome |= {"interrupted": is_interrupted, "is_follower": is_follower}
-            self._events.close(outcome)
+            try:
+                self._events.close(outcome)
+            except OSError as error:  # whoever started the agent shows its output
+                causes = [
+                    one["message"] for one in (outcome.get("error"), *outcome.get("failures", ())) if one
+                ]
+                text = "\n".join([f"The agent cannot record its outcome: {error}", *causes])
+                sys.exit(text_masker(self._job.secrets)(text))
         return outcome
 
     def _announce(self) -> None:
@@ -108,6 +117,8 @@ class Agent:
         )
         if node.restart:
             self._events.send("job_restart")
+        if node.note:
+            self._note(node.note)
         self._events.write_soon()
 
     def _find_outcome(self, join: Callable[[], NodeSpec] | None) -> dict[str, Any]:

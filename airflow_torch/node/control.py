@@ -25,11 +25,13 @@ class Stop:
     @classmethod
     def read(cls, try_folder: Location) -> "Stop | None":
         file = try_folder / STOP_NAME
-        # NFS remembers for a minute that a file was missing, unless its folder is listed.
-        if try_folder.is_local and file not in try_folder.children():
-            return None
-        fields = _read_fields(file)
+        fields = None if file.is_local and not is_listed(file) else _read_fields(file)
         return None if fields is None else cls(**fields)
+
+
+def is_listed(file: Location) -> bool:
+    """As `exists`. NFS remembers for a minute that a file was missing, unless its folder is listed."""
+    return file in file.parent.children() if file.is_local else file.exists()
 
 
 def is_stopped_for_good(try_folder: Location) -> bool:

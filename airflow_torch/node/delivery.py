@@ -16,23 +16,29 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 
-from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.errors import ConfigurationError, DamagedDataError, NodeLostError
 from airflow_torch.node.job import JobSpec
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location, store_class
-from airflow_torch.storage.retries import stop_retrying_when
+from airflow_torch.storage.retries import ExpiredCredentialsError, StoreUnreachableError, stop_retrying_when
 from airflow_torch.workspace.layout import CODE_NAME, JOB_FOLDER, WATCHER_NAME
 
 VARIABLE = "AIRFLOW_TORCH_JOB"
 MOST_BYTES = 120_000  # Linux takes no longer variable than 128 KiB
 _REACH_SECONDS = 20
+_FRESH_SECONDS = 600
 _SHARE_IT = "Use a store that all hosts reach, such as s3://, or a folder mounted at one path on all."
 
 
 def send_job(job: JobSpec, bundle: bytes) -> str:
     """Stores the code, and returns the value for VARIABLE."""
     key = secrets.token_hex(32)
-    fields = {"job": asdict(job), "key": key, "digest": hashlib.sha256(bundle).hexdigest()}
+    fields = {
+        "job": asdict(job),
+        "key": key,
+        "digest": hashlib.sha256(bundle).hexdigest(),
+        "sent": time.time(),
+    }
     text = base64.b64encode(zlib.compress(json.dumps(fields).encode())).decode()
     if len(text) > MOST_BYTES:
         raise ConfigurationError(
@@ -48,11 +54,12 @@ class ReceivedJob:
     job: JobSpec
     key: str = field(repr=False)
     digest: str
+    sent: float
 
     @classmethod
     def take_from_environment(cls) -> "ReceivedJob":
         fields = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(VARIABLE))))
-        return cls(JobSpec.from_dict(fields["job"]), fields["key"], fields["digest"])
+        return cls(**{**fields, "job": JobSpec.from_dict(fields["job"])})
 
     def check_reach(self) -> None:
         """Raises ConfigurationError if this node cannot use the workspace or the dataset."""
@@ -61,9 +68,11 @@ class ReceivedJob:
         places = {f"the workspace ({folder.parent})": folder / WATCHER_NAME}
         if job.dataset:
             places[f"the dataset {locate(job.dataset, job.storage)}"] = locate(job.dataset, job.storage)
-        with stop_retrying_when(lambda: time.monotonic() - began > _REACH_SECONDS):
+        # The task reached the store as it sent the job. Much later, a failure may be a passing outage.
+        is_fresh = time.time() - self.sent < _FRESH_SECONDS
+        with stop_retrying_when(lambda: is_fresh and time.monotonic() - began > _REACH_SECONDS):
             for name, place in places.items():
-                _check_exists(place, f"The node {host} cannot reach {name}")
+                _check_exists(place, f"The node {host} cannot reach {name}", is_fresh)
             try:
                 folder.write_probe().remove()
             except OSError as error:
@@ -80,14 +89,15 @@ class ReceivedJob:
         return bundle
 
 
-def _check_exists(place: Location, complaint: str) -> None:
+def _check_exists(place: Location, complaint: str, is_fresh: bool) -> None:
     library = store_class(place.uri).library
     if library and not find_spec(library.module):
         raise ConfigurationError(f"{complaint}. For {sys.executable}, run: pip install {library.package}")
     try:
         is_there = place.exists()
     except (OSError, ConfigurationError) as error:
-        raise ConfigurationError(f"{complaint}: {error}") from None
+        may_pass = isinstance(error, ExpiredCredentialsError if is_fresh else StoreUnreachableError)
+        raise (NodeLostError if may_pass else ConfigurationError)(f"{complaint}: {error}") from None
     if not is_there:
         raise ConfigurationError(f"{complaint}. {_SHARE_IT}")
 

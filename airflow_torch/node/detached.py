@@ -4,18 +4,20 @@ import os
 import re
 import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from airflow_torch.errors import SignalError
 from airflow_torch.node.agent import Agent
+from airflow_torch.node.control import is_listed
 from airflow_torch.node.delivery import ReceivedJob
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.network import meet_peers
 from airflow_torch.node.processes import process_tag_variable
 from airflow_torch.node.setup import bundle_file
+from airflow_torch.settings.environment import CHECKPOINTS
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
@@ -30,6 +32,8 @@ from airflow_torch.workspace.layout import (
 
 _VERSION = 1
 MOST_RESTARTS_WITHOUT_PROGRESS = 3
+# A script that writes files, and begins from nothing each time, looks like one that makes progress.
+MOST_RESTARTS_OF_OTHER_SCRIPTS = 50
 _LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/rank-.*\.json")
 _NO_PROGRESS = re.compile(rf"tfevents|\.(log|out|err)$|{re.escape(MIRROR_INDEX_NAME)}")
 
@@ -51,7 +55,7 @@ def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> dict
         def join() -> NodeSpec:
             agent.check_stop()
             if node.index == 0:
-                _check_progress(job, folder / RESTARTS_NAME)
+                _check_progress(job, node.restart, folder / RESTARTS_NAME)
             ready = replace(node, bundle=stack.enter_context(bundle_file(received.fetch_code())))
             return meet_peers(ready, all_gather, socket.gethostname(), towards) if job.nnodes > 1 else ready
 
@@ -61,32 +65,40 @@ def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> dict
 def _wait_for(file: Location, agent: Agent) -> dict[str, Any]:
     began = time.monotonic()
     while True:
-        with suppress(FileNotFoundError):
+        if is_listed(file):
             return file.read_json()
         agent.check_stop()
         time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
 
 
-def _check_progress(job: JobSpec, file: Location) -> None:
+def _check_progress(job: JobSpec, restart: int, file: Location) -> None:
     """A job that begins again and again from the same place would use up its allocation for nothing."""
-    saved, before = digest(_saved_state(job)), file.read_json() if file.exists() else {}
+    steps = _saved_steps(job)
+    saved, before = digest(steps or _written_files(job)), file.read_json() if file.exists() else {}
     in_vain = before["in_vain"] + 1 if before.get("saved") == saved else 0
     if in_vain >= MOST_RESTARTS_WITHOUT_PROGRESS:
         raise SignalError(
             f"The job was stopped {in_vain} times in a row before it had saved anything new. Give it a "
-            "longer time limit, or have the script save checkpoints and resume from them."
+            f"longer time limit, or have the script save in {CHECKPOINTS} and resume from there."
+        )
+    if restart > MOST_RESTARTS_OF_OTHER_SCRIPTS and not steps:
+        raise SignalError(
+            f"The job has been started again {restart} times. Check that the script resumes from what it "
+            "saves, and give it a longer time limit."
         )
     file.write_json({"version": _VERSION, "saved": saved, "in_vain": in_vain})
 
 
-def _saved_state(job: JobSpec) -> list[Any]:
-    """The last step that the training library has saved in each fit; else what the script has written."""
-    settings = job.settings
-    checkpoints = locate(settings.checkpoints, job.storage)
-    files = checkpoints.files()
-    names = (_LIBRARY_CHECKPOINT.fullmatch(file.location.relative_to(checkpoints)) for file in files)
-    if steps := sorted((name[1] or "", int(name[2])) for name in names if name):
-        return list(dict(steps).items())
-    for uri in (settings.output, f"{settings.folder}/{WORK}"):
-        files += locate(uri, job.storage).files()
+def _saved_steps(job: JobSpec) -> dict[str, int]:
+    """The last that the training library has saved, in each fit."""
+    checkpoints = locate(job.settings.checkpoints, job.storage)
+    paths = (file.location.relative_to(checkpoints) for file in checkpoints.files())
+    return dict(
+        sorted((name[1] or "", int(name[2])) for name in map(_LIBRARY_CHECKPOINT.fullmatch, paths) if name)
+    )
+
+
+def _written_files(job: JobSpec) -> list[tuple[str, str]]:
+    folders = (job.settings.checkpoints, job.settings.output, f"{job.settings.folder}/{WORK}")
+    files = (file for uri in folders for file in locate(uri, job.storage).files())
     return [(one.location.uri, one.revision) for one in files if not _NO_PROGRESS.search(one.location.name)]

@@ -64,12 +64,15 @@ class EventWriter:
         self._segment: int = self.state.pop("segment")
         self._events = [json.dumps(event) for event in self.state.pop("events")]
         self._written = ""
+        self._is_refused = False
         self._unwritten_bytes = 0
         self._count_lock = threading.Lock()
         self._write_lock = threading.Lock()
-        self._heartbeat = Heartbeat(self._write, pause)
+        self._heartbeat = Heartbeat(self._try_to_write, pause)
 
     def send(self, kind: str, **fields: Any) -> None:
+        if kind == "output" and self._is_refused and self._unwritten_bytes > self._most_unwritten:
+            return
         event = json.dumps({"type": kind, **self._masked(fields)})
         with self._count_lock:
             self._events.append(event)
@@ -83,7 +86,7 @@ class EventWriter:
 
     @property
     def is_behind(self) -> bool:
-        return self._unwritten_bytes > self._most_unwritten
+        return self._unwritten_bytes > self._most_unwritten and not self._is_refused
 
     def close(self, outcome: dict[str, Any]) -> None:
         self._heartbeat.stop(timeout=0)
@@ -94,6 +97,14 @@ class EventWriter:
         # Events lie in the workspace, where Airflow's own masking does not reach.
         # Outside a function's value the keys are ours, and must stay even if a secret spells one.
         return mask_data(fields, self._mask, keys_under=".outcome.result.value") if self._mask else fields
+
+    def _try_to_write(self) -> None:
+        """For a store that is away, the ranks wait. A full disk may stay full, so it loses their output."""
+        try:
+            self._write()
+            self._is_refused = False
+        except OSError as error:
+            self._is_refused = not isinstance(error, ConnectionError)
 
     def _write(self) -> None:
         with self._write_lock:

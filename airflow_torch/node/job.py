@@ -89,6 +89,7 @@ class NodeSpec:
     supervisor_pid: int | None = None  # a process whose end stops the job
     job_id: str | None = None  # the back end's
     restart: int = 0  # how often the back end has started the job again
+    note: str | None = None  # for the log
     seconds: float | None = None  # until the ranks must save and stop, for a time limit
     bundle: str | None = None  # a zip file of the program, which the agent removes
     allocated_gpus: list[str] | None = None  # by the back end; otherwise the agent takes a lease

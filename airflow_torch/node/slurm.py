@@ -41,6 +41,9 @@ def main(time_left: str) -> None:
         return  # a submit that had seemed lost got through as well, and the other job has done the work
     if job.nproc_per_node == 1:  # or torch would start a thread for each core of the host
         env.setdefault("OMP_NUM_THREADS", env["SLURM_CPUS_ON_NODE"])
+    if job.gpus_per_node and (cpus := int(env["SLURM_CPUS_ON_NODE"])) < 2 * job.nproc_per_node:
+        note = f"Slurm gave {cpus} CPUs for {job.nproc_per_node} GPU ranks, which may starve them."
+        node = replace(node, note=f"{note} Raise cpus_per_node.")
     outcome = run_node(received, node, env.get("SLURM_LAUNCH_NODE_IPADDR"))
     if outcome["interrupted"] and not is_stopped_for_good(locate(job.try_folder, job.storage)):
         print("requeue")

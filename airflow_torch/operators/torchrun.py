@@ -136,9 +136,7 @@ class TorchrunOperator(WorkspaceOperator):
         self.grace_period = grace_period
         self.hang_timeout = hang_timeout
         self._templates: dict[str, Any] = {"args": args, "env": env}  # as written, before rendering
-        self._woken_by: tuple[dict[str, Any], dict[str, Any]] | None = (
-            None  # the job, and its trigger's event
-        )
+        self._event: dict[str, Any] | None = None  # of the trigger, once the task has been woken
         if self._asks_to_defer and deferrable is True:
             check_can_defer(launcher)
         if isinstance(strategy, str) and not is_template(strategy):
@@ -147,11 +145,9 @@ class TorchrunOperator(WorkspaceOperator):
     def _new_report(self, try_number: int) -> TrainingReport:
         return TrainingReport(try_number)
 
-    def execute_complete(
-        self, context: Context, event: dict[str, Any], job: dict[str, Any]
-    ) -> dict[str, Any]:
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> dict[str, Any]:
         """Airflow calls this once the trigger has seen the job end."""
-        self._woken_by = job, event
+        self._event = event
         return self._execute(context, was_deferred=True)
 
     def _run(self, context: Context) -> dict[str, Any]:
@@ -162,14 +158,14 @@ class TorchrunOperator(WorkspaceOperator):
         config, ti = LaunchConfig.from_operator(self), context["ti"]
         if config.deferrable and self._asks_to_defer:
             check_can_defer(self.launcher)
-        if self._woken_by is None:
+        if self._event is None:
             timeout = self.execution_timeout if config.launcher.kind.is_detached else None
             deadline = time.time() + timeout.total_seconds() if timeout else None
             outcome = Training(config, self._airflow_task(ti, deadline)).run(lambda: self._package(context))
         else:
-            job, event = DeferredJob.from_json(self._woken_by[0]), self._woken_by[1]
+            job = DeferredJob.from_json(self._event["job"])
             try:
-                outcome = Training(config, self._airflow_task(ti, job.deadline)).resume(job, event)
+                outcome = Training(config, self._airflow_task(ti, job.deadline)).resume(job, self._event)
             except SignalError as error:
                 if job.deadline and time.time() > job.deadline:  # Airflow keeps no time for a deferred task
                     raise AirflowTaskTimeout(str(error)) from None
@@ -189,7 +185,6 @@ class TorchrunOperator(WorkspaceOperator):
         self.defer(
             trigger=trigger,
             method_name="execute_complete",
-            kwargs={"job": job.to_json()},
             timeout=timedelta(seconds=left) if left else None,
         )
 

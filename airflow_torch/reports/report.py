@@ -21,6 +21,7 @@ class TaskReport:
 
     def __init__(self, try_number: int = 0) -> None:
         self._lock = threading.RLock()
+        self.is_shown = True  # whether this Airflow has a tab for it
         self._try_number = try_number
         self._state = "running"
         self._failures: list[dict[str, Any]] = []

@@ -52,7 +52,7 @@ class TrainingReport(TaskReport):
         self._job, self._metric_count = earlier.get("job"), earlier["metric_count"]
         self._seen = {node: (segment, count) for node, segment, count in earlier.get("seen", ())}
 
-    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, tuple[int, int]]:
+    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, tuple[int, int]] | None:
         """Another folder than the last try's means that training starts afresh."""
         with self._lock:
             if self._uri not in (None, folder.uri):
@@ -61,7 +61,7 @@ class TrainingReport(TaskReport):
                 self._seen, self._ranks, self._progress = {}, {}, {}
                 self._start(restart=False)
             self._folder, self._uri, self._world_size, self._job = folder, folder.uri, world_size, job
-            return dict(self._seen)
+            return dict(self._seen) if self.is_shown else None
 
     def observe(self, event: Mapping[str, Any], host: str) -> None:
         with self._lock:

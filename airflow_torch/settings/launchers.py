@@ -17,7 +17,7 @@ class Slurm:
     :param account: the account to charge
     :param time_limit: for each stretch of the job, which then saves and is requeued. A `timedelta`, or as
         Slurm writes it: "4:00:00", "2-12", or minutes
-    :param cpus_per_node: by default one for each rank
+    :param cpus_per_node: by default one for each rank, or what the cluster gives with the GPUs
     :param memory_per_node: like "64G" or "64GiB"; by default the cluster's
     :param options: more of sbatch's long options, as in `{"qos": "high", "exclusive": True}`
     :param setup: shell lines that run before the ranks start, such as `module load`

@@ -42,7 +42,7 @@ class JobFollower:
         # A clear leaves the trigger running until the task is scheduled again, which may be never.
         if time.monotonic() > self._asked_at + _STATE_SECONDS:
             self._asked_at = time.monotonic()
-            self.stop_if_a_person_asked()
+            self.stop_if_a_person_asked(is_cancelled=False)
         is_over = monitor.poll()
         self._tab.store(at_once=is_over)
         if monitor.status is None and isinstance(monitor.trouble, ConfigurationError):
@@ -55,7 +55,8 @@ class JobFollower:
             return {"error": serialize_error(error)}
         return {}
 
-    def stop_if_a_person_asked(self) -> None:
+    def stop_if_a_person_asked(self, *, is_cancelled: bool) -> None:
         """A trigger also ends with its triggerer, or when Airflow hands it to another."""
-        if is_stopped_by_person(self._task, in_trigger=True) and not self.monitor.watch.is_taken_over():
+        is_asked = is_stopped_by_person(self._task, is_cancelled_trigger=is_cancelled)
+        if is_asked and not self.monitor.watch.is_taken_over():
             self.monitor.stop("its task was stopped")

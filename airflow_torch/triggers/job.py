@@ -22,7 +22,7 @@ _CLEANUP_SECONDS = 60
 
 
 class JobTrigger(BaseTrigger):
-    """Its event has the job's `error`, if any; or the `trouble` for which the task must follow it itself.
+    """Its event has the `job`, and its `error` or the `trouble` for which the task must follow it itself.
 
     :param job: a `DeferredJob`, as JSON
     :param task: a `TaskKey`, as a list
@@ -51,7 +51,7 @@ class JobTrigger(BaseTrigger):
             # Twice a task's pause, since a triggerer follows many jobs.
             await asyncio.sleep(2 * self._follower.monitor.pause if self._follower else _RETRY_SECONDS)
         self._has_fired = True
-        yield TriggerEvent(event)
+        yield TriggerEvent({**event, "job": self._arguments["job"]})
 
     async def cleanup(self) -> None:
         """Unlike `on_kill`, this is called on every Airflow version, and also after a timeout."""
@@ -72,7 +72,7 @@ class JobTrigger(BaseTrigger):
     def _close(self) -> None:
         try:
             if not self._has_fired:
-                self._open().stop_if_a_person_asked()
+                self._open().stop_if_a_person_asked(is_cancelled=True)
         finally:
             if self._follower:
                 self._follower.monitor.close()

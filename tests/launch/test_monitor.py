@@ -22,6 +22,8 @@ def follow(folder, status, *states):
         submit = cancel = None
 
         def status(self):
+            if status is None:
+                raise ConnectionError
             return status
 
     folder = Location.parse(folder)
@@ -61,3 +63,8 @@ def test_a_nodes_success_before_a_restart_does_not_count_after_it(tmp_path):
 
     with pytest.raises(NodeLostError, match="the node failed"):
         follow(tmp_path, lost, (1, SUCCESS), (0, SUCCESS))
+
+
+def test_a_failure_is_told_though_the_back_end_can_no_longer_be_asked(tmp_path):
+    with pytest.raises(DataError, match="a bad row"):
+        follow(tmp_path, None, (0, {"error": serialize_error(DataError("a bad row"))}))

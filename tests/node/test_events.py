@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from airflow_torch.node.events import EventReader, EventWriter
 from airflow_torch.storage.location import Location
+from tests.support.servers import eventually
 
 NEVER = 3600  # the writers write only as they close
 
@@ -43,3 +44,15 @@ def test_a_store_in_trouble_is_not_taken_for_the_end_of_the_events(tmp_path):
     assert (reader.read(), reader.is_current) == ([], False)
     (tmp_path / "away").rename(tmp_path / "0-0.json")
     assert (len(reader.read()), reader.is_current) == (1, True)
+
+
+def test_a_disk_that_refuses_the_events_does_not_hold_the_ranks_up(tmp_path):
+    (tmp_path / "events").symlink_to(tmp_path / "nowhere")
+    writer = EventWriter(Location.parse(tmp_path / "events"), 0, [], pause=0.01)
+    writer.send("output", lines=["x" * 40_000])
+
+    eventually(lambda: not writer.is_behind, "the writer to give way", seconds=10)
+    writer.send("output", lines=["lost"])
+    (tmp_path / "events").unlink()
+    writer.close({})
+    assert len(EventReader(Location.parse(tmp_path / "events"), [(0, 0)]).read()) == 1

@@ -1,8 +1,11 @@
 """The Slurm launcher on a real Slurm with two hosts. The task runs in this process, or one of its own."""
 
+import json
 import os
 import re
+import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -16,6 +19,10 @@ from safetensors.numpy import load_file
 from airflow_torch import CleanupOperator, Slurm
 from airflow_torch.cli.main import main
 from airflow_torch.errors import AirflowTorchError, NodeLostError, SignalError
+from airflow_torch.hooks.back_ends import BackEnds
+from airflow_torch.launch.launcher import BackEndUnreachableError
+from airflow_torch.launch.slurm.launcher import SlurmLauncher
+from airflow_torch.launch.slurm.settings import check_slurm
 from tests.launch.contract import SECRET, LauncherContract, stored_bytes
 from tests.support import nvml, stores
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
@@ -367,6 +374,26 @@ def test_a_controller_and_a_login_node_that_are_away_end_nothing(cluster, submit
         (tmp_path / "go").touch()
 
         assert [blocker, running.result()["job_id"]] == submitted()
+
+
+def test_a_bastion_is_passed_each_time_and_a_notice_is_no_answer(cluster, tmp_path):
+    relay = (
+        f"{sys.executable} {Path(__file__).with_name('relay.py')} {json.loads(cluster.connection())['host']}"
+    )
+    (cluster.home / ".ssh").mkdir()
+    (cluster.home / ".ssh/config").write_text(f"Host *\n  ProxyCommand {relay}\n")
+    try:
+        launcher = SlurmLauncher(
+            BackEnds(), SlurmLauncher.new_handle("none", check_slurm(Slurm(conn_id="login")))
+        )
+        assert [launcher.status().state for _ in range(2)] == ["ended"] * 2
+
+        (cluster.home / ".bash_profile").write_text("echo Down for maintenance; exit 0")
+        with pytest.raises(BackEndUnreachableError, match="Down for maintenance"):
+            launcher.status()
+    finally:
+        shutil.rmtree(cluster.home / ".ssh")
+        (cluster.home / ".bash_profile").unlink(missing_ok=True)
 
 
 def test_a_job_that_ends_with_no_outcome_is_explained_by_slurm(cluster, tmp_path):

@@ -46,6 +46,7 @@ _HOPELESS = {
 }
 # Where the ranks take too long to save, or setup never ends.
 _MOST_OVERRUNS = 3
+_LAST_LINE = "airflow-torch done"
 
 
 class SlurmLauncher(Launcher):
@@ -154,11 +155,14 @@ class SlurmLauncher(Launcher):
 
 def run_slurm(shell: Shell, script: str, complaint: str) -> str:
     """Returns what the script printed."""
-    code, output = shell.run(script)
-    if code == 0:
-        return output
+    code, output = shell.run(f"{script}\ncode=$?; echo {_LAST_LINE}; exit $code")
+    answer, is_whole, _ = output.rpartition(_LAST_LINE)
+    if code == 0 and is_whole:
+        return answer
+    output = answer or output
     words = "\n".join(output.strip().splitlines()[-10:])
-    if _UNREACHABLE.search(words) or code < 0 or code > 128:  # the last two are signals
+    # With 0, the script never ran, as on a login node that shows a notice instead. The last two are signals.
+    if _UNREACHABLE.search(words) or code == 0 or code < 0 or code > 128:
         raise BackEndUnreachableError(words or "the command was killed")
     if code == 127:
         raise ConfigurationError(

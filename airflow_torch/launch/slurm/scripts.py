@@ -23,7 +23,7 @@ set -e
 eval "${setup}"
 set +eux +o pipefail
 trap - EXIT
-unset {setup}
+unset {setup} SLURM_CLUSTERS
 
 pythons=({pythons})
 check='import importlib.util as u, sys; sys.exit(sys.version_info < (3, 11) or not u.find_spec("{needs}"))'
@@ -33,8 +33,11 @@ for python in "${{pythons[@]}}" ""; do
     "$python" -c "$check" 2>/dev/null && break
 done
 
-# This also waits for a controller that is away, without which srun would fail.
-until left=$(squeue --noheader --all --jobs="$SLURM_JOB_ID" --format=%L) || [ $? = 127 ]; do sleep 5; done
+# This also waits for a controller that is away, without which srun and scontrol would fail.
+time_left() {{
+    until squeue --noheader --all --jobs="$SLURM_JOB_ID" --format=%L || [ $? = 127 ]; do sleep 5; done
+}}
+left=$(time_left)
 
 verdict=$(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole \\
     --export=ALL --input=all --cpu-bind=none --mpi=none --kill-on-bad-exit=1 --wait=0 \\
@@ -44,7 +47,8 @@ PACKAGE
 ) || exit
 
 if [[ $verdict = *requeue* ]]; then
-    for _ in $(seq 60); do scontrol requeue "$SLURM_JOB_ID" && sleep 60; sleep 5; done
+    time_left >/dev/null
+    for _ in 1 2 3; do scontrol requeue "$SLURM_JOB_ID" && sleep 60; sleep 5; done
     exit 1
 fi
 rm -f "$SLURM_SUBMIT_DIR"/{output}  # the workspace says the rest
@@ -76,7 +80,8 @@ def submit_script(handle: Handle, options: Sequence[str], env: Mapping[str, str]
         [
             _prelude(handle),
             f"mkdir -p {_OUTPUT_FOLDER} && exec 9>>{output} && flock 9 2>/dev/null",
-            f"id=$({_squeue(handle)} --format=%i) || exit",
+            f'id=$({_squeue(handle)} --user="$UID" --format=%i) || exit',
+            "id=$(grep -m 1 '^[0-9]' <<<\"$id\")",
             # Builtins, so that neither a secret nor the script is on a command line.
             *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
             f'[ -n "$id" ] || id=$(printf %s {shlex.quote(batch)} | sbatch {shlex.join(options)}) ||',
@@ -94,7 +99,10 @@ def status_script(handle: Handle) -> str:
             _prelude(handle),
             # The sbatch of a task that was killed may still be at work.
             f"[ ! -e {output} ] || flock --shared {output} true 2>/dev/null",
-            f"{_squeue(handle)} --format={line} || exit",
+            f'jobs=$({_squeue(handle)} --user="$UID" --format={line}) || exit',
+            # Dearer for the controller. A triggerer may be another user than the one who submitted.
+            f'[[ $jobs = *"{JOB_LINE}"* ]] || jobs=$({_squeue(handle)} --format={line}) || exit',
+            'echo "$jobs"',
             f"echo {OUTPUT_LINE}; tail -n 30 {output} 2>/dev/null | tail -c 8000; true",
         ]
     )
@@ -103,7 +111,7 @@ def status_script(handle: Handle) -> str:
 def cancel_script(handle: Handle, *, force: bool) -> str:
     """Without `force`, only a job that waits: scancel gives ranks the cluster's grace period, not ours."""
     output, only = shlex.quote(output_file(handle)), "" if force else " --state=PENDING"
-    scancel = f'scancel --user="$UID" --name={shlex.quote(handle["name"])}{only} || exit'
+    scancel = f"scancel --name={shlex.quote(handle['name'])}{only} || exit"
     return "\n".join([_prelude(handle), scancel, f"[ -s {output} ] || rm -f {output}" if force else ""])
 
 
@@ -121,4 +129,4 @@ def _prelude(handle: Handle) -> str:
 
 def _squeue(handle: Handle) -> str:
     name = shlex.quote(handle["name"])
-    return f'squeue --noheader --all --states=all --user="$UID" --name={name} --sort=i'
+    return f"squeue --noheader --all --states=all --name={name} --sort=i"

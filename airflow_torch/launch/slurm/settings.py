@@ -62,8 +62,9 @@ def check_slurm(given: Slurm) -> SlurmSettings:
 def job_options(job: JobSpec, settings: SlurmSettings, name: str, output: str, comment: str) -> list[str]:
     """Each node runs one task: our agent."""
     given, defaults = settings.options, Options(comment=comment)
-    if "cpus-per-gpu" not in given:
-        defaults["cpus-per-task"] = str(job.nproc_per_node)
+    if not {"cpus-per-task", "cpus-per-gpu"} & given.keys():
+        # With GPUs only a floor, since a number would override the cluster's own for each GPU.
+        defaults["mincpus" if job.gpus_per_node else "cpus-per-task"] = str(job.nproc_per_node)
     options = defaults | given
     if job.gpus_per_node and not _GPU_OPTIONS & given.keys() and "gpu" not in (given.get("gres") or ""):
         options["gres"] = ",".join(filter(None, [f"gpu:{job.gpus_per_node}", given.get("gres")]))
