@@ -141,7 +141,8 @@ def test_twenty_deferred_jobs_need_one_worker_slot(airflow, cluster, tmp_path):
     for task in tasks:
         task.wait_for("deferred")
     assert sorted(job["state"] for job in cluster.jobs()) == ["PENDING"] * 12 + ["RUNNING"] * 8
-    eventually(lambda: "is pending: " in (tasks[-1].xcom("airflow_torch")["note"] or ""), tasks[-1].log)
+    notes = lambda: [task.xcom("airflow_torch")["note"] or "" for task in tasks]  # noqa: E731
+    eventually(lambda: sum("is pending: " in note for note in notes()) == 12, notes, pause=3)
 
     airflow.trigger("other", "other").wait_for("success")
 
