@@ -9,6 +9,7 @@ if [ "${1:-}" != --basic ]; then
     debian="$debian libjersey1-core-java libjersey1-server-java libjersey1-servlet-java"
     debian="$debian chromium libpostgresql-jdbc-java postgresql"
     debian="$debian munge openssh-server slurm-client slurmctld slurmd"
+    debian="$debian libseccomp2 openssl"
 fi
 
 install_debian() {
@@ -37,7 +38,7 @@ install_debian() {
     fi
 }
 
-# Usage: install_conda FOLDER PACKAGE [OPTION]
+# Usage: install_conda FOLDER PACKAGES [OPTION]
 install_conda() {
     [ ! -e ".tools/$1/.installed" ] || return 0
     if ! command -v micromamba >/dev/null; then
@@ -47,8 +48,26 @@ install_conda() {
     fi
     echo "Installing $2 into .tools/$1"
     rm -rf ".tools/$1"
-    micromamba create --quiet --yes ${3:-} --override-channels --channel conda-forge --prefix "$PWD/.tools/$1" "$2"
+    micromamba create --quiet --yes ${3:-} --override-channels --channel conda-forge --prefix "$PWD/.tools/$1" $2
     touch ".tools/$1/.installed"
+}
+
+# Unpacked and not installed: the package would enable a containerd service, and it conflicts with Docker's.
+install_containerd() {
+    [ ! -e .tools/containerd/.installed ] || return 0
+    echo "Unpacking containerd into .tools/containerd"
+    rm -rf .tools/containerd
+    mkdir -p .tools/containerd/apt/lists/partial
+    (
+        cd .tools/containerd/apt
+        # With lists of its own, apt needs no root.
+        set -- -qq -o "Dir::State::lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Sandbox::User=$(id -un)"
+        apt-get "$@" update
+        apt-get "$@" download busybox-static containerd containernetworking-plugins runc
+        for package in *.deb; do dpkg-deb --extract "$package" ..; done
+    )
+    rm -r .tools/containerd/apt
+    touch .tools/containerd/.installed
 }
 
 # Later versions take several times as long to install, and send telemetry unless told not to.
@@ -78,6 +97,8 @@ install_conda minio minio-server --no-deps
 install_conda compose docker-compose --no-deps
 # This old pyspark is wanted only for its jars, which hold a whole HDFS server.
 install_conda hadoop pyspark=2.4.6 --no-deps
+install_conda kubernetes "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd" --no-deps
+install_containerd
 install_conda node nodejs=22
 install_azurite
 wait "$providers"
