@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from airflow_torch.operators.repartition import RepartitionOperator
     from airflow_torch.operators.torchrun import TorchrunOperator
     from airflow_torch.sensors.gpu import GpuSensor
-    from airflow_torch.settings.launchers import Slurm
+    from airflow_torch.settings.launchers import Kubernetes, Slurm
     from airflow_torch.settings.strategies import ParameterAveraging, ParameterSharing
     from airflow_torch.sources.open_dataset import open_dataset
 
 __all__ = [
     "CleanupOperator",
     "GpuSensor",
+    "Kubernetes",
     "ParameterAveraging",
     "ParameterSharing",
     "PredictOperator",
@@ -44,6 +45,7 @@ __all__ = [
 _MODULES = {
     "CleanupOperator": "operators.cleanup",
     "GpuSensor": "sensors.gpu",
+    "Kubernetes": "settings.launchers",
     "ParameterAveraging": "settings.strategies",
     "ParameterSharing": "settings.strategies",
     "PredictOperator": "operators.predict",

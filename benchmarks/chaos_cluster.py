@@ -121,7 +121,7 @@ class Campaign:
             self._fault("false successes", task.run_id)
         else:
             try:
-                assert_same_training(task.result(), self._expected)
+                assert_same_training(self._cluster.fetch(task.result(), training.folder), self._expected)
             except AssertionError as error:
                 self._fault("wrong weights", f"{task.run_id}: {error}")
 

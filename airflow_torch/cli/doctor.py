@@ -28,7 +28,11 @@ _CONNECT_TIMEOUT_SECONDS = 5
 
 
 def doctor(
-    workspace: str | None, storage_conn_id: str | None, spark_conn_id: str | None, slurm_conn_id: str | None
+    workspace: str | None,
+    storage_conn_id: str | None,
+    spark_conn_id: str | None,
+    slurm_conn_id: str | None,
+    kubernetes_conn_id: str | None,
 ) -> bool:
     """Print a line for each check, and tell whether all passed. A failure does not stop the rest."""
     locate = partial(_locate_workspace, workspace, storage_conn_id)
@@ -44,10 +48,14 @@ def doctor(
     if spark_conn_id is not None:
         passed.append(_check_cluster(spark_conn_id, locate() if writable else None))
     if slurm_conn_id is not None:
-        from airflow_torch.cli.doctor_slurm import slurm_checks
+        from airflow_torch.cli.doctor_clusters import slurm_checks
 
         checks = slurm_checks(slurm_conn_id, locate() if writable else None)
         passed.append(all(_run_check(name, check) for name, check in checks))
+    if kubernetes_conn_id is not None:
+        from airflow_torch.cli.doctor_clusters import kubernetes_checks
+
+        passed.append(all(_run_check(name, check) for name, check in kubernetes_checks(kubernetes_conn_id)))
     return all(passed)
 
 
@@ -57,7 +65,7 @@ def _run_check(name: str, check: Callable[[], str]) -> bool:
     except (AirflowTorchError, OSError) as error:
         passed, message = False, str(error)
     message = _mask_secrets(message).replace("\n", f"\n{_INDENT}")
-    print(f"{'ok' if passed else 'FAIL':<4}  {name:<9}  {message}", flush=True)
+    print(f"{'ok' if passed else 'FAIL':<4}  {name:<10} {message}", flush=True)
     return passed
 
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from airflow_torch import __version__
 from airflow_torch.errors import AirflowTorchError
@@ -22,8 +23,14 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "doctor":
         from airflow_torch.cli.doctor import doctor
 
-        clusters = arguments.spark_conn_id, arguments.slurm_conn_id
+        clusters = arguments.spark_conn_id, arguments.slurm_conn_id, arguments.kubernetes_conn_id
         return 0 if doctor(arguments.workspace, arguments.storage_conn_id, *clusters) else 1
+
+    if arguments.command == "manifests":
+        from airflow_torch.cli.manifests import render_manifests
+
+        print(render_manifests(arguments.dag_file.absolute(), arguments.task_id), end="")
+        return 0
 
     from airflow_torch.cli.inspect import inspect
 
@@ -50,9 +57,20 @@ def _parser() -> argparse.ArgumentParser:
         const="",
         help="check Slurm over this SSH connection; with no ID, on this host",
     )
+    doctor.add_argument(
+        "--kubernetes-conn-id",
+        metavar="ID",
+        nargs="?",
+        const="",
+        help="check this connection's rights; with no ID, those of this pod or of ~/.kube/config",
+    )
     doctor.add_argument("--storage-conn-id", metavar="ID", help="reach the workspace with these credentials")
 
     inspect = commands.add_parser("inspect", help="show a dataset's splits, columns and features")
     inspect.add_argument("uri", metavar="URI", help="the uri in an operator's result, or a path to Parquet")
     inspect.add_argument("--json", action="store_true", help="print one JSON document")
+
+    manifests = commands.add_parser("manifests", help="print what a task would create on Kubernetes")
+    manifests.add_argument("dag_file", metavar="DAG_FILE", type=Path)
+    manifests.add_argument("task_id", metavar="TASK", help="its id, or DAG.TASK where several DAGs have it")
     return parser

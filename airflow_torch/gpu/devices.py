@@ -15,9 +15,9 @@ class Gpu:
 
     :param host: the name of its host
     :param index: as in nvidia-smi; for a MIG instance, that of its GPU
-    :param uuid: empty for a GPU that no longer answers
+    :param uuid: empty for a GPU that no longer answers, or that a scheduler tells of
     :param name: its model
-    :param total_memory: all that it has
+    :param total_memory: all that it has; 0 where a scheduler does not tell
     :param free_memory: what no process has taken
     :param health: "ok", or what is wrong
     :param holders: the task that leases it, and the processes that compute on it
@@ -67,6 +67,17 @@ class Inventory:
         return str(gpu.index) if self.numbered else gpu.uuid
 
 
+def counted_inventory(
+    host: str, count: int, holders: list[str], *, model: str, memory: int = 0, health: str = HEALTHY
+) -> Inventory:
+    """From a scheduler, which only counts GPUs. `holders` has a name for each that is taken."""
+    held = ((index, tuple(holders[index : index + 1])) for index in range(count))
+    gpus = (
+        Gpu(host, index, "", model, memory, 0 if by else memory, health, by, bool(by)) for index, by in held
+    )
+    return Inventory(host, tuple(gpus))
+
+
 def format_size(size: int) -> str:
     return f"{round(size / 2**30, 1):g} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
 
@@ -103,7 +114,7 @@ class GpuRequest:
         held = f"held by {', '.join(gpu.holders)}"
         if gpu.taken:
             return f"{gpu.label} is {held}"
-        if gpu.free_memory < (self.min_memory or 0):
+        if gpu.total_memory and gpu.free_memory < (self.min_memory or 0):
             also = f" and is {held}" if gpu.holders else ""
             return f"{gpu.label} has {format_size(gpu.free_memory)} free{also}"
         return None
@@ -114,7 +125,7 @@ class GpuRequest:
     def _defect(self, gpu: Gpu) -> str | None:
         if not gpu.healthy:
             return f"{gpu.label} is {gpu.health}"
-        if gpu.total_memory < (self.min_memory or 0):
+        if 0 < gpu.total_memory < (self.min_memory or 0):
             return f"{gpu.label} has {format_size(gpu.total_memory)} in all"
         if gpu.is_mig and self.count > 1:
             return f"{gpu.label} is a MIG instance, which NCCL cannot join to other GPUs"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_torch.launch.kubernetes.api import KubernetesApi
     from airflow_torch.launch.launcher import SparkHook
     from airflow_torch.launch.shell import Shell
 
@@ -24,3 +25,8 @@ class BackEnds:
         from airflow_torch.hooks.ssh import SshShell
 
         return SshShell(conn_id)
+
+    def kubernetes(self, conn_id: str | None) -> KubernetesApi:
+        from airflow_torch.hooks.kubernetes import KubernetesClient
+
+        return KubernetesClient(conn_id)

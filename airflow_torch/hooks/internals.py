@@ -4,13 +4,16 @@ tests/hooks/test_internals.py fails when one of these names moves.
 """
 
 import os
+import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from airflow.sdk import Asset, BaseHook, Connection
+from airflow.sdk import DAG, Asset, BaseHook, Connection
 from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.bases.xcom import BaseXCom
+from airflow.sdk.definitions._internal.contextmanager import DagContext
 from airflow.sdk.definitions.asset import AssetRef
 from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
 from airflow.sdk.execution_time import task_runner
@@ -74,3 +77,17 @@ def get_connection(conn_id: str) -> Connection:
     stored = ConnectionModel.get_connection_from_secrets(conn_id)
     fields = ("conn_type", "host", "port", "schema", "login", "password", "extra")
     return Connection(conn_id=conn_id, **{name: getattr(stored, name) for name in fields})
+
+
+def load_dags(file: Path) -> list[Any]:
+    """Also those that the file gives no name, as in `with DAG(...):`."""
+    DagContext.current_autoregister_module_name = name = "__airflow_torch_dag__"
+    try:
+        named = runpy.run_path(str(file), run_name=name).values()
+        return [
+            *(dag for dag, _ in DagContext.autoregistered_dags),
+            *(one for one in named if isinstance(one, DAG)),
+        ]
+    finally:
+        DagContext.current_autoregister_module_name = None
+        DagContext.autoregistered_dags.clear()

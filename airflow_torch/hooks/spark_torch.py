@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseHook
@@ -17,6 +18,7 @@ from airflow_torch.gpu.inventory import take_inventory
 from airflow_torch.hooks.connections import find_connection
 from airflow_torch.hooks.connections.spark import read_connection, read_keytab
 from airflow_torch.settings.arguments import as_bytes, as_float, as_int, is_unset
+from airflow_torch.settings.launchers import LauncherSetting, is_detached
 from airflow_torch.spark.prerequisites import check_pyspark
 from airflow_torch.spark.settings import IGNORE_SSL, SparkSettings, as_spark_conf
 
@@ -39,6 +41,7 @@ class SparkTorchHook(BaseHook):
         super().__init__()
         self.spark_conn_id = spark_conn_id
         self.spark_conf = spark_conf
+        self.dag_folder = Path.cwd()  # what a pod template's path starts from
         self._cancelled = threading.Event()
 
     @contextmanager
@@ -90,12 +93,15 @@ class SparkTorchHook(BaseHook):
         settings = SparkSettings(conf.pop("spark.master", master), conf)
         return settings if settings.is_connect else replace(settings, keytab=read_keytab(found, conf))
 
-    def gpus(self, *, timeout: float | str = PROBE_SECONDS) -> list[Gpu]:
+    def gpus(
+        self, *, launcher: LauncherSetting | None = None, timeout: float | str = PROBE_SECONDS
+    ) -> list[Gpu]:
         """Every GPU, with its memory, health and holders. For a host that has none, the log says why.
 
+        :param launcher: a `Slurm` or `Kubernetes`, to ask its scheduler in place of Spark. No job is started
         :param timeout: seconds that a cluster gets to give executors and answer
         """
-        inventories = self._inventories(timeout)
+        inventories = self._inventories(launcher, timeout)
         for inventory in inventories:
             if not inventory.gpus:
                 self.log.warning("%s has no GPUs. %s", inventory.host, inventory.remark)
@@ -107,6 +113,7 @@ class SparkTorchHook(BaseHook):
         min_memory: int | str | None = None,
         *,
         nnodes: int | str = 1,
+        launcher: LauncherSetting | None = None,
         timeout: float | str = PROBE_SECONDS,
     ) -> list[Gpu]:
         """`count` healthy, free GPUs on each of `nnodes` hosts. It neither waits for them nor holds them.
@@ -114,15 +121,21 @@ class SparkTorchHook(BaseHook):
         :param count: the GPUs on each host
         :param min_memory: what each must have free, in bytes or like "20GiB"
         :param nnodes: the number of such hosts
+        :param launcher: as for `gpus`
         :param timeout: seconds that a cluster gets to give executors and answer
         :raises GpusBusyError: there are enough, and others hold them
         :raises ConfigurationError: there are too few
         """
         memory = None if is_unset(min_memory) else as_bytes("min_memory", min_memory)
         demand = GpuRequest(as_int("count", count, minimum=1), memory)
-        return require_gpus(demand, as_int("nnodes", nnodes, minimum=1), self._inventories(timeout))
+        return require_gpus(demand, as_int("nnodes", nnodes, minimum=1), self._inventories(launcher, timeout))
 
-    def _inventories(self, timeout: float | str) -> list[Inventory]:
+    def _inventories(self, launcher: LauncherSetting | None, timeout: float | str) -> list[Inventory]:
+        if is_detached(launcher):
+            from airflow_torch.hooks.back_ends import BackEnds
+            from airflow_torch.launch.registry import choose_launcher, read_inventories
+
+            return read_inventories(choose_launcher(launcher, self.dag_folder), BackEnds())
         seconds = as_float("timeout", timeout, minimum=0)
         if self.settings().is_local:
             return [take_inventory()]

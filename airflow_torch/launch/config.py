@@ -1,6 +1,7 @@
 """How a training task asks to be run: its checked settings, and the launcher that they name."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, model_validator
@@ -19,7 +20,7 @@ def _as_seconds(value: Any) -> float:
 
 
 class LaunchConfig(Arguments):
-    launcher: Annotated[LauncherChoice, PlainValidator(choose_launcher)]
+    launcher: Annotated[LauncherChoice, PlainValidator(lambda choice: choice)]
     deferrable: bool = False
     orphan_timeout: Annotated[Any, PlainValidator(_as_seconds)] = 7200.0
     nnodes: int = Field(ge=1, le=1024)
@@ -37,6 +38,10 @@ class LaunchConfig(Arguments):
     collect_stats: bool
     tensorboard: bool
     resume: Literal["auto", "always", "never"] = "auto"
+
+    @classmethod
+    def of(cls, operator: Any, dag_folder: Path) -> Self:
+        return cls.from_operator(operator, launcher=choose_launcher(operator.launcher, dag_folder))
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:

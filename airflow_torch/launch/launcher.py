@@ -10,9 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
+from airflow_torch.node.delivery import send_job
+
 if TYPE_CHECKING:
+    from airflow_torch.gpu.devices import Inventory
+    from airflow_torch.launch.kubernetes.api import KubernetesApi
     from airflow_torch.launch.shell import Shell
     from airflow_torch.node.job import JobSpec
     from airflow_torch.spark.settings import SparkSettings
@@ -39,6 +44,8 @@ class Connections(Protocol):
 
     def ssh(self, conn_id: str) -> Shell: ...
 
+    def kubernetes(self, conn_id: str | None) -> KubernetesApi: ...
+
 
 @dataclass(frozen=True)
 class LaunchRequest:
@@ -60,6 +67,8 @@ class JobStatus:
     note: str = ""  # for the log and the tab
     error: dict[str, str] | None = None  # serialized. With "waiting", the job will never start
     job_id: str | None = None
+    # If it waits for room while it may hold some: since when, and for how long it may by default.
+    wait_for_room: tuple[float, float] | None = None
 
 
 class BackEndUnreachableError(ConnectionError):
@@ -80,9 +89,10 @@ class Launcher(ABC):
     def __init__(self, connections: Connections, handle: Handle) -> None:
         self.handle = handle
         self._connections = connections
+        self._delivered = ""
 
     @classmethod
-    def check_settings(cls, given: Any) -> Any:
+    def check_settings(cls, given: Any, dag_folder: Path) -> Any:
         """`given` is the operator's rendered `launcher`: this one's name, or its settings."""
         return None
 
@@ -103,5 +113,17 @@ class Launcher(ABC):
     def cancel(self, *, force: bool) -> None:
         """May be called again and again. Without `force`, ranks are saving, and must get their time."""
 
+    def clean_up(self) -> None:  # noqa: B027
+        """Removes what is left on the back end of a job that is over."""
+
+    def inventories(self, settings: Any) -> list[Inventory]:
+        """The GPUs of a detached launcher's back end, as its scheduler sees them."""
+        raise NotImplementedError
+
     def close(self) -> None:  # noqa: B027
         """Gives back what this process holds. A job that is not detached ends."""
+
+    def _deliver(self, request: LaunchRequest) -> str:
+        """Only once: a submit that seemed lost may have got through, with the key to the stored code."""
+        self._delivered = self._delivered or send_job(request.job, request.bundle)
+        return self._delivered

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_torch.errors import (
     AirflowTorchError,
+    ConfigurationError,
     NodeLostError,
     SignalError,
     deserialize_error,
@@ -193,13 +194,13 @@ class JobMonitor:
 
     def _failure(self) -> AirflowTorchError:
         outcomes, error = self._outcomes(), self.status and self.status.error
-        # Nodes that were interrupted know only of the signal.
-        if error and self._is_interrupted():
-            return deserialize_error(error)
         if len(outcomes) < self.record.nnodes:
             lost = error or serialize_error(NodeLostError("A node ended without a report."))
             outcomes.append({"error": lost, "time": float("inf")})
-        return job_error(outcomes)
+        failure = job_error(outcomes)
+        # Nodes that were interrupted know only of the signal.
+        is_vague = self._is_interrupted() and isinstance(failure, SignalError | NodeLostError)
+        return deserialize_error(error) if error and is_vague else failure
 
     def _cancel_if_stopping(self) -> None:
         if time.monotonic() > self._force_at:
@@ -213,13 +214,8 @@ class JobMonitor:
             self._note = status.note
             self._log.info("%s", status.note)
             self._observe({"type": "note", "node": 0, "text": status.note})
-        if status.state == "waiting" and not self._states:
-            timeout = record.slot_timeout
-            if status.error:
-                self.stop("it cannot start", deserialize_error(status.error))
-            elif timeout is not None and time.time() - record.submitted > timeout:
-                late = f"The job got no nodes in its slot_timeout of {timeout:g} s. {status.note}"
-                self.stop("it got no nodes", AirflowTorchError(late))
+        if status.state == "waiting":
+            self._limit_wait(status)
         # A node that does not stop must not hold the others' GPUs, or hide why one of them has failed.
         has_failed = not all(map(is_success, self._outcomes())) and not self._is_interrupted()
         if has_failed and status.state == "running":
@@ -227,6 +223,18 @@ class JobMonitor:
             self._force_at = min(self._force_at, time.monotonic() + record.grace_period + extra)
         elif self._cause is None and status.state != "ended":  # it has been started again
             self._force_at = float("inf")
+
+    def _limit_wait(self, status: JobStatus) -> None:
+        if status.error:
+            error = deserialize_error(status.error)
+            # Where agents have run, the request is right, and a retry may well get other nodes.
+            is_passing = isinstance(error, ConfigurationError) and self._states
+            self.stop("it cannot go on", NodeLostError(str(error)) if is_passing else error)
+        since, timeout = status.wait_for_room or (None if self._states else self.record.submitted, None)
+        timeout = timeout if self.record.slot_timeout is None else self.record.slot_timeout
+        if since and timeout is not None and time.time() - since > timeout:
+            late = f"The job got no nodes in its slot_timeout of {timeout:g} s. {status.note}"
+            self.stop("it got no nodes", AirflowTorchError(late))
 
     def _complain(self) -> None:
         trouble, error = self.trouble, self._reader.error

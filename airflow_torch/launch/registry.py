@@ -1,9 +1,12 @@
 """The launchers, by their names and their settings."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from airflow_torch.gpu.devices import Inventory
 from airflow_torch.launch.job_record import JobRecord
-from airflow_torch.launch.launcher import Launcher
+from airflow_torch.launch.kubernetes.launcher import KubernetesLauncher
+from airflow_torch.launch.launcher import Connections, Launcher
 from airflow_torch.launch.local import LocalLauncher
 from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.slurm.launcher import SlurmLauncher
@@ -16,7 +19,7 @@ from airflow_torch.workspace.layout import JOB_FOLDER
 from airflow_torch.workspace.runs import TrainingAttempt
 
 LAUNCHERS: dict[str, type[Launcher]] = {
-    kind.name: kind for kind in (LocalLauncher, SparkLauncher, SlurmLauncher)
+    kind.name: kind for kind in (LocalLauncher, SparkLauncher, SlurmLauncher, KubernetesLauncher)
 }
 
 
@@ -25,10 +28,15 @@ class LauncherChoice(NamedTuple):
     settings: Any
 
 
-def choose_launcher(given: Any) -> LauncherChoice:
+def choose_launcher(given: Any, dag_folder: Path) -> LauncherChoice:
     """`given` is a launcher's name, or its settings."""
     kind = LAUNCHERS[as_choice("launcher", launcher_name(given), LAUNCHERS)]
-    return LauncherChoice(kind, kind.check_settings(given))
+    return LauncherChoice(kind, kind.check_settings(given, dag_folder))
+
+
+def read_inventories(choice: LauncherChoice, connections: Connections) -> list[Inventory]:
+    kind, settings = choice
+    return kind(connections, kind.new_handle("", settings)).inventories(settings)
 
 
 def open_monitor(

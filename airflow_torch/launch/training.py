@@ -237,6 +237,8 @@ def _release_job(attempt: TrainingAttempt, monitor: JobMonitor) -> None:
     """The outcome of a detached job stays, since Airflow may yet fail to record the task's success."""
     monitor.watch.close()
     monitor.watch.marks.remove()
+    with suppress(ConfigurationError, BackEndUnreachableError):  # the back end has a time to live for that
+        monitor.launcher.clean_up()
     if not monitor.launcher.runs_on_worker:
         folder = attempt.folder / JOB_FOLDER
         with suppress(OSError), stop_retrying_when(lambda: True):

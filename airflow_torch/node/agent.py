@@ -57,6 +57,7 @@ class Agent:
         self._supervisor = processes.find_process(node.supervisor_pid) if node.supervisor_pid else None
         self._stop: Stop | None = None
         self._is_interrupted = False
+        self.is_signalled = False
         self._started_at = time.monotonic()
 
     def stop(self, stop: Stop) -> None:
@@ -85,7 +86,7 @@ class Agent:
         """Records the outcome, and returns it. `join` completes a node's spec, with the other nodes."""
         processes.become_subreaper()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda sent, _: self.interrupt(f"its agent was sent {signal_name(sent)}"))
+            signal.signal(number, self._on_signal)
         self._announce()
         with self._heartbeat:
             outcome = self._find_outcome(join)
@@ -93,7 +94,7 @@ class Agent:
             if not is_success(outcome):
                 self._stop_peers()
             is_follower = bool(self._stop and self._stop.restart is not None and not self._is_interrupted)
-            is_interrupted = self._is_interrupted and not is_success(outcome)
+            is_interrupted = (self._is_interrupted or self.is_signalled) and not is_success(outcome)
             outcome |= {"interrupted": is_interrupted, "is_follower": is_follower}
             try:
                 self._events.close(outcome)
@@ -104,6 +105,10 @@ class Agent:
                 text = "\n".join([f"The agent cannot record its outcome: {error}", *causes])
                 sys.exit(text_masker(self._job.secrets)(text))
         return outcome
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self.is_signalled = True
+        self.interrupt(f"its agent was sent {signal_name(number)}")
 
     def _announce(self) -> None:
         node, before = self._node, self._events.state
@@ -216,7 +221,7 @@ class Agent:
         if stop and stop.hang_timeout:
             self._note(f"No rank has made progress for {stop.hang_timeout:g} s.")
             hang = {"timeout": stop.hang_timeout, "ranks": ranks.stacks()}
-        elif stop and self._is_interrupted:
+        elif stop and (self._is_interrupted or stop.restart is not None):
             self._note(f"Asking the ranks to save and stop: {stop.reason}.")
         self._heartbeat.set_phase("stopping")
         if hang:  # ranks that stop would set the other nodes' moving, before their stacks are taken

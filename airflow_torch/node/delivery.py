@@ -17,7 +17,9 @@ from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError, NodeLostError
+from airflow_torch.node.bootstrap import LIBRARIES
 from airflow_torch.node.job import JobSpec
+from airflow_torch.packaging.bundle import pack_package_and_libraries
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location, store_class
 from airflow_torch.storage.retries import ExpiredCredentialsError, StoreUnreachableError, stop_retrying_when
@@ -27,7 +29,14 @@ VARIABLE = "AIRFLOW_TORCH_JOB"
 MOST_BYTES = 120_000  # Linux takes no longer variable than 128 KiB
 _REACH_SECONDS = 20
 _FRESH_SECONDS = 600
-_SHARE_IT = "Use a store that all hosts reach, such as s3://, or a folder mounted at one path on all."
+_SHARE_IT = (
+    "Use a store that all hosts reach, such as s3://, or a folder or volume mounted at one path on all."
+)
+
+
+def pack_for_nodes() -> bytes:
+    """For `bootstrap`: this package, and the small libraries that a node may lack."""
+    return pack_package_and_libraries(LIBRARIES)
 
 
 def send_job(job: JobSpec, bundle: bytes) -> str:

@@ -38,8 +38,8 @@ _LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/
 _NO_PROGRESS = re.compile(rf"tfevents|\.(log|out|err)$|{re.escape(MIRROR_INDEX_NAME)}")
 
 
-def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> dict[str, Any]:
-    """Returns the agent's outcome. `towards` is another host of the cluster."""
+def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> tuple[dict[str, Any], bool]:
+    """Returns the agent's outcome, and whether it was signalled. `towards` is another host of the cluster."""
     job = received.job
     os.environ.update(process_tag_variable(job.process_tag, job.settings.attempt))
     folder, agent, turns = locate(job.try_folder, job.storage) / JOB_FOLDER, Agent(job, node), count()
@@ -59,7 +59,7 @@ def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> dict
             ready = replace(node, bundle=stack.enter_context(bundle_file(received.fetch_code())))
             return meet_peers(ready, all_gather, socket.gethostname(), towards) if job.nnodes > 1 else ready
 
-        return agent.run(join)
+        return agent.run(join), agent.is_signalled
 
 
 def _wait_for(file: Location, agent: Agent) -> dict[str, Any]:

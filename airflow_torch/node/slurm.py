@@ -5,11 +5,10 @@ Its stdout tells the batch script what is to become of the job.
 """
 
 import os
-import sys
 from dataclasses import replace
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.node.bootstrap import REFUSAL
+from airflow_torch.node.bootstrap import refuse
 from airflow_torch.node.control import is_stopped_for_good
 from airflow_torch.node.delivery import ReceivedJob
 from airflow_torch.node.detached import run_node
@@ -36,7 +35,7 @@ def main(time_left: str) -> None:
             received.check_reach()
         node = replace(node, allocated_gpus=_allocated_gpus(job))
     except ConfigurationError as error:
-        sys.exit(f"{REFUSAL} {' '.join(str(error).split())}")
+        refuse(str(error))
     if (head := read_head(locate(job.events, job.storage), node.index)) and head["job_id"] != node.job_id:
         return  # a submit that had seemed lost got through as well, and the other job has done the work
     if job.nproc_per_node == 1:  # or torch would start a thread for each core of the host
@@ -44,7 +43,7 @@ def main(time_left: str) -> None:
     if job.gpus_per_node and (cpus := int(env["SLURM_CPUS_ON_NODE"])) < 2 * job.nproc_per_node:
         note = f"Slurm gave {cpus} CPUs for {job.nproc_per_node} GPU ranks, which may starve them."
         node = replace(node, note=f"{note} Raise cpus_per_node.")
-    outcome = run_node(received, node, env.get("SLURM_LAUNCH_NODE_IPADDR"))
+    outcome, _ = run_node(received, node, env.get("SLURM_LAUNCH_NODE_IPADDR"))
     if outcome["interrupted"] and not is_stopped_for_good(locate(job.try_folder, job.storage)):
         print("requeue")
     elif not is_success(outcome):

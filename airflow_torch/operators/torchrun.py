@@ -48,7 +48,7 @@ class TorchrunOperator(WorkspaceOperator):
         on the last try's checkpoints, whatever has changed; "never" starts each try afresh
     :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
     :param launcher: "local" runs on the Airflow worker, "spark" on the executors of `spark_conn_id`, and a
-        `Slurm` in a job that outlives the worker; "slurm" stands for `Slurm()`
+        `Slurm` or `Kubernetes` in a job that outlives the worker; "slurm" stands for `Slurm()`
     :param deferrable: hold no worker slot while such a job waits or runs; by default Airflow's
         `default_deferrable`
     :param orphan_timeout: such a job saves and ends once no task has watched it for so long; a `timedelta`,
@@ -58,7 +58,7 @@ class TorchrunOperator(WorkspaceOperator):
     :param gpus_per_node: the GPUs to take on each host; with none, the ranks see no GPU
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
     :param slot_timeout: seconds to wait for the nodes. By default 20 on a standalone Spark, 600 on one that
-        can grow, and no limit in Slurm's queue
+        can grow, 1800 for pods that cannot be scheduled, and no limit in Slurm's or Kueue's queue
     :param strategy: how `run.wrap` keeps the ranks in step: "ddp", "fsdp", "powersgd", "averaging",
         "sharing", a `ParameterAveraging` or a `ParameterSharing`; by default the script's choice, else "ddp"
     :param collect_stats: also write each rank's timeline, which Perfetto opens
@@ -155,7 +155,7 @@ class TorchrunOperator(WorkspaceOperator):
         from airflow_torch.launch.job_record import DeferredJob
         from airflow_torch.launch.training import Training
 
-        config, ti = LaunchConfig.from_operator(self), context["ti"]
+        config, ti = LaunchConfig.of(self, self._dag_folder()), context["ti"]
         if config.deferrable and self._asks_to_defer:
             check_can_defer(self.launcher)
         if self._event is None:

@@ -20,6 +20,8 @@ MOST_BYTES = 64 << 20
 MOST_FILES = 20_000
 # The folders that may import Airflow, which the nodes lack. A test holds this to the import contract.
 NEEDS_AIRFLOW = {"operators", "sensors", "hooks", "cli", "ui", "decorators", "triggers"}
+# Left out where room is short: a Secret holds 1 MiB.
+_ONLY_IN_THE_TASK = {"cleanup", "launch", "reports", "spark"}
 # What an agent and a function need beyond torch's own dependencies. They are small enough to send along.
 _SMALL_LIBRARIES = ("cloudpickle", "psutil", "pynvml")
 
@@ -31,7 +33,7 @@ def pack_package() -> bytes:
 
 def pack_package_and_libraries(folder: str) -> bytes:
     """For a node that may have nothing but torch. The libraries lie in `folder`."""
-    files = _package_files()
+    files = [(file, name) for file, name in _package_files() if name.parts[1] not in _ONLY_IN_THE_TASK]
     for origin in (Path(spec.origin) for spec in map(find_spec, _SMALL_LIBRARIES) if spec and spec.origin):
         root = origin.parent if origin.stem == "__init__" else origin
         inside = [file for file in [root, *root.glob("*")] if file.suffix in (".py", ".so")]

@@ -19,6 +19,7 @@ from airflow_torch.spark.session import job_tags
 from airflow_torch.spark.settings import IGNORE_SSL
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import HEARTBEATS
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,11 @@ class BarrierJob:
         return self._stage.is_alive()
 
     def overdue_error(self) -> AirflowTorchError | None:
-        """What to say if no agent has begun, once one should have."""
+        """If no agent has begun, and one should have."""
         if time.monotonic() < self._start_by:
+            return None
+        if (self._folder / HEARTBEATS).children():
+            self._start_by = float("inf")
             return None
         return task_slots.too_few_slots_error(self._job.nnodes, "has not freed them", self._slot_timeout)
 

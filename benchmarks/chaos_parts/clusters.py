@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 import psutil
 
 from airflow_torch.node.processes import RANK_MODULE, wait_until
+from tests.kubernetes.team import DAGS, running_team
 from tests.support.slurm import slurm_cluster
 from tests.support.training import survivors
 
@@ -31,6 +32,9 @@ class Cluster(Protocol):
     def count_jobs(self, run_id: str) -> int: ...
 
     def orphans(self) -> list[str]: ...
+
+    def fetch(self, result: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """With its files on the local disk."""
 
 
 def _choose_rank(folder: Path, chance: random.Random) -> psutil.Process | None:
@@ -81,6 +85,54 @@ class Slurm:
                 found.append(" ".join(process.cmdline()))
         return found
 
+    def fetch(self, result: dict[str, Any], folder: Path) -> dict[str, Any]:
+        return result
+
+
+class Kubernetes:
+    victims = ("pod", "rank")
+    dags = DAGS
+
+    def __init__(self, team: Any) -> None:
+        self.airflow_env = team.env
+        self.fetch = team.fetch
+        self._team = team
+
+    def kill(self, victim: str, run_id: str, folder: Path, chance: random.Random) -> list[str] | None:
+        if (rank := _choose_rank(folder, chance)) is None:
+            return None
+        if victim == "rank":
+            rank.kill()
+            return [run_id]
+        cluster, namespace, index = (
+            self._team.cluster,
+            self._team.name,
+            rank.environ()["JOB_COMPLETION_INDEX"],
+        )
+        selector = f"--selector=airflow-torch/run={run_id},batch.kubernetes.io/job-completion-index={index}"
+        if not (pods := self._team.get("pods", selector, "--field-selector=status.phase=Running")):
+            return None
+        name = pods[0]["metadata"]["name"]
+        delete = ["delete", "pod", name, "-n", namespace, "--wait=false", "--ignore-not-found"]
+        ways = [
+            lambda: cluster.evict(namespace, name),
+            lambda: cluster.kubectl(*delete),
+            lambda: cluster.kubectl(*delete, "--force", "--grace-period=0"),
+            rank.parents()[1].kill,
+        ]
+        chance.choice(ways)()
+        return []
+
+    def runs_of_live_jobs(self) -> list[str]:
+        return [job["metadata"]["labels"]["airflow-torch/run"] for job in self._team.get("jobs")]
+
+    def count_jobs(self, run_id: str) -> int:
+        return len(self._team.jobs_of(run_id))
+
+    def orphans(self) -> list[str]:
+        wait_until(lambda: time.sleep(1) or not self._team.left(), 30)
+        return [*self._team.left(), *map(str, self._team.cluster.processes())]
+
 
 @contextmanager
 def _slurm(folder: Path) -> Iterator[Cluster]:
@@ -88,4 +140,10 @@ def _slurm(folder: Path) -> Iterator[Cluster]:
         yield Slurm(cluster)
 
 
-CLUSTERS = {"slurm": _slurm}
+@contextmanager
+def _kubernetes(folder: Path) -> Iterator[Cluster]:
+    with running_team(folder, folder) as team:
+        yield Kubernetes(team)
+
+
+CLUSTERS = {"slurm": _slurm, "kubernetes": _kubernetes}

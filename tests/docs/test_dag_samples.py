@@ -121,7 +121,7 @@ def test_a_clusters_settings_reach_each_task(stage):
 def test_the_slurm_request(stage):
     stage.run()
 
-    options = choose_launcher(stage.rendered("train").launcher).settings.options
+    options = choose_launcher(stage.rendered("train").launcher, None).settings.options
     assert options == {"partition": "gpu", "time": "240", "cpus-per-task": "64", "mem": "400G", "qos": "high"}
 
 

@@ -14,7 +14,7 @@ from airflow.sdk.log import mask_secret
 from airflow_torch.errors import HangError, SignalError, UserCodeError
 from airflow_torch.hooks import task_state
 from tests.support.servers import eventually
-from tests.support.training import Task, assert_same_training, plant, resumable_task, survivors
+from tests.support.training import Task, assert_same_training, fetched, plant, resumable_task, survivors
 
 SECRET = "dummy-secret-of-the-contract"
 
@@ -72,18 +72,20 @@ class LauncherContract:
         assert f"Resumed from the checkpoint of step {last}," in training.log
         assert not survivors(tmp_path)
 
-        assert_same_training(training.run(), unbroken)
+        result = training.run()
+        assert_same_training(fetched(training.operator, result, tmp_path / "copy"), unbroken)
 
     def test_an_unchanged_script_gets_its_code_its_share_and_its_text(self, on_two_ranks, tmp_path, dataset):
         mask_secret(SECRET)
         text, code = 'it\'s "$(touch x)" `id`;\n%j {a} \\', tmp_path / "fares"
         arguments = {"args": ["${AIRFLOW_TORCH_DATA_DIR}", "${AIRFLOW_TORCH_OUTPUT}", text], "stage": True}
         arguments |= {"code": str(code), "env": {"API_KEY": SECRET}, "workspace": str(tmp_path / "workspace")}
-        training = Task(code, UNCHANGED, dataset=dataset, **arguments, **on_two_ranks)
+        training = Task(code, UNCHANGED, dataset=dataset, **arguments | on_two_ranks)
         (code / "rules.py").write_text("def ids(file):\n    return file.read_all()['id'].to_pylist()\n")
 
         result = training.run()
 
+        result = fetched(training.operator, result, tmp_path / "copy")
         seen = [json.loads(line.partition("seen")[2]) for line in training.lines if "] seen" in line]
         assert [(total, given, key) for total, given, _, key in seen] == [(3, text, "***")] * 2
         shares = {tuple(rows) for _, _, rows, _ in seen}
@@ -91,10 +93,12 @@ class LauncherContract:
         assert sorted(row for share in shares for row in share) == list(range(37))
         assert sorted(file.name for file in Path(result["output_uri"]).iterdir()) == ["0.txt", "1.txt"]
         assert result["restarts"] == 0
-        assert SECRET.encode() not in stored_bytes(tmp_path / "workspace")
+        assert SECRET.encode() not in stored_bytes(tmp_path / "copy")
 
     def test_a_function_trains_with_a_strategy_and_returns_its_value(self, on_two_ranks, tmp_path, dataset):
-        @task.torchrun(dataset=dataset, strategy="averaging", workspace=str(tmp_path), **on_two_ranks)
+        @task.torchrun(
+            dataset=dataset, strategy="averaging", **{"workspace": str(tmp_path / "w"), **on_two_ranks}
+        )
         def train(password):
             import torch
 
@@ -119,4 +123,5 @@ class LauncherContract:
 
         assert result["value"] == {"echo": "***", "python": list(sys.version_info[:2])}
         assert (result["steps"], result["world_size"], result["stats"]["strategy"]) == (10, 2, "averaging")
-        assert SECRET.encode() not in stored_bytes(tmp_path)
+        fetched(operator, result, tmp_path / "copy")
+        assert SECRET.encode() not in stored_bytes(tmp_path / "copy")

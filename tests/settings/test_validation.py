@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +21,8 @@ def check(**given):
         (CleanupConfig, CleanupOperator),
     ]:
         if given.keys() <= model.model_fields.keys():
-            return model.from_operator(operator(task_id="t", **given))
+            task = operator(task_id="t", **given)
+            return model.of(task, Path()) if model is LaunchConfig else model.from_operator(task)
     raise KeyError(given)
 
 
@@ -63,7 +65,7 @@ def test_there_is_a_rank_for_each_gpu_by_default(ranks):
         ({"grace_period": "nan"}, "grace_period must be a number, not 'nan'."),
         ({"hang_timeout": "-1"}, "hang_timeout must be at least 0, not -1.0."),
         ({"stage": "on"}, "stage must be True or False, not 'on'."),
-        ({"launcher": "ray"}, "launcher must be one of 'local', 'spark', 'slurm', not 'ray'."),
+        ({"launcher": "ray"}, "launcher must be one of 'local', 'spark', 'slurm', 'kubernetes', not 'ray'."),
         ({"resume": "Yes"}, "resume must be one of 'auto', 'always', 'never', not 'Yes'."),
         ({"seed": 2**63}, f"seed must be at most {2**63 - 1}, not {2**63}."),
         ({"key": []}, "key must be a column's name, or a list of names, not []."),

@@ -16,7 +16,7 @@ from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
 from safetensors.numpy import load_file
 
-from airflow_torch import CleanupOperator, Slurm
+from airflow_torch import CleanupOperator, GpuSensor, Slurm, SparkTorchHook
 from airflow_torch.cli.main import main
 from airflow_torch.errors import AirflowTorchError, NodeLostError, SignalError
 from airflow_torch.hooks.back_ends import BackEnds
@@ -24,6 +24,7 @@ from airflow_torch.launch.launcher import BackEndUnreachableError
 from airflow_torch.launch.slurm.launcher import SlurmLauncher
 from airflow_torch.launch.slurm.settings import check_slurm
 from tests.launch.contract import SECRET, LauncherContract, stored_bytes
+from tests.launch.detached import WAITS, kill_worker, wait_for_line
 from tests.support import nvml, stores
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.cluster import python_with
@@ -33,6 +34,7 @@ from tests.support.training import (
     StateStore,
     Task,
     assert_same_training,
+    fetched,
     plant,
     regression_dataset,
     resumable_task,
@@ -43,21 +45,6 @@ from tests.support.unbroken import FIXTURES
 pytestmark = pytest.mark.slow
 
 dataset, unbroken = FIXTURES
-
-# It starts at once, since it imports no torch. It ends when the file "go" appears, and saves on SIGTERM.
-WAITS = """
-    import os, pathlib, signal, sys, time
-
-    def save(*_):
-        pathlib.Path(os.environ["AIRFLOW_TORCH_CHECKPOINTS"], "saved").touch()
-        sys.exit(143)
-
-    signal.signal(signal.SIGTERM, save)
-    print("waiting")
-    while not os.path.exists("<folder>/go"):
-        time.sleep(0.1)
-    print("going")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -104,21 +91,6 @@ class TestContract(LauncherContract):
         return two_nodes()
 
 
-def wait_for_line(task, text):
-    """In the log of a task in a process of its own."""
-    log = task.folder / "task.log"
-    eventually(lambda: text in log.read_text(), log.read_text)
-
-
-def kill_worker(task, text):
-    """Starts a try, and kills its process once its log has this text. Returns that log."""
-    process = task.start(as_retry=True)
-    wait_for_line(task, text)
-    process.kill()
-    process.wait()
-    return (task.folder / "task.log").read_text()
-
-
 def occupy(cluster, *options):
     """Takes both nodes."""
     return cluster.run("sbatch", "--parsable", "-N2", "--exclusive", *options, "--wrap", "sleep 600").strip()
@@ -136,11 +108,9 @@ def test_two_nodes_of_two_ranks_on_s3_end_on_the_local_weights(
 
         result = task.run()
 
-        task.operator._locate(result["model_uri"]).download(tmp_path / "model.safetensors")
-        (task.operator._locate(result["uri"]) / "metrics.jsonl").download(tmp_path / "metrics.jsonl")
-    assert_same_training({"model_uri": tmp_path / "model.safetensors", "uri": tmp_path}, expected)
+        assert_same_training(fetched(task.operator, result, tmp_path / "copy"), expected)
     assert [result["job_id"]] == submitted()
-    assert stores.SECRET_CORE.encode() not in stored_bytes(tmp_path / "minio/data/bucket")
+    assert stores.SECRET_CORE.encode() not in stored_bytes(tmp_path / "copy")
 
 
 def test_text_stays_text_and_slurm_shows_no_secret(cluster, tmp_path):
@@ -400,7 +370,7 @@ def test_a_job_that_ends_with_no_outcome_is_explained_by_slurm(cluster, tmp_path
     task = Task(tmp_path, WAITS, launcher="slurm")
 
     def kill_agent(_):
-        [agent] = [one for one in cluster.processes() if "-P" in one.cmdline()[:2]]
+        [agent] = [one for one in cluster.processes() if one.cmdline()[1:2] == ["-c"]]
         for process in [agent, *agent.children(recursive=True)]:
             process.send_signal(signal.SIGKILL)
 
@@ -416,6 +386,17 @@ def test_a_job_that_ends_with_no_outcome_is_explained_by_slurm(cluster, tmp_path
             end(cluster.jobs()[0]["id"])
             with pytest.raises(error, match=words):
                 running.result()
+
+
+def test_the_sensor_sees_the_gpus_that_slurm_has_free(cluster):
+    sensor = GpuSensor(task_id="free", gpus_per_node=2, nnodes=2, launcher=Slurm(conn_id="login"))
+    assert sensor.poke({})
+
+    cluster.run("sbatch", "--gres=gpu:1", "--wrap", "sleep 600")
+    eventually(lambda: [job["state"] for job in cluster.jobs()] == ["RUNNING"], "the job")
+
+    assert not sensor.poke({})
+    assert sorted(gpu.taken for gpu in SparkTorchHook().gpus(launcher="slurm")) == [False] * 3 + [True]
 
 
 def test_the_example_dag_learns_the_tariff(cluster, tmp_path, tmp_path_factory):

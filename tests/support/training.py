@@ -128,6 +128,15 @@ def plant(folder, rank, step, code):
     (folder / f"control/{rank}-{step}").write_text(code)
 
 
+def fetched(operator, result, folder):
+    """A local copy of a task's workspace, and its result as if it lay there."""
+    workspace = operator._workspace()
+    for file in workspace.files():
+        file.location.download(folder / file.location.relative_to(workspace))
+    uris = {key: value for key, value in result.items() if key.endswith("uri") and value}
+    return result | {key: uri.replace(workspace.uri, str(folder)) for key, uri in uris.items()}
+
+
 def steps_done(log, rank=0):
     """The steps that the resumable script says it has done, in the order of the log."""
     return [int(step) for step in re.findall(rf"\[rank {rank}\] step done \[(\d+),", log)]

@@ -3,6 +3,7 @@
 import base64
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from airflow_torch.errors import (
@@ -13,6 +14,7 @@ from airflow_torch.errors import (
     SignalError,
     serialize_error,
 )
+from airflow_torch.gpu.devices import Inventory
 from airflow_torch.launch.launcher import (
     BackEndUnreachableError,
     Connections,
@@ -22,11 +24,10 @@ from airflow_torch.launch.launcher import (
     LaunchRequest,
 )
 from airflow_torch.launch.shell import LocalShell, Shell
-from airflow_torch.launch.slurm import scripts
+from airflow_torch.launch.slurm import gpus, scripts
 from airflow_torch.launch.slurm.settings import SlurmSettings, check_slurm, job_options
 from airflow_torch.node import delivery
-from airflow_torch.node.bootstrap import LIBRARIES, REFUSAL
-from airflow_torch.packaging.bundle import pack_package_and_libraries
+from airflow_torch.node.bootstrap import REFUSAL
 from airflow_torch.settings.launchers import Slurm
 
 _UNREACHABLE = re.compile(
@@ -59,10 +60,9 @@ class SlurmLauncher(Launcher):
         self._shell: Shell = connections.ssh(handle["conn_id"]) if handle["conn_id"] else LocalShell()
         self._is_cancelled = False
         self._overruns = 0
-        self._text = ""
 
     @classmethod
-    def check_settings(cls, given: Any) -> SlurmSettings:
+    def check_settings(cls, given: Any, dag_folder: Path) -> SlurmSettings:
         return check_slurm(given if isinstance(given, Slurm) else Slurm())
 
     @classmethod
@@ -78,10 +78,10 @@ class SlurmLauncher(Launcher):
         pythons, needs = (
             ([job.program.python, *pythons], "fsspec") if job.program.python else (pythons, "torch")
         )
-        package = base64.encodebytes(pack_package_and_libraries(LIBRARIES)).decode()
+        package = base64.encodebytes(delivery.pack_for_nodes()).decode()
         comment = " ".join(f"{name}={value}" for name, value in request.task_ids.items())
         options = job_options(job, settings, handle["name"], scripts.output_file(handle), comment)
-        env = {delivery.VARIABLE: self._job_text(request), scripts.SETUP_VARIABLE: settings.setup}
+        env = {delivery.VARIABLE: self._deliver(request), scripts.SETUP_VARIABLE: settings.setup}
         batch = scripts.batch_script(handle, pythons, needs, package)
         output = run_slurm(self._shell, scripts.submit_script(handle, options, env, batch), "refused the job")
         return re.split(r"[;\s]", output.partition(scripts.JOB_LINE)[2])[0]
@@ -115,10 +115,9 @@ class SlurmLauncher(Launcher):
         self._is_cancelled = True
         run_slurm(self._shell, scripts.cancel_script(self.handle, force=force), "did not cancel the job")
 
-    def _job_text(self, request: LaunchRequest) -> str:
-        """Made once: a submit that seemed lost may have got through, with the key to the stored code."""
-        self._text = self._text or delivery.send_job(request.job, request.bundle)
-        return self._text
+    def inventories(self, settings: SlurmSettings) -> list[Inventory]:
+        script = gpus.sinfo_script(settings.options.get("partition"))
+        return gpus.parse_inventories(run_slurm(self._shell, script, "lists no nodes"))
 
     def _requeue_if_cut_short(self, job_id: str, state: str) -> bool:
         """Slurm does not, at a time limit or in a partition that preempts by cancelling."""

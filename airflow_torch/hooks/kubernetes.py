@@ -1,0 +1,83 @@
+"""Calls a cluster's API, through the hook of Airflow's Kubernetes provider."""
+
+import json
+import logging
+import threading
+from pathlib import Path
+from typing import Any
+
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.hooks.compatibility import AirflowNotFoundException
+from airflow_torch.launch.kubernetes.api import RefusedError, Reply
+from airflow_torch.launch.launcher import BackEndUnreachableError
+
+_TIMEOUT_SECONDS = 30
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+# The hook passes each connection through the client's global settings, and a triggerer has many at once.
+_connecting = threading.Lock()
+
+
+class KubernetesClient:
+    """:param conn_id: with None, the account of the pod that this runs in, or else ~/.kube/config"""
+
+    def __init__(self, conn_id: str | None) -> None:
+        self._conn_id = conn_id
+        hook = self._connect()
+        own = _OWN_NAMESPACE.read_text().strip() if hook.is_in_cluster and _OWN_NAMESPACE.exists() else None
+        self.namespace: str = hook.get_namespace() or own or "default"
+        logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # we say once that it is away
+
+    def call(self, method: str, *args: Any, **options: Any) -> Reply:
+        try:
+            return self._call(method, *args, **options)
+        except RefusedError as error:
+            if error.status != 401:
+                raise
+        self._connect()  # its token has expired, and the connection may have a new one
+        return self._call(method, *args, **options)
+
+    def _connect(self) -> Any:
+        try:
+            from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
+            from kubernetes import client, config
+        except ImportError:
+            raise ConfigurationError(
+                "The Kubernetes launcher needs Airflow's provider. Install airflow-torch[kubernetes]."
+            ) from None
+        hook = KubernetesHook(conn_id=self._conn_id)
+        try:
+            with _connecting:
+                connected = hook.api_client
+        except AirflowNotFoundException:
+            raise ConfigurationError(
+                f"There is no connection {self._conn_id!r}. Add one of type kubernetes."
+            ) from None
+        except config.ConfigException as error:
+            raise ConfigurationError(f"Cannot tell how to reach Kubernetes: {error} Check conn_id.") from None
+        self._apis = [
+            api(connected) for api in (client.BatchV1Api, client.CoreV1Api, client.AuthorizationV1Api)
+        ]
+        return hook
+
+    def _call(self, method: str, *args: Any, **options: Any) -> Reply:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
+
+        function = next(getattr(api, method) for api in self._apis if hasattr(api, method))
+        try:
+            response = function(*args, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS)
+            status, text = response.status, response.data.decode(errors="replace")
+        except ApiException as error:
+            status, text = error.status, str(error.body or error.reason)
+        except (HTTPError, OSError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise ConfigurationError(f"Kubernetes' certificate is not trusted: {error}") from None
+            raise BackEndUnreachableError(f"Kubernetes does not answer: {error}") from None
+        if 200 <= status < 300:
+            return Reply(
+                text if method.endswith("_log") else json.loads(text), response.headers.get("Warning", "")
+            )
+        message = json.loads(text).get("message") if text.startswith("{") else text[:300]
+        if status in (0, 408, 429) or status >= 500:
+            raise BackEndUnreachableError(f"Kubernetes answers with {status}: {message}")
+        raise RefusedError(status, message)
