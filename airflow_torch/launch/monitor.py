@@ -227,8 +227,9 @@ class JobMonitor:
     def _limit_wait(self, status: JobStatus) -> None:
         if status.error:
             error = deserialize_error(status.error)
-            # Where agents have run, the request is right, and a retry may well get other nodes.
-            is_passing = isinstance(error, ConfigurationError) and self._states
+            # Once it has trained, the request is right, and a retry may well get other nodes.
+            has_trained = any(state.get("ranks") or state.get("restart") for state in self._states.values())
+            is_passing = isinstance(error, ConfigurationError) and has_trained
             self.stop("it cannot go on", NodeLostError(str(error)) if is_passing else error)
         since, timeout = status.wait_for_room or (None if self._states else self.record.submitted, None)
         timeout = timeout if self.record.slot_timeout is None else self.record.slot_timeout

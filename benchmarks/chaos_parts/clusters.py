@@ -72,7 +72,18 @@ class Slurm:
         for job_id, name, state, run_id in re.findall(r"(\d+) (\S+) (\S+) .*run=(\S+)", listing):
             self._first_seen[run_id].setdefault((job_id, name), time.monotonic())
             live += [run_id] * (state in ("PENDING", "RUNNING"))
+        self._repair()
         return live
+
+    def _repair(self) -> None:
+        """As an administrator would: a controller that gives out an id twice drains a node, and holds a job."""
+        for node in set(
+            self._cluster.run("sinfo", "--noheader", "--Node", "--states=drain", "--format=%N").split()
+        ):
+            self._cluster.run("scontrol", "update", f"nodename={node}", "state=resume")
+        for job in self._cluster.jobs():
+            if job["state"] == "PENDING" and "held" in job["reason"].lower():
+                self._cluster.run("scontrol", "release", job["id"])
 
     def count_jobs(self, run_id: str) -> int:
         return len(self._first_seen[run_id])

@@ -62,15 +62,15 @@ class KubernetesLauncher(Launcher):
         return self._name
 
     def status(self) -> JobStatus:
-        if (job := self._read_job()) is None:
-            return JobStatus(
-                "ended", error=serialize_error(SignalError(f"The Job {self._name} was deleted."))
-            )
+        job = self._read_job()
+        if job and manifests.SUBMITTED not in job["metadata"].get("annotations", {}):
+            self.clean_up()  # its task died in the submit, so it has no pod
+            job = None
+        if job is None:
+            error: AirflowTorchError = SignalError(f"The Job {self._name} was deleted.")
+            return JobStatus("ended", error=serialize_error(error))
         if "deletionTimestamp" in job["metadata"]:
             return JobStatus("running")  # its pods are saving
-        if manifests.SUBMITTED not in job["metadata"].get("annotations", {}):  # its task died in the submit
-            self.cancel(force=True)
-            return JobStatus("running")
         selector = f"{manifests.JOB_LABEL}={self._name}"
         pods = self._api.call("list_namespaced_pod", self._namespace, label_selector=selector).body["items"]
         failure = next(filter(None, (diagnosis.pod_failure(pod, self._log_of) for pod in pods)), None)

@@ -1,6 +1,7 @@
 """Checks a rendered `Kubernetes`, and reads its pod template."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -107,4 +108,4 @@ def _as_memory(value: Any) -> str:
         return text
     if (size := as_bytes("memory_per_node", value)) < _LEAST_MEMORY:
         raise must_be("memory_per_node", 'a size with its unit, such as "64Gi"', value)
-    return str(size)
+    return f"{math.ceil(size / (1 << 20))}Mi"
