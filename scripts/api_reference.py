@@ -74,7 +74,7 @@ SECTIONS = {
     "Features": _plain(
         "features", "Feature", "Numeric", "Categorical", "Label", "Tokens", "Column", prefix="features."
     ),
-    "Launchers": _plain("", "Slurm"),
+    "Launchers": _plain("", "Slurm", "Kubernetes"),
     "Strategies": _plain("", "ParameterAveraging", "ParameterSharing"),
     "Training": [
         *_plain("training", "start", prefix="training."),

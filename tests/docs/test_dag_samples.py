@@ -125,6 +125,15 @@ def test_the_slurm_request(stage):
     assert options == {"partition": "gpu", "time": "240", "cpus-per-task": "64", "mem": "400G", "qos": "high"}
 
 
+@samples("kubernetes#training-on-kubernetes")
+def test_the_kubernetes_request(stage):
+    stage.run()
+
+    settings = choose_launcher(stage.rendered("train").launcher, None).settings
+    assert settings.resources == {"cpu": "64", "memory": "400Gi"}
+    assert settings.pod["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+
+
 @samples("clusters#gpus", "clusters#waiting-without-a-worker-slot")
 def test_the_sensor_finds_the_gpus_of_a_fake_driver(stage, install):  # noqa: F811
     install(4)

@@ -18,9 +18,17 @@ def test_parsing_the_examples_imports_nothing_heavy():
     output = subprocess.check_output([sys.executable, "-c", PARSE, CHECKOUT / "dags"], text=True)
 
     dags, errors, heavy = json.loads(output.splitlines()[-1])
-    assert {"drop_in", "fashion", "flights", "flights_predict", "ner", "on_slurm", "retrain", "sweep"} <= set(
-        dags
-    )
+    assert {
+        "drop_in",
+        "fashion",
+        "flights",
+        "flights_predict",
+        "ner",
+        "on_kubernetes",
+        "on_slurm",
+        "retrain",
+        "sweep",
+    } <= set(dags)
     assert (errors, heavy) == ({}, [])
 
 

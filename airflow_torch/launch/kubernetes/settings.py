@@ -67,7 +67,7 @@ def _read_template(given: Any, dag_folder: Path) -> dict[str, Any]:
         raise must_be("pod_template", "a pod as a dict, or the path of its YAML file", type(given).__name__)
     if given.get("kind", "Pod") != "Pod":
         raise must_be("pod_template", "a Pod", given["kind"])
-    pod = json.loads(json.dumps(given, default=str))  # a copy
+    pod = _copy(given)
     if not pod.keys() & {"spec", "metadata", "kind"}:
         pod = {"spec": pod}
     pod = {part: pod.get(part) or {} for part in ("metadata", "spec")}
@@ -76,6 +76,16 @@ def _read_template(given: Any, dag_folder: Path) -> dict[str, Any]:
     if not (isinstance(containers, list) and all(isinstance(one, dict) for one in containers)):
         raise ConfigurationError("pod_template's metadata and spec must be dicts, and its containers a list.")
     return pod
+
+
+def _copy(template: Mapping[str, Any]) -> dict[str, Any]:
+    """Piece by piece, since YAML's aliases can make a small file endless."""
+    text = ""
+    for piece in json.JSONEncoder(default=str).iterencode(dict(template)):
+        text += piece
+        if len(text) > _MOST_TEMPLATE_BYTES:
+            raise ConfigurationError(f"pod_template is larger than {_MOST_TEMPLATE_BYTES >> 10} KiB.")
+    return json.loads(text)
 
 
 def _read_yaml(file: Path) -> Any:
