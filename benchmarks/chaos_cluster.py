@@ -22,7 +22,7 @@ from tests.support.scheduler import airflow_in
 from tests.support.training import assert_same_training, regression_dataset, resumable_task
 
 FAULTS = ("wrong weights", "false successes", "failed tasks", "orphans", "second jobs")
-ARGS = ["--epochs", 60, "--every", 10]
+ARGS = ["--epochs", 20, "--every", 5]
 AT_ONCE = 3
 _END_SECONDS = 900
 
@@ -50,13 +50,18 @@ class Campaign:
         while self.kills.total() < kills:
             while len(self._running()) < AT_ONCE:
                 self._trigger()
-            self._watch(self._chance.uniform(2, 8))
+            self._watch(self._chance.uniform(1, 5))
+            # Some victims are seldom there, and would otherwise get few of the kills.
             fewest = min(self.kills[name] for name in victims)
-            victim = self._chance.choice([name for name in victims if self.kills[name] <= fewest + 1])
-            with suppress(psutil.NoSuchProcess):
-                if self._running() and self._kill(victim, self._chance.choice(self._running())):
-                    self.kills[victim] += 1
-                    print(f"{self.kills.total()}: {victim}", flush=True)
+            choices = [
+                (name, one) for name in victims if self.kills[name] <= fewest + 2 for one in self._running()
+            ]
+            for victim, training in self._chance.sample(choices, len(choices)):
+                with suppress(psutil.NoSuchProcess):
+                    if self._kill(victim, training):
+                        self.kills[victim] += 1
+                        print(f"{self.kills.total()}: {victim}", flush=True)
+                        break
         for training in self._running():
             (training.folder / "control/pause").unlink()
         deadline = time.monotonic() + _END_SECONDS
@@ -71,7 +76,7 @@ class Campaign:
 
     def _trigger(self) -> None:
         folder = resumable_task(self._folder / f"run-{len(self.trainings)}", self._dataset).folder
-        (folder / "control/pause").touch()
+        (folder / "control/pause").write_text("0.5")
         settings = {
             "script": str(folder / "train.py"),
             "args": ARGS,

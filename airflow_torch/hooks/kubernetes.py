@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowNotFoundException
-from airflow_torch.launch.kubernetes.api import RefusedError, Reply
+from airflow_torch.launch.kubernetes.api import RefusedError
 from airflow_torch.launch.launcher import BackEndUnreachableError
 
 _TIMEOUT_SECONDS = 30
@@ -18,7 +18,7 @@ _connecting = threading.Lock()
 
 
 class KubernetesClient:
-    """:param conn_id: with None, the account of the pod that this runs in, or else ~/.kube/config"""
+    """:param conn_id: with None, kubernetes_default, or this pod's account, or ~/.kube/config"""
 
     def __init__(self, conn_id: str | None) -> None:
         self._conn_id = conn_id
@@ -27,7 +27,7 @@ class KubernetesClient:
         self.namespace: str = hook.get_namespace() or own or "default"
         logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # we say once that it is away
 
-    def call(self, method: str, *args: Any, **options: Any) -> Reply:
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
         try:
             return self._call(method, *args, **options)
         except RefusedError as error:
@@ -59,7 +59,7 @@ class KubernetesClient:
         ]
         return hook
 
-    def _call(self, method: str, *args: Any, **options: Any) -> Reply:
+    def _call(self, method: str, *args: Any, **options: Any) -> Any:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -74,9 +74,7 @@ class KubernetesClient:
                 raise ConfigurationError(f"Kubernetes' certificate is not trusted: {error}") from None
             raise BackEndUnreachableError(f"Kubernetes does not answer: {error}") from None
         if 200 <= status < 300:
-            return Reply(
-                text if method.endswith("_log") else json.loads(text), response.headers.get("Warning", "")
-            )
+            return text if method.endswith("_log") else json.loads(text)
         message = json.loads(text).get("message") if text.startswith("{") else text[:300]
         if status in (0, 408, 429) or status >= 500:
             raise BackEndUnreachableError(f"Kubernetes answers with {status}: {message}")

@@ -38,15 +38,21 @@ _LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/
 _NO_PROGRESS = re.compile(rf"tfevents|\.(log|out|err)$|{re.escape(MIRROR_INDEX_NAME)}")
 
 
-def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> tuple[dict[str, Any], bool]:
-    """Returns the agent's outcome, and whether it was signalled. `towards` is another host of the cluster."""
+def run_node(
+    received: ReceivedJob, node: NodeSpec, meeting: str, towards: str | None
+) -> tuple[dict[str, Any], bool]:
+    """Returns the agent's outcome, and whether it was signalled.
+
+    :param meeting: digits and dashes that are the same on all nodes, and new at each start of the job
+    :param towards: another host of the cluster
+    """
     job = received.job
     os.environ.update(process_tag_variable(job.process_tag, job.settings.attempt))
     folder, agent, turns = locate(job.try_folder, job.storage) / JOB_FOLDER, Agent(job, node), count()
 
     def all_gather(text: str) -> list[str]:
         turn = next(turns)
-        files = [folder / meeting_name(node.restart, turn, index) for index in range(job.nnodes)]
+        files = [folder / meeting_name(meeting, turn, index) for index in range(job.nnodes)]
         files[node.index].write_json({"version": _VERSION, "text": text}, durable=False)
         return [_wait_for(file, agent)["text"] for file in files]
 
@@ -54,10 +60,12 @@ def run_node(received: ReceivedJob, node: NodeSpec, towards: str | None) -> tupl
 
         def join() -> NodeSpec:
             agent.check_stop()
-            if node.index == 0:
-                _check_progress(job, node.restart, folder / RESTARTS_NAME)
             ready = replace(node, bundle=stack.enter_context(bundle_file(received.fetch_code())))
-            return meet_peers(ready, all_gather, socket.gethostname(), towards) if job.nnodes > 1 else ready
+            if job.nnodes > 1:
+                ready = meet_peers(ready, all_gather, socket.gethostname(), towards)
+            if node.index == 0:  # only now: a start in which the nodes never met has had no chance
+                _check_progress(job, node.restart, folder / RESTARTS_NAME)
+            return ready
 
         return agent.run(join), agent.is_signalled
 
@@ -78,8 +86,8 @@ def _check_progress(job: JobSpec, restart: int, file: Location) -> None:
     in_vain = before["in_vain"] + 1 if before.get("saved") == saved else 0
     if in_vain >= MOST_RESTARTS_WITHOUT_PROGRESS:
         raise SignalError(
-            f"The job was stopped {in_vain} times in a row before it had saved anything new. Give it a "
-            f"longer time limit, or have the script save in {CHECKPOINTS} and resume from there."
+            f"The job was stopped {in_vain} times in a row before it had saved anything new. Have the "
+            f"script save more often, in {CHECKPOINTS}, and resume from there; or raise its time limit."
         )
     if restart > MOST_RESTARTS_OF_OTHER_SCRIPTS and not steps:
         raise SignalError(

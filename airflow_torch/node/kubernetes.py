@@ -39,14 +39,18 @@ def main(job_name: str) -> None:
     if job.nproc_per_node == 1:  # or torch would start a thread for each core of the host
         os.environ.setdefault("OMP_NUM_THREADS", str(machine_limits()[0]))
     heads = _read_heads(job)
-    if _has_succeeded(heads):
-        return
-    restart = max(_latest_restart(heads), heads[index]["restart"] + 1)
-    node = NodeSpec(index, job_id=job_name, restart=restart, allocated_gpus=_allocated_gpus(job))
-    if restart and not is_stopped_for_good(folder := locate(job.try_folder, job.storage)):
-        Stop(f"the pod of node {index} was replaced", restart - 1).write(folder)
+    mine, latest = heads[index], _latest_restart(heads)
+    node = NodeSpec(
+        index, job_id=job_name, restart=max(latest, mine["restart"] + 1), allocated_gpus=_allocated_gpus(job)
+    )
+    if mine["restart"] == latest and mine["outcome"] and is_success(mine["outcome"]):
+        node = replace(node, restart=_wait_for_restart(job, replace(node, restart=latest)))
+    elif node.restart and not is_stopped_for_good(folder := locate(job.try_folder, job.storage)):
+        Stop(f"the pod of node {index} was replaced", node.restart - 1).write(folder)
     while True:
-        outcome, is_signalled = run_node(received, node, os.environ.get("KUBERNETES_SERVICE_HOST"))
+        outcome, is_signalled = run_node(
+            received, node, str(node.restart), os.environ.get("KUBERNETES_SERVICE_HOST")
+        )
         _exit_on_sigterm()
         if is_signalled:
             sys.exit(REPLACE_ME)

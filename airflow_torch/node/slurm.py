@@ -21,7 +21,7 @@ from airflow_torch.storage.credentials import locate
 _MARGIN_SECONDS = 15
 
 
-def main(time_left: str) -> None:
+def main(time_left: str, script_pid: str) -> None:
     received, env = ReceivedJob.take_from_environment(), os.environ
     job = received.job
     node = NodeSpec(
@@ -43,7 +43,9 @@ def main(time_left: str) -> None:
     if job.gpus_per_node and (cpus := int(env["SLURM_CPUS_ON_NODE"])) < 2 * job.nproc_per_node:
         note = f"Slurm gave {cpus} CPUs for {job.nproc_per_node} GPU ranks, which may starve them."
         node = replace(node, note=f"{note} Raise cpus_per_node.")
-    outcome, _ = run_node(received, node, env.get("SLURM_LAUNCH_NODE_IPADDR"))
+    # A controller that has crashed may start a job again with the same count.
+    meeting = f"{node.restart}-{script_pid}"
+    outcome, _ = run_node(received, node, meeting, env.get("SLURM_LAUNCH_NODE_IPADDR"))
     if outcome["interrupted"] and not is_stopped_for_good(locate(job.try_folder, job.storage)):
         print("requeue")
     elif not is_success(outcome):

@@ -44,7 +44,8 @@ class Slurm:
 class Kubernetes:
     """Trains in an Indexed Job with a pod for each node, which goes on when the Airflow worker does not.
 
-    :param conn_id: a `kubernetes` connection; with None, the account of Airflow's pod, or `~/.kube/config`
+    :param conn_id: a `kubernetes` connection; with None, `kubernetes_default` if there is one, else the
+        account of Airflow's pod or `~/.kube/config`
     :param image: one with Python and torch
     :param namespace: by default the connection's
     :param cpus_per_node: each pod's request and limit, like 8 or "500m"

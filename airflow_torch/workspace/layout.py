@@ -101,8 +101,8 @@ def event_segment_name(node: int, number: int) -> str:
     return f"{node}-{number}.json"
 
 
-def meeting_name(restart: int, turn: int, node: int) -> str:
-    return f"meeting-{restart}-{turn}-{node}.json"
+def meeting_name(meeting: str, turn: int, node: int) -> str:
+    return f"meeting-{meeting}-{turn}-{node}.json"
 
 
 # Regular expressions for single names.

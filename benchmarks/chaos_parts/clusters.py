@@ -68,15 +68,19 @@ class Slurm:
 
     def runs_of_live_jobs(self) -> list[str]:
         listing = self._cluster.run("squeue", "--noheader", "--states=all", "--format=%i %j %T %k")
-        live = []
+        live, with_processes = [], set()
+        for process in self._cluster.processes():
+            with suppress(psutil.Error):
+                with_processes.add(process.environ().get("SLURM_JOB_NAME"))
         for job_id, name, state, run_id in re.findall(r"(\d+) (\S+) (\S+) .*run=(\S+)", listing):
             self._first_seen[run_id].setdefault((job_id, name), time.monotonic())
-            live += [run_id] * (state in ("PENDING", "RUNNING"))
+            # A controller that was killed just after a job had ended lists it as running for a while.
+            live += [run_id] * (state == "PENDING" or (state == "RUNNING" and name in with_processes))
         self._repair()
         return live
 
     def _repair(self) -> None:
-        """As an administrator would: a controller that gives out an id twice drains a node, and holds a job."""
+        """As an administrator would. A controller that reuses an id drains a node, and holds a job."""
         for node in set(
             self._cluster.run("sinfo", "--noheader", "--Node", "--states=drain", "--format=%N").split()
         ):

@@ -8,7 +8,7 @@ rules:
   - { apiGroups: [batch], resources: [jobs], verbs: [create, get, patch, delete] }
   - { apiGroups: [""], resources: [secrets, services], verbs: [create] }
   - { apiGroups: [""], resources: [pods, events], verbs: [list] }
-  - { apiGroups: [""], resources: [pods/log], verbs: [get] }
+  - { apiGroups: [""], resources: [namespaces, pods/log], verbs: [get] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

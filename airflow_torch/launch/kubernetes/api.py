@@ -1,12 +1,13 @@
 """What the launcher needs of a cluster's API. `hooks.kubernetes` gives it."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from airflow_torch.errors import ConfigurationError
 
 # Group, resource and verb. docker/kubernetes/role.yaml grants these, and no more.
 RIGHTS = [
     *(("batch", "jobs", verb) for verb in ("create", "get", "patch", "delete")),
+    ("", "namespaces", "get"),
     ("", "secrets", "create"),
     ("", "services", "create"),
     ("", "pods", "list"),
@@ -23,16 +24,14 @@ class RefusedError(ConfigurationError):
         self.status = status
 
 
-class Reply(NamedTuple):
-    body: Any  # JSON, or the text of a log
-    warnings: str
-
-
 class KubernetesApi(Protocol):
     namespace: str  # that of the connection
 
-    def call(self, method: str, *args: Any, **options: Any) -> Reply:
-        """`method` is one of the Python client's. Raises RefusedError, or BackEndUnreachableError."""
+    def call(self, method: str, *args: Any, **options: Any) -> Any:
+        """Returns JSON, or the text of a log. `method` is one of the Python client's.
+
+        Raises RefusedError, or BackEndUnreachableError.
+        """
 
 
 def check_rights(api: KubernetesApi, namespace: str) -> None:
@@ -42,7 +41,7 @@ def check_rights(api: KubernetesApi, namespace: str) -> None:
         resource, _, subresource = name.partition("/")
         asked = {"namespace": namespace, "group": group, "resource": resource, "subresource": subresource}
         review = {"spec": {"resourceAttributes": {**asked, "verb": verb}}}
-        if not api.call("create_self_subject_access_review", review).body["status"]["allowed"]:
+        if not api.call("create_self_subject_access_review", review)["status"]["allowed"]:
             missing.append(f"{verb} {name}")
     if missing:
         raise ConfigurationError(

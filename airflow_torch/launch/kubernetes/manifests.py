@@ -21,7 +21,8 @@ GPU = "nvidia.com/gpu"
 JOB_LABEL = "airflow-torch/job"
 # A Job is made suspended, since what it owns can only come after it. This marks that all is there.
 SUBMITTED = "airflow-torch/submitted"
-KILLED = 137
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+KILLED = (137, 255)  # by SIGKILL, or with a node that has rebooted
 _PACKAGE_FOLDER = "/run/airflow-torch"
 _UPLOAD_SECONDS = 60
 _TTL_SECONDS = 3600
@@ -44,14 +45,19 @@ def job_manifest(
     metadata, pod = _metadata(shape), _pod_spec(shape, settings, must_be_non_root)
     theirs = settings.pod["metadata"]
     pod_metadata = {key: {**(theirs.get(key) or {}), **metadata[key]} for key in ("labels", "annotations")}
+    # A mesh's proxy would stand between the ranks, and keep the pod from ending.
+    pod_metadata["labels"].setdefault("sidecar.istio.io/inject", "false")
     if settings.queue:
-        metadata["labels"]["kueue.x-k8s.io/queue-name"] = settings.queue
+        metadata["labels"][QUEUE_LABEL] = settings.queue
     steps = [one["name"] for one in pod["initContainers"] if one.get("restartPolicy") != "Always"]
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         _exit_rule("Ignore", CONTAINER, "In", [REPLACE_ME]),
         # An error of the script is for Airflow to retry. A pod that was deleted by force is replaced.
-        *(_exit_rule("FailJob", name, "NotIn", [KILLED, REPLACE_ME]) for name in [CONTAINER, *steps]),
+        *(
+            _exit_rule("FailJob", name, "NotIn", sorted([*KILLED, REPLACE_ME]))
+            for name in [CONTAINER, *steps]
+        ),
     ]
     spec = {
         "suspend": True,
@@ -76,7 +82,7 @@ def start_patch(settings: KubernetesSettings) -> Manifest:
 
 
 def service_manifest(shape: JobShape, job_uid: str) -> Manifest:
-    """Gives the pods names, and lets them speak to each other under a service mesh."""
+    """Gives the pods names in the cluster's DNS."""
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: shape.name}}
     return {"apiVersion": "v1", "kind": "Service", "metadata": _owned(shape, job_uid), "spec": spec}
 
@@ -151,9 +157,8 @@ def _container(shape: JobShape, settings: KubernetesSettings) -> Manifest:
         raise ConfigurationError("Kubernetes needs an image, with Python and torch. Pass image=.")
     given = theirs.get("resources") or {}
     asked = dict(settings.resources)
-    if shape.gpus_per_node and not any(
-        "/" in name and "nvidia" in name for name in given.get("limits") or ()
-    ):
+    is_sliced = any(re.match(r"nvidia\.com/(mig-|gpu\.)", name) for name in given.get("limits") or ())
+    if shape.gpus_per_node and not is_sliced:
         asked[GPU] = str(shape.gpus_per_node)
     mounts = [*(theirs.get("volumeMounts") or [])]
     if not any(mount.get("mountPath") == "/dev/shm" for mount in mounts):  # the default is 64 MB

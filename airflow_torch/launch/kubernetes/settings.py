@@ -35,6 +35,8 @@ def check_kubernetes(given: Kubernetes, dag_folder: Path) -> KubernetesSettings:
     containers = spec.pop("containers", None) or []
     # Airflow's own pod templates call the main one "base".
     mine = [one for one in containers if one.get("name") in (CONTAINER, "base") or not one.get("image")]
+    if not mine and len(containers) == 1 and (is_unset(given.image) or given.image == containers[0]["image"]):
+        mine = containers
     if len(mine) > 1:
         raise ConfigurationError(
             f'pod_template has several containers that may be the ranks\'. Name that one "{CONTAINER}", and '

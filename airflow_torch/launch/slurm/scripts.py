@@ -41,7 +41,7 @@ left=$(time_left)
 
 verdict=$(srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole \\
     --export=ALL --input=all --cpu-bind=none --mpi=none --kill-on-bad-exit=1 --wait=0 \\
-    "$python" -c {bootstrap} - airflow_torch.node.slurm "$left" <<'PACKAGE'
+    "$python" -c {bootstrap} - airflow_torch.node.slurm "$left" $$ <<'PACKAGE'
 {package}
 PACKAGE
 ) || exit
