@@ -5,15 +5,17 @@ UI_PORT ?= 8080
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 40
+CLUSTER_TESTS := tests/slurm tests/kubernetes
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --durations 40
 
-.PHONY: help venv java demo ui test test-slow test-oldest test-tools servers lint bench
+.PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-tools servers lint bench
 
 help:
 	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
 	@echo "make ui         start Airflow with the examples, for this host only"
 	@echo "make test       run the tests, but for the slow ones"
 	@echo "make test-slow  run the slow tests"
+	@echo "make test-clusters  run the tests on Slurm and Kubernetes"
 	@echo "make test-oldest  run the demo and more on the oldest Airflow and Spark that are supported"
 	@echo "make lint       check style, types and the import layers"
 	@echo "make bench      time the loader beside other loaders"
@@ -36,10 +38,14 @@ ui: venv
 
 test: venv
 	@scripts/install-test-tools.sh --basic
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 -m "not slow"
 
 test-slow: venv test-tools
-	$(PYTEST) -m slow
+	$(PYTEST) -n 2 -m slow $(addprefix --ignore ,$(CLUSTER_TESTS))
+
+# A worker for each file, since they mostly wait.
+test-clusters: venv test-tools
+	$(PYTEST) -n 3 $(CLUSTER_TESTS)
 
 test-oldest: java
 	@scripts/test-oldest.sh "$(PYTHON)"

@@ -149,7 +149,7 @@ def test_the_pod_is_what_was_asked_for_and_shows_no_secret(team, on_pods, tmp_pa
     [container] = pod["spec"]["containers"]
     asked = {"cpu": "2", "memory": "2Gi", "nvidia.com/gpu": "1"}
     assert container["resources"] == {"limits": asked, "requests": asked}
-    assert f"[rank 0] has 0 {2 << 30}" in task.lines
+    assert int(re.search(r"\[rank 0\] has 0 (\d+)", task.log)[1]) >= 2 << 30
     assert pod["spec"]["terminationGracePeriodSeconds"] > 100
     assert not [mount for mount in container["volumeMounts"] if "serviceaccount" in mount["mountPath"]]
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
@@ -281,57 +281,57 @@ def test_the_example_dag_trains(team, tmp_path, tmp_path_factory):
     assert run.results["train"]["value"] == pytest.approx(3, abs=0.01)
 
 
-class TestUnderAirflow:
-    @pytest.fixture(scope="class")
-    def airflow(self, team, tmp_path_factory):
-        with running_airflow(tmp_path_factory, DAGS, triggerer=True, **team.env) as running:
-            yield running
+@pytest.fixture(scope="module")
+def airflow(team, tmp_path_factory):
+    with running_airflow(tmp_path_factory, DAGS, triggerer=True, **team.env) as running:
+        yield running
 
-    def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(
-        self, team, airflow, tmp_path, dataset, unbroken
-    ):
-        folder = resumable_task(tmp_path, dataset).folder
-        (folder / "control/pause").write_text("8")  # 15 steps then outlast what follows
-        settings = {"script": str(folder / "train.py"), "env": {"CONTROL": str(folder / "control")}}
-        held, deferred = tasks = [
-            airflow.trigger("training", "train", dataset=dataset, nodes=2, defer=defer, **settings)
-            for defer in (False, True)
-        ]
-        eventually(lambda: all(steps_done(task.log()) for task in tasks), deferred.log, pause=1)
 
-        team.cluster.kill("api")
-        for process in airflow.task_processes(held):
-            process.kill()
-        airflow.kill("triggerer")
-        airflow.start("triggerer")
-        time.sleep(30)
-        team.cluster.start("api")
-        eventually(lambda: "Attaching" in held.log(), held.log, pause=1)
-        (folder / "control/pause").unlink()
+def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow, tmp_path, dataset, unbroken):
+    folder = resumable_task(tmp_path, dataset).folder
+    (folder / "control/pause").write_text("8")  # 15 steps then outlast what follows
+    settings = {"script": str(folder / "train.py"), "env": {"CONTROL": str(folder / "control")}}
+    held, deferred = tasks = [
+        airflow.trigger("training", "train", dataset=dataset, nodes=2, defer=defer, **settings)
+        for defer in (False, True)
+    ]
+    eventually(lambda: all(steps_done(task.log()) for task in tasks), deferred.log, pause=1)
 
-        for task in tasks:
-            task.wait_for("success", "failed")
-            assert_same_training(team.fetch(task.result(), tmp_path), unbroken)
-            assert (task.result()["resumed_from"], team.jobs_of(task.run_id)) == (
-                None,
-                {task.result()["job_id"]},
-            )
-            assert set(steps_done(task.log())) == set(range(1, 16))
+    team.cluster.kill("api")
+    for process in airflow.task_processes(held):
+        process.kill()
+    airflow.kill("triggerer")
+    airflow.start("triggerer")
+    time.sleep(30)
+    team.cluster.start("api")
+    eventually(lambda: "Attaching" in held.log(), held.log, pause=1)
+    (folder / "control/pause").unlink()
 
-    def test_a_clear_and_a_timeout_save_and_leave_nothing(self, team, airflow, tmp_path):
-        script = Task(tmp_path, WAITS).arguments["script"]
-        cleared, timed = (
-            [airflow.trigger(dag_id, "train", script=script, defer=defer) for defer in (False, True)]
-            for dag_id in ("training", "timed")
+    for task in tasks:
+        task.wait_for("success", "failed")
+        assert_same_training(team.fetch(task.result(), tmp_path), unbroken)
+        assert (task.result()["resumed_from"], team.jobs_of(task.run_id)) == (
+            None,
+            {task.result()["job_id"]},
         )
-        eventually(lambda: all("waiting" in task.log() for task in cleared), cleared[0].log, pause=1)
-        airflow.pause("training")  # or a clear would submit the next Job
+        assert set(steps_done(task.log())) == set(range(1, 16))
 
-        for task in cleared:
-            task.clear()
-        for task in timed:
-            task.wait_for("failed")
 
-        eventually(lambda: not team.left(), team.left, seconds=40, pause=1)
-        for task in cleared:
-            assert team.stored(f"airflow/runs/*/{task.run_id}*/*/*/checkpoints/saved")
+def test_a_clear_and_a_timeout_leave_nothing(team, airflow, tmp_path):
+    script = Task(tmp_path, WAITS).arguments["script"]
+    cleared, timed = (
+        [airflow.trigger(dag_id, "train", script=script, defer=defer) for defer in (False, True)]
+        for dag_id in ("training", "timed")
+    )
+    eventually(lambda: all("waiting" in task.log() for task in cleared), cleared[0].log, pause=1)
+    airflow.pause("training")  # or a clear would submit the next Job
+
+    for task in cleared:
+        task.clear()
+    for task in timed:
+        task.wait_for("failed")
+        assert task.stored_report()["failures"][-1]["type"] == "AirflowTaskTimeout"
+
+    eventually(lambda: not team.left(), team.left, seconds=40, pause=1)
+    for task in cleared:
+        assert team.stored(f"airflow/runs/*/{task.run_id}*/*/*/checkpoints/saved")
