@@ -27,19 +27,19 @@ class KubernetesClient:
         self.namespace: str = hook.get_namespace() or own or "default"
         logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # we say once that it is away
 
-    def call(self, method: str, *args: Any, **options: Any) -> Any:
+    def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
         try:
-            return self._call(method, *args, **options)
+            return self._request(method, path, body, query)
         except RefusedError as error:
             if error.status != 401:
                 raise
         self._connect()  # its token has expired, and the connection may have a new one
-        return self._call(method, *args, **options)
+        return self._request(method, path, body, query)
 
     def _connect(self) -> Any:
         try:
             from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
-            from kubernetes import client, config
+            from kubernetes import config, dynamic
         except ImportError:
             raise ConfigurationError(
                 "The Kubernetes launcher needs Airflow's provider. Install airflow-torch[kubernetes]."
@@ -54,28 +54,33 @@ class KubernetesClient:
             ) from None
         except config.ConfigException as error:
             raise ConfigurationError(f"Cannot tell how to reach Kubernetes: {error} Check conn_id.") from None
-        self._apis = [
-            api(connected) for api in (client.BatchV1Api, client.CoreV1Api, client.AuthorizationV1Api)
-        ]
+        # The typed client would check a pod template against its own idea of Kubernetes' version.
+        self._client = dynamic.DynamicClient(connected, discoverer=lambda *_: None)
         return hook
 
-    def _call(self, method: str, *args: Any, **options: Any) -> Any:
+    def _request(self, method: str, path: str, body: Any, query: dict[str, Any]) -> Any:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
-        function = next(getattr(api, method) for api in self._apis if hasattr(api, method))
+        options = {
+            "query_params": list(query.items()),
+            "_request_timeout": _TIMEOUT_SECONDS,
+            "serialize": False,
+        }
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         try:
-            response = function(*args, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS)
-            status, text = response.status, response.data.decode(errors="replace")
+            text = self._client.request(method, path, body, content_type=content_type, **options).data
+            return text.decode(errors="replace") if path.endswith("/log") else json.loads(text)
         except ApiException as error:
-            status, text = error.status, str(error.body or error.reason)
+            status, text = error.status, error.body or error.reason or ""
         except (HTTPError, OSError) as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise ConfigurationError(f"Kubernetes' certificate is not trusted: {error}") from None
             raise BackEndUnreachableError(f"Kubernetes does not answer: {error}") from None
-        if 200 <= status < 300:
-            return text if method.endswith("_log") else json.loads(text)
-        message = json.loads(text).get("message") if text.startswith("{") else text[:300]
+        try:
+            message = json.loads(text)["message"]
+        except (ValueError, KeyError):  # from a proxy
+            message = str(text)[:300]
         if status in (0, 408, 429) or status >= 500:
             raise BackEndUnreachableError(f"Kubernetes answers with {status}: {message}")
         raise RefusedError(status, message)

@@ -112,7 +112,7 @@ def test_the_pod_is_what_was_asked_for_and_shows_no_secret(team, on_pods, tmp_pa
     }
     arguments = on_pods(
         spec={"containers": [sidecar]},
-        container={"env": gpus},
+        container={"env": gpus, "resources": {"limits": {"nvidia.com/gpu": 2}}},
         cpus_per_node=2,
         memory_per_node="2GiB",
         queue="research",
@@ -239,8 +239,8 @@ def test_each_failure_is_named_with_the_clusters_reason(team, on_pods, tmp_path,
 def test_a_kill_in_the_submit_and_an_expired_token_cost_nothing(team, on_pods, tmp_path, monkeypatch):
     task, create = Task(tmp_path, WAITS, **on_pods()), KubernetesLauncher._create
 
-    def die_before_the_secret(launcher, kind, *args, **options):
-        return create(launcher, kind, *args, **options) if kind == "job" else 1 / 0
+    def die_before_the_secret(launcher, path, manifest):
+        return create(launcher, path, manifest) if manifest["kind"] == "Job" else 1 / 0
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(KubernetesLauncher, "_create", die_before_the_secret)

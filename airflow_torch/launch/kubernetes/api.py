@@ -14,6 +14,7 @@ RIGHTS = [
     ("", "pods/log", "get"),
     ("", "events", "list"),
 ]
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class RefusedError(ConfigurationError):
@@ -27,11 +28,8 @@ class RefusedError(ConfigurationError):
 class KubernetesApi(Protocol):
     namespace: str  # that of the connection
 
-    def call(self, method: str, *args: Any, **options: Any) -> Any:
-        """Returns JSON, or the text of a log. `method` is one of the Python client's.
-
-        Raises RefusedError, or BackEndUnreachableError.
-        """
+    def request(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+        """Returns JSON, or the text of a log. Raises RefusedError, or BackEndUnreachableError."""
 
 
 def check_rights(api: KubernetesApi, namespace: str) -> None:
@@ -41,7 +39,7 @@ def check_rights(api: KubernetesApi, namespace: str) -> None:
         resource, _, subresource = name.partition("/")
         asked = {"namespace": namespace, "group": group, "resource": resource, "subresource": subresource}
         review = {"spec": {"resourceAttributes": {**asked, "verb": verb}}}
-        if not api.call("create_self_subject_access_review", review)["status"]["allowed"]:
+        if not api.request("POST", _REVIEWS, review)["status"]["allowed"]:
             missing.append(f"{verb} {name}")
     if missing:
         raise ConfigurationError(

@@ -10,10 +10,10 @@ from airflow_torch.launch.kubernetes.manifests import GPU
 
 def read_inventories(api: KubernetesApi, node_selector: Mapping[str, str]) -> list[Inventory]:
     selector = ",".join(f"{name}={value}" for name, value in node_selector.items())
-    nodes = api.call("list_node", label_selector=selector)["items"]
+    nodes = api.request("GET", "/api/v1/nodes", labelSelector=selector)["items"]
     alive = "status.phase!=Succeeded,status.phase!=Failed"
     holders: dict[str, list[str]] = defaultdict(list)  # by node, one for each GPU that is taken
-    for pod in api.call("list_pod_for_all_namespaces", field_selector=alive)["items"]:
+    for pod in api.request("GET", "/api/v1/pods", fieldSelector=alive)["items"]:
         limits = (one.get("resources", {}).get("limits", {}) for one in pod["spec"]["containers"])
         name = "{namespace}/{name}".format(**pod["metadata"])
         holders[pod["spec"].get("nodeName")] += [name] * sum(int(one.get(GPU, 0)) for one in limits)

@@ -37,6 +37,8 @@ class KubernetesLauncher(Launcher):
         super().__init__(connections, handle)
         self._api = connections.kubernetes(handle["conn_id"])
         self._name, self._namespace = handle["name"], handle["namespace"] or self._api.namespace
+        self._core = f"/api/v1/namespaces/{self._namespace}"
+        self._jobs = f"/apis/batch/v1/namespaces/{self._namespace}/jobs"
         self._waiting_since: float | None = None
         self._blocked_since: float | None = None  # by an obstacle that is an error if it lasts
 
@@ -54,20 +56,19 @@ class KubernetesLauncher(Launcher):
             self._name, request.task_ids, job.nnodes, job.gpus_per_node, job.grace_period, job.program.python
         )
         check_rights(self._api, self._namespace)
-        labels = self._api.call("read_namespace", self._namespace)["metadata"].get("labels", {})
+        labels = self._api.request("GET", self._core)["metadata"].get("labels", {})
         # Only where the namespace demands it, since it rules out every image that runs as root.
         is_restricted = labels.get("pod-security.kubernetes.io/enforce") == "restricted"
-        self._create("job", manifests.job_manifest(shape, settings, must_be_non_root=is_restricted))
-        uid = self._call("read_namespaced_job")["metadata"]["uid"]
-        self._create(
-            "secret", manifests.secret_manifest(shape, uid, self._deliver(request), pack_for_nodes())
-        )
-        self._create("service", manifests.service_manifest(shape, uid))
-        self._call("patch_namespaced_job", manifests.start_patch(settings))
+        self._create(self._jobs, manifests.job_manifest(shape, settings, must_be_non_root=is_restricted))
+        uid = self._api.request("GET", f"{self._jobs}/{self._name}")["metadata"]["uid"]
+        secret = manifests.secret_manifest(shape, uid, self._deliver(request), pack_for_nodes())
+        self._create(f"{self._core}/secrets", secret)
+        self._create(f"{self._core}/services", manifests.service_manifest(shape, uid))
+        self._api.request("PATCH", f"{self._jobs}/{self._name}", manifests.start_patch(settings))
         return self._name
 
     def status(self) -> JobStatus:
-        job = self._read_job()
+        job = self._on_job("GET")
         if job and manifests.SUBMITTED not in job["metadata"].get("annotations", {}):
             self.clean_up()  # its task died in the submit, so it has no pod
             job = None
@@ -76,7 +77,7 @@ class KubernetesLauncher(Launcher):
                 "ended", error=serialize_error(SignalError(f"The Job {self._name} was deleted."))
             )
         selector = f"{manifests.JOB_LABEL}={self._name}"
-        pods = self._api.call("list_namespaced_pod", self._namespace, label_selector=selector)["items"]
+        pods = self._api.request("GET", f"{self._core}/pods", labelSelector=selector)["items"]
         failure = next(filter(None, (diagnosis.pod_failure(pod, self._log_of) for pod in pods)), None)
         ends = {one["type"]: one for one in job["status"].get("conditions", ()) if one["status"] == "True"}
         if "Complete" in ends:
@@ -102,15 +103,15 @@ class KubernetesLauncher(Launcher):
 
     def cancel(self, *, force: bool) -> None:
         """The pods' termination grace covers ours. Without the policy, they would be left running."""
-        self._if_there("delete_namespaced_job", propagation_policy="Foreground")
+        self._on_job("DELETE", propagationPolicy="Foreground")
 
     def clean_up(self) -> None:
         self.cancel(force=True)
         deadline = time.monotonic() + _DELETE_SECONDS
-        while self._read_job() and time.monotonic() < deadline:
+        while self._on_job("GET") and time.monotonic() < deadline:
             time.sleep(0.25)
         # The pod of a node that is lost would keep it for good.
-        self._if_there("delete_namespaced_job", propagation_policy="Background")
+        self._on_job("DELETE", propagationPolicy="Background")
 
     def inventories(self, settings: KubernetesSettings) -> list[Inventory]:
         return read_inventories(self._api, settings.pod["spec"].get("nodeSelector") or {})
@@ -146,39 +147,34 @@ class KubernetesLauncher(Launcher):
 
     def _events_of(self, manifest: Manifest) -> list[Manifest]:
         selector = f"involvedObject.uid={manifest['metadata']['uid']}"
-        events = self._api.call("list_namespaced_event", self._namespace, field_selector=selector)["items"]
+        events = self._api.request("GET", f"{self._core}/events", fieldSelector=selector)["items"]
         # Times are in whole seconds. The sort is stable, and names end in the time of the first occurrence.
         return sorted(
             events, key=lambda one: one.get("lastTimestamp") or one["metadata"]["creationTimestamp"]
         )
 
     def _log_of(self, pod: Manifest, container: str) -> str:
+        path = f"{self._core}/pods/{pod['metadata']['name']}/log"
         try:
-            where = pod["metadata"]["name"], self._namespace
-            return self._api.call("read_namespaced_pod_log", *where, container=container, tail_lines=40)
+            return self._api.request("GET", path, container=container, tailLines=40)
         except (RefusedError, ConnectionError) as error:  # its node may be gone
             return f"(not available: {error})"
 
-    def _create(self, kind: str, manifest: Manifest) -> None:
+    def _create(self, path: str, manifest: Manifest) -> None:
         """An answer may have been lost, so one that exists will do."""
         try:
-            self._api.call(f"create_namespaced_{kind}", self._namespace, manifest, field_validation="Strict")
+            self._api.request("POST", path, manifest, fieldValidation="Strict")
         except RefusedError as error:
             if error.status != 409:
                 raise
             if "already exists" not in str(error):  # as when several tasks draw on one quota at once
                 raise BackEndUnreachableError(str(error)) from None
 
-    def _read_job(self) -> Manifest | None:
-        return self._if_there("read_namespaced_job")
-
-    def _if_there(self, method: str, **options: Any) -> Any:
+    def _on_job(self, method: str, **query: Any) -> Manifest | None:
+        """None if the Job is not there."""
         try:
-            return self._call(method, **options)
+            return self._api.request(method, f"{self._jobs}/{self._name}", **query)
         except RefusedError as error:
             if error.status != 404:
                 raise
         return None
-
-    def _call(self, method: str, *args: Any, **options: Any) -> Any:
-        return self._api.call(method, self._name, self._namespace, *args, **options)
