@@ -69,6 +69,8 @@ class JobStatus:
     job_id: str | None = None
     # If it waits for room while it may hold some: since when, and for how long it may by default.
     wait_for_room: tuple[float, float] | None = None
+    # When it last began to run, from a back end that may go on listing a job whose agents have all ended.
+    started: float | None = None
 
 
 class BackEndUnreachableError(ConnectionError):

@@ -33,6 +33,7 @@ from airflow_torch.storage.retries import (
 _STOP_SECONDS = 20
 _FORCE_SECONDS = 25
 _UPLOAD_SECONDS = 900
+_SILENCE_SECONDS = 150  # longer than the ranks wait for a store
 # NFS may show a new file that much later on another host.
 _OUTCOME_SECONDS = 90
 _COMPLAINT_SECONDS = 300
@@ -67,6 +68,7 @@ class JobMonitor:
         self._force_at = float("inf")
         self._ended_at = float("inf")
         self._complained_at = float("-inf")
+        self._heard_at = time.monotonic()
         self._note = ""
 
     @property
@@ -216,6 +218,9 @@ class JobMonitor:
             self._observe({"type": "note", "node": 0, "text": status.note})
         if status.state == "waiting":
             self._limit_wait(status)
+        if self._has_no_agents(status):
+            self._force_at = min(self._force_at, time.monotonic())
+            return
         # A node that does not stop must not hold the others' GPUs, or hide why one of them has failed.
         has_failed = not all(map(is_success, self._outcomes())) and not self._is_interrupted()
         if has_failed and status.state == "running":
@@ -223,6 +228,19 @@ class JobMonitor:
             self._force_at = min(self._force_at, time.monotonic() + record.grace_period + extra)
         elif self._cause is None and status.state != "ended":  # it has been started again
             self._force_at = float("inf")
+
+    def _has_no_agents(self, status: JobStatus) -> bool:
+        """Whether all have ended or gone silent. A controller that crashes may forget a job's end."""
+        began = [state.get("began", 0) for state in self._states.values()]
+        if (
+            self.trouble
+            or self._reader.error
+            or not (status.started and began and min(began) >= status.started)
+        ):
+            self._heard_at = time.monotonic()
+        is_whole = len(self._outcomes()) == self.record.nnodes
+        patience = _FORCE_SECONDS if is_whole else _SILENCE_SECONDS
+        return time.monotonic() - self._heard_at > patience
 
     def _limit_wait(self, status: JobStatus) -> None:
         if status.error:
@@ -250,6 +268,8 @@ class JobMonitor:
         latest = max((state.get("restart", 0) for state in self._reader.states.values()), default=0)
         states = {n: state for n, state in self._reader.states.items() if state.get("restart", 0) == latest}
         before, self._states = self._states, states
+        if states != before:
+            self._heard_at = time.monotonic()
         if states.keys() != before.keys() and self._poller:
             self._poller.expect_change()
         logged = list(self.watch.offsets)

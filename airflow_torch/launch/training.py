@@ -132,12 +132,13 @@ class Training:
 
     def _stop_last_job(self, attempt: TrainingAttempt) -> None:
         record = JobRecord.read(attempt)
-        if not record or record.is_closed:
+        if not record or (record.is_closed and not record.job_id):
             return
         try:
             with self._watching(attempt, record) as monitor:
+                # Also one that has seemed to end: its back end may have been away, or have lost its state.
                 if not monitor.poll():
-                    self._task.log.info("Making sure that the job of an earlier try has saved and ended.")
+                    self._task.log.info("Making sure that the job of an earlier try has ended.")
                     monitor.stop("a newer try took over")
                 # If its back end cannot be asked, it obeys the workspace whenever it runs.
                 _close_job(attempt, self._follow(monitor, until=lambda: monitor.is_overdue))

@@ -115,6 +115,7 @@ class Agent:
         self._events.update(
             host=socket.gethostname(),
             job_id=node.job_id,
+            began=time.time(),
             restart=node.restart,
             restarts=before.get("restarts", 0) + node.restart - before.get("restart", 0),
             ranks=[],

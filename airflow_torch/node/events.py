@@ -4,7 +4,8 @@ A store cannot append to a file. So each node keeps rewriting its head, which ho
 events, and moves those to a numbered segment once they have grown.
 
 The state:
-host, job_id
+host, job_id, began
+beat         changes every few seconds until the agent ends
 restart      how often the back end has started the job again
 restarts     that, and how often torchrun has restarted the ranks
 ranks        for the tab: each one's stats and use of resources
@@ -37,6 +38,7 @@ _SEGMENT_BYTES = 32 << 10
 # Ranks that print faster wait, as they would for a slow terminal.
 _BYTES_PER_SECOND = 1 << 20
 _SEGMENTS_PER_READ = 8
+_BEAT_SECONDS = 10
 
 Offset = tuple[int, int]  # a segment's number, and a count of its events
 
@@ -115,7 +117,10 @@ class EventWriter:
                 segment.write_bytes(_document({"version": FORMAT_VERSION}, events).encode(), durable=False)
                 del self._events[: len(events)]
                 self._segment, events = self._segment + 1, []
-            if (head := _document({**state, "segment": self._segment}, events)) != self._written:
+            head = _document(
+                {**state, "beat": time.time() // _BEAT_SECONDS, "segment": self._segment}, events
+            )
+            if head != self._written:
                 (self._folder / event_head_name(self._node)).write_bytes(head.encode(), durable=False)
                 self._written = head
             with self._count_lock:

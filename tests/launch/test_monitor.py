@@ -19,9 +19,15 @@ def follow(folder, status, *states):
     """A job whose nodes have written these states, on a back end that always answers `status`."""
 
     class Fixed(Launcher):
-        submit = cancel = None
+        submit = None
+        is_cancelled = False
+
+        def cancel(self, *, force):
+            self.is_cancelled = force
 
         def status(self):
+            if self.is_cancelled and status.started:
+                return JobStatus("ended", error=serialize_error(NodeLostError("cancelled")))
             if status is None:
                 raise ConnectionError
             return status
@@ -29,9 +35,11 @@ def follow(folder, status, *states):
     folder = Location.parse(folder)
     for node, (restart, outcome) in enumerate(states):
         writer = EventWriter(folder, node, [], pause=1)
-        writer.update(restart=restart, restarts=restart)
-        if outcome:
-            writer.close(outcome)
+        writer.update(restart=restart, restarts=restart, began=100)
+        writer.close(outcome or {})
+        if not outcome:  # as if its agent had been killed
+            head = folder / f"{node}.json"
+            head.write_json({**head.read_json(), "outcome": None})
     nodes = {"nnodes": len(states), "world_size": len(states)}
     record = SimpleNamespace(**nodes, grace_period=0, marks=[], orphan_timeout=None, job_id=None)
     watcher = JobWatcher(1, None, logging.getLogger(), TrainingReport(), None, dict)
@@ -68,3 +76,10 @@ def test_a_nodes_success_before_a_restart_does_not_count_after_it(tmp_path):
 def test_a_failure_is_told_though_the_back_end_can_no_longer_be_asked(tmp_path):
     with pytest.raises(DataError, match="a bad row"):
         follow(tmp_path, None, (0, {"error": serialize_error(DataError("a bad row"))}))
+
+
+def test_a_job_that_is_listed_as_running_with_no_agent_left_is_cancelled(tmp_path, monkeypatch):
+    monkeypatch.setattr(monitor, "_SILENCE_SECONDS", 0.2)
+
+    with pytest.raises(NodeLostError, match="cancelled"):
+        follow(tmp_path, JobStatus("running", started=99), (0, None))

@@ -90,13 +90,16 @@ class SlurmLauncher(Launcher):
         answer = run_slurm(self._shell, scripts.status_script(self.handle), "cannot be asked about the job")
         listing, _, output = answer.partition(f"{scripts.OUTPUT_LINE}\n")
         lines = re.findall(f"{re.escape(scripts.JOB_LINE)}(.*)", listing)
-        jobs = [line.split("|", 3) for line in lines]
+        jobs = [line.split("|", 4) for line in lines]
         if not jobs:
             return self._ended(None, "is not known to Slurm any more", output)
-        job_id, state, nodes, reason = next((job for job in jobs if job[1] not in _ENDED), jobs[0])
-        if state in ("RUNNING", "COMPLETING"):
+        job_id, state, nodes, start, reason = next((job for job in jobs if job[1] not in _ENDED), jobs[0])
+        if state == "COMPLETING":
+            return JobStatus("running", job_id=job_id)
+        if state == "RUNNING":
+            started = float(start) if start.isdigit() else None
             return JobStatus(
-                "running", f"Slurm job {job_id} runs on {nodes}." * (state == "RUNNING"), None, job_id
+                "running", f"Slurm job {job_id} runs on {nodes}.", job_id=job_id, started=started
             )
         if state not in _ENDED:
             note = f"Slurm job {job_id} is {state.lower()}" + ("." if reason == "None" else f": {reason}.")

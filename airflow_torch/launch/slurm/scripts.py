@@ -93,10 +93,11 @@ def submit_script(handle: Handle, options: Sequence[str], env: Mapping[str, str]
 
 def status_script(handle: Handle) -> str:
     """Prints a line for each job of this name, and then the end of its output."""
-    output, line = shlex.quote(output_file(handle)), shlex.quote(f"{JOB_LINE}%i|%T|%N|%r")
+    output, line = shlex.quote(output_file(handle)), shlex.quote(f"{JOB_LINE}%i|%T|%N|%S|%r")
     return "\n".join(
         [
             _prelude(handle),
+            "export SLURM_TIME_FORMAT=%s",
             # The sbatch of a task that was killed may still be at work.
             f"[ ! -e {output} ] || flock --shared {output} true 2>/dev/null",
             f'jobs=$({_squeue(handle)} --user="$UID" --format={line}) || exit',
