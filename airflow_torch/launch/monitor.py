@@ -1,4 +1,4 @@
-"""Follows a job, from a task or a trigger: writes its log, stops it when asked, and says how it ended."""
+"""Follows a job, from a task or a trigger: stops it when it must, and says when and how it has ended."""
 
 import time
 from contextlib import suppress
@@ -12,14 +12,14 @@ from airflow_torch.errors import (
     deserialize_error,
     serialize_error,
 )
-from airflow_torch.launch.failures import describe, first_failure, job_error
+from airflow_torch.launch.failures import job_error
+from airflow_torch.launch.job_log import JobLog
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.launcher import JobStatus, Launcher
 from airflow_torch.launch.status_poller import StatusPoller
 from airflow_torch.launch.task import JobWatcher
 from airflow_torch.launch.watch import Watch
 from airflow_torch.node.control import Stop
-from airflow_torch.node.events import EventReader
 from airflow_torch.node.outcome import is_success
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import (
@@ -54,22 +54,16 @@ class JobMonitor:
         self.launcher = launcher
         self.is_over = False  # and its log whole
         self._log = watcher.log
-        self._observer = watcher.report
-        seen = watcher.report.begin(try_folder.parent, record.world_size, try_folder.name)
-        self.watch = watch = Watch(record, try_folder, watcher)
-        offsets = watch.offsets
-        if seen is not None:
-            offsets = [min(logged, seen.get(node, (0, 0))) for node, logged in enumerate(offsets)]
-        self._reader = EventReader(events, offsets)
+        self.watch = Watch(record, try_folder, watcher)
+        self._events = JobLog(events, record.world_size, self.watch, watcher)
+        self._reader = self._events.reader
         self._poller: StatusPoller | None = None
         self.status: JobStatus | None = None
-        self._states: dict[int, dict[str, Any]] = {}  # of the nodes, since the job last started
         self._cause: AirflowTorchError | None = None
         self._force_at = float("inf")
         self._ended_at = float("inf")
         self._complained_at = float("-inf")
         self._heard_at = time.monotonic()
-        self._note = ""
 
     @property
     def pause(self) -> float:
@@ -98,7 +92,11 @@ class JobMonitor:
         if not self.is_over:
             self._poller = self._poller or StatusPoller(self.launcher, self._cancel_if_stopping)
             # Between the end of its agents and that of the job. A job that waits again may do so for long.
-            if self._outcomes() and not self._is_training() and not (status and status.state == "waiting"):
+            if (
+                self._events.outcomes()
+                and not self._is_training()
+                and not (status and status.state == "waiting")
+            ):
                 self._poller.expect_change()
         return self.is_over
 
@@ -133,7 +131,7 @@ class JobMonitor:
 
     @property
     def has_succeeded(self) -> bool:
-        outcomes = self._outcomes()
+        outcomes = self._events.outcomes()
         is_whole = self._reader.is_current and len(outcomes) == self.record.nnodes
         return is_whole and all(map(is_success, outcomes))
 
@@ -145,7 +143,7 @@ class JobMonitor:
     @property
     def has_begun(self) -> bool:
         """Whether anything shows that the job was submitted."""
-        return bool(self._job_id() or self._states)
+        return bool(self._job_id() or self._events.states)
 
     def result(self) -> dict[str, Any]:
         """Of a job that is over: what rank 0 reported, with `job_id` and `restarts`. Or its first failure."""
@@ -154,9 +152,9 @@ class JobMonitor:
         if not self.has_succeeded:
             raise self._failure()
         reported: dict[str, Any] = next(
-            (outcome["result"] for outcome in self._outcomes() if outcome["result"]), {}
+            (outcome["result"] for outcome in self._events.outcomes() if outcome["result"]), {}
         )
-        restarts = max(state["restarts"] for state in self._states.values())
+        restarts = max(state["restarts"] for state in self._events.states.values())
         return {**reported, "job_id": self._job_id(), "restarts": restarts}
 
     def close(self) -> None:
@@ -168,20 +166,18 @@ class JobMonitor:
 
     def _job_id(self) -> str | None:
         known = [self.record.job_id, self.status.job_id if self.status else None]
-        return next(filter(None, [*(state.get("job_id") for state in self._states.values()), *known]), None)
-
-    def _outcomes(self) -> list[dict[str, Any]]:
-        states = [(node, state) for node, state in self._states.items() if state.get("outcome")]
-        return [{**state["outcome"], "host": self._host(node)} for node, state in states]
+        return next(
+            filter(None, [*(state.get("job_id") for state in self._events.states.values()), *known]), None
+        )
 
     def _is_training(self) -> bool:
-        return any(not state.get("outcome") for state in self._states.values())
+        return any(not state.get("outcome") for state in self._events.states.values())
 
     def _is_interrupted(self) -> bool:
-        return any(outcome.get("interrupted") for outcome in self._outcomes())
+        return any(outcome.get("interrupted") for outcome in self._events.outcomes())
 
     def _has_ended(self) -> bool:
-        if self.trouble and self._reader.is_current and len(self._outcomes()) == self.record.nnodes:
+        if self.trouble and self._reader.is_current and len(self._events.outcomes()) == self.record.nnodes:
             return not self._is_interrupted()
         if not self.status or self.status.state != "ended":
             return False
@@ -191,11 +187,11 @@ class JobMonitor:
             if self._reader.error and waited > retry_seconds():
                 raise self._reader.error
             return False
-        is_explained = self._cause or self.status.error or len(self._outcomes()) == self.record.nnodes
+        is_explained = self._cause or self.status.error or len(self._events.outcomes()) == self.record.nnodes
         return bool(is_explained) or waited > _OUTCOME_SECONDS
 
     def _failure(self) -> AirflowTorchError:
-        outcomes, error = self._outcomes(), self.status and self.status.error
+        outcomes, error = self._events.outcomes(), self.status and self.status.error
         if len(outcomes) < self.record.nnodes:
             lost = error or serialize_error(NodeLostError("A node ended without a report."))
             outcomes.append({"error": lost, "time": float("inf")})
@@ -212,17 +208,14 @@ class JobMonitor:
 
     def _on_status(self, status: JobStatus) -> None:
         self.status, record = status, self.record
-        if status.note and status.note != self._note:
-            self._note = status.note
-            self._log.info("%s", status.note)
-            self._observe({"type": "note", "node": 0, "text": status.note})
+        self._events.note(status.note)
         if status.state == "waiting":
             self._limit_wait(status)
         if self._has_no_agents(status):
             self._force_at = min(self._force_at, time.monotonic())
             return
         # A node that does not stop must not hold the others' GPUs, or hide why one of them has failed.
-        has_failed = not all(map(is_success, self._outcomes())) and not self._is_interrupted()
+        has_failed = not all(map(is_success, self._events.outcomes())) and not self._is_interrupted()
         if has_failed and status.state == "running":
             extra = _UPLOAD_SECONDS if self.launcher.is_detached else _STOP_SECONDS
             self._force_at = min(self._force_at, time.monotonic() + record.grace_period + extra)
@@ -231,14 +224,14 @@ class JobMonitor:
 
     def _has_no_agents(self, status: JobStatus) -> bool:
         """Whether all have ended or gone silent. A controller that crashes may forget a job's end."""
-        began = [state.get("began", 0) for state in self._states.values()]
+        began = [state.get("began", 0) for state in self._events.states.values()]
         if (
             self.trouble
             or self._reader.error
             or not (status.started and began and min(began) >= status.started)
         ):
             self._heard_at = time.monotonic()
-        is_whole = len(self._outcomes()) == self.record.nnodes
+        is_whole = len(self._events.outcomes()) == self.record.nnodes
         patience = _FORCE_SECONDS if is_whole else _SILENCE_SECONDS
         return time.monotonic() - self._heard_at > patience
 
@@ -246,10 +239,15 @@ class JobMonitor:
         if status.error:
             error = deserialize_error(status.error)
             # Once it has trained, the request is right, and a retry may well get other nodes.
-            has_trained = any(state.get("ranks") or state.get("restart") for state in self._states.values())
+            has_trained = any(
+                state.get("ranks") or state.get("restart") for state in self._events.states.values()
+            )
             is_passing = isinstance(error, ConfigurationError) and has_trained
             self.stop("it cannot go on", NodeLostError(str(error)) if is_passing else error)
-        since, timeout = status.wait_for_room or (None if self._states else self.record.submitted, None)
+        since, timeout = status.wait_for_room or (
+            None if self._events.states else self.record.submitted,
+            None,
+        )
         timeout = timeout if self.record.slot_timeout is None else self.record.slot_timeout
         if since and timeout is not None and time.time() - since > timeout:
             late = f"The job got no nodes in its slot_timeout of {timeout:g} s. {status.note}"
@@ -264,44 +262,9 @@ class JobMonitor:
             self._log.warning("No news of the job just now, and it is waited for: %s", trouble or error)
 
     def _read_events(self) -> None:
-        events = self._reader.read()
-        latest = max((state.get("restart", 0) for state in self._reader.states.values()), default=0)
-        states = {n: state for n, state in self._reader.states.items() if state.get("restart", 0) == latest}
-        before, self._states = self._states, states
-        if states != before:
+        before = self._events.states
+        self._events.read()
+        if self._events.states != before:
             self._heard_at = time.monotonic()
-        if states.keys() != before.keys() and self._poller:
+        if self._events.states.keys() != before.keys() and self._poller:
             self._poller.expect_change()
-        logged = list(self.watch.offsets)
-        for event in events:
-            if event["offset"] > logged[event["node"]]:
-                self._write_log(event)
-                logged[event["node"]] = event["offset"]
-            self._observe(event)
-        self.watch.advance(logged)
-        for node, state in states.items():
-            if state.get("ranks") and state["ranks"] != before.get(node, {}).get("ranks"):
-                self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})
-
-    def _observe(self, event: dict[str, Any]) -> None:
-        with suppress(Exception):  # training matters more than its tab
-            self._observer.observe(event, self._host(event["node"]))
-
-    def _host(self, node: int) -> str:
-        return self._reader.states.get(node, {}).get("host", f"node {node}")
-
-    def _write_log(self, event: dict[str, Any]) -> None:
-        host = self._host(event["node"])
-        match event["type"]:
-            case "output":
-                for line in event["lines"]:
-                    write = self._log.warning if line.startswith("WARNING") else self._log.info
-                    write("%s", f"[rank {event['rank']}] {line}")
-            case "note":
-                self._log.info("%s", f"[{host}] {event['text']}")
-            case "restart":
-                failure = first_failure(event["failures"])
-                cause = f" {describe({**failure, 'host': host})}" if failure else ""
-                self._log.warning("%s", f"torchrun is restarting the ranks on {host}.{cause}")
-            case "job_restart":
-                self._log.info("%s", f"[{host}] The job has started again.")

@@ -37,13 +37,8 @@ class JobFollower:
     def poll(self) -> dict[str, Any] | None:
         """The trigger's event, once there is one."""
         monitor = self.monitor
-        if self._deadline and time.time() > self._deadline:
-            monitor.stop(TIMED_OUT)
-        # A clear leaves the trigger running until the task is scheduled again, which may be never.
-        if time.monotonic() > self._asked_at + _STATE_SECONDS:
-            self._asked_at = time.monotonic()
-            self.stop_if_a_person_asked(is_cancelled=False)
-        is_over = monitor.poll()
+        if not (is_over := monitor.poll()):
+            self._check_task()
         self._tab.store(at_once=is_over)
         if monitor.status is None and isinstance(monitor.trouble, ConfigurationError):
             raise monitor.trouble
@@ -54,6 +49,14 @@ class JobFollower:
         except AirflowTorchError as error:
             return {"error": serialize_error(error)}
         return {}
+
+    def _check_task(self) -> None:
+        if self._deadline and time.time() > self._deadline:
+            self.monitor.stop(TIMED_OUT)
+        # A clear leaves the trigger running until the task is scheduled again, which may be never.
+        if time.monotonic() > self._asked_at + _STATE_SECONDS:
+            self._asked_at = time.monotonic()
+            self.stop_if_a_person_asked(is_cancelled=False)
 
     def stop_if_a_person_asked(self, *, is_cancelled: bool) -> None:
         """A trigger also ends with its triggerer, or when Airflow hands it to another."""
