@@ -31,7 +31,6 @@ from airflow_torch.workspace.layout import (
 )
 
 _VERSION = 1
-MOST_RESTARTS_WITHOUT_PROGRESS = 3
 # A script that writes files, and begins from nothing each time, looks like one that makes progress.
 MOST_RESTARTS_OF_OTHER_SCRIPTS = 50
 _LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/rank-.*\.json")
@@ -64,7 +63,7 @@ def run_node(
             if job.nnodes > 1:
                 ready = meet_peers(ready, all_gather, socket.gethostname(), towards)
             if node.index == 0:  # only now: a start in which the nodes never met has had no chance
-                _check_progress(job, node.restart, folder / RESTARTS_NAME)
+                _check_progress(job, node, folder / RESTARTS_NAME)
             return ready
 
         return agent.run(join), agent.is_signalled
@@ -79,19 +78,19 @@ def _wait_for(file: Location, agent: Agent) -> dict[str, Any]:
         time.sleep(min(0.02 + (time.monotonic() - began) / 10, 1))
 
 
-def _check_progress(job: JobSpec, restart: int, file: Location) -> None:
+def _check_progress(job: JobSpec, node: NodeSpec, file: Location) -> None:
     """A job that begins again and again from the same place would use up its allocation for nothing."""
     steps = _saved_steps(job)
     saved, before = digest(steps or _written_files(job)), file.read_json() if file.exists() else {}
     in_vain = before["in_vain"] + 1 if before.get("saved") == saved else 0
-    if in_vain >= MOST_RESTARTS_WITHOUT_PROGRESS:
+    if in_vain >= node.most_vain_restarts:
         raise SignalError(
             f"The job was stopped {in_vain} times in a row before it had saved anything new. Have the "
             f"script save more often, in {CHECKPOINTS}, and resume from there; or raise its time limit."
         )
-    if restart > MOST_RESTARTS_OF_OTHER_SCRIPTS and not steps:
+    if node.restart > MOST_RESTARTS_OF_OTHER_SCRIPTS and not steps:
         raise SignalError(
-            f"The job has been started again {restart} times. Check that the script resumes from what it "
+            f"The job has been started again {node.restart} times. Check that the script resumes from what it "
             "saves, and give it a longer time limit."
         )
     file.write_json({"version": _VERSION, "saved": saved, "in_vain": in_vain})

@@ -89,6 +89,7 @@ class NodeSpec:
     supervisor_pid: int | None = None  # a process whose end stops the job
     job_id: str | None = None  # the back end's
     restart: int = 0  # how often the back end has started the job again
+    most_vain_restarts: int = 3  # in a row, with nothing new saved
     note: str | None = None  # for the log
     seconds: float | None = None  # until the ranks must save and stop, for a time limit
     bundle: str | None = None  # a zip file of the program, which the agent removes

@@ -26,6 +26,8 @@ from airflow_torch.storage.credentials import locate
 # Exit codes, for the Job's failure policy. With 0, a pod that was evicted would never be replaced.
 REPLACE_ME = 128 + signal.SIGTERM.value
 FAIL_JOB = 42
+# An upgrade of the cluster drains one node after another, each before the last pod's ranks have saved.
+_MOST_VAIN_RESTARTS = 10
 
 
 def main(job_name: str) -> None:
@@ -41,7 +43,11 @@ def main(job_name: str) -> None:
     heads = _read_heads(job)
     mine, latest = heads[index], _latest_restart(heads)
     node = NodeSpec(
-        index, job_id=job_name, restart=max(latest, mine["restart"] + 1), allocated_gpus=_allocated_gpus(job)
+        index,
+        job_id=job_name,
+        restart=max(latest, mine["restart"] + 1),
+        allocated_gpus=_allocated_gpus(job),
+        most_vain_restarts=_MOST_VAIN_RESTARTS,
     )
     if mine["restart"] == latest and mine["outcome"] and is_success(mine["outcome"]):
         node = replace(node, restart=_wait_for_restart(job, replace(node, restart=latest)))

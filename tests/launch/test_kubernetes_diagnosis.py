@@ -25,6 +25,8 @@ def test_a_pod_that_outlasts_its_grace_has_lost_its_node(minutes, is_lost):
 
     assert ("gpu-7 has stopped answering" in str(diagnosis.pod_failure(stuck, str))) == is_lost
     assert diagnosis.is_running(stuck) != is_lost
+    stuck["status"]["phase"] = "Failed"
+    assert diagnosis.pod_failure(stuck, str) is None
 
 
 def test_an_exit_code_in_a_drain_is_no_failure():
