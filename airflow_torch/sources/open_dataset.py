@@ -70,7 +70,6 @@ def open_location(location: Location, table_version: Mapping[str, str]) -> Datas
 
 def _open_plain(source: Location, table_version: Mapping[str, str]) -> Dataset:
     """Parquet files that we did not write, or a table's, as a dataset with one split, `train`."""
-    source.check_client()
     try:
         listing = list_files(source, "parquet", table_version, TableFinder())
     except EmptySourceError:
