@@ -12,6 +12,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_option
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
 from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.partitions import is_hidden
 from airflow_torch.spark.sources.order import in_listed_order, with_position
 from airflow_torch.spark.sources.task_frames import METADATA, ReadContext
 from airflow_torch.storage.location import Location
@@ -22,7 +23,6 @@ MOST_GROUPS = 200
 LISTING_OPTIONS = ("pathglobfilter", "recursivefilelookup", "modifiedbefore", "modifiedafter")
 
 _IGNORED = "ignoredpathsegmentregex"
-_HIDDEN_FROM_SPARK = re.compile(r"/(_[^/=]*|\.[^/]*)$")
 _STRICT_OPTIONS = {
     "csv": {
         "header": "true",
@@ -126,8 +126,8 @@ def _load(
     context: ReadContext, name: str, options: dict[str, str], paths: list[str], types: dict[str, T.DataType]
 ) -> DataFrame:
     # An older Spark cannot be told to read such a file, and would leave it out without a word.
-    hidden = _IGNORED in options and next(filter(_HIDDEN_FROM_SPARK.search, paths), None)
-    if hidden and tuple(map(int, context.session.version.split(".")[:2])) < (4, 3):
+    hidden = next((path for path in paths if is_hidden(path.rpartition("/")[2])), None)
+    if hidden and _IGNORED in options and tuple(map(int, context.session.version.split(".")[:2])) < (4, 3):
         raise ConfigurationError(
             f"Spark {context.session.version} skips a file whose name starts with _ or a dot, such as "
             f"{hidden}. Rename it, leave it out with a glob, or use Spark 4.3 or later."
