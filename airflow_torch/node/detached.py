@@ -90,8 +90,8 @@ def _check_progress(job: JobSpec, node: NodeSpec, file: Location) -> None:
         )
     if node.restart > MOST_RESTARTS_OF_OTHER_SCRIPTS and not steps:
         raise SignalError(
-            f"The job has been started again {node.restart} times. Check that the script resumes from what it "
-            "saves, and give it a longer time limit."
+            f"The job has been started again {node.restart} times. Check that the script resumes from what "
+            "it saves, and give it a longer time limit."
         )
     file.write_json({"version": _VERSION, "saved": saved, "in_vain": in_vain})
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -80,8 +81,9 @@ def merge_schemas(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
         return footers[0].schema.remove_metadata()
     fields: dict[str, tuple[pa.Field, Piece]] = {}
     first_names: dict[str, str] = {}
-    instants = instant_columns(footers)
-    for index, (piece, footer) in enumerate(zip(files, footers, strict=True)):
+    instants, stored = instant_columns(footers), list(zip(files, footers, strict=True))
+    is_only_type = cache(partial(_is_only_type, format_name, stored))
+    for index, (piece, footer) in enumerate(stored):
         own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
         for field in footer.schema if own else ():
             name = first_names.setdefault(field.name.lower(), field.name)
@@ -89,7 +91,7 @@ def merge_schemas(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
             if field.name not in fields:
                 fields[field.name] = field, piece
             elif field.type != fields[field.name][0].type:
-                fields[field.name] = _widen(format_name, fields[field.name], (field, piece), instants)
+                fields[field.name] = _widen(fields[field.name], (field, piece), instants, is_only_type)
     return pa.schema([field for field, _ in fields.values()])
 
 
@@ -133,7 +135,10 @@ def _has_common_pages(metadata: pq.FileMetaData) -> bool:
 
 
 def _widen(
-    format_name: str, one: tuple[pa.Field, Piece], other: tuple[pa.Field, Piece], instants: frozenset[str]
+    one: tuple[pa.Field, Piece],
+    other: tuple[pa.Field, Piece],
+    instants: frozenset[str],
+    is_only_type: Callable[[pa.Field], bool],
 ) -> tuple[pa.Field, Piece]:
     """A type that holds the values of both, and a file that has it."""
     fields = [
@@ -148,14 +153,31 @@ def _widen(
         return one if field.type == one[0].type else (field, other[1])
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         # pandas writes a column of text that is empty on some day as floats.
-        for (field, piece), kept in ((other, one), (one, other)):
-            found = read_tables(format_name, piece, pa.schema([field]))
-            if all(rows[0].null_count == len(rows) for rows in found):
+        for kept, field in zip((one, other), fields, strict=True):
+            if is_only_type(field):
                 return kept
         raise DataError(
             f"{other[1].file} and {one[1].file} differ: {error}. Rewrite one of them, or give the type in "
             "RepartitionOperator's source_schema."
         ) from None
+
+
+def _is_only_type(format_name: str, stored: list[tuple[Piece, Footer]], kept: pa.Field) -> bool:
+    """Whether the column is empty in every file that gives it a type which cannot join this one."""
+    for piece, footer in stored:
+        for field in (one for one in footer.schema if one.name.lower() == kept.name.lower()):
+            plain = field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+            try:
+                pa.unify_schemas(
+                    [pa.schema([kept]), pa.schema([plain.with_name(kept.name)])], promote_options="permissive"
+                )
+            except (pa.ArrowInvalid, pa.ArrowTypeError):
+                if any(
+                    rows[0].null_count < len(rows)
+                    for rows in read_tables(format_name, piece, pa.schema([field]))
+                ):
+                    return False
+    return True
 
 
 def _read_parquet(stream: Any, piece: Piece, columns: _ChooseColumns) -> Iterator[tuple[int, pa.Table]]:

@@ -86,3 +86,13 @@ def test_hives_timestamps_merge_with_those_in_utc(tmp_path):
             table, tmp_path / f"{name}.parquet", use_deprecated_int96_timestamps=is_hives, store_schema=False
         )
     assert open_dataset(tmp_path).to_arrow().to_pylist() == table.to_pylist() * 3
+
+
+@pytest.mark.parametrize("order", ["ten", "ent", "net"])
+def test_an_empty_day_does_not_let_numbers_pass_for_text(tmp_path, order):
+    days = {"t": pa.array(["a"]), "e": pa.array([None], pa.float64()), "n": pa.array([1.5])}
+    for index, day in enumerate(order):
+        pq.write_table(pa.table({"x": days[day]}), tmp_path / f"{index}.parquet")
+
+    with pytest.raises(DataError, match="differ"):
+        open_dataset(tmp_path)
