@@ -37,7 +37,7 @@ class JobLog:
                 self._write_log(event)
                 logged[event["node"]] = event["offset"]
             self._observe(event)
-        self._watch.advance(logged)
+        self._watch.offsets = logged
         for node, state in self.states.items():
             if state.get("ranks") and state["ranks"] != before.get(node, {}).get("ranks"):
                 self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})

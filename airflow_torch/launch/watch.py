@@ -1,15 +1,10 @@
 """Shows in the workspace that a job is watched: to its agents, to cleanup, and to the next watcher."""
 
-import threading
-from collections.abc import Sequence
-from contextlib import suppress
-
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.task import JobWatcher
 from airflow_torch.node.control import Watcher
 from airflow_torch.node.events import Offset
 from airflow_torch.storage.location import Location
-from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace import usage_marks
 from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.usage import JobMarks
@@ -23,28 +18,20 @@ class Watch:
     def __init__(self, record: JobRecord, try_folder: Location, watcher: JobWatcher) -> None:
         self.try_folder = try_folder
         self.marks = JobMarks(record.marks, watcher.credentials() if record.marks else {})
-        self.offsets: list[Offset] = [(0, 0)] * record.nnodes
+        self.offsets: list[Offset] = [(0, 0)] * record.nnodes  # of the events that are in the log
         self._watcher = watcher
-        self._lock = threading.Lock()
         self._heartbeats: list[Heartbeat] = []
         if record.orphan_timeout is None:
             return
         if last := Watcher.read(try_folder):
             self.offsets = [(segment, count) for segment, count in last.offsets]
-        self._write()
+        self._last_offsets = self.offsets
+        self._write(self.offsets)
         self.marks.write()
         self._heartbeats = [
-            Heartbeat(self._write, _BEAT_SECONDS),
+            Heartbeat(self._beat, _BEAT_SECONDS, last_beat=lambda: self._write(self.offsets)),
             Heartbeat(self.marks.write, usage_marks.BEAT_SECONDS),
         ]
-
-    def advance(self, offsets: Sequence[Offset]) -> None:
-        """The events up to these are in the log. Stored at once, so that the next watcher repeats none."""
-        if offsets != self.offsets:
-            self.offsets = list(offsets)
-            with suppress(OSError), stop_retrying_when(lambda: True):
-                if self._heartbeats:
-                    self._write()
 
     def is_taken_over(self) -> bool:
         """Whether a later try of the task has attached to the job."""
@@ -53,11 +40,15 @@ class Watch:
 
     def close(self) -> None:
         for heartbeat in self._heartbeats:
-            heartbeat.stop(timeout=1)
+            heartbeat.stop(timeout=2)
         self._heartbeats = []
 
-    def _write(self) -> None:
+    def _beat(self) -> None:
+        """A beat late, since a kill loses the lines on their way to Airflow. A few may then come twice."""
+        earlier, self._last_offsets = self._last_offsets, self.offsets
+        self._write(earlier)
+
+    def _write(self, offsets: list[Offset]) -> None:
         watcher = self._watcher
-        with self._lock:
-            if watcher.is_alive():
-                Watcher(watcher.try_number, watcher.deadline, self.offsets).write(self.try_folder)
+        if watcher.is_alive():
+            Watcher(watcher.try_number, watcher.deadline, offsets).write(self.try_folder)

@@ -211,7 +211,7 @@ def test_a_retry_goes_on_with_the_log_and_returns_the_result_of_a_job_that_has_e
     plant(tmp_path, 0, 4, f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.1)")
     process = task.start(as_retry=True)
     wait_for_line(task, "[rank 0] step done [4,")
-    time.sleep(1)  # a kill between a line and the noting of its offset repeats the line
+    time.sleep(6)  # the lines of the last moments before a kill come twice
     process.kill()
     process.wait()
     (tmp_path / "go").touch()
@@ -256,8 +256,8 @@ def test_a_clear_attaches_unless_an_input_has_changed(cluster, submitted, tmp_pa
     old, new = submitted()
     assert result["job_id"] == new
     assert (Path(result["uri"]).with_name("1") / "checkpoints/saved").exists()
-    log = (cluster.folder / "controller.log").read_text()
-    assert log.index(f"_job_complete: JobId={old} done") < log.index(f"submit_batch_job: JobId={new} ")
+    time_of = lambda job, what: cluster.run("squeue", "-h", "-t", "all", "-j", job, "-O", what)  # noqa: E731
+    assert time_of(old, "EndTime") <= time_of(new, "SubmitTime")
 
 
 def test_a_job_that_nobody_watches_saves_and_ends_and_the_retry_resumes(cluster, submitted, tmp_path):
