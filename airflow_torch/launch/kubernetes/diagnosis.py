@@ -128,11 +128,10 @@ def is_running(pod: Manifest) -> bool:
 
 def is_lost(pod: Manifest) -> bool:
     """Kubernetes keeps such a pod, and makes no other, until somebody deletes its node."""
-    # One that has ended is kept too, while the Job waits to replace it.
-    due = pod["status"].get("phase") not in ("Failed", "Succeeded") and pod["metadata"].get(
-        "deletionTimestamp"
-    )
-    return bool(due) and time.time() > datetime.fromisoformat(due).timestamp() + _LOST_SECONDS
+    if pod["status"].get("phase") in ("Failed", "Succeeded"):  # kept while the Job waits to replace it
+        return False
+    due = pod["metadata"].get("deletionTimestamp")
+    return due is not None and time.time() > datetime.fromisoformat(due).timestamp() + _LOST_SECONDS
 
 
 def _is_disrupted(pod: Manifest) -> bool:
