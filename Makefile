@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
 CLUSTER_TESTS := tests/slurm tests/kubernetes
-PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder --durations 40
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 40
 
 .PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-tools servers lint bench
 
@@ -38,14 +38,13 @@ ui: venv
 
 test: venv
 	@scripts/install-test-tools.sh --basic
-	$(PYTEST) -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: venv test-tools
-	$(PYTEST) -n 2 -m slow $(addprefix --ignore ,$(CLUSTER_TESTS))
+	$(PYTEST) -m slow $(addprefix --ignore ,$(CLUSTER_TESTS))
 
-# A worker for each file, since they mostly wait.
 test-clusters: venv test-tools
-	$(PYTEST) -n 3 $(CLUSTER_TESTS)
+	$(PYTEST) $(CLUSTER_TESTS)
 
 test-oldest: java
 	@scripts/test-oldest.sh "$(PYTHON)"

@@ -16,6 +16,8 @@ pytest_plugins = ["tests.support.store_fixtures"]
 
 # These take minutes. Started late, one of them would keep a worker busy while the other has nothing to do.
 _LONGEST_FILES = [
+    "tests/slurm/test_launcher.py",
+    "tests/slurm/test_under_airflow.py",
     "tests/ui/test_tab.py",
     "tests/cluster/test_launchers.py",
     "tests/faults/test_under_scheduler.py",

@@ -15,6 +15,7 @@ class JobLog:
         self._watch = watch
         self._log = watcher.log
         self._observer = watcher.report
+        self._logs_the_end = watcher.logs_the_end
         offsets = watch.offsets
         if (
             seen := watcher.report.begin(watch.try_folder.parent, world_size, watch.try_folder.name)
@@ -23,6 +24,7 @@ class JobLog:
         self.reader = EventReader(events, offsets)
         self.states: dict[int, dict[str, Any]] = {}  # of the nodes that have begun since the job last started
         self._note = ""
+        self._unlogged: list[dict[str, Any]] = []
 
     def read(self) -> None:
         events, heads = self.reader.read(), self.reader.states
@@ -31,13 +33,13 @@ class JobLog:
             self.states,
             {n: head for n, head in heads.items() if head.get("restart", 0) == latest},
         )
-        logged = list(self._watch.offsets)
         for event in events:
-            if event["offset"] > logged[event["node"]]:
-                self._write_log(event)
-                logged[event["node"]] = event["offset"]
             self._observe(event)
-        self._watch.offsets = logged
+        self._unlogged += events
+        outcomes = self.outcomes()
+        is_end = outcomes and not any(outcome.get("interrupted") for outcome in outcomes)
+        if self._logs_the_end or not is_end:
+            self._write_unlogged()
         for node, state in self.states.items():
             if state.get("ranks") and state["ranks"] != before.get(node, {}).get("ranks"):
                 self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})
@@ -52,6 +54,14 @@ class JobLog:
     def outcomes(self) -> list[dict[str, Any]]:
         ended = ((node, state["outcome"]) for node, state in self.states.items() if state.get("outcome"))
         return [{**outcome, "host": self._host(node)} for node, outcome in ended]
+
+    def _write_unlogged(self) -> None:
+        events, self._unlogged, logged = self._unlogged, [], list(self._watch.offsets)
+        for event in events:
+            if event["offset"] > logged[event["node"]]:
+                self._write_log(event)
+                logged[event["node"]] = event["offset"]
+        self._watch.offsets = logged
 
     def _observe(self, event: dict[str, Any]) -> None:
         with suppress(Exception):  # training matters more than its tab

@@ -103,6 +103,8 @@ class JobMonitor:
     def end_with(self, error: AirflowTorchError) -> None:
         """For a job that is known to be over, as one that was refused, or that a trigger has followed."""
         self._cause, self.is_over = error, True
+        while not self._reader.is_current and not self._reader.error:
+            self._read_events()
 
     def stop_and_wait(self, reason: str) -> None:
         """It waits no longer than the ranks may take."""

@@ -33,6 +33,8 @@ class JobWatcher:
     connections: Connections
     credentials: Callable[[], Credentials]
     is_alive: Callable[[], bool] = lambda: True  # whether its log still reaches Airflow
+    # Airflow drops what a trigger logs just before it ends, so a trigger leaves the last lines to its task.
+    logs_the_end: bool = True
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,9 @@ class JobFollower:
         report = TrainingReport(try_number)
         self._tab = DeferredReport(self._task, report)
         self._tab.load()
-        watcher = JobWatcher(try_number, deferred.deadline, log, report, BackEnds(), lambda: credentials)
+        watcher = JobWatcher(
+            try_number, deferred.deadline, log, report, BackEnds(), lambda: credentials, logs_the_end=False
+        )
         self.monitor = open_monitor(deferred.record, attempt, watcher)
 
     def poll(self) -> dict[str, Any] | None:

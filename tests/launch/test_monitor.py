@@ -1,5 +1,6 @@
 import logging
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -83,3 +84,21 @@ def test_a_job_that_is_listed_as_running_with_no_agent_left_is_cancelled(tmp_pat
 
     with pytest.raises(NodeLostError, match="cancelled"):
         follow(tmp_path, JobStatus("running", started=99), (0, None))
+
+
+def test_a_trigger_leaves_the_last_lines_to_its_task(tmp_path):
+    folder, logged = Location.parse(tmp_path), []
+    writer = EventWriter(folder / "job", 0, [], pause=1)
+    writer.send("output", rank=0, lines=["last words"])
+    writer.close({"error": serialize_error(error := DataError("a bad row"))})
+    record = SimpleNamespace(nnodes=1, world_size=1, grace_period=0, marks=[], orphan_timeout=60, job_id=None)
+    log = SimpleNamespace(info=lambda _, line: logged.append(line))
+
+    for is_task in (False, True):
+        watcher = JobWatcher(1, None, log, TrainingReport(), None, dict, logs_the_end=is_task)
+        with closing(
+            monitor.JobMonitor(record, SimpleNamespace(close=list), folder, folder / "job", watcher)
+        ) as job:
+            job.end_with(error)
+
+        assert logged == ["[rank 0] last words"] * is_task
