@@ -5,7 +5,7 @@ from typing import Any
 
 from airflow_torch.launch.launcher import Handle
 from airflow_torch.storage.credentials import Credentials, locate
-from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.format_version import stored_fields
 from airflow_torch.workspace.layout import JOB_FOLDER, RECORD_NAME
 from airflow_torch.workspace.runs import TrainingAttempt
 
@@ -40,8 +40,8 @@ class JobRecord:
     def read(cls, attempt: TrainingAttempt) -> "JobRecord | None":
         if not (file := attempt.folder / JOB_FOLDER / RECORD_NAME).exists():
             return None
-        fields = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
-        return cls(**{name: value for name, value in fields.items() if name != "version"})
+        fields = stored_fields(file.read_json(), FORMAT_VERSION, file.uri)
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

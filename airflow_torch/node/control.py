@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.format_version import stored_fields
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import JOB_FOLDER, STOP_NAME, WATCHER_NAME
 
@@ -59,7 +59,6 @@ class Watcher:
 
 def _read_fields(file: Location) -> dict[str, Any] | None:
     try:
-        fields = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
+        return stored_fields(file.read_json(), FORMAT_VERSION, file.uri)
     except FileNotFoundError:
         return None
-    return {name: value for name, value in fields.items() if name != "version"}

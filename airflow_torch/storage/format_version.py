@@ -15,3 +15,12 @@ def check_format_version(document: Any, newest: int, uri: str) -> dict[str, Any]
             "Upgrade airflow-torch."
         )
     return document
+
+
+def stored_fields(document: Any, newest: int, uri: str) -> dict[str, Any]:
+    """As `check_format_version`, but without the version, so that they fit a constructor."""
+    return {
+        name: value
+        for name, value in check_format_version(document, newest, uri).items()
+        if name != "version"
+    }

@@ -21,7 +21,7 @@ from typing import Any
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.arguments import suggest
 from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, store_time
-from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.format_version import stored_fields
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import PUBLISH_LOCKS
@@ -130,10 +130,10 @@ def _live_owner(file: DirEntry, me: Publisher, is_running: Callable[[Publisher],
     """None if the claim no longer counts. It is then removed."""
     with suppress(DamagedDataError):
         try:
-            fields = check_format_version(file.location.read_json(), FORMAT_VERSION, file.location.uri)
+            fields = stored_fields(file.location.read_json(), FORMAT_VERSION, file.location.uri)
         except FileNotFoundError:  # withdrawn; it may be written again at any moment
             return None
-        who = Publisher(**{name: value for name, value in fields.items() if name != "version"})
+        who = Publisher(**fields)
         is_earlier_try = str(who) == str(me) and who.try_number <= me.try_number
         if not is_earlier_try and is_running(who) and (who.is_supervised or _is_recent(file)):
             return who

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.directories import DirEntry, list_entries, remove_file
-from airflow_torch.storage.format_version import check_format_version
+from airflow_torch.storage.format_version import stored_fields
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import NOTICE_PREFIX, USAGE
@@ -109,8 +109,8 @@ def read_marks(folder: Location) -> list[UsageMark]:
 
 def _read(file: Location) -> Usage:
     try:
-        fields = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
-        return Usage(**{name: value for name, value in fields.items() if name != "version"})
+        fields = stored_fields(file.read_json(), FORMAT_VERSION, file.uri)
+        return Usage(**fields)
     except (DamagedDataError, TypeError):
         return Usage()  # someone used it, and may still
 
