@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any, Literal, Self
 
 import torch
@@ -19,12 +20,13 @@ from airflow_torch.settings.arguments import as_bool, as_choice, as_int
 from airflow_torch.settings.strategies import StrategySetting, as_strategy
 from airflow_torch.storage.location import Location
 from airflow_torch.training import fits, randomness, stats
-from airflow_torch.training.checkpoint.schedule import CheckpointSchedule
+from airflow_torch.training.checkpoint.schedule import CheckpointSchedule, as_interval
 from airflow_torch.training.checkpoint.train_state import TrainState
 from airflow_torch.training.console import info, warn
 from airflow_torch.training.core import RunCore
 from airflow_torch.training.evaluation import eval_mode, mean_over_rows
 from airflow_torch.training.loop import LoopTracker
+from airflow_torch.training.optimizer_step import step_optimizers
 from airflow_torch.training.strategies.wrapped_models import WrappedModels
 
 
@@ -172,16 +174,7 @@ class Run:
         :param scaler: the one that `backward` was given; it is updated here
         """
         with self._models.stepping(optimizers, self._loop.end_step):
-            if clip_grad_norm is not None:
-                for optimizer in optimizers if scaler else ():
-                    scaler.unscale_(optimizer)  # type: ignore[union-attr]
-                groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-                nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip_grad_norm)
-            for optimizer in optimizers:
-                scaler.step(optimizer) if scaler else optimizer.step()
-                optimizer.zero_grad()
-            if scaler:
-                scaler.update()
+            step_optimizers(optimizers, clip_grad_norm, scaler)
         rank_status.progress_count += 1
         self._core.stop_sync.after_step()
         if self.rank == 0:
@@ -198,15 +191,15 @@ class Run:
 
     def checkpoint(
         self,
-        every: int | None = None,
+        every: int | timedelta | None = None,
         *,
         keep: int | None = None,
         best: str | None = None,
         mode: Literal["min", "max"] = "min",
     ) -> None:
-        """Save now, or each `every` steps, behind training. Make it the last call of the loop's body.
+        """Save now, or at an interval, behind training. Make it the last call of the loop's body.
 
-        :param every: the steps between two checkpoints; by default this call saves one
+        :param every: the steps or the time between two checkpoints; by default this call saves one
         :param keep: how many of the last checkpoints to keep; 3 until it is first given
         :param best: also keep the best one by this metric, among those saved at a step that logged it
         :param mode: "min" if a lower value of `best` is better, "max" if a higher one is
@@ -220,7 +213,7 @@ class Run:
             self._start_checkpoints(self._state, self._scratch)
         if self._checkpoints:
             self._checkpoints.request(
-                None if every is None else as_int("every", every, minimum=1),
+                as_interval(every),
                 None if keep is None else as_int("keep", keep, minimum=1),
                 None if best is None else (best, as_choice("mode", mode, ("min", "max"))),
             )

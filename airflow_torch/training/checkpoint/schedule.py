@@ -1,11 +1,14 @@
 """When a `Run` saves and restores. Every rank decides alike, from the step and from `StopSync`."""
 
 from contextlib import suppress
+from datetime import timedelta
+from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.protocol import ResumableLoader
+from airflow_torch.settings.arguments import as_int
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.manager import CheckpointManager
 from airflow_torch.training.checkpoint.run_store import Score
@@ -16,6 +19,15 @@ from airflow_torch.training.loop import LoopTracker
 # A stop during validation cannot save, so the end of an epoch does if the last checkpoint is this old.
 # It leaves one batch to go, for code after the loop that expects the loop to have run.
 _EPOCH_END_SECONDS = 300
+
+
+def as_interval(every: Any) -> int | timedelta | None:
+    if every is None or (isinstance(every, timedelta) and every > timedelta(0)):
+        return every
+    try:
+        return as_int("every", every, minimum=1)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"{error} For a time, pass one such as timedelta(minutes=30).") from None
 
 
 class CheckpointSchedule:
@@ -47,7 +59,7 @@ class CheckpointSchedule:
             with suppress(AttributeError):  # one that only wraps another, as Accelerate's does, takes no hook
                 self._hooks.append(optimizer.register_step_post_hook(self._on_optimizer_step))
 
-    def request(self, every: int | None, keep: int | None, best: tuple[str, str] | None) -> None:
+    def request(self, every: int | timedelta | None, keep: int | None, best: tuple[str, str] | None) -> None:
         """A call of `run.checkpoint`."""
         step, has_gradients = self._core.step, self._loop.has_gradients
         self.manager.keep = keep or self.manager.keep
@@ -64,6 +76,10 @@ class CheckpointSchedule:
             )
         if every is None:
             self._is_due = True
+        elif isinstance(every, timedelta):
+            self._is_due |= (
+                self._core.seconds_since_save >= every.total_seconds() and step != self._core.saved_step
+            )
         elif step // every > self._periodic_step // every:
             self._is_due, self._periodic_step = True, step
         self._save_if_due()
