@@ -53,7 +53,7 @@ with DAG(
         ),
         "strategy": Param(
             "ddp",
-            enum=["ddp", "averaging", "sharing", "powersgd", "fsdp"],
+            enum=["ddp", "averaging", "sharing", "powersgd", "fsdp", "hsdp"],
             title="Strategy",
             description="How the ranks keep their copies of the model in step",
         ),

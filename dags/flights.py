@@ -55,7 +55,7 @@ FORM = {
     "strategy": Param(
         "ddp",
         type="string",
-        enum=["ddp", "averaging", "sharing", "powersgd", "fsdp"],
+        enum=["ddp", "averaging", "sharing", "powersgd", "fsdp", "hsdp"],
         title="Strategy",
         description="How the ranks keep their copies of the model in step",
     ),

@@ -1,38 +1,23 @@
-"""Fits an earlier model's weights to vocabularies and class lists that have grown since."""
+"""Which of a model's weights may have more rows, since vocabularies and class lists have grown."""
 
 from collections.abc import Mapping
 from itertools import groupby
 from operator import attrgetter
 
-import torch
-
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.prepare.encoding.compatibility import VocabularyGrowth
 
+Shape = tuple[int, ...]
 
-def grow_weights(
-    stored: Mapping[str, torch.Tensor], own: Mapping[str, torch.Tensor], growths: list[VocabularyGrowth]
-) -> dict[str, torch.Tensor]:
-    """`stored` in the shapes of `own`, whose rows fill the gaps. If it is sharded, all ranks must call."""
-    changed = {
-        name: (tuple(old.shape), tuple(own[name].shape))
-        for name, old in sorted(stored.items())
-        if _has_shape(own.get(name)) and own[name].shape != old.shape
-    }
+
+def check_growth(changed: Mapping[str, tuple[Shape, Shape]], growths: list[VocabularyGrowth]) -> None:
+    """`changed` has the stored and the present shape of each weight in which they differ."""
     lengths = {(before[0], after[0]) for before, after in changed.values() if before and after}
     explained = {(one.before, one.after) for one in growths if one.after > one.before}
     explained -= _shared_table_growths(growths, lengths)
-    state = dict(stored)
     for name, (before, after) in changed.items():
         if before[1:] != after[1:] or (*before[:1], *after[:1]) not in explained:
             raise ConfigurationError(_describe_mismatch(name, before, after, growths))
-        initial = own[name].full_tensor() if hasattr(own[name], "device_mesh") else own[name]  # type: ignore[attr-defined]
-        state[name] = torch.cat([stored[name].to(initial.dtype), initial[before[0] :].cpu()])
-    return state
-
-
-def _has_shape(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
 
 
 def _shared_table_growths(
@@ -58,7 +43,8 @@ def _describe_mismatch(
     if not sizes:
         return (
             f"{found} Build the same model. If it is sized for another dataset than the task's, make that "
-            "loader before run.wrap, or under Lightning give it to fit."
+            "loader before run.wrap, or under Lightning give it to fit. If it is new, name it in run.wrap's "
+            "new_weights."
         )
     return (
         f"{found} Only a first dimension may grow, and just as the ids of one column did: "

@@ -11,12 +11,14 @@ import pyarrow as pa
 
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, schema_as_text, schema_from_text
 from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.inference.model_header import read_metadata
 from airflow_torch.prepare.encoding.compatibility import changed_meanings
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.model_files import model_at
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,6 @@ FORMAT_VERSION = 1
 FEATURES_NAME = "features.json"
 DIGEST_KEY = "airflow_torch_features"  # in the metadata of the weights
 _DETAILS = ("transform", "transform_kwargs_digest", "times")
-_MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class ModelInputs:
 
     def check_saved_with(self, model: Location) -> None:
         """Weights that name no digest pass."""
-        if _metadata(model).get(DIGEST_KEY, self.file_digest) != self.file_digest:
+        if read_metadata(model).get(DIGEST_KEY, self.file_digest) != self.file_digest:
             raise ConfigurationError(
                 f"{model} was saved with another {FEATURES_NAME} than the one beside it, so its inputs would "
                 "be encoded wrongly. Copy both files from the same training run."
@@ -83,7 +84,7 @@ class ModelInputs:
 
 def record_features(model: Location, manifest: Manifest) -> None:
     """For weights that a script has saved by itself, so that their ids can be kept and checked too."""
-    if manifest.features and model.exists() and not (model.parent / FEATURES_NAME).exists():
+    if manifest.features and not (model.parent / FEATURES_NAME).exists():
         ModelInputs.from_manifest(manifest).write_beside(model)
 
 
@@ -99,8 +100,8 @@ def load_fitted_from(given: Any, locate: Callable[[str | os.PathLike[str]], Loca
     """The features of a model or a prepared dataset, which `given` names by a task's result or a URI."""
     uri = given.get("model_uri", given.get("uri")) if isinstance(given, Mapping) else given
     place, features = locate(uri) if isinstance(uri, str | os.PathLike) else None, {}
-    if place and place.exists() and not place.is_folder():
-        features = trained_features(place)
+    if place and (model := model_at(place)):
+        features = trained_features(model)
     elif place and (place / MANIFEST_NAME).exists():
         features = load_features(Manifest.read(place).features)
     if not features:
@@ -121,13 +122,3 @@ def check_warm_start(model: Location, manifest: Manifest) -> None:
 def _digest(document: Any) -> str:
     """Of the content, so that a tool may lay the file out anew."""
     return digest(json.dumps(document, sort_keys=True))
-
-
-def _metadata(model: Location) -> dict[str, str]:
-    """From the header alone: safetensors would need the whole file on this host."""
-    size = int.from_bytes(model.read_bytes(0, 8), "little")
-    try:
-        header = json.loads(model.read_bytes(8, 8 + size)) if size <= _MOST_HEADER_BYTES else {}
-        return dict(header["__metadata__"])
-    except (KeyError, TypeError, ValueError):  # whoever loads the weights reports a damaged file
-        return {}

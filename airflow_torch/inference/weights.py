@@ -1,45 +1,51 @@
-"""Stores a model as safetensors, with the features that it was trained on beside it."""
+"""Loads a saved model's weights into a module. Each rank reads only the rows that it holds."""
 
-import json
+import logging
 import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
-from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFiniteLossError
-from airflow_torch.inference.grown_weights import grow_weights
-from airflow_torch.inference.model_inputs import DIGEST_KEY, ModelInputs
+from airflow_torch.errors import ConfigurationError, DataError, NonFiniteLossError
+from airflow_torch.inference import meta_device
+from airflow_torch.inference.grown_weights import check_growth
+from airflow_torch.inference.meta_device import describe_names
+from airflow_torch.inference.model_header import read_metadata
+from airflow_torch.inference.tensor_files import StoredTensor, list_tensors
+from airflow_torch.inference.tensor_rows import is_sharded, overlap, own_box, pieces, put_rows
 from airflow_torch.inference.wrapping import uncompiled_name, unwrap
 from airflow_torch.prepare.encoding.compatibility import VocabularyGrowth
 from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.model_files import CONFIG_NAME, VERSION_KEY, is_index, model_at
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_VERSION_KEY = "airflow_torch_version"
+_READERS = 4
+# As the first BERT models call them.
+_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    model: Location
+    growths: list[VocabularyGrowth] | None = None  # with them, a weight may have more rows than is stored
+    new_weights: Sequence[str] = ()  # patterns for those that need not be stored, or not in their shape
+
+    def is_new(self, name: str) -> bool:
+        return any(fnmatchcase(f"{uncompiled_name(name)}.", f"{one}.*") for one in self.new_weights)
 
 
 def full_state_dict(model: nn.Module, *, on_this_rank: bool) -> dict[str, Any]:
-    """For a sharded model every rank must call this. Only one that keeps the weights needs the room."""
-    state = {}
-    for name, value in unwrap(model).state_dict().items():
-        whole = value.full_tensor().cpu() if hasattr(value, "device_mesh") else value
-        if on_this_rank:
-            state[name] = whole
-    return state
-
-
-def _shard_like(state: dict[str, torch.Tensor], like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    for name, own in like.items():
-        if hasattr(own, "device_mesh") and name in state:
-            from torch.distributed.tensor import distribute_tensor  # slow, and FSDP has imported it
-
-            state[name] = distribute_tensor(state[name], own.device_mesh, own.placements, src_data_rank=None)
-    return state
+    """Of a model that is not sharded."""
+    return unwrap(model).state_dict() if on_this_rank else {}
 
 
 def refuse_nan(state: Mapping[str, Any], what: str) -> None:
@@ -53,78 +59,120 @@ def refuse_nan(state: Mapping[str, Any], what: str) -> None:
             )
 
 
-def write_model(file: Location, state: Mapping[str, Any], inputs: ModelInputs) -> None:
-    if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
-        raise ConfigurationError(
-            f"safetensors holds only tensors, and the model's state has {others}. "
-            "Make them buffers, or save the model yourself under AIRFLOW_TORCH_OUTPUT."
-        )
-    # Tied weights are stored under each name, so that a plain load_state_dict takes the file.
-    tensors = {
-        uncompiled_name(name): value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, value in state.items()
-    }
-    refuse_nan(tensors, "the model")
-    metadata = {"format": "pt", _VERSION_KEY: str(FORMAT_VERSION), DIGEST_KEY: inputs.write_beside(file)}
-    with file.atomic_write() as draft:
-        # safetensors makes a file that only its owner can read, whatever the umask says.
-        draft.touch()
-        usual_mode = draft.stat().st_mode
-        safetensors.torch.save_file(tensors, draft, metadata)
-        draft.chmod(usual_mode)
-        _sort_metadata(draft)
-
-
-def _sort_metadata(path: Path) -> None:
-    """safetensors writes it in a random order, which would give equal models different bytes."""
-    with path.open("r+b") as stream:
-        header = stream.read(int.from_bytes(stream.read(8), "little"))
-        items = json.loads(header)["__metadata__"].items()
-        found, wanted = (json.dumps(dict(i), separators=(",", ":")).encode() for i in (items, sorted(items)))
-        stream.seek(8)
-        stream.write(header.replace(found, wanted, 1))
-
-
 def load_model(
     model: nn.Module, result_or_uri: Any, storage_options: Mapping[str, Any] | None = None
 ) -> None:
     """Load saved weights into a model of the same shape.
 
-    :param model: built as it was for training, with any parts compiled or not; it is changed in place
-    :param result_or_uri: a training task's result, or its `model_uri`
+    :param model: built as it was for training, with any parts compiled or not; it is changed in place. One
+        on the meta device comes to the CPU
+    :param result_or_uri: a training task's result, its `model_uri`, or a Hugging Face folder of safetensors
     :param storage_options: passed to fsspec
     """
     uri = result_or_uri.get("model_uri") if isinstance(result_or_uri, Mapping) else result_or_uri
     if not isinstance(uri, str | os.PathLike):
         raise ConfigurationError(f"Expected a training result with a model, or its model_uri, not {uri!r}.")
-    load_weights(model, Location.parse(uri, storage_options))
+    if not (file := model_at(place := Location.parse(uri, storage_options))):
+        raise ConfigurationError(f"There is no model at {place}. Pass a training result's model_uri.")
+    meshes = (one.device_mesh for one in model.parameters() if is_sharded(one))  # type: ignore[attr-defined]
+    device = torch.device(next((mesh.device_type for mesh in meshes), "cpu"))
+    if unused := fill_model(model, WeightSource(file), device, device):
+        log.warning("The model has no place for %s of %s.", describe_names(unused), file)
 
 
-def load_weights(model: nn.Module, file: Location, growths: list[VocabularyGrowth] | None = None) -> None:
-    """With `growths`, a weight may have more rows than in the file."""
+def fill_model(
+    model: nn.Module, source: WeightSource | None, device: torch.device, parameter_device: torch.device
+) -> list[str]:
+    """Load the source. What is on the meta device comes to these devices, and is initialized unless stored.
+
+    Returns the stored names that were left out. If the model is sharded, all ranks must call.
+    """
     module = unwrap(model)
-    own = module.state_dict()
-    names = {uncompiled_name(name): name for name in own}
-    state = {names.get(uncompiled_name(name), name): value for name, value in _read_weights(file).items()}
-    if growths is not None:
-        state = grow_weights(state, own, growths)
+    revision = source and source.model.is_local and source.model.revision()
+    stored, unused = _match(module, source) if source else ({}, [])
+    if meta_device.is_on_meta(module):
+        empty = meta_device.allocate(module, device, parameter_device)
+        own = module.state_dict(keep_vars=True)
+        loaded = {id(own[name]) for name, one in stored.items() if one.shape == own[name].shape}
+        meta_device.initialize(module, [one for one in empty if id(one) not in loaded], device)
+    if source:
+        _load(module, stored, source)
+        if revision and revision != source.model.revision():
+            raise DataError(f"{source.model} was replaced while it was being loaded. Load it again.")
+    return unused
+
+
+def _match(module: nn.Module, source: WeightSource) -> tuple[dict[str, StoredTensor], list[str]]:
+    """What is stored for the names of the module's state, for a tied weight only once; and what is left."""
+    metadata = read_metadata(source.model)
+    if not is_index(source.model):
+        version = int(metadata.get(VERSION_KEY, FORMAT_VERSION))
+        check_format_version({"version": version}, FORMAT_VERSION, source.model.uri)
+    stored = {uncompiled_name(name): one for name, one in list_tensors(source.model).items()}
+    own, prefix = module.state_dict(keep_vars=True), getattr(module, "base_model_prefix", "")
+    keys = {name: key for name in own if (key := _stored_name(uncompiled_name(name), prefix, stored))}
+    firsts: dict[int, str] = {}
+    for name, key in keys.items():
+        if not source.is_new(name) or _shape(own[name]) == stored[key].shape:
+            first = firsts.setdefault(id(own[name]), name)
+            if first != name and not _begin_alike(stored[keys[first]], stored[key]):
+                raise _mismatch(source, f"It ties {name!r} to {first!r}, and the stored ones differ.")
+    if missing := [name for name in own if id(own[name]) not in firsts and not source.is_new(name)]:
+        cure = "" if source.growths is None else " If they are new, name them in run.wrap's new_weights."
+        raise _mismatch(source, f"Nothing is stored for {describe_names(missing)}.{cure}")
+    # A pretrained model often has a head for another task.
+    is_pretrained = VERSION_KEY not in metadata and (source.model.parent / CONFIG_NAME).exists()
+    unused = sorted(stored.keys() - keys.values())
+    if unused and not is_pretrained and not source.new_weights:
+        raise _mismatch(source, f"It has no place for {describe_names(unused)}.")
+    matched = {name: stored[keys[name]] for name in firsts.values()}
+    changed = {
+        name: (one.shape, shape)
+        for name, one in sorted(matched.items())
+        if (shape := _shape(own[name])) not in (None, one.shape)
+    }
+    if source.growths is not None:
+        check_growth(changed, source.growths)
+    elif wrong := [name for name in changed if is_sharded(own[name]) or own[name].is_meta]:
+        raise _mismatch(source, f"The shapes differ for {describe_names(wrong)}.")
+    return matched, unused
+
+
+def _stored_name(name: str, prefix: str, stored: Mapping[str, StoredTensor]) -> str | None:
+    """Hugging Face stores a base model without the prefix that it has under a head."""
+    names = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"]
+    names += [one.replace(new, old) for one in names for new, old in _OLD_NAMES.items()]
+    return next((one for one in names if one in stored), None)
+
+
+def _shape(value: Any) -> tuple[int, ...] | None:
+    return tuple(value.shape) if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) else None
+
+
+def _begin_alike(one: StoredTensor, other: StoredTensor) -> bool:
+    rows = one.rows[:64]
+    return one.shape == other.shape and one.read(rows).equal(other.read(rows).to(one.dtype))
+
+
+def _load(module: nn.Module, stored: Mapping[str, StoredTensor], source: WeightSource) -> None:
+    own = module.state_dict(keep_vars=True)
+    reads: list[tuple[torch.Tensor, StoredTensor, range]] = []
+    whole = {}  # for a module that takes its shapes from the state, as a lazy one does
+    for name, one in stored.items():
+        shape = _shape(own[name])
+        if shape is None or (shape != one.shape and source.growths is None):
+            whole[id(own[name])] = one.read(one.rows).view(one.shape)
+        else:
+            mine = overlap(own_box(own[name])[0], one.rows)
+            reads += [(own[name], one, rows) for rows in pieces(mine, one.shape, one.dtype)]
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(lambda read: put_rows(read[0], read[2], read[1].read(read[2])), reads))
     try:
-        module.load_state_dict(_shard_like(state, own))
+        # This runs the module's hooks. It copies nothing that is in its place already.
+        module.load_state_dict({name: whole.get(id(value), value) for name, value in own.items()})
     except RuntimeError as error:
-        raise ConfigurationError(
-            f"{file} is not of this model's shape. Build the same model. {error}"
-        ) from None
+        raise _mismatch(source, str(error)) from None
 
 
-def _read_weights(file: Location) -> dict[str, torch.Tensor]:
-    try:
-        with file.local_copy() as path, safetensors.safe_open(path, "pt") as stored:
-            version = int((stored.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION))
-            check_format_version({"version": version}, FORMAT_VERSION, file.uri)
-            return {name: stored.get_tensor(name) for name in list(stored.keys())}
-    except FileNotFoundError:
-        raise ConfigurationError(
-            f"There is no model at {file}. Pass a training result's model_uri."
-        ) from None
-    except safetensors.SafetensorError as error:
-        raise DamagedDataError(f"{file} is not a whole safetensors file ({error}).") from None
+def _mismatch(source: WeightSource, detail: str) -> ConfigurationError:
+    return ConfigurationError(f"{source.model} is not of this model's shape. Build the same model. {detail}")

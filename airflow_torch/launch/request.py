@@ -20,7 +20,7 @@ from airflow_torch.settings.environment import START_FROM, RunSettings
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import JOB_FOLDER
-from airflow_torch.workspace.runs import find_model
+from airflow_torch.workspace.model_files import find_model
 from airflow_torch.workspace.usage import describe_for_job
 
 if TYPE_CHECKING:

@@ -47,13 +47,14 @@ def build_result(
             f"add our callback, or load the file that args can name as ${{{START_FROM}}}."
         )
     attempt.collect_work()
-    if record.prepared_dataset:
-        record_features(attempt.model, task.open_dataset(record.prepared_dataset).manifest)
+    model = attempt.find_model()
+    if model and record.prepared_dataset:
+        record_features(model, task.open_dataset(record.prepared_dataset).manifest)
     result = {
         "version": RESULT_VERSION,
         "uri": attempt.run_folder.uri,
         "output_uri": attempt.output.uri,
-        "model_uri": attempt.model.uri if attempt.model.exists() else None,
+        "model_uri": model and model.uri,
         "metrics": reported.get("metrics", {}),
         "steps": reported.get("steps", 0),
         "world_size": record.world_size,

@@ -35,6 +35,7 @@ from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.scratch import scratch_folder
 from airflow_torch.workspace.layout import WORK
+from airflow_torch.workspace.model_files import CONFIG_NAME, files_of
 from airflow_torch.workspace.runs import TrainingAttempt
 
 _PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
@@ -95,7 +96,9 @@ def _fetch_model(job: JobSpec, uri: str, folder: Path) -> str:
     file = locate(uri, job.storage)
     if file.is_local:
         return file.uri
-    file.download(folder / file.name)
+    config = file.parent / CONFIG_NAME
+    for one in [*files_of(file), *([config] if config.exists() else [])]:
+        one.download(folder / one.name)
     return str(folder / file.name)
 
 

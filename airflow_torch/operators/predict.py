@@ -41,7 +41,7 @@ class PredictOperator(SourceOperator):
     The result holds `version`, `uri` (a folder of plain Parquet), `fingerprint`, `rows`, `reused`,
     `model_uri` and `destination` (the file there, or None).
 
-    :param model: a training task's result, or its `model_uri`
+    :param model: a training task's result, its `model_uri`, or a Hugging Face folder of safetensors
     :param build: a function from the fitted features to the `nn.Module` that the weights are loaded into
     :param build_kwargs: keyword arguments for `build`
     :param predict: a function from the model and a batch to a tensor, or to a dict of tensors by column name.
@@ -188,7 +188,7 @@ class PredictOperator(SourceOperator):
         from airflow_torch.inference.config import ScoringConfig
         from airflow_torch.prepare.files import FileColumns
         from airflow_torch.prepare.transform import Transform
-        from airflow_torch.workspace.runs import find_model
+        from airflow_torch.workspace.model_files import find_model
 
         if self.build is None:
             raise ConfigurationError("build is needed: the model's file holds weights, and no code.")

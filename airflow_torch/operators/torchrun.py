@@ -41,9 +41,9 @@ class TorchrunOperator(WorkspaceOperator):
     :param python: the interpreter of torchrun and the ranks; by default the task's own. It needs torch, but
         not this package
     :param dataset: an operator's result, its `uri`, a path to plain Parquet, or a Delta or Iceberg table
-    :param start_from: an earlier training result, its `model_uri`, or an `Asset` for its last model, if it
-        has one. The first `run.wrap` loads its weights; other scripts get the file in
-        `AIRFLOW_TORCH_START_FROM`
+    :param start_from: an earlier training result, its `model_uri`, a Hugging Face folder of safetensors, or
+        an `Asset` for its last model, if it has one. The first `run.wrap` loads its weights; other scripts
+        get the file in `AIRFLOW_TORCH_START_FROM`
     :param resume: "auto" goes on from checkpoints of the same code and inputs. "always" runs the current code
         on the last try's checkpoints, whatever has changed; "never" starts each try afresh
     :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
@@ -59,7 +59,7 @@ class TorchrunOperator(WorkspaceOperator):
     :param min_gpu_memory: what each must have free, in bytes or like "20GiB"
     :param slot_timeout: seconds to wait for the nodes. By default 20 on a standalone Spark, 600 on one that
         can grow, 1800 for pods that cannot be scheduled, and no limit in Slurm's or Kueue's queue
-    :param strategy: how `run.wrap` keeps the ranks in step: "ddp", "fsdp", "powersgd", "averaging",
+    :param strategy: how `run.wrap` keeps the ranks in step: "ddp", "fsdp", "hsdp", "powersgd", "averaging",
         "sharing", a `ParameterAveraging` or a `ParameterSharing`; by default the script's choice, else "ddp"
     :param collect_stats: also write each rank's timeline, which Perfetto opens
     :param tensorboard: when the ranks end, also write the metrics in TensorBoard's format

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_bool, as_choice, as_float, as_int, is_template, is_unset
 
-_NAMES = ("ddp", "averaging", "sharing", "fsdp", "powersgd")
+_NAMES = ("ddp", "averaging", "sharing", "fsdp", "hsdp", "powersgd")
 
 
 def _as_positive(name: str, value: Any, maximum: float | None = None) -> float:

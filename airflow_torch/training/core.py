@@ -5,14 +5,18 @@
 
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from airflow_torch.inference.meta_device import describe_names
+from airflow_torch.inference.saving import MAX_FILE_BYTES, ModelWriter
+from airflow_torch.inference.weights import WeightSource, fill_model
 from airflow_torch.metrics.history import fit_folder
 from airflow_torch.rank.status import rank_status
+from airflow_torch.settings.arguments import is_unset
 from airflow_torch.training import fits, stats
 from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.training.distributed import DistributedContext
@@ -55,9 +59,31 @@ class RunCore:
         self.context.timer.keep_spans(stats.MAX_SPANS // self.context.world_size, device)
 
     def load_start_from(self, model: nn.Module) -> None:
-        """Only into a model that is trained for the first time: any other keeps what it has learnt."""
-        if fits.register_model(model):
-            self.environment.load_start_from(model, verbose=self.context.rank == 0)
+        """For a framework's model, which has its memory."""
+        if source := self.find_weights(model):
+            self.fill(model, source, self.context.device)
+
+    def find_weights(
+        self,
+        model: nn.Module,
+        start_from: Any = None,
+        new_weights: Sequence[str] = (),
+        *,
+        is_main: bool = True,
+    ) -> WeightSource | None:
+        """The operator's `start_from` wins for the main model. One that was trained keeps its weights."""
+        of_operator = self.environment.settings.start_from if is_main else None
+        if not fits.register_model(model) or is_unset(start_from := of_operator or start_from):
+            return None
+        rank_status.has_loaded_start_from |= bool(of_operator)
+        return self.environment.find_weights(start_from, new_weights)
+
+    def fill(self, model: nn.Module, source: WeightSource | None, parameter_device: torch.device) -> None:
+        with rank_status.slow_io():
+            unused = fill_model(model, source, self.context.device, parameter_device)
+        if source:
+            left_out = f", without {describe_names(unused)}, which the model lacks" if unused else ""
+            self.context.info_once(f"Starting from the weights in {source.model}{left_out}")
 
     def resume(self, step: int, metrics: dict[str, Any], ranks: int) -> None:
         """Go on from a checkpoint that so many ranks saved, with the latest metrics that it holds."""
@@ -80,14 +106,19 @@ class RunCore:
             self.context.info_once(f"Asked to stop: saved a last checkpoint at step {self.step}.")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def save_model(self, state: Mapping[str, Any]) -> None:
-        """On rank 0."""
-        file = self.environment.model_file
-        with (
-            explain_disk_full_in_training("the model", file.parent),
-            fits.keeping_earlier_model(file, self.fit),
-        ):
-            self.environment.save_model(state)
+    def save_model(self, state: Mapping[str, Any], max_file_bytes: int = MAX_FILE_BYTES) -> str:
+        """Returns its URI. Rank 0 writes, and needs the others only if the state is sharded."""
+        writer, folder = ModelWriter(state, max_file_bytes), self.environment.output
+        with rank_status.slow_io():
+            if self.context.rank:
+                writer.send()
+            else:
+                with (
+                    explain_disk_full_in_training("the model", folder),
+                    fits.keeping_earlier_model(folder, self.fit),
+                ):
+                    self.environment.save_model(writer)
+        return (folder / writer.name).uri
 
     def collect_stats(self) -> dict[str, Any]:
         """At the end: the `stats` of the result."""

@@ -2,27 +2,25 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
-
-from torch import nn
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import ModelInputs, check_warm_start, trained_features
-from airflow_torch.inference.weights import load_weights, write_model
+from airflow_torch.inference.saving import ModelWriter
+from airflow_torch.inference.weights import WeightSource
 from airflow_torch.loading.loader import Loader
 from airflow_torch.prepare.encoding.compatibility import vocabulary_growths
 from airflow_torch.prepare.encoding.fitted import load_features
-from airflow_torch.rank.status import rank_status
 from airflow_torch.settings import environment
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import info
-from airflow_torch.workspace.layout import MODEL_NAME
+from airflow_torch.workspace.model_files import find_model
 
 _DEFAULT_OUTPUT = "airflow-torch-output"
 
@@ -37,11 +35,11 @@ class RunEnvironment:
                 output, output, os.environ.get(environment.CHECKPOINTS, "")
             )
         self.folder = _locate(self.settings.folder)
-        self.model_file = _locate(self.settings.output) / MODEL_NAME
+        self.output = _locate(self.settings.output)
         # A script under a debugger should not resume from its last run unasked.
         self.checkpoints = _locate(self.settings.checkpoints) if self.settings.checkpoints else None
         self._training_loader: Loader | None = None
-        self._started_from: Location | None = None
+        self._started_from: list[Location] = []
 
     @property
     def training_loader(self) -> Loader | None:
@@ -51,7 +49,8 @@ class RunEnvironment:
     def training_loader(self, loader: Loader | None) -> None:
         """One that comes after the first weights may be of another dataset than they were checked against."""
         if self._started_from and loader is not None and loader.manifest is not self._manifest:
-            check_warm_start(self._started_from, loader.manifest)
+            for model in self._started_from:
+                check_warm_start(model, loader.manifest)
         self._training_loader = loader
 
     @property
@@ -79,25 +78,19 @@ class RunEnvironment:
             return self.training_loader.manifest
         return self.dataset.manifest if self._has_dataset else None
 
-    def load_start_from(self, model: nn.Module, *, verbose: bool) -> None:
-        """Those of the operator's `start_from`, if it has one."""
-        if not self.settings.start_from:
-            return
-        file, manifest = _locate(self.settings.start_from), self._manifest
+    def find_weights(self, start_from: Any, new_weights: Sequence[str]) -> WeightSource:
+        """A model to begin with, checked against the dataset."""
+        model, manifest = find_model("start_from", start_from, _locate), self._manifest
         if manifest:
-            check_warm_start(file, manifest)
+            check_warm_start(model, manifest)
         current = load_features(manifest.features) if manifest else {}
-        load_weights(model, file, vocabulary_growths(trained_features(file), current))
-        self._started_from, rank_status.has_loaded_start_from = file, True
-        if verbose:
-            info(f"Starting from the weights in {file}")
+        self._started_from.append(model)
+        return WeightSource(model, vocabulary_growths(trained_features(model), current), new_weights)
 
-    def save_model(self, state: Mapping[str, Any]) -> None:
+    def save_model(self, writer: ModelWriter) -> None:
         inputs = ModelInputs.from_manifest(self._manifest) if self._manifest else ModelInputs()
-        with rank_status.slow_io():
-            write_model(self.model_file, state, inputs)
-        info(f"Saved the model to {self.model_file}")
+        info(f"Saved the model to {writer.write(self.output, inputs)}")
 
 
-def _locate(uri: str) -> Location:
+def _locate(uri: str | os.PathLike[str]) -> Location:
     return locate(uri, environment.task_credentials())

@@ -12,10 +12,11 @@ from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import info
 from airflow_torch.workspace.layout import fit_name
+from airflow_torch.workspace.model_files import files_of, model_in, remove_model
 
 _numbers = itertools.count(1)
 _models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
-_saved_by: dict[str, int] = {}  # for each model file, the training that last wrote it
+_saved_by: dict[str, int] = {}  # for each folder, the training that last saved a model there
 
 
 def next_fit() -> int:
@@ -32,13 +33,14 @@ def register_model(model: nn.Module) -> bool:
 
 
 @contextmanager
-def keeping_earlier_model(file: Location, fit: int) -> Iterator[None]:
+def keeping_earlier_model(folder: Location, fit: int) -> Iterator[None]:
     """Around a save of the task's model. One that an earlier training left there is copied aside first."""
-    if (earlier := _saved_by.get(file.uri, fit)) != fit and file.exists():
-        aside = file.parent / fit_name(earlier)
-        for name in (FEATURES_NAME, file.name):
-            with (file.parent / name).local_copy() as path:
-                (aside / name).upload(path)
+    if (earlier := _saved_by.get(folder.uri, fit)) != fit and (model := model_in(folder)):
+        aside, files = folder / fit_name(earlier), [folder / FEATURES_NAME, *files_of(model)]
+        remove_model(aside)  # an earlier try's
+        for file in files:
+            with file.local_copy() as path:
+                (aside / file.name).upload(path)
         info(f"The model of training {earlier} is now in {aside}")
     yield
-    _saved_by[file.uri] = fit
+    _saved_by[folder.uri] = fit

@@ -1,7 +1,7 @@
 """The run: what a training loop calls."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, Literal, Self
@@ -11,7 +11,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.weights import full_state_dict
+from airflow_torch.inference.meta_device import is_on_meta
+from airflow_torch.inference.saving import MAX_FILE_BYTES
+from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.loading.loader import Batch, Loader
 from airflow_torch.loading.protocol import ResumableLoader, listening
 from airflow_torch.metrics.history import fit_folder
@@ -19,7 +21,7 @@ from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.arguments import as_bool, as_choice, as_int
 from airflow_torch.settings.strategies import StrategySetting, as_strategy
 from airflow_torch.storage.location import Location
-from airflow_torch.training import fits, randomness, stats
+from airflow_torch.training import randomness, stats
 from airflow_torch.training.checkpoint.schedule import CheckpointSchedule, as_interval
 from airflow_torch.training.checkpoint.train_state import TrainState
 from airflow_torch.training.console import info, warn
@@ -97,23 +99,38 @@ class Run:
             self._core.environment.training_loader = loader
         return loader
 
-    def wrap(self, model: nn.Module, **options: Any) -> nn.Module:
+    def wrap(
+        self,
+        model: nn.Module,
+        *,
+        start_from: Any = None,
+        new_weights: str | Sequence[str] = (),
+        **options: Any,
+    ) -> nn.Module:
         """Move the model to the device, and keep it in step across the ranks, by the run's strategy.
 
         Reentrant activation checkpointing needs `find_unused_parameters=False`. Under FSDP, all ranks must
         run the same forward passes, and an unused parameter gets a zero gradient, so weight decay shrinks it.
 
-        :param model: your module, which is then the `.module` of what is returned
+        :param model: your module, which is then the `.module` of what is returned. If it was built on the
+            meta device, it is sharded first, and then loaded or initialized by its own methods
+        :param start_from: weights to begin with: a training result, its `model_uri`, or a Hugging Face folder
+            of safetensors. For the first model, the operator's wins where it is given
+        :param new_weights: the modules or weights, such as "score" or "*.lora_*", that keep their initial
+            values if `start_from` lacks them or has another shape
         :param options: for DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored
         """
         if self._state and self._models.strategy_class.has_own_state:
             raise ConfigurationError("Call run.wrap before run.resume: the strategy has state to restore.")
-        if self._models:
-            fits.register_model(model)
-        else:
-            self._core.load_start_from(model)
-            if self.rank:
-                randomness.seed_rank(self._seed, self.rank, 0)
+        core, is_first = self._core, not self._models
+        new_weights = [new_weights] if isinstance(new_weights, str) else new_weights
+        source = core.find_weights(model, start_from, new_weights, is_main=is_first)
+        if is_on_meta(model):
+            core.fill(model, source, self._models.shard(model, options))
+        elif source:
+            core.fill(model, source, self.device)
+        if is_first and self.rank:
+            randomness.seed_rank(self._seed, self.rank, 0)
         return self._models.wrap(model, options)
 
     def resume(self, **objects: Any) -> int | None:
@@ -261,19 +278,19 @@ class Run:
         """Say that this rank is at work, in long code that uses no loader and no model."""
         rank_status.progress_count += 1
 
-    def save_model(self, model: nn.Module) -> str:
-        """Write the weights as safetensors, with the fitted features beside them. Return the file's URI.
+    def save_model(self, model: nn.Module, *, max_file_bytes: int = MAX_FILE_BYTES) -> str:
+        """Write the weights as safetensors, with the fitted features beside them. Return the `model_uri`.
 
-        :param model: wrapped or not; the file has the names of your own module's `state_dict`
+        :param model: wrapped or not; the files have the names of your own module's `state_dict`
+        :param max_file_bytes: a larger model is cut into files of this size, and its URI is their index
         """
+        max_file_bytes = as_int("max_file_bytes", max_file_bytes, minimum=1)
         self._models.synchronize()
-        state = full_state_dict(model, on_this_rank=self.rank == 0)
         if isinstance(trained := self._loop.trained_loader, Loader):
             self._core.environment.training_loader = trained
-        if self.rank == 0:
-            self._core.save_model(state)
+        uri = self._core.save_model(unwrap(model).state_dict(), max_file_bytes)
         self._model_saved_at, self._metrics_of_saved_model = self.global_step, {}
-        return self._core.environment.model_file.uri
+        return uri
 
     def __enter__(self) -> Self:
         return self

@@ -66,6 +66,7 @@ TENSORBOARD_EVENTS_NAME = "events.out.tfevents.0.airflow-torch"
 
 OUTPUT = "output"
 MODEL_NAME = "model.safetensors"  # in OUTPUT
+MODEL_INDEX_NAME = "model.safetensors.index.json"  # in its place, for a model in several files
 HEARTBEATS = "nodes"
 STOP_NAME = "stop.json"
 JOB_FOLDER = "job"

@@ -1,13 +1,11 @@
 """A training task's folders, and the state that they store. `layout` shows the tree."""
 
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
@@ -17,7 +15,6 @@ from airflow_torch.workspace.layout import (
     CURRENT_NAME,
     HEARTBEATS,
     MIRROR_INDEX_NAME,
-    MODEL_NAME,
     OUTPUT,
     OWNER_NAME,
     PARENT_DIR,
@@ -27,6 +24,7 @@ from airflow_torch.workspace.layout import (
     WORK,
     try_name,
 )
+from airflow_torch.workspace.model_files import model_in
 from airflow_torch.workspace.usage import is_removed
 
 FORMAT_VERSION = 1
@@ -97,9 +95,8 @@ class TrainingAttempt:
     def output(self) -> Location:
         return self.folder / OUTPUT
 
-    @property
-    def model(self) -> Location:
-        return self.output / MODEL_NAME
+    def find_model(self) -> Location | None:
+        return model_in(self.output)
 
     @property
     def checkpoints(self) -> Location:
@@ -191,16 +188,6 @@ def abandoned_runs(task_folder: Location) -> Iterator[tuple[Location, dict[str, 
         is_abandoned = (file := run_folder / ABANDONED_NAME).exists() and run_exists(run_folder)
         if is_abandoned and (inputs := read_state(file).get("inputs")) is not None:
             yield run_folder, inputs
-
-
-def find_model(name: str, reference: Any, locate: Callable[[str | os.PathLike[str]], Location]) -> Location:
-    """`reference` is the argument of that name: a training task's result, or its `model_uri`."""
-    uri = reference.get("model_uri") if isinstance(reference, Mapping) else reference
-    if isinstance(uri, str | os.PathLike) and (file := locate(uri)).exists() and not file.is_folder():
-        return file
-    raise ConfigurationError(
-        f"{name} must be a training result that has a model, or its model_uri; {uri!r:.300} is no file."
-    )
 
 
 def read_state(file: Location) -> dict[str, Any]:

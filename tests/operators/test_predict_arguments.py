@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from airflow_torch import PredictOperator, SparkTorchHook
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.model_inputs import ModelInputs
-from airflow_torch.inference.weights import write_model
+from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.spark.predict.job import PredictJob
 from airflow_torch.storage.location import Location
@@ -56,8 +56,10 @@ def test_a_missing_transform_and_encoded_rows(tmp_path, arguments):
 
 def test_weights_beside_the_features_of_another_model(tmp_path, arguments):
     model, weights = arguments["model"], {"w": torch.ones(1)}
-    write_model(Location.parse(model), weights, ModelInputs({}, NEW.schema))
-    write_model(Location.parse(newer := tmp_path / "new/model.safetensors"), weights, ModelInputs())
+    ModelWriter(weights).write(Location.parse(model).parent, ModelInputs({}, NEW.schema))
+    ModelWriter(weights).write(
+        Location.parse(newer := tmp_path / "new/model.safetensors").parent, ModelInputs()
+    )
     file, operator = tmp_path / "features.json", PredictOperator(task_id="t", **arguments)
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2, sort_keys=True))
     assert operator._config().inputs.schema == NEW.schema
@@ -77,7 +79,7 @@ def test_weights_beside_the_features_of_another_model(tmp_path, arguments):
 def test_equal_models_have_equal_bytes(tmp_path):
     file, weights, contents = tmp_path / "model.safetensors", {"größe": torch.ones(1)}, set()
     for _ in range(12):
-        write_model(Location.parse(file), weights, ModelInputs({}, NEW.schema))
+        ModelWriter(weights).write(Location.parse(file).parent, ModelInputs({}, NEW.schema))
         contents.add(file.read_bytes())
 
     assert len(contents) == 1

@@ -13,7 +13,7 @@ from airflow_torch import open_dataset, training
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Categorical, Label, Numeric, Tokens
 from airflow_torch.inference.model_inputs import ModelInputs
-from airflow_torch.inference.weights import write_model
+from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.location import Location
@@ -117,7 +117,7 @@ def yesterday(tmp_path, monkeypatch):
     def save(build=tables, features=FEATURES, **columns):
         dataset, file = prepared(tmp_path, day("bcd") | columns, features), tmp_path / "model.safetensors"
         inputs = ModelInputs.from_manifest(open_dataset(dataset).manifest)
-        write_model(Location.parse(file), build(fitted_of(dataset)).state_dict(), inputs)
+        ModelWriter(build(fitted_of(dataset)).state_dict()).write(Location.parse(tmp_path), inputs)
         settings = RunSettings(str(tmp_path / "run"), str(tmp_path / "run"), "", start_from=str(file))
         monkeypatch.setenv("AIRFLOW_TORCH_SETTINGS", settings.to_json())
         monkeypatch.setattr(rank_status, "has_loaded_start_from", False)

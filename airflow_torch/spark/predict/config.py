@@ -14,6 +14,7 @@ from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import SourceConfig
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import ListedFile, Location
+from airflow_torch.workspace.model_files import files_of
 from airflow_torch.workspace.usage_marks import Usage
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ class PredictConfig(SourceConfig):
         if (code := self.fingerprint("build, predict or transform", functions)) is None:
             return None
         own = {
-            "model": [[entry.location.uri, entry.size, entry.revision] for entry in scoring.model.files()],
+            "model": [
+                [entry.location.uri, entry.size, entry.revision] for entry in _weight_files(scoring.model)
+            ],
             "inputs": digest([inputs.features, str(inputs.schema)]),
             "scoring": [
                 _RULES_VERSION,
@@ -79,7 +82,11 @@ def check_destination(file: Location, config: PredictConfig, usage: Usage) -> No
 
 
 def model_files(model: Location) -> list[ListedFile]:
-    return [*model.files(), *(model.parent / FEATURES_NAME).files()]
+    return [*_weight_files(model), *(model.parent / FEATURES_NAME).files()]
+
+
+def _weight_files(model: Location) -> list[ListedFile]:
+    return [entry for file in files_of(model) for entry in file.files()]
 
 
 def check_same_model(config: PredictConfig) -> None:

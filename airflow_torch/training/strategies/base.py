@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -44,6 +45,11 @@ class Strategy(ABC):
     def __init__(
         self, model: nn.Module, context: DistributedContext, settings: State, options: State
     ) -> None: ...
+
+    @classmethod
+    def shard(cls, model: nn.Module, context: DistributedContext, options: State) -> torch.device:
+        """Before a model on the meta device gets its memory. Returns the device for its parameters."""
+        return context.device
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         return any(id(p) in self._parameter_ids for group in optimizer.param_groups for p in group["params"])

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
@@ -30,6 +30,7 @@ from airflow_torch.training.strategies.buffers import BufferAverager
 # A smaller layer stays with its parent: gathering it alone would cost more time than it saves memory.
 BLOCK_PARAMETERS = 1 << 20
 _REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+_replaced = WeakIdKeyDictionary()  # the parameters that models had before they were sharded
 
 
 class FsdpStrategy(Strategy):
@@ -42,32 +43,44 @@ class FsdpStrategy(Strategy):
         self, model: nn.Module, context: DistributedContext, settings: State, options: State
     ) -> None:
         self._context = context
-        self._replaced = WeakIdKeyDictionary()
+        self.shard(model, context, options)
         self._units: list[Any] = [unit for unit in model.modules() if isinstance(unit, FSDPModule)][::-1]
-        if not self._units:
-            self._shard(model, options)
-        elif self._units[-1] is not model:
-            raise ConfigurationError(
-                "Only parts of this model are sharded, so its other weights would differ from rank to rank. "
-                "Call fully_shard on the whole model too."
-            )
         self.synchronize()
         self._buffers = BufferAverager(model, context)
         self.wrapped = Wrapped(model, self.no_sync)
         self._parameter_ids = set(map(id, model.parameters()))  # now: a forward pass swaps in whole ones
 
-    def _shard(self, model: nn.Module, options: State) -> None:
+    @classmethod
+    def shard(cls, model: nn.Module, context: DistributedContext, options: State) -> torch.device:
+        if not any(isinstance(unit, FSDPModule) for unit in model.modules()):
+            cls._shard(model, context, options)
+        elif not isinstance(model, FSDPModule):
+            raise ConfigurationError(
+                "Only parts of this model are sharded, so its other weights would differ from rank to rank. "
+                "Call fully_shard on the whole model too."
+            )
+        is_offloaded = isinstance(options.get("offload_policy"), CPUOffloadPolicy)
+        return torch.device("cpu") if is_offloaded else context.device
+
+    @staticmethod
+    def _mesh(context: DistributedContext) -> DeviceMesh:
+        return init_device_mesh(context.device.type, (context.world_size,))
+
+    @classmethod
+    def _shard(cls, model: nn.Module, context: DistributedContext, options: State) -> None:
         if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
             raise ConfigurationError(
                 f"FSDP cannot shard {scalars[0]!r}, a parameter with no dimension. Give it the shape (1,)."
             )
-        context = self._context
-        self._replaced.update(dict.fromkeys(model.parameters()))
-        tensors.broadcast_from_rank_zero(model, context.device)
-        options = {"mesh": init_device_mesh(context.device.type, (context.world_size,)), **options}
+        _replaced.update(dict.fromkeys(model.parameters()))
+        filled = (one for one in (*model.parameters(), *model.buffers()) if not one.is_meta)
+        tensors.broadcast_from_rank_zero(
+            nn.ParameterList(nn.Parameter(one, requires_grad=False) for one in filled), context.device
+        )
+        options = {"mesh": cls._mesh(context), **options}
         uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-        self._units = [*_blocks(model, uses), model]
-        for unit in self._units:
+        units: list[Any] = [*_blocks(model, uses), model]
+        for unit in units:
             unit.register_forward_hook(_without_views)
             if not _REDUCES_UNUSED:
                 unit.register_forward_hook(_zero_unused_gradients)
@@ -88,7 +101,7 @@ class FsdpStrategy(Strategy):
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
         groups = optimizer.param_groups
-        if self._replaced and any(p in self._replaced for group in groups for p in group["params"]):
+        if _replaced and any(p in _replaced for group in groups for p in group["params"]):
             raise ConfigurationError(
                 "FSDP replaces the model's parameters, and this optimizer has the old ones, so it would "
                 "train nothing. Make the optimizer after run.wrap."

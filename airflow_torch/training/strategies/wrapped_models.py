@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -23,12 +24,13 @@ _CLASSES = {
     "averaging": "AveragingStrategy",
     "sharing": "SharingStrategy",
     "fsdp": "FsdpStrategy",
+    "hsdp": "HsdpStrategy",
 }
 _DDP_OPTIONS = set(inspect.signature(nn.parallel.DistributedDataParallel).parameters) - {"module"}
 _OPTIONS = {
     "ddp": _DDP_OPTIONS,
     "powersgd": _DDP_OPTIONS | powersgd.DEFAULTS.keys(),
-    "fsdp": {"reshard_after_forward", "mp_policy", "offload_policy"},
+    **dict.fromkeys(("fsdp", "hsdp"), frozenset({"reshard_after_forward", "mp_policy", "offload_policy"})),
 }
 
 
@@ -58,12 +60,12 @@ class WrappedModels:
     def __len__(self) -> int:
         return len(self._strategies)
 
-    def wrap(self, model: nn.Module, options: dict[str, Any]) -> nn.Module:
-        """Another strategy's options are left out, so that one script serves them all."""
-        known = set().union(*_OPTIONS.values())
-        for name in options.keys() - known:
-            raise ConfigurationError(f"run.wrap has no option {name!r}. {suggest(name, sorted(known))}")
-        own = {name: value for name, value in options.items() if name in _OPTIONS.get(self.strategy_name, ())}
+    def shard(self, model: nn.Module, options: State) -> torch.device:
+        """As `Strategy.shard`, before `wrap`."""
+        return self._class_for(model).shard(model, self._context, self._own_options(options))
+
+    def wrap(self, model: nn.Module, options: State) -> nn.Module:
+        own = self._own_options(options)
         self._strategies.append(self._class_for(model)(model, self._context, self._settings, own))
         return self._strategies[-1].wrapped
 
@@ -94,12 +96,21 @@ class WrappedModels:
         if self._guard:
             self._guard.remove()
 
+    def _own_options(self, options: State) -> State:
+        """Another strategy's are left out, so that one script serves them all."""
+        known = set().union(*_OPTIONS.values())
+        for name in options.keys() - known:
+            raise ConfigurationError(f"run.wrap has no option {name!r}. {suggest(name, sorted(known))}")
+        return {
+            name: value for name, value in options.items() if name in _OPTIONS.get(self.strategy_name, ())
+        }
+
     def _class_for(self, model: nn.Module) -> type[Strategy]:
         if not find_dtensors(list(model.parameters())):
             return self.strategy_class
         from torch.distributed.fsdp import FSDPModule
 
-        if self.strategy_name in ("ddp", "fsdp") and any(
+        if self.strategy_name in ("ddp", "fsdp", "hsdp") and any(
             isinstance(one, FSDPModule) for one in model.modules()
         ):
             return _load_class("fsdp")
