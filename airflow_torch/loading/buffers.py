@@ -1,7 +1,8 @@
 """A window's rows in memory that is used again and again, and the batches gathered from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,12 +46,21 @@ class WindowBuffer:
     def lengths(self, name: str) -> np.ndarray:
         return next(column.lengths for column in self._columns if column.field.name == name)
 
-    def gather(self, positions: np.ndarray, dtypes: dict[str, np.dtype]) -> list[dict[str, torch.Tensor]]:
-        """A batch for each row of `positions`, in new memory."""
-        arrays: dict[str, Iterable[np.ndarray]] = {}
+    def gather(
+        self,
+        positions: np.ndarray,
+        dtypes: dict[str, np.dtype],
+        to_tensors: Callable[[str, Any], Iterable[torch.Tensor]] = lambda _, each: map(
+            torch.from_numpy, each
+        ),
+    ) -> list[dict[str, torch.Tensor]]:
+        """A batch for each row of `positions`, in new memory. `to_tensors` gets a name and its arrays."""
+        arrays: dict[str, Any] = {}
         for column in self._columns:
             arrays |= column.gather(positions, dtypes.get(column.field.name))
-        steps = zip(*(map(torch.from_numpy, parts) for parts in arrays.values()), strict=True)
+        for name in self._groups.members:
+            arrays[name] = [np.ascontiguousarray(rows.T) for rows in arrays[name]]
+        steps = zip(*(to_tensors(name, parts) for name, parts in arrays.items()), strict=True)
         return [self._groups.ungroup(dict(zip(arrays, tensors, strict=True))) for tensors in steps]
 
 

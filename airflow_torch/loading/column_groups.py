@@ -51,13 +51,12 @@ class ColumnGroups:
         return pa.Table.from_arrays(grouped, schema=pa.schema(self.fields))
 
     def ungroup(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """From a batch of `self.fields` to one of the fields that were given, in their order."""
+        """From a batch of `self.fields`, each group transposed, to one of the given fields in their order."""
         if not self.members:
             return batch
         whole = dict.fromkeys(self.names, torch.empty(0)) | batch
         for name, members in self.members.items():
-            columns = torch.from_numpy(np.ascontiguousarray(batch[name].numpy().T))
-            whole.update(zip(members, columns.unbind(), strict=True))
+            whole.update(zip(members, batch[name].unbind(), strict=True))
         return whole
 
 

@@ -1,43 +1,103 @@
-"""Moves a batch to the loader's device."""
+"""Gathers batches for the loader's device, in the dtypes that their columns ask for."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 
+import numpy as np
 import torch
+
+from airflow_torch.loading import arguments
+from airflow_torch.loading.buffers import WindowBuffer
 
 Batch = dict[str, torch.Tensor]
 
-
-def device_copier(device: torch.device) -> Callable[[Batch], Batch]:
-    if device.type == "cuda":
-        return _SideStream(device).move
-    return partial(_move, device)
+# Kernels are chosen by a tensor's alignment, and round differently. After a resume they must be the same.
+_ALIGNMENT_BYTES = 256
 
 
-def _move(device: torch.device, batch: Batch) -> Batch:
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+class Gatherer:
+    """Any thread may call `gather`. The loop's own goes through what that returns."""
+
+    def __init__(self, device: torch.device, casts: dict[str, torch.dtype]) -> None:
+        self._device = device
+        # For another device the cast comes last, so that a narrow column travels narrow.
+        self._early_casts = arguments.numpy_casts(casts) if device.type == "cpu" else {}
+        self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
+
+    def gather(self, buffer: WindowBuffer, positions: np.ndarray) -> Iterable[Batch]:
+        """A batch for each row of `positions`."""
+        batches = buffer.gather(positions, self._early_casts)
+        return batches if self._device.type == "cpu" and not self._late_casts else map(self.move, batches)
+
+    def move(self, batch: Batch) -> Batch:
+        return {
+            name: one.to(self._device).to(dtype=self._late_casts.get(name)) for name, one in batch.items()
+        }
 
 
-class _SideStream:
-    """Copies while the GPU is still at the steps before, and never makes the host wait.
+class _CudaGatherer(Gatherer):
+    """Copies a column of several batches at once, while the GPU is still at the steps before.
 
     We reuse no memory ourselves. Torch's allocators take a pinned buffer back once its copy is done,
     and a tensor's once it has been dropped and the loop's stream has finished with it.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, casts: dict[str, torch.dtype]) -> None:
+        self._stream = _copy_stream(torch.cuda.current_stream(device).device)
+        super().__init__(self._stream.device, casts)
 
-    @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._device)
+    def gather(self, buffer: WindowBuffer, positions: np.ndarray) -> Iterable[Batch]:
+        blocks: list[torch.Tensor] = []
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            batches = buffer.gather(positions, {}, partial(self._send, blocks))
+        return self._hand_over(batches, blocks, self._stream.record_event())
 
-    def move(self, batch: Batch) -> Batch:
-        side = self._stream
-        loop = torch.cuda.current_stream(side.device)
-        with torch.cuda.stream(side):
-            moved = {name: t.pin_memory().to(side.device, non_blocking=True) for name, t in batch.items()}
-        loop.wait_stream(side)
-        for tensor in moved.values():
-            tensor.record_stream(loop)
-        return moved
+    def _send(self, blocks: list[torch.Tensor], name: str, parts: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        steps_by_shape = defaultdict(list)
+        for step, part in enumerate(parts):
+            steps_by_shape[part.shape].append(step)
+        stored = torch.from_numpy(parts[0]).dtype
+        dtype = self._late_casts.get(name, stored)
+        sent: dict[int, torch.Tensor] = {}
+        for shape, steps in steps_by_shape.items():
+            size = math.prod(shape)
+            padded = size + -size % (_ALIGNMENT_BYTES // dtype.itemsize)
+            pinned = torch.empty((len(steps), padded), dtype=stored, device="cpu", pin_memory=True)
+            rows = pinned.numpy()[:, :size].reshape(len(steps), *shape)
+            rows[:] = parts if len(steps) == len(parts) else [parts[step] for step in steps]
+            blocks.append(block := pinned.to(self._device, non_blocking=True).to(dtype))
+            # By `data`, autograd takes a change of one batch for no change of the others.
+            views = block[:, :size].view(len(steps), *shape).unbind()
+            sent.update(zip(steps, [view.data for view in views], strict=True))
+        return [sent[step] for step in range(len(parts))]
+
+    def _hand_over(
+        self, batches: list[Batch], blocks: list[torch.Tensor], copied: torch.cuda.Event
+    ) -> Iterator[Batch]:
+        known = None
+        for batch in batches:
+            if (current := torch.accelerator.current_stream(self._device.index).stream_id) != known:
+                known, stream = current, torch.cuda.current_stream(self._device)
+                stream.wait_event(copied)
+                for block in blocks:
+                    block.record_stream(stream)
+            yield batch
+
+
+def gatherer_for(device: torch.device, casts: dict[str, torch.dtype]) -> Gatherer:
+    return (_CudaGatherer if device.type == "cuda" else Gatherer)(device, casts)
+
+
+def device_copier(device: torch.device) -> Callable[[Batch], Batch]:
+    """For batches that come one by one, with no loader."""
+    if device.type == "cuda":
+        return lambda batch: {name: t.pin_memory().to(device, non_blocking=True) for name, t in batch.items()}
+    return Gatherer(device, {}).move
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes, since the allocator keeps each stream's memory apart."""
+    return torch.cuda.Stream(device)

@@ -16,7 +16,7 @@ from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import arguments, forks, guards
 from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
-from airflow_torch.loading.devices import Batch, device_copier
+from airflow_torch.loading.devices import Batch, gatherer_for
 from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, plan_for_new_epoch, plan_for_world_size
 from airflow_torch.loading.prefetcher import BatchPrefetcher
 from airflow_torch.loading.protocol import BatchInfo, active_listener
@@ -114,17 +114,13 @@ class Loader(IterableDataset[Batch]):
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
         drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
-        device = torch.device("cpu" if device is None else device)
-        self._copy_to_device = None if device.type == "cpu" else device_copier(device)
+        self._device = torch.device("cpu" if device is None else device)
         self._dataset = open_dataset(dataset, arguments.storage_options(dataset, storage_options))
         self._split_name = split
         self._split = SplitBlocks(self._dataset, split)
         self._check_rows(size if drop_last else 1)
         self._fields = arguments.select_fields(self._dataset.schema, columns)
-        casts = arguments.dtype_casts(self._fields)
-        # For another device the cast comes last, so that a narrow column travels narrow.
-        self._early_casts = {} if self._copy_to_device else arguments.numpy_casts(casts)
-        self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
+        self._casts = arguments.dtype_casts(self._fields)
         bucket_by = arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
         plan = new_plan(
@@ -274,7 +270,7 @@ class Loader(IterableDataset[Batch]):
 
     def _as_worker(self, worker: Any) -> Iterator[Batch]:
         """A DataLoader asks its workers in turn, so it gives the very batches that the loader alone would."""
-        if self._copy_to_device:
+        if self._device.type != "cpu":
             raise ConfigurationError(
                 "A DataLoader's workers hand over tensors on the CPU. Leave out the Loader's device=, and "
                 "move each batch in the loop."
@@ -321,9 +317,9 @@ class Loader(IterableDataset[Batch]):
                 position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
             )
             windows = open_windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
-            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, self._early_casts)
+            gatherer = gatherer_for(self._device, self._casts)
+            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, gatherer)
         batch, rows, global_rows = next(position.prefetcher.batches)
-        batch = self._to_device(batch)
         position.step += 1
         if listener := active_listener():
             waited = perf_counter() - began
@@ -336,13 +332,6 @@ class Loader(IterableDataset[Batch]):
                 position.step -= 1  # the loop never gets this batch
                 raise
         position.restored = False
-        return batch
-
-    def _to_device(self, batch: Batch) -> Batch:
-        if self._copy_to_device:
-            batch = self._copy_to_device(batch)
-        for name, dtype in self._late_casts.items():
-            batch[name] = batch[name].to(dtype)
         return batch
 
     def _start_of(self, epoch: int) -> _Position:

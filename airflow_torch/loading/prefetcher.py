@@ -1,6 +1,6 @@
 """The batches of one pass over a rank's plan. One thread fills windows, and others gather batches."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from itertools import repeat
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.loading.buffers import WindowBuffer
-from airflow_torch.loading.devices import Batch
+from airflow_torch.loading.devices import Batch, Gatherer
 from airflow_torch.loading.plan import RankPlan
 from airflow_torch.loading.windows import FilledWindow, InMemoryWindows, StreamedWindows
 
 # Batches are gathered several at a time, since each result of a thread competes with the loop for the GIL.
 _GATHER_BYTES = 2 << 20
+_GATHER_BATCHES = 1024  # on a GPU each tensor is padded, which in tiny batches would add up
 
 _GATHER_DEPTH = 3
 _GATHERERS = 2
@@ -27,11 +28,10 @@ class BatchPrefetcher:
         windows: StreamedWindows | InMemoryWindows,
         plan: RankPlan,
         prefetch: int,
-        dtypes: dict[str, np.dtype],
+        gatherer: Gatherer,
     ) -> None:
-        """`dtypes` has the columns that are cast as they are gathered."""
         self._windows = windows
-        self._dtypes = dtypes
+        self._gatherer = gatherer
         self._filler = Prefetcher(1 if prefetch else 0, _THREAD_NAME)
         self._gatherers = Prefetcher(_GATHERERS if prefetch else 0, _THREAD_NAME)
         self._window_depth = -(-min(prefetch, plan.steps_left) // plan.window_steps)
@@ -55,11 +55,11 @@ class BatchPrefetcher:
                 yield from steps
             self._windows.release(window.buffer)
 
-    def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], list[_Step]]]:
+    def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], Iterable[_Step]]]:
         for table, global_rows in window.groups:
-            count = max(1, _GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes))
+            count = max(1, min(_GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes), _GATHER_BATCHES))
             for first in range(0, len(table), count):
                 yield partial(self._gather, window.buffer, table[first : first + count], global_rows)
 
-    def _gather(self, buffer: WindowBuffer, positions: np.ndarray, global_rows: int) -> list[_Step]:
-        return [(batch, positions.shape[1], global_rows) for batch in buffer.gather(positions, self._dtypes)]
+    def _gather(self, buffer: WindowBuffer, positions: np.ndarray, global_rows: int) -> Iterable[_Step]:
+        return zip(self._gatherer.gather(buffer, positions), repeat(positions.shape[1]), repeat(global_rows))
