@@ -27,6 +27,7 @@ class DistributedContext:
         """With `creates_group=False` a framework makes it. Where there is none, the rank is alone."""
         self.device = _select_device(use_gpus)
         self.timer = PhaseTimer()
+        self.timer.use_device(self.device)
         timeout = _NO_TIMEOUT if supervised else None
         self._owns_group = creates_group and not dist.is_initialized()
         if self._owns_group:
@@ -49,12 +50,21 @@ class DistributedContext:
             info(message)
 
     def all_reduce_max(self, values: list[float]) -> list[float]:
+        return self.start_all_reduce_max(values)()
+
+    def start_all_reduce_max(self, values: list[float]) -> Callable[[], list[float]]:
+        """Returns at once, with a function that waits for the result."""
         if self.world_size == 1:
-            return values
+            return lambda: values
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        with self.timer.phase("exchange"):
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
-        return tensor.tolist()
+        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control, async_op=True)
+
+        def result() -> list[float]:
+            with self.timer.phase("exchange"):
+                work.wait()
+            return tensor.tolist()
+
+        return result
 
     def all_gather_floats(self, values: list[float]) -> list[list[float]]:
         """As `all_gather_object`, in one hop and with no pickle."""
@@ -114,7 +124,7 @@ def _select_device(use_gpus: bool | None) -> torch.device:
             f"{torch.cuda.device_count()}. Install a CUDA build of torch that suits the driver, or run "
             "fewer ranks on each node."
         )
-    torch.cuda.set_device(index)
+    torch.accelerator.set_device_index(index)
     return torch.device("cuda", index)
 
 

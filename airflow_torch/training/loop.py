@@ -33,6 +33,7 @@ class LoopTracker:
         rank_status.progress_count += 1
         if self.between_batches:
             self.between_batches(loader, at_end)
+        self._core.context.timer.mark("data")
 
     def after_batch(self, loader: ResumableLoader, batch: BatchInfo) -> None:
         context = self._core.context

@@ -17,6 +17,7 @@ from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
 from airflow_torch.training.disk_full import explain_disk_full_in_training
+from airflow_torch.training.host_copy import HostCopy
 
 MAX_METRICS = 1000
 _STORE_SECONDS = 30.0
@@ -73,6 +74,10 @@ class MetricsLogger:
     def latest(self) -> dict[str, float | None]:
         return {name: _plain(value) for name, value in self._latest.items()}
 
+    def latest_as_logged(self) -> dict[str, Any]:
+        """Unlike `latest` it does not wait for the GPU, and so may hold tensors."""
+        return self._latest.copy()
+
     def rewind_to(self, step: int) -> None:
         """The model has the weights of that step again, so what was logged of later ones no longer counts."""
         if self._folder:
@@ -108,7 +113,7 @@ class MetricsLogger:
                     self._has_tensors = True
                     return value.detach().reshape(()).clone()
                 value = value.item()
-            return value if type(value) is int and abs(value) < _EXACT_INTEGERS else float(value)
+            return _as_stored(value)
         except (TypeError, ValueError, RuntimeError, OverflowError):
             found = (
                 f"a tensor of shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
@@ -121,12 +126,17 @@ class MetricsLogger:
         rows, self._rows, now = self._rows, [], time.time()
         soonest, latest = _SEND_SECONDS
         self._send_at = now + min(max(soonest, (now - self._began) / 20), latest)
-        names, has_tensors = list(self._latest), self._has_tensors
+        names = list(self._latest)
+        # Started here, since only the loop's thread has the stream that makes the values.
+        copy = HostCopy(one for row in rows for one in row[2].values()) if self._has_tensors else None
 
         @cache  # made in the thread, once for all sinks
         def records() -> Records:
             steps, times, values = map(list, zip(*rows, strict=True))
-            return Records(steps, times, _copy_to_host(values) if has_tensors else values, names)
+            if copy:
+                numbers = iter(copy.numbers())
+                values = [{name: _as_stored(next(numbers)) for name in row} for row in values]
+            return Records(steps, times, values, names)
 
         if rows:
             self._call_sinks("record metrics", lambda sink: sink.write(records()))
@@ -148,12 +158,8 @@ class MetricsLogger:
             return ended
 
 
-def _copy_to_host(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """In one copy, since each copy waits for the device."""
-    tensors = [value for row in rows for value in row.values() if isinstance(value, torch.Tensor)]
-    stacked = [tensor.to(tensors[0].device, torch.float64) for tensor in tensors]
-    numbers = iter(torch.stack(stacked).tolist() if stacked else ())
-    return [{n: next(numbers) if isinstance(v, torch.Tensor) else v for n, v in row.items()} for row in rows]
+def _as_stored(value: Any) -> float:
+    return value if type(value) is int and abs(value) < _EXACT_INTEGERS else float(value)
 
 
 def _plain(value: Any) -> float | None:

@@ -14,9 +14,20 @@ def step_optimizers(
         for optimizer in optimizers if scaler else ():
             scaler.unscale_(optimizer)  # type: ignore[union-attr]
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip_grad_norm)
+        parameters = [_with_dense_gradient(p) for group in groups for p in group["params"]]
+        nn.utils.clip_grad_norm_(parameters, clip_grad_norm)
     for optimizer in optimizers:
         scaler.step(optimizer) if scaler else optimizer.step()
         optimizer.zero_grad()
     if scaler:
         scaler.update()
+
+
+def _with_dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """Torch clips no sparse gradient, so it gets a stand-in whose gradient is that one's values."""
+    if (gradient := parameter.grad) is None or not gradient.is_sparse:
+        return parameter
+    parameter.grad = gradient = gradient.coalesce()  # a row that was looked up twice is one row
+    stand_in = gradient.values().detach()
+    stand_in.grad = gradient.values()
+    return stand_in

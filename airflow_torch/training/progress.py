@@ -1,14 +1,18 @@
 """The progress line: step, latest metrics, rows a second, waiting for data, and time left."""
 
+import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 from airflow_torch.loading.cache import compressor
 from airflow_torch.loading.protocol import BatchInfo
 from airflow_torch.training.console import info
 from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.host_copy import HostCopy
+from airflow_torch.training.phase_timer import PhaseTimer
 
 _SECONDS = 10.0
 _SECONDS_AT_NEW_EPOCH = 1.0
@@ -16,15 +20,19 @@ _MAX_METRICS_SHOWN = 8
 
 
 class ProgressTracker:
-    def __init__(self, epochs: int | None, metrics: Callable[[], dict[str, float | None]]) -> None:
+    def __init__(
+        self, epochs: int | None, metrics: Callable[[], dict[str, Any]], timer: PhaseTimer | None = None
+    ) -> None:
         self.set_length(epochs)
         self._metrics = metrics
+        self._timer = timer
         self._last: BatchInfo | None = None
         self._began = self._shown_at = self._counted_at = 0.0
         self._due = 0.0
         self._batches = 0
         self._rows = 0
         self._waited = 0.0
+        self._line: tuple[HostCopy, Callable[[], str]] | None = None  # one that awaits its metrics
 
     def set_length(self, epochs: int | None, batches: int | None = None) -> None:
         """Of the whole training, as far as it is known. With `batches`, it may end within an epoch."""
@@ -42,30 +50,36 @@ class ProgressTracker:
         self._last, self._counted_at = batch, time.monotonic()
 
     def show_if_due(self, step: int) -> None:
-        if time.monotonic() > self._due:
-            self.show(step)
+        """A line appears at the first call after its metrics have come from the GPU."""
+        if not self._line and time.monotonic() > self._due:
+            self._line = self._start_line(step)
+        if self._line and self._line[0].has_arrived:
+            info(self._line[1]())
+            self._line = None
 
     def show(self, step: int) -> None:
+        self._line = None
+        info(self._start_line(step)[1]())
+
+    def _start_line(self, step: int) -> tuple[HostCopy, Callable[[], str]]:
         now = time.monotonic()
-        parts = [f"step {step:,}"]
+        place, pace = [f"step {step:,}"], []
         if self._last:
-            parts.append(f"epoch {self._last.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}")
-        metrics = list(self._metrics().items())[:_MAX_METRICS_SHOWN]
-        parts += [
-            f"{name} {'not finite' if value is None else format(value, '.4g')}" for name, value in metrics
-        ]
-        if self._last:
-            parts += self._pace(self._last, now - self._began)
+            place.append(f"epoch {self._last.epoch + 1}{f'/{self._epochs}' if self._epochs else ''}")
+            pace = self._pace(self._last, now - self._began)
         if compressor.compression_stats:
-            parts.append(f"cache: {compressor.compression_stats}")
-        info(" | ".join(parts))
+            pace.append(f"cache: {compressor.compression_stats}")
+        metrics = dict(islice(self._metrics().items(), _MAX_METRICS_SHOWN))
+        copy = HostCopy(metrics.values())
         self._shown_at, self._due = now, now + _SECONDS
+        return copy, lambda: " | ".join([*place, *map(_describe, metrics, copy.numbers()), *pace])
 
     def _pace(self, last: BatchInfo, seconds: float) -> list[str]:
         left = timedelta(seconds=round(self._batches_left(last) * seconds / self._batches))
+        waited = max(self._waited + (self._timer.device_lag("data") if self._timer else 0), 0)
         return [
             f"{self._rows / seconds:,.0f} rows/s",
-            f"data wait {self._waited / seconds:.0%}",
+            f"data wait {waited / seconds:.0%}",
             f"{left} left{'' if self._epochs else ' in epoch'}",
         ]
 
@@ -95,3 +109,7 @@ class ProgressTracker:
         seconds = time.monotonic() - self._began
         pace = {"rows_per_second": round(self._rows / seconds, 1)}
         return pace | compressor.compression_stats.stats() if compressor.compression_stats else pace
+
+
+def _describe(name: str, value: float | None) -> str:
+    return f"{name} {value:.4g}" if value is not None and math.isfinite(value) else f"{name} not finite"

@@ -3,34 +3,41 @@
 With an enabled GradScaler the loss is not watched, and only the weights are checked for NaN.
 """
 
+import math
 import os
 import signal
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from airflow_torch.errors import NonFiniteLossError
 from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.training.host_copy import HostCopy
 
-# Ranks sync about this often, and at least every so many steps, in case steps slow down.
+# A round begins about this often, and at least every so many steps, in case steps slow down.
 _SECONDS = 0.2
 _MAX_STEPS = 16
-_NONE = float("-inf")
 
 
 class StopSync:
     def __init__(self, context: DistributedContext) -> None:
         self.must_stop = False
-        self.now = time.time()  # the same on every rank, as of the last sync
+        self.now = time.time()  # the same on every rank, as of the last round that has ended
         self._context = context
         self._signalled = False
         self._former_handler: Any = None
         self._losses: list[tuple[int, torch.Tensor]] = []
-        self._interval = self._countdown = 1
-        self._synced_at = time.monotonic()
+        self._unread: deque[tuple[tuple[int, ...], HostCopy]] = deque()  # steps, and their losses
+        self._bad_step: int | None = None
+        self._round: Callable[[], list[float]] | None = None  # under way
+        self._round_at = time.monotonic()
+        self._interval = 1
+        self._steps = 0  # since the last round began
 
     def catch_sigterm(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -47,38 +54,57 @@ class StopSync:
         self._losses.append((step, loss.detach()))
 
     def after_step(self) -> None:
-        self._countdown -= 1
-        if not self._countdown:
-            self.sync()
+        """Every few steps, start a round of agreement, and act on the one before, which has long ended."""
+        self._steps += 1
+        if self._steps >= self._interval:
+            self._end_round()
+            self._start_round(waits=False)
+            if self._context.world_size == 1:
+                self._end_round()
 
     def sync(self) -> None:
-        """Every rank must call this at the same point."""
-        bad_step = self._first_bad_step()
-        mine = [
-            float(self._signalled),
-            _NONE if bad_step is None else -bad_step,
-            (time.monotonic() - self._synced_at) / max(self._interval - self._countdown, 1),
-            time.time(),
-        ]
-        signalled, earliest, step_seconds, self.now = self._context.all_reduce_max(mine)
-        self.must_stop = bool(signalled)
-        suited = int(_SECONDS / max(step_seconds, 1e-9))
-        self._interval = self._countdown = max(1, min(suited, 2 * self._interval, _MAX_STEPS))
-        self._synced_at = time.monotonic()
-        if earliest != _NONE:
-            rank = self._context.all_gather_object(bad_step).index(int(-earliest))
-            raise NonFiniteLossError(
-                f"The loss of step {-earliest:.0f} on rank {rank} is not finite: NaN or infinite. No "
-                "checkpoint was saved from that step on. Lower the learning rate, clip the gradients, or "
-                "check the inputs."
-            )
+        """Wait for the device and for the other ranks. Every rank must call this at the same point."""
+        self._end_round()
+        self._start_round(waits=True)
+        self._end_round()
 
-    def _first_bad_step(self) -> int | None:
-        losses, self._losses = self._losses, []
-        if not losses:
-            return None
-        finite = torch.stack([loss.reshape(()) for _, loss in losses]).isfinite().tolist()
-        return None if all(finite) else losses[finite.index(False)][0]
+    def _start_round(self, *, waits: bool) -> None:
+        self._read_losses(waits=waits)
+        began, self._round_at = self._round_at, time.monotonic()
+        step_seconds, self._steps = (self._round_at - began) / self._steps if self._steps else 0.0, 0
+        mine = [float(self._signalled), float(self._bad_step is not None), step_seconds, time.time()]
+        self._round = self._context.start_all_reduce_max(mine)
+
+    def _end_round(self) -> None:
+        result, self._round = self._round, None
+        if result is None:
+            return
+        signalled, has_bad_loss, step_seconds, self.now = result()
+        self.must_stop = bool(signalled)
+        if step_seconds:
+            self._interval = max(1, min(int(_SECONDS / step_seconds), 2 * self._interval, _MAX_STEPS))
+        if has_bad_loss:
+            self._raise_for_first_bad_loss()
+
+    def _read_losses(self, *, waits: bool) -> None:
+        if self._losses:
+            steps, losses = zip(*self._losses, strict=True)
+            self._unread.append((steps, HostCopy(losses)))
+            self._losses = []
+        while self._unread and (waits or self._unread[0][1].has_arrived):
+            steps, copy = self._unread.popleft()
+            if self._bad_step is None:
+                is_finite = list(map(math.isfinite, copy.numbers()))
+                self._bad_step = None if all(is_finite) else steps[is_finite.index(False)]
+
+    def _raise_for_first_bad_loss(self) -> NoReturn:
+        self._read_losses(waits=True)  # the rank that it came from may not have read it yet
+        found, self._bad_step = self._context.all_gather_object(self._bad_step), None
+        step, rank = min((step, rank) for rank, step in enumerate(found) if step is not None)
+        raise NonFiniteLossError(
+            f"The loss of step {step} on rank {rank} is not finite: NaN or infinite. No checkpoint was "
+            "saved from that step on. Lower the learning rate, clip the gradients, or check the inputs."
+        )
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._signalled = True

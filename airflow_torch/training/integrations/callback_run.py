@@ -97,6 +97,7 @@ class CallbackRun:
             rank_status.has_loaded_start_from |= bool(settings.start_from)
         else:
             self.core.load_start_from(model)
+        self.core.context.timer.use_device(device)
         if settings.collect_stats:
             self.core.record_timeline(device)
         if self.core.context.rank == 0 and settings.strategy and settings.strategy["name"] != "ddp":
@@ -110,7 +111,7 @@ class CallbackRun:
     def start_data_wait(self) -> None:
         """The time from the latest of these calls to `end_data_wait` counts as waiting for data."""
         rank_status.progress_count += 1
-        self._waiting_since = time.perf_counter()
+        self._waiting_since = self.core.context.timer.mark("data")
 
     def end_data_wait(self) -> None:
         if self._waiting_since is not None:

@@ -52,12 +52,12 @@ class AveragingStrategy(LocalStepStrategy):
         with context.timer.phase("exchange"):
             moved = tensors.flatten(trained).sub_(self._origin).mul_(self._rows)
             # The rows ride along, which saves a collective.
-            total = tensors.all_reduce_sum(torch.cat([moved, moved.new_tensor([self._rows])]), context)
+            total = tensors.all_reduce_sum(torch.cat([moved, moved.new_full((1,), self._rows)]), context)
             tensors.unflatten(self._origin.addcdiv_(total[:-1], total[-1]), trained)
-            all_rows = total[-1].item()
-            self._buffers.average(self._rows, all_rows)
+            all_rows = total[-1].double()
+            self._buffers.average_changed(self._rows, all_rows)
             if self._with_optimizers:
-                self._average_optimizers(self._rows / all_rows)
+                self._average_optimizers(self._rows / all_rows.item())
         self._origin, self._rows = None, 0
 
     def capture(self) -> tuple[State, State]:

@@ -8,6 +8,8 @@ from airflow_torch.rank.torch_internals import persistent_buffers
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.tensors import all_reduce_sum, flatten, unflatten
 
+_SMALL_ELEMENTS = 1 << 22
+
 
 class BufferAverager:
     """Only those that have ever changed on some rank travel: a table of positions can outweigh the model."""
@@ -26,7 +28,18 @@ class BufferAverager:
         }
 
     def average(self, weight: float, total: float) -> None:
+        """As `average_changed`, but a small buffer always travels, since a look at it waits for the GPU."""
+        self._constant = {
+            name: first
+            for name, first in self._constant.items()
+            if first.numel() > _SMALL_ELEMENTS or first.dtype == torch.float64  # which a mean could round
+        }
+        self.average_changed(weight, total)
+
+    def average_changed(self, weight: float, total: float | torch.Tensor) -> None:
         """This rank has `weight` of the `total`. Counts and flags take the largest value."""
+        if self._context.world_size == 1:
+            return
         buffers, context = self._changed_buffers(), self._context
         if floats := [buffer for buffer in buffers if buffer.is_floating_point()]:
             # In float64 and by whole numbers, so that a value on which all agree comes back as it was.

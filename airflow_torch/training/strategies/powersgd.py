@@ -48,11 +48,16 @@ class PowerSgdStrategy(DdpStrategy):
         self.restore(shared, {"errors": means})
         return f"Merged the compression errors of {len(ranks)} ranks: every rank goes on with their mean."
 
+    def _needs_ddp_alone(self, options: State) -> bool:
+        return True  # the compression changes the gradients
+
     def _payload(self) -> int:
         return 0  # the hook counts it
 
     def _exchange(self, _: None, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         state, buffer = self._state, bucket.buffer()
+        if buffer.is_sparse:
+            return self._exchange_sparse(bucket)
         before = state.total_numel_after_compression
         with self._timer.phase("exchange"):
             done = powerSGD_hook(state, _NoScalars(bucket))  # type: ignore[arg-type]
@@ -64,6 +69,18 @@ class PowerSgdStrategy(DdpStrategy):
             # A scaler skips this step, and the overflow must not live on in the hook's memory.
             for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                 memory.pop(bucket.index(), None)
+        return done
+
+    def _exchange_sparse(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        """Such a gradient has a bucket to itself, and is small as it is."""
+        self._state.maybe_increase_iter(bucket)
+        mean = bucket.buffer().coalesce() / dist.get_world_size()
+        self._timer.bytes_sent += mean.values().nbytes + mean.indices().nbytes
+        with self._timer.phase("exchange"):
+            # Through the host, since NCCL takes no sparse tensor.
+            dist.all_reduce(on_host := mean.cpu())
+        done: Future[torch.Tensor] = Future()
+        done.set_result(on_host.to(mean.device))
         return done
 
 

@@ -46,7 +46,7 @@ class SharingStrategy(LocalStepStrategy):
                         weights, message, threshold / (context.world_size if self._takes_mean else 1)
                     )
                 tensors.unflatten(weights, self._trained.values())
-            self._buffers.average(1, context.world_size)
+            self._buffers.average_changed(1, context.world_size)
         self._before = torch.empty(0)
 
     def capture(self) -> tuple[State, State]:

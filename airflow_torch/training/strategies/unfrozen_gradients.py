@@ -21,7 +21,7 @@ class UnfrozenGradients:
     def average(self) -> None:
         """Every rank must call this."""
         unfrozen = [parameter for parameter in self._frozen_at_first if parameter.requires_grad]
-        if not unfrozen or self._context.world_size == 1:
+        if not unfrozen:
             return
         kinds = self._context.all_reduce_max(list(map(self._kind, unfrozen)))
         with self._context.timer.phase("exchange"):
