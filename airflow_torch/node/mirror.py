@@ -21,7 +21,7 @@ _VERSION = 1
 _SCAN_SECONDS = 3.0
 _LOCAL_SCAN_SECONDS = 0.5
 # The training library reads and writes these on the store itself.
-_LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?try-\d+-\d+-step-\d+/")
+_LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?(frozen-)?try-\d+-\d+-step-\d+/")
 
 _Stamps = dict[str, tuple[int, int]]  # by relative path: the time of the last change, and the size
 

@@ -8,6 +8,8 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -19,8 +21,12 @@ from airflow_torch.errors import ConfigurationError, DamagedDataError, NonFinite
 from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.environment import RunSettings
 from airflow_torch.storage.hashing import file_checksum
+from airflow_torch.storage.location import Location
 from airflow_torch.training import fits
+from airflow_torch.training.checkpoint.store import read_receipt, write_receipt
 from tests.support.training import regression_dataset
+
+FILES = ["shared.pt", "rank-0.pt", "rank-0-00001.safetensors", "rank-0-of-1.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -79,13 +85,13 @@ def test_nan_weights_are_not_saved_even_before_the_loss_shows_them():
             model.module.weight.data.fill_(float("nan"))
         run.checkpoint()
 
-    with pytest.raises(NonFiniteLossError, match="'weight' hold NaN"):
+    with pytest.raises(NonFiniteLossError, match=r"'model\.weight' hold NaN"):
         train(3, spoil)
 
     assert train(0) == (2, 2.0)
 
 
-@pytest.mark.parametrize("name", ["shared.pt", "rank-0.pt", "rank-0-of-1.json"])
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_bytes(b"{")])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, capsys, name, damage):
     train(4)
@@ -95,7 +101,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, capsys, name, 
     assert "WARNING: The checkpoint of step 4 is damaged" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["shared.pt", "rank-0.pt", "rank-0-of-1.json"])
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("steps", [2, 5])
 def test_if_none_loads_it_fails_and_deletes_nothing(folder, name, steps):
     train(steps)
@@ -127,9 +133,9 @@ def test_a_resume_runs_no_code_from_a_checkpoint(tmp_path, folder):
     train(1)
     [file] = folder.glob("*/shared.pt")
     torch.save(torch.load(file) | {"metrics": {"loss": Planted(tmp_path / "ran")}}, file)
-    receipt = json.loads(file.with_name("rank-0-of-1.json").read_text())
-    receipt["checksums"][file.name] = file_checksum(file)
-    file.with_name("rank-0-of-1.json").write_text(json.dumps(receipt))
+    receipt = read_receipt(place := Location.parse(file.with_name("rank-0-of-1.json")), 2)
+    next(one for one in receipt["files"] if one["name"] == file.name)["checksum"] = file_checksum(file)
+    write_receipt(place, receipt)
 
     with pytest.raises(DamagedDataError, match=r"shared\.pt cannot be loaded .*mkdir"):
         train(0)
@@ -279,6 +285,22 @@ def test_a_long_epoch_saves_unasked_with_a_batch_to_go(tmp_path, folder, monkeyp
     assert saved_steps(folder) == [3]
 
 
+def test_an_interval_in_time_counts_from_the_last_save(folder, monkeypatch):
+    now = [time.time()]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+
+    def every_hour(run, model):
+        now[0] += 60
+        run.checkpoint(every=timedelta(hours=1), keep=9)
+
+    train(290, every_hour)
+
+    steps = [0, *saved_steps(folder)]
+    assert len(steps) >= 4
+    # The ranks agree on the time only every few steps.
+    assert all(60 <= after - before <= 95 for before, after in itertools.pairwise(steps))
+
+
 def test_wrong_calls_are_refused():
     with training.start() as run:
         with pytest.raises(ConfigurationError, match=r"Call run\.resume"):
@@ -287,6 +309,10 @@ def test_wrong_calls_are_refused():
             run.resume(best=0.5)
         with pytest.raises(ConfigurationError, match=r"loss is a tensor of shape \(2,\)"):
             run.log(loss=torch.ones(2))
+        run.resume(notes={})
+        for every in ("30m", timedelta(0)):
+            with pytest.raises(ConfigurationError, match=r"timedelta\(minutes=30\)"):
+                run.checkpoint(every=every)
 
 
 def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(tmp_path):
@@ -304,6 +330,7 @@ def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(tmp_path):
                 if run.global_step % 3 == 0:
                     break
             if epoch in (9, 49):
+                run._checkpoints.manager.wait()
                 gc.collect()
                 usage.append(
                     (threading.active_count(), psutil.Process().num_fds(), psutil.Process().memory_info().rss)
@@ -311,5 +338,5 @@ def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(tmp_path):
 
     (threads, files, memory), (threads_after, files_after, memory_after) = usage
     assert threads_after <= threads
-    assert files_after <= files + 2  # a save may be in flight
+    assert files_after <= files + 2
     assert memory_after - memory < 40 << 20

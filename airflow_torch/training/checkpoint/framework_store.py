@@ -21,6 +21,7 @@ from airflow_torch.training.checkpoint.store import (
     Checkpoint,
     CheckpointStore,
     missing_file_error,
+    on_all_ranks,
     read_receipt,
     verify_checksum,
 )
@@ -57,7 +58,9 @@ class FrameworkStore(CheckpointStore):
                 for checkpoint in found:
                     self._remove(checkpoint)
             return None
-        step, receipt = self.read_first_intact(found, self._verify)
+        step, receipt = self.read_first_intact(
+            found, lambda one: on_all_ranks(self._context, lambda: self._verify(one))
+        )
         if (ranks := receipt["ranks"]) != self._context.world_size:
             raise ConfigurationError(
                 f"The checkpoint of step {step} was saved by {ranks} ranks, and this try has "

@@ -1,19 +1,13 @@
 """Saves a `Run`'s checkpoints in a thread, so that training waits only for a copy of the state."""
 
-import copy
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
-import torch
 
 from airflow_torch.errors import SignalError
-from airflow_torch.inference.weights import refuse_nan
 from airflow_torch.rank.status import rank_status
-from airflow_torch.rank.torch_internals import tree_leaves
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.run_store import RunStore, Score
+from airflow_torch.training.checkpoint.staging import CapturedState, Snapshot, Stager
 from airflow_torch.training.checkpoint.store import Checkpoint
-from airflow_torch.training.checkpoint.train_state import CapturedState
 from airflow_torch.training.core import RunCore
 from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.workspace.layout import OWNER_NAME
@@ -27,20 +21,20 @@ class CheckpointManager:
     def __init__(self, folder: Location, core: RunCore) -> None:
         self.store = RunStore(folder, core.context)
         self.keep = DEFAULT_KEEP
+        self._stager = Stager(core.context)
         self._rank = core.context.rank
         self._attempt = core.environment.settings.attempt
         self._owner_file = core.environment.folder / OWNER_NAME
         self._thread = ThreadPoolExecutor(1, "airflow-torch-checkpoint")
         self._in_flight: Future[None] | None = None
 
-    def save(self, step: int, snapshot: CapturedState, score: Score | None, after: Future[None]) -> None:
-        """Copy the state now and write it later.
+    def save(self, step: int, state: CapturedState, score: Score | None, after: Future[None]) -> None:
+        """Copy the state now and write it later. Every rank must call this.
 
         :param after: what must be stored first, since a resume from this checkpoint counts on it
         """
         self.wait()
-        with rank_status.slow_io():
-            snapshot = _copy_to_host(CapturedState(snapshot.shared if self._rank == 0 else {}, snapshot.own))
+        snapshot = self._stager.stage(state)
         checkpoint = self.store.new_checkpoint(self._attempt, step)
         self._in_flight = self._thread.submit(self._write, checkpoint, snapshot, score, after)
 
@@ -62,17 +56,15 @@ class CheckpointManager:
         """Lets the save in flight end, and ignores its error."""
         with rank_status.slow_io():
             self._thread.shutdown()
+        self._stager.close()
 
     def _write(
-        self, checkpoint: Checkpoint, snapshot: CapturedState, score: Score | None, after: Future[None]
+        self, checkpoint: Checkpoint, snapshot: Snapshot, score: Score | None, after: Future[None]
     ) -> None:
         what = f"the checkpoint of step {checkpoint.step}"
         with rank_status.slow_io(), explain_disk_full_in_training(what, self.store.folder):
             after.result()
-            for part in (snapshot.own, snapshot.shared):
-                for weights in part.get("weights", {}).values():
-                    refuse_nan(weights, what)
-            receipt = self.store.write(checkpoint, snapshot)
+            receipt = self.store.write(checkpoint, snapshot, what)
             if not self._is_newest_try():
                 raise SignalError("A newer try of this task has taken over, so this one saves nothing more.")
             self.store.commit(checkpoint, receipt, score)
@@ -82,9 +74,3 @@ class CheckpointManager:
 
     def _is_newest_try(self) -> bool:
         return not self._attempt or self._owner_file.read_json()["attempt"] == self._attempt
-
-
-def _copy_to_host(state: Any) -> Any:
-    """A copy that training can no longer change."""
-    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor))
-    return copy.deepcopy(state, {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors})

@@ -3,33 +3,50 @@
 try-<attempt>-<serial>-step-<step>/
     ...                      the files of its format
     rank-<r>-of-<n>.json     a rank's receipt: the format's version, checksums, and the score
+frozen-try-.../              frozen weights, which that checkpoint wrote and later ones may use too
 
-A checkpoint is committed once it has all n receipts, so no rank waits for another. A new format is a module
-beside format_v1.py, which `write` calls and `_read` chooses by the receipt's version.
+A checkpoint is committed once it has all n receipts, so no rank waits for another.
 """
 
 import itertools
 import re
-from functools import cache, partial
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.location import Location
-from airflow_torch.training.checkpoint import format_v1
-from airflow_torch.training.checkpoint.shards import has_stored_shards
-from airflow_torch.training.checkpoint.store import Checkpoint, CheckpointStore, read_receipt
-from airflow_torch.training.checkpoint.train_state import CapturedState, LoadedState
+from airflow_torch.training.checkpoint import format_v2
+from airflow_torch.training.checkpoint.fetching import Fetcher, map_in_threads
+from airflow_torch.training.checkpoint.format_v1 import FormatV1Reader
+from airflow_torch.training.checkpoint.references import SavedState, with_tensors
+from airflow_torch.training.checkpoint.staging import Snapshot
+from airflow_torch.training.checkpoint.store import (
+    Checkpoint,
+    CheckpointStore,
+    on_all_ranks,
+    read_receipt,
+    write_receipt,
+)
 from airflow_torch.training.distributed import DistributedContext
 
+# From the skeletons, the tensors to read into, by key.
+Targets = Callable[[SavedState], dict[str, torch.Tensor]]
 Score = dict[str, Any]  # metric, mode and value
 
 _NAME = re.compile(r"try-(\d+)-(\d+)-step-(\d+)")
+_RANK_FILE = re.compile(r"rank-(\d+)\.pt")  # the first that a rank writes
 _RECEIPT = re.compile(r"rank-(\d+)-of-(\d+)\.json")
 
 
 class RunStore(CheckpointStore):
     def __init__(self, folder: Location, context: DistributedContext) -> None:
         super().__init__(folder, context)
+        self._writer = format_v2.FormatV2Writer(context.rank)
         self._serial = 0
         self._scores: dict[Checkpoint, float | None] = {}  # of those known to be committed; lower is better
         self._damaged: set[Checkpoint] = set()
@@ -44,48 +61,100 @@ class RunStore(CheckpointStore):
         self._serial += 1
         return Checkpoint(attempt=attempt, serial=self._serial, step=step)
 
-    def write(self, checkpoint: Checkpoint, snapshot: CapturedState) -> dict[str, Any]:
+    def write(self, checkpoint: Checkpoint, snapshot: Snapshot, what: str) -> dict[str, Any]:
         """Write this rank's files, and return the receipt that `commit` needs."""
-        checksums = format_v1.write(self.location(checkpoint), self._context.rank, snapshot)
-        return {"version": format_v1.VERSION, "checksums": checksums}
+        return {
+            "version": format_v2.VERSION,
+            "files": self._writer.write(self.location(checkpoint), snapshot, what),
+        }
 
     def commit(self, checkpoint: Checkpoint, receipt: dict[str, Any], score: Score | None) -> None:
         file = self._receipt_file(checkpoint, self._context.rank, self._context.world_size)
-        file.write_json({**receipt, "score": score})
+        write_receipt(file, {**receipt, "score": score})
 
-    def load_newest(self, *, reshards: bool) -> LoadedState | None:
+    def load_newest(self, targets: Targets, *, merges: bool) -> SavedState | None:
         """Every rank must call this. None if no checkpoint was ever committed.
 
-        :param reshards: whether another world size needs every old rank's state, even with nothing sharded
+        :param merges: whether another world size needs every old rank's own state
         """
         found, has_committed = self.list_for_resume()
         self._serial = max((checkpoint.serial for checkpoint in found), default=0)
         if not has_committed:
             return None
-        loaded = self.read_first_intact(found, partial(self._read, reshards=reshards, all_ranks=False))
-        self._damaged.update(one for one in found if one > loaded.checkpoint)
-        return loaded
 
-    def load_best(self, *, reshards: bool, all_ranks: bool) -> LoadedState | None:
-        """As `load_newest`. With `all_ranks`, any world size needs every old rank's state."""
+        def read(checkpoint: Checkpoint) -> SavedState:
+            receipts, fetcher = self._receipts(checkpoint), self._fetcher()
+            all_ranks = merges and len(receipts) != self._context.world_size
+            state = self._read(checkpoint, receipts, fetcher, targets, all_ranks=all_ranks)
+            self._writer.carry_on_from(self.location(checkpoint), receipts, fetcher.files_that_lack_a_copy())
+            self._damaged.update(one for one in found if one > checkpoint)
+            return state
+
+        return self.read_first_intact(found, read)
+
+    def load_best(self, targets: Targets, *, all_ranks: bool) -> SavedState | None:
+        """As `load_newest`. With `all_ranks`, any world size needs every old rank's own state."""
         self._context.barrier()  # every rank's receipt is in
         best = self._context.from_rank_zero(lambda: self._best_of(self._list_committed()))
-        read = partial(self._read, reshards=reshards, all_ranks=all_ranks)
-        return self.read_on_all_ranks(best, read) if best else None
+        return best and self._read(best, self._receipts(best), self._fetcher(), targets, all_ranks=all_ranks)
 
     def prune(self, keep: int) -> None:
-        committed = self._list_committed()
-        self.remove_old(committed, keep, self._best_of(committed))
+        if committed := self._list_committed():
+            self.remove_old(committed, keep, self._best_of(committed))
+            self._remove_unused_frozen(committed[0])
 
-    def _read(self, checkpoint: Checkpoint, *, reshards: bool, all_ranks: bool) -> LoadedState:
-        folder, ranks = self.location(checkpoint), self._saved_world_size(checkpoint)
-        if not ranks:
-            raise DamagedDataError(f"{folder} lacks a rank's receipt.")
-        reader = format_v1.FormatV1Reader(folder, ranks, cache(partial(self._receipt, checkpoint, ranks)))
-        shared, own = reader.read_shared(), reader.read_rank(self._context.rank % ranks)
-        all_ranks |= ranks != self._context.world_size and (reshards or has_stored_shards(own))
-        per_rank = [reader.read_rank(rank, mapped=True) for rank in range(ranks)] if all_ranks else []
-        return LoadedState(checkpoint, ranks, shared, own, per_rank)
+    def _fetcher(self) -> Fetcher:
+        return Fetcher(self._context, is_local=self.folder.is_local)
+
+    def _receipts(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+        """Rank 0 reads them for all."""
+
+        def read() -> list[dict[str, Any]]:
+            if not (ranks := self._saved_world_size(checkpoint)):
+                raise DamagedDataError(f"{self.location(checkpoint)} lacks a rank's receipt.")
+            return map_in_threads(partial(self._receipt, checkpoint, ranks), range(ranks))
+
+        receipts = on_all_ranks(self._context, read if self._context.rank == 0 else list)
+        return self._context.from_rank_zero(lambda: receipts)
+
+    def _read(
+        self,
+        checkpoint: Checkpoint,
+        receipts: list[dict[str, Any]],
+        fetcher: Fetcher,
+        targets: Targets,
+        *,
+        all_ranks: bool,
+    ) -> SavedState:
+        kind = FormatV1Reader if receipts[0]["version"] == 1 else format_v2.FormatV2Reader
+        reader, size = kind(self.location(checkpoint), receipts, fetcher), len(receipts)
+        mine = self._context.rank % size
+        shared, *own = reader.read_skeletons(list(range(size)) if all_ranks else [mine])
+        skeletons = SavedState(
+            checkpoint.step, size, shared, own[mine if all_ranks else 0], own if all_ranks else []
+        )
+        reader.fill(tensors := targets(skeletons))
+        shared, own_state, per_rank = with_tensors(
+            [skeletons.shared, skeletons.own, skeletons.per_rank], tensors
+        )
+        return replace(skeletons, shared=shared, own=own_state, per_rank=per_rank)
+
+    def _remove_unused_frozen(self, newest: Checkpoint) -> None:
+        """A save that is under way uses only its own folder, and those that the one before it used."""
+        names = [child.name for child in self.folder.children()]
+        remaining = sorted(filter(None, map(self._parse_name, names)), reverse=True)
+        writers = {name: self._parse_name(name.removeprefix(format_v2.FROZEN_PREFIX)) for name in names}
+        unused = {name for name, one in writers.items() if one and one < newest and one not in remaining}
+        for checkpoint in remaining:
+            for match in self._match_files(checkpoint, _RECEIPT) if unused else ():
+                with suppress(DamagedDataError):
+                    unused -= format_v2.frozen_folders(
+                        self._receipt(checkpoint, int(match[2]), int(match[1]))
+                    )
+                if not unused:
+                    return
+        for name in unused:
+            (self.folder / name).remove()
 
     def _parse_name(self, name: str) -> Checkpoint | None:
         if not (match := _NAME.fullmatch(name)):
@@ -98,7 +167,7 @@ class RunStore(CheckpointStore):
             return False
         # A rank writes its receipt before it begins the next save.
         return not any(
-            self._ranks_with(later, format_v1.RANK_FILE) - self._ranks_with(earlier, _RECEIPT)
+            self._ranks_with(later, _RANK_FILE) - self._ranks_with(earlier, _RECEIPT)
             for later, earlier in itertools.pairwise(checkpoints)
             if later.attempt == earlier.attempt and later.step > earlier.step
         )
@@ -136,7 +205,7 @@ class RunStore(CheckpointStore):
         return [match for f in self.location(checkpoint).children() if (match := pattern.fullmatch(f.name))]
 
     def _receipt(self, checkpoint: Checkpoint, ranks: int, rank: int) -> dict[str, Any]:
-        return read_receipt(self._receipt_file(checkpoint, rank, ranks), format_v1.VERSION)
+        return read_receipt(self._receipt_file(checkpoint, rank, ranks), format_v2.VERSION)
 
     def _receipt_file(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Location:
         return self.location(checkpoint) / f"rank-{rank}-of-{ranks}.json"

@@ -24,7 +24,8 @@ from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoi
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.rank.status import rank_status
-from airflow_torch.rank.torch_internals import tree_leaves
+from airflow_torch.training.checkpoint.references import fits_safetensors, leaves
+from airflow_torch.training.checkpoint.shards import is_dtensor
 
 _ADVICE = (
     "Keep tensors and plain values in its place, or vouch for a class of your own at the top of the script, "
@@ -79,8 +80,10 @@ def load(
 
 def refuse_unloadable(name: str, state: Any) -> None:
     """Saves and loads it, but for its tensors."""
-    plain = (torch.Tensor, torch.nn.Parameter)
-    stream, blanks = io.BytesIO(), {id(leaf): 0 for leaf in tree_leaves(state) if type(leaf) in plain}
+    if _is_simple(state):
+        return
+    tensors = (leaf for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor))
+    stream, blanks = io.BytesIO(), {id(one): 0 for one in tensors if is_dtensor(one) or fits_safetensors(one)}
     try:
         with rank_status.slow_io():
             torch.save(copy.deepcopy(state, blanks), stream)
@@ -95,6 +98,21 @@ def refuse_unloadable(name: str, state: Any) -> None:
         load(stream, name=name, read=read)
     except UnloadableError as error:
         raise refusal_error(error.found) from None
+
+
+def _is_simple(value: Any) -> bool:
+    """As a model's and an optimizer's states are. It spares training the wait for a trial."""
+    if type(value) in (dict, OrderedDict):
+        return all(map(_is_simple, value)) and all(map(_is_simple, value.values()))
+    if type(value) in (list, tuple):
+        return all(map(_is_simple, value))
+    if isinstance(value, torch.Tensor):
+        return is_dtensor(value) or fits_safetensors(value)
+    return (
+        value is None
+        or type(value) in (bool, float, str)
+        or (type(value) is int and value.bit_length() <= 64)
+    )
 
 
 def _unknown_globals(file: Any) -> list[str]:

@@ -46,9 +46,11 @@ class CheckpointSchedule:
         """Resume from the newest checkpoint if there is one, and from now on save when asked to stop."""
         core = self._core
         core.stop_sync.catch_sigterm()
-        if loaded := self.manager.store.load_newest(reshards=self._state.strategy_class.has_own_state):
+        if loaded := self.manager.store.load_newest(
+            self._state.targets, merges=self._state.has_strategy_state
+        ):
             notes = self._state.restore(loaded)
-            core.resume(loaded.step, loaded.shared_state["metrics"], loaded.world_size)
+            core.resume(loaded.step, loaded.shared["metrics"], loaded.world_size)
             self._periodic_step = loaded.step
             for note in notes:
                 core.context.info_once(note)
@@ -87,10 +89,8 @@ class CheckpointSchedule:
     def restore_best(self) -> bool:
         """Returns whether there is a best checkpoint."""
         self.manager.wait()
-        strategy = self._state.strategy_class
-        best = self.manager.store.load_best(
-            reshards=strategy.has_own_state, all_ranks=strategy.weights_may_differ
-        )
+        all_ranks = self._state.strategy_class.weights_may_differ
+        best = self.manager.store.load_best(self._state.weight_targets, all_ranks=all_ranks)
         if best is None:
             return False
         self._state.restore_weights(best)

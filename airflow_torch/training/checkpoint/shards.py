@@ -1,104 +1,65 @@
-"""Sharded tensors as plain ones and back, at any world size.
-
-Where a tensor is cut by rows, as FSDP does, each rank stores its own. Any other is stored whole.
-"""
+"""Sharded tensors: how one is laid out, and an empty one to read a stored tensor into."""
 
 import sys
 from typing import Any
 
 import torch
 
-from airflow_torch.errors import ConfigurationError
-from airflow_torch.rank.torch_internals import tree_leaves, tree_map, tree_map_only
+from airflow_torch.rank.torch_internals import tree_leaves
 
-_MARK = "airflow_torch_shard_of"
+
+def is_dtensor(value: Any) -> bool:
+    """Importing their module takes a second, and without it there are none."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def find_dtensors(state: Any) -> list[Any]:
-    """Its DTensors. Importing their module takes a second, and without it there are none."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, module.DTensor)] if module else []
+    return list(filter(is_dtensor, tree_leaves(state)))
 
 
-def has_stored_shards(state: Any) -> bool:
-    return any(map(_is_plain, tree_leaves(state, is_leaf=_is_plain)))
+def local_part(tensor: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
-def to_plain(state: Any) -> Any:
-    from torch.distributed.tensor import DTensor
-
-    return tree_map_only(DTensor, _plain, state)
-
-
-def from_plain(own: Any, ranks: list[Any], live: list[Any]) -> Any:
-    """`own`, with its shards cut from `ranks`: itself alone, or after a resize all old ranks' states.
-
-    :param live: the script's sharded tensors, which tell how to lay them out. With none, they come whole
-    """
-    layouts = {_layout(one): one for one in live if not any(place.is_partial() for place in one.placements)}
-
-    def rebuild(value: Any, *parts: Any) -> Any:
-        return _rebuild(list(parts), layouts) if _is_plain(value) else value
-
-    return tree_map(rebuild, own, *ranks, is_leaf=_is_plain)
-
-
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, dict) and _MARK in value
-
-
-def _layout(tensor: Any) -> str:
+def layout_of(tensor: Any) -> str:
+    """The same at any world size."""
     return f"{tensor.device_mesh.mesh_dim_names} {', '.join(map(str, tensor.placements))}"
 
 
-def _plain(tensor: Any) -> dict[str, Any]:
-    stored = {_MARK: tuple(tensor.shape), "layout": _layout(tensor)}
-    if (rows := _own_rows(tensor, tensor.shape)) is None:  # as Adafactor's sums over rows
-        return stored | {"whole": tensor.full_tensor()}
-    return stored | {"first_row": rows[0], "rows": tensor.to_local()}
+def without_partial_sums(tensor: Any) -> Any:
+    """As Adafactor leaves its sums over rows. Every rank of the mesh must call this."""
+    from torch.distributed.tensor import Replicate
 
-
-def _rebuild(parts: list[dict[str, Any]], layouts: dict[str, Any]) -> torch.Tensor:
-    shape, is_whole = torch.Size(parts[0][_MARK]), "whole" in parts[0]
-    if not layouts:
-        return parts[0]["whole"].clone() if is_whole else _slice_rows(parts, 0, shape[0])
-    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-
-    same = layouts.get(parts[0].get("layout", ""))
-    like = next(iter(layouts.values())) if same is None else same
-    mesh, placements = like.device_mesh, like.placements
-    if is_whole:
-        placements = [Replicate()] * mesh.ndim if same is None else placements
-        return distribute_tensor(parts[0]["whole"].clone(), mesh, placements, src_data_rank=None)
-    if (rows := _own_rows(like, shape)) is None:
-        raise _layout_error()
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(_slice_rows(parts, *rows), mesh, placements, shape=shape, stride=stride)
-
-
-def _slice_rows(parts: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
-    # On a mesh that also replicates, several ranks have stored the same rows.
-    runs = sorted({part["first_row"]: part["rows"] for part in parts}.items())
-    rows = torch.cat([run[max(0, start - first) : max(0, stop - first)] for first, run in runs])
-    if len(rows) != stop - start:
-        raise _layout_error()
-    return rows
-
-
-def _own_rows(like: Any, shape: torch.Size) -> tuple[int, int] | None:
-    """As `torch.chunk` cuts them: the last ranks may get none. None unless only the rows are cut, once."""
-    from torch.distributed.tensor import Shard
-
-    cuts = [(axis, place) for axis, place in enumerate(like.placements) if not place.is_replicate()]
-    if len(cuts) != 1 or type(cuts[0][1]) is not Shard or cuts[0][1].dim:
-        return None
-    rank, ranks = like.device_mesh.get_local_rank(cuts[0][0]), like.device_mesh.size(cuts[0][0])
-    each = -(-shape[0] // ranks)
-    return min(rank * each, shape[0]), min((rank + 1) * each, shape[0])
-
-
-def _layout_error() -> ConfigurationError:
-    return ConfigurationError(
-        "The checkpoint's tensors were sharded in another way than the model is now. Shard it as before, "
-        "and do so before run.resume."
+    if not any(place.is_partial() for place in tensor.placements):
+        return tensor
+    return tensor.redistribute(
+        placements=[Replicate() if one.is_partial() else one for one in tensor.placements]
     )
+
+
+class EmptyTensors:
+    """`live` are the script's sharded tensors, which tell how to lay others out. With none, all are whole."""
+
+    def __init__(self, live: list[Any], device: torch.device) -> None:
+        self._by_layout = {
+            layout_of(one): one for one in live if not any(p.is_partial() for p in one.placements)
+        }
+        self._device = device
+
+    def make(self, reference: dict[str, Any], like: Any = None) -> torch.Tensor:
+        """`like` is the live tensor that it replaces, or the parameter that it is an optimizer's state of."""
+        shape, dtype = reference["shape"], reference["dtype"]
+        if shape and like is not None and like.shape == shape:
+            return torch.empty_like(like, dtype=dtype)
+        was_sharded = reference["layout"] is not None
+        is_sharded = was_sharded if like is None else is_dtensor(like) and bool(was_sharded or shape)
+        if not (is_sharded and self._by_layout):
+            return torch.empty(shape, dtype=dtype, device=self._device if reference["on_device"] else "cpu")
+        from torch.distributed.tensor import empty
+
+        if (same := self._by_layout.get(reference["layout"])) is not None:
+            return empty(shape, dtype=dtype, device_mesh=same.device_mesh, placements=same.placements)
+        other = next(iter(self._by_layout.values())) if like is None else like
+        return empty(shape, dtype=dtype, device_mesh=other.device_mesh)  # replicated

@@ -4,6 +4,7 @@ A checkpoint is a folder. It is committed by receipts, which are written last an
 file. A resume takes the newest that every rank finds intact, and deletes nothing if there is none.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from typing import Any, TypeVar, cast
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.rank.status import rank_status
 from airflow_torch.storage.format_version import check_format_version
-from airflow_torch.storage.hashing import file_checksum
+from airflow_torch.storage.hashing import checksum, file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import warn
 from airflow_torch.training.distributed import DistributedContext
 
 _Content = TypeVar("_Content")
+_OWN_CHECKSUM = "checksum"
 
 
 @dataclass(frozen=True, order=True, kw_only=True)
@@ -64,11 +66,11 @@ class CheckpointStore(ABC):
         return self._context.from_rank_zero(list_here)
 
     def read_first_intact(self, found: list[Checkpoint], read: Callable[[Checkpoint], _Content]) -> _Content:
-        """Every rank must call this. All fall back together, if any of them finds damage."""
+        """Every rank must call this. `read` raises on all of them or on none, as `on_all_ranks` does."""
         problems: list[tuple[int, DamagedDataError]] = []
         for checkpoint in found:
             try:
-                content = self.read_on_all_ranks(checkpoint, read)
+                content = read(checkpoint)
             except DamagedDataError as error:
                 problems.append((checkpoint.step, error))
                 continue
@@ -84,18 +86,6 @@ class CheckpointStore(ABC):
             + "Nothing was deleted. Put the files right and run the task again. To start from zero, move "
             'that folder away, or clear the task with resume="never" on its operator.'
         )
-
-    def read_on_all_ranks(self, checkpoint: Checkpoint, read: Callable[[Checkpoint], _Content]) -> _Content:
-        """Each rank gets what it has read, or all get the first one's DamagedDataError."""
-        content, problem = None, None
-        try:
-            with rank_status.slow_io():
-                content = read(checkpoint)
-        except DamagedDataError as error:
-            problem = str(error)
-        if problem := next(filter(None, self._context.all_gather_object(problem)), None):
-            raise DamagedDataError(problem)
-        return cast(_Content, content)
 
     def remove_old(self, committed: list[Checkpoint], keep: int, best: Checkpoint | None) -> None:
         """Keep the first `keep` of `committed`, which has the newest first, and the best."""
@@ -114,11 +104,37 @@ class CheckpointStore(ABC):
         self.location(checkpoint).remove()
 
 
+def on_all_ranks(context: DistributedContext, read: Callable[[], _Content]) -> _Content:
+    """Each rank gets what it has read, or all get the first one's DamagedDataError."""
+    content, problem = None, None
+    try:
+        with rank_status.slow_io():
+            content = read()
+    except DamagedDataError as error:
+        problem = str(error)
+    if problem := next(filter(None, context.all_gather_object(problem)), None):
+        raise DamagedDataError(problem)
+    return cast(_Content, content)
+
+
 def read_receipt(file: Location, newest_version: int) -> dict[str, Any]:
     try:
-        return check_format_version(file.read_json(), newest_version, file.uri)
+        receipt = file.read_json()
     except FileNotFoundError:
         raise missing_file_error(file) from None
+    # Before the version is believed. Receipts of version 1 have no checksum of their own.
+    has_checksum = isinstance(receipt, dict) and (receipt.get("version") != 1 or _OWN_CHECKSUM in receipt)
+    if has_checksum and receipt.pop(_OWN_CHECKSUM, None) != _checksum_of(receipt):
+        raise DamagedDataError(f"{file} does not match its checksum.")
+    return check_format_version(receipt, newest_version, file.uri)
+
+
+def write_receipt(file: Location, receipt: dict[str, Any]) -> None:
+    file.write_json({**receipt, _OWN_CHECKSUM: _checksum_of(receipt)})
+
+
+def _checksum_of(receipt: dict[str, Any]) -> str:
+    return checksum(json.dumps(receipt, sort_keys=True).encode())
 
 
 def verify_checksum(file: Location, local_copy: Path, expected: str | None) -> None:

@@ -1,7 +1,6 @@
 """The objects given to `run.resume`, with the generators, the metrics and the strategy, as one state."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,33 +10,23 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.loading.protocol import ResumableLoader
 from airflow_torch.training import randomness
+from airflow_torch.training.checkpoint.references import (
+    KEY,
+    Path,
+    SavedState,
+    fits_safetensors,
+    identity,
+    leaves,
+    references_in,
+)
 from airflow_torch.training.checkpoint.safe_load import refuse_unloadable
-from airflow_torch.training.checkpoint.shards import find_dtensors, from_plain, has_stored_shards, to_plain
-from airflow_torch.training.checkpoint.store import Checkpoint
+from airflow_torch.training.checkpoint.shards import EmptyTensors, find_dtensors, is_dtensor
+from airflow_torch.training.checkpoint.staging import CapturedState
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.wrapped_models import WrappedModels
 
-
-class CapturedState(NamedTuple):
-    """What one rank saves. Either part may hold "weights": a state for each model."""
-
-    shared: dict[str, Any]  # the same on every rank
-    own: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class LoadedState:
-    """What one rank has read."""
-
-    checkpoint: Checkpoint
-    world_size: int  # of the run that saved it
-    shared_state: dict[str, Any]  # what is the same on all ranks
-    own: dict[str, Any]  # a rank that is new gets an old rank's
-    per_rank: list[dict[str, Any]]  # each old rank's own, where they must be resharded
-
-    @property
-    def step(self) -> int:
-        return self.checkpoint.step
+# They keep no state of their own, and differ only in where a tensor lies.
+_INTERCHANGEABLE = {"ddp", "fsdp", "hsdp"}
 
 
 class TrainState:
@@ -51,6 +40,7 @@ class TrainState:
         self._loaders = {name: value for name, value in objects.items() if isinstance(value, ResumableLoader)}
         self.loaders = list(self._loaders.values())
         self.strategy_class = models.strategy_class
+        self.has_strategy_state = models.strategy_name not in _INTERCHANGEABLE
         self._objects = objects
         self._models = models
         self._context = context
@@ -65,9 +55,9 @@ class TrainState:
         for name, value in self._objects.items():
             state = value.checkpoint_state() if name in self._loaders else _get_state(value)
             is_model = isinstance(value, nn.Module)
+            # Beside a sharded tensor, a plain one may differ from rank to rank.
             is_shared = is_model or (isinstance(value, Optimizer) and shares_optimizers)
-            if find_dtensors(state):
-                state, is_shared = to_plain(state), False
+            is_shared = is_shared and not any(is_dtensor(leaf) for _, leaf in leaves(state))
             refuse_unloadable(name, state)
             (shared if is_shared else own)["weights" if is_model else "objects"][name] = state
         # "replicas" has an entry for each wrapped model.
@@ -75,37 +65,43 @@ class TrainState:
         shared |= {"strategy": self._models.strategy_name, "replicas": [state for state, _ in states]}
         shared["replica_steps"] = [strategy.steps for strategy in self._models]
         own["replicas"] = [state for _, state in states]
-        return CapturedState(shared, own)
+        frozen = (one for module in self.modules for one in module.parameters() if not one.requires_grad)
+        return CapturedState(shared, own, self._replicated(), set(map(identity, frozen)))
 
-    def restore(self, loaded: LoadedState) -> list[str]:
+    def targets(self, saved: SavedState) -> dict[str, torch.Tensor]:
+        """The tensors to read into, for `restore`."""
+        self._check_fits(saved)
+        parts = [saved.own["generators"], *_strategy_parts(saved)]
+        return _on_host(parts) | self._targets_of(saved, "objects") | self._targets_of(saved, "weights")
+
+    def weight_targets(self, saved: SavedState) -> dict[str, torch.Tensor]:
+        """The same, for `restore_weights`."""
+        self._models.synchronize()
+        parts = _strategy_parts(saved) if self.strategy_class.weights_may_differ else []
+        return _on_host(parts) | self._targets_of(saved, "weights")
+
+    def restore(self, saved: SavedState) -> list[str]:
         """Returns notes for the log, on what another world size has changed."""
-        if (saved := loaded.shared_state.get("strategy", "ddp")) != (now := self._models.strategy_name):
-            raise ConfigurationError(
-                f"The checkpoint of step {loaded.step} was saved under strategy {saved!r}, and this run "
-                f"uses {now!r}. Go back to that, or remove the checkpoints to start afresh."
-            )
-        states = self._states_in(loaded, "weights") | self._states_in(loaded, "objects")
-        if states.keys() != self._objects.keys():
-            raise ConfigurationError(
-                f"The checkpoint of step {loaded.step} holds {sorted(states)}, and run.resume was given "
-                f"{sorted(self._objects)}. Pass the same names, or remove the checkpoints to start afresh."
-            )
+        states = saved.by_name("weights") | saved.by_name("objects")
         for name, value in self._objects.items():
             _set_state(value, states[name])
-        if self._context.rank < loaded.world_size:
-            randomness.restore(loaded.own["generators"], self._context.device)
+        if self._context.rank < saved.world_size:
+            randomness.restore(saved.own["generators"], self._context.device)
         else:
-            randomness.seed_rank(self._seed, self._context.rank, loaded.step)
-        if loaded.shared_state["mid_epoch"]:
+            randomness.seed_rank(self._seed, self._context.rank, saved.step)
+        if saved.shared["mid_epoch"]:
             self._pending_generators = randomness.capture(self._context.device)
-        return self._restore_strategies(loaded) if self.strategy_class.has_own_state else []
+        if self.has_strategy_state:
+            return self._restore_strategies(saved)
+        if self.strategy_class.is_sharded and saved.world_size != (size := self._context.world_size):
+            return [f"Resharded the state of {saved.world_size} ranks for {size}, with nothing lost."]
+        return []
 
-    def restore_weights(self, loaded: LoadedState) -> None:
-        self._models.synchronize()
-        for name, weights in self._states_in(loaded, "weights").items():
+    def restore_weights(self, saved: SavedState) -> None:
+        for name, weights in saved.by_name("weights").items():
             _set_state(self._objects[name], weights)
         for index, strategy in enumerate(self._models if self.strategy_class.weights_may_differ else ()):
-            strategy.reshard(loaded.shared_state["replicas"][index], _strategy_states(loaded, index))
+            strategy.reshard(saved.shared["replicas"][index], _strategy_states(saved, index))
 
     def enter_loop(self) -> None:
         """After a resume in mid-epoch, the epoch's first lines have run again and drawn numbers."""
@@ -113,38 +109,86 @@ class TrainState:
             randomness.restore(self._pending_generators, self._context.device)
             self._pending_generators = None
 
-    def _states_in(self, loaded: LoadedState, part: str) -> dict[str, Any]:
-        own = dict(loaded.own.get(part, {}))
-        sharded = [name for name, state in own.items() if has_stored_shards(state)]
-        live = self._live_dtensors() if sharded else []
-        for name in sharded:
-            parts = [rank[part][name] for rank in loaded.per_rank or [loaded.own]]
-            own[name] = from_plain(own[name], parts, live)
-        return loaded.shared_state[part] | own
+    def _replicated(self) -> set[Any]:
+        """The parameters that a strategy keeps equal, and their optimizers' states. Buffers may differ."""
+        if self.strategy_class.weights_may_differ:
+            return set()
+        by_script = [one for one in self.modules if isinstance(one, nn.parallel.DistributedDataParallel)]
+        parameters = [
+            p
+            for model in (*(one.wrapped for one in self._models), *by_script)
+            for p in model.parameters()
+            if not is_dtensor(p)
+        ]
+        states = [optimizer.state.get(one, {}) for optimizer in self.optimizers for one in parameters]
+        return {identity(tensor) for _, tensor in leaves([parameters, states])}
+
+    def _check_fits(self, saved: SavedState) -> None:
+        before, now = saved.shared.get("strategy", "ddp"), self._models.strategy_name
+        if before != now and not {before, now} <= _INTERCHANGEABLE:
+            raise ConfigurationError(
+                f"The checkpoint of step {saved.step} was saved under strategy {before!r}, and this run "
+                f"uses {now!r}. Go back to that, or remove the checkpoints to start afresh."
+            )
+        if (names := {*saved.by_name("weights"), *saved.by_name("objects")}) != self._objects.keys():
+            raise ConfigurationError(
+                f"The checkpoint of step {saved.step} holds {sorted(names)}, and run.resume was given "
+                f"{sorted(self._objects)}. Pass the same names, or remove the checkpoints to start afresh."
+            )
+
+    def _targets_of(self, saved: SavedState, part: str) -> dict[str, torch.Tensor]:
+        """Weights are read in place, since there may be no room for a second copy."""
+        empty, targets = EmptyTensors(self._live_dtensors(), self._context.device), {}
+        for name, skeleton in saved.by_name(part).items():
+            counterparts = _counterparts(self._objects[name], skeleton)
+            for path, reference in references_in(skeleton):
+                like, form = counterparts.get(path), (reference["shape"], reference["dtype"])
+                if part == "weights" and like is not None and (like.shape, like.dtype) == form:
+                    targets[reference[KEY]] = like.detach()
+                elif reference[KEY] not in targets:
+                    targets[reference[KEY]] = empty.make(reference, like)
+        return targets
 
     def _live_dtensors(self) -> list[Any]:
         holders = [value for value in self._objects.values() if isinstance(value, nn.Module | dict)]
         return find_dtensors([*map(_get_state, holders), *(one.param_groups for one in self.optimizers)])
 
-    def _restore_strategies(self, loaded: LoadedState) -> list[str]:
+    def _restore_strategies(self, saved: SavedState) -> list[str]:
         notes = []
-        for index, (strategy, shared) in enumerate(
-            zip(self._models, loaded.shared_state["replicas"], strict=True)
-        ):
-            strategy.steps = loaded.shared_state["replica_steps"][index]
-            if loaded.per_rank:
-                notes.append(strategy.reshard(shared, _strategy_states(loaded, index)))
+        for index, (strategy, shared) in enumerate(zip(self._models, saved.shared["replicas"], strict=True)):
+            strategy.steps = saved.shared["replica_steps"][index]
+            if saved.per_rank:
+                notes.append(strategy.reshard(shared, _strategy_states(saved, index)))
             else:
-                strategy.restore(shared, loaded.own["replicas"][index])
-        if notes and self.strategy_class.has_own_optimizer and not self.strategy_class.is_sharded:
-            notes.append(
-                f"Rank r goes on with the optimizer state of the old rank r mod {loaded.world_size}."
-            )
+                strategy.restore(shared, saved.own["replicas"][index])
+        if notes and self.strategy_class.has_own_optimizer:
+            notes.append(f"Rank r goes on with the optimizer state of the old rank r mod {saved.world_size}.")
         return list(dict.fromkeys(filter(None, notes)))
 
 
-def _strategy_states(loaded: LoadedState, index: int) -> list[dict[str, Any]]:
-    return [rank["replicas"][index] for rank in loaded.per_rank]
+def _strategy_parts(saved: SavedState) -> list[Any]:
+    return [part.get("replicas") for part in (saved.shared, saved.own, *saved.per_rank)]
+
+
+def _strategy_states(saved: SavedState, index: int) -> list[dict[str, Any]]:
+    return [rank["replicas"][index] for rank in saved.per_rank]
+
+
+def _on_host(skeleton: Any) -> dict[str, torch.Tensor]:
+    return {
+        one[KEY]: torch.empty(one["shape"], dtype=one["dtype"], device="cpu")
+        for _, one in references_in(skeleton)
+    }
+
+
+def _counterparts(value: Any, skeleton: Any) -> dict[Path, torch.Tensor]:
+    """By the path of a stored tensor, the live one that tells its device and how it is sharded."""
+    if isinstance(value, Optimizer):  # a new one has no state yet
+        parameters = dict(enumerate(one for group in value.param_groups for one in group["params"]))
+        paths = (path for path, _ in references_in(skeleton) if len(path) > 2 and path[0] == "state")
+        return {path: parameters[path[1]] for path in paths if path[1] in parameters}
+    live = leaves(_get_state(value)) if isinstance(value, nn.Module | dict) else ()
+    return {path: one for path, one in live if is_dtensor(one) or fits_safetensors(one)}
 
 
 def _check_stateful(name: str, value: Any) -> None:
