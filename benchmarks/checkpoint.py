@@ -197,7 +197,7 @@ def main() -> None:
                 )
             first, later = figures["lora"]
             print(
-                f"{store} {strategy} LoRA: {first / 1e6:,.0f} MB, then {later / 1e6:.1f} MB, {later / first:.1%}",
+                f"{store} {strategy} LoRA: {first / 1e6:,.0f} MB, then {later / first:.1%} of that",
                 flush=True,
             )
 

@@ -19,12 +19,17 @@ def file_checksum(path: Path) -> str:
 
 
 def stream_checksum(stream: BinaryIO, chunk_bytes: int) -> str:
-    import xxhash
-
-    state = xxhash.xxh3_64()
+    state = running_checksum()
     while chunk := stream.read(chunk_bytes):
         state.update(chunk)
     return state.hexdigest()
+
+
+def running_checksum() -> Any:
+    """With `update` and `hexdigest`, as hashlib's objects."""
+    import xxhash
+
+    return xxhash.xxh3_64()
 
 
 def digest(value: Any) -> str:

@@ -14,7 +14,9 @@ def content(folder):
 
 def test_a_mirror_uploads_as_the_script_goes_and_fills_the_next_try(tmp_path):
     remote, errors = Location.parse(f"memory://{uuid.uuid4().hex}"), []
-    saved = {f"{fit}try-0001-00000001-step-5/shared.pt": b"the library's" for fit in ("", "fit-2/")}
+    saved = {
+        f"{fit}try-0001-00000001-step-5/shared.pt": b"the library's" for fit in ("", "fit-2/", "frozen-")
+    }
     for name, state in saved.items():
         (remote / name).write_bytes(state)
 

@@ -8,20 +8,23 @@ A file is small, since it is the unit of a checksum, of an upload and of a fetch
 in a folder of its own, where later checkpoints find it too. They all depend on it, so it is stored twice.
 """
 
+import io
 import itertools
 import json
-import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 
+from airflow_torch.inference.tensor_files import file_content
+from airflow_torch.inference.tensor_rows import as_bytes
 from airflow_torch.inference.weights import refuse_nan
-from airflow_torch.storage.hashing import checksum, digest, file_checksum
+from airflow_torch.storage.hashing import checksum, digest, running_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.training.checkpoint.chunks import ChunkCopier, StoredChunk
 from airflow_torch.training.checkpoint.fetching import Fetcher, StoredFile, map_in_threads
@@ -53,7 +56,7 @@ class FormatV2Writer:
         """This rank's files. `what` names the checkpoint in an error."""
         skeletons = {f"rank-{self._rank}.pt": snapshot.own, "shared.pt": snapshot.shared}
         entries = [
-            _write_file((folder / name,), partial(_save_plain, state))
+            _write_file((folder / name,), _plain_content(state))
             for name, state in skeletons.items()
             if state is not None
         ]
@@ -65,7 +68,7 @@ class FormatV2Writer:
     def _write_chunks(self, folder: Location, what: str, number: int, chunks: list[StagedChunk]) -> FileEntry:
         first, frozen = chunks[0], {}
         is_safetensors = fits_safetensors(first.tensor)
-        tensors = _separate(chunks) if is_safetensors else {first.key: first.tensor}
+        tensors = {chunk.key: chunk.tensor for chunk in chunks}
         boxes = {chunk.key: [list(chunk.offsets), list(chunk.tensor.shape)] for chunk in chunks}
         if (
             first.is_frozen
@@ -73,7 +76,9 @@ class FormatV2Writer:
             and sum(t.nbytes for t in tensors.values()) >= _LEAST_FROZEN_BYTES
         ):
             # By its bytes: a moving average needs no gradient either, and changes all the time.
-            content = digest([boxes, [[str(t.dtype), checksum(_as_bytes(t))] for t in tensors.values()]])
+            content = digest(
+                [boxes, [[str(t.dtype), checksum(as_bytes(t).numpy())] for t in tensors.values()]]
+            )
             place = digest(boxes)
             last, self._last_content[place] = self._last_content.get(place, content), content
             if content in self._frozen_files:
@@ -83,8 +88,8 @@ class FormatV2Writer:
         if first.owner[0] == "weights":
             refuse_nan(tensors, what)
         name = f"rank-{self._rank}-{number:05d}.{'safetensors' if is_safetensors else 'pt'}"
-        save = partial(_save_tensors, tensors, boxes) if is_safetensors else partial(_save_plain, tensors)
-        return _write_file(_copies(folder, {"name": name, **frozen}), save) | {"chunks": boxes, **frozen}
+        parts = _safetensors_content(tensors, boxes) if is_safetensors else _plain_content(tensors)
+        return _write_file(_copies(folder, {"name": name, **frozen}), parts) | {"chunks": boxes, **frozen}
 
 
 class FormatV2Reader:
@@ -164,38 +169,24 @@ def _cut_by_rows(chunk: StagedChunk) -> list[StagedChunk]:
     ]
 
 
-def _separate(chunks: list[StagedChunk]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that overlap, or that are not contiguous."""
-    tensors, storages = {}, set()
-    for key, _, tensor, *_ in chunks:
-        tensors[key] = (tensor.clone() if tensor.untyped_storage() in storages else tensor).contiguous()
-        storages.add(tensor.untyped_storage())
-    return tensors
+def _write_file(copies: tuple[Location, ...], content: Iterable[Any]) -> FileEntry:
+    total = running_checksum()
+    with ExitStack() as stack:
+        drafts = [stack.enter_context(file.atomic_write(durable=True)) for file in copies]
+        streams = [stack.enter_context(draft.open("wb")) for draft in drafts]
+        for part in content:
+            total.update(part)
+            for stream in streams:
+                stream.write(part)
+    return {"name": copies[0].name, "checksum": total.hexdigest()}
 
 
-def _as_bytes(tensor: torch.Tensor) -> Any:
-    return tensor.view(-1).view(torch.uint8).numpy()
+def _plain_content(state: Any) -> list[Any]:
+    torch.save(state, stream := io.BytesIO())
+    return [stream.getbuffer()]
 
 
-def _write_file(copies: tuple[Location, ...], save: Callable[[Path], None]) -> FileEntry:
-    first, *others = copies
-    with first.atomic_write(durable=True) as draft:
-        save(draft)
-        for other in others:
-            with other.atomic_write(durable=True) as second:
-                shutil.copyfile(draft, second)
-        return {"name": first.name, "checksum": file_checksum(draft)}
-
-
-def _save_plain(state: Any, path: Path) -> None:
-    with path.open("wb") as stream:
-        torch.save(state, stream)
-
-
-def _save_tensors(tensors: dict[str, torch.Tensor], boxes: dict[str, Any], path: Path) -> None:
+def _safetensors_content(tensors: dict[str, torch.Tensor], boxes: dict[str, Any]) -> Iterator[Any]:
     # As torch's HuggingFaceStorageReader wants the offsets, so that it can open a checkpoint too.
     sharding = {key: {"saved_offsets": offsets} for key, (offsets, _) in boxes.items()}
-    path.touch()
-    usual_mode = path.stat().st_mode  # safetensors makes a file that only its owner can read
-    safetensors.torch.save_file(tensors, path, {"DCP_SHARDING_INFO": json.dumps(sharding)})
-    path.chmod(usual_mode)
+    return file_content(tensors, {"DCP_SHARDING_INFO": json.dumps(sharding)})

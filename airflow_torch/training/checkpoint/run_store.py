@@ -96,7 +96,9 @@ class RunStore(CheckpointStore):
         """As `load_newest`. With `all_ranks`, any world size needs every old rank's own state."""
         self._context.barrier()  # every rank's receipt is in
         best = self._context.from_rank_zero(lambda: self._best_of(self._list_committed()))
-        return best and self._read(best, self._receipts(best), self._fetcher(), targets, all_ranks=all_ranks)
+        if best is None:
+            return None
+        return self._read(best, self._receipts(best), self._fetcher(), targets, all_ranks=all_ranks)
 
     def prune(self, keep: int) -> None:
         if committed := self._list_committed():

@@ -115,7 +115,6 @@ class CheckpointSchedule:
             other.finish_resumed_epoch()
         self.manager.raise_if_failed()
         if self._loop.batches_left == 1:
-            core.stop_sync.sync()
             self._is_due |= core.seconds_since_save > _EPOCH_END_SECONDS and core.step != core.saved_step
         self._save_if_due()
 

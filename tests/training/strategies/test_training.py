@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from airflow_torch import ParameterSharing
 from airflow_torch.errors import SignalError
+from airflow_torch.training.checkpoint.references import with_tensors
 from tests.support.training import SCRIPTS, Task, regression_dataset
 
 STRATEGIES = ["ddp", "averaging", "sharing", "powersgd", "fsdp"]
@@ -71,8 +72,16 @@ class Trainings:
 
     def saved(self, name, index=-1):
         """Each rank's own part of a checkpoint."""
-        folder = sorted((self.root / name / "checkpoints").iterdir())[index]
-        return [torch.load(file, weights_only=False) for file in sorted(folder.glob("rank-*.pt"))]
+        folder, tensors = self.checkpoint(name, index), {}
+        for file in folder.glob("*.safetensors"):
+            tensors |= load_file(file)
+        return [
+            with_tensors(torch.load(file, weights_only=False), tensors)
+            for file in sorted(folder.glob("rank-*.pt"))
+        ]
+
+    def checkpoint(self, name, index=-1):
+        return sorted((self.root / name / "checkpoints").glob("try-*"))[index]
 
 
 def run_all(folder, dataset, ranks, trainings):
@@ -238,7 +247,8 @@ def test_a_resume_on_fewer_ranks_loses_nothing(two, three):
 
 
 def test_each_fsdp_rank_stores_a_third(three):
-    shards = [own["weights"]["model"]["first.weight"]["rows"].shape for own in three.saved("fsdp-resized")]
+    files = map(load_file, three.checkpoint("fsdp-resized").glob("*.safetensors"))
+    shards = [tensors["model.first.weight"].shape for tensors in files if "model.first.weight" in tensors]
     assert shards == [(8, 3)] * 3
 
 
