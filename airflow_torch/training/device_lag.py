@@ -43,7 +43,7 @@ class DeviceLag:
 
     def read(self) -> None:
         """The samples that the device has passed."""
-        while self._unread and self._unread[0][-1].event.query():
+        while self._unread and all(edge.event.query() for edge in self._unread[0][2:]):
             phase, turns, start, end = self._unread.popleft()
             on_device = start.event.elapsed_time(end.event) / 1000
             self.seconds[phase] += turns * (on_device - (end.moment - start.moment))

@@ -17,6 +17,8 @@ class HostCopy:
         alike = defaultdict(list)
         for place, value in enumerate(self._values):
             if isinstance(value, torch.Tensor):
+                if to_local := getattr(value, "to_local", None):  # a DTensor, as a norm is under FSDP
+                    self._values[place] = value = to_local()
                 alike[value.device, value.dtype, value.shape].append(place)
         for (device, _, _), places in alike.items():
             stacked = torch.stack([self._values[place] for place in places])

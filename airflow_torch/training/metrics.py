@@ -109,9 +109,9 @@ class MetricsLogger:
         """A number, or a tensor to be read later, so that logging does not wait for the GPU."""
         try:
             if isinstance(value, torch.Tensor):
-                if not value.is_cpu:
+                if not value.is_cpu and value.numel() == 1:
                     self._has_tensors = True
-                    return value.detach().reshape(()).clone()
+                    return value.detach().clone()
                 value = value.item()
             return _as_stored(value)
         except (TypeError, ValueError, RuntimeError, OverflowError):

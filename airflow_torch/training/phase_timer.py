@@ -29,10 +29,12 @@ class PhaseTimer:
     def seconds(self) -> dict[Phase, float]:
         """So far. Any thread may ask."""
         seconds = self._on_host.copy()
-        for phase in ("checkpoint", "exchange", "data"):
-            moved = min(max(self.device_lag(phase), -seconds[phase]), seconds["compute"])
-            seconds[phase] += moved
-            seconds["compute"] -= moved
+        if self._lag:
+            left = sum(seconds.values())
+            for phase in ("checkpoint", "data", "exchange"):
+                seconds[phase] = min(max(seconds[phase] + self.device_lag(phase), 0), left)
+                left -= seconds[phase]
+            seconds["compute"] = left
         return seconds
 
     def device_lag(self, phase: Phase) -> float:
@@ -87,7 +89,7 @@ class PhaseTimer:
 
     def _now(self) -> float:
         if self._gpu and not self._lag:
-            torch.accelerator.synchronize(self._gpu)
+            torch.accelerator.current_stream(self._gpu).synchronize()
         return perf_counter()
 
     def _return_to(self, outer: Phase) -> None:
