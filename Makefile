@@ -8,7 +8,7 @@ SPARK_ARCHIVE := .tools/spark.jsa
 CLUSTER_TESTS := tests/slurm tests/kubernetes
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 40
 
-.PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-tools servers lint bench
+.PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-gpu test-tools servers lint bench bench-gpu
 
 help:
 	@echo "make demo       train a model on real flights, through Airflow, Spark and torchrun"
@@ -17,9 +17,11 @@ help:
 	@echo "make test-slow  run the slow tests"
 	@echo "make test-clusters  run the tests on Slurm and Kubernetes"
 	@echo "make test-oldest  run the demo and more on the oldest Airflow and Spark that are supported"
+	@echo "make test-gpu   run the tests that need a GPU, with PYTHON's own torch and pytest"
+	@echo "make bench-gpu  time a step and a checkpoint on a GPU, with PYTHON's own torch"
 	@echo "make lint       check style, types and the import layers"
 	@echo "make bench      time the loader beside other loaders"
-	@echo "make venv       install into .venv; the targets above do this themselves"
+	@echo "make venv       install into .venv; the targets above that need it do this themselves"
 
 venv: java $(INSTALLED)
 
@@ -49,6 +51,9 @@ test-clusters: venv test-tools
 test-oldest: java
 	@scripts/test-oldest.sh "$(PYTHON)"
 
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu --confcutdir tests/gpu --durations 10
+
 test-tools: servers $(SPARK_ARCHIVE)
 
 servers: java
@@ -60,6 +65,9 @@ $(SPARK_ARCHIVE): $(INSTALLED) | java
 
 bench: $(INSTALLED)
 	@benchmarks/run.sh $(BENCH)
+
+bench-gpu:
+	@$(PYTHON) -m benchmarks.gpu $(BENCH)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -39,8 +39,9 @@ def doctor(
     passed = [
         _run_check("java", check_java),
         _run_check("pyspark", _check_pyspark_loads),
-        _run_check("torch", _check_torch),
-        _run_check("gpus", _check_gpus),
+        has_torch := _run_check("torch", _check_torch),
+        has_gpus := _run_check("gpus", _check_gpus),
+        not (has_torch and has_gpus) or _check_training(),
         writable := _run_check(
             "workspace", lambda: _check_workspace(locate()) + _ephemeral_disk_warning(workspace)
         ),
@@ -100,6 +101,13 @@ def _check_gpus() -> str:
     from airflow_torch.gpu.inventory import take_inventory
 
     return _describe_gpus(take_inventory())
+
+
+def _check_training() -> bool:
+    """Only where torch sees a GPU."""
+    from airflow_torch.cli.doctor_gpus import train_on_free_gpus
+
+    return not import_module("torch").cuda.device_count() or _run_check("training", train_on_free_gpus)
 
 
 def _describe_gpus(inventory: Inventory) -> str:

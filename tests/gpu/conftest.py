@@ -1,6 +1,6 @@
-"""Checks that need a real NVIDIA GPU, and neither Airflow nor Spark. They have not been run on one.
+"""Checks that need a real NVIDIA GPU, and neither Airflow nor Spark.
 
-They are collected only when named: pytest tests/gpu --confcutdir tests/gpu
+They are collected only when named: make test-gpu
 """
 
 import pytest

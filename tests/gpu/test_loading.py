@@ -15,6 +15,9 @@ def dataset(tmp_path):
     narrow = pa.field("narrow", pa.int16(), metadata={"dtype": "int64"})
     schema = pa.schema([("id", pa.int64()), ("words", pa.list_(pa.int32())), narrow])
     table = pa.table({"id": ids, "words": [[i] * (i % 9) for i in ids], "narrow": ids}, schema)
+    table = table.append_column("flag", [ids % 3 == 0])
+    for number in range(70):  # so many alike travel as one
+        table = table.append_column(f"wide{number}", [ids / (number + 1)])
     return write_dataset(tmp_path, {"train": table}).uri
 
 
@@ -43,3 +46,15 @@ def test_a_batch_is_handed_out_while_the_gpu_is_busy(dataset):
 
     assert next(iter(loader))["id"].is_cuda
     assert not awake.query()
+
+
+def test_batches_that_were_copied_together_are_as_tensors_of_their_own(dataset):
+    first, *others = batches(dataset, "cuda")
+    product = torch.ones(1, device="cuda", requires_grad=True) * first["narrow"]
+    for batch in others:
+        assert all(batch[name].is_contiguous() for name in batch)
+        assert all(batch[name].data_ptr() % 256 == 0 for name in ("id", "narrow", "words", "flag"))
+        batch["narrow"].zero_()
+
+    product.sum().backward()  # which refuses a tensor that has been changed
+    assert torch.equal(first["narrow"], first["id"])
