@@ -24,6 +24,7 @@ from airflow_torch.training import fits
 
 DATASET = "arrow"  # 40 rows
 SAVED_STEP, LAST_STEP = 7, 15
+FROZEN_SIZE = 1 << 14  # of the sample frozen/, which is two steps of tests/scripts/adapters.py with keep=1
 
 
 def with_ddp(last_step):

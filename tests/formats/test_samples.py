@@ -1,5 +1,6 @@
 """What a release has stored opens, whole, in every later one."""
 
+import itertools
 import json
 import pickle
 import shutil
@@ -16,8 +17,12 @@ from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.usage_marks import read_marks
+from tests.formats.checkpoints import FROZEN_SIZE
 from tests.formats.samples import INPUTS, TABLE, USE, framework_store, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
+from tests.scripts import adapters
+
+V2 = Path(__file__).with_name("v2")  # of the formats that have changed since v1
 
 
 @pytest.fixture(params=["v1"])
@@ -62,12 +67,21 @@ def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
 
 @pytest.mark.slow
 def test_each_strategy_resumes_on_two_ranks(sample, tmp_path):
-    folders = sample / "strategies", tmp_path / "unbroken"
-    log = on_two_ranks(sample / "arrow", 10, *folders)
+    folders = sample / "strategies", shutil.copytree(V2 / "strategies", tmp_path / "v2")
+    log = on_two_ranks(sample / "arrow", 10, *folders, unbroken := tmp_path / "unbroken")
 
-    assert log.count(f"Resumed from the checkpoint of step {SAVED_STEP}") == len(STRATEGIES)
-    for name in STRATEGIES:
-        torch.testing.assert_close(*(load_file(folder / name / "model.safetensors") for folder in folders))
+    assert log.count(f"Resumed from the checkpoint of step {SAVED_STEP}") == 2 * len(STRATEGIES)
+    for name, folder in itertools.product(STRATEGIES, folders):
+        torch.testing.assert_close(
+            *(load_file(one / name / "model.safetensors") for one in (folder, unbroken))
+        )
+
+
+def test_frozen_weights_that_an_earlier_checkpoint_wrote(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_TORCH_OUTPUT", str(tmp_path))
+    monkeypatch.setenv("AIRFLOW_TORCH_CHECKPOINTS", str(shutil.copytree(V2 / "frozen", tmp_path / "frozen")))
+
+    assert adapters.train(0, size=FROZEN_SIZE) == 2
 
 
 def test_a_snapshot_of_code(sample):

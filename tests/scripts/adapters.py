@@ -15,10 +15,10 @@ from torch import nn
 from airflow_torch import training
 
 
-def train(steps, changes=(), keep=3, before_save=lambda step: None):
+def train(steps, changes=(), keep=3, before_save=lambda step: None, size=1 << 18):
     """Returns the step that it resumed from, whose weights it has checked. The base moves at `changes`."""
     with training.start() as run:
-        weights = {"base": nn.Parameter(torch.zeros(1 << 18), False), "adapter": torch.zeros(4)}
+        weights = {"base": nn.Parameter(torch.zeros(size), False), "adapter": torch.zeros(4)}
         model = run.wrap(nn.ParameterDict(weights)).module
         resumed = run.resume(model=model)
         if resumed:
