@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from airflow_torch.node.heartbeat import stop_and_wait
+from airflow_torch.node.heartbeat import may_still_run, stop_and_wait
 from airflow_torch.node.processes import kill_leftovers
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
@@ -73,7 +73,7 @@ def begin_attempt(
     LatestAttempt(new.run_folder.name, new.number, tries, digests, code_names, input_versions).write(
         task_folder
     )
-    new.take_ownership()
+    new.take_ownership(may_still_run)
     return replace(new, input_versions=input_versions or {})
 
 

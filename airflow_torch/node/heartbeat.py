@@ -153,6 +153,11 @@ def stop_and_wait(try_folder: Location, grace_period: float) -> None:
             seen, changed_at = now, time.monotonic()
 
 
+def may_still_run(try_folder: Location) -> bool:
+    """Whether one of a try's agents has neither said that it has ended, nor is known to be dead."""
+    return bool(_running_agents(try_folder))
+
+
 def _running_agents(try_folder: Location) -> list[dict[str, Any]]:
     states = []
     for file in (try_folder / HEARTBEATS).children():

@@ -113,6 +113,7 @@ class RunCore:
             if self.context.rank:
                 writer.send()
             else:
+                self.environment.check_owner()
                 with (
                     explain_disk_full_in_training("the model", folder),
                     fits.keeping_earlier_model(folder, self.fit),

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Manifest
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.errors import ConfigurationError, SignalError
 from airflow_torch.inference.model_inputs import ModelInputs, check_warm_start, trained_features
 from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.inference.weights import WeightSource
@@ -21,6 +21,7 @@ from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import info
 from airflow_torch.workspace.model_files import find_model
+from airflow_torch.workspace.runs import TrainingAttempt
 
 _DEFAULT_OUTPUT = "airflow-torch-output"
 
@@ -86,6 +87,11 @@ class RunEnvironment:
         current = load_features(manifest.features) if manifest else {}
         self._started_from.append(model)
         return WeightSource(model, vocabulary_growths(trained_features(model), current), new_weights)
+
+    def check_owner(self) -> None:
+        """A newer try may have gone on in the same output folder."""
+        if self.is_supervised and not TrainingAttempt(self.folder, self.settings.attempt).is_owner():
+            raise SignalError("A newer try of this task has taken over, so this one saves no model.")
 
     def save_model(self, writer: ModelWriter) -> None:
         inputs = ModelInputs.from_manifest(self._manifest) if self._manifest else ModelInputs()

@@ -7,7 +7,7 @@ datasets/.unfinished/             a lock file for each dataset that is being wri
 runs/<dag>/<DAG run>/<task>/
     current.json                  the latest try, and its run folder
     <n>/                          a run folder: one set of inputs, from the first try to success
-        owner.json                the one try that may save checkpoints
+        owner.json                the one try that may save, and whose output folder it writes to
         snapshot.json             its code
         published.json            once its model has gone out as an asset event
         abandoned.json            with its inputs, if the task left it before it had succeeded
@@ -15,7 +15,7 @@ runs/<dag>/<DAG run>/<task>/
         work/                     what the script wrote in its working directory, until it succeeds
         metrics.jsonl, metric-parts/, timeline.json, tensorboard/, and fit-<n>/ for each later fit
         try-<n>/
-            output/
+            output/               on a remote store, a later try goes on in it once this one has ended
             nodes/<node>.json     each agent's heartbeat
             stop.json             asks the agents to stop
             job/                  for agents on other hosts

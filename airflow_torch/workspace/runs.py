@@ -1,8 +1,8 @@
 """A training task's folders, and the state that they store. `layout` shows the tree."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,10 @@ class TrainingAttempt:
 
     @property
     def output(self) -> Location:
-        return self.folder / OUTPUT
+        """In its own folder, unless it goes on in that of an earlier attempt."""
+        owner = {} if self.run_folder.is_local else self._read_owner()
+        number = owner.get("output") if owner.get("attempt") == self.number else None
+        return self.run_folder / try_name(number or self.number) / OUTPUT
 
     def find_model(self) -> Location | None:
         return model_in(self.output)
@@ -107,11 +110,18 @@ class TrainingAttempt:
         places = (self.checkpoints, self.run_folder / WORK, self.output)
         return (self.run_folder / SNAPSHOT_NAME).exists() and any(place.children() for place in places)
 
-    def take_ownership(self) -> None:
-        """From here on, an earlier attempt saves nothing in the run folder."""
+    def take_ownership(self, may_still_run: Callable[[Location], bool]) -> None:
+        """From here on, an earlier attempt saves nothing in the run folder.
+
+        :param may_still_run: whether an agent of the attempt in that folder may be alive
+        """
+        last = {} if self.run_folder.is_local else self._read_owner()
         _write_state(self.run_folder / OWNER_NAME, attempt=self.number)
         (self.run_folder / ABANDONED_NAME).remove()
-        self._take_earlier_output()
+        if kept := self._output_to_keep(last, may_still_run):
+            _write_state(self.run_folder / OWNER_NAME, attempt=self.number, output=kept)
+        else:
+            self._take_earlier_output()
         if self.run_folder.is_local:
             for folder in (self.output, self.checkpoints):
                 Path(folder.uri).mkdir(parents=True, exist_ok=True)
@@ -122,12 +132,13 @@ class TrainingAttempt:
     def collect_work(self) -> None:
         """Move what the script wrote in its working directory, or above it, to its output."""
         work = folder = self.run_folder / WORK
+        output = self.output
         (work / MIRROR_INDEX_NAME).remove()
         while children := folder.children():
             for child in (one for one in children if one.name != PARENT_DIR):
                 # What it wrote to its output itself keeps its name.
-                taken = (self.output / child.name).exists()
-                child.move(self.output / (child.relative_to(self.run_folder) if taken else child.name))
+                taken = (output / child.name).exists()
+                child.move(output / (child.relative_to(self.run_folder) if taken else child.name))
             folder = folder / PARENT_DIR
         work.remove()
 
@@ -137,13 +148,26 @@ class TrainingAttempt:
         if state["attempt"] == self.number:
             current.write_json({**state, "succeeded": True})
 
+    def _read_owner(self) -> dict[str, Any]:
+        return read_state(file) if (file := self.run_folder / OWNER_NAME).exists() else {}
+
+    def _output_to_keep(self, last: dict[str, Any], may_still_run: Callable[[Location], bool]) -> int | None:
+        """A store would copy the last owner's output to move it, so it stays, unless that may still write.
+
+        An agent that has not begun yet will find that its attempt is no longer the owner.
+        """
+        if not last or may_still_run(folder := self.run_folder / try_name(last["attempt"])):
+            return None
+        # An attempt that started no agent may have been killed with only a part of the output moved.
+        return last.get("output") or (last["attempt"] if (folder / HEARTBEATS).children() else None)
+
     def _take_earlier_output(self) -> None:
         """A resumed script does not write its earlier files again. An old attempt loses its way to them."""
-        for earlier in (replace(self, number=number) for number in range(self.number - 1, 0, -1)):
-            if earlier.output.exists():
-                earlier.output.move(self.output)
+        for earlier in (self.run_folder / try_name(number) for number in range(self.number - 1, 0, -1)):
+            if (earlier / OUTPUT).exists():
+                (earlier / OUTPUT).move(self.output)
                 # A store moves file by file, so an attempt that started no agent may have only a part.
-                if self.run_folder.is_local or (earlier.folder / HEARTBEATS).children():
+                if self.run_folder.is_local or (earlier / HEARTBEATS).children():
                     break
 
 
