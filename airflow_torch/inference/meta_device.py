@@ -5,7 +5,8 @@ an orthogonal matrix would come out wrong. Only the few weights that they used l
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +24,9 @@ from airflow_torch.inference.tensor_rows import (
     put_rows,
     whole_rows,
 )
-from airflow_torch.rank.torch_internals import tree_leaves
+from airflow_torch.rank.torch_internals import tensor_version, tree_leaves
+
+log = logging.getLogger(__name__)
 
 WHOLE_BYTES = 64 << 20  # of the weights that are whole at one time, unless one call needs more
 _UNSET_BYTE = 0xA5  # marks what nothing has filled, in a dtype that has no NaN
@@ -46,6 +49,11 @@ def tensors_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def is_on_meta(model: nn.Module) -> bool:
     """Whether any part of it is."""
     return any(tensor.is_meta for tensor in tensors_of(model).values())
+
+
+def count_changes(model: nn.Module) -> dict[str, int]:
+    """How often each parameter has been changed in place, which the meta device counts too."""
+    return {name: tensor_version(parameter) for name, parameter in model.named_parameters()}
 
 
 def allocate(model: nn.Module, device: torch.device, parameter_device: torch.device) -> list[torch.Tensor]:
@@ -73,8 +81,13 @@ def allocate(model: nn.Module, device: torch.device, parameter_device: torch.dev
 
 
 @torch.no_grad()
-def initialize(model: nn.Module, wanted: Collection[torch.Tensor], device: torch.device) -> None:
-    """Fill only these of its tensors. If it is sharded, all ranks must call, and rank 0's values win."""
+def initialize(
+    model: nn.Module, wanted: Collection[torch.Tensor], device: torch.device, changes: Mapping[str, int]
+) -> None:
+    """Fill only these of its tensors. If it is sharded, all ranks must call, and rank 0's values win.
+
+    :param changes: from `count_changes`, as it was built
+    """
     slots, wanted_ids = _slots(model), set(map(id, wanted))
     methods = list(_initializers(model, wanted_ids))
     stand_ins = _StandIns([slot.tensor for slot in slots], wanted_ids, device)
@@ -84,6 +97,7 @@ def initialize(model: nn.Module, wanted: Collection[torch.Tensor], device: torch
         with stand_ins:
             for method in methods:
                 method()
+        repeated = count_changes(model)
         for slot in slots:
             stand_ins.settle(slot.tensor, getattr(slot.module, slot.attribute))
     finally:
@@ -94,6 +108,14 @@ def initialize(model: nn.Module, wanted: Collection[torch.Tensor], device: torch
         raise ConfigurationError(
             f"The model was built on the meta device, and nothing fills {describe_names(names)}. Give the "
             "module that holds each a reset_parameters() that does, or make it with device='cpu'."
+        )
+    names = [slot.name for slot in slots if id(slot.tensor) in wanted_ids]
+    missed = [name for name in names if changes.get(name, 0) > repeated.get(name, 0)]
+    if missed and not (dist.is_initialized() and dist.get_rank()):
+        log.warning(
+            "The model's constructor seems to initialize %s itself, which has no effect on the meta device. "
+            "Move that code into a method init_weights().",
+            describe_names(missed),
         )
 
 
@@ -160,7 +182,7 @@ class _StandIns(TorchFunctionMode):
         for key, own in self._own.items():
             whole = self._whole[key] = torch.empty(own.shape, dtype=own.dtype, device=device)
             is_parameter = isinstance(own, nn.Parameter)
-            self._given[key] = nn.Parameter(whole, own.requires_grad) if is_parameter else whole.detach()
+            self._given[key] = nn.Parameter(whole.data, own.requires_grad) if is_parameter else whole.data
             self._keys[whole.untyped_storage()] = key
             whole.untyped_storage().resize_(0)
 

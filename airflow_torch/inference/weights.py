@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -76,25 +76,31 @@ def load_model(
         raise ConfigurationError(f"There is no model at {place}. Pass a training result's model_uri.")
     meshes = (one.device_mesh for one in model.parameters() if is_sharded(one))  # type: ignore[attr-defined]
     device = torch.device(next((mesh.device_type for mesh in meshes), "cpu"))
-    if unused := fill_model(model, WeightSource(file), device, device):
+    if unused := fill_model(model, WeightSource(file), device):
         log.warning("The model has no place for %s of %s.", describe_names(unused), file)
 
 
 def fill_model(
-    model: nn.Module, source: WeightSource | None, device: torch.device, parameter_device: torch.device
+    model: nn.Module,
+    source: WeightSource | None,
+    device: torch.device,
+    shard: Callable[[], torch.device] | None = None,
 ) -> list[str]:
-    """Load the source. What is on the meta device comes to these devices, and is initialized unless stored.
+    """Load the source. What is on the meta device comes to `device`, and is initialized unless it is stored.
 
     Returns the stored names that were left out. If the model is sharded, all ranks must call.
+
+    :param shard: called for a model on the meta device; returns the device for its parameters
     """
     module = unwrap(model)
     revision = source and source.model.is_local and source.model.revision()
     stored, unused = _match(module, source) if source else ({}, [])
     if meta_device.is_on_meta(module):
-        empty = meta_device.allocate(module, device, parameter_device)
+        changes = meta_device.count_changes(module)
+        empty = meta_device.allocate(module, device, shard() if shard else device)
         own = module.state_dict(keep_vars=True)
         loaded = {id(own[name]) for name, one in stored.items() if one.shape == own[name].shape}
-        meta_device.initialize(module, [one for one in empty if id(one) not in loaded], device)
+        meta_device.initialize(module, [one for one in empty if id(one) not in loaded], device, changes)
     if source:
         _load(module, stored, source)
         if revision and revision != source.model.revision():
@@ -109,8 +115,13 @@ def _match(module: nn.Module, source: WeightSource) -> tuple[dict[str, StoredTen
         version = int(metadata.get(VERSION_KEY, FORMAT_VERSION))
         check_format_version({"version": version}, FORMAT_VERSION, source.model.uri)
     stored = {uncompiled_name(name): one for name, one in list_tensors(source.model).items()}
-    own, prefix = module.state_dict(keep_vars=True), getattr(module, "base_model_prefix", "")
-    keys = {name: key for name in own if (key := _stored_name(uncompiled_name(name), prefix, stored))}
+    own = module.state_dict(keep_vars=True)
+    bases = {
+        uncompiled_name(path): prefix
+        for path, inner in module.named_modules()
+        if (prefix := getattr(inner, "base_model_prefix", None))
+    }
+    keys = {name: key for name in own if (key := _stored_name(uncompiled_name(name), bases, stored))}
     firsts: dict[int, str] = {}
     for name, key in keys.items():
         if not source.is_new(name) or _shape(own[name]) == stored[key].shape:
@@ -138,9 +149,13 @@ def _match(module: nn.Module, source: WeightSource) -> tuple[dict[str, StoredTen
     return matched, unused
 
 
-def _stored_name(name: str, prefix: str, stored: Mapping[str, StoredTensor]) -> str | None:
-    """Hugging Face stores a base model without the prefix that it has under a head."""
-    names = [name, name.removeprefix(f"{prefix}."), f"{prefix}.{name}"]
+def _stored_name(name: str, bases: Mapping[str, str], stored: Mapping[str, StoredTensor]) -> str | None:
+    """`bases` has the path of each Hugging Face model in ours, and the prefix of its base under a head."""
+    names = [name]
+    for path, prefix in bases.items():
+        if not path or name.startswith(f"{path}."):
+            inner = name.removeprefix(f"{path}.")
+            names += [inner, inner.removeprefix(f"{prefix}."), f"{prefix}.{inner}"]
     names += [one.replace(new, old) for one in names for new, old in _OLD_NAMES.items()]
     return next((one for one in names if one in stored), None)
 

@@ -5,7 +5,7 @@
 
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class RunCore:
     def load_start_from(self, model: nn.Module) -> None:
         """For a framework's model, which has its memory."""
         if source := self.find_weights(model):
-            self.fill(model, source, self.context.device)
+            self.fill(model, source)
 
     def find_weights(
         self,
@@ -78,9 +78,11 @@ class RunCore:
         rank_status.has_loaded_start_from |= bool(of_operator)
         return self.environment.find_weights(start_from, new_weights)
 
-    def fill(self, model: nn.Module, source: WeightSource | None, parameter_device: torch.device) -> None:
+    def fill(
+        self, model: nn.Module, source: WeightSource | None, shard: Callable[[], torch.device] | None = None
+    ) -> None:
         with rank_status.slow_io():
-            unused = fill_model(model, source, self.context.device, parameter_device)
+            unused = fill_model(model, source, self.context.device, shard)
         if source:
             left_out = f", without {describe_names(unused)}, which the model lacks" if unused else ""
             self.context.info_once(f"Starting from the weights in {source.model}{left_out}")

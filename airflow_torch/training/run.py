@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.meta_device import is_on_meta
 from airflow_torch.inference.saving import MAX_FILE_BYTES
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.loading.loader import Batch, Loader
@@ -125,10 +124,7 @@ class Run:
         core, is_first = self._core, not self._models
         new_weights = [new_weights] if isinstance(new_weights, str) else new_weights
         source = core.find_weights(model, start_from, new_weights, is_main=is_first)
-        if is_on_meta(model):
-            core.fill(model, source, self._models.shard(model, options))
-        elif source:
-            core.fill(model, source, self.device)
+        core.fill(model, source, lambda: self._models.shard(model, options))
         if is_first and self.rank:
             randomness.seed_rank(self._seed, self.rank, 0)
         return self._models.wrap(model, options)

@@ -137,6 +137,19 @@ def test_what_was_published_stays(workspace):
     assert workspace.train("a").name == "3"
 
 
+def test_a_model_in_several_files_stands_for_its_checkpoints_too(workspace):
+    run = workspace.train("a", publish=True)
+    shard, index = (
+        f"try-1/output/model{end}" for end in ("-00001-of-00001.safetensors", ".safetensors.index.json")
+    )
+    (run / "try-1/output/model.safetensors").rename(run / shard)
+    assert workspace.clean(**EVERYTHING)["folders"] == 0
+
+    (run / index).write_text("{}")
+    assert [line["kind"] for line in workspace.clean(**EVERYTHING)["removed"]] == ["checkpoints"]
+    assert {shard, index} < files_in(run)
+
+
 def test_a_published_run_without_our_model_keeps_its_checkpoints(workspace):
     run = workspace.train("a", publish=True)
     (run / "try-1/output/model.safetensors").rename(run / "checkpoints/weights")

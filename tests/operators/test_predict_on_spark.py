@@ -13,11 +13,15 @@ import pytest
 import torch
 from airflow.sdk.exceptions import AirflowFailException
 from pyspark import TaskContext
+from safetensors.torch import load_file
 
 from airflow_torch import SparkTorchHook, features, open_dataset
 from airflow_torch.datasets.commit import dataset_result
 from airflow_torch.errors import DataError, UserCodeError
+from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.prepare.file_access import has_remote_rows
+from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict
 from tests.support.prepare import run_prepare
@@ -82,6 +86,23 @@ def test_101_rows_give_the_models_own_101_predictions(spark, fares, tmp_path):
     assert len(builds) < len(open_dataset(result).files()) == 6
     assert {(count, worker.split()[1]) for worker, count in builds.items()} == {(1, "1")}
     assert predict(tmp_path / "w", **arguments) == result | {"reused": True}
+
+
+def test_a_model_in_several_files_is_reused_until_one_changes(fares, tmp_path):
+    arguments, wanted = fares
+    original = Location.parse(arguments["model"]["model_uri"])
+    writer = ModelWriter(load_file(original.uri), max_file_bytes=200)
+    index = writer.write(Location.parse(tmp_path / "model"), ModelInputs.read_beside(original))
+    arguments = arguments | {"model": index.parent.uri, "reuse": True}
+
+    result = predict(tmp_path / "w", **arguments)
+
+    assert_predicted(pq.read_table(result["uri"]), wanted)
+    assert result["model_uri"] == index.uri
+    assert predict(tmp_path / "w", **arguments)["reused"]
+    [shard] = tmp_path.glob("model/model-00002-*")
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+    assert not predict(tmp_path / "w", **arguments)["reused"]
 
 
 def test_csv_and_a_destination(spark, fares, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from airflow_torch import training
@@ -74,11 +75,12 @@ class Nano(nn.Sequential):
         ),
     ],
 )
-def test_it_is_the_model_that_would_have_been_built_whole(build):
+def test_it_is_the_model_that_would_have_been_built_whole(build, caplog):
     model = wrapped(build)
     torch.manual_seed(3)
     expected = build()
     torch.testing.assert_close(tensors_of(model), tensors_of(expected), rtol=0, atol=0)
+    assert not caplog.text
     if isinstance(model, nn.LSTM):
         assert model(torch.ones(2, 3))[0].equal(expected(torch.ones(2, 3))[0])
 
@@ -159,3 +161,31 @@ def test_the_operator_wins_for_the_first_model(tmp_path, monkeypatch):
             model = run.wrap(nn.Linear(2, 2, device="meta"), start_from=tmp_path / "script")
             assert model.module.weight.equal(expected.weight)
     assert rank_status.has_loaded_start_from
+
+
+def test_a_constructors_own_initialization_is_missed_aloud(caplog):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        nn.init.zeros_(model[1].weight)
+        return model
+
+    wrapped(build)
+    assert "seems to initialize '1.weight' itself" in caplog.text
+
+
+def test_a_pretrained_model_loads_inside_another(tmp_path, caplog):
+    from transformers import BertConfig, BertForMaskedLM, BertModel
+
+    config = BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=2)
+    (pretrained := BertForMaskedLM(config).eval()).save_pretrained(tmp_path)
+    stored = load_file(file := tmp_path / "model.safetensors")
+    save_file(
+        {name.replace("LayerNorm.weight", "LayerNorm.gamma"): one for name, one in stored.items()}, file
+    )
+
+    def build():
+        return nn.ModuleDict({"text": BertModel(config, add_pooling_layer=False), "head": nn.Linear(4, 2)})
+
+    model, ids = wrapped(build, start_from=tmp_path, new_weights="head").eval(), torch.arange(9)[None]
+    assert model["text"](ids)[0].equal(pretrained.bert(ids)[0])
+    assert "seems to initialize" not in caplog.text

@@ -114,10 +114,11 @@ def fitted_of(dataset):
 def yesterday(tmp_path, monkeypatch):
     """Saves a model of the cities b, c and d, and makes it the `start_from` of this process."""
 
-    def save(build=tables, features=FEATURES, **columns):
-        dataset, file = prepared(tmp_path, day("bcd") | columns, features), tmp_path / "model.safetensors"
+    def save(build=tables, features=FEATURES, max_file_bytes=1 << 20, **columns):
+        dataset = prepared(tmp_path, day("bcd") | columns, features)
         inputs = ModelInputs.from_manifest(open_dataset(dataset).manifest)
-        ModelWriter(build(fitted_of(dataset)).state_dict()).write(Location.parse(tmp_path), inputs)
+        writer = ModelWriter(build(fitted_of(dataset)).state_dict(), max_file_bytes)
+        file = Path(writer.write(Location.parse(tmp_path), inputs).uri)
         settings = RunSettings(str(tmp_path / "run"), str(tmp_path / "run"), "", start_from=str(file))
         monkeypatch.setenv("AIRFLOW_TORCH_SETTINGS", settings.to_json())
         monkeypatch.setattr(rank_status, "has_loaded_start_from", False)
@@ -145,6 +146,20 @@ def test_grown_weights_keep_their_old_rows_and_their_initial_ones(tmp_path, yest
     assert rank_status.has_loaded_start_from
     with pytest.raises(ConfigurationError, match="Build the same model"):
         training.load_model(model, file)
+
+
+def test_a_model_in_several_files_grows_on_the_meta_device(tmp_path, yesterday):
+    assert yesterday(max_file_bytes=1).name == "model.safetensors.index.json"
+    old = {name: value for file in tmp_path.glob("*.safetensors") for name, value in load_file(file).items()}
+    dataset = prepared(tmp_path, day("abcd", "qrs"), fitted_from=tmp_path)
+    fitted = fitted_of(dataset)
+    with torch.device("meta"):
+        model = tables(fitted)
+
+    for name, value in started(dataset, model).state_dict().items():
+        kept, added = value[: len(old[name])], value[len(old[name]) :]
+        assert kept.equal(old[name])
+        assert 0 < added.abs().min() <= added.abs().max() < 6
 
 
 @pytest.mark.parametrize("cities", ["abc", "abcd", "bc"])
