@@ -28,7 +28,7 @@ from airflow_torch.rank.torch_internals import tensor_version, tree_leaves
 
 log = logging.getLogger(__name__)
 
-WHOLE_BYTES = 64 << 20  # of the weights that are whole at one time, unless one call needs more
+WHOLE_BYTES = 16 << 20  # of the weights that are whole at one time, unless one call needs more
 _UNSET_BYTE = 0xA5  # marks what nothing has filled, in a dtype that has no NaN
 _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 

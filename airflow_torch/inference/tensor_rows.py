@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 4 << 20
 Box = tuple[range, ...]  # the indices of a part of a tensor, in each dimension
 
 

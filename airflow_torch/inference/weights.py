@@ -28,7 +28,7 @@ from airflow_torch.workspace.model_files import CONFIG_NAME, VERSION_KEY, is_ind
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_READERS = 4
+_READERS = 8
 # As the first BERT models call them.
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
