@@ -74,7 +74,8 @@ def embedded(strategy, *, sparse):
     with training.start(strategy=strategy) as run:
         module = nn.Sequential(nn.Linear(1, 1), nn.Embedding(6, 1, sparse=sparse), nn.Linear(1, 1))
         module.forward = lambda ids: module[2](module[1](ids) + module[0](ids[:, None].float()))
-        model = run.wrap(module, start_powerSGD_iter=2)
+        group = dist.new_group(backend="gloo") if strategy == "ddp" else None  # NCCL takes no sparse tensor
+        model = run.wrap(module, start_powerSGD_iter=2, process_group=group)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
         for step in range(5):
             ids = torch.tensor([run.rank, run.rank, step], device=run.device)
@@ -132,7 +133,7 @@ def main(folder, backend):
     if torch.cuda.device_count() == 1:  # the ranks share it, which gloo allows and NCCL does not
         os.environ["LOCAL_RANK"] = "0"
     has_own_gpu = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "cpu:gloo,cuda:gloo")
     seen = {"ahead": ahead(folder), "stopped": stopped(folder), "not finite": not_finite()}
     for name in STRATEGIES:
         seen[f"{name} compiled last"] = compiled(name, backend, compiles_first=False)
