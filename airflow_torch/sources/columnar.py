@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -30,6 +30,7 @@ _COMMON_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE", "RLE_DICTIONARY", "BIT_
 _COMMON_TYPES = {"NONE", "STRING", "INT", "DATE", "DECIMAL", "TIMESTAMP"}
 
 _ChooseColumns = Callable[[pa.Schema], list[str]]
+_Column = list[tuple[pa.Field, list[Piece]]]  # as each group of files has it
 
 
 @dataclass(frozen=True)
@@ -79,20 +80,18 @@ def merge_schemas(format_name: str, files: Sequence[Piece], footers: Sequence[Fo
     """Every column of every file, in a type that holds all of its values."""
     if all(footer.schema is footers[0].schema for footer in footers):
         return footers[0].schema.remove_metadata()
-    fields: dict[str, tuple[pa.Field, Piece]] = {}
+    alike: dict[int, tuple[pa.Schema, list[Piece]]] = {}  # most files share a schema, which may be wide
+    for piece, footer in zip(files, footers, strict=True):
+        alike.setdefault(id(footer.schema), (footer.schema, []))[1].append(piece)
+    columns: dict[str, _Column] = {}
     first_names: dict[str, str] = {}
-    instants, stored = instant_columns(footers), list(zip(files, footers, strict=True))
-    is_only_type = cache(partial(_is_only_type, format_name, stored))
-    for index, (piece, footer) in enumerate(stored):
-        own = set() if index and footer.schema is footers[index - 1].schema else set(footer.schema.names)
-        for field in footer.schema if own else ():
+    for schema, some in alike.values():
+        own = set(schema.names)
+        for field in schema:
             name = first_names.setdefault(field.name.lower(), field.name)
-            field = (field if name in own else field.with_name(name)).with_nullable(True)
-            if field.name not in fields:
-                fields[field.name] = field, piece
-            elif field.type != fields[field.name][0].type:
-                fields[field.name] = _widen(fields[field.name], (field, piece), instants, is_only_type)
-    return pa.schema([field for field, _ in fields.values()])
+            columns.setdefault(field.name if name in own else name, []).append((field, some))
+    merge = partial(_merge_column, format_name, instant_columns(footers))
+    return pa.schema(map(merge, columns, columns.values()))
 
 
 def read_tables(
@@ -134,50 +133,37 @@ def _has_common_pages(metadata: pq.FileMetaData) -> bool:
     )
 
 
-def _widen(
-    one: tuple[pa.Field, Piece],
-    other: tuple[pa.Field, Piece],
-    instants: frozenset[str],
-    is_only_type: Callable[[pa.Field], bool],
-) -> tuple[pa.Field, Piece]:
-    """A type that holds the values of both, and a file that has it."""
-    fields = [
-        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
-        for field, _ in (one, other)
-    ]
-    if fields[0].name in instants and any(getattr(field.type, "tz", None) for field in fields):
-        in_utc = {pa.timestamp(INT96_UNIT): pa.timestamp(INT96_UNIT, "UTC")}
-        fields = [field.with_type(in_utc.get(field.type, field.type)) for field in fields]
-    try:
-        [field] = pa.unify_schemas([pa.schema([field]) for field in fields], promote_options="permissive")
-        return one if field.type == one[0].type else (field, other[1])
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        # pandas writes a column of text that is empty on some day as floats.
-        for kept, field in zip((one, other), fields, strict=True):
-            if is_only_type(field):
-                return kept
-        raise DataError(
-            f"{other[1].file} and {one[1].file} differ: {error}. Rewrite one of them, or give the type in "
-            "RepartitionOperator's source_schema."
-        ) from None
+def _merge_column(format_name: str, instants: frozenset[str], name: str, column: _Column) -> pa.Field:
+    def has_values(field: pa.Field, piece: Piece) -> bool:
+        return any(t[0].null_count < len(t) for t in read_tables(format_name, piece, pa.schema([field])))
 
-
-def _is_only_type(format_name: str, stored: list[tuple[Piece, Footer]], kept: pa.Field) -> bool:
-    """Whether the column is empty in every file that gives it a type which cannot join this one."""
-    for piece, footer in stored:
-        for field in (one for one in footer.schema if one.name.lower() == kept.name.lower()):
-            plain = field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+    kinds = [field.type for field, _ in column]
+    with suppress(pa.ArrowInvalid, pa.ArrowTypeError):
+        return pa.field(name, _widen(kinds, name in instants))
+    # pandas writes a column of text that is empty on some day as floats, so only files with values count.
+    kind, source = None, column[0][1][0]
+    for field, files in column:
+        if piece := next(filter(partial(has_values, field), files), None):
             try:
-                pa.unify_schemas(
-                    [pa.schema([kept]), pa.schema([plain.with_name(kept.name)])], promote_options="permissive"
-                )
+                wider = _widen([field.type, kind or field.type], name in instants)
             except (pa.ArrowInvalid, pa.ArrowTypeError):
-                if any(
-                    rows[0].null_count < len(rows)
-                    for rows in read_tables(format_name, piece, pa.schema([field]))
-                ):
-                    return False
-    return True
+                raise DataError(
+                    f"{piece.file} and {source.file} differ: the column {name!r} is {field.type} in one and "
+                    f"{kind} in the other. Rewrite one of them, or give the type in RepartitionOperator's "
+                    "source_schema."
+                ) from None
+            kind, source = wider, source if wider == kind else piece
+    return pa.field(name, kind or kinds[0])
+
+
+def _widen(kinds: list[pa.DataType], is_instant: bool) -> pa.DataType:
+    """A type that holds the values of all."""
+    if all(kind == kinds[0] for kind in kinds):
+        return kinds[0]
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    if is_instant and any(getattr(kind, "tz", None) for kind in kinds):
+        kinds = [pa.timestamp(INT96_UNIT, "UTC") if k == pa.timestamp(INT96_UNIT) else k for k in kinds]
+    return pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive")[0].type
 
 
 def _read_parquet(stream: Any, piece: Piece, columns: _ChooseColumns) -> Iterator[tuple[int, pa.Table]]:

@@ -96,3 +96,11 @@ def test_an_empty_day_does_not_let_numbers_pass_for_text(tmp_path, order):
 
     with pytest.raises(DataError, match="differ"):
         open_dataset(tmp_path)
+
+
+def test_empty_days_of_any_types_leave_a_column_as_it_is(tmp_path):
+    days = [pa.array([None], pa.float64()), pa.array([None], pa.string()), pa.array([{"km": 1}])]
+    for index, day in enumerate(days):
+        write(tmp_path / f"{index}.parquet", x=day)
+
+    assert open_dataset(tmp_path).to_arrow().to_pydict() == {"x": [None, None, {"km": 1}]}
