@@ -8,6 +8,7 @@ from airflow_torch.storage.location import Location
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.cluster import python_with
 from tests.support.kubernetes import kubernetes_cluster
+from tests.support.quick_start import quick_python_path
 
 ROLE = CHECKOUT / "docker/kubernetes/role.yaml"
 DAGS = Path(__file__).with_name("dags")
@@ -23,7 +24,11 @@ class Team:
         libraries = ["torch", "numpy", "pyarrow", "safetensors", "xxhash", "s3fs"]
         python = python_with(cluster.folder.parent / "python", libraries)
         self.pod = cluster.pod_template(shared)
-        variables = {"PATH": f"{python.parent}:/usr/bin:/bin", "AWS_EC2_METADATA_DISABLED": "true"}
+        variables = {
+            "PATH": f"{python.parent}:/usr/bin:/bin",
+            "PYTHONPATH": quick_python_path(cluster.folder.parent),
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
         self.pod["spec"]["containers"][0]["env"] = [{"name": k, "value": v} for k, v in variables.items()]
         self.env = {
             "AIRFLOW_CONN_CLUSTER": cluster.connection(self.name),

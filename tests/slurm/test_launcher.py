@@ -28,6 +28,7 @@ from tests.launch.detached import WAITS, kill_worker, wait_for_line
 from tests.support import nvml, stores
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.cluster import python_with
+from tests.support.quick_start import quick_slurm_settings
 from tests.support.servers import eventually
 from tests.support.slurm import slurm_cluster
 from tests.support.training import (
@@ -49,7 +50,11 @@ dataset, unbroken = FIXTURES
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as running, pytest.MonkeyPatch.context() as patch:
+    folder = tmp_path_factory.mktemp("slurm")
+    with (
+        slurm_cluster(folder, **quick_slurm_settings(folder)) as running,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name, value in running.env.items():
             patch.setenv(name, value)
         patch.setenv("AIRFLOW_CONN_LOGIN", running.connection())

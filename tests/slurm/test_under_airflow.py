@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.quick_start import quick_slurm_settings
 from tests.support.scheduler import running_airflow
 from tests.support.servers import eventually
 from tests.support.slurm import slurm_cluster
@@ -18,7 +19,8 @@ LONG = ["--epochs", 100, "--every", 1000]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as running:
+    folder = tmp_path_factory.mktemp("slurm")
+    with slurm_cluster(folder, **quick_slurm_settings(folder)) as running:
         yield running
 
 

@@ -4,12 +4,14 @@ Run as a module, it builds an archive of Spark's classes, which a JVM maps inste
 """
 
 import os
+import shutil
 import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
 
 _ARCHIVE = Path(__file__).parents[2] / ".tools/spark.jsa"
+_STARTUP = Path(__file__).with_name("startup")
 # Short-lived JVMs start faster without the optimising compiler and the verifier.
 _JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none"
 
@@ -17,7 +19,7 @@ _JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none"
 def quick_environment(folder):
     """The variables for all that the tests start. `folder` is empty, and must outlast them."""
     Path(folder, "pyspark").symlink_to(Path(sysconfig.get_path("purelib"), "pyspark"))
-    python_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    python_path = [str(_STARTUP), os.environ.get("PYTHONPATH")]
     return {
         "JAVA_TOOL_OPTIONS": _JAVA_OPTIONS,
         "SPARK_SUBMIT_OPTS": _archive_options(),
@@ -30,9 +32,22 @@ def quick_node_environment():
     """The same for Spark's servers and their executors, which are given none of our environment."""
     return {
         "JAVA_TOOL_OPTIONS": f"{_JAVA_OPTIONS} {_archive_options()}",
-        "PYTHONPATH": str(Path(__file__).with_name("startup")),
+        "PYTHONPATH": str(_STARTUP),
         "TESTS_COMPILED_PYSPARK": os.environ["TESTS_COMPILED_PYSPARK"],
     }
+
+
+def quick_python_path(folder):
+    """The PYTHONPATH for nodes that see `folder`, but may not see the checkout."""
+    return str(shutil.copytree(_STARTUP, Path(folder, "startup")))
+
+
+def quick_slurm_settings(folder):
+    """For slurm.conf. Slurm gives each task the variables that this script prints."""
+    prolog = Path(folder, "prolog.sh")
+    prolog.write_text(f"#!/bin/sh\necho 'export PYTHONPATH={quick_python_path(folder)}'\n")
+    prolog.chmod(0o755)
+    return {"TaskProlog": f'"{prolog}"'}
 
 
 def _archive_options():

@@ -5,8 +5,17 @@ import gc
 import os
 import sys
 
-# Importing torch or Airflow makes a great many objects, and hardly any garbage.
-gc.set_threshold(100_000)
+
+def _collect_more_often(*_):
+    gc.callbacks.remove(_collect_more_often)
+    if gc.get_threshold()[0] == _FIRST_THRESHOLD:  # or a test has set its own
+        gc.set_threshold(100_000)
+
+
+# Importing torch or Airflow makes a great many objects and hardly any garbage, so the first search waits.
+_FIRST_THRESHOLD = 4_000_000
+gc.set_threshold(_FIRST_THRESHOLD)
+gc.callbacks.append(_collect_more_often)
 
 # Spares the searches for garbage at exit. A rank keeps them, since how it ends is under test.
 if "RANK" not in os.environ:
