@@ -15,18 +15,20 @@ from tests.support.quick_start import quick_environment
 pytest_plugins = ["tests.support.store_fixtures"]
 
 # These take minutes. Started late, one of them would keep a worker busy while the other has nothing to do.
+# The clusters' tests start many processes at once, so the files with short timeouts come once they are over.
 _LONGEST_FILES = [
     "tests/slurm/test_launcher.py",
     "tests/slurm/test_under_airflow.py",
-    "tests/ui/test_tab.py",
-    "tests/cluster/test_launchers.py",
-    "tests/faults/test_under_scheduler.py",
-    "tests/training/integrations/test_frameworks.py",
-    "tests/training/test_resume.py",
-    "tests/training/test_run.py",
+    "tests/kubernetes/test_launcher.py",
     "tests/product/test_demo.py",
     "tests/examples/test_ner.py",
     "tests/examples/test_sweep.py",
+    "tests/training/integrations/test_frameworks.py",
+    "tests/ui/test_tab.py",
+    "tests/cluster/test_launchers.py",
+    "tests/faults/test_under_scheduler.py",
+    "tests/training/test_resume.py",
+    "tests/training/test_run.py",
     "tests/training/strategies/test_training.py",
     "tests/faults/test_hangs.py",
     "tests/launch/test_unchanged_scripts.py",
