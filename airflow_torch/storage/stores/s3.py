@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +19,8 @@ from airflow_torch.storage.stores.base import (
 )
 
 _DELETES_PER_CALL = 1000
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 10_000
 # call_with_retries does the waiting. Nested retries would multiply it.
 _CLIENT_DEFAULTS = {"max_pool_connections": 32, "retries": {"mode": "standard", "total_max_attempts": 2}}
 _BAD_SETTINGS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"}
@@ -56,6 +59,11 @@ class S3Store(FsspecStore):
                 # The reply to a HEAD has no body, so only a listing tells what is wrong.
                 self.fs.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=_key(path), MaxKeys=1)
             raise
+
+    def put(self, file: Path, path: str) -> None:
+        """With s3fs's own sizes, an upload takes a gigabyte of memory."""
+        part = max(_PART_BYTES, file.stat().st_size // _MOST_PARTS + 1)
+        self.fs.put_file(str(file), path, chunksize=part, max_concurrency=4)
 
     def read(self, path: str, start: int | None, end: int | None) -> bytes:
         try:
