@@ -44,7 +44,7 @@ class RunCore:
         self.metrics = MetricsLogger(
             self.folder if context.rank == 0 else None, environment.settings.attempt, fit
         )
-        self.progress = ProgressTracker(None, self.metrics.latest)
+        self.progress = ProgressTracker(None, self.metrics.latest_as_logged, context.timer)
         self.stop_sync = StopSync(context)
         self.step = 0
         self.resumed_from: int | None = None

@@ -72,6 +72,13 @@ class FsdpStrategy(Strategy):
             raise ConfigurationError(
                 f"FSDP cannot shard {scalars[0]!r}, a parameter with no dimension. Give it the shape (1,)."
             )
+        for name, table in model.named_modules():
+            if (
+                isinstance(table, nn.Embedding | nn.EmbeddingBag)
+                and table.sparse
+                and table.weight.requires_grad
+            ):
+                raise ConfigurationError(f"FSDP takes no sparse gradient. Make {name!r} with sparse=False.")
         _replaced.update(dict.fromkeys(model.parameters()))
         filled = (one for one in (*model.parameters(), *model.buffers()) if not one.is_meta)
         tensors.broadcast_from_rank_zero(

@@ -94,3 +94,22 @@ def test_a_step_that_bypasses_the_exchange_is_refused(strategy):
 def test_what_cannot_work_is_refused(strategy, dtype, options, message):
     with training.start(strategy=strategy) as run, pytest.raises(ConfigurationError, match=message):
         run.step(torch.optim.SGD(run.wrap(nn.Linear(1, 1, dtype=dtype), **options).parameters()))
+
+
+def test_fsdp_names_a_sparse_table():
+    with (
+        training.start(strategy="fsdp") as run,
+        pytest.raises(ConfigurationError, match="'0' with sparse=False"),
+    ):
+        run.wrap(nn.Sequential(nn.Embedding(4, 2, sparse=True)))
+
+
+def test_one_rank_needs_no_ddp_and_takes_the_calls_that_a_script_makes_of_it():
+    with training.start() as run:
+        model = run.wrap(nn.Linear(1, 1), bucket_cap_mb=1)
+        model.register_comm_hook(None, pytest.fail)
+        with model.join():
+            run.backward(model(torch.ones(1)).sum())
+
+    assert not isinstance(model, nn.parallel.DistributedDataParallel)
+    assert model.module.bias.grad == 1
