@@ -12,11 +12,6 @@ from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.base import State, StepInfo, Strategy
 from airflow_torch.training.strategies.unfrozen_gradients import UnfrozenGradients
 
-_DEFAULTS: State = {
-    # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
-    "find_unused_parameters": True,
-    "gradient_as_bucket_view": True,  # saves a copy of every gradient, and its memory
-}
 # They move or cast a model's inputs, and so matter on one rank too.
 _OPTIONS_FOR_FORWARD = {"device_ids", "mixed_precision"}
 
@@ -38,7 +33,8 @@ class DdpStrategy(Strategy):
         if context.world_size == 1 and not self._needs_ddp_alone(options):
             self.wrapped = _Alone(model)
             return
-        self.wrapped = DistributedDataParallel(model, **_DEFAULTS | options)
+        # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
+        self.wrapped = DistributedDataParallel(model, **{"find_unused_parameters": True, **options})
         if context.world_size > 1:
             self._unfrozen = UnfrozenGradients(model, context, self.wrapped.process_group)
             trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
