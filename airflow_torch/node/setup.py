@@ -10,12 +10,13 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import airflow_torch
-from airflow_torch.errors import ConfigurationError, SignalError
+from airflow_torch.errors import ConfigurationError, DamagedDataError, SignalError
+from airflow_torch.inference.model_header import read_metadata
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.mirror import MirrorFilter, mirror_folder
 from airflow_torch.node.processes import RANK_MODULE
@@ -33,9 +34,10 @@ from airflow_torch.settings.environment import (
 )
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import scratch_folder
-from airflow_torch.workspace.layout import WORK
-from airflow_torch.workspace.model_files import CONFIG_NAME, files_of
+from airflow_torch.workspace.layout import MODEL_INDEX_NAME, MODEL_NAME, WORK
+from airflow_torch.workspace.model_files import CONFIG_NAME, VERSION_KEY, files_of
 from airflow_torch.workspace.runs import TrainingAttempt
 
 _PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
@@ -65,14 +67,15 @@ def prepare_node(
         copy = WorkingCopy(job.program, Path(node.bundle or ""), code_root)
         job = replace(job, program=copy.program)
         work = f"{job.settings.folder}/{WORK}"
-        selection = MirrorFilter(copy.is_saved, copy.is_restored, code_root)
+        selection: MirrorFilter | None = MirrorFilter(copy.is_saved, copy.is_restored, code_root)
         stack.enter_context(_mirror(job, work, copy.directory, note, selection))
         env = _rank_environment(job, node, scratch, _expose_package(scratch), os.environ)
         if (model := job.settings.start_from) and (job.script_reads_start_from or "://" not in model):
             env[START_FROM] = _fetch_model(job, model, scratch / "start")
         for name in (OUTPUT, CHECKPOINTS):
             if "://" in env[name]:
-                env[name] = str(stack.enter_context(_mirror(job, env[name], scratch / name, note)))
+                selection = _all_but_library_models(job, scratch / name) if name == OUTPUT else None
+                env[name] = str(stack.enter_context(_mirror(job, env[name], scratch / name, note, selection)))
         if job.stage:
             env[DATA_DIR] = str(scratch / "data")
             _stage(job, node, scratch / "data", should_stop, note)
@@ -90,6 +93,18 @@ def bundle_file(bundle: bytes) -> Iterator[str]:
     with scratch_folder() as scratch:
         (scratch / "code.zip").write_bytes(bundle)
         yield str(scratch / "code.zip")
+
+
+def _all_but_library_models(job: JobSpec, local: Path) -> MirrorFilter:
+    """The library saves those straight to the store, so no script looks for them on the node."""
+    output = locate(job.settings.output, job.storage)
+    named = (one.location for one in output.files() if one.location.name in (MODEL_NAME, MODEL_INDEX_NAME))
+    files: list[Location] = []
+    for model in named:
+        with suppress(DamagedDataError):  # a script's own file of that name
+            files += files_of(model) if VERSION_KEY in read_metadata(model) else ()
+    paths = {str(local / file.relative_to(output)) for file in files}
+    return MirrorFilter(downloads=lambda path: path not in paths)
 
 
 def _fetch_model(job: JobSpec, uri: str, folder: Path) -> str:

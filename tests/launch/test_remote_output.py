@@ -16,6 +16,7 @@ SAVES_THEN_FAILS = """
 
     output = pathlib.Path(os.environ["AIRFLOW_TORCH_OUTPUT"])
     is_retry = (output / "first").exists()
+    assert not (output / "model.safetensors").exists()  # the node has not fetched it
     (output / ("second" if is_retry else "first")).write_text("x")
     with training.start() as run:
         torch.nn.init.ones_((model := torch.nn.Linear(2, 2)).weight)
