@@ -22,7 +22,7 @@ _METADATA = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
 
 
 class ModelWriter:
-    """One rank calls `write`. If the state is sharded, every other calls `send` meanwhile."""
+    """One rank calls `write`. If the state is sharded, all make the writer, and the others call `send`."""
 
     def __init__(self, state: Mapping[str, Any], max_file_bytes: int = MAX_FILE_BYTES) -> None:
         if others := [name for name, value in state.items() if not is_storable(value)]:
@@ -35,10 +35,10 @@ class ModelWriter:
         self._is_sharded = any(map(is_sharded, state.values()))
         self._groups = _groups(self._tensors, max_file_bytes)
         self.name = MODEL_NAME if len(self._groups) == 1 else MODEL_INDEX_NAME
+        self._refuse_nan()
 
     def write(self, folder: Location, inputs: ModelInputs) -> Location:
         """It replaces the folder's model. A kill leaves the old one, the new one or none, but no mixture."""
-        self._refuse_nan()
         model = folder / self.name
         own = {DIGEST_KEY: inputs.write_beside(model)}
         if self.name == MODEL_NAME:
@@ -57,7 +57,6 @@ class ModelWriter:
 
     def send(self) -> None:
         if self._is_sharded:
-            self._refuse_nan()
             for tensors in self._groups:
                 deque(file_content(tensors, {}), maxlen=0)
 

@@ -43,11 +43,6 @@ class WeightSource:
         return any(fnmatchcase(f"{uncompiled_name(name)}.", f"{one}.*") for one in self.new_weights)
 
 
-def full_state_dict(model: nn.Module, *, on_this_rank: bool) -> dict[str, Any]:
-    """Of a model that is not sharded."""
-    return unwrap(model).state_dict() if on_this_rank else {}
-
-
 def refuse_nan(state: Mapping[str, Any], what: str) -> None:
     """An infinity may be a mask, but a NaN is never meant."""
     for name, value in state.items():

@@ -110,6 +110,7 @@ class RunCore:
 
     def save_model(self, state: Mapping[str, Any], max_file_bytes: int = MAX_FILE_BYTES) -> str:
         """Returns its URI. Rank 0 writes, and needs the others only if the state is sharded."""
+        # Before the slow part, which would hide that some rank never comes.
         writer, folder = ModelWriter(state, max_file_bytes), self.environment.output
         with rank_status.slow_io():
             if self.context.rank:

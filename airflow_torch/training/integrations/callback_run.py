@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.weights import full_state_dict
+from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.loading.loader import Loader
 from airflow_torch.loading.protocol import BatchInfo
 from airflow_torch.metrics.history import metrics_of_step
@@ -201,7 +201,7 @@ class CallbackRun:
         }
 
     def _save_model(self, model: nn.Module | None) -> None:
-        state = {} if model is None else full_state_dict(model, on_this_rank=True)
+        state = {} if model is None else unwrap(model).state_dict()
         if model is None or not all(isinstance(value, torch.Tensor) for value in state.values()):
             warn(
                 "The model is sharded, or its state holds more than tensors, so the result gets no "
