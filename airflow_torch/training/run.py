@@ -119,7 +119,8 @@ class Run:
             values if `start_from` lacks them or has another shape
         :param options: for DDP, PowerSGD or `fully_shard`. Those of a strategy that is not in use are ignored
         """
-        if self._state and self._models.strategy_class.has_own_state:
+        strategy = self._models.strategy_class
+        if self._state and (strategy.has_own_state or strategy.is_sharded):
             raise ConfigurationError("Call run.wrap before run.resume: the strategy has state to restore.")
         core, is_first = self._core, not self._models
         new_weights = [new_weights] if isinstance(new_weights, str) else new_weights

@@ -47,7 +47,7 @@ class CheckpointSchedule:
         core = self._core
         core.stop_sync.catch_sigterm()
         if loaded := self.manager.store.load_newest(
-            self._state.targets, merges=self._state.has_strategy_state
+            self._state.targets, merges=self._state.strategy_class.has_own_state
         ):
             notes = self._state.restore(loaded)
             core.resume(loaded.step, loaded.shared["metrics"], loaded.world_size)

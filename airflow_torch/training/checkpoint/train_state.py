@@ -40,7 +40,6 @@ class TrainState:
         self._loaders = {name: value for name, value in objects.items() if isinstance(value, ResumableLoader)}
         self.loaders = list(self._loaders.values())
         self.strategy_class = models.strategy_class
-        self.has_strategy_state = models.strategy_name not in _INTERCHANGEABLE
         self._objects = objects
         self._models = models
         self._context = context
@@ -91,7 +90,7 @@ class TrainState:
             randomness.seed_rank(self._seed, self._context.rank, saved.step)
         if saved.shared["mid_epoch"]:
             self._pending_generators = randomness.capture(self._context.device)
-        if self.has_strategy_state:
+        if self.strategy_class.has_own_state:
             return self._restore_strategies(saved)
         if self.strategy_class.is_sharded and saved.world_size != (size := self._context.world_size):
             return [f"Resharded the state of {saved.world_size} ranks for {size}, with nothing lost."]

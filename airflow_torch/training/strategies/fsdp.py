@@ -36,7 +36,7 @@ _replaced = WeakIdKeyDictionary()  # the parameters that models had before they 
 class FsdpStrategy(Strategy):
     """A model that the script has sharded itself is taken as it is."""
 
-    has_own_optimizer = True
+    has_own_state = False
     is_sharded = True
 
     def __init__(
@@ -126,9 +126,6 @@ class FsdpStrategy(Strategy):
         """A forward pass with no backward leaves whole weights behind, which a step would not update."""
         for unit in self._units:
             unit.reshard()
-
-    def reshard(self, shared: State, ranks: list[State]) -> str:
-        return f"Resharded the state of {len(ranks)} ranks for {self._context.world_size}, with nothing lost."
 
 
 def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
