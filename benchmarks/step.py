@@ -1,6 +1,7 @@
 """A step of about 10 ms on the CPU, in our loop and in a bare DDP loop: `python -m benchmarks.step`.
 
 Both have their batch in memory. Ours also logs the loss, and asks for a checkpoint that is not due.
+Each runs with and without DDP's search for unused parameters, which is our default and not torch's.
 They take short turns, and the figure is the median ratio of neighbouring turns, with its quartiles.
 """
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from airflow_torch import training
 
@@ -42,27 +44,31 @@ def timed(step: Callable[[], None], count: int = STEPS) -> float:
 def rank(rounds: int) -> None:
     torch.set_num_threads(1)
     with training.start() as run:
-        models = nn.parallel.DistributedDataParallel(mlp()), run.wrap(mlp())
-        models += (run.wrap(mlp(), find_unused_parameters=False),)
-        optimizers = [torch.optim.SGD(model.parameters(), lr=1e-3) for model in models]
-        run.resume(model=models[1], optimizer=optimizers[1])
+        models = {
+            "bare": DistributedDataParallel(mlp()),
+            "ours": run.wrap(mlp()),
+            "bare with the search": DistributedDataParallel(mlp(), find_unused_parameters=True),
+            "ours without it": run.wrap(mlp(), find_unused_parameters=False),
+        }
+        optimizers = {name: torch.optim.SGD(model.parameters(), lr=1e-3) for name, model in models.items()}
+        run.resume(model=models["ours"], optimizer=optimizers["ours"])
 
-        def bare() -> None:
-            nn.functional.cross_entropy(models[0](inputs), labels).backward()
-            optimizers[0].step()
-            optimizers[0].zero_grad()
+        def bare(name: str) -> None:
+            nn.functional.cross_entropy(models[name](inputs), labels).backward()
+            optimizers[name].step()
+            optimizers[name].zero_grad()
 
-        def ours(which: int) -> None:
-            run.backward(loss := nn.functional.cross_entropy(models[which](inputs), labels))
-            run.step(optimizers[which])
+        def ours(name: str) -> None:
+            run.backward(loss := nn.functional.cross_entropy(models[name](inputs), labels))
+            run.step(optimizers[name])
             run.log(loss=loss)
             run.checkpoint(every=10**9)
 
+        loops = {name: partial(bare if name.startswith("bare") else ours, name) for name in models}
         size = 256
         for _ in range(5):
             inputs, labels = torch.randn(size, 256), torch.randint(10, (size,))
-            size = max(1, round(size * STEP_SECONDS / timed(bare, 10)))
-        loops = {"bare": bare, "ours": partial(ours, 1), "find_unused_parameters=False": partial(ours, 2)}
+            size = max(1, round(size * STEP_SECONDS / timed(loops["bare"], 10)))
         turns = [
             {name: timed(loops[name]) for name in names}
             for names in islice(cycle(permutations(loops)), 1 + rounds)
@@ -77,7 +83,7 @@ def rank(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=96)
     given = parser.parse_args()
     if "RANK" in os.environ:
         rank(given.rounds)

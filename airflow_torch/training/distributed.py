@@ -44,6 +44,11 @@ class DistributedContext:
         elif self._control:
             dist.destroy_process_group(self._control)
 
+    def enter_thread(self) -> None:
+        """For a thread that may touch CUDA, which would otherwise take memory on the node's first GPU."""
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device)
+
     def info_once(self, message: str) -> None:
         """For what every rank would say."""
         if self.rank == 0:
@@ -82,6 +87,16 @@ class DistributedContext:
             with self.timer.phase("exchange"):
                 dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def share_out(self, value: T, decide: Callable[[list[T]], list[T]]) -> T:
+        """Rank 0 alone sees every rank's value, and `decide`s what each gets back."""
+        if self.world_size == 1:
+            return decide([value])[0]
+        values: Any = None if self.rank else [value] * self.world_size
+        with self.timer.phase("exchange"):
+            dist.gather_object(value, values, dst=0, group=self._control)
+            dist.scatter_object_list(mine := [value], values and decide(values), src=0, group=self._control)
+        return mine[0]
 
     def from_rank_zero(self, compute: Callable[[], T]) -> T:
         """Only rank 0 calls `compute`, and every rank gets its result."""

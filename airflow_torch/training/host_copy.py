@@ -33,7 +33,9 @@ class HostCopy:
     def numbers(self) -> list[Any]:
         """Waits until they have arrived."""
         for event in self._arrivals:
-            event.synchronize()
+            # Or, in another thread, CUDA would take memory on the node's first GPU.
+            with torch.accelerator.device_index(event.device.index):
+                event.synchronize()
         numbers = self._values.copy()
         for places, copy in self._copies:
             for place, number in zip(places, copy.flatten().tolist(), strict=True):

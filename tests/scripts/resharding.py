@@ -84,7 +84,7 @@ def train(layout):
             run.backward(model(torch.randn(4, 7)).square().mean())
             run.step(optimizer)
             weight = module[0].weight
-            average.state["mean"] = average.state["mean"] * 0.5 + 1
+            average.state["mean"] = (average.state["mean"] + weight.detach()) / 2
             # As Adafactor's: one is cut otherwise than the weight, and one is a partial sum.
             optimizer.state[weight] |= {f"sums_{axis}": weight.detach().sum(axis) for axis in (0, 1)}
 

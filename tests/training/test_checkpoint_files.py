@@ -92,6 +92,7 @@ def test_a_damaged_copy_of_frozen_weights_is_replaced(folder, capsys):
     assert frozen_steps(folder) == [2]
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_leaves_a_checkpoint(tmp_path):
     command = [sys.executable, "-m", "tests.scripts.adapters", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True, text=True)
@@ -136,6 +137,19 @@ def test_a_large_tensor_is_cut_into_files_that_torch_reads_too(folder, monkeypat
     state = {"model.weight": torch.empty(50, 30)}
     dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(max(folder.iterdir()))), no_dist=True)
     assert state["model.weight"].equal(expected)
+
+
+def test_a_tensor_that_grows_in_place_is_saved_again():
+    with training.start() as run:
+        run.resume(notes={"seen": (seen := torch.ones(4))})
+        run.checkpoint()
+        seen.resize_(100).fill_(2)
+        run.step()
+        run.checkpoint()
+    with training.start() as run:
+        run.resume(notes=(notes := {}))
+
+    assert notes["seen"].tolist() == [2] * 100
 
 
 def test_odd_tensors_come_back_and_a_tied_weight_is_stored_once(folder):

@@ -25,7 +25,7 @@ class CheckpointManager:
         self._rank = core.context.rank
         self._attempt = core.environment.settings.attempt
         self._owner_file = core.environment.folder / OWNER_NAME
-        self._thread = ThreadPoolExecutor(1, "airflow-torch-checkpoint")
+        self._thread = ThreadPoolExecutor(1, "airflow-torch-checkpoint", core.context.enter_thread)
         self._in_flight: Future[None] | None = None
 
     def save(self, step: int, state: CapturedState, score: Score | None, after: Future[None]) -> None:

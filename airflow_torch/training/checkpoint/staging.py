@@ -56,6 +56,7 @@ class Stager:
         self._context = context
         self._planned_for: list[Any] | None = None
         self._plan: dict[str, Offsets] = {}
+        self._buffers: set[tuple[str, torch.Size]] = set()
         self._stager = self._new_stager()
 
     def stage(self, state: CapturedState) -> Snapshot:
@@ -122,10 +123,11 @@ class Stager:
             plan |= self._share_out(
                 {key: one.tensor for key, one in found.items() if one.is_frozen == is_frozen}
             )
-        if self._plan.keys() - plan.keys():  # it would keep the buffers of what is now another rank's
+        buffers = {(key, found[key].tensor.shape) for key in plan}
+        if self._buffers - buffers:  # it would keep those of what is now another rank's, or resized
             self._stager.close()
             self._stager = self._new_stager()
-        self._plan, self._planned_for = plan, form
+        self._plan, self._planned_for, self._buffers = plan, form, buffers
 
     def _share_out(self, tensors: dict[str, Any]) -> dict[str, Offsets]:
         from torch.distributed.checkpoint import DefaultSavePlanner
@@ -135,8 +137,10 @@ class Stager:
         held = planner.create_local_plan()
         items = [item for item in held.items if local_part(tensors[item.index.fqn]).numel()]
         items.sort(key=lambda item: -(item.tensor_storage_size() or 0))  # which evens the shares out best
-        plans, _ = planner.create_global_plan(self._context.all_gather_object(replace(held, items=items)))
-        return {item.index.fqn: tuple(item.index.offset or ()) for item in plans[self._context.rank].items}
+        mine = self._context.share_out(
+            replace(held, items=items), lambda plans: planner.create_global_plan(plans)[0]
+        )
+        return {item.index.fqn: tuple(item.index.offset or ()) for item in mine.items}
 
     def _new_stager(self) -> Any:
         from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions

@@ -137,9 +137,13 @@ class TrainState:
 
     def _targets_of(self, saved: SavedState, part: str) -> dict[str, torch.Tensor]:
         """Weights are read in place, since there may be no room for a second copy."""
-        empty, targets = EmptyTensors(self._live_dtensors(), self._context.device), {}
+        sharded = self._live_dtensors()
+        empty, targets = EmptyTensors(sharded, self._context.device), {}
         for name, skeleton in saved.by_name(part).items():
-            counterparts = _counterparts(self._objects[name], skeleton)
+            value = self._objects[name]
+            # Another object's state_dict may start work, as a DataLoader's does, so it is asked only at need.
+            is_asked = sharded or isinstance(value, nn.Module | dict | Optimizer)
+            counterparts = _counterparts(value, skeleton) if is_asked else {}
             for path, reference in references_in(skeleton):
                 like, form = counterparts.get(path), (reference["shape"], reference["dtype"])
                 if part == "weights" and like is not None and (like.shape, like.dtype) == form:
@@ -186,7 +190,7 @@ def _counterparts(value: Any, skeleton: Any) -> dict[Path, torch.Tensor]:
         parameters = dict(enumerate(one for group in value.param_groups for one in group["params"]))
         paths = (path for path, _ in references_in(skeleton) if len(path) > 2 and path[0] == "state")
         return {path: parameters[path[1]] for path in paths if path[1] in parameters}
-    live = leaves(_get_state(value)) if isinstance(value, nn.Module | dict) else ()
+    live = leaves(_get_state(value)) if references_in(skeleton) else ()
     return {path: one for path, one in live if is_dtensor(one) or fits_safetensors(one)}
 
 

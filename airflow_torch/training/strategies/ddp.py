@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from airflow_torch.inference.wrapping import Wrapped
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.strategies.base import State, StepInfo, Strategy
 from airflow_torch.training.strategies.unfrozen_gradients import UnfrozenGradients
@@ -21,7 +20,7 @@ class DdpStrategy(Strategy):
 
     has_own_state = False
 
-    wrapped: "DistributedDataParallel | _Alone"
+    wrapped: DistributedDataParallel
 
     def __init__(
         self, model: nn.Module, context: DistributedContext, settings: State, options: State
@@ -31,7 +30,7 @@ class DdpStrategy(Strategy):
         self._unfrozen: UnfrozenGradients | None = None
         self._last_gradient_at: float | None = None
         if context.world_size == 1 and not self._needs_ddp_alone(options):
-            self.wrapped = _Alone(model)
+            self.wrapped = _Alone(model, context.device)
             return
         # This also keeps DDP's buckets as they are, so sums round alike before and after a resume.
         self.wrapped = DistributedDataParallel(model, **{"find_unused_parameters": True, **options})
@@ -68,8 +67,18 @@ class DdpStrategy(Strategy):
         self._last_gradient_at = self._timer.mark("exchange")
 
 
-class _Alone(Wrapped):
-    """On one rank DDP would only copy each gradient twice. This takes the calls that a script makes of it."""
+class _Alone(DistributedDataParallel):
+    """On one rank DDP would only copy each gradient twice. Scripts still ask `isinstance` to unwrap it."""
+
+    __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__
+    process_group = None  # the default one
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        nn.Module.__init__(self)
+        self.module, self.device, self.require_backward_grad_sync = module, device, True
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        return self.module(*inputs, **options)
 
     def register_comm_hook(self, state: object, hook: object) -> None:
         pass

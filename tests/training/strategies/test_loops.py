@@ -1,5 +1,7 @@
 """Loops as people write them, as plain scripts on one rank."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -104,12 +106,13 @@ def test_fsdp_names_a_sparse_table():
         run.wrap(nn.Sequential(nn.Embedding(4, 2, sparse=True)))
 
 
-def test_one_rank_needs_no_ddp_and_takes_the_calls_that_a_script_makes_of_it():
+def test_one_rank_takes_the_calls_that_a_script_makes_of_ddp():
     with training.start() as run:
         model = run.wrap(nn.Linear(1, 1), bucket_cap_mb=1)
         model.register_comm_hook(None, pytest.fail)
-        with model.join():
-            run.backward(model(torch.ones(1)).sum())
+        with model.join(), model.no_sync():
+            run.backward(torch.compile(model, backend="eager")(torch.ones(1, device=model.device)).sum())
 
-    assert not isinstance(model, nn.parallel.DistributedDataParallel)
+    assert isinstance(model, nn.parallel.DistributedDataParallel)  # as scripts ask, to unwrap it
+    assert copy.deepcopy(model).eval()(torch.zeros(1)) == model.module.bias
     assert model.module.bias.grad == 1
