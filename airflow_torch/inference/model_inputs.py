@@ -73,13 +73,17 @@ class ModelInputs:
                 "be encoded wrongly. Copy both files from the same training run."
             )
 
-    def write_beside(self, model: Location) -> str:
-        """Returns the digest for the weights to carry."""
+    def write_beside(self, model: Location) -> None:
+        (model.parent / FEATURES_NAME).write_json(self._document())
+
+    def digest(self) -> str:
+        """For the weights to carry."""
+        return _digest(self._document())
+
+    def _document(self) -> dict[str, Any]:
         schema = None if self.schema is None else schema_as_text(self.schema)
         details = {key: getattr(self, key) for key in _DETAILS}
-        document = {"version": FORMAT_VERSION, "features": self.features, "schema": schema, **details}
-        (model.parent / FEATURES_NAME).write_json(document)
-        return _digest(document)
+        return {"version": FORMAT_VERSION, "features": self.features, "schema": schema, **details}
 
 
 def record_features(model: Location, manifest: Manifest) -> None:

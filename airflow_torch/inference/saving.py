@@ -2,20 +2,27 @@
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from airflow_torch.errors import ConfigurationError
-from airflow_torch.inference.model_inputs import DIGEST_KEY, ModelInputs
+from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.inference.model_inputs import DIGEST_KEY, FEATURES_NAME, ModelInputs
 from airflow_torch.inference.tensor_files import file_content, is_storable, size_of
 from airflow_torch.inference.tensor_rows import is_sharded, own_part, pieces
 from airflow_torch.inference.weights import FORMAT_VERSION, refuse_nan
 from airflow_torch.inference.wrapping import uncompiled_name
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import MODEL_INDEX_NAME, MODEL_NAME
-from airflow_torch.workspace.model_files import INDEX_VERSION, VERSION_KEY, remove_model, shard_name
+from airflow_torch.workspace.model_files import (
+    INDEX_VERSION,
+    VERSION_KEY,
+    read_index,
+    remove_model,
+    shard_name,
+)
 
 MAX_FILE_BYTES = 1 << 30
 _METADATA = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION)}
@@ -38,21 +45,24 @@ class ModelWriter:
         self._refuse_nan()
 
     def write(self, folder: Location, inputs: ModelInputs) -> Location:
-        """It replaces the folder's model. A kill leaves the old one, the new one or none, but no mixture."""
-        model = folder / self.name
-        own = {DIGEST_KEY: inputs.write_beside(model)}
+        """It replaces the folder's model. A kill leaves the old one or the new one."""
+        model, own = folder / self.name, {DIGEST_KEY: inputs.digest()}
+        # A model is never without its features, and an earlier one keeps its own until it is replaced.
+        if is_first := not (folder / FEATURES_NAME).exists():
+            inputs.write_beside(model)
+        files: dict[str, str] = {}
         if self.name == MODEL_NAME:
             _write_file(model, self._tensors, _METADATA | own)
-            remove_model(folder, keep=[MODEL_NAME])
-            return model
-        remove_model(folder)  # the new shards may have the names of its own
-        files: dict[str, str] = {}
-        for number, tensors in enumerate(self._groups, 1):
-            _write_file(file := folder / shard_name(number, len(self._groups)), tensors, _METADATA)
-            files |= dict.fromkeys(tensors, file.name)
-        size = sum(map(size_of, self._tensors.values()))
-        metadata = {"total_size": size, VERSION_KEY: INDEX_VERSION, **own}
-        model.write_json({"metadata": metadata, "weight_map": files})
+        else:
+            for name, tensors in zip(_free_shard_names(model, len(self._groups)), self._groups, strict=True):
+                _write_file(folder / name, tensors, _METADATA)
+                files |= dict.fromkeys(tensors, name)
+            size = sum(map(size_of, self._tensors.values()))
+            metadata = {"total_size": size, VERSION_KEY: INDEX_VERSION, **own}
+            model.write_json({"metadata": metadata, "weight_map": files})
+        if not is_first:
+            inputs.write_beside(model)
+        remove_model(folder, keep={self.name, *files.values()})
         return model
 
     def send(self) -> None:
@@ -81,6 +91,15 @@ def _groups(tensors: Mapping[str, torch.Tensor], most: int) -> list[dict[str, to
         groups[-1][name] = tensor
         size += size_of(tensor)
     return groups
+
+
+def _free_shard_names(index: Location, count: int) -> list[str]:
+    """The usual ones, or with one more digit if the index that is there now lists those."""
+    taken: set[str] = set()
+    with suppress(FileNotFoundError, ConfigurationError, DamagedDataError):
+        taken.update(read_index(index)[0].values())
+    names = [shard_name(number, count) for number in range(1, count + 1)]
+    return names if taken.isdisjoint(names) else [name.replace("-0", "-00") for name in names]
 
 
 def _has_nan(part: torch.Tensor) -> bool:

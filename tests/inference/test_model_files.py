@@ -16,6 +16,7 @@ from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.inference.weights import load_model
 from airflow_torch.spark.predict.config import model_files
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.model_files import files_of
 
 INDEX = "model.safetensors.index.json"
 
@@ -74,21 +75,35 @@ def test_saving_again_leaves_only_the_new_model(tmp_path):
             assert_loads(model, place)
 
 
-def test_a_save_that_breaks_off_leaves_no_mixture(tmp_path, monkeypatch):
+def test_nan_leaves_the_earlier_model(tmp_path):
     save(old := layers(), tmp_path)
     nn.init.constant_((new := layers())[2].bias, torch.nan)
     with pytest.raises(NonFiniteLossError, match=r"'2\.bias'"):
         save(new, tmp_path)
     assert_loads(old, tmp_path)
 
-    write = saving._write_file
-    monkeypatch.setattr(
-        saving, "_write_file", lambda file, *rest: 1 / 0 if "2-of" in file.name else write(file, *rest)
-    )
-    with pytest.raises(ZeroDivisionError):
-        save(layers(), tmp_path)
-    with pytest.raises(ConfigurationError, match="There is no model"):
-        load_model(layers(), tmp_path)
+
+@pytest.mark.parametrize("sizes", [(80, 80, 80, 80), (1000, 80, 160, 1000, 1000)])
+def test_a_save_that_breaks_off_leaves_the_earlier_model(tmp_path, monkeypatch, sizes):
+    folder, content = Location.parse(tmp_path), saving.file_content
+    file = save(old := layers(), tmp_path, sizes[0])
+    for size in sizes[1:]:
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                saving,
+                "file_content",
+                lambda part, *rest: 1 / 0 if "2.bias" in part else content(part, *rest),
+            )
+            with pytest.raises(ZeroDivisionError):
+                ModelWriter(layers().state_dict(), size).write(folder, ModelInputs(transform="other"))
+        assert_loads(old, tmp_path)
+        assert trained_features(file) == {}
+
+        file = ModelWriter((old := layers()).state_dict(), size).write(
+            folder, ModelInputs(transform=str(size))
+        )
+        assert_loads(old, tmp_path)
+        assert names_in(tmp_path) == sorted(one.name for one in files_of(file))
 
 
 @pytest.mark.parametrize(
