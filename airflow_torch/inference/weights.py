@@ -16,6 +16,7 @@ from airflow_torch.inference import meta_device
 from airflow_torch.inference.grown_weights import check_growth
 from airflow_torch.inference.meta_device import describe_names
 from airflow_torch.inference.model_header import read_metadata
+from airflow_torch.inference.stored_names import stored_names
 from airflow_torch.inference.tensor_files import StoredTensor, list_tensors
 from airflow_torch.inference.tensor_rows import is_sharded, overlap, own_box, pieces, put_rows
 from airflow_torch.inference.wrapping import uncompiled_name, unwrap
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _READERS = 8
-# As the first BERT models call them.
-_OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
 @dataclass(frozen=True)
@@ -111,24 +110,18 @@ def _match(module: nn.Module, source: WeightSource) -> tuple[dict[str, StoredTen
         check_format_version({"version": version}, FORMAT_VERSION, source.model.uri)
     stored = {uncompiled_name(name): one for name, one in list_tensors(source.model).items()}
     own = module.state_dict(keep_vars=True)
-    bases = {
-        uncompiled_name(path): prefix
-        for path, inner in module.named_modules()
-        if (prefix := getattr(inner, "base_model_prefix", None))
-    }
-    keys = {name: key for name in own if (key := _stored_name(uncompiled_name(name), bases, stored))}
+    keys = stored_names(module, stored, is_foreign=VERSION_KEY not in metadata)
     firsts: dict[int, str] = {}
     for name, key in keys.items():
         if not source.is_new(name) or _shape(own[name]) == stored[key].shape:
             first = firsts.setdefault(id(own[name]), name)
             if first != name and not _begin_alike(stored[keys[first]], stored[key]):
                 raise _mismatch(source, f"It ties {name!r} to {first!r}, and the stored ones differ.")
+    unused = sorted(stored.keys() - keys.values())
     if missing := [name for name in own if id(own[name]) not in firsts and not source.is_new(name)]:
-        cure = "" if source.growths is None else " If they are new, name them in run.wrap's new_weights."
-        raise _mismatch(source, f"Nothing is stored for {describe_names(missing)}.{cure}")
+        raise _mismatch(source, _describe_missing(missing, unused, source))
     # A pretrained model often has a head for another task.
     is_pretrained = VERSION_KEY not in metadata and (source.model.parent / CONFIG_NAME).exists()
-    unused = sorted(stored.keys() - keys.values())
     if unused and not is_pretrained and not source.new_weights:
         raise _mismatch(source, f"It has no place for {describe_names(unused)}.")
     matched = {name: stored[keys[name]] for name in firsts.values()}
@@ -144,15 +137,15 @@ def _match(module: nn.Module, source: WeightSource) -> tuple[dict[str, StoredTen
     return matched, unused
 
 
-def _stored_name(name: str, bases: Mapping[str, str], stored: Mapping[str, StoredTensor]) -> str | None:
-    """`bases` has the path of each Hugging Face model in ours, and the prefix of its base under a head."""
-    names = [name]
-    for path, prefix in bases.items():
-        if not path or name.startswith(f"{path}."):
-            inner = name.removeprefix(f"{path}.")
-            names += [inner, inner.removeprefix(f"{prefix}."), f"{prefix}.{inner}"]
-    names += [one.replace(new, old) for one in names for new, old in _OLD_NAMES.items()]
-    return next((one for one in names if one in stored), None)
+def _describe_missing(missing: list[str], unused: list[str], source: WeightSource) -> str:
+    found = f"Nothing is stored for {describe_names(missing)}"
+    can_be_new = source.growths is not None
+    if not unused:
+        return f"{found}." + " If they are new, name them in run.wrap's new_weights." * can_be_new
+    return (
+        f"{found}, and the model has no place for the stored {describe_names(unused)}. If these are the same "
+        "weights in another form, load them with the library that saved them, as with from_pretrained."
+    ) + " Name in run.wrap's new_weights only what should start untrained, such as a new head." * can_be_new
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
