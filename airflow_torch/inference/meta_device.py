@@ -16,6 +16,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.adapters import has_adapters, initialize_adapters
+from airflow_torch.inference.constructors import untraced_writes
 from airflow_torch.inference.tensor_rows import (
     as_bytes,
     is_sharded,
@@ -90,6 +92,7 @@ def initialize(
     """
     slots, wanted_ids = _slots(model), set(map(id, wanted))
     methods = list(_initializers(model, wanted_ids))
+    untraced = _check_constructors(model, wanted_ids)
     stand_ins = _StandIns([slot.tensor for slot in slots], wanted_ids, device)
     try:
         for slot in slots:
@@ -110,7 +113,7 @@ def initialize(
             "module that holds each a reset_parameters() that does, or make it with device='cpu'."
         )
     names = [slot.name for slot in slots if id(slot.tensor) in wanted_ids]
-    missed = [name for name in names if changes.get(name, 0) > repeated.get(name, 0)]
+    missed = [name for name in names if name in untraced or changes.get(name, 0) > repeated.get(name, 0)]
     if missed and not (dist.is_initialized() and dist.get_rank()):
         log.warning(
             "The model's constructor seems to initialize %s itself, which has no effect on the meta device. "
@@ -146,23 +149,66 @@ def _initializers(model: nn.Module, wanted: set[int]) -> Iterator[Callable[[], A
     modules: list[nn.Module] = []
     model.apply(modules.append)
     modules = [one for one in dict.fromkeys(modules) if wanted & {*map(id, tensors_of(one).values())}]
+    yield from filter(None, map(_defaults, modules))
     for module in modules:
-        if method := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+        if method := _scheme(module):
             yield method
-    for module in modules:
-        if method := _method(module, "init_weights") or _method(module, "_init_weights"):
-            yield method
-        elif method := _method(module, "_init_weights", module):  # Hugging Face's way, outside its classes
-            yield partial(module.apply, method)
+        if hasattr(module, "peft_config"):
+            yield partial(initialize_adapters, module, _names_of(module, wanted))
+
+
+def _names_of(model: nn.Module, wanted: set[int]) -> set[str]:
+    return {name for name, tensor in tensors_of(model).items() if id(tensor) in wanted}
+
+
+def _defaults(module: nn.Module) -> Callable[[], Any] | None:
+    return _method(module, "reset_parameters") or _method(module, "_reset_parameters")
+
+
+def _scheme(module: nn.Module) -> Callable[[], Any] | None:
+    # transformers' init_weights ties the weights again, which fails on a layer that PEFT has wrapped.
+    if (method := _method(module, "initialize_weights")) and has_adapters(module):
+        return method
+    if method := _method(module, "init_weights") or _method(module, "_init_weights"):
+        return method
+    method = _method(module, "_init_weights", module)  # Hugging Face's way, outside its classes
+    return method and partial(module.apply, method)
 
 
 def _method(module: nn.Module, name: str, *arguments: Any) -> Callable[..., Any] | None:
     """If the module has it, and it takes these arguments. A block's `init_weights(std)` is for its parent."""
+    if not hasattr(type(module), name) and name not in vars(module):  # a wrapper would pass on its child's
+        return None
     try:
-        signature = inspect.signature(method := getattr(module, name, None))  # type: ignore[arg-type]
+        signature = inspect.signature(method := getattr(module, name))
         return method if signature.bind(*arguments).arguments.keys() <= {"module", "m"} else None
     except TypeError:
         return None
+
+
+def _check_constructors(model: nn.Module, wanted: set[int]) -> set[str]:
+    """Refuse what they initialize unseen. Under an `init_weights`, which may repeat it, return the names."""
+    writes: dict[type, list[tuple[str, str]]] = {}
+    covered: set[nn.Module] = set()
+    doubtful: set[str] = set()
+    for path, module in model.named_modules():
+        if _method(module, "init_weights"):
+            covered.update(module.modules())
+        if (kind := type(module)) not in writes:
+            scheme = _scheme(module)
+            rerun = [_defaults(module), scheme.args[0] if isinstance(scheme, partial) else scheme]
+            writes[kind] = untraced_writes(kind, filter(None, rerun))
+        for ending, place in writes[kind]:
+            inner = (name for name in _names_of(module, wanted) if f".{name}".endswith(ending))
+            names = sorted(f"{path}.{name}".lstrip(".") for name in inner)
+            if names and module not in covered:
+                raise ConfigurationError(
+                    f"A constructor initializes {describe_names(names)} at {place}, "
+                    "which has no effect on the meta device. Move that code into a method init_weights(), "
+                    "or build that part with device='cpu'."
+                )
+            doubtful.update(names)
+    return doubtful
 
 
 class _StandIns(TorchFunctionMode):

@@ -7,6 +7,7 @@ import copy
 import sys
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from torch import nn
@@ -107,7 +108,8 @@ def check_pretrained(run, folder, name, strategy):
     assert net.get_output_embeddings().weight is net.get_input_embeddings().weight
     with torch.no_grad():
         torch.testing.assert_close(model(IDS).logits, torch.load(folder / f"{name}.pt"))
-    uri = run.save_model(model, max_file_bytes=8000)
+    run.save_model(model, max_file_bytes=8000)
+    uri = run.save_model(model, max_file_bytes=8000)  # under the other names
     if run.rank == 0:
         config.save_pretrained(Path(uri).parent)
         opened = transformers.AutoModelForCausalLM.from_pretrained(Path(uri).parent, dtype="float32")
@@ -133,6 +135,19 @@ def check_parts_with_values(run, folder):
     run.wrap(net, start_from=folder / "llama", new_weights=["score", "ext*"])
     assert_equal(whole(net)["extra.weight"], torch.ones(3, 2))
     assert 0 < whole(net)["score.weight"].std() < 1
+
+
+def check_lora(run, folder):
+    """It begins as the pretrained model."""
+    config = transformers.AutoConfig.from_pretrained(folder / "llama")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with torch.device("meta"):
+        net = peft.get_peft_model(
+            transformers.AutoModelForCausalLM.from_config(config, dtype="float32"), lora
+        )
+    model = run.wrap(net, start_from=folder / "llama", new_weights="*.lora_*").eval()
+    with torch.no_grad():
+        torch.testing.assert_close(model(IDS).logits, torch.load(folder / "llama.pt"))
 
 
 def check_refusals(run):
@@ -183,6 +198,7 @@ if __name__ == "__main__":
                 check_gradients_are_averaged(run, strategy)
                 check_own_shards(run)
                 check_parts_with_values(run, folder)
+                check_lora(run, folder)
                 for name in PRETRAINED:
                     check_pretrained(run, folder, name, strategy)
             run.log(strategies=strategies.index(strategy) + 1)

@@ -189,3 +189,82 @@ def test_a_pretrained_model_loads_inside_another(tmp_path, caplog):
     model, ids = wrapped(build, start_from=tmp_path, new_weights="head").eval(), torch.arange(9)[None]
     assert model["text"](ids)[0].equal(pretrained.bert(ids)[0])
     assert "seems to initialize" not in caplog.text
+
+
+def start_bias(layer):
+    nn.init.constant_(layer.bias.data, -4.6)
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(2, 2, bias=False), nn.Linear(2, 2)
+
+
+class Filled(Head):
+    def __init__(self):
+        super().__init__()
+        self.head.bias.data.fill_(-4.6)
+
+
+class Indexed(Head):
+    def __init__(self):
+        super().__init__()
+        self.head.bias.data[0] = -4.6
+
+
+class Assigned(Head):
+    def __init__(self):
+        super().__init__()
+        self.start()
+
+    def start(self):
+        self.head.bias.data = torch.full([2], -4.6)
+
+
+class Helped(Head):
+    def __init__(self):
+        super().__init__()
+        start_bias(self.head)
+
+
+class Replaced(Head):
+    def __init__(self):
+        super().__init__()
+        self.head.bias = nn.Parameter(torch.full([2], -4.6))
+
+
+class Truncated(Head):
+    def __init__(self):
+        super().__init__()
+        nn.init.trunc_normal_(self.head.bias)
+
+
+@pytest.mark.parametrize("build", [Filled, Indexed, Assigned, Helped, Replaced, Truncated])
+def test_initialization_that_leaves_no_trace_is_refused(build, tmp_path, monkeypatch):
+    with pytest.raises(
+        ConfigurationError, match=r"'0\.head\.bias' at .*test_meta_device\.py:\d+.*init_weights"
+    ):
+        wrapped(lambda: nn.Sequential(build()))
+    (old := build()).body = nn.Identity()
+    model = wrapped(build, start_from=saved(old, tmp_path, monkeypatch), new_weights="body")
+    assert model.head.bias.equal(old.head.bias)
+
+
+def test_initialization_through_data_is_kept_in_a_method(caplog):
+    class Moved(Head):
+        def __init__(self):
+            super().__init__()
+            self.data = None
+            start_bias(self.head)
+
+        def reset_parameters(self):
+            start_bias(self.head)
+
+    class Repeated(Filled):
+        def init_weights(self):
+            start_bias(self.head)
+
+    for build, warns in ((Moved, False), (Repeated, True)):
+        assert wrapped(build).head.bias.equal(torch.full([2], -4.6))
+        assert ("seems to initialize 'head.bias'" in caplog.text) == warns
