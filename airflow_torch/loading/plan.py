@@ -72,6 +72,8 @@ class StepGroup(NamedTuple):
 
     positions: np.ndarray  # (steps, the rank's rows), among the window's rows
     global_rows: int
+    first_step: int  # in the epoch
+    first_slot: int  # where the rank's rows begin in the global batch
 
 
 def new_plan(
@@ -216,7 +218,9 @@ class RankPlan:
         left, done = [], self._step - window.start
         for table, (steps, size) in zip(tables, step_groups, strict=True):
             if done < steps:
-                left.append(StepGroup(table[max(0, done) :], size))
+                step = self._plan.first_step + self._step - min(0, done)
+                slot = self._schedule.rows_per_step(size, range(self._lanes.start))
+                left.append(StepGroup(table[max(0, done) :], size, step, slot))
             done -= steps
         return left
 

@@ -56,7 +56,7 @@ class BatchPrefetcher:
             self._windows.release(window.buffer)
 
     def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], Iterable[_Step]]]:
-        for table, global_rows in window.groups:
+        for table, global_rows, *_ in window.groups:
             count = max(1, min(_GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes), _GATHER_BATCHES))
             for first in range(0, len(table), count):
                 yield partial(self._gather, window.buffer, table[first : first + count], global_rows)
