@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from airflow_torch.launch.code_files import imports_of
 from airflow_torch.masking import is_too_short_for_secret
 from airflow_torch.node.job import Program
 from airflow_torch.node.setup import find_placeholders
-from airflow_torch.settings.arguments import is_template, is_unset
-from airflow_torch.settings.environment import DATA_DIR, DATASET
+from airflow_torch.settings.arguments import is_template, is_unset, suggest
+from airflow_torch.settings.environment import DATA_DIR, DATASET, DATASETS, UNNAMED, dataset_variable
 
 # Airflow masks whatever has "token" in its name. A service's token has it at the end.
 _OF_TEXT_MODELS = re.compile(
@@ -78,23 +78,31 @@ def function_program(dag_folder: Path, code: Path | None, name: str, env: Any, p
     return _program("function", f"{name}()", dag_folder, code, None, env, python)
 
 
-def check_data(program: Program, has_dataset: bool, stage: bool) -> None:
+def check_data(program: Program, names: Collection[str], stage: bool) -> None:
+    """`names` are those of the task's datasets."""
     used = find_placeholders(program.args)
-    if not has_dataset and (stage or DATASET in used):
+    asked = {variable for variable in used if variable.startswith(DATASET)}
+    if not names and (stage or asked):
         raise ConfigurationError(
             f"The task has no dataset, which stage and ${{{DATASET}}} need. Pass dataset=."
+        )
+    given = [*map(dataset_variable, names), *([] if UNNAMED in names else [DATASETS])]
+    if unset := sorted(asked.difference(given)):
+        raise ConfigurationError(
+            f"args use ${{{unset[0]}}}, which this task's dataset does not set. {suggest(unset[0], given)}"
         )
     if DATA_DIR in used and not stage:
         raise ConfigurationError(f"args use ${{{DATA_DIR}}}, which is set only with stage=True.")
 
 
-def check_reads_tables(program_source: str) -> None:
-    """`program_source` is that of a program whose dataset is a table."""
-    if DATASET in program_source and not re.search(
+def check_reads_tables(program_source: str, name: str) -> None:
+    """`program_source` is that of a program whose dataset of this name is a table."""
+    variable = dataset_variable(name)
+    if re.search(rf"({variable}|{DATASETS})\b", program_source) and not re.search(
         r"\bairflow_torch\b|deltalake|_delta\(|[\"']delta[\"']|iceberg", program_source
     ):
         raise ConfigurationError(
-            f"The script takes {DATASET}, which is a table: its folder also holds deleted rows. Pass "
+            f"The script takes {variable}, which is a table: its folder also holds deleted rows. Pass "
             f"stage=True and read {DATA_DIR}, use a Loader, or read it with the table's own library."
         )
 

@@ -16,7 +16,7 @@ from airflow_torch.launch.task import AirflowTask
 from airflow_torch.masking import secrets_in_options
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
-from airflow_torch.settings.environment import START_FROM, RunSettings
+from airflow_torch.settings.environment import START_FROM, UNNAMED, RunSettings
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import JOB_FOLDER
@@ -34,7 +34,7 @@ _ATTACHED_ORPHAN_SECONDS = 20.0
 class TrainingInputs:
     """The operator's arguments beside the program and the `LaunchConfig`."""
 
-    dataset: Any
+    datasets: dict[str, Any]  # from `name_datasets`
     start_from: Any
     start_from_may_change: bool  # it is an asset's last model, which may be another by the next attempt
     env_template: Any = field(repr=False)  # `env` as it was written
@@ -43,7 +43,7 @@ class TrainingInputs:
 def add_inputs(
     packaged: PackagedProgram,
     inputs: TrainingInputs,
-    dataset: "Dataset | None",
+    datasets: dict[str, "Dataset"],
     config: LaunchConfig,
     task: AirflowTask,
 ) -> PackagedProgram:
@@ -51,17 +51,24 @@ def add_inputs(
     model = inputs.start_from
     uri = None if is_unset(model) else find_model("start_from", model, task.locate).uri
     packaged = packaged.with_input("start_from", uri, version=uri, may_change=inputs.start_from_may_change)
-    if dataset and dataset.table_version:
-        packaged = packaged.with_input("the table", str(inputs.dataset)).with_input(
-            "dataset",
+    if UNNAMED not in datasets:  # so that one more dataset is a change too
+        packaged = packaged.with_input("dataset", list(datasets) or None)
+    for name, dataset in datasets.items():
+        version = [dataset.uri, dataset.table_version] if dataset.table_version else None
+        if version:
+            packaged = packaged.with_input(_input_name("the table", name), str(inputs.datasets[name]))
+        packaged = packaged.with_input(
+            _input_name("dataset", name),
             dataset.manifest.fingerprint,
-            version=[dataset.uri, dataset.table_version],
-            may_change=True,
+            version=version,
+            may_change=bool(version),
         )
-    else:
-        packaged = packaged.with_input("dataset", dataset and dataset.manifest.fingerprint)
     env = env_inputs(inputs.env_template, packaged.program.env, task.mask)
     return replace(packaged, inputs={"strategy": config.strategy, **packaged.inputs, **env})
+
+
+def _input_name(kind: str, dataset: str) -> str:
+    return kind if dataset == UNNAMED else f"{kind} {dataset}"
 
 
 def request_digest(config: LaunchConfig, task: AirflowTask) -> str:
@@ -74,7 +81,7 @@ def request_digest(config: LaunchConfig, task: AirflowTask) -> str:
 def build_request(
     prepared: PreparedAttempt,
     packaged: PackagedProgram,
-    dataset: "Dataset | None",
+    datasets: dict[str, "Dataset"],
     config: LaunchConfig,
     task: AirflowTask,
     events: Location | None,
@@ -82,19 +89,23 @@ def build_request(
     """`events` is a folder for them, if not the job's own in the workspace."""
     attempt, (kind, settings) = prepared.attempt, config.launcher
     # A retry keeps the version of a table, and the model, that its first attempt had.
-    if dataset and (kept := attempt.input_versions["dataset"]) != packaged.input_versions["dataset"]:
-        dataset = task.open_dataset(*kept)
-    if dataset and dataset.table_version:
-        check_reads_tables(prepared.program_source)
+    datasets = dict(datasets)
+    for name in datasets:
+        key = _input_name("dataset", name)
+        if (kept := attempt.input_versions[key]) != packaged.input_versions[key]:
+            datasets[name] = task.open_dataset(*kept)
+        if datasets[name].table_version:
+            check_reads_tables(prepared.program_source, name)
     if start_from := attempt.input_versions["start_from"]:
         model = find_model("start_from", start_from, task.locate)
-        if dataset:
+        for dataset in datasets.values():
             check_warm_start(model, dataset.manifest)
 
-    job = _build_job(prepared, dataset, packaged.secrets, config, task)
+    job = _build_job(prepared, datasets, packaged.secrets, config, task)
     job = replace(job, events=(events or attempt.folder / JOB_FOLDER).uri)
     ids = {"dag": task.dag_id, "run": task.run_id, "task": task.task_id, "map_index": task.map_index}
-    inputs = [dataset.folder] if dataset else []
+    inputs = [dataset.folder for dataset in datasets.values()]
+    first = next(iter(datasets.values()), None)
     request = LaunchRequest(
         job, prepared.bundle, settings, ids, inputs, config.slot_timeout, task.supervisor_pid, task.check_stop
     )
@@ -111,7 +122,7 @@ def build_request(
         program=job.program.target,
         is_function=job.program.kind == "function",
         must_load_start_from=bool(start_from) and not job.script_reads_start_from,
-        prepared_dataset=dataset.uri if dataset and dataset.manifest.features else None,
+        prepared_dataset=first.uri if first and first.manifest.features else None,
         marks=describe_for_job(config.orphan_timeout + job.grace_period) if kind.is_detached else [],
     )
     return request, record
@@ -125,7 +136,7 @@ def _new_job_name(task_id: str) -> str:
 
 def _build_job(
     prepared: PreparedAttempt,
-    dataset: "Dataset | None",
+    datasets: dict[str, "Dataset"],
     secrets: list[str],
     config: LaunchConfig,
     task: AirflowTask,
@@ -153,8 +164,8 @@ def _build_job(
         try_folder=attempt.folder.uri,
         settings=settings,
         program=program,
-        dataset=dataset.uri if dataset else None,
-        table_version=dataset.table_version if dataset else {},
+        datasets={name: dataset.uri for name, dataset in datasets.items()},
+        table_versions={one.uri: one.table_version for one in datasets.values() if one.table_version},
         stage=config.stage,
         script_reads_start_from=START_FROM in prepared.program_source,
         storage=storage,

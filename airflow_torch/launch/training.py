@@ -9,6 +9,7 @@ from typing import Any
 from airflow_torch.errors import ConfigurationError, deserialize_error
 from airflow_torch.launch.attempt import prepare_attempt, snapshot_program
 from airflow_torch.launch.config import LaunchConfig
+from airflow_torch.launch.datasets import open_datasets
 from airflow_torch.launch.job_record import DeferredJob, JobRecord
 from airflow_torch.launch.launcher import BackEndUnreachableError, LaunchRequest
 from airflow_torch.launch.monitor import JobMonitor
@@ -51,13 +52,13 @@ class Training:
                 return outcome
 
         packaged, inputs = package()
-        check_data(packaged.program, inputs.dataset is not None, config.stage)
+        check_data(packaged.program, inputs.datasets, config.stage)
         if config.tensorboard:
             from airflow_torch.metrics.tensorboard import check_installed
 
             check_installed()
-        dataset = None if inputs.dataset is None else task.open_dataset(inputs.dataset)
-        packaged = add_inputs(packaged, inputs, dataset, config, task)
+        datasets = open_datasets(inputs.datasets, task)
+        packaged = add_inputs(packaged, inputs, datasets, config, task)
         folder = self._task_folder()
         snapshot = snapshot_program(packaged, config.launcher.kind.runs_on_worker, task.workspace())
         if last := LatestAttempt.read(folder):
@@ -72,7 +73,7 @@ class Training:
             # On the worker's own disk, the log goes on while the workspace is full or away.
             is_near = config.launcher.kind.runs_on_worker
             events = Location(str(stack.enter_context(scratch_folder()))) if is_near else None
-            request, record = build_request(prepared, packaged, dataset, config, task, events)
+            request, record = build_request(prepared, packaged, datasets, config, task, events)
             return self._run_job(prepared.attempt, request, record, events)
 
     def resume(self, job: DeferredJob, event: Mapping[str, Any]) -> Outcome:

@@ -71,12 +71,12 @@ class ReceivedJob:
         return cls(**{**fields, "job": JobSpec.from_dict(fields["job"])})
 
     def check_reach(self) -> None:
-        """Raises ConfigurationError if this node cannot use the workspace or the dataset."""
+        """Raises ConfigurationError if this node cannot use the workspace or a dataset."""
         job, host, began = self.job, socket.gethostname(), time.monotonic()
         folder = locate(job.try_folder, job.storage) / JOB_FOLDER
         places = {f"the workspace ({folder.parent})": folder / WATCHER_NAME}
-        if job.dataset:
-            places[f"the dataset {locate(job.dataset, job.storage)}"] = locate(job.dataset, job.storage)
+        for dataset in (locate(uri, job.storage) for uri in job.datasets.values()):
+            places[f"the dataset {dataset}"] = dataset
         # The task reached the store as it sent the job. Much later, a failure may be a passing outage.
         is_fresh = time.time() - self.sent < _FRESH_SECONDS
         with stop_retrying_when(lambda: is_fresh and time.monotonic() - began > _REACH_SECONDS):

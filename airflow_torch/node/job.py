@@ -51,8 +51,8 @@ class JobSpec:
     settings: RunSettings
     program: Program
     events: str = ""  # the folder that the agents write them in
-    dataset: str | None = None
-    table_version: Mapping[str, str] = field(default_factory=dict)  # if the dataset is a table
+    datasets: Mapping[str, str] = field(default_factory=dict)  # their URIs by name, or one that is UNNAMED
+    table_versions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # of the tables, by URI
     stage: bool = False
     script_reads_start_from: bool = False  # so it needs a local copy of a remote model
     storage: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)  # options by protocol

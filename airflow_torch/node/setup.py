@@ -25,12 +25,14 @@ from airflow_torch.packaging.imports import import_roots
 from airflow_torch.settings.environment import (
     CHECKPOINTS,
     DATA_DIR,
-    DATASET,
+    DATASETS,
     OUTPUT,
     SETTINGS,
     SNAPSHOT,
     START_FROM,
     STORAGE,
+    UNNAMED,
+    dataset_variable,
 )
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
@@ -40,9 +42,9 @@ from airflow_torch.workspace.layout import MODEL_INDEX_NAME, MODEL_NAME, WORK
 from airflow_torch.workspace.model_files import CONFIG_NAME, VERSION_KEY, files_of
 from airflow_torch.workspace.runs import TrainingAttempt
 
-_PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
+_PLACEHOLDER = re.compile(r"\$\{(AIRFLOW_TORCH_(?:DATASET\w*|OUTPUT|CHECKPOINTS|DATA_DIR|START_FROM))\}")
 # torchrun takes defaults from these, and the ranks must not believe that they belong to another job.
-_FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET|DATA_DIR|START_FROM)")
+_FOREIGN = re.compile(r"PET_.*|TORCHELASTIC_.*|AIRFLOW_TORCH_(DATASET(S|_\w+)?|DATA_DIR|START_FROM)")
 
 
 @dataclass(frozen=True)
@@ -156,8 +158,10 @@ def _stage(
         if should_stop():
             raise SignalError("Training was stopped while its data was being staged.")
 
-    source = locate(job.dataset or "", job.storage)
-    rows = stage_share(open_location(source, job.table_version), node.index, job.nnodes, target, check_stop)
+    rows = 0
+    for name, uri in job.datasets.items():
+        dataset = open_location(locate(uri, job.storage), job.table_versions.get(uri, {}))
+        rows += stage_share(dataset, node.index, job.nnodes, target / name, check_stop)
     note(f"Staged this node's {rows:,} rows.")
 
 
@@ -239,11 +243,12 @@ def _rank_environment(
         "AIRFLOW_TORCH_STATUS": str(scratch / "status"),
         "AIRFLOW_TORCH_GRACE_PERIOD": str(job.grace_period),
         SETTINGS: job.settings.to_json(),
-        SNAPSHOT: json.dumps(job.table_version),
+        SNAPSHOT: json.dumps(job.table_versions),
         STORAGE: json.dumps(job.storage),
         OUTPUT: job.settings.output,
         CHECKPOINTS: job.settings.checkpoints,
-        **({DATASET: job.dataset} if job.dataset else {}),
+        **{dataset_variable(name): uri for name, uri in job.datasets.items()},
+        **({DATASETS: json.dumps(job.datasets)} if job.datasets.keys() - {UNNAMED} else {}),
     }
     code_roots = import_roots(Path(job.program.code)) if job.program.code else []
     roots = [str(package), *map(str, code_roots), *filter(None, [env.get("PYTHONPATH")])]

@@ -40,7 +40,8 @@ class TorchrunOperator(WorkspaceOperator):
     :param env: more environment variables for the ranks. Pass secrets here: `args` show in the process list
     :param python: the interpreter of torchrun and the ranks; by default the task's own. It needs torch, but
         not this package
-    :param dataset: an operator's result, its `uri`, a path to plain Parquet, or a Delta or Iceberg table
+    :param dataset: an operator's result, its `uri`, a path to plain Parquet, or a Delta or Iceberg table;
+        or up to 256 of these as `{name: dataset}`, for `run.loader` to mix or to choose from
     :param start_from: an earlier training result, its `model_uri`, a Hugging Face folder of safetensors, or
         an `Asset` for its last model, if it has one. The first `run.wrap` loads its weights; other scripts
         get the file in `AIRFLOW_TORCH_START_FROM`
@@ -190,11 +191,14 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _package(self, context: Context) -> tuple[PackagedProgram, TrainingInputs]:
         from airflow_torch.hooks.assets import last_published_result
+        from airflow_torch.launch.datasets import name_datasets
         from airflow_torch.launch.request import TrainingInputs
 
         program, is_asset = self._package_program(context), isinstance(self.start_from, Asset)
         start_from = last_published_result(self.start_from) if is_asset else self.start_from
-        return program, TrainingInputs(self.dataset, start_from, is_asset, self._templates["env"])
+        return program, TrainingInputs(
+            name_datasets(self.dataset), start_from, is_asset, self._templates["env"]
+        )
 
     def _package_program(self, context: Context) -> PackagedProgram:
         from airflow_torch.hooks.secrets import redact_secrets

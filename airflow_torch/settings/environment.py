@@ -2,10 +2,15 @@
 
 import json
 import os
+import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from airflow_torch.errors import ConfigurationError
+
 DATASET = "AIRFLOW_TORCH_DATASET"
+DATASETS = "AIRFLOW_TORCH_DATASETS"
 OUTPUT = "AIRFLOW_TORCH_OUTPUT"
 CHECKPOINTS = "AIRFLOW_TORCH_CHECKPOINTS"
 DATA_DIR = "AIRFLOW_TORCH_DATA_DIR"
@@ -13,6 +18,22 @@ START_FROM = "AIRFLOW_TORCH_START_FROM"
 SETTINGS = "AIRFLOW_TORCH_SETTINGS"
 SNAPSHOT = "AIRFLOW_TORCH_SNAPSHOT"
 STORAGE = "AIRFLOW_TORCH_STORAGE"
+
+UNNAMED = ""  # among datasets by name, the only one of a task that has named none
+
+
+def dataset_variable(name: str) -> str:
+    return DATASET if name == UNNAMED else f"{DATASET}_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+
+
+def task_datasets() -> dict[str, str]:
+    """Inside a rank: the URIs of the job's datasets, by name."""
+    if not (named := os.environ.get(DATASETS)):
+        return {UNNAMED: uri} if (uri := os.environ.get(DATASET)) else {}
+    with suppress(ValueError):
+        if isinstance(uris := json.loads(named), dict) and all(isinstance(one, str) for one in uris.values()):
+            return uris
+    raise ConfigurationError(f'{DATASETS} must be JSON, such as {{"reviews": "/data/reviews"}}.')
 
 
 def task_credentials() -> dict[str, Any]:

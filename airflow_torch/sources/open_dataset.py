@@ -10,13 +10,14 @@ import pyarrow as pa
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Block, Manifest, Shard
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.settings.environment import DATASET, SNAPSHOT
+from airflow_torch.settings.environment import DATASET, SNAPSHOT, task_credentials, task_datasets
 from airflow_torch.sources.columnar import check_same_columns, merge_schemas, read_footers
 from airflow_torch.sources.listing import EmptySourceError, list_files
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.dataset import table_dataset
 from airflow_torch.sources.tables.detect import TableFinder
+from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location, protocol_of
 from airflow_torch.workspace.layout import UNFINISHED_MARKER
@@ -42,13 +43,16 @@ def open_dataset(result_or_uri: Any, storage_options: Mapping[str, Any] | None =
     """Open what an operator wrote, plain Parquet (a file, a folder or a glob), or a Delta or Iceberg table.
 
     :param result_or_uri: an operator's result, its `uri`, or a path
-    :param storage_options: passed to fsspec
+    :param storage_options: passed to fsspec; in a rank, for the task's own datasets, by default the task's
     """
     if isinstance(result_or_uri, Dataset):
         return result_or_uri
-    location = Location.parse(dataset_uri(result_or_uri), storage_options)
-    is_the_tasks = location.uri == os.environ.get(DATASET)
-    return open_location(location, json.loads(os.environ.get(SNAPSHOT, "{}")) if is_the_tasks else {})
+    uri = dataset_uri(result_or_uri)
+    if storage_options is None and uri in task_datasets().values():
+        location = locate(uri, task_credentials())
+    else:
+        location = Location.parse(uri, storage_options)
+    return open_location(location, json.loads(os.environ.get(SNAPSHOT, "{}")).get(location.uri, {}))
 
 
 def open_location(location: Location, table_version: Mapping[str, str]) -> Dataset:

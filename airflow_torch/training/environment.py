@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from airflow_torch.datasets.dataset import Dataset
@@ -16,6 +18,7 @@ from airflow_torch.loading.loader import Loader
 from airflow_torch.prepare.encoding.compatibility import vocabulary_growths
 from airflow_torch.prepare.encoding.fitted import load_features
 from airflow_torch.settings import environment
+from airflow_torch.settings.arguments import suggest
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
@@ -59,25 +62,37 @@ class RunEnvironment:
         return self.settings.attempt > 0
 
     @property
-    def _has_dataset(self) -> bool:
-        return bool(os.environ.get(environment.DATASET))
-
-    @cached_property
-    def dataset(self) -> Dataset:
-        if not self._has_dataset:
+    def dataset(self) -> Dataset | dict[str, str]:
+        """The task's dataset, or the URIs of its named ones."""
+        uris = environment.task_datasets()
+        if not uris:
             raise ConfigurationError(
                 "run.loader needs a dataset. Pass dataset= to the operator; for a @task.torchrun function, "
                 f"write train.override(dataset=...)(). Outside Airflow, set {environment.DATASET} to its uri."
             )
-        location = _locate(os.environ[environment.DATASET])
-        return open_dataset(location.uri, location.options)
+        return self._first_dataset if environment.UNNAMED in uris else uris
+
+    def choose_dataset(self, given: Any) -> Any:
+        """For a Loader: the task's dataset of that name, or whatever else is given, or all the task's."""
+        uris = environment.task_datasets()
+        if not given:
+            return self.dataset
+        if not isinstance(given, str) or not uris.keys() - {environment.UNNAMED}:
+            return given
+        if given not in uris and re.fullmatch(r"[\w.-]+", given) and not Path(given).exists():
+            raise ConfigurationError(f"The task has no dataset named {given!r}. {suggest(given, uris)}")
+        return uris.get(given, given)
+
+    @cached_property
+    def _first_dataset(self) -> Dataset:
+        return open_dataset(next(iter(environment.task_datasets().values())))
 
     @property
     def _manifest(self) -> Manifest | None:
         """Of the dataset that is trained on, which need not be the operator's."""
         if self.training_loader is not None:
             return self.training_loader.manifest
-        return self.dataset.manifest if self._has_dataset else None
+        return self._first_dataset.manifest if environment.task_datasets() else None
 
     def find_weights(self, start_from: Any, new_weights: Sequence[str]) -> WeightSource:
         """A model to begin with, checked against the dataset."""

@@ -19,7 +19,7 @@ from airflow_torch.launch.task import JobWatcher
 from airflow_torch.node.job import JobSpec, Program
 from airflow_torch.packaging.bundle import pack_files
 from airflow_torch.reports.training import TrainingReport
-from airflow_torch.settings.environment import RunSettings
+from airflow_torch.settings.environment import UNNAMED, RunSettings
 from airflow_torch.storage.location import Location
 from airflow_torch.training import Loader
 from airflow_torch.workspace.layout import JOB_FOLDER, MODEL_NAME
@@ -49,7 +49,7 @@ def train(folder, dataset, count, *args):
         ),
         program=program,
         events=(this.folder / JOB_FOLDER).uri,
-        dataset=dataset,
+        datasets={UNNAMED: dataset} if dataset else {},
         hang_timeout=300,
         nproc_per_node=count,
         gpus_per_node=count,
