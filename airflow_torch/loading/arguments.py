@@ -32,15 +32,12 @@ _DATALOADER_ARGUMENTS = {
         "multiprocessing_context",
         "timeout",
         "in_order",
-    ): (
-        "It reads ahead in threads of its own. For costly work on each batch, use "
-        "DataLoader(loader, batch_size=None, num_workers=...)."
-    ),
+    ): "It reads ahead in threads of its own. For costly work on each batch, use transform= and workers=.",
     ("pin_memory", "pin_memory_device"): "With a CUDA device=, it pins and copies each batch itself.",
     ("prefetch_factor",): "Use prefetch=, the batches to read ahead.",
     ("sampler", "batch_sampler"): "It shuffles, and divides the rows among the ranks itself.",
     ("generator",): "Use seed=.",
-    ("collate_fn",): "It makes batches itself. Use DataLoader(loader, batch_size=None, collate_fn=...).",
+    ("collate_fn",): "It makes batches itself. Change them with transform=.",
 }
 
 
@@ -101,7 +98,7 @@ def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.F
             )
     uses = Counter(all_names(schema))
     leaves = {leaf.name: leaf for name in names for leaf in _leaves(field_of(schema, name), uses)}
-    check_fields(fields := list(leaves.values()))
+    check_fields(fields := list(leaves.values()), allow_text=True)
     return fields
 
 

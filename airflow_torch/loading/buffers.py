@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from airflow_torch.datasets.columns.fields import is_list
 from airflow_torch.datasets.columns.to_numpy import (
     LENGTHS_SUFFIX,
     Ragged,
+    is_text_or_bytes,
     length_names,
     numpy_converter,
     to_nested,
@@ -21,6 +24,8 @@ from airflow_torch.datasets.limits import check_row_bytes
 from airflow_torch.errors import DataError
 from airflow_torch.loading.column_groups import ColumnGroups
 
+_OBJECT_BYTES = 56  # what Python adds to a str
+
 
 class WindowBuffer:
     """`shapes` is shared by a loader's buffers, and remembers the shape of each column's items."""
@@ -30,6 +35,7 @@ class WindowBuffer:
         self.row_bytes = 1
         self._groups = groups
         self._columns = [_column_class(field)(field, shapes) for field in groups.fields]
+        self._lists = {field.name for field in groups.fields if is_text_or_bytes(field.type)}
 
     def fill(self, tables: Iterable[pa.Table], rows: int) -> None:
         """Copy the tables in, each while it is still in the processor's cache."""
@@ -53,20 +59,23 @@ class WindowBuffer:
         to_tensors: Callable[[str, Any], Iterable[torch.Tensor]] = lambda _, each: map(
             torch.from_numpy, each
         ),
-    ) -> list[dict[str, torch.Tensor]]:
+    ) -> list[dict[str, Any]]:
         """A batch for each row of `positions`, in new memory. `to_tensors` gets a name and its arrays."""
         arrays: dict[str, Any] = {}
         for column in self._columns:
             arrays |= column.gather(positions, dtypes.get(column.field.name))
         for name in self._groups.members:
             arrays[name] = [np.ascontiguousarray(rows.T) for rows in arrays[name]]
-        steps = zip(*(to_tensors(name, parts) for name, parts in arrays.items()), strict=True)
+        columns = (each if name in self._lists else to_tensors(name, each) for name, each in arrays.items())
+        steps = zip(*columns, strict=True)
         return [self._groups.ungroup(dict(zip(arrays, tensors, strict=True))) for tensors in steps]
 
 
 def _column_class(field: pa.Field) -> type["_Column"]:
     if is_vector(field.type):
         return _VectorColumn
+    if is_text_or_bytes(field.type):
+        return _ObjectColumn
     return {0: _Column, 1: _RaggedColumn}.get(len(length_names(field)), _NestedColumn)
 
 
@@ -247,6 +256,33 @@ class _VectorColumn(_Column):
     def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
         rows = self._vectors.dense(positions.ravel()).reshape(*positions.shape, -1)
         return {self._name: rows if dtype is None else rows.astype(dtype, copy=False)}
+
+
+class _ObjectColumn(_Column):
+    """Text and bytes, or lists of them. A batch has them as a list of Python values, with None for a null."""
+
+    def clear(self, rows: int) -> None:
+        self._rows: list[Any] = []
+        self._bytes = rows * _OBJECT_BYTES
+
+    def append(self, chunk: pa.Array) -> None:
+        self._rows += chunk.to_pylist()
+        self._bytes += chunk.nbytes
+
+    def finish(self) -> None:
+        if is_list(self.field.type):
+            self.lengths = np.array([len(row or ()) for row in self._rows], np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes
+
+    def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[Any]]:
+        steps = [[self._rows[at] for at in step] for step in positions.tolist()]
+        # The window may serve again, and whoever gets a list may change it.
+        return {
+            self._name: [list(map(deepcopy, step)) for step in steps] if is_list(self.field.type) else steps
+        }
 
 
 def _copy_ranges(values: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:

@@ -2,16 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from airflow_torch.loading import arguments
 from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.rank.torch_internals import tree_map_only
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]  # tensors, and lists for text and bytes
 
 # Kernels are chosen by a tensor's alignment, and round differently. After a resume they must be the same.
 _ALIGNMENT_BYTES = 256
@@ -32,9 +34,17 @@ class Gatherer:
         return batches if self._device.type == "cpu" and not self._late_casts else map(self.move, batches)
 
     def move(self, batch: Batch) -> Batch:
+        casts = self._late_casts
         return {
-            name: one.to(self._device).to(dtype=self._late_casts.get(name)) for name, one in batch.items()
+            name: one if isinstance(one, list) else one.to(self._device).to(dtype=casts.get(name))
+            for name, one in batch.items()
         }
+
+    def send(self, batch: Any) -> Iterable[Any]:
+        """As `gather`, for one batch that is made already, in any form that a transform gives it."""
+        return [
+            batch if self._device.type == "cpu" else _map_tensors(lambda one: one.to(self._device), batch)
+        ]
 
 
 class _CudaGatherer(Gatherer):
@@ -53,6 +63,19 @@ class _CudaGatherer(Gatherer):
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             batches = buffer.gather(positions, {}, partial(self._send, blocks))
         return self._hand_over(batches, blocks, self._stream.record_event())
+
+    def send(self, batch: Any) -> Iterable[Any]:
+        blocks: list[torch.Tensor] = []
+
+        def copied(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_cpu or tensor.layout != torch.strided:
+                return tensor.to(self._device)
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+                blocks.append(pinned.copy_(tensor).to(self._device, non_blocking=True))
+            return blocks[-1]
+
+        return self._hand_over([_map_tensors(copied, batch)], blocks, self._stream.record_event())
 
     def _send(self, blocks: list[torch.Tensor], name: str, parts: Sequence[np.ndarray]) -> list[torch.Tensor]:
         steps_by_shape = defaultdict(list)
@@ -95,6 +118,17 @@ def device_copier(device: torch.device) -> Callable[[Batch], Batch]:
     if device.type == "cuda":
         return lambda batch: {name: t.pin_memory().to(device, non_blocking=True) for name, t in batch.items()}
     return Gatherer(device, {}).move
+
+
+def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return change(leaf)
+        for name in list(leaf):  # such as a tokenizer's output, which torch does not look into
+            leaf[name] = _map_tensors(change, leaf[name])
+        return leaf
+
+    return tree_map_only((torch.Tensor, MutableMapping), changed, batch)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The Loader: batches of tensors, each row once an epoch, from a position that can be saved."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import arguments, forks, guards
+from airflow_torch.loading.batch_work import BatchWork
 from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
 from airflow_torch.loading.devices import Batch, gatherer_for
 from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, plan_for_new_epoch, plan_for_world_size
@@ -45,6 +46,9 @@ class _Position:
     is_closed: bool = False
     asked_past_end: bool = False
     superseded: bool = False
+    evaluating: bool = False
+    turns: int = 1  # a DataLoader's worker hands out one batch in so many
+    turn: int = 0
     prefetcher: BatchPrefetcher | None = None
 
     @property
@@ -61,7 +65,7 @@ class _Position:
 class Loader(IterableDataset[Batch]):
     """Iterate over it for an epoch of batches, each a dict of tensors. All ranks take equally many steps.
 
-    `len(loader)` is the number of batches in an epoch.
+    Text and binary columns come as lists. `len(loader)` is the number of batches in an epoch.
 
     :param dataset: an operator's result, its `uri`, or a file, folder or glob of plain Parquet
     :param split: the split to read; plain Parquet has only `train`
@@ -82,6 +86,12 @@ class Loader(IterableDataset[Batch]):
         It needs `shuffle`
     :param drop_last: whether to hand out only full batches. The rows that fill none are the last ones, or
         when shuffling others in each epoch. `run.evaluate` still sees every row
+    :param transform: a function from a batch on the CPU to a batch, run ahead of the loop. Python's, numpy's
+        and torch's global generators are seeded for each batch, by the seed, the epoch and its position
+    :param workers: the threads that decode pictures, or with `transform` the processes; by default one for
+        each of the rank's cores, up to 16 threads or 8 processes. With 0, the loop's thread does the work
+    :param augment: whether each `features.Image` gets a random resized crop and flip, in place of its centre.
+        `run.evaluate` always gets the centre
     """
 
     batch_sampler = None  # Lightning expects it beside `sampler`
@@ -103,6 +113,9 @@ class Loader(IterableDataset[Batch]):
         device: torch.device | str | None = None,
         bucket_by: str | None = None,
         drop_last: bool = False,
+        transform: Callable[[Batch], Any] | None = None,
+        workers: int | None = None,
+        augment: bool = False,
         **kwargs: Never,
     ) -> None:
         arguments.refuse_dataloader_arguments(kwargs)
@@ -121,6 +134,7 @@ class Loader(IterableDataset[Batch]):
         self._check_rows(size if drop_last else 1)
         self._fields = arguments.select_fields(self._dataset.schema, columns)
         self._casts = arguments.dtype_casts(self._fields)
+        self._work = BatchWork(self._fields, transform, workers, augment)
         bucket_by = arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle)
         layout = self._split.layout
         plan = new_plan(
@@ -266,7 +280,7 @@ class Loader(IterableDataset[Batch]):
         """Every row once, in stored order, leaving the position alone."""
         size = self._current.plan.schedule.global_batch_size
         plan = new_plan(self._split.layout, size, self._world_size, shuffle=False, seed=0)
-        return self._iterate(_Position(plan, self.epoch))
+        return self._iterate(_Position(plan, self.epoch, evaluating=True))
 
     def _as_worker(self, worker: Any) -> Iterator[Batch]:
         """A DataLoader asks its workers in turn, so it gives the very batches that the loader alone would."""
@@ -279,7 +293,8 @@ class Loader(IterableDataset[Batch]):
         now = self._current
         own = now if now.restored else self._start_of(now.epoch + (now.step == now.plan.steps))
         start = self._workers.join(worker, self._state_of(own), self._state_after)
-        return islice(self._iterate(self._parse_state(start)), worker.id, None, worker.num_workers)
+        position = replace(self._parse_state(start), turns=worker.num_workers, turn=worker.id)
+        return islice(self._iterate(position), worker.id, None, worker.num_workers)
 
     def _state_after(self, state: State) -> State:
         plan = plan_for_new_epoch(self._parse_state(state).plan, self._split.layout, self._world_size)
@@ -317,9 +332,17 @@ class Loader(IterableDataset[Batch]):
                 position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
             )
             windows = open_windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
-            gatherer = gatherer_for(self._device, self._casts)
-            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, gatherer)
-        batch, rows, global_rows = next(position.prefetcher.batches)
+            work = self._work.begin(
+                position.plan.seed,
+                position.epoch,
+                self._device,
+                ahead=self._prefetch > 0,
+                evaluating=position.evaluating,
+                share=range(position.step + position.turn, steps, position.turns),
+            )
+            gatherer = gatherer_for(torch.device("cpu") if work else self._device, self._casts)
+            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, gatherer, work)
+        batch, rows, global_rows, _, _ = next(position.prefetcher.batches)
         position.step += 1
         if listener := active_listener():
             waited = perf_counter() - began

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
-from itertools import repeat
-
-import numpy as np
+from itertools import count, repeat
 
 from airflow_torch.datasets.prefetch import Prefetcher
+from airflow_torch.loading.batch_work import THREAD_NAME, Step, WorkPass
 from airflow_torch.loading.buffers import WindowBuffer
-from airflow_torch.loading.devices import Batch, Gatherer
-from airflow_torch.loading.plan import RankPlan
+from airflow_torch.loading.devices import Gatherer
+from airflow_torch.loading.plan import RankPlan, StepGroup
 from airflow_torch.loading.windows import FilledWindow, InMemoryWindows, StreamedWindows
 
 # Batches are gathered several at a time, since each result of a thread competes with the loop for the GIL.
@@ -18,8 +17,6 @@ _GATHER_BATCHES = 1024  # on a GPU each tensor is padded, which in tiny batches 
 
 _GATHER_DEPTH = 3
 _GATHERERS = 2
-_THREAD_NAME = "airflow-torch-prefetch"
-_Step = tuple[Batch, int, int]  # a batch, its rows, and the rows on all ranks
 
 
 class BatchPrefetcher:
@@ -29,25 +26,30 @@ class BatchPrefetcher:
         plan: RankPlan,
         prefetch: int,
         gatherer: Gatherer,
+        work: WorkPass | None = None,
     ) -> None:
         self._windows = windows
         self._gatherer = gatherer
-        self._filler = Prefetcher(1 if prefetch else 0, _THREAD_NAME)
-        self._gatherers = Prefetcher(_GATHERERS if prefetch else 0, _THREAD_NAME)
+        self._filler = Prefetcher(1 if prefetch else 0, THREAD_NAME)
+        self._gatherers = Prefetcher(_GATHERERS if prefetch else 0, THREAD_NAME)
         self._window_depth = -(-min(prefetch, plan.steps_left) // plan.window_steps)
-        self.batches = self._steps()
+        self._work, self._gathered = work, self._steps()
+        self.batches = work.steps(self._gathered) if work else self._gathered
 
     def close(self, *, finished: bool) -> None:
         """Release the threads and the files, and the buffers unless the pass ran to its end."""
         self._windows.source.stopped = True
         self.batches.close()
+        self._gathered.close()
+        if self._work:
+            self._work.close()
         self._gatherers.close()
         self._filler.close()
         self._windows.source.close()
         if finished:
             self._windows.finish()
 
-    def _steps(self) -> Generator[_Step]:
+    def _steps(self) -> Generator[Step]:
         for window in self._filler.results(repeat(self._windows.fill), self._window_depth):
             if window is None:
                 return
@@ -55,11 +57,17 @@ class BatchPrefetcher:
                 yield from steps
             self._windows.release(window.buffer)
 
-    def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], Iterable[_Step]]]:
-        for table, global_rows, *_ in window.groups:
-            count = max(1, min(_GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes), _GATHER_BATCHES))
-            for first in range(0, len(table), count):
-                yield partial(self._gather, window.buffer, table[first : first + count], global_rows)
+    def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], Iterable[Step]]]:
+        for group in window.groups:
+            table = group.positions
+            steps = max(1, min(_GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes), _GATHER_BATCHES))
+            for first in range(0, len(table), steps):
+                part = group._replace(
+                    positions=table[first : first + steps], first_step=group.first_step + first
+                )
+                yield partial(self._gather, window.buffer, part)
 
-    def _gather(self, buffer: WindowBuffer, positions: np.ndarray, global_rows: int) -> Iterable[_Step]:
-        return zip(self._gatherer.gather(buffer, positions), repeat(positions.shape[1]), repeat(global_rows))
+    def _gather(self, buffer: WindowBuffer, group: StepGroup) -> Iterable[Step]:
+        batches = self._gatherer.gather(buffer, group.positions)
+        rows, global_rows = repeat(group.positions.shape[1]), repeat(group.global_rows)
+        return zip(batches, rows, global_rows, count(group.first_step), repeat(group.first_slot))

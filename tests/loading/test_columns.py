@@ -169,9 +169,7 @@ def test_columns_that_cannot_become_tensors_are_named_with_the_advice(tmp_path):
     tags = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
     table = pa.table({"n": [1], "city": ["Oslo"], "words": [["a"]], "point": [{"x": "a"}], "tags": tags})
     pq.write_table(table, tmp_path / "mixed.parquet")
-    with pytest.raises(
-        ConfigurationError, match=r"'city'.*'words'.*'point.x'.*'tags'.*columns=.*PrepareOperator"
-    ):
+    with pytest.raises(ConfigurationError, match=r"tensors: 'tags'.*columns=.*PrepareOperator"):
         Loader(tmp_path, batch_size=1)
     assert [list(batch) for batch in Loader(tmp_path, batch_size=1, columns=["n"])] == [["n"]]
 

@@ -53,3 +53,17 @@ def test_packed_batches_are_those_of_the_cpu_and_each_is_its_own(tmp_path, strea
     product = torch.ones(1, requires_grad=True) * found[0]["narrow"]
     found[1]["narrow"].zero_()
     product.sum().backward()  # which refuses a tensor that has been changed
+
+
+def test_a_transform_s_result_is_copied_after_it_and_text_stays(tmp_path, stream):
+    dataset = write_dataset(tmp_path, {"train": pa.table({"text": ["a", "bb", "ccc"], "n": [1, 2, 3]})}).uri
+
+    def measured(batch):
+        return {**batch, "size": np.array(list(map(len, batch["text"])))}
+
+    [plain] = Loader(dataset, batch_size=3, shuffle=False, device="cuda")
+    [batch] = Loader(dataset, batch_size=3, shuffle=False, device="cuda", transform=measured, workers=0)
+
+    assert plain["text"] == batch["text"] == ["a", "bb", "ccc"]
+    assert batch["size"].tolist() == batch["n"].tolist() == [1, 2, 3]
+    assert stream.wait_event.call_count == 2

@@ -14,6 +14,14 @@ from airflow_torch.errors import ConfigurationError, DataError
 
 DTYPE_KEY = b"dtype"
 LENGTHS_SUFFIX = "_lengths"
+_TEXT_AND_BYTES = (
+    pa.string(),
+    pa.large_string(),
+    pa.string_view(),
+    pa.binary(),
+    pa.large_binary(),
+    pa.binary_view(),
+)
 
 
 class Ragged(NamedTuple):
@@ -34,10 +42,18 @@ def is_ragged(kind: pa.DataType) -> bool:
     return _is_any_list(kind) and not pa.types.is_fixed_size_list(kind)
 
 
+def is_text_or_bytes(kind: pa.DataType) -> bool:
+    """Also inside lists."""
+    kind = _storage_type(kind)
+    if _is_any_list(kind):
+        return is_text_or_bytes(kind.value_type)
+    return kind in _TEXT_AND_BYTES or pa.types.is_fixed_size_binary(kind)
+
+
 def length_names(field: pa.Field) -> list[str]:
     """What a batch holds beside the column: the lengths of each level of its outer lists that can vary."""
     kind, names = field.type, list[str]()
-    while is_ragged(kind):
+    while is_ragged(kind) and not is_text_or_bytes(kind):
         names.append(field.name + LENGTHS_SUFFIX + (f"_{len(names) + 1}" if names else ""))
         kind = _storage_type(kind).value_type
     return names
@@ -49,9 +65,10 @@ def has_fixed_size(kind: pa.DataType) -> bool:
     return not _is_any_list(kind) or (not is_ragged(kind) and has_fixed_size(kind.value_type))
 
 
-def check_fields(fields: list[pa.Field]) -> None:
-    """Refuse columns that cannot become tensors, all in one error."""
+def check_fields(fields: list[pa.Field], *, allow_text: bool = False) -> None:
+    """Refuse columns that cannot become tensors, all in one error. `allow_text` is also for bytes."""
     others = [field for field in fields if _leaf_dtype(field.type) is None and not is_vector(field.type)]
+    others = [field for field in others if not (allow_text and is_text_or_bytes(field.type))]
     if refused := [f"{field.name!r} ({field.type})" for field in others]:
         more = f" and {len(refused) - 20} more" if len(refused) > 20 else ""
         raise ConfigurationError(
