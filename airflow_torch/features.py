@@ -5,11 +5,12 @@ These are settings only. Column names and numbers may be templates, so they are 
 Each has a module of its name in `prepare/encoding/kinds`, which does the work.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-__all__ = ["Feature", "Numeric", "Categorical", "Label", "Tokens", "Column"]  # noqa: RUF022 (as in errors)
+__all__ = ["Feature", "Numeric", "Categorical", "Label", "Tokens", "Text", "Column"]  # noqa: RUF022
 
 
 class Feature:
@@ -93,6 +94,31 @@ class Tokens(Feature):
     max_size: int | str | None = None
     max_length: int | str | None = None
     lowercase: bool | str = False
+
+
+@dataclass
+class Text(Feature):
+    """int64 ids from a Hugging Face tokenizer, (B, longest row) padded with 0, and `<name>_lengths`.
+
+    The tokenizer is stored with the fitted features, so only prepare downloads it.
+
+    :param column: text
+    :param tokenizer: a model's name on the hub, or a folder on the worker that `save_pretrained` wrote.
+        If `fitted_from` has one of this name, its stored copy is used
+    :param max_length: cut longer texts to this many tokens
+    :param pack: lay the texts end to end, each with the end token, in full rows (B, pack). Beside them,
+        `<name>_positions` counts from 0 in each text. It must be the only feature
+    :param special_tokens: False adds none of the tokenizer's own, as for text from a chat template
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("column", "tokenizer", "max_length", "pack", "special_tokens")
+
+    column: str
+    _: KW_ONLY
+    tokenizer: str | os.PathLike[str]
+    max_length: int | str | None = None
+    pack: int | str | None = None
+    special_tokens: bool | str = True
 
 
 @dataclass

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from airflow_torch.cleanup.scan import ScannedFolder
+from airflow_torch.datasets.attachments import ATTACHMENT_NAME
 from airflow_torch.datasets.manifest import (
     BAD_ROWS_NAME,
     FORMAT_VERSION,
@@ -89,7 +90,8 @@ def _dataset_files(folder: Location) -> OwnedFiles:
             contents.commit_files.append(entry)
         elif entry.kind == "file":
             is_shard = _SHARD.fullmatch(path) if is_unlisted else path in listed
-            if is_shard or entry.is_draft or path in (BAD_ROWS_NAME, SUSPECT_NAME):
+            is_known = path in (BAD_ROWS_NAME, SUSPECT_NAME) or ATTACHMENT_NAME.fullmatch(path)
+            if is_shard or entry.is_draft or is_known:
                 contents.files.append(entry)
     return contents
 

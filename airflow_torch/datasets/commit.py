@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_torch.datasets.attachments import attachments_of
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.integrity import check_dataset, check_listing
 from airflow_torch.datasets.manifest import (
@@ -61,6 +62,8 @@ class PendingDataset:
             if entry.location.relative_to(self.folder) not in listed:
                 entry.location.remove()
         features = features or {}
+        for name, file in attachments_of(features).items():
+            (self.folder / name).write_bytes(file.read())
         manifest = Manifest(
             kind, content_fingerprint(splits, features), schema, splits, features, details or {}
         )

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from airflow_torch.datasets.attachments import attachments_of
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import SUSPECT_NAME, Shard
 from airflow_torch.errors import DamagedDataError
@@ -25,6 +26,8 @@ def check_listing(dataset: Dataset) -> str:
 def check_dataset(dataset: Dataset, known_listing: str | None) -> str:
     """As `check_listing`, and by checksum too if a shard was touched or a reader has met damage."""
     listing, suspect = check_listing(dataset), dataset.folder / SUSPECT_NAME
+    for file in attachments_of(dataset.manifest.features).values():
+        file.read()
     is_small = sum(shard.size for shard in _shards(dataset)) <= ALWAYS_READ_BYTES
     if is_small or listing != known_listing or suspect.exists():
         for shard in _shards(dataset):

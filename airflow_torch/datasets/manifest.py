@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
+from airflow_torch.datasets.attachments import FeatureStates
 from airflow_torch.datasets.schema_alignment import ColumnMapping
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.format_version import check_format_version
@@ -107,7 +108,7 @@ class Manifest:
             fingerprint=document["fingerprint"],
             schema=schema_from_text(document["schema"]),
             splits={name: list(map(Shard.from_json, shards)) for name, shards in document["splits"].items()},
-            features=document["features"],
+            features=FeatureStates.of(document["features"], folder),
             details=document["details"],
         )
 

@@ -25,6 +25,7 @@ from airflow_torch.prepare.encoding.apply import check_columns
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
 from airflow_torch.prepare.encoding.kinds.label import FittedLabel
+from airflow_torch.prepare.encoding.kinds.text import POSITIONS_SUFFIX, FittedText
 from airflow_torch.prepare.encoding.vocabulary import UNKNOWN_ID
 from airflow_torch.settings.arguments import suggest
 
@@ -78,8 +79,8 @@ class InferenceBatch(dict[str, torch.Tensor]):
 
 
 def _field_of(name: str, fields: dict[str, _Reason]) -> str:
-    """`words_lengths` comes with `words`."""
-    return name if name in fields else str(name).partition(LENGTHS_SUFFIX)[0]
+    """`words_lengths` and `words_positions` come with `words`."""
+    return name if name in fields else str(name).partition(LENGTHS_SUFFIX)[0].removesuffix(POSITIONS_SUFFIX)
 
 
 class BatchBuilder:
@@ -147,6 +148,11 @@ def _tensors(field: BatchField, packed: pa.Array) -> dict[str, torch.Tensor]:
     [tensors] = buffer.gather(np.arange(table.num_rows)[None], {})
     if field.dtype:
         tensors[field.name] = tensors[field.name].to(getattr(torch, field.dtype))
+    if isinstance(field.fitted, FittedText) and field.fitted.pack:
+        # Each row gets its own prediction, so it holds one document. Padding is at 0, as in training.
+        places = torch.arange(tensors[field.name].shape[1])
+        is_real = places < tensors[field.name + LENGTHS_SUFFIX][:, None]
+        tensors[field.name + POSITIONS_SUFFIX] = places * is_real
     return tensors
 
 

@@ -1,5 +1,6 @@
 """features.json: what a model was trained on, kept beside its weights."""
 
+import base64
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_torch.datasets.attachments import FeatureStates, attachments_of
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, schema_as_text, schema_from_text
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.inference.model_header import read_metadata
@@ -52,8 +54,10 @@ class ModelInputs:
             packed = document.get("schema")
             schema = schema_from_text(packed) if packed else None
             details = {key: document.get(key) for key in _DETAILS}
-            return cls(document["features"], schema, **details, file_digest=_digest(document))
-        except (KeyError, ValueError, OSError) as error:
+            files = {name: base64.b64decode(text) for name, text in document.get("attachments", {}).items()}
+            features = FeatureStates.of(document["features"], files)
+            return cls(features, schema, **details, file_digest=_digest(document))
+        except (AttributeError, KeyError, ValueError, OSError) as error:
             raise DamagedDataError(f"{file} is damaged ({error!r}). Train the model again.") from None
 
     def describe_difference(self, given: Transform) -> str | None:
@@ -83,6 +87,9 @@ class ModelInputs:
     def _document(self) -> dict[str, Any]:
         schema = None if self.schema is None else schema_as_text(self.schema)
         details = {key: getattr(self, key) for key in _DETAILS}
+        # Within the file, so that a model stays its weights and one file beside them.
+        if files := attachments_of(self.features).values():
+            details["attachments"] = {file.name: base64.b64encode(file.read()).decode() for file in files}
         return {"version": FORMAT_VERSION, "features": self.features, "schema": schema, **details}
 
 

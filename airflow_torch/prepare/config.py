@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
 from airflow_torch.prepare.encoding.compatibility import match_features
-from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, dump_features
+from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, dump_features, fitted_class
 from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.hashing import digest
@@ -46,6 +47,15 @@ class PrepareConfig:
             known = earlier[name].columns if name in earlier else []
             if feature.kind != "column" and (new := [c for c in feature.columns if c not in known]):
                 log.info("fitted_from has nothing for %s in feature %r, so that is fitted afresh.", new, name)
+        return replace(self, earlier=earlier)
+
+    def with_starting_points(self) -> "PrepareConfig":
+        """With what the features name fetched, such as a tokenizer."""
+        earlier = dict(self.earlier)
+        for name, feature in self.features.items():
+            with prefix_errors(f"Feature {name!r}"):
+                if found := fitted_class(feature.kind).starting_point(feature, earlier.get(name)):
+                    earlier[name] = found
         return replace(self, earlier=earlier)
 
     def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:

@@ -25,6 +25,7 @@ from airflow_torch.prepare.encoding.coercion import time_kinds
 from airflow_torch.prepare.encoding.fitted import Fitted, column_errors, dump_features
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.encoding.kinds.numeric import check_spells_numbers
+from airflow_torch.prepare.encoding.kinds.text import FittedText
 from airflow_torch.prepare.narrowing import narrow_schema
 from airflow_torch.prepare.tasks import (
     ChunkTask,
@@ -37,6 +38,7 @@ from airflow_torch.prepare.tasks import (
     columns_of,
     pack_outputs,
 )
+from airflow_torch.prepare.text_packing import TokenizeTask, pack_text, packed_feature
 from airflow_torch.prepare.transform import common_schema
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.functions import may_reuse
@@ -64,6 +66,7 @@ def reuse_or_prepare(
     is_allowed = may_reuse(reuse, transform=config.transform and config.transform.function)
     clear_leftovers(workspace)
     _check_input(source, config)
+    config = config.with_starting_points()
     with importable(code):
         # What nobody vouched for is stored under no key. False replaces what is stored, unless that
         # would take a look at every file.
@@ -80,6 +83,7 @@ def _check_input(dataset: Dataset, config: PrepareConfig) -> None:
     """Refuse what the schema shows to be wrong."""
     if empty := [split for split, rows in dataset.rows.items() if not rows]:
         raise DataError(f"Split {empty[0]!r} of {dataset.uri} has no rows. Check the task that wrote it.")
+    packed_feature(config.features)
     schema = config.files.schema_after(dataset.schema) if config.files else dataset.schema
     if config.transform is None:
         try:
@@ -125,7 +129,7 @@ def _prepare(
         written = _flatten(mapper(task, plan_chunks(splits, has_files=bool(files))))
         _check_rows_left(dataset.rows, written)
         schema, files = reduce(common_schema, (part.unpacked for part in written)), None
-        splits = {split: [_reader(output, p) for p in written if p.split == split] for split in splits}
+        splits = {split: [output.reader(p) for p in written if p.split == split] for split in splits}
     if config.features:
         seen = files.schema_after(schema) if files else schema
         fitter = FeatureFitter(config.features, seen)
@@ -135,8 +139,7 @@ def _prepare(
         log.info("Encoding %s.", ", ".join(fitted))
         read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(config.features))
         task = EncodeTask(select_schema(schema, list(read)), fitted, output, files=files)
-        written = _flatten(mapper(task, plan_chunks(splits, has_files=bool(files))))
-        packed = apply_features(fitted, _empty_batch(written[0].unpacked)).schema
+        written, packed = _encode(task, plan_chunks(splits, has_files=bool(files)), mapper)
         times = time_kinds(select_schema(seen, columns_of(config.features)))
     else:
         packed = pack_outputs(_empty_batch(schema)).schema
@@ -155,6 +158,17 @@ def _prepare(
         **{key: found for key, found in dataset.manifest.details.items() if key == "tables"},
     }
     return attempt.commit("arrow", written[0].schema, shards, features=dump_features(fitted), details=details)
+
+
+def _encode(task: EncodeTask, chunks: list[Chunk], mapper: Mapper) -> tuple[list[WrittenShard], pa.Schema]:
+    """The shards, and their schema before any narrowing."""
+    name, text = next(iter(task.features.items()))
+    if isinstance(text, FittedText) and text.pack:
+        tokenize = TokenizeTask(task.schema, name, text.unpacked(), task.output)
+        written = pack_text(tokenize, text.pack, chunks, mapper)
+        return written, written[0].schema
+    written = _flatten(mapper(task, chunks))
+    return written, apply_features(task.features, _empty_batch(written[0].unpacked)).schema
 
 
 def _fit_on_train(
@@ -178,7 +192,7 @@ def _unify_schemas(
     written: list[WrittenShard], schema: pa.Schema, output: ShardWriter, mapper: Mapper
 ) -> list[WrittenShard]:
     odd = {
-        number: Chunk.of_shard(part.split, number, _reader(output, part))
+        number: Chunk.of_shard(part.split, number, output.reader(part))
         for number, part in enumerate(written)
         if not part.schema.equals(schema, check_metadata=True)
     }
@@ -208,10 +222,6 @@ def _check_rows_left(before: Mapping[str, int], written: list[WrittenShard]) -> 
 
 def _flatten(results: Iterable[list[WrittenShard]]) -> list[WrittenShard]:
     return list(chain.from_iterable(results))
-
-
-def _reader(output: ShardWriter, part: WrittenShard) -> ShardReader:
-    return ShardReader(output.folder, part.shard, "arrow", part.schema)
 
 
 def _empty_batch(schema: pa.Schema) -> pa.RecordBatch:

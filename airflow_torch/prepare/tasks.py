@@ -12,6 +12,7 @@ from airflow_torch.datasets.columns.fields import has_field, prefix_errors, sele
 from airflow_torch.datasets.columns.packing import check_names, pack
 from airflow_torch.datasets.columns.vectors import as_lists, is_vector, slice_for_vectors
 from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.apply import apply_features
@@ -49,6 +50,9 @@ class ShardWriter:
     @property
     def narrows(self) -> bool:
         return self.compression != "none"
+
+    def reader(self, written: WrittenShard) -> ShardReader:
+        return ShardReader(self.folder, written.shard, "arrow", written.schema)
 
     def write_packed(
         self,

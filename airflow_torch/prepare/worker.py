@@ -22,7 +22,8 @@ class Worker:
         self.connection, theirs = Pipe()
         self._task: bytes | None = None
         # The workers fill the cores already. Their output must not wait in a buffer, as they end by a kill.
-        environment = {"OMP_NUM_THREADS": "1", **os.environ, "PYTHONUNBUFFERED": "1"}
+        environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", **os.environ}
+        environment["PYTHONUNBUFFERED"] = "1"
         environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         with theirs:
             self._process = subprocess.Popen(

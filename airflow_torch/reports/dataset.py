@@ -97,7 +97,7 @@ def _fitted_parts(state: dict[str, Any]) -> Iterator[dict[str, str]]:
                 classes = state["classes"]
                 more = ", …" if len(classes) > _MOST_EXAMPLES else ""
                 fitted = f"{len(classes):,} classes: {', '.join(map(str, classes[:_MOST_EXAMPLES]))}{more}"
-            case "tokens":
+            case "tokens" | "text":
                 fitted = f"{state['vocab_size']:,} ids"
             case "column":
                 fitted = f"as {state['dtype']}" if state.get("dtype") else "as it is"

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import Any, Literal, Self
 
 import torch
@@ -29,6 +30,7 @@ from airflow_torch.training.evaluation import eval_mode, mean_over_rows
 from airflow_torch.training.loop import LoopTracker
 from airflow_torch.training.optimizer_step import step_optimizers
 from airflow_torch.training.strategies.wrapped_models import WrappedModels
+from airflow_torch.training.token_weighting import TokenWeighting
 
 
 def start(
@@ -67,6 +69,7 @@ class Run:
         self._seed = seed
         self._models = WrappedModels(core.environment.settings.strategy or strategy, core.context)
         self._loop = LoopTracker(core, self._models)
+        self._tokens = TokenWeighting(core.context, across_ranks=self._models.strategy_class.weighs_loss)
         self._state: TrainState | None = None
         self._checkpoints: CheckpointSchedule | None = None
         self._scratch: Location | None = None  # for checkpoints that last only as long as the run
@@ -78,6 +81,7 @@ class Run:
         self._cleanup = ExitStack()
         self._cleanup.callback(core.close)
         self._cleanup.callback(self._models.close)
+        self._cleanup.callback(self._tokens.close)
         self._cleanup.enter_context(listening(self._loop))
         randomness.seed_all(seed)
 
@@ -145,17 +149,30 @@ class Run:
             self._start_checkpoints(self._state, fit_folder(folder, self._core.fit))
         return self._core.resumed_from
 
-    def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
+    def backward(
+        self,
+        loss: torch.Tensor,
+        *,
+        tokens: int | torch.Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
         """Back-propagate this rank's mean loss, weighted so that every row of the step counts alike.
 
         With a DataLoader that has workers, it cannot see the batches, and weights all ranks alike.
 
         :param loss: the mean over this rank's batch
+        :param tokens: how many tokens `loss` is the mean of. Then every token of the step counts alike, over
+            all its ranks and batches, and the gradients have their true size only inside `step`
         :param scaler: scales the loss; give it to `step` too
         """
+        if self._loop.has_gradients and self._tokens.is_in_step != (tokens is not None):
+            raise ConfigurationError("Give tokens to every run.backward of a step, or to none of them.")
         weight = self._loop.train_on_latest()
+        if tokens is not None:
+            loss = weighted = self._tokens.weigh(loss, tokens)
+        else:
+            weighted = loss * weight if weight != 1 and self._models.strategy_class.weighs_loss else loss
         self._loop.has_gradients = True
-        weighted = loss * weight if weight != 1 and self._models.strategy_class.weighs_loss else loss
         if scaler is not None and scaler.is_enabled():
             # The scaler expects an overflow now and then, and skips that step.
             scaler.scale(weighted).backward()
@@ -188,6 +205,12 @@ class Run:
         :param scaler: the one that `backward` was given; it is updated here
         """
         with self._models.stepping(optimizers, self._loop.end_step):
+            if self._tokens.is_in_step:
+                # The models' too, for an optimizer that takes its step in a later call.
+                groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
+                self._tokens.divide_gradients(
+                    chain(*groups, *(one.wrapped.parameters() for one in self._models))
+                )
             step_optimizers(optimizers, clip_grad_norm, scaler)
         rank_status.progress_count += 1
         self._core.stop_sync.after_step()

@@ -37,7 +37,8 @@ def match_features(
 def changed_meanings(earlier: Mapping[str, Fitted], today: Mapping[str, Fitted]) -> Iterator[str]:
     """Each way in which weights that were trained on `earlier` would misread `today`, with its advice."""
     for name, old in match_features(earlier, today).items():
-        new = today[name]
+        if (new := today[name]) == old:  # which spares every rank the parsing of two tokenizers
+            continue
         old_values, new_values = old.values_by_id(), new.values_by_id()
         fewest = min(len(old.columns), len(new.columns))
         if (was := old.describe_kind()) != new.describe_kind():

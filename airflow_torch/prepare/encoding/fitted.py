@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 import pyarrow as pa
 
 from airflow_torch import features as user_features
+from airflow_torch.datasets.attachments import ATTACHMENT_KEY, Attachment, FeatureStates, attachments_of
 from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.arguments import is_unset
@@ -74,6 +75,11 @@ class Fitted(ABC):
     columns: list[str]
 
     @classmethod
+    def starting_point(cls, feature: FeatureConfig, earlier: Self | None) -> Self | None:
+        """The `earlier` that `fit` gets, with whatever the options name fetched. The reuse key covers it."""
+        return earlier
+
+    @classmethod
     @abstractmethod
     def fit(cls, fitters: list[Any], columns: list[str], earlier: Self | None) -> Self:
         """From a fitter for each column. `earlier` is the feature whose scales and ids are kept."""
@@ -97,6 +103,15 @@ class Fitted(ABC):
     def describe_kind(self) -> str:
         """Two features whose descriptions differ encode the same rows in unrelated ways."""
         return self.kind.title()
+
+    @property
+    def attached(self) -> Attachment:
+        """Of a kind whose field `attachment` names a file."""
+        return vars(self)["_attached"]
+
+    def attach(self, file: Attachment) -> Self:
+        vars(self)["_attached"] = file
+        return self
 
     def to_json(self) -> dict[str, Any]:
         state = {part.name: getattr(self, part.name) for part in fields(self)}
@@ -141,6 +156,8 @@ def _check_feature(feature: Any) -> FeatureConfig:
     options = {}
     for name, check in fitted_class(kind).option_checks.items():
         value = getattr(feature, name)
+        if is_unset(value) and not hasattr(_KINDS[kind], name):
+            raise ConfigurationError(f"{name} is needed, and is {value!r}.")
         options[name] = getattr(_KINDS[kind], name) if is_unset(value) else check(name, value)
     given = feature.columns if "columns" in _KINDS[kind].template_fields else [feature.column]
     columns: list[Any] = list(given) if is_ordered(given) else [given]
@@ -155,19 +172,24 @@ def is_ordered(given: Any) -> bool:
 
 
 def dump_features(features: Mapping[str, Fitted]) -> dict[str, Any]:
-    return {name: fitted.to_json() for name, fitted in features.items()}
+    files = [fitted.attached for fitted in features.values() if hasattr(fitted, ATTACHMENT_KEY)]
+    states = {name: fitted.to_json() for name, fitted in features.items()}
+    return FeatureStates.of(states, {file.name: file.read() for file in files})
 
 
 def load_features(state: Mapping[str, Any]) -> dict[str, Fitted]:
     """Read a manifest's `features`."""
-    return {name: _load(f"The fitted feature {name!r}", entry) for name, entry in state.items()}
+    files = attachments_of(state)
+    return {name: _load(f"The fitted feature {name!r}", entry, files) for name, entry in state.items()}
 
 
-def _load(what: str, entry: Any) -> Fitted:
+def _load(what: str, entry: Any, files: Mapping[str, Attachment]) -> Fitted:
     state = check_format_version(entry, STATE_VERSION, what)
     try:
         cls = fitted_class(state["kind"])
         names = [part.name for part in fields(cls) if part.name in state or part.default is MISSING]
-        return cls(**{name: state[name] for name in names})
+        fitted = cls(**{name: state[name] for name in names})
+        file = state.get(ATTACHMENT_KEY)
+        return fitted.attach(files.get(file, Attachment(file))) if file else fitted
     except KeyError as error:
         raise DamagedDataError(f"{what} is damaged at {error}. Prepare the dataset again.") from error
