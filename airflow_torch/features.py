@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-__all__ = ["Feature", "Numeric", "Categorical", "Label", "Tokens", "Text", "Column"]  # noqa: RUF022
+__all__ = ["Feature", "Numeric", "Categorical", "Label", "Tokens", "Text", "Image", "Column"]  # noqa: RUF022
 
 
 class Feature:
@@ -119,6 +119,24 @@ class Text(Feature):
     max_length: int | str | None = None
     pack: int | str | None = None
     special_tokens: bool | str = True
+
+
+@dataclass
+class Image(Feature):
+    """uint8 RGB (B, 3, size, size). The encoded bytes are stored, and the loader decodes and crops them.
+
+    A broken picture, or a null, is a bad row: see prepare's `max_bad_rows`.
+
+    :param column: the bytes of JPEG, PNG, WebP or other files; or their paths, with `prefetch_files`
+    :param size: the side of the square. A picture whose shorter side is over 3 times this is stored as a
+        JPEG at 2 times
+    """
+
+    template_fields: ClassVar[Sequence[str]] = ("column", "size")
+
+    column: str
+    _: KW_ONLY
+    size: int | str = 224
 
 
 @dataclass

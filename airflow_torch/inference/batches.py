@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 
 from airflow_torch.datasets.columns.fields import has_field
+from airflow_torch.datasets.columns.images import decode_images
 from airflow_torch.datasets.columns.to_numpy import LENGTHS_SUFFIX
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import BatchField, batch_fields
@@ -24,6 +25,7 @@ from airflow_torch.loading.devices import device_copier
 from airflow_torch.prepare.encoding.apply import check_columns
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
+from airflow_torch.prepare.encoding.kinds.image import BrokenPictureError, FittedImage
 from airflow_torch.prepare.encoding.kinds.label import FittedLabel
 from airflow_torch.prepare.encoding.kinds.text import POSITIONS_SUFFIX, FittedText
 from airflow_torch.prepare.encoding.vocabulary import UNKNOWN_ID
@@ -105,6 +107,8 @@ class BatchBuilder:
         for field in self._present:
             try:
                 tensors |= _tensors(field, field.encode(rows))
+            except BrokenPictureError:
+                raise
             except (ConfigurationError, DataError) as error:
                 # `in` would never see the error, nor would `get` or `model(**batch)` for a Column.
                 if field.name not in self.labels and field.has_values(rows):
@@ -142,6 +146,8 @@ class BatchBuilder:
 
 
 def _tensors(field: BatchField, packed: pa.Array) -> dict[str, torch.Tensor]:
+    if isinstance(field.fitted, FittedImage):
+        return {field.name: torch.from_numpy(decode_images(packed.to_pylist(), field.fitted.size))}
     table = pa.table({field.name: packed})
     buffer = WindowBuffer(ColumnGroups(list(table.schema)), {})
     buffer.fill([table], table.num_rows)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from airflow_torch.errors import AirflowTorchError, ConfigurationError, OutOfMemoryError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError, OutOfMemoryError
 from airflow_torch.inference.batches import BatchBuilder, InferenceBatch
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
@@ -17,7 +17,9 @@ from airflow_torch.inference.outputs import output_columns
 from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.inference.weights import load_model
 from airflow_torch.inference.wrapping import unwrap
+from airflow_torch.prepare.bad_rows import without_secrets
 from airflow_torch.prepare.encoding.fitted import load_features
+from airflow_torch.prepare.encoding.kinds.image import BrokenPictureError
 from airflow_torch.settings.functions import user_code_error
 
 # The keys travel under names of their own, since prefetch_files may fill a key's column with bytes.
@@ -47,7 +49,13 @@ class Scorer:
         key_aliases = [_KEY.format(index) for index in range(len(keys))]
         schema: pa.Schema | None = None
         for rows in _rebatch(self._with_files(batches, keys, key_aliases), self._job.batch_size):
-            outputs = self._outputs(rows.drop_columns(key_aliases), report)
+            try:
+                outputs = self._outputs(rows.drop_columns(key_aliases), report)
+            except BrokenPictureError as error:
+                values = (without_secrets(str(rows[alias][error.row].as_py())) for alias in key_aliases)
+                which = ", ".join(f"{key} {value}" for key, value in zip(keys, values, strict=True))
+                row = f"The row with {which}" if keys else "A row, which keys would name,"
+                raise DataError(f"{row} cannot be scored. {error}") from None
             scored = pa.record_batch([*map(rows.column, key_aliases), *outputs.values()], [*keys, *outputs])
             if schema is None:
                 _check_names((schema := scored.schema).names)

@@ -14,7 +14,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.dataset import DatasetReport
-from airflow_torch.settings.arguments import is_unset
+from airflow_torch.settings.arguments import as_int, is_unset
 from airflow_torch.settings.validation import Arguments
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class PrepareOperator(WorkspaceOperator):
         find the files' bytes in their place. `{"image": "image_uri"}` adds a column and keeps the URIs.
     :param prefetch_folders: a folder, or several, that hold all the local files that rows may name.
         Without it, the rows of a remote dataset may name none.
+    :param max_bad_rows: how many rows with a broken picture, for `features.Image`, are set aside before the
+        task fails. They are listed in the dataset's `bad_rows.json`
     :param compression: "auto" is zstd on a remote workspace where that saves a quarter, and else no codec;
         or "lz4", "zstd" or "none". All but "none" also store integers in the narrowest type that holds them.
     :param reuse: by default a dataset is reused if nothing has changed and there is no `transform`. True
@@ -61,7 +63,7 @@ class PrepareOperator(WorkspaceOperator):
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
         *("dataset", "features", "fitted_from", "transform_kwargs", "prefetch_files", "prefetch_folders"),
-        *("compression", "reuse"),
+        *("max_bad_rows", "compression", "reuse"),
     )
     _report: DatasetReport
 
@@ -75,6 +77,7 @@ class PrepareOperator(WorkspaceOperator):
         transform_kwargs: Mapping[str, Any] | None = None,
         prefetch_files: str | Sequence[str] | Mapping[str, str] | None = None,
         prefetch_folders: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        max_bad_rows: int | str = 0,
         compression: str | None = "auto",
         reuse: bool | str | None = None,
         **kwargs: Any,
@@ -87,6 +90,7 @@ class PrepareOperator(WorkspaceOperator):
         self.transform_kwargs = transform_kwargs
         self.prefetch_files = prefetch_files
         self.prefetch_folders = prefetch_folders
+        self.max_bad_rows = max_bad_rows
         self.compression = compression
         self.reuse = reuse
 
@@ -123,6 +127,7 @@ class PrepareOperator(WorkspaceOperator):
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import FileColumns
         from airflow_torch.prepare.transform import Transform
+        from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
 
         remote = has_remote_rows(source)
         files = FileColumns.from_arguments(
@@ -132,7 +137,10 @@ class PrepareOperator(WorkspaceOperator):
         if not features and self.transform is None:
             raise ConfigurationError("There is nothing to prepare. Pass features, transform or both.")
         transform = Transform.from_arguments(self.transform, self.transform_kwargs)
-        config = PrepareConfig(features, transform, PrepareArguments.from_operator(self).compression, files)
+        limit = 0 if is_unset(self.max_bad_rows) else self.max_bad_rows
+        limit = as_int("max_bad_rows", limit, minimum=0, maximum=MOST_BAD_ROWS)
+        compression = PrepareArguments.from_operator(self).compression
+        config = PrepareConfig(features, transform, compression, files, max_bad_rows=limit)
         return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:

@@ -24,6 +24,7 @@ class Chunk:
     blocks: list[tuple[ShardReader, int]] = field(default_factory=list)
     size: int = 0
     part: range | None = None  # of the blocks' rows; by default all
+    first_row: int = 0  # of its first block, in the split
 
     @classmethod
     def of_shard(cls, split: str, number: int, reader: ShardReader) -> "Chunk":
@@ -70,12 +71,14 @@ def _split_by_rows(chunk: Chunk, most: int) -> list[Chunk]:
 
 def _cut(split: str, readers: Iterable[ShardReader], target: int) -> list[Chunk]:
     chunks: list[Chunk] = []
+    rows = 0
     for reader in readers:
         for index, block in enumerate(reader.shard.blocks):
             if not block.rows:
                 continue
             if not chunks or chunks[-1].size >= target:
-                chunks.append(Chunk(split, len(chunks)))
+                chunks.append(Chunk(split, len(chunks), first_row=rows))
             chunks[-1].blocks.append((reader, index))
             chunks[-1].size += block.size
+            rows += block.rows
     return chunks

@@ -38,6 +38,7 @@ class PrepareConfig:
     compression: str
     files: FileColumns | None = None
     earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
+    max_bad_rows: int = 0
 
     def with_earlier(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
         """With the scales and ids of these features."""
@@ -74,6 +75,8 @@ class PrepareConfig:
         source = dataset.manifest.fingerprint
         earlier = dump_features(self.earlier)
         parts = ["prepare", _RULES_VERSION, source, features, earlier, transform, folder, self.compression]
+        if self.max_bad_rows and any(feature.kind == "image" for feature in self.features.values()):
+            parts.append(self.max_bad_rows)
         if self.files is None:
             return digest(parts)
         revision = self.files.revision(dataset, check_stop)

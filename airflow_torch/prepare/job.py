@@ -18,6 +18,13 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.packaging.imports import importable
+from airflow_torch.prepare.bad_rows import (
+    BadRow,
+    check_bad_rows,
+    check_splits_left,
+    path_columns,
+    record_bad_rows,
+)
 from airflow_torch.prepare.chunks import Chunk, plan_chunks
 from airflow_torch.prepare.config import PrepareConfig
 from airflow_torch.prepare.encoding.apply import apply_features
@@ -94,7 +101,7 @@ def _check_input(dataset: Dataset, config: PrepareConfig) -> None:
         if config.files and (unread := config.files.columns.keys() - set(columns_of(config.features))):
             raise ConfigurationError(
                 f"prefetch_files fills {sorted(unread)}, which no feature reads. "
-                "Store the bytes with Column, or decode them in transform."
+                "Store the bytes with Image or Column, or decode them in transform."
             )
 
 
@@ -122,6 +129,7 @@ def _prepare(
     schema = unpacked_schema(dataset.schema)
     splits = {split: dataset.readers(split) for split in dataset.rows}
     fitted: dict[str, Fitted] = {}
+    bad_rows: list[BadRow] = []
     if config.transform is not None:
         # Stored even when features follow: it may be slow or random, so it sees each row once.
         log.info("Applying %s to %s rows.", config.transform.name, f"{sum(dataset.rows.values()):,}")
@@ -137,9 +145,11 @@ def _prepare(
         _fit_on_train(fitter, schema, splits.get("train", []), attempt.folder / "counts", mapper)
         fitted = fitter.fit(config.earlier)
         log.info("Encoding %s.", ", ".join(fitted))
-        read = dict.fromkeys(files.columns.get(c, c) if files else c for c in columns_of(config.features))
-        task = EncodeTask(select_schema(schema, list(read)), fitted, output, files=files)
-        written, packed = _encode(task, plan_chunks(splits, has_files=bool(files)), mapper)
+        paths = path_columns(config.features, schema, files)
+        read = [files.columns.get(c, c) if files else c for c in columns_of(config.features)]
+        selected = select_schema(schema, list(dict.fromkeys([*read, *paths.values()])))
+        task = EncodeTask(selected, fitted, output, paths, config.max_bad_rows, files=files)
+        written, packed, bad_rows = _encode(task, plan_chunks(splits, has_files=bool(files)), mapper)
         times = time_kinds(select_schema(seen, columns_of(config.features)))
     else:
         packed = pack_outputs(_empty_batch(schema)).schema
@@ -155,20 +165,28 @@ def _prepare(
         **({"transform_kwargs_digest": config.transform.kwargs_digest} if config.transform else {}),
         "compression": config.compression,
         "times": times,
+        **record_bad_rows(bad_rows, attempt.folder),
         **{key: found for key, found in dataset.manifest.details.items() if key == "tables"},
     }
     return attempt.commit("arrow", written[0].schema, shards, features=dump_features(fitted), details=details)
 
 
-def _encode(task: EncodeTask, chunks: list[Chunk], mapper: Mapper) -> tuple[list[WrittenShard], pa.Schema]:
-    """The shards, and their schema before any narrowing."""
+def _encode(
+    task: EncodeTask, chunks: list[Chunk], mapper: Mapper
+) -> tuple[list[WrittenShard], pa.Schema, list[BadRow]]:
+    """The shards, their schema before any narrowing, and the rows that were set aside."""
     name, text = next(iter(task.features.items()))
     if isinstance(text, FittedText) and text.pack:
         tokenize = TokenizeTask(task.schema, name, text.unpacked(), task.output)
         written = pack_text(tokenize, text.pack, chunks, mapper)
-        return written, written[0].schema
-    written = _flatten(mapper(task, chunks))
-    return written, apply_features(task.features, _empty_batch(written[0].unpacked)).schema
+        return written, written[0].schema, []
+    written, bad_rows = [], []
+    for shards, bad in mapper(task, chunks):
+        written += shards
+        bad_rows += bad
+        check_bad_rows(bad_rows, task.max_bad_rows)
+    check_splits_left({part.split for part in written}, bad_rows)
+    return written, apply_features(task.features, _empty_batch(written[0].unpacked)).schema, bad_rows
 
 
 def _fit_on_train(

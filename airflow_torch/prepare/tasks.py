@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,8 +13,8 @@ from airflow_torch.datasets.columns.vectors import as_lists, is_vector, slice_fo
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import IF_WORTH_IT, write_shard
+from airflow_torch.prepare.bad_rows import PATH_ALIAS, BadRow, RowEncoder, path_columns
 from airflow_torch.prepare.chunks import Chunk
-from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.files import FileColumns
@@ -108,8 +107,11 @@ class ChunkTask:
         return self._work(chunk, batches())
 
     def _batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
-        batches = (conform(batch, self.schema) for batch in chunk.batches(self.schema.names))
+        batches = self._stored_batches(chunk)
         return self.files.with_files(batches) if self.files else batches
+
+    def _stored_batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        return (conform(batch, self.schema) for batch in chunk.batches(self.schema.names))
 
     def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> Any:
         raise NotImplementedError
@@ -137,12 +139,22 @@ class EncodeTask(ChunkTask):
 
     features: Mapping[str, Fitted]
     output: ShardWriter
+    paths: Mapping[str, str]  # by feature, the column that names its pictures
+    max_bad_rows: int
 
-    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> list[WrittenShard]:
+    def _stored_batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        for batch in super()._stored_batches(chunk):
+            for name, column in self.paths.items():
+                batch = batch.append_column(PATH_ALIAS.format(name), batch[column])
+            yield batch
+
+    def _work(
+        self, chunk: Chunk, batches: Iterator[pa.RecordBatch]
+    ) -> tuple[list[WrittenShard], list[BadRow]]:
+        first_row = chunk.first_row + (chunk.part.start if chunk.part else 0)
+        encoder = RowEncoder(self.features, chunk.split, first_row, self.max_bad_rows)
         with prefix_errors(f"Split {chunk.split!r}"):
-            return self.output.write_packed(
-                chunk, slice_for_vectors(batches), partial(apply_features, self.features)
-            )
+            return self.output.write_packed(chunk, slice_for_vectors(batches), encoder), encoder.bad_rows
 
 
 @dataclass(frozen=True)
@@ -184,7 +196,8 @@ class TransformTask(ChunkTask):
             if self.features:
                 if schema is None:
                     FeatureFitter(self.features, result.schema)  # a misspelt column fails on the first batch
-                result = select(result, [c for c in columns_of(self.features) if has_field(result.schema, c)])
+                wanted = [*columns_of(self.features), *path_columns(self.features, result.schema).values()]
+                result = select(result, [c for c in dict.fromkeys(wanted) if has_field(result.schema, c)])
             schema = result.schema if schema is None else common_schema(schema, result.schema)
             yield conform(result, schema)
 

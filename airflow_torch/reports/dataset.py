@@ -99,6 +99,8 @@ def _fitted_parts(state: dict[str, Any]) -> Iterator[dict[str, str]]:
                 fitted = f"{len(classes):,} classes: {', '.join(map(str, classes[:_MOST_EXAMPLES]))}{more}"
             case "tokens" | "text":
                 fitted = f"{state['vocab_size']:,} ids"
+            case "image":
+                fitted = f"pictures of {state['size']} x {state['size']}"
             case "column":
                 fitted = f"as {state['dtype']}" if state.get("dtype") else "as it is"
             case kind:

@@ -35,7 +35,7 @@ def pack(values: pa.Array, dtype: str | None = None, fill: str | None = None) ->
     values = decoded(values)
     if pa.types.is_fixed_size_list(values.type):
         return nest(pack(fixed_items(values), dtype, fill), [values.type.list_size])
-    if any(is_kind(values.type) for is_kind in _BINARY):
+    if is_binary(values.type):
         values = _byte_lists(values.cast(pa.large_binary()))
     if is_list(values.type):
         lengths, items = split_lists(values)
@@ -44,6 +44,10 @@ def pack(values: pa.Array, dtype: str | None = None, fill: str | None = None) ->
     if dtype is not None:
         numbers = _cast(numbers, pa.from_numpy_dtype(np.dtype(dtype)))
     return _without_nulls(numbers, fill)
+
+
+def is_binary(kind: pa.DataType) -> bool:
+    return any(is_kind(kind) for is_kind in _BINARY)
 
 
 def check_names(schema: pa.Schema) -> None:

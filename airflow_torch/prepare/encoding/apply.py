@@ -11,19 +11,19 @@ from airflow_torch.datasets.columns.fields import (
     nearest_fields,
     struct_members,
 )
-from airflow_torch.datasets.columns.to_numpy import DTYPE_KEY
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.prepare.encoding.fitted import Fitted
 
 
-def apply_features(features: Mapping[str, Fitted], batch: pa.RecordBatch) -> pa.RecordBatch:
-    """One packed column for each feature."""
+def apply_features(
+    features: Mapping[str, Fitted], batch: pa.RecordBatch, ready: Mapping[str, pa.Array] | None = None
+) -> pa.RecordBatch:
+    """One packed column for each feature. `ready` has those that are encoded already."""
     check_columns({name: fitted.columns for name, fitted in features.items()}, batch.schema)
     fields, columns = [], []
     for name, fitted in features.items():
-        columns.append(fitted.encode(name, batch))
-        metadata = {DTYPE_KEY: b"int64"} if fitted.holds_ids else None
-        fields.append(pa.field(name, columns[-1].type, metadata=metadata))
+        columns.append(ready[name] if ready and name in ready else fitted.encode(name, batch))
+        fields.append(pa.field(name, columns[-1].type, metadata=fitted.field_metadata))
     return pa.RecordBatch.from_arrays(columns, schema=pa.schema(fields))
 
 

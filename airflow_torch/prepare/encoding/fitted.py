@@ -12,6 +12,7 @@ import pyarrow as pa
 from airflow_torch import features as user_features
 from airflow_torch.datasets.attachments import ATTACHMENT_KEY, Attachment, FeatureStates, attachments_of
 from airflow_torch.datasets.columns.fields import prefix_errors
+from airflow_torch.datasets.columns.to_numpy import DTYPE_KEY
 from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.storage.format_version import check_format_version
@@ -87,6 +88,11 @@ class Fitted(ABC):
     @abstractmethod
     def encode(self, name: str, batch: pa.RecordBatch) -> pa.Array:
         """The feature's packed column. `name` is for errors."""
+
+    @property
+    def field_metadata(self) -> dict[bytes, bytes] | None:
+        """Tells the loader what to make of the stored column."""
+        return {DTYPE_KEY: b"int64"} if self.holds_ids else None
 
     def coerce(self, values: pa.Array, index: int) -> pa.Array:
         """Column `index` of rows to predict on, which a source may have typed otherwise than in training."""
