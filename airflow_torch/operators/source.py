@@ -34,8 +34,8 @@ class SourceOperator(WorkspaceOperator):
         Iceberg catalog's, which has `table`
     :param table: a table in Spark's catalog, instead of `source`
     :param sql: a Spark SQL query, instead of `source`
-    :param format: "parquet", "orc", "csv", "json", "conll", "binaryFile", "delta", "iceberg" or another Spark
-        format; by default from the files' names and first bytes
+    :param format: "parquet", "orc", "csv", "json", "conll", "imagefolder", "binaryFile", "delta", "iceberg"
+        or another Spark format; by default from the files' names and first bytes
     :param options: options of Spark's reader; for CSV, they win over what is detected, and for a table
         they choose a snapshot
     :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"

@@ -15,6 +15,7 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 _DESCRIBED_FILES = 10
+_MOST_NOTES = 20
 
 ReadPiece = Callable[[Piece], Iterator[list[pa.Array]]]  # a piece's columns, some rows at a time
 
@@ -25,6 +26,12 @@ class ReadReport:
 
     details: dict[str, Any] = field(default_factory=dict)  # for the manifest
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        """For the log and the tab."""
+        log.warning("%s", text)
+        if len(notes := self.details.setdefault("notes", [])) < _MOST_NOTES:
+            notes.append(text)
 
     def record_layouts(self, files: Sequence[Piece], describe: Callable[[Piece], str]) -> None:
         for piece in files[:_DESCRIBED_FILES]:

@@ -10,6 +10,7 @@ from airflow_torch.sources.compression import COMPRESSION_MAGIC, WORKBOOK_ADVICE
 from airflow_torch.sources.conll import looks_like_conll, open_conll_reader
 from airflow_torch.sources.delimited.reader import open_csv_reader
 from airflow_torch.sources.file_reader import FileReader, ReadRequest
+from airflow_torch.sources.images import open_image_reader
 from airflow_torch.storage.location import Location
 
 
@@ -20,6 +21,7 @@ class FileFormat(NamedTuple):
 
 
 BINARY = "binaryFile"
+IMAGES = "imagefolder"
 FORMATS = {
     "parquet": FileFormat(("parquet", "parq", "pq")),
     "orc": FileFormat(("orc",)),
@@ -27,6 +29,7 @@ FORMATS = {
     "json": FileFormat(("json", "jsonl", "ndjson"), is_text=True),
     "conll": FileFormat(("conll", "conllu"), is_text=True, open_reader=open_conll_reader),
     BINARY: FileFormat((), open_reader=open_binary_reader),
+    IMAGES: FileFormat((), open_reader=open_image_reader),
 }
 COLUMNAR = ("parquet", "orc")
 TEXT = tuple(name for name, one in FORMATS.items() if one.is_text)
@@ -42,6 +45,7 @@ _COLUMNAR_STARTS = {"parquet": rb"PAR1\x15", "orc": rb"(?s)ORC.*[\x00\x02-\x08]"
 _CONVERT = "Convert it to Parquet, CSV or JSON."
 _UNPACK = "Unpack it, and name the folder or a glob as the source."
 _AS_BYTES = f"Pass format={BINARY!r} for a row for each file, with its bytes."
+_AS_IMAGES = f"Pass format={IMAGES!r} for a row for each picture, with its class."
 _WORKBOOKS = "xlsx xlsm xlsb xls ods numbers"
 # What it is, its extensions, its first bytes, and the advice.
 _UNSUPPORTED = (
@@ -61,8 +65,18 @@ _UNSUPPORTED = (
         f"{_CONVERT} For XML, you can also pass format='xml' and options={{'rowTag': ...}}.",
     ),
     ("a PDF", "pdf", rb"%PDF-\d", _AS_BYTES),
-    ("an image", "png jpg jpeg gif bmp tif tiff webp", rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", _AS_BYTES),
-    ("a tar archive", "tar tgz", rb"(?s).{257}ustar(\0|  \0)", _UNPACK),
+    (
+        "an image",
+        "png jpg jpeg gif bmp tif tiff webp",
+        rb"\x89PNG|\xff\xd8\xff|GIF8[79]a",
+        f"{_AS_IMAGES} {_AS_BYTES}",
+    ),
+    (
+        "a tar archive",
+        "tar tgz",
+        rb"(?s).{257}ustar(\0|  \0)",
+        f"{_UNPACK} If it is a WebDataset shard, pass format={IMAGES!r}.",
+    ),
     ("packed twice", "", b"|".join(COMPRESSION_MAGIC.values()), "Unpack it once."),
     ("an xz, 7z or RAR archive", "xz lzma 7z rar", rb"\xfd7zXZ|7z\xbc\xaf|Rar!\x1a", _UNPACK),
 )
@@ -81,7 +95,7 @@ def normalize_format(name: str) -> str:
         raise ConfigurationError(
             f"format={name!r} is a workbook, which cannot be a source. {WORKBOOK_ADVICE}"
         )
-    return BINARY if plain == BINARY.lower() else BY_EXTENSION.get(plain, name)
+    return {BINARY.lower(): BINARY, IMAGES: IMAGES, **BY_EXTENSION}.get(plain, name)
 
 
 def detect_format(file: Location, given: str | None = None) -> str:

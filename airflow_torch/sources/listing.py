@@ -20,11 +20,13 @@ from airflow_torch.sources.formats import (
     BY_EXTENSION,
     COLUMNAR,
     FORMATS,
+    IMAGES,
     TEXT,
     detect_format,
     extension,
     normalize_format,
 )
+from airflow_torch.sources.images import ImageFolder, find_images
 from airflow_torch.sources.partitions import common_folder, is_hidden, matches_glob, partition_values
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.detect import SINK, TableFinder
@@ -56,10 +58,16 @@ class Listing:
     files: list[ListedFile] | None
     manifest: Manifest | None = field(default=None, repr=False)  # where an operator wrote them
     snapshot: Snapshot | None = None  # where they are a table's
+    images: ImageFolder | None = field(default=None, repr=False)  # where they are pictures and their shards
 
     @cached_property
     def pieces(self) -> list[Piece]:
         """Each file, whole."""
+        if self.images:
+            labels = self.images.labels
+            return [
+                Piece(one.location, one.size, {"label": labels[one.location]}) for one in self.files or ()
+            ]
         paths = ((one, one.location.relative_to(self.folder)) for one in self.files or ())
         return [Piece(one.location, one.size, partition_values(path)) for one, path in paths]
 
@@ -113,7 +121,11 @@ class Source:
     def remote_folders(self) -> list[Location]:
         """Those that the executors' Python must reach. It reads text and tables from HDFS too."""
         remote = (one for one in self.all_listings if one.files is not None and not one.location.is_local)
-        return [one.folder for one in remote if one.must_be_fetched or one.format in TEXT or one.snapshot]
+        return [
+            one.folder
+            for one in remote
+            if one.must_be_fetched or one.format in (*TEXT, IMAGES) or one.snapshot
+        ]
 
     @property
     def is_small(self) -> bool:
@@ -145,7 +157,7 @@ def list_source(
         for location in locations:
             check_workspace_outside(location, workspace)
     tables, format_name = tables or TableFinder(), format_name and normalize_format(format_name)
-    listings = [list_files(one, format_name, options or {}, tables) for one in locations]
+    listings = [list_files(one, format_name, options or {}, tables, len(locations) > 1) for one in locations]
     counts = Counter(entry.location for listing in listings for entry in listing.files or ())
     if twice := next((file for file, count in counts.items() if count > 1), None):
         raise ConfigurationError(f"source names {twice} twice, which would repeat its rows.")
@@ -182,13 +194,17 @@ def _locate(name: Any, start: Path, credentials: Credentials | None) -> Location
 
 
 def list_files(
-    location: Location, format_name: str | None, options: Mapping[str, str], tables: TableFinder
+    location: Location,
+    format_name: str | None,
+    options: Mapping[str, str],
+    tables: TableFinder,
+    is_one_of_several: bool = False,
 ) -> Listing:
     """`options` are a reader's, with their names in lower case."""
     try:
         location.check_client()
     except ConfigurationError as error:
-        if location.options:  # Spark would read it under another identity
+        if location.options or format_name == IMAGES:  # Spark would use another identity, or has no reader
             raise
         log.info("Only Spark can reach %s, so its files are not listed: %s", location, error)
         format_name = format_name or BY_EXTENSION.get(extension(location), "parquet")
@@ -202,7 +218,24 @@ def list_files(
         return Listing(location, location, "parquet", *_list_dataset(location, entries))
     folder = common_folder(location, entries)
     tables.check_no_table_inside(location, folder, entries)
+    if format_name == IMAGES:
+        return _list_images(location, folder, entries, is_one_of_several)
     return _list_plain_files(location, folder, entries, format_name)
+
+
+def _list_images(
+    location: Location, folder: Location, entries: list[ListedFile], is_one_of_several: bool
+) -> Listing:
+    images = find_images(folder, entries, is_one_of_several=is_one_of_several)
+    if not images.labels:
+        others = "".join(f" {file} is {reason}." for reason, file in images.left_out.examples.items())
+        raise EmptySourceError(
+            f"The source is empty: there is no picture and no tar shard at {location}.{others} Check the "
+            "path, and unpack a zip file first."
+        )
+    return Listing(
+        location, folder, IMAGES, [one for one in entries if one.location in images.labels], images=images
+    )
 
 
 def _list_plain_files(

@@ -12,6 +12,7 @@ from airflow_torch import features, open_dataset
 from airflow_torch.errors import ConfigurationError, UserCodeError
 from airflow_torch.inference.model_inputs import record_features
 from airflow_torch.launch.datasets import name_datasets
+from airflow_torch.launch.training import Training
 from airflow_torch.storage.location import Location
 from airflow_torch.training.environment import RunEnvironment
 from tests.support.datasets import write_dataset
@@ -133,9 +134,11 @@ def test_each_opens_with_the_tasks_credentials(tmp_path, monkeypatch, bucket):
     assert [open_dataset(uri).rows["train"] for uri in RunEnvironment().dataset.values()] == [5, 3]
 
 
-def test_one_more_or_another_order_starts_afresh(tmp_path):
+def test_one_more_or_another_order_starts_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(Training, "_run_job", lambda _, attempt, *__: {"uri": attempt.run_folder.uri})
     a, b = numbers(tmp_path, 5), numbers(tmp_path, 3)
-    task = Task(tmp_path / "dags", "")
-    runs = [task.retry(dataset=named)["uri"] for named in ({"a": a}, {"a": a, "b": b}, {"b": b, "a": a})]
+    task, tries = Task(tmp_path / "dags", ""), [{"a": a}, {"a": a}, {"a": a, "b": b}, {"b": b, "a": a}]
+    runs = [task.retry(dataset=named)["uri"] for named in tries]
 
+    assert runs[0] == runs[1]
     assert len(set(runs)) == 3

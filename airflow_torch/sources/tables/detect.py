@@ -13,7 +13,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.sources.formats import BINARY, BY_EXTENSION, TEXT, extension
+from airflow_torch.sources.formats import BINARY, BY_EXTENSION, IMAGES, TEXT, extension
 from airflow_torch.sources.partitions import NULL, matches_glob
 from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.snapshot import USE_SPARK_CATALOG, Snapshot, requires_extra
@@ -57,7 +57,7 @@ class TableFinder:
             found = f"part of {table}" if table else otherwise
             raise ConfigurationError(f"format is {format_name!r}, and {location} is {found}. Check both.")
         # A table holds only Parquet, so other files that lie in its folder are not its own.
-        is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY)
+        is_other = (format_name or BY_EXTENSION.get(extension(location))) in (*TEXT, BINARY, IMAGES)
         return None if table and table.kind != SINK and is_other and not is_metadata_file(location) else table
 
     def _find_enclosing(self, location: Location) -> TableRoot | None:

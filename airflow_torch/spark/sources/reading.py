@@ -71,6 +71,8 @@ def _kind(listing: Listing) -> str | Snapshot:
 def _open_format(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     """Runs the format's own reader, from the table of formats, in Spark's tasks."""
     files, source, given = unique_files(listings), context.source, context.schema
+    for images in (one.images for one in listings if one.images):
+        images.record(context.report)
     declared = None if given is None else pa.schema([(f.name, _declared_type(f.dataType)) for f in given])
     zone = context.session.conf.get("spark.sql.session.timeZone") or "UTC"
     request = ReadRequest(
