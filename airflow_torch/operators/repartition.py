@@ -25,6 +25,7 @@ _MIN_SHARD_BYTES = 1000
 
 class RepartitionArguments(Arguments):
     key: ColumnNames = ()
+    stratify: ColumnNames = ()
     seed: int = Field(ge=-(2**63), le=2**63 - 1)
     shuffle: bool
     shard_size: Size | None = None
@@ -48,6 +49,7 @@ class RepartitionOperator(SourceOperator):
 
     :param splits: `{name: fraction}` or `{name: SQL predicate}`; by default all rows are in "train"
     :param key: a column, or several, whose value is never in two splits
+    :param stratify: a column of classes, or several; each class is divided by the fractions in `splits`
     :param seed: decides the splits and the order
     :param shuffle: with False, rows keep the order of the source
     :param shard_size: the stored size of a full shard, in bytes or like "64MiB"
@@ -66,6 +68,7 @@ class RepartitionOperator(SourceOperator):
         *,
         splits: Mapping[str, float | str] | None = None,
         key: str | Sequence[str] | None = None,
+        stratify: str | Sequence[str] | None = None,
         seed: int | str = 0,
         shuffle: bool | str = True,
         shard_size: int | str | None = None,
@@ -75,6 +78,7 @@ class RepartitionOperator(SourceOperator):
         super().__init__(**kwargs)
         self.splits = splits
         self.key = key
+        self.stratify = stratify
         self.seed = seed
         self.shuffle = shuffle
         self.shard_size = shard_size
@@ -99,5 +103,15 @@ class RepartitionOperator(SourceOperator):
 
         arguments = RepartitionArguments.from_operator(self)
         splits = parse_splits(self.splits, self.source if has_splits(self.source) else None)
+        if arguments.stratify and len(splits.fractions) < 2:
+            raise ConfigurationError(
+                "stratify divides each class by fractions. Pass splits such as {'train': 0.9, 'valid': 0.1} "
+                "with a single source, or leave stratify out."
+            )
+        if arguments.key and {*map(str.lower, arguments.key)} <= {*map(str.lower, arguments.stratify)}:
+            raise ConfigurationError(
+                f"key keeps each value of {arguments.key[0]!r} in one split, and stratify spreads it over "
+                "all. Leave one of them out."
+            )
         # The source comes last, so that a wrong argument is reported before a slow listing.
         return RepartitionConfig(splits=splits, **dict(arguments), **self._source_fields())

@@ -30,6 +30,7 @@ class Splits:
 class RepartitionConfig(SourceConfig):
     splits: Splits
     key: tuple[str, ...]
+    stratify: tuple[str, ...] = ()
     seed: int
     shuffle: bool
     shard_size: int | None
@@ -44,6 +45,7 @@ class RepartitionConfig(SourceConfig):
         own = {
             "splits": [self.splits.names, self.splits.fractions, self.splits.predicates, self.key],
             "layout": [self.seed, self.shuffle, self.shard_size, self.num_shards],
+            **({"stratify": self.stratify} if self.stratify else {}),
         }
         return self._build_reuse_key("repartition", settings, own)
 

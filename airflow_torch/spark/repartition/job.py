@@ -61,6 +61,7 @@ class RepartitionJob:
             "shuffle": config.shuffle,
             "key": config.key,
             "unmatched_rows": unmatched,
+            **({"stratify": config.stratify} if config.stratify else {}),
         }
         return WrittenShards(reports[0].schema, shards, details | self.source_rows.record(folder))
 

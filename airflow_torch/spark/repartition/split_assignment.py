@@ -19,6 +19,7 @@ from airflow_torch.settings.arguments import suggest
 from airflow_torch.spark.columns import check_column_names, check_column_type
 from airflow_torch.spark.errors import error_messages
 from airflow_torch.spark.repartition.config import RepartitionConfig
+from airflow_torch.spark.repartition.stratify import CLASS, UNIT, count_classes, with_stratified_split
 
 SPLIT = (
     "__airflow_torch_split"  # an index into the names of the splits; one past them where no predicate holds
@@ -26,7 +27,7 @@ SPLIT = (
 SORT_KEY = "__airflow_torch_place"
 
 _ROW = "__airflow_torch_row"
-_SPLIT_SALT, _ORDER_SALT = 1, 2
+_SPLIT_SALT, _ORDER_SALT, _CLASS_SALT = 1, 2, 3
 
 
 def assign_splits(frames: dict[str | None, DataFrame], config: RepartitionConfig) -> DataFrame:
@@ -49,18 +50,37 @@ def _quote(name: str) -> str:
 
 def _assign_split(frame: DataFrame, split: str | None, config: RepartitionConfig) -> DataFrame:
     _check_columns(frame, config)
+    classes = (
+        count_classes(frame.select(_class_hash(config).alias(CLASS)), config) if config.stratify else None
+    )
     if config.shuffle and (config.refine is not None or not config.source.listings):
         # After a join or a grouping, the same rows reach a task in any order.
         frame = frame.sortWithinPartitions(_content_hash(frame))
     # A position, unlike content, tells identical rows apart.
     frame = frame.withColumn(_ROW, F.monotonically_increasing_id())
-    index = _split_index(config) if split is None else F.lit(config.splits.names.index(split))
+    if classes is None:
+        index = _split_index(config) if split is None else F.lit(config.splits.names.index(split))
+    else:
+        frame = frame.withColumns({CLASS: _class_hash(config), UNIT: _unit_hash(config)})
+        frame, index = with_stratified_split(frame, classes, SPLIT, config).drop(CLASS, UNIT), F.col(SPLIT)
     sort_key = _hash(config.seed, _ORDER_SALT, F.col(_ROW)) if config.shuffle else F.col(_ROW)
     return frame.withColumns({SPLIT: index.cast("byte"), SORT_KEY: sort_key}).drop(_ROW)
 
 
 def _hash(seed: int, salt: int, *values: Column) -> Column:
     return F.xxhash64(F.lit(seed).cast("long"), F.lit(salt), *values)
+
+
+def _unit_hash(config: RepartitionConfig) -> Column:
+    """As text, a key keeps its split when its column grows from INT to BIGINT."""
+    identity = [_column(name).cast("string") for name in config.key] or [F.col(_ROW)]
+    return _hash(config.seed, _SPLIT_SALT, *identity)
+
+
+def _class_hash(config: RepartitionConfig) -> Column:
+    """Null is a class of its own."""
+    values = [_column(name).cast("string") for name in config.stratify]
+    return _hash(config.seed, _CLASS_SALT, *values, *map(F.isnull, values))
 
 
 def _content_hash(frame: DataFrame) -> Column:
@@ -77,9 +97,7 @@ def _split_index(config: RepartitionConfig) -> Column:
     if splits.predicates:
         conditions = [F.expr(predicate) for predicate in splits.predicates]
     else:
-        # As text, a key keeps its split when its column grows from INT to BIGINT.
-        identity = [_column(name).cast("string") for name in config.key] or [F.col(_ROW)]
-        share = F.shiftrightunsigned(_hash(config.seed, _SPLIT_SALT, *identity), 11) / float(1 << 53)
+        share = F.shiftrightunsigned(_unit_hash(config), 11) / float(1 << 53)
         conditions = [share < bound for bound in accumulate(splits.fractions[:-1])]
     if not conditions:
         return F.lit(0)
@@ -122,9 +140,11 @@ def _check_keys_apart(rows: DataFrame, config: RepartitionConfig) -> None:
 def _check_columns(frame: DataFrame, config: RepartitionConfig) -> None:
     """The frame's columns, and the names that refer to them, before any row is read."""
     check_column_names(columns := frame.columns)
-    for name in config.key:
-        if name.lower() not in map(str.lower, columns):
-            raise ConfigurationError(f"key names {name!r}, which is not a column. {suggest(name, columns)}")
+    for argument, names in {"key": config.key, "stratify": config.stratify}.items():
+        for name in (name for name in names if name.lower() not in map(str.lower, columns)):
+            raise ConfigurationError(
+                f"{argument} names {name!r}, which is not a column. {suggest(name, columns)}"
+            )
     for column in frame.schema:
         check_column_type(column.name, column.dataType)
     for split, predicate in zip(config.splits.names, config.splits.predicates, strict=False):
