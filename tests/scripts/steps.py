@@ -3,11 +3,13 @@
 Each rank leaves what it saw in <folder>/seen-<rank>.json.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import torch
@@ -128,6 +130,16 @@ def not_finite():
         return str(error), run.global_step
 
 
+def is_freed(strategy):
+    """As between two folds."""
+    with training.start(strategy=strategy) as run:
+        model = run.wrap(nn.Linear(2, 2))
+        run.backward(model(torch.ones(2, device=run.device)).sum())
+    module, model = weakref.ref(model.module), None
+    gc.collect()
+    return module() is None
+
+
 def main(folder, backend):
     os.environ.update(AIRFLOW_TORCH_DATASET=str(folder / "rows.parquet"), AIRFLOW_TORCH_OUTPUT=str(folder))
     if torch.cuda.device_count() == 1:  # the ranks share it, which gloo allows and NCCL does not
@@ -135,6 +147,7 @@ def main(folder, backend):
     has_own_gpu = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
     dist.init_process_group("cpu:gloo,cuda:nccl" if has_own_gpu else "cpu:gloo,cuda:gloo")
     seen = {"ahead": ahead(folder), "stopped": stopped(folder), "not finite": not_finite()}
+    seen["freed"] = {name: is_freed(name) for name in STRATEGIES}
     for name in STRATEGIES:
         seen[f"{name} compiled last"] = compiled(name, backend, compiles_first=False)
         seen[f"{name} compiled first"] = compiled(name, backend, compiles_first=True)

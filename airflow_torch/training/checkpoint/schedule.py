@@ -100,6 +100,7 @@ class CheckpointSchedule:
 
     def close(self) -> None:
         self.manager.close()
+        self._loop.between_batches = None  # or the model would stay until a garbage collection
         for hook in self._hooks:
             hook.remove()
 

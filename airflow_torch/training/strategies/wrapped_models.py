@@ -92,7 +92,9 @@ class WrappedModels:
             strategy.after_step(step)
 
     def close(self) -> None:
-        self._strategies.clear()
+        while self._strategies:
+            # Its hooks lie in DDP's C++ objects, where the garbage collector would never see the cycle.
+            del self._strategies.pop().wrapped
         if self._guard:
             self._guard.remove()
 

@@ -46,6 +46,10 @@ def test_a_sparse_gradient_is_clipped_and_exchanged_as_a_dense_one(ranks, strate
         assert sparse == pytest.approx(dense, abs=1e-5)
 
 
+def test_a_model_does_not_outlive_its_run(ranks):
+    assert ranks[0]["freed"] == dict.fromkeys(steps.STRATEGIES, True)
+
+
 def test_a_step_does_not_wait_for_the_other_ranks(ranks):
     assert [rank["ahead"] for rank in ranks] == [False] + [True] * (len(ranks) - 1)
 
