@@ -1,7 +1,7 @@
 """Packed text: prepare against the bare tokenizer, and loading against LitData. Run `benchmarks/text.sh`.
 
 The corpus is the source code of the installed packages, in documents of up to 8,000 characters.
-Nobody's imports are timed. Prepare's time has all the rest: it loads and stores the tokenizer, starts its
+Nobody's imports are timed. Prepare's time has all the rest: it loads and stores the tokenizer, starts any
 workers, reads Parquet, packs and commits. The bare tokenizer has its texts in memory, and keeps nothing.
 """
 

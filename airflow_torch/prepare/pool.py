@@ -13,7 +13,7 @@ from airflow_torch.host.process_group import guarded_process_group
 from airflow_torch.packaging import pickling
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.tasks import ChunkTask
-from airflow_torch.prepare.worker import Worker
+from airflow_torch.prepare.worker import TOKENIZER_THREADS, Worker
 
 # Starting workers takes about half a second, which a job below both limits would not win back.
 SMALL_BYTES = 32 << 20
@@ -40,22 +40,23 @@ class LocalPool:
         waiting = deque(chunks)
         is_small = not self._workers and sum(chunk.size for chunk in chunks) < SMALL_BYTES
         deadline = time.monotonic() + (SMALL_SECONDS if is_small else 0)
-        while waiting and (time.monotonic() < deadline or min(len(waiting), self._cores) == 1):
+        at_once = -(-self._cores // TOKENIZER_THREADS) if task.is_tokenizing else self._cores
+        while waiting and (time.monotonic() < deadline or min(len(waiting), at_once) == 1):
             yield task(waiting.popleft(), self._check_stop)
         if waiting:
-            yield from self._in_workers(shipped, waiting)
+            yield from self._in_workers(shipped, waiting, at_once)
 
     def close(self) -> None:
         self._stack.close()
         while self._workers:
             self._workers.pop().close()
 
-    def _in_workers(self, shipped: bytes, chunks: deque[Chunk]) -> Iterator[Any]:
+    def _in_workers(self, shipped: bytes, chunks: deque[Chunk], at_once: int) -> Iterator[Any]:
         if not self._workers:
             self._group = self._stack.enter_context(guarded_process_group())
-        while len(self._workers) < min(len(chunks), self._cores):
+        while len(self._workers) < min(len(chunks), at_once):
             self._workers.append(Worker(self._group))
-        idle, busy, done = list(self._workers), dict[Worker, int](), {}
+        idle, busy, done = self._workers[:at_once], dict[Worker, int](), {}
         count = len(chunks)
         for number in range(count):
             while number not in done:

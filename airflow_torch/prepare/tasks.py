@@ -98,6 +98,11 @@ class ChunkTask:
     schema: pa.Schema
     files: FileColumns | None = field(default=None, kw_only=True)
 
+    @property
+    def is_tokenizing(self) -> bool:
+        """Whether a tokenizer does most of the work, on threads of its own."""
+        return False
+
     def __call__(self, chunk: Chunk, check_stop: Callable[[], None] = lambda: None) -> Any:
         def batches() -> Iterator[pa.RecordBatch]:
             for batch in self._batches(chunk):
@@ -141,6 +146,11 @@ class EncodeTask(ChunkTask):
     output: ShardWriter
     paths: Mapping[str, str]  # by feature, the column that names its pictures
     max_bad_rows: int
+
+    @property
+    def is_tokenizing(self) -> bool:
+        kinds = {fitted.kind for fitted in self.features.values()}
+        return "text" in kinds and "image" not in kinds
 
     def _stored_batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
         for batch in super()._stored_batches(chunk):

@@ -39,6 +39,7 @@ class TokenizeTask(ChunkTask):
     """Stores each document as a row that ends in the end token. Returns the shards and their tokens."""
 
     stage = "Tokenizing"
+    is_tokenizing = True
 
     name: str
     text: FittedText

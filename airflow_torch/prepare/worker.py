@@ -16,13 +16,16 @@ from typing import Any
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.packaging import pickling
 
+# A tokenizer's own threads are faster than as many processes. More would wait for the one that feeds them.
+TOKENIZER_THREADS = 4
+
 
 class Worker:
     def __init__(self, group: int) -> None:
         self.connection, theirs = Pipe()
         self._task: bytes | None = None
         # The workers fill the cores already. Their output must not wait in a buffer, as they end by a kill.
-        environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", **os.environ}
+        environment = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": str(TOKENIZER_THREADS), **os.environ}
         environment["PYTHONUNBUFFERED"] = "1"
         environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         with theirs:

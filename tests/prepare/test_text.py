@@ -18,6 +18,7 @@ from airflow_torch.features import Label, Text
 from airflow_torch.inference.batches import BatchBuilder
 from airflow_torch.inference.model_inputs import ModelInputs, check_warm_start
 from airflow_torch.inference.report import ScoringReport
+from airflow_torch.prepare import pool
 from airflow_torch.prepare.encoding.kinds import text as text_kind
 from airflow_torch.storage.location import Location
 from airflow_torch.training.integrations.hf_batches import Collator
@@ -96,7 +97,9 @@ def test_packed_rows_are_the_documents_end_to_end_however_they_lie_in_files(
     assert stored(prepare(*files, pack=size)) == wanted
 
 
-def test_workers_pack_each_split_by_itself(workspace, source, tokenizer, in_workers):
+def test_workers_pack_each_split_by_itself(workspace, source, tokenizer, in_workers, monkeypatch):
+    monkeypatch.setattr(pool, "TOKENIZER_THREADS", 1)
+    monkeypatch.setattr(text_kind, "_BYTES_AT_ONCE", 100)
     texts = [" ".join(map(str, range(count % 30))) for count in range(200)]
     table = pa.table({"body": texts})
     dataset = source(train=[table[:1], table[1:70], table[70:]], valid=[table[:5], table[5:9]])

@@ -1,7 +1,7 @@
 """`Text`: a list of ids for each row, from a Hugging Face tokenizer. `prepare/text_packing.py` packs them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, pairwise
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from airflow_torch.datasets.attachments import Attachment
 from airflow_torch.datasets.columns.fields import values_of
 from airflow_torch.datasets.columns.lists import decoded, is_text, join_lists
+from airflow_torch.datasets.prefetch import prefetch
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding import tokenizer_archive
 from airflow_torch.prepare.encoding.fitted import ColumnFitter, FeatureConfig, Fitted, column_errors
@@ -23,7 +24,7 @@ POSITIONS_SUFFIX = "_positions"
 MAX_PACK = 1 << 24
 # A tokenizer takes about a hundred times a text's size in memory.
 MAX_TEXT_BYTES = 32 << 20
-_BYTES_AT_ONCE = 256 << 10
+_BYTES_AT_ONCE = 1 << 20
 
 
 def _check_source(name: str, given: Any) -> str:
@@ -121,7 +122,12 @@ class FittedText(Fitted):
         return join_lists(lengths, pa.array(np.concatenate([np.empty(0, self.id_type), *rows])))
 
     def tokenize(self, texts: pa.Array) -> Iterator[list[np.ndarray]]:
-        """The ids of each text, for a few texts at a time."""
+        """The ids of each text, a few texts at a time. The tokenizer goes on while the caller has them."""
+        dtype = self.id_type
+        for encodings in prefetch(self._encodings(texts), "prepare-tokenize"):
+            yield [np.fromiter(encoding.ids, dtype, len(encoding)) for encoding in encodings]
+
+    def _encodings(self, texts: pa.Array) -> Generator[list[Any], None, None]:
         sizes = pc.binary_length(texts).to_numpy()
         if sizes.max(initial=0) > MAX_TEXT_BYTES:
             raise DataError(
@@ -129,7 +135,6 @@ class FittedText(Fitted):
                 "Cut it into several rows, in refine or transform."
             )
         cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BYTES_AT_ONCE, prepend=-1)).tolist()
-        dtype = self.id_type
         for start, stop in pairwise([*cuts, len(texts)]):
             part = texts[start:stop].to_pylist()
             try:
@@ -138,7 +143,7 @@ class FittedText(Fitted):
                 if type(error) is not Exception:  # which is what tokenizers raises
                     raise
                 raise DataError(f"the tokenizer refuses a text ({error}). Drop such rows.") from None
-            yield [np.array(encoding.ids, dtype) for encoding in found]
+            yield found
 
     @property
     def id_type(self) -> np.dtype:
