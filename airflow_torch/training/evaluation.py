@@ -32,7 +32,7 @@ def mean_over_rows(
     sums: dict[str | None, Any] = {}
     counts: dict[str | None, int] = {}
     for batch in batches:
-        rows = len(next(iter(batch.values())))
+        rows = _count_rows(batch)
         answer = metric(batch)
         for name, value in answer.items() if isinstance(answer, Mapping) else [(None, answer)]:
             sums[name] = sums.get(name, 0) + _batch_mean(value, rows) * rows
@@ -43,6 +43,14 @@ def mean_over_rows(
         totals, rows_seen = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
         means[name] = sum(totals) / sum(rows_seen)
     return means.get(None, means)
+
+
+def _count_rows(batch: Any) -> int:
+    """Of its first column. A loader's transform may have put that in a tuple, or in a further mapping."""
+    if isinstance(batch, Mapping):
+        first = next(iter(batch.values()))
+        return len(first) if isinstance(first, list) else _count_rows(first)
+    return _count_rows(batch[0]) if isinstance(batch, tuple) else len(batch)
 
 
 def _batch_mean(value: Any, rows: int) -> torch.Tensor:

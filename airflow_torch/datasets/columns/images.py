@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ _SHRINK_ABOVE, _SHRINK_TO = 3, 2
 # As torchvision's RandomResizedCrop.
 _CROP_AREA, _CROP_RATIO, _CROP_TRIES = (0.08, 1.0), 4 / 3, 10
 
+_JPEG_BLOCK = 16  # rows that are coded together
 _EXIF_ORIENTATION = 0x0112
 # What sets a stored picture upright: (swap the axes, then the step down the rows, and along them).
 _UPRIGHT = {
@@ -58,7 +59,7 @@ def decode_images(
     squares = np.empty((len(contents), 3, size, size), np.uint8)
     for index, content in enumerate(contents):
         with _as_data_error():
-            picture = _Picture(content)
+            picture = _Picture(content, smooth_colours=seeds is None)
         if seeds is None:
             box, step = _centre(picture.width, picture.height, 1), 1
         else:
@@ -102,13 +103,16 @@ def libraries() -> tuple[Any, Any, list[str]]:
 
 
 class _Picture:
-    """Only its header is read until `crop`. `width` and `height` are those that a viewer shows."""
+    """Only its header is read until `crop`. `width` and `height` are those that a viewer shows.
 
-    def __init__(self, content: bytes | None) -> None:
+    A JPEG often has its colours at half the resolution, and repeating them is faster than smoothing them.
+    """
+
+    def __init__(self, content: bytes | None, *, smooth_colours: bool = True) -> None:
         if not content:
             raise DataError("the picture is missing or empty. Drop such rows.")
         pillow, _, formats = libraries()
-        self.content = content
+        self.content, self._smooth_colours = content, smooth_colours
         try:
             self._image = image = pillow.open(io.BytesIO(content), formats=formats)
         except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
@@ -131,20 +135,40 @@ class _Picture:
         """RGBX as (height, width, 4). A JPEG is scaled down as it is decoded, while `least` pixels remain."""
         left, top, width, height = box
         factor = next((factor for factor in (8, 4, 2) if min(width, height) >= least * factor), 1)
-        pixels = self._pixels(factor)
+        pixels, covered = self._pixels(factor, top + height)
         swap, down, along = self._upright
         pixels = (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::along]
-        rows = _scaled(top, height, pixels.shape[0] / self.height)
+        rows = _scaled(top, height, pixels.shape[0] / covered)
         return pixels[rows, _scaled(left, width, pixels.shape[1] / self.width)]
 
-    def _pixels(self, factor: int) -> np.ndarray:
+    def _pixels(self, factor: int, bottom: int) -> tuple[np.ndarray, int]:
+        """As stored, and how much of `height` they cover: at least down to `bottom`."""
         image = self._image
         width, height = (math.ceil(side / factor) for side in image.size)
         if self._is_jpeg and image.mode != "CMYK":
+            decode = partial(
+                libraries()[1].decode_jpeg,
+                colorspace="RGBX",
+                min_width=width,
+                fastupsample=not self._smooth_colours,
+            )
+            rows = (bottom // _JPEG_BLOCK + 1) * _JPEG_BLOCK
             with suppress(ValueError):  # also for flaws that a viewer overlooks, so Pillow has the last word
-                return libraries()[1].decode_jpeg(self.content, "RGBX", min_width=width, min_height=height)
+                if self._upright == _AS_STORED and rows < self.height and (top := _top(self.content, rows)):
+                    return decode(top, min_height=rows // factor, strict=False), rows
+                return decode(self.content, min_height=height), self.height
         image.draft(None, (width, height))
-        return np.asarray(_as_shown(image).convert("RGBX"))
+        return np.asarray(_as_shown(image).convert("RGBX")), self.height
+
+
+def _top(jpeg: bytes, rows: int) -> bytes | None:
+    """A whole baseline JPEG with a header that claims fewer rows, so that the decoder stops after them."""
+    at = 2
+    while jpeg[at : at + 1] == b"\xff" and b"\xdb" <= jpeg[at + 1 : at + 2] < b"\xff":  # tables and metadata
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    if jpeg[at : at + 2] != b"\xff\xc0" or not jpeg.endswith(b"\xff\xd9"):
+        return None
+    return b"".join([jpeg[: at + 5], rows.to_bytes(2), memoryview(jpeg)[at + 7 :]])
 
 
 def _as_shown(image: Any) -> Any:

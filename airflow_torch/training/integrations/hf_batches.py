@@ -28,6 +28,8 @@ class Collator:
             if lengths is not None and "attention_mask" in (self.columns or ()):
                 places = torch.arange(batch["input_ids"].shape[1], device=lengths.device)
                 inputs.setdefault("attention_mask", (places < lengths[:, None]).long())
+            if "input_ids_positions" in batch and "position_ids" in (self.columns or ()):
+                inputs.setdefault("position_ids", batch["input_ids_positions"])
             return inputs
         columns = [_strip_padding(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
         return self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
