@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from airflow_torch.datasets.columns import images
 from airflow_torch.datasets.columns.images import check_and_shrink, decode_images
 from airflow_torch.errors import DataError
 
@@ -84,6 +85,20 @@ def test_a_random_crop_follows_its_seed_and_half_are_flipped():
     spans = crops[:, 0, 0, -1].astype(int) - crops[:, 0, 0, 0]
     assert 70 < (spans < 0).sum() < 130
     assert np.abs(spans).min() < 60 < 160 < np.abs(spans).max()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}]
+)
+@pytest.mark.parametrize("size", [8, 100])
+def test_stopping_below_the_crop_changes_no_pixel(monkeypatch, options, size):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (256, 160, 3), np.uint8))
+    contents, seeds = [encoded(noise, **options)] * 20, list(map(str, range(20)))
+    early = decode_images(contents, size, seeds), decode_images(contents[:1], size)
+    assert (images._top(contents[0], 16) is None) == ("progressive" in options)
+    monkeypatch.setattr(images, "_top", lambda *_: None)
+    assert (early[0] == decode_images(contents, size, seeds)).all()
+    assert (early[1] == decode_images(contents[:1], size)).all()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
