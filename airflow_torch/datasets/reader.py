@@ -1,10 +1,12 @@
 """Reads one shard a block at a time, and checks each block against the manifest."""
 
+import copy
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -51,6 +53,11 @@ class ShardReader:
         self._footer: pq.FileMetaData | None = None
         self._file_schema = schema  # of a plain file, its own once it has been opened
         self._checked: tuple[tuple[int, ...], set[int]] = ((), set())  # a stamp, and its sound blocks
+
+    def without_cache(self) -> "ShardReader":
+        reader = copy.copy(self)
+        reader.cache = None
+        return reader
 
     def read(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
         """The rows of one block. `columns` may name the fields of structs, here and below."""
@@ -158,11 +165,17 @@ class ShardReader:
             self._footer = pq.read_metadata(pa.BufferReader(b"PAR1" + tail))
         return self._footer
 
+    @cached_property
+    def _page_edges(self) -> list[int]:
+        """No page spans two row groups, since their neighbours are other nodes' to fetch."""
+        ends = (block.offset + block.size for block in self.shard.blocks if block.size)
+        groups = pairwise(sorted({0, *ends, self.shard.size}))
+        return [*(at for start, end in groups for at in range(start, end, _PAGE_BYTES)), self.shard.size]
+
     def _pages(self, start: int, end: int) -> list[Span]:
-        size = self.shard.size
-        file = digest([self.location.uri, size, self.shard.revision])
-        starts = range(start - start % _PAGE_BYTES, end, _PAGE_BYTES)
-        return [Span(f"{file}-{at}", at, min(at + _PAGE_BYTES, size)) for at in starts]
+        file, edges = digest([self.location.uri, self.shard.size, self.shard.revision]), self._page_edges
+        wanted = edges[bisect_right(edges, start) - 1 : bisect_right(edges, end - 1) + 1]
+        return [Span(f"{file}-{first}-{last}", first, last) for first, last in pairwise(wanted)]
 
     def _skips_columns(self, columns: Sequence[str]) -> bool:
         is_plain = self.shard.checksum is None

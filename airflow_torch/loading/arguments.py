@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +20,6 @@ from airflow_torch.datasets.columns.fields import (
 from airflow_torch.datasets.columns.to_numpy import check_fields, is_ragged, tensor_dtype
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import as_int
-from airflow_torch.settings.environment import DATASET, task_credentials
-from airflow_torch.storage.credentials import locate
 
 _DATALOADER_ARGUMENTS = {
     (
@@ -64,13 +61,6 @@ def rank_and_world_size(rank: int | None, world_size: int | None) -> tuple[int, 
             f"The world size is {size}, but this process has no rank. Pass rank=, or start it with torchrun."
         )
     return as_int("rank", found[0] if rank is None else rank, minimum=0, maximum=size - 1), size
-
-
-def storage_options(dataset: Any, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """The task's own dataset opens with the task's credentials."""
-    if given is None and isinstance(dataset, str) and dataset and dataset == os.environ.get(DATASET):
-        return locate(dataset, task_credentials()).options
-    return given
 
 
 def resolve_global_batch_size(batch_size: int | None, global_batch_size: int | None, world_size: int) -> int:

@@ -18,15 +18,24 @@ from airflow_torch.loading import arguments, forks, guards
 from airflow_torch.loading.batch_work import BatchWork
 from airflow_torch.loading.dataloader_workers import State, WorkerCoordinator
 from airflow_torch.loading.devices import Batch, gatherer_for
-from airflow_torch.loading.plan import EpochPlan, RankPlan, new_plan, plan_for_new_epoch, plan_for_world_size
+from airflow_torch.loading.named_datasets import common_schema, dataset_with_features, open_datasets
+from airflow_torch.loading.plan import (
+    EpochPlan,
+    Sampling,
+    new_plan,
+    plan_for_new_epoch,
+    plan_for_world_size,
+    version_1_plan,
+)
 from airflow_torch.loading.prefetcher import BatchPrefetcher
 from airflow_torch.loading.protocol import BatchInfo, active_listener
+from airflow_torch.loading.rank_plan import RankPlan
+from airflow_torch.loading.sampling import as_shares, check_sampling
 from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.loading.state import read_state, write_state
-from airflow_torch.loading.windows import WindowMemory, open_windows
+from airflow_torch.loading.windows import WindowMemory, Windows
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.settings.arguments import as_bool, as_int
-from airflow_torch.sources.open_dataset import open_dataset
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +76,8 @@ class Loader(IterableDataset[Batch]):
 
     Text and binary columns come as lists. `len(loader)` is the number of batches in an epoch.
 
-    :param dataset: an operator's result, its `uri`, or a file, folder or glob of plain Parquet
+    :param dataset: an operator's result, its `uri`, or a file, folder or glob of plain Parquet; or several
+        of those in a dict by name, which without `mix` are read as one
     :param split: the split to read; plain Parquet has only `train`
     :param batch_size: rows in a batch on each rank
     :param global_batch_size: rows in a step on all ranks together, which need not divide by their number;
@@ -86,6 +96,11 @@ class Loader(IterableDataset[Batch]):
         It needs `shuffle`
     :param drop_last: whether to hand out only full batches. The rows that fill none are the last ones, or
         when shuffling others in each epoch. `run.evaluate` still sees every row
+    :param mix: each named dataset's share of every global batch, as in `{"reviews": 0.7, "faq": 0.3}`. An
+        epoch has as many rows as they have together, and each dataset goes on where it was
+    :param balance: a `Label`, or a column of integers, whose classes all come equally often. An epoch has as
+        many rows as the split. The column is read once at the start
+    :param weights: as `balance`, but a row comes as often as this column says, relative to the others
     :param transform: a function from a batch on the CPU to a batch, run ahead of the loop. Python's, numpy's
         and torch's global generators are seeded for each batch, by the seed, the epoch and its position
     :param workers: the threads that decode pictures, or with `transform` the processes; by default one for
@@ -113,6 +128,9 @@ class Loader(IterableDataset[Batch]):
         device: torch.device | str | None = None,
         bucket_by: str | None = None,
         drop_last: bool = False,
+        mix: Mapping[str, float] | None = None,
+        balance: str | None = None,
+        weights: str | None = None,
         transform: Callable[[Batch], Any] | None = None,
         workers: int | None = None,
         augment: bool = False,
@@ -125,27 +143,31 @@ class Loader(IterableDataset[Batch]):
         self._divides_among_workers = rank is None or get_worker_info() is None
         size = arguments.resolve_global_batch_size(batch_size, global_batch_size, self._world_size)
         shuffle, seed = as_bool("shuffle", shuffle), as_int("seed", seed)
-        drop_last = as_bool("drop_last", drop_last)
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         self._device = torch.device("cpu" if device is None else device)
-        self._dataset = open_dataset(dataset, arguments.storage_options(dataset, storage_options))
-        self._split_name = split
-        self._split = SplitBlocks(self._dataset, split)
-        self._check_rows(size if drop_last else 1)
-        self._fields = arguments.select_fields(self._dataset.schema, columns)
+        datasets = open_datasets(dataset, storage_options)
+        schema = common_schema(datasets, needs_all=columns is None)
+        self._dataset = dataset_with_features(datasets)
+        self._identity = {
+            "dataset": "+".join(one.manifest.fingerprint for one in datasets.values()),
+            "split": split,
+        }
+        self._fields = arguments.select_fields(schema, columns)
         self._casts = arguments.dtype_casts(self._fields)
         self._work = BatchWork(self._fields, transform, workers, augment)
-        bucket_by = arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle)
-        layout = self._split.layout
-        plan = new_plan(
-            layout,
-            size,
-            self._world_size,
-            shuffle=shuffle,
-            seed=seed,
-            bucket_by=bucket_by,
-            drop_last=drop_last,
+        sampling = Sampling(
+            shuffle,
+            arguments.bucket_column(bucket_by, self._fields, shuffle=shuffle),
+            as_bool("drop_last", drop_last),
+            balance,
+            weights,
+            as_shares(mix, [name for name in datasets if name], size),
         )
+        self._split = SplitBlocks(list(datasets.values()), split, schema, check_sampling(sampling, schema))
+        self._check_rows(size if sampling.drop_last else 1)
+        plan = new_plan(self._split.layouts, size, self._world_size, sampling, seed)
+        self._counts_as_version_1 = False
+        self._version_1_epoch: int | None = None
         self._memory = WindowMemory()
         self._workers = WorkerCoordinator()
         self._current = _Position(plan, 0)
@@ -167,7 +189,7 @@ class Loader(IterableDataset[Batch]):
         last = self._current
         if last.is_exhausted:
             self._move_to(self._start_of(last.epoch + 1))
-        elif last.plan.shuffle or last.restored:
+        elif last.plan.sampling.shuffle or last.restored:
             self._move_to(_Position(last.plan, last.epoch, last.step, last.restored))
         else:
             self._move_to(self._start_of(last.epoch))
@@ -198,7 +220,10 @@ class Loader(IterableDataset[Batch]):
         :param step: the batches to leave out; by default none, or those before a state just loaded in it
         """
         guards.refuse_second_sharding(self._world_size)
-        now, wanted = self._current, self._start_of(as_int("epoch", epoch, minimum=0))
+        epoch = as_int("epoch", epoch, minimum=0)
+        if self._counts_as_version_1 and self._version_1_epoch is None:
+            self._version_1_epoch = epoch
+        now, wanted = self._current, self._start_of(epoch)
         if (
             step is None
             and now.restored
@@ -217,11 +242,11 @@ class Loader(IterableDataset[Batch]):
     @property
     def rows(self) -> int:
         """The rows in an epoch, on all ranks together."""
-        return self._split.layout.rows - self._current.plan.left_out(self._split.layout.rows)
+        return self._current.plan.rows(self._split.layout.rows)
 
     @property
     def manifest(self) -> Manifest:
-        """Of its dataset."""
+        """Of its dataset; of several, the one whose features hold for all."""
         return self._dataset.manifest
 
     @cached_property
@@ -241,7 +266,7 @@ class Loader(IterableDataset[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with the saved seed and global batch size.
 
-        The world size may differ: when shuffled, up to the number of lanes in the saved state, usually 16.
+        The world size may differ, up to the global batch size.
 
         A state saved after an epoch's last batch gives one empty loop, so that end-of-epoch code runs once.
 
@@ -255,6 +280,16 @@ class Loader(IterableDataset[Batch]):
             log.warning(
                 "The loader keeps the global batch size (%d) and the seed (%d) of its saved state.", *saved
             )
+
+    # For a framework's checkpoint, which may hold only a count of steps.
+
+    @property
+    def has_version_1_order(self) -> bool:
+        return self._current.plan.has_version_1_order
+
+    def resume_version_1_order(self) -> None:
+        """The epoch that `set_epoch` names next has the order of rows that states of version 1 had."""
+        self._counts_as_version_1 = True
 
     # The rest of `ResumableLoader`, which only a run calls.
 
@@ -279,7 +314,7 @@ class Loader(IterableDataset[Batch]):
     def all_batches(self) -> Iterator[Batch]:
         """Every row once, in stored order, leaving the position alone."""
         size = self._current.plan.schedule.global_batch_size
-        plan = new_plan(self._split.layout, size, self._world_size, shuffle=False, seed=0)
+        plan = new_plan([self._split.layout], size, self._world_size, Sampling(shuffle=False), seed=0)
         return self._iterate(_Position(plan, self.epoch, evaluating=True))
 
     def _as_worker(self, worker: Any) -> Iterator[Batch]:
@@ -297,14 +332,14 @@ class Loader(IterableDataset[Batch]):
         return islice(self._iterate(position), worker.id, None, worker.num_workers)
 
     def _state_after(self, state: State) -> State:
-        plan = plan_for_new_epoch(self._parse_state(state).plan, self._split.layout, self._world_size)
+        plan = plan_for_new_epoch(self._parse_state(state).plan, self._split.layouts, self._world_size)
         return self._state_of(_Position(plan, state["epoch"] + 1))
 
     def _state_of(self, position: _Position) -> State:
-        return write_state(position.plan, position.epoch, position.step, **self._identity())
+        return write_state(position.plan, position.epoch, position.step, **self._identity)
 
     def _parse_state(self, state: Mapping[str, Any]) -> _Position:
-        plan, epoch, step = read_state(state, asked=self._current.plan, **self._identity())
+        plan, epoch, step = read_state(state, asked=self._current.plan.sampling, **self._identity)
         return _Position(plan_for_world_size(plan, step, self._world_size), epoch, step)
 
     def _iterate(self, position: _Position) -> Iterator[Batch]:
@@ -328,10 +363,11 @@ class Loader(IterableDataset[Batch]):
     def _next_batch(self, position: _Position, steps: int) -> Batch:
         began = perf_counter()
         if position.prefetcher is None:
+            layouts = [self._split.layout] if position.evaluating else self._split.layouts
             plan = RankPlan(
-                position.plan, self._split.layout, position.epoch, position.step, self._rank, self._world_size
+                position.plan, layouts, position.epoch, position.step, self._rank, self._world_size
             )
-            windows = open_windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
+            windows = Windows(self._split, self._fields, plan, self._memory, prefetch=self._prefetch > 0)
             work = self._work.begin(
                 position.plan.seed,
                 position.epoch,
@@ -358,20 +394,18 @@ class Loader(IterableDataset[Batch]):
         return batch
 
     def _start_of(self, epoch: int) -> _Position:
-        return _Position(plan_for_new_epoch(self._current.plan, self._split.layout, self._world_size), epoch)
+        plan = plan_for_new_epoch(self._current.plan, self._split.layouts, self._world_size)
+        if epoch == self._version_1_epoch:
+            plan = version_1_plan(plan, self._split.layout, self._world_size)
+        return _Position(plan, epoch)
 
     def _move_to(self, position: _Position) -> None:
         self._current.superseded = True
         self._current.close()
         self._current = position
 
-    def _identity(self) -> dict[str, Any]:
-        return {"dataset": self.manifest.fingerprint, "split": self._split_name}
-
     def _check_rows(self, least_batch: int) -> None:
-        where, rows = f"Split {self._split_name!r} of {self._dataset.uri}", self._split.layout.rows
-        if not rows:
-            raise DataError(f"{where} is empty: it has no rows. Check its source, its filter and the splits.")
+        where, rows = f"Split {self._identity['split']!r} of {self._dataset.uri}", self._split.layout.rows
         if rows < self._world_size:
             raise DataError(
                 f"{where} has fewer rows ({rows}) than there are ranks ({self._world_size}), and each "

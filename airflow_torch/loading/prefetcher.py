@@ -8,8 +8,8 @@ from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.loading.batch_work import THREAD_NAME, Step, WorkPass
 from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.devices import Gatherer
-from airflow_torch.loading.plan import RankPlan, StepGroup
-from airflow_torch.loading.windows import FilledWindow, InMemoryWindows, StreamedWindows
+from airflow_torch.loading.rank_plan import RankPlan, StepGroup
+from airflow_torch.loading.windows import FilledWindow, Windows
 
 # Batches are gathered several at a time, since each result of a thread competes with the loop for the GIL.
 _GATHER_BYTES = 2 << 20
@@ -22,7 +22,7 @@ _GATHERERS = 2
 class BatchPrefetcher:
     def __init__(
         self,
-        windows: StreamedWindows | InMemoryWindows,
+        windows: Windows,
         plan: RankPlan,
         prefetch: int,
         gatherer: Gatherer,
@@ -38,16 +38,14 @@ class BatchPrefetcher:
 
     def close(self, *, finished: bool) -> None:
         """Release the threads and the files, and the buffers unless the pass ran to its end."""
-        self._windows.source.stopped = True
+        self._windows.stop()
         self.batches.close()
         self._gathered.close()
         if self._work:
             self._work.close()
         self._gatherers.close()
         self._filler.close()
-        self._windows.source.close()
-        if finished:
-            self._windows.finish()
+        self._windows.close(finished=finished)
 
     def _steps(self) -> Generator[Step]:
         for window in self._filler.results(repeat(self._windows.fill), self._window_depth):

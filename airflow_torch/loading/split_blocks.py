@@ -1,36 +1,76 @@
 """A split as the plan sees it: numbered blocks, and the size of a row in memory."""
 
+from collections.abc import Sequence
 from statistics import median_high
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_torch.datasets.columns.fields import field_of
 from airflow_torch.datasets.columns.to_numpy import has_fixed_size, least_row_bytes
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import BLOCK_BYTES
-from airflow_torch.errors import DamagedDataError
+from airflow_torch.errors import DamagedDataError, DataError
 from airflow_torch.loading.block_layout import BlockLayout
 from airflow_torch.loading.cache.node_cache import NodeCache
+from airflow_torch.loading.plan import Sampling
+from airflow_torch.loading.row_weights import RowWeights
 
 _PARQUET_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # any other is taken as 8
 
 
 class SplitBlocks:
-    """The readers of a split's blocks, their layout, and the node's cache if they are remote."""
+    """The blocks of a split in one dataset or several, end to end, and the node's cache if any is remote.
 
-    def __init__(self, dataset: Dataset, name: str) -> None:
+    `layout` has them all. `layouts` is what a plan takes: each dataset's in a mix, and with the weights.
+    """
+
+    def __init__(self, datasets: Sequence[Dataset], name: str, schema: pa.Schema, sampling: Sampling) -> None:
+        self.cache = None if all(dataset.folder.is_local for dataset in datasets) else NodeCache()
+        self.blocks: list[tuple[ShardReader, int]] = []
+        self._schema = schema if len(datasets) > 1 else None
+        self._weights: list[RowWeights | None] = []
+        readers = [self._readers(dataset, name) for dataset in datasets]
+        row_bytes = [max(1, _row_bytes(*one)) for one in zip(datasets, readers, strict=True)]
+        parts = list(zip(readers, row_bytes, strict=True))
+        together = [reader for own in readers for reader in own], max(row_bytes)
+        self.layouts = [self._add(*part, sampling) for part in (parts if sampling.mix else [together])]
+        rows = {block: count for layout in self.layouts for block, count in layout.rows_by_block.items()}
+        self.layout = BlockLayout(rows, max(row_bytes))
+
+    def weights_of(self, block: int) -> RowWeights | None:
+        return self._weights[block]
+
+    def in_common_types(self, table: pa.Table) -> pa.Table:
+        """Datasets may store the same integers in different widths."""
+        if self._schema is None:
+            return table
+        return table.cast(pa.schema(field_of(self._schema, name) for name in table.schema.names))
+
+    def _readers(self, dataset: Dataset, name: str) -> list[ShardReader]:
         readers = dataset.readers(name)
-        self.cache = None if dataset.folder.is_local else NodeCache()
+        if not any(reader.shard.rows for reader in readers):
+            raise DataError(
+                f"Split {name!r} of {dataset.uri} is empty: it has no rows. Check its source, its filter and "
+                "the splits."
+            )
         for reader in readers:
-            reader.cache = self.cache
-        self.blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
+            reader.cache = None if dataset.folder.is_local else self.cache
+        return readers
+
+    def _add(self, readers: list[ShardReader], row_bytes: int, sampling: Sampling) -> BlockLayout:
+        column, first = sampling.balance or sampling.weights, len(self.blocks)
+        weights = RowWeights(readers, column, by_class=bool(sampling.balance)) if column else None
         rows = [block.rows for reader in readers for block in reader.shard.blocks]
-        self.layout = BlockLayout(rows, max(_row_bytes(dataset, readers, rows), 1) if any(rows) else 1)
+        self.blocks += [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
+        self._weights += [weights] * len(rows)
+        return BlockLayout(dict(enumerate(rows, first)), row_bytes, weights.sums if weights else ())
 
 
-def _row_bytes(dataset: Dataset, readers: list[ShardReader], block_rows: list[int]) -> int:
+def _row_bytes(dataset: Dataset, readers: list[ShardReader]) -> int:
     """Of all columns, so that choosing some leaves the order of rows alone."""
+    block_rows = [block.rows for reader in readers for block in reader.shard.blocks]
     stored = sum(block.size for reader in readers for block in reader.shard.blocks)
     least = max(least_row_bytes(dataset.schema), stored // sum(block_rows))
     if all(has_fixed_size(field.type) for field in dataset.schema):

@@ -140,6 +140,7 @@ class AirflowCallback(TrainerCallback):
             return original(resume_from_checkpoint, trial, *rest, **named)
         self._run = run
         run.set_training_data(trainer.train_dataset)
+        run.resume_order()
         try:
             with closing(run.core), self._redirection, safe_load.allow_plain_values():
                 checkpoint = str(run.resumed.folder) if run.resumed else resume_from_checkpoint

@@ -107,6 +107,7 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
         self._epoch_metrics = lightning_internals.EpochMetrics(trainer)
         self._unhook = lightning_internals.after_each_batch(trainer, partial(self._save_if_due, trainer))
         if resumed := self._run.resumed:
+            self._run.resume_order()
             self._positioner.resume(trainer, self._rank_state.get("order"))
             self._epoch_metrics.restore(self._rank_state.get("metrics", {}), resumed.metrics)
             self._logged = dict(trainer.callback_metrics)

@@ -21,6 +21,7 @@ from torch import nn
 
 from airflow_torch import training
 from airflow_torch.training import fits
+from tests.formats.order import version_1_order
 
 DATASET = "arrow"  # 40 rows
 SAVED_STEP, LAST_STEP = 7, 15
@@ -122,7 +123,10 @@ def train(place, kinds, last_step, *folders):
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launcher = torchrun if kinds == "ddp" else []
     command = [sys.executable, *launcher, __file__, kinds, str(last_step), *folders]
-    done = subprocess.run(command, cwd=place, check=True, stdout=subprocess.PIPE, text=True, timeout=600)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        command, cwd=place, env=env, check=True, stdout=subprocess.PIPE, text=True, timeout=600
+    )
     return done.stdout
 
 
@@ -142,7 +146,8 @@ def main(kinds, last_step, *folders):
         os.environ["AIRFLOW_TORCH_OUTPUT"] = f"{folder}/{kind}"
         os.environ["AIRFLOW_TORCH_CHECKPOINTS"] = f"{folder}/{kind}/checkpoints"
         fits._numbers = itertools.count(1)
-        KINDS[kind](int(last_step))
+        with version_1_order(folder, epochs=2):
+            KINDS[kind](int(last_step))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -6,12 +6,14 @@ Arguments: a dataset, the last step, and folders. Each training saves to <folder
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from airflow_torch import training
+from tests.formats.order import version_1_order
 
 STRATEGIES = ["averaging", "sharing", "powersgd", "fsdp"]
 SAVED_STEP = 3
@@ -36,8 +38,11 @@ def train(strategy, last_step):
 def on_two_ranks(dataset, last_step, *folders):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *rendezvous, __file__, dataset, str(last_step), *folders]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
+    command = [*torchrun, *rendezvous, "-m", __name__, dataset, str(last_step), *folders]
+    root = Path(__file__).parents[2]
+    return subprocess.run(
+        command, cwd=root, check=True, stdout=subprocess.PIPE, text=True, timeout=600
+    ).stdout
 
 
 if __name__ == "__main__":
@@ -47,5 +52,6 @@ if __name__ == "__main__":
         for name in STRATEGIES:
             os.environ["AIRFLOW_TORCH_OUTPUT"] = f"{folder}/{name}"
             os.environ["AIRFLOW_TORCH_CHECKPOINTS"] = f"{folder}/{name}/checkpoints"
-            train(name, int(sys.argv[2]))
+            with version_1_order(folder):
+                train(name, int(sys.argv[2]))
     dist.destroy_process_group()

@@ -18,6 +18,7 @@ from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.usage_marks import read_marks
 from tests.formats.checkpoints import FROZEN_SIZE
+from tests.formats.order import REFERENCE, version_1_order
 from tests.formats.samples import INPUTS, TABLE, USE, framework_store, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
 from tests.scripts import adapters
@@ -53,12 +54,14 @@ def test_features_that_a_user_pickled(sample):
 def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
     model = torch.nn.Linear(1, 2)
     training.load_model(model, sample / "task/1/model.safetensors")
-    torch.testing.assert_close(model.state_dict(), train(sample / "arrow", tmp_path / "four", last_step=4)[2])
+    with version_1_order(REFERENCE):
+        _, _, after_four = train(sample / "arrow", tmp_path / "four", last_step=4)
+        _, whole_epoch, expected = train(sample / "arrow", tmp_path / "unbroken")
+    torch.testing.assert_close(model.state_dict(), after_four)
 
     this = begin_attempt(Location.parse(sample / "task"), INPUTS, 0)
     resumed, seen, weights = train(sample / "arrow", Path(this.run_folder.uri))
 
-    _, whole_epoch, expected = train(sample / "arrow", tmp_path / "unbroken")
     assert (this.number, resumed, seen) == (2, 4, whole_epoch[16:])
     torch.testing.assert_close(weights, expected)
     rows = map(json.loads, (sample / "task/1/metrics.jsonl").read_text().splitlines())
@@ -68,13 +71,12 @@ def test_a_run_resumes_with_its_model_and_its_metrics(sample, tmp_path):
 @pytest.mark.slow
 def test_each_strategy_resumes_on_two_ranks(sample, tmp_path):
     folders = sample / "strategies", shutil.copytree(V2 / "strategies", tmp_path / "v2")
-    log = on_two_ranks(sample / "arrow", 10, *folders, unbroken := tmp_path / "unbroken")
+    references = tmp_path / REFERENCE, tmp_path / "unbroken"
+    log = on_two_ranks(sample / "arrow", 10, *folders, *references)
 
     assert log.count(f"Resumed from the checkpoint of step {SAVED_STEP}") == 2 * len(STRATEGIES)
-    for name, folder in itertools.product(STRATEGIES, folders):
-        torch.testing.assert_close(
-            *(load_file(one / name / "model.safetensors") for one in (folder, unbroken))
-        )
+    for name, pair in itertools.product(STRATEGIES, zip(folders, references, strict=True)):
+        torch.testing.assert_close(*(load_file(one / name / "model.safetensors") for one in pair))
 
 
 def test_frozen_weights_that_an_earlier_checkpoint_wrote(tmp_path, monkeypatch):
@@ -102,7 +104,8 @@ def test_a_retry_carries_a_stored_report_on(sample):
 
 
 def test_the_receipt_of_a_frameworks_checkpoint(sample):
-    assert framework_store(sample).find_newest() == (7, sample / "fit-1/checkpoint-7", {"loss": 0.5})
+    assert framework_store(sample).find_newest() == (7, sample / "fit-1/checkpoint-7", {"loss": 0.5}, True)
+    assert framework_store(V2).find_newest() == (7, V2 / "fit-1/checkpoint-7", {"loss": 0.5}, False)
 
 
 def test_a_newer_format_asks_for_an_upgrade(sample):

@@ -15,7 +15,7 @@ def alone(monkeypatch):
 @pytest.fixture
 def small_windows(monkeypatch):
     """So that a few hundred rows take many windows."""
-    monkeypatch.setattr(plan, "LANE_WINDOW_ROWS", 4)
+    monkeypatch.setattr(plan, "WINDOW_PART_ROWS", 4)
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ def test_plain_parquet_that_was_written_again_is_not_served_from_the_cache(bucke
 
 def test_restarting_the_store_in_an_epoch_loses_nothing(s3, bucket, monkeypatch):
     uri, _ = stored(bucket)
-    monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 128)
+    monkeypatch.setattr("airflow_torch.loading.plan.WINDOW_PART_ROWS", 128)
     monkeypatch.setattr("airflow_torch.loading.cache_warmer._PREFETCH_BLOCKS", 4)
     batches = iter(loader(uri, bucket, prefetch=1))
     seen = ids([next(batches)])
@@ -124,7 +124,7 @@ def test_a_poor_cache_only_costs_speed(s3, bucket, cache_folder, monkeypatch, ca
     monkeypatch.setattr("airflow_torch.loading.cache.node_cache.MEMORY_BYTES", MEMORY_BYTES // scale)
     for module, name in [
         (cache_warmer, "_PREFETCH_BYTES"),
-        (plan, "LANE_WINDOW_BYTES"),
+        (plan, "WINDOW_PART_BYTES"),
         (block_layout, "PART_BYTES"),
     ]:
         monkeypatch.setattr(module, name, getattr(module, name) // scale)

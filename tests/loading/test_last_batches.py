@@ -11,15 +11,23 @@ import torch
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.loading import plan
 from airflow_torch.loading.loader import Loader
-from tests.loading.positions import ROWS, batches, digest, world
+from tests.loading.positions import DATASET, ROWS, batches, digest, world
 
 SAMPLES = Path(__file__).parents[1] / "formats/v1/positions"
-DATASET = SAMPLES / "dataset"
 POSITIONS = list(map(json.loads, (SAMPLES / "positions.jsonl").read_text().splitlines()))
 
 
 def seen_at(position):
     return [row for row in range(ROWS) if int(position["seen"], 16) >> row & 1]
+
+
+def second_epoch(position):
+    """Of a run that begins today."""
+    size = {"batch_size": None, "global_batch_size": position["state"]["global_batch_size"]}
+    loaders = world(DATASET, position["ranks"], None, position["arguments"] | size)
+    for loader in loaders:
+        loader.set_epoch(1)
+    return batches(loaders)
 
 
 @pytest.mark.parametrize(
@@ -56,24 +64,33 @@ def test_a_released_position_finishes_its_epoch(position):
 
     assert state["version"] == 1
     assert sorted(chain(seen, *rest)) == sorted(chain(*following)) == list(range(ROWS))
-    assert (digest(rest) == position["rest"]) == (
-        position["smallest"] > 1 or ROWS - len(seen) < 2 * len(rest)
-    )
+    assert following == second_epoch(position)
+    if position["smallest"] > 1 and state["lanes"] % ranks == 0:
+        assert digest(rest) == position["rest"]
     assert min(map(len, rest)) > 1 or ROWS - len(seen) < 2 * len(rest)
     assert min(map(len, following)) > 1
     assert sorted(chain(seen, *batches(world(DATASET, 1, state, arguments)))) == list(range(ROWS))
 
 
-def test_a_released_count_of_steps_means_the_same_rows_before_the_last_two(monkeypatch):
+def test_a_released_count_of_steps_means_the_same_rows(monkeypatch):
     """Lightning and the Trainer may save only that count."""
-    monkeypatch.setattr(plan, "LANE_WINDOW_ROWS", 16)
-    early = [one for one in POSITIONS if one["state"]["step"] <= one["state"]["steps"] - 2]
-    assert len(early) > 10
-    for position in early:
+    monkeypatch.setattr(plan, "WINDOW_PART_ROWS", 16)
+    for position in (one for one in POSITIONS if not one["state"]["stretches"]):
         loaders = world(DATASET, position["ranks"], None, position["arguments"])
         for loader in loaders:
+            loader.resume_version_1_order()
             loader.set_epoch(0, position["state"]["step"])
         assert sorted(chain(seen_at(position), *batches(loaders))) == list(range(ROWS))
+        assert batches(loaders) == second_epoch(position)
+
+
+def test_the_order_of_a_saved_state_is_the_same_in_every_release():
+    """If this fails, old checkpoints would repeat and miss rows: raise STATE_VERSION."""
+    lines = (SAMPLES.parents[1] / "v2/positions.jsonl").read_text().splitlines()
+    assert len(lines) > 5
+    for position in map(json.loads, lines):
+        ranks, state, arguments = (position[name] for name in ("ranks", "state", "arguments"))
+        assert digest(batches(world(DATASET, ranks, state, arguments))) == position["rest"]
 
 
 @pytest.mark.usefixtures("small_windows")

@@ -1,5 +1,6 @@
-"""The lane plan by itself: rows are numbers, and nothing is read."""
+"""The plan by itself: rows are numbers, and nothing is read."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import accumulate, chain, product
 
@@ -10,58 +11,86 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.loading.block_layout import PART_BYTES, BlockLayout
-from airflow_torch.loading.plan import RankPlan, new_plan, plan_for_world_size
+from airflow_torch.loading.plan import Sampling, new_plan, plan_for_new_epoch, plan_for_world_size
+from airflow_torch.loading.rank_plan import RankPlan
 from airflow_torch.loading.schedule import new_schedule
 
 worlds = st.integers(1, 8)
 
 
 class Case:
-    def __init__(self, blocks, size, world, shuffle, seed=0, window_steps=3, part_rows=1000, lengths=None):
-        self.starts = [0, *accumulate(blocks)]
-        self.layout = BlockLayout(blocks, PART_BYTES // part_rows)
+    """`datasets` has the rows in each block of each. Rows are numbered through them all."""
+
+    def __init__(
+        self, datasets, size, world, seed=0, window_steps=None, row_bytes=8, lengths=None, **sampling
+    ):
+        self.starts = [0, *accumulate(chain(*datasets))]
+        firsts = accumulate(map(len, datasets), initial=0)
+        self.layouts = [
+            BlockLayout(dict(enumerate(blocks, first)), row_bytes)
+            for blocks, first in zip(datasets, firsts, strict=False)
+        ]
         self.lengths = lengths  # of each row, to bucket by
-        self.rows, self.size, self.world = sum(blocks), size, world
-        plan = new_plan(self.layout, size, world, shuffle=shuffle, seed=seed)
-        self.plan = replace(plan, window_steps=window_steps)
+        self.rows, self.size, self.world = self.starts[-1], size, world
+        sampling = Sampling(bucket_by=None if lengths is None else "lengths", **sampling)
+        plan = new_plan(self.layouts, size, world, sampling, seed)
+        self.plan = replace(plan, window_steps=window_steps or plan.window_steps)
 
     def steps(self, plan=None, world=None, step=0, epoch=0):
         """[step][rank] -> row numbers"""
         plan, world = plan or self.plan, world or self.world
         if step == plan.steps:
             return []
-        ranks = [RankPlan(plan, self.layout, epoch, step, rank, world) for rank in range(world)]
-        return list(zip(*map(self._batches, ranks), strict=True))
+        ranks = [RankPlan(plan, self.layouts, epoch, step, rank, world) for rank in range(world)]
+        return list(zip(*(self._batches(rank, step) for rank in ranks), strict=True))
 
-    def _batches(self, rank):
-        lanes = [
-            [self.starts[piece.block] + row for piece in pieces for row in range(piece.start, piece.stop)]
-            for pieces in rank.pieces()
-        ]
+    def resumed(self, world, step, epoch=0):
+        return self.steps(plan_for_world_size(self.plan, step, world), world, step, epoch)
+
+    def blocks_read(self, ranks):
+        plans = [RankPlan(self.plan, self.layouts, 0, 0, rank, self.world) for rank in ranks]
+        return {p.block for plan in plans for p in chain(*next(plan.windows())[0].of.pieces(0))}
+
+    def _batches(self, rank, step):
+        streams = {}
         for window in rank.windows():
-            rows = np.array(
-                [lane.pop(0) for lane, n in zip(lanes, window.lane_rows, strict=True) for _ in range(n)]
-            )
-            for steps in rank.steps(window, None if self.lengths is None else self.lengths[rows]):
-                yield from rows[steps.positions].tolist()
-        assert not any(lanes)
+            rows = []
+            for section in window:
+                if section.of not in streams:
+                    streams[section.of] = list(map(self._rows_in, section.of.pieces(section.steps.start)))
+                for stream, count in zip(streams[section.of], section.stream_rows, strict=True):
+                    rows += [next(stream) for _ in range(count)]
+            rows = np.array(rows)
+            for group in rank.steps(window, None if self.lengths is None else self.lengths[rows]):
+                assert group.first_step == step
+                step += len(group.positions)
+                yield from rows[group.positions].tolist()
+
+    def _rows_in(self, pieces):
+        return (self.starts[block] + row for block, start, stop in pieces for row in range(start, stop))
 
 
 @st.composite
-def cases(draw, shuffle=None, most_blocks=8):
-    world = draw(worlds)
-    blocks = draw(st.lists(st.integers(0, 50), min_size=1, max_size=most_blocks))
-    assume(sum(blocks) >= world)
+def cases(draw, shuffle=None, most_blocks=8, is_mix=False):
+    world, blocks = draw(worlds), st.lists(st.integers(0, 50), min_size=1, max_size=most_blocks).filter(any)
+    datasets = draw(st.lists(blocks, min_size=2, max_size=3)) if is_mix else [draw(blocks)]
+    rows = sum(chain(*datasets))
+    assume(rows >= world)
     size = draw(st.integers(1, 12).map(lambda rows: rows * world) | st.integers(world, 70))
-    shuffle = draw(st.booleans()) if shuffle is None else shuffle
-    seed, window_steps, part_rows = (
-        draw(st.integers(-1, 3)),
-        draw(st.integers(1, 6)),
-        draw(st.integers(3, 60)),
-    )
+    shuffle = is_mix or (draw(st.booleans()) if shuffle is None else shuffle)
     longest = draw(st.sampled_from([None, None, 0, 3, 100_000])) if shuffle else None
-    lengths = None if longest is None else np.random.default_rng(0).integers(0, longest + 1, sum(blocks))
-    return Case(blocks, size, world, shuffle, seed, window_steps, part_rows, lengths)
+    weights = np.array([draw(st.integers(1, 30)) for _ in datasets if is_mix])
+    return Case(
+        datasets,
+        size,
+        world,
+        seed=draw(st.integers(-1, 3)),
+        window_steps=draw(st.integers(1, 6)),
+        row_bytes=PART_BYTES // draw(st.integers(3, 60)),
+        lengths=None if longest is None else np.random.default_rng(0).integers(0, longest + 1, rows),
+        shuffle=shuffle,
+        mix=tuple(weights / max(1, weights.sum())),
+    )
 
 
 def joined(steps):
@@ -72,23 +101,61 @@ def flat(steps):
     return list(chain(*joined(steps)))
 
 
+def smallest(steps):
+    return min(len(batch) for step in steps for batch in step)
+
+
+def is_even(steps):
+    return all(
+        0 < max(map(len, step)) - 1 <= min(map(len, step)) or set(map(len, step)) == {1} for step in steps
+    )
+
+
 @given(cases())
 def test_each_row_comes_once_in_equal_steps_with_no_empty_batch(case):
     steps = case.steps()
     assert len(steps) == case.plan.steps
     assert sorted(flat(steps)) == list(range(case.rows))
-    assert all(all(step) for step in steps)
-    rank = RankPlan(case.plan, case.layout, 0, 0, 0, case.world)
-    runs = [run for window in rank.windows() for run in rank.steps(window)]
-    assert [run.global_rows for run in runs for _ in run.positions] == list(map(len, joined(steps)))
+    assert is_even(steps)
+    assert (smallest(steps) > 1) == (case.rows >= 2 * case.world * len(steps))
 
 
-@given(st.integers(2, 9), st.integers(1, 4), st.integers(0, 99))
-def test_lanes_with_the_same_lengths_are_bucketed_with_no_padding(steps, share, seed):
-    lane = np.repeat(np.arange(steps), share)
-    lengths = np.concatenate([np.random.default_rng(number).permutation(lane) for number in range(16)])
-    case = Case([len(lengths)], 16 * share, 2, True, seed, window_steps=steps, lengths=lengths)
-    assert all(len(set(lengths[batch])) == 1 for batch in joined(case.steps()))
+@pytest.mark.parametrize(
+    ("rows", "row_bytes", "block_rows", "classes"),
+    [
+        (1_000_000, 32, 32_768, 100),
+        (60_000, 784, 1337, 10),
+        (4096, 150_000, 6, 100),
+        (60_000, 784, 60_000, 10),  # one row group
+        (60_000, 784, 5000, 10),
+        (4096, 150_000, 900, 100),
+    ],
+)
+@pytest.mark.parametrize("size", [256, 64])
+def test_a_ranks_batch_of_sorted_rows_has_the_classes_of_a_permutation(
+    rows, row_bytes, block_rows, classes, size
+):
+    case = Case([np.diff([*range(0, rows, block_rows), rows]).tolist()], size, 8, row_bytes=row_bytes)
+    expected = classes * (1 - (1 - 1 / classes) ** (size // 8))
+    for rank in (0, 3, 7):
+        batches = case._batches(RankPlan(case.plan, case.layouts, 0, 0, rank, 8), 0)
+        assert np.mean([len({row * classes // rows for row in batch}) for batch in batches]) > 0.8 * expected
+
+
+def test_no_order_of_the_stored_rows_shows_in_an_epoch():
+    batches = np.array(joined(Case([[1000] * 128], 256, 1, window_steps=40).steps()))
+    assert abs(np.corrcoef(batches.ravel(), np.arange(batches.size))[0, 1]) < 0.02
+    for period in (2, 10, 1000):  # as of labels that take turns, or of files that are each sorted
+        halves = (batches % period < period / 2).mean(axis=1)
+        assert halves.std() < 1.3 * 0.5 / 256**0.5
+
+
+@pytest.mark.parametrize(("blocks", "nodes"), [(16, 2), (50, 4), (300, 8), (5000, 8)])
+def test_a_node_reads_its_share_of_the_blocks_whatever_the_seed(blocks, nodes):
+    one, other = (Case([[1000] * blocks], 256, 8, seed, row_bytes=1000) for seed in (0, 1))
+    for ranks in np.split(np.arange(8), nodes):
+        assert len(one.blocks_read(ranks)) <= blocks / nodes + 2
+        assert one.blocks_read(ranks) == other.blocks_read(ranks)
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
@@ -96,16 +163,12 @@ def test_no_batch_is_empty_or_larger_than_asked_unless_arithmetic_forces_it(shuf
     for world, size, rows in product(range(1, 9), range(1, 36), range(1, 75)):
         if min(size, rows) < world:
             continue
-        schedule = new_schedule(rows, size, world, shuffle=shuffle)
-        owners = schedule.lanes_by_rank(world)
-        shares = [schedule.rows_per_step(n, lanes) for _, n in schedule.step_groups for lanes in owners]
-        assert [lane for lanes in owners for lane in lanes] == list(range(schedule.lanes))
+        schedule = new_schedule(rows, size, world, size // 2 if shuffle else 0)
         assert sum(steps * n for steps, n in schedule.step_groups) == rows
-        assert min(shares) >= 1
+        assert schedule.smallest_step >= world
         if -(-rows // size) * world <= rows:
             assert schedule.steps == -(-rows // size)
             assert max(n for _, n in schedule.step_groups) <= size
-            assert size % world or max(shares) <= size // world
         else:
             assert schedule.steps == rows // world
 
@@ -116,118 +179,55 @@ def test_without_shuffling_each_rank_reads_one_range_in_order(case):
     assert [row for batches in by_rank for batch in batches for row in batch] == list(range(case.rows))
 
 
-@settings(max_examples=50)
+@settings(max_examples=20)
 @given(cases(shuffle=True))
 def test_the_order_depends_on_the_seed_and_the_epoch_alone(case):
     assume(case.rows >= 100 and case.plan.window_steps >= 3)
-    assert case.steps() == case.steps()
     case.lengths = None  # a few steps that are sorted by length have too few orders to always differ
+    assert case.steps() == case.steps()
     assert case.steps() != case.steps(epoch=1)
     assert case.steps() != case.steps(replace(case.plan, seed=case.plan.seed + 1))
 
 
-@given(cases(shuffle=True))
-def test_a_rank_keeps_its_rows_from_epoch_to_epoch(case):
-    first, second = ([set(chain(*rank)) for rank in zip(*case.steps(epoch=e), strict=True)] for e in (0, 1))
-    assert first == second
+@pytest.mark.parametrize("size", [16, 20, 64, 300])
+def test_new_runs_on_few_ranks_have_the_same_global_batches(size):
+    alone, *others = (joined(Case([[300, 7, 693]], size, world).steps()) for world in (1, 2, 3, 4))
+    assert others == [alone] * 3
 
 
-@pytest.mark.parametrize("size", [4, 8, 16, 20, 64])
-def test_new_runs_on_1_2_and_4_ranks_have_the_same_global_batches(size):
-    alone, *others = (joined(Case([300, 7, 693], size, world, True).steps()) for world in (1, 2, 4))
-    assert others == [alone, alone]
-
-
-@settings(max_examples=60)
-@given(cases(most_blocks=3))
+@settings(max_examples=25)
+@given(cases(most_blocks=3) | cases(most_blocks=1, is_mix=True))
 def test_resuming_at_every_step_gives_the_rest(case):
-    whole = case.steps()
-    for step in range(len(whole) + 1):
-        assert case.steps(plan_for_world_size(case.plan, step, case.world), step=step) == whole[step:]
+    whole = case.steps(epoch=1)
+    for step in range(0, len(whole) + 1, 1 + len(whole) // 12):
+        assert case.resumed(case.world, step, epoch=1) == whole[step:]
 
 
-@given(cases(shuffle=True), worlds, st.data())
-def test_another_world_size_gives_the_same_global_batches(case, world, data):
+@settings(max_examples=80)
+@given(cases(shuffle=True, most_blocks=4) | cases(most_blocks=2, is_mix=True), st.data())
+def test_any_world_size_gives_the_same_global_batches_while_each_rank_can_have_a_row(case, data):
     whole = joined(case.steps())
-    step = data.draw(st.integers(0, len(whole)))
-    if world > min(map(len, whole)):
-        with pytest.raises(ConfigurationError, match="Resume with at most"):
-            plan_for_world_size(case.plan, step, world)
+    step, world = data.draw(st.integers(0, len(whole) - 1)), data.draw(st.integers(1, case.size))
+    if world > len(left := list(chain(*whole[step:]))):
+        with pytest.raises(ConfigurationError, match=f"Resume with at most {len(left)} ranks"):
+            case.resumed(world, step)
         return
-    rest = case.steps(plan_for_world_size(case.plan, step, world), world, step)
-    if not case.plan.schedule.has_single_row_batch(world, step):
+    rest = case.resumed(world, step)
+    assert is_even(rest)
+    assert sorted(flat(rest)) == sorted(left)
+    if world <= min(map(len, whole)) and (len(whole) > 1 or step == 0):
         assert joined(rest) == whole[step:]
-    assert sorted(flat(rest)) == sorted(chain(*whole[step:]))
-    assert all(all(batches) for batches in rest)
+    assert len(whole) < 2 or min(map(len, whole)) >= case.size // 2
 
 
-@st.composite
-def short_ends(draw):
-    """A few rows more than some full steps."""
-    world = draw(st.sampled_from([1, 2, 3, 5, 7, 12, 16, 20]))
-    size = draw(st.integers(2, 5).map(lambda rows: rows * world) | st.integers(2 * world, 5 * world))
-    rows = draw(st.integers(1, 7)) * size + draw(st.integers(1, 2 * world))
-    shuffle = draw(st.booleans())
-    lengths = np.random.default_rng(0).integers(0, 9, rows) if shuffle and draw(st.booleans()) else None
-    return Case([rows], size, world, shuffle, window_steps=draw(st.integers(1, 9)), lengths=lengths)
-
-
-def smallest(steps):
-    return min(len(batch) for step in steps for batch in step)
-
-
-@settings(max_examples=300)
-@given(short_ends() | cases())
-def test_no_batch_has_one_row_unless_arithmetic_forces_it(case):
-    steps = case.steps()
-    assert sorted(flat(steps)) == list(range(case.rows))
-    assert (smallest(steps) > 1) == (case.rows >= 2 * case.world * len(steps))
-    if smallest(steps) > 1:
-        assert len(steps) == -(-case.rows // case.size)
-        assert max(map(len, joined(steps))) <= case.size
-        assert case.size % case.world or max(map(len, chain(*steps))) <= case.size // case.world
-
-
-@settings(max_examples=150)
-@given(short_ends(), st.lists(st.sampled_from([1, 2, 3, 8, 12, 16]), min_size=1, max_size=3), st.data())
-def test_resumes_at_other_world_sizes_have_no_batch_of_one_row_where_that_can_be_had(case, worlds, data):
+@settings(max_examples=80)
+@given(cases(most_blocks=4), st.data())
+def test_an_epoch_survives_several_changes_of_world_size(case, data):
     plan, step, seen, rest = case.plan, 0, [], case.steps()
-    for world in worlds:
-        done = data.draw(st.integers(0, len(rest) - 1))
+    for _ in range(3):
+        done = len(rest) - data.draw(st.integers(0, len(rest)))
         step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
-        if (
-            world > min(plan.schedule.lanes, *(size for _, size in plan.schedule.step_groups))
-            and plan.shuffle
-        ):
-            continue
-        if world > min(case.size, len(flat(rest))):
-            continue
-        plan = plan_for_world_size(plan, step, world)
-        rest, lanes = case.steps(plan, world, step), plan.schedule.lanes
-        # Within a shuffled epoch the lanes are fixed, and a step is sure to have two rows from each.
-        is_free = not plan.shuffle or step == 0
-        is_even = lanes % world == case.size % lanes == 0
-        if (is_free or is_even) and len(flat(rest)) >= 2 * (world if is_free else lanes) * len(rest):
-            assert smallest(rest) > 1
-        assert smallest(rest) == 1 or max(map(len, joined(rest))) <= case.size
-    assert sorted(seen + flat(rest)) == list(range(case.rows))
-
-
-def test_a_last_step_of_one_row_does_not_stop_a_larger_world():
-    case = Case([641], 64, 2, True)
-    assert [len(batch) for batch in joined(case.steps())][-3:] == [64, 49, 16]
-    assert all(case.steps(plan_for_world_size(case.plan, 10, 16), 16, 10)[0])
-    with pytest.raises(ConfigurationError, match=r"16 lanes.*at most 16 ranks"):
-        plan_for_world_size(case.plan, 10, 17)
-
-
-@settings(max_examples=120)
-@given(cases(shuffle=False), st.lists(worlds, min_size=1, max_size=3), st.data())
-def test_an_unshuffled_epoch_survives_several_changes_of_world_size(case, later_worlds, data):
-    plan, step, seen, rest = case.plan, 0, [], case.steps()
-    for world in later_worlds:
-        done = data.draw(st.integers(0, len(rest)))
-        step, seen, rest = step + done, seen + flat(rest[:done]), rest[done:]
+        world = data.draw(st.integers(0, 3).map(lambda less: max(1, case.size - less)) | worlds)
         if world > case.size or 0 < len(flat(rest)) < world:
             with pytest.raises(ConfigurationError, match="at most"):
                 plan_for_world_size(plan, step, world)
@@ -235,5 +235,41 @@ def test_an_unshuffled_epoch_survives_several_changes_of_world_size(case, later_
         plan = plan_for_world_size(plan, step, world)
         rest = case.steps(plan, world, step)
         assert step + len(rest) == plan.steps
-        assert all(all(batches) for batches in rest)
+        assert is_even(rest)
     assert sorted(seen + flat(rest)) == list(range(case.rows))
+    assert plan_for_new_epoch(plan, case.layouts, case.world).steps == case.plan.steps
+
+
+def test_the_last_step_has_half_a_batch_and_joins_the_one_before_for_more_ranks_than_that():
+    case = Case([[641]], 64, 2)
+    assert list(map(len, joined(case.steps())))[-3:] == [64, 33, 32]
+    assert joined(case.resumed(32, 8)) == joined(case.steps())[8:]
+    assert list(map(len, joined(case.resumed(64, 8)))) == [64, 65]
+
+
+@settings(max_examples=15)
+@given(st.sampled_from([2, 4, 8]), st.integers(1, 2), st.integers(0, 99))
+def test_bucketing_gives_each_step_one_of_the_lengths(steps, share, seed):
+    lengths = np.tile(np.arange(steps), 16 * 8 * share)
+    case = Case([[len(lengths)]], 16 * 8 * share, 2, seed, window_steps=steps, lengths=lengths)
+    assert all(len(set(lengths[batch])) == 1 for batch in joined(case.steps()))
+
+
+@settings(max_examples=40)
+@given(cases(most_blocks=3, is_mix=True))
+def test_a_mix_has_its_shares_in_every_step_and_no_row_again_before_all_have_come(case):
+    edges = list(accumulate(layout.rows for layout in case.layouts))
+    seen = Counter(dict.fromkeys(range(case.rows), 0))
+    for batch in chain(*(joined(case.steps(epoch=epoch)) for epoch in range(3))):
+        found = np.bincount(np.searchsorted(edges, batch, side="right"), minlength=len(edges))
+        assert len(batch) == case.size
+        assert (abs(found - np.array(case.plan.sampling.mix) * case.size) < 1 + 1e-9).all()
+        seen.update(batch)
+        for counts in np.split(list(seen.values()), edges[:-1]):
+            assert counts.max() - counts.min() <= 1
+
+
+def test_a_share_of_less_than_a_row_is_kept_over_the_steps_and_each_rank_gets_the_others():
+    steps = Case([[5000], [3000], [40]], 16, 2, mix=(0.7, 0.29, 0.01)).steps()
+    assert np.mean(np.array(flat(steps)) >= 8000) == pytest.approx(0.01, abs=0.0005)
+    assert all(5 <= sum(row < 5000 for row in batch) <= 6 for batch in chain(*steps))

@@ -13,7 +13,7 @@ import torch
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError, DataError
-from airflow_torch.loading import block_layout
+from airflow_torch.loading import block_layout, blocks
 from airflow_torch.loading.loader import Loader
 from tests.support.datasets import write_dataset
 
@@ -63,7 +63,8 @@ def test_files_of_1000_10_and_1_rows_on_2_ranks(tmp_path):
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_a_single_row_group_on_4_ranks_is_never_held_whole(tmp_path, monkeypatch, shuffle):
     monkeypatch.setattr(block_layout, "PART_BYTES", 1 << 15)
-    monkeypatch.setattr("airflow_torch.loading.plan.LANE_WINDOW_ROWS", 1000)
+    monkeypatch.setattr("airflow_torch.loading.plan.WINDOW_PART_ROWS", 1000)
+    monkeypatch.setattr(blocks, "KEPT_BYTES", 1 << 20)
     monkeypatch.delattr(ShardReader, "read")
     pq.write_table(pa.table({"id": np.arange(300_001)}), tmp_path / "one.parquet")
     loaders = [
@@ -79,7 +80,8 @@ def test_a_single_row_group_on_4_ranks_is_never_held_whole(tmp_path, monkeypatch
 
 def test_a_file_sorted_by_label_gives_mixed_batches(tmp_path):
     pq.write_table(pa.table({"label": np.repeat([0.0, 1.0], 5000)}), tmp_path / "sorted.parquet")
-    assert all(0.4 < batch["label"].mean() < 0.6 for batch in Loader(tmp_path, batch_size=64))
+    shares = [batch["label"].mean() for batch in Loader(tmp_path, batch_size=64)]
+    assert np.std(shares) < 1.2 * 0.5 / 64**0.5  # as under a permutation
 
 
 @pytest.mark.parametrize("kind", ["plain", "parquet"])
@@ -109,7 +111,8 @@ def test_a_damaged_or_missing_shard_is_named_in_the_loop(numbered, kind, prefetc
     assert sorted(all_ids(loader)) == list(range(100))
 
 
-def test_a_shard_that_is_changed_after_a_sound_epoch_is_checked_again(numbered):
+def test_a_shard_that_is_changed_after_a_sound_epoch_is_checked_again(numbered, monkeypatch):
+    monkeypatch.setattr(blocks, "KEPT_BYTES", 100)
     dataset = numbered(50)
     shard, block = Path(dataset.files()[0]), dataset.shards("train")[0].blocks[2]
     os.utime(shard, (0, 0))  # the kernel's stamps are coarser than this test is long
@@ -134,7 +137,7 @@ def test_an_empty_split_is_refused(tmp_path):
 
 @pytest.mark.usefixtures("small_windows")
 @pytest.mark.parametrize("settings", [{}, {"shuffle": False}, {"bucket_by": "items"}, {"prefetch": 0}])
-def test_a_small_share_is_read_twice_and_then_gives_the_same_batches_from_memory(
+def test_a_small_dataset_is_read_once_and_then_gives_the_same_batches_from_memory(
     tmp_path, monkeypatch, reads, settings
 ):
     table = pa.table({"id": range(1001), "items": [[row] * (row % 7) for row in range(1001)]})
@@ -151,6 +154,6 @@ def test_a_small_share_is_read_twice_and_then_gives_the_same_batches_from_memory
 
     held = four_epochs()
     assert not reads
-    monkeypatch.setattr("airflow_torch.loading.windows.IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(blocks, "KEPT_BYTES", 1000)
     assert four_epochs() == held
     assert reads

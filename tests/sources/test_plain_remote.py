@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from airflow_torch.loading.lane_reader import LaneReader
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.block_layout import BlockSlice
 from airflow_torch.loading.column_groups import ColumnGroups
-from airflow_torch.loading.lane_reader import LaneReader
 from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.location import Location

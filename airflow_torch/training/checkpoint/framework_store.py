@@ -2,7 +2,7 @@
 
 checkpoint-<step>/       as the Hugging Face Trainer names it
     ...                  the framework's own files
-    receipt.json         the checksum of each of them, the world size and the latest metrics
+    receipt.json         their checksums, the world size, the latest metrics and the loader's order
 
 A checkpoint counts only if every rank sees all of its files, and they match.
 """
@@ -24,9 +24,10 @@ from airflow_torch.training.checkpoint.store import (
     on_all_ranks,
     read_receipt,
     verify_checksum,
+    write_receipt,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECEIPT_NAME = "receipt.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
@@ -35,6 +36,7 @@ class FrameworkCheckpoint(NamedTuple):
     step: int
     folder: Path
     metrics: dict[str, Any]
+    has_version_1_order: bool  # of a Loader's rows in the epoch under way
 
 
 class FrameworkStore(CheckpointStore):
@@ -67,9 +69,11 @@ class FrameworkStore(CheckpointStore):
                 f"{self._context.world_size}. The framework finds its place by counting steps, so it would "
                 f"lose or repeat rows. Go back to {ranks} ranks, or remove the checkpoints to start afresh."
             )
-        return FrameworkCheckpoint(step, self.path(step), receipt["metrics"])
+        return FrameworkCheckpoint(
+            step, self.path(step), receipt["metrics"], receipt.get("has_version_1_order", True)
+        )
 
-    def commit(self, step: int, metrics: dict[str, Any]) -> None:
+    def commit(self, step: int, metrics: dict[str, Any], *, has_version_1_order: bool = False) -> None:
         """Each file is summed by the first rank that sees it."""
         context, folder = self._context, self.path(step)
         context.barrier()  # all have written their files
@@ -81,7 +85,8 @@ class FrameworkStore(CheckpointStore):
         files = {name: value for part in context.all_gather_object(checksums) for name, value in part.items()}
         if context.rank == 0:
             receipt = {"version": FORMAT_VERSION, "ranks": len(seen), "files": files, "metrics": metrics}
-            Location.parse(folder / _RECEIPT_NAME).write_json(receipt)
+            receipt["has_version_1_order"] = has_version_1_order
+            write_receipt(Location.parse(folder / _RECEIPT_NAME), receipt)
         context.barrier()  # or another node might prune first
 
     def prune(self, step: int, keep: int, best_step: int | None) -> None:

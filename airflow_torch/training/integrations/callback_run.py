@@ -79,6 +79,7 @@ class CallbackRun:
         self.resumed = self.store.find_newest()
         self.has_saved_model = False
         self._options = options
+        self._loaders: list[Loader] = []
         self._metric_names: set[str] = set()
         self._is_due = self._ended_epoch = False
         self._waiting_since: float | None = None
@@ -106,7 +107,13 @@ class CallbackRun:
     def set_training_data(self, *sources: Any) -> None:
         """The first that is a Loader, or a DataLoader of one, has the features of the model."""
         found = (one for source in sources for one in (source, getattr(source, "dataset", None)))
-        self.core.environment.training_loader = next((one for one in found if isinstance(one, Loader)), None)
+        self._loaders = [one for one in found if isinstance(one, Loader)]
+        self.core.environment.training_loader = next(iter(self._loaders), None)
+
+    def resume_order(self) -> None:
+        """Before the framework names the epoch. It finds its place there by counting steps."""
+        for loader in self._loaders if self.resumed and self.resumed.has_version_1_order else ():
+            loader.resume_version_1_order()
 
     def start_data_wait(self) -> None:
         """The time from the latest of these calls to `end_data_wait` counts as waiting for data."""
@@ -172,7 +179,8 @@ class CallbackRun:
         ):
             with rank_status.slow_io():
                 core.metrics.flush().result()
-            self.store.commit(step, core.metrics.latest())
+            is_old = any(loader.has_version_1_order for loader in self._loaders)
+            self.store.commit(step, core.metrics.latest(), has_version_1_order=is_old)
             self.store.prune(step, self._options.keep, best_step)
         if core.context.rank == 0:
             rank_status.send_update("checkpoint", step=step)

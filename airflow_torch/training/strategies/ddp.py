@@ -71,7 +71,7 @@ class _Alone(DistributedDataParallel):
     """On one rank DDP would only copy each gradient twice. Scripts still ask `isinstance` to unwrap it."""
 
     __getstate__, __setstate__ = nn.Module.__getstate__, nn.Module.__setstate__
-    process_group = None  # the default one
+    process_group: Any = None  # the default one
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         nn.Module.__init__(self)
