@@ -211,7 +211,7 @@ def _parse_label(path: str, content: bytes) -> str | None:
         if path.lower().endswith(".json"):
             fields = fields if isinstance(fields := json.loads(label), dict) else {}
             value = next((fields[key] for key in ("label", "cls", "class") if key in fields), None)
-            label = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+            label = "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
     except (ValueError, RecursionError) as error:
         raise DataError(f"{path} holds no label that can be read: {error}. Repair the shard.") from None
     if len(label) > _LONGEST_LABEL:

@@ -19,6 +19,7 @@ def test_parsing_the_examples_imports_nothing_heavy():
 
     dags, errors, heavy = json.loads(output.splitlines()[-1])
     assert {
+        "corpora",
         "drop_in",
         "fashion",
         "flights",
@@ -26,6 +27,7 @@ def test_parsing_the_examples_imports_nothing_heavy():
         "ner",
         "on_kubernetes",
         "on_slurm",
+        "photos",
         "retrain",
         "sweep",
     } <= set(dags)
