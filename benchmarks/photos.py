@@ -79,7 +79,6 @@ def from_disk(photos: Photos, rounds: int) -> dict[str, float]:
 
 
 def from_minio(photos: Photos, rounds: int, store: Minio, scratch: Path) -> dict[str, float]:
-    os.environ["AWS_ALLOW_HTTP"] = "true"  # for LitData's client: the server on loopback has no TLS
     client = photos_peers.s3_client(store.options)
 
     def key(path: Path | str) -> str:

@@ -83,7 +83,11 @@ def webdataset(shards: list[str], workers: int) -> Iterable[Any]:
 
 def litdata(uri: str, workers: int, store: Store | None = None, cache: str | None = None) -> Iterable[Any]:
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = (
+        True  # our MinIO has no TLS, and it has no option for that
+    )
     options = _boto_options(store) if store else {}
     samples = StreamingDataset(uri, cache, shuffle=True, transform=augmented, storage_options=options)
     return StreamingDataLoader(samples, batch_size=BATCH_SIZE, num_workers=workers)
