@@ -94,9 +94,9 @@ class Run:
         """A `Loader` of the task's dataset, for this rank and device, with the run's seed.
 
         :param split: the split to read
-        :param settings: the other arguments of `Loader`; `dataset=` names another dataset
+        :param settings: the other arguments of `Loader`; `dataset=` names one of the task's, or any other
         """
-        dataset = settings.pop("dataset", None) or self._core.environment.dataset
+        dataset = self._core.environment.choose_dataset(settings.pop("dataset", None))
         loader = Loader(dataset, split, **{"seed": self._seed, "device": self.device, **settings})
         if split == "train" and self._core.environment.training_loader is None:
             self._core.environment.training_loader = loader
