@@ -20,15 +20,15 @@ OTHERS = {
     "LitData": peers.litdata,
 }
 ROW_BY_ROW = ("TorchDistributor", "LitData")
-MEMORY_ROWS = 500_000  # more than the two windows that a loader holds
+MEMORY_ROWS = 2_000_000  # more than the blocks and the two windows that a loader holds
 
 
-def rates(workload: Workload, folder: Path) -> dict[str, float]:
+def rates(workload: Workload, folder: Path, others: list[str]) -> dict[str, float]:
     parquet = write_parquet(workload.name, folder)
     new_loader = partial(Loader, write_packed(workload.name, folder), batch_size=workload.batch_size)
     loader = new_loader()
     epochs = {report.OURS: lambda: loader, f"{report.OURS}, first epoch": new_loader}
-    epochs |= {name: make(workload, parquet) for name, make in OTHERS.items()}
+    epochs |= {name: OTHERS[name](workload, parquet) for name in others}
     prefix = min(workload.rows, peers.PREFIX_ROWS)
     return warm_medians(
         {
@@ -38,10 +38,10 @@ def rates(workload: Workload, folder: Path) -> dict[str, float]:
     )
 
 
-def print_rates(folder: Path) -> None:
+def print_rates(folder: Path, others: list[str]) -> None:
     found = {}
     for name, workload in WORKLOADS.items():
-        found[name] = rates(workload, folder)
+        found[name] = rates(workload, folder, others)
         print(name, {loader: round(rate) for loader, rate in found[name].items()}, file=sys.stderr)
     print("\nThousand rows a second, and how many times as fast airflow-torch is:\n")
     print(report.table(found), flush=True)
@@ -77,11 +77,12 @@ def print_costs(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the data is kept between runs; about 4 GB")
+    parser.add_argument("folder", type=Path, help="where the data is kept between runs; about 12 GB")
     parser.add_argument("--only", choices=["rates", "costs"])
+    parser.add_argument("--against", nargs="+", choices=list(OTHERS), default=list(OTHERS))
     given = parser.parse_args()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     if given.only != "costs":
-        print_rates(given.folder)
+        print_rates(given.folder, given.against)
     if given.only != "rates":
         print_costs(given.folder)

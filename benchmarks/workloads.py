@@ -77,10 +77,11 @@ def fashion_mnist(part: str) -> tuple[np.ndarray, np.ndarray]:
     return images, np.frombuffer(labels, np.uint8, offset=8)
 
 
+# Each is too large for the loader to keep in memory.
 WORKLOADS = {
     "table": Workload("table", 2_000_000, 1024, 131_072, _table),
-    "images": Workload("images", 60_000, 256, 16_384, _images),
-    "tokens": Workload("tokens", 200_000, 64, 32_768, _tokens),
+    "images": Workload("images", 480_000, 256, 16_384, _images),
+    "tokens": Workload("tokens", 1_200_000, 64, 32_768, _tokens),
 }
 
 

@@ -134,9 +134,10 @@ class ShardReader:
         span = self.spans(index)[0]
         if self.cache is not None or not self.location.is_local:
             return self._bytes(span)
-        with self.location.open() as stream:
+        # Arrow's memory is used again, where Python's would go back to the system after each epoch.
+        with pa.OSFile(self.location.uri) as stream:
             stream.seek(span.start)
-            content = stream.read(span.end - span.start)
+            content = stream.read_buffer(span.end - span.start)
             status = os.fstat(stream.fileno())
         # A local block is checked once, and again whenever its file has been touched.
         stamp, sound = self._checked

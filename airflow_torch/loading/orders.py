@@ -10,6 +10,7 @@ from airflow_torch.loading.block_layout import BlockLayout, BlockSlice, slice_ra
 # What a random draw is for. The numbers are part of the order, which a saved state depends on.
 BLOCK_ORDER, ROW_ORDER, STEP_ORDER, LEFT_OUT, ROW_SHIFTS, DRAWN_ROWS = range(6)
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # of 2**64
+_GOLDEN_SHARE = float(_GOLDEN_RATIO) / 2**64
 _ZONE_BLOCKS, _ZONE_STREAMS, _LEAST_ZONES = 8, 64, 4
 
 
@@ -71,23 +72,24 @@ class ScatteredOrder(StoredOrder):
             most = min(blocks // _ZONE_BLOCKS, max(_LEAST_ZONES, len(totals) // _ZONE_STREAMS))
             zones = np.array_split(by_place, 1 << max(0, most.bit_length() - 1))
             by_place = np.concatenate([zone[_scattered(len(zone)).argsort()] for zone in zones])
-        self._places = by_place.argsort()
+        self._places = by_place.argsort().tolist()
         self._starts = (totals[by_place].cumsum() - totals[by_place])[self._places]
-        self._turn = int(random(BLOCK_ORDER).randint(2))
+        # Drawn for all blocks at once, as a draw for each stream takes too long.
+        *draws, self._turn = random(BLOCK_ORDER).random_sample(2 * len(layout) + 1).tolist()
+        self._ranks, self._cuts = (
+            dict(zip(layout.rows_by_block, draws[at::2], strict=True)) for at in (0, 1)
+        )
 
     def pieces(self, stream: int) -> list[BlockSlice]:
-        blocks, random = self._blocks(stream), self._random(BLOCK_ORDER, stream)
+        blocks, pieces = self._blocks(stream), []
         # The blocks at its ends are its neighbours' too, which come to them at the same time.
-        middle = blocks[1:-1]
-        random.shuffle(middle)
-        blocks[1:-1] = middle
-        pieces = []
-        for block, start, stop in blocks[:: -1 if (self._places[stream] + self._turn) % 2 else 1]:
-            cut = start + int(random.random_sample() * (stop - start))
+        blocks[1:-1] = sorted(blocks[1:-1], key=lambda piece: self._ranks[piece.block])
+        for block, start, stop in blocks[:: -1 if self._places[stream] % 2 == (self._turn < 0.5) else 1]:
+            cut = start + int((self._cuts[block] + stream * _GOLDEN_SHARE) % 1 * (stop - start))
             parts = self._layout.parts(BlockSlice(block, cut, stop))
             parts += self._layout.parts(BlockSlice(block, start, cut))
-            if len(parts) > 2:
-                random.shuffle(parts)
+            if len(parts) > 3:
+                self._random(BLOCK_ORDER, stream, block).shuffle(parts)
             pieces += parts
         return pieces
 

@@ -75,9 +75,9 @@ class RankPlan:
             alike = defaultdict(list)
             for step in steps:
                 alike[parts_by_step[step]].append(step)
-            table = np.empty((len(steps), len(slots)), np.int64)
-            for parts, chosen in alike.items():
-                table[np.array(chosen) - steps[0]] = _positions(deals, parts, np.array(chosen), slots)
+            table, *others = (_positions(deals, parts, np.array(one), slots) for parts, one in alike.items())
+            if others:
+                table = np.concatenate([table, *others])[np.concatenate(list(alike.values())).argsort()]
             groups.append(StepGroup(table, size, self._plan.first_step + steps[0], slots.start))
         return groups
 
