@@ -35,6 +35,8 @@ _LOADERS_OWN = (
     "checkpoint_state",
     "finish_resumed_epoch",
     "all_batches",
+    "has_version_1_order",
+    "resume_version_1_order",
 )
 _FIELD = re.compile(r"^:(param|raises) (\w+): (.*(?:\n +.*)*)", re.MULTILINE)
 
@@ -72,7 +74,16 @@ SECTIONS = {
         *_plain("", "PredictOperator", "PublishOperator", "CleanupOperator", "GpuSensor"),
     ],
     "Features": _plain(
-        "features", "Feature", "Numeric", "Categorical", "Label", "Tokens", "Column", prefix="features."
+        "features",
+        "Feature",
+        "Numeric",
+        "Categorical",
+        "Label",
+        "Tokens",
+        "Text",
+        "Image",
+        "Column",
+        prefix="features.",
     ),
     "Launchers": _plain("", "Slurm", "Kubernetes"),
     "Strategies": _plain("", "ParameterAveraging", "ParameterSharing"),

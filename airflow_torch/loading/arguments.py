@@ -75,7 +75,7 @@ def resolve_global_batch_size(batch_size: int | None, global_batch_size: int | N
 
 
 def select_fields(schema: pa.Schema, columns: Sequence[str] | None) -> list[pa.Field]:
-    names = schema.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    names = schema.names if columns is None else list(columns)
     if not names:
         raise ConfigurationError("columns must name at least one column. Leave it out to get them all.")
     known = Counter(schema.names)

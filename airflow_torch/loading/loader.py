@@ -98,8 +98,8 @@ class Loader(IterableDataset[Batch]):
         when shuffling others in each epoch. `run.evaluate` still sees every row
     :param mix: each named dataset's share of every global batch, as in `{"reviews": 0.7, "faq": 0.3}`. An
         epoch has as many rows as they have together, and each dataset goes on where it was
-    :param balance: a `Label`, or a column of integers, whose classes all come equally often. An epoch has as
-        many rows as the split. The column is read once at the start
+    :param balance: a `Label`, or a column of text or whole numbers, whose classes all come equally often.
+        An epoch has as many rows as the split. The column is read once at the start
     :param weights: as `balance`, but a row comes as often as this column says, relative to the others
     :param transform: a function from a batch on the CPU to a batch, run ahead of the loop. Python's, numpy's
         and torch's global generators are seeded for each batch, by the seed, the epoch and its position
@@ -146,8 +146,9 @@ class Loader(IterableDataset[Batch]):
         self._prefetch = as_int("prefetch", prefetch, minimum=0)
         self._device = torch.device("cpu" if device is None else device)
         datasets = open_datasets(dataset, storage_options)
-        schema = common_schema(datasets, needs_all=columns is None)
-        self._dataset = dataset_with_features(datasets)
+        columns = [columns] if isinstance(columns, str) else columns
+        schema = common_schema(datasets, None if columns is None else [*columns, balance, weights])
+        self._dataset = dataset_with_features(datasets, schema)
         self._identity = {
             "dataset": "+".join(one.manifest.fingerprint for one in datasets.values()),
             "split": split,

@@ -1,6 +1,7 @@
 """Several datasets in one loader: the columns that they have in common, and features that hold for all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -22,25 +23,29 @@ def open_datasets(given: Any, storage_options: Mapping[str, Any] | None) -> dict
     return {name: open_dataset(given[name], storage_options) for name in sorted(given)}
 
 
-def common_schema(datasets: Mapping[str, Dataset], *, needs_all: bool) -> pa.Schema:
-    """With `needs_all`, a column that some dataset lacks is refused, and otherwise left out."""
+def common_schema(datasets: Mapping[str, Dataset], wanted: Sequence[Any] | None) -> pa.Schema:
+    """Of the columns that are `wanted`, or of all."""
     (first, schema), *others = ((name, dataset.schema) for name, dataset in datasets.items())
+    if others and wanted is not None:
+        used = {name for one in wanted for name in accumulate(str(one).split("."), "{}.{}".format)}
+        schema = pa.schema(field for field in schema if field.name in used)
     for name, other in others:
-        if needs_all and (odd := sorted(set(schema.names) ^ set(other.names))):
+        theirs = {one for one in other.names if wanted is None or one in used}
+        if odd := sorted(set(schema.names) ^ theirs):
             raise ConfigurationError(
                 f"Only one of the datasets {first!r} and {name!r} has the column {odd[0]!r}. Prepare them "
                 "alike, or name the columns that they share with columns=[...]."
             )
-        shared = (field for field in schema if field.name in other.names)
-        schema = pa.schema(_common_field(one, other.field(one.name), first, name) for one in shared)
+        schema = pa.schema(_common_field(one, other.field(one.name), first, name) for one in schema)
     return schema
 
 
-def dataset_with_features(datasets: Mapping[str, Dataset]) -> Dataset:
+def dataset_with_features(datasets: Mapping[str, Dataset], schema: pa.Schema) -> Dataset:
     """The first whose features also hold for the others, whose vocabularies may be shorter."""
     if len(datasets) == 1:
         return next(iter(datasets.values()))
-    features = {name: load_features(dataset.manifest.features) for name, dataset in datasets.items()}
+    fitted = {name: load_features(dataset.manifest.features) for name, dataset in datasets.items()}
+    features = {name: {n: own[n] for n in schema.names if n in own} for name, own in fitted.items()}
     for name, own in features.items():
         if not any(any(_differences(other, own)) for other in features.values()):
             return datasets[name]
@@ -61,6 +66,9 @@ def _differences(other: Mapping[str, Fitted], own: Mapping[str, Fitted]) -> Iter
 
 def _common_field(one: pa.Field, other: pa.Field, *names: str) -> pa.Field:
     """Prepare stores integers as narrow as each dataset allows."""
+    one, other = (
+        f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in (one, other)
+    )
     dtypes = {tensor_dtype(field) or str(innermost(field.type)) for field in (one, other)}
     settings = [{**(field.metadata or {}), b"dtype": None} for field in (one, other)]
     try:

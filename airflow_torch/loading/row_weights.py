@@ -11,7 +11,7 @@ from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DataError
 from airflow_torch.rank.status import rank_status
-from airflow_torch.storage.hashing import digest
+from airflow_torch.storage.hashing import checksum, digest
 
 MAX_CLASSES = 1_000_000
 _THREADS = 8
@@ -66,12 +66,21 @@ class RowWeights:
         return np.concatenate(found, axis=1)
 
     def _values(self, table: pa.Table) -> np.ndarray:
-        values = table[self.column].to_numpy().astype(float)
-        if (is_bad := ~np.isfinite(values) | (values < 0 if not self._by_class else False)).any():
-            needs = "a class" if self._by_class else "a finite weight of 0 or more"
+        column = table[self.column]
+        values = column.to_numpy()
+        if column.null_count:
+            values = np.where(column.is_null().to_numpy(), np.nan, 0)
+        elif values.dtype == object:  # text, which every rank must number alike
+            numbers = {text: int(checksum(text.encode()), 16) >> 11 for text in set(values)}
+            values = np.array([numbers[text] for text in values])
+        values = values.astype(float)
+        if (
+            is_bad := ~np.isfinite(values) | (values != values.round() if self._by_class else values < 0)
+        ).any():
+            needs = "a class, as text or a whole number" if self._by_class else "a finite weight of 0 or more"
             raise DataError(
                 f"Every row needs {needs}, and column {self.column!r} has "
-                f"{table[self.column][is_bad.argmax()]}. Fill or filter such rows."
+                f"{column[is_bad.argmax()]}. Fill or filter such rows."
             )
         return values
 

@@ -20,13 +20,21 @@ def check_sampling(sampling: Sampling, schema: pa.Schema) -> Sampling:
             raise ConfigurationError(
                 f"{name} draws rows at random, and shuffle=False gives each once, in order. Leave one out."
             )
-    whole = [f.name for f in schema if pa.types.is_integer(f.type) or pa.types.is_boolean(f.type)]
-    numbers = whole + [field.name for field in schema if pa.types.is_floating(field.type)]
-    for name, kind, columns in (("balance", "a Label or integers", whole), ("weights", "numbers", numbers)):
-        if (column := getattr(sampling, name)) is not None and column not in columns:
+    for name, kind in (("balance", "classes"), ("weights", "numbers")):
+        if (column := getattr(sampling, name)) is None:
+            continue
+        if column not in schema.names:
             raise ConfigurationError(
-                f"{name} must name a column of {kind}, one in each row, not {column!r}. "
-                + (suggest(str(column), columns) if columns else "Make one with PrepareOperator.")
+                f"{name} names no column: {column!r}. {suggest(str(column), schema.names)}"
+            )
+        found = schema.field(column).type
+        found = found.value_type if pa.types.is_dictionary(found) else found
+        is_text = pa.types.is_string(found) or pa.types.is_large_string(found)
+        is_number = pa.types.is_integer(found) or pa.types.is_floating(found) or pa.types.is_boolean(found)
+        if not (is_number or (is_text and name == "balance")):
+            raise ConfigurationError(
+                f"{name} needs a column of {kind}, one in each row, and {column!r} is {found}. Make one with "
+                "PrepareOperator."
             )
     return sampling
 

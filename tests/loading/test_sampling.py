@@ -132,6 +132,15 @@ def test_balance_evens_the_classes_out_on_each_rank_and_through_the_epoch(
     assert set(chain(*ids(loaders[0]))) - set(counts)  # other rows of the large class in the next epoch
 
 
+def test_text_is_balanced_across_datasets_whose_other_columns_differ(tmp_path):
+    pq.write_table(
+        pa.table({"id": ["x"] * 10, "y": pa.array(["bee"] * 10).dictionary_encode()}), tmp_path / "b"
+    )
+    datasets = {"a": write(tmp_path / "a", id=range(90), y=["cat"] * 90), "b": tmp_path / "b"}
+    [batch] = Loader(datasets, batch_size=100, balance="y", columns="y")
+    assert Counter(batch["y"]) == {"bee": 50, "cat": 50}
+
+
 def test_rows_come_as_often_as_their_weights_say(skewed):
     loader = Loader(skewed, batch_size=100, weights="weight")
     drawn = torch.cat([batch["weight"] for _ in range(3) for batch in loader]).long()
@@ -161,7 +170,8 @@ def test_datasets_that_were_prepared_one_after_the_other_share_their_ids(tmp_pat
         ({"w": [1.0, None]}, {"weights": "w"}, DataError, "weight of 0 or more.*None"),
         ({"w": [0, 0]}, {"weights": "w"}, DataError, "Every weight in column 'w' is 0"),
         ({"y": [1, None]}, {"balance": "y"}, DataError, "needs a class"),
-        ({"y": [0.5, 1.0]}, {"balance": "y"}, ConfigurationError, "a Label or integers"),
+        ({"y": [0.5, 1.0]}, {"balance": "y"}, DataError, "whole number.*0.5"),
+        ({"y": [[0], [1]]}, {"balance": "y"}, ConfigurationError, "one in each row, and 'y' is list"),
         ({"label": [0, 1]}, {"balance": "lable"}, ConfigurationError, "Did you mean 'label'"),
         ({"y": [0, 1]}, {"balance": "y", "weights": "y"}, ConfigurationError, "either balance or weights"),
         ({"y": [0, 1]}, {"balance": "y", "shuffle": False}, ConfigurationError, "shuffle=False"),

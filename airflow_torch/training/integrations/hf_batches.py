@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
+from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding
 
 from airflow_torch.datasets.columns.to_numpy import LENGTHS_SUFFIX
 from airflow_torch.loading.loader import Batch, Loader
 from airflow_torch.rank.torch_internals import tree_map_only
 from airflow_torch.training.integrations.callback_run import rows_in
+
+_LENGTHS, _POSITIONS = "input_ids" + LENGTHS_SUFFIX, "input_ids_positions"
 
 
 @dataclass
@@ -22,17 +25,28 @@ class Collator:
 
     def __call__(self, batch: Batch) -> Any:
         names = [name for name in batch if self.columns is None or name in self.columns]
-        if self.of_rows is None:
+        is_packed = _POSITIONS in batch and _LENGTHS not in batch
+        if self.of_rows is None or (is_packed and _only_pads(self.of_rows)):
             inputs = {"labels" if name in ("label", "label_ids") else name: batch[name] for name in names}
-            lengths = batch.get("input_ids" + LENGTHS_SUFFIX)
-            if lengths is not None and "attention_mask" in (self.columns or ()):
+            if (lengths := batch.get(_LENGTHS)) is not None and "attention_mask" in (self.columns or ()):
                 places = torch.arange(batch["input_ids"].shape[1], device=lengths.device)
                 inputs.setdefault("attention_mask", (places < lengths[:, None]).long())
-            if "input_ids_positions" in batch and "position_ids" in (self.columns or ()):
-                inputs.setdefault("position_ids", batch["input_ids_positions"])
-            return inputs
-        columns = [_strip_padding(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
-        return self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+            if is_packed:
+                inputs.setdefault("labels", batch["input_ids"].masked_fill(batch[_POSITIONS] == 0, -100))
+        else:
+            columns = [_strip_padding(batch[name], batch.get(name + LENGTHS_SUFFIX)) for name in names]
+            inputs = self.of_rows([dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)])
+        if is_packed and (self.columns is None or "position_ids" in self.columns):
+            # With a mask, the documents of a row would attend to each other.
+            inputs = {name: one for name, one in inputs.items() if name not in ("attention_mask", _POSITIONS)}
+            inputs.setdefault("position_ids", batch[_POSITIONS])
+        return inputs
+
+
+def _only_pads(collator: Any) -> bool:
+    """The second also leaves the padding token out of the loss, and that is often the end token."""
+    is_causal = type(collator) is DataCollatorForLanguageModeling and not collator.mlm
+    return is_causal or type(collator) is DataCollatorWithPadding
 
 
 def _strip_padding(column: torch.Tensor, lengths: torch.Tensor | None) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 import pyarrow as pa
 import pytest
 import torch
+from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding
 
 from airflow_torch import training
 from airflow_torch.training.integrations.hf_batches import Collator
@@ -26,10 +27,17 @@ def test_evaluate_weights_by_rows_whatever_a_transform_returns(tmp_path, monkeyp
         assert run.evaluate(loader, mean) == pytest.approx(3)
 
 
-def test_the_trainer_s_model_gets_a_packed_row_s_positions_and_no_text():
-    ids, positions = torch.tensor([[5, 6, 7]]), torch.tensor([[0, 1, 0]])
-    batch = {"input_ids": ids, "input_ids_positions": positions, "source": ["web"]}
+@pytest.mark.parametrize("kind", ["none", "padding", "causal", "own"])
+def test_packed_text_keeps_its_documents_apart_and_its_end_tokens_in_the_loss(kind):
+    ids, positions, labels = torch.tensor([[[5, 9, 6, 9]], [[0, 1, 0, 1]], [[-100, 9, -100, 9]]])
+    collators = {
+        "none": None,
+        "padding": DataCollatorWithPadding(None),
+        "causal": DataCollatorForLanguageModeling(None, mlm=False),
+        "own": lambda rows: {"input_ids": rows[0]["input_ids"][None], "attention_mask": 1, "labels": labels},
+    }
+    collate = Collator(collators[kind], ["input_ids", "attention_mask", "position_ids", "labels"])
 
-    inputs = Collator(None, ["input_ids", "attention_mask", "position_ids"])(batch)
+    inputs = collate({"input_ids": ids, "input_ids_positions": positions})
 
-    assert inputs == {"input_ids": ids, "position_ids": positions}
+    torch.testing.assert_close(inputs, {"input_ids": ids, "position_ids": positions, "labels": labels})
