@@ -115,9 +115,11 @@ def two_epochs(
     store: Minio, uri: str, size: int, folder: Path, budget: int
 ) -> tuple[list[str], dict[str, Any]]:
     with cold_cache(folder, budget) as cache:
-        loader = Loader(uri, batch_size=BATCH_SIZE, storage_options=store.options)
         digests, figures = [], {}
         for epoch in (1, 2):
+            # A new one, since a loader keeps a small dataset in memory.
+            loader = Loader(uri, batch_size=BATCH_SIZE, storage_options=store.options)
+            loader.set_epoch(epoch - 1)
             before, began = store.sent_bytes(), time.perf_counter()
             digests.append(epoch_digest(loader))
             finish_compressing()

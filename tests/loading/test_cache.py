@@ -95,6 +95,7 @@ def test_plain_parquet_that_was_written_again_is_not_served_from_the_cache(bucke
 def test_restarting_the_store_in_an_epoch_loses_nothing(s3, bucket, monkeypatch):
     uri, _ = stored(bucket)
     monkeypatch.setattr("airflow_torch.loading.plan.WINDOW_PART_ROWS", 128)
+    monkeypatch.setattr(plan, "STREAMS", 16)  # or the first window would need every block
     monkeypatch.setattr("airflow_torch.loading.cache_warmer._PREFETCH_BLOCKS", 4)
     batches = iter(loader(uri, bucket, prefetch=1))
     seen = ids([next(batches)])
@@ -150,7 +151,7 @@ def test_a_cache_smaller_than_the_dataset_serves_the_second_epoch(s3, bucket, ca
     monkeypatch.setenv("AIRFLOW_TORCH_CACHE_SIZE", str(rows.nbytes // 2))
     monkeypatch.setattr("airflow_torch.loading.cache.node_cache.MEMORY_BYTES", 0)
     monkeypatch.setattr("airflow_torch.loading.cache.compressor._QUEUE_BYTES", 1)
-    monkeypatch.setattr("airflow_torch.loading.windows.IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("airflow_torch.loading.blocks.KEPT_BYTES", 0)
     batches = loader(dataset.uri, bucket)
     ids(batches)
     before = s3.sent_bytes()

@@ -164,7 +164,7 @@ def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(numbered):
         return usage
 
     threads = set(threading.enumerate())
-    first, *later = (usage_after_an_epoch() for _ in range(50))
+    _, first, *later = (usage_after_an_epoch() for _ in range(50))  # by then, it has kept every block
     assert first[0] == 0
     assert all(now <= then for usage in later for now, then in zip(usage, first, strict=True))
 

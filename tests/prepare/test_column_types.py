@@ -18,7 +18,7 @@ from airflow_torch.datasets.columns.scalars import from_decimals
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.features import Categorical, Column, Label, Numeric, Tokens
 from airflow_torch.loading.loader import Loader
-from airflow_torch.prepare import tasks
+from airflow_torch.prepare import bad_rows
 from airflow_torch.prepare.encoding import counts
 from tests.support.columns import as_text, dense, loaded, sparse, vectors
 from tests.support.prepare import run_prepare, stored
@@ -141,8 +141,6 @@ def test_a_value_that_would_change_is_refused_by_name(plain, load, values, messa
     ("name", "message"),
     [
         ("adress.zip", "Did you mean 'address.zip'"),
-        ("address", "'address.city'"),
-        ("address.city", "cannot become"),
         ("tags", "cannot become"),
         ("vectors", "cannot become"),
     ],
@@ -155,6 +153,16 @@ def test_a_wrong_column_is_refused_from_the_schema(plain, load, monkeypatch, nam
     with pytest.raises((ConfigurationError, AirflowFailException), match=message) as raised:
         load(plain({"address": ADDRESSES, "tags": tags, "vectors": lists}), name)
     assert name in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["address", "address.city"])
+def test_text_in_a_struct_is_a_list_in_the_loader_and_no_column_to_prepare(plain, workspace, name):
+    source = plain({"address": ADDRESSES})
+    [batch] = Loader(source, batch_size=2, shuffle=False, columns=[name])
+
+    assert batch["address.city"] == pa.table({"a": ADDRESSES}).flatten()["a.city"].to_pylist()
+    with pytest.raises((ConfigurationError, AirflowFailException), match=r"address\.city"):
+        run_prepare(workspace, source, features={name: Column(name)})
 
 
 def test_a_dtype_decides_what_has_no_exact_form(plain, workspace):
@@ -210,8 +218,10 @@ def test_a_transform_may_hand_vectors_on(plain, workspace):
 
 
 def test_long_sparse_vectors_are_written_out_a_few_at_a_time(source, workspace, monkeypatch):
-    size, seen, apply = 1 << 20, [], tasks.apply_features
-    monkeypatch.setattr(tasks, "apply_features", lambda f, batch: seen.append(len(batch)) or apply(f, batch))
+    size, seen, apply = 1 << 20, [], bad_rows.apply_features
+    monkeypatch.setattr(
+        bad_rows, "apply_features", lambda f, b, *rest: seen.append(len(b)) or apply(f, b, *rest)
+    )
     rows = pa.table({"v": vectors(*(sparse(size, {row: 1}) for row in range(20_000)))})  # 168 GB in full
 
     batch = next(iter(Loader(source(train=rows), batch_size=2, shuffle=False, prefetch=0)))

@@ -48,7 +48,7 @@ def compiled(strategy, backend, *, compiles_first):
 
     torch.compiler.reset()
     with training.start(strategy=strategy) as run:
-        rows = run.loader(global_batch_size=320)
+        rows = run.loader(global_batch_size=304)
         module = model = Net()
         if compiles_first:
             model.compile(backend=counting)

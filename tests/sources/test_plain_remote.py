@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from airflow_torch.loading.lane_reader import LaneReader
 
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.block_layout import BlockSlice
-from airflow_torch.loading.column_groups import ColumnGroups
+from airflow_torch.loading.cache_warmer import CacheWarmer
+from airflow_torch.loading.plan import Sampling
 from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.location import Location
@@ -38,7 +38,7 @@ def write(file, value):
 def test_a_file_written_again_at_the_same_size_is_not_mixed_in(folder, cache_folder, is_cached):
     size = write(folder / "a.parquet", 1.0)
     dataset = open_dataset(f"local://{folder}")
-    reader = SplitBlocks(dataset, "train").blocks[0][0] if is_cached else dataset.readers("train")[0]
+    reader = blocks_of(dataset).blocks[0][0] if is_cached else dataset.readers("train")[0]
     reader.read(0)
     cached = set(cache_folder.glob("*/*-*"))
     assert write(folder / "a.parquet", 2.0) == size
@@ -47,10 +47,14 @@ def test_a_file_written_again_at_the_same_size_is_not_mixed_in(folder, cache_fol
     assert set(cache_folder.glob("*/*-*")) == cached
 
 
+def blocks_of(uri):
+    return SplitBlocks([dataset := open_dataset(uri)], "train", dataset.schema, Sampling())
+
+
 def test_a_store_without_marks_is_read_but_a_short_reply_is_not(folder, monkeypatch):
     write(folder / "a.parquet", 1.0)
     (file := Location.parse(f"memory://{folder}/a.parquet".replace("///", "//"))).upload(folder / "a.parquet")
-    reader = SplitBlocks(open_dataset(file.uri), "train").blocks[0][0]
+    reader = blocks_of(file.uri).blocks[0][0]
     assert reader.read(0).num_rows == ROWS
     monkeypatch.setattr(Location, "read_bytes", lambda *_: b"cut")
     with pytest.raises(DamagedDataError, match="sent 3 bytes for 8,192"):
@@ -62,14 +66,14 @@ def test_a_store_without_marks_is_read_but_a_short_reply_is_not(folder, monkeypa
 def test_the_chosen_columns_are_read_ahead_and_no_others(folder, monkeypatch, columns):
     for day in "ab":
         write(folder / f"day={day}/a.parquet", 1.0)
-    split = SplitBlocks(dataset := open_dataset(f"local://{folder}"), "train")
+    split = blocks_of(f"local://{folder}")
     warmed, read = set(), set()
     monkeypatch.setattr(split.cache, "warm", lambda key, _: warmed.add(key))
-    groups = ColumnGroups([dataset.schema.field(name) for name in columns])
-    source = LaneReader(split, groups, [[BlockSlice(block, 0, ROWS) for block in range(6)]], prefetch=True)
-    monkeypatch.setattr(source._warmer._pool, "submit", lambda call, *arguments: call(*arguments))
-    list(source.take(0, 1))
-    source.close()
+    pieces = [[BlockSlice(block, 0, ROWS) for block in range(6)]]
+    warmer = CacheWarmer(split, split.cache, columns, pieces, lambda: False)
+    monkeypatch.setattr(warmer._pool, "submit", lambda call, *arguments: call(*arguments))
+    warmer.before_read(0)
+    warmer.close()
 
     for reader, index in split.blocks:
         reader.read(index, columns)  # the footers are known from here on

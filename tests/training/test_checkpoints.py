@@ -12,6 +12,7 @@ import time
 from datetime import timedelta
 
 import psutil
+import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -332,6 +333,7 @@ def test_fifty_epochs_with_breaks_leave_threads_files_and_memory_flat(tmp_path):
             if epoch in (9, 49):
                 run._checkpoints.manager.wait()
                 gc.collect()
+                pa.default_memory_pool().release_unused()
                 usage.append(
                     (threading.active_count(), psutil.Process().num_fds(), psutil.Process().memory_info().rss)
                 )
