@@ -135,9 +135,10 @@ class ShardReader:
         if self.cache is not None or not self.location.is_local:
             return self._bytes(span)
         # Arrow's memory is used again, where Python's would go back to the system after each epoch.
-        with pa.OSFile(self.location.uri) as stream:
+        content = pa.allocate_buffer(span.end - span.start)
+        with self.location.open() as stream:
             stream.seek(span.start)
-            content = stream.read_buffer(span.end - span.start)
+            content = content[: stream.readinto(content)]  # type: ignore[attr-defined]
             status = os.fstat(stream.fileno())
         # A local block is checked once, and again whenever its file has been touched.
         stamp, sound = self._checked

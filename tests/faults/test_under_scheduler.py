@@ -106,6 +106,7 @@ def inject_each_fault(airflow, task, ready_rank, timeout):
         yield fault, family
         if fault == "mark failed":
             task.wait_for("failed")
+            task.wait_for_end_of_run()
             task.clear()
 
 
@@ -148,6 +149,7 @@ def test_a_retry_runs_the_snapshot_and_a_clear_runs_the_new_code(airflow, tmp_pa
     key = airflow.api.get("/variables/airflow_torch_secret_key").raise_for_status().json()
     assert key["value"] == "***"
 
+    task.wait_for_end_of_run()
     task.clear()
     eventually(lambda: task.states_of_tries() == ["failed", "success", "success"], task.log, pause=1)
     assert Path(task.result()["output_uri"], "log.txt").read_text() == "new "

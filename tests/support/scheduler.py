@@ -39,6 +39,11 @@ class TaskInstance:
         # Each request takes the CPU from the task.
         eventually(lambda: self.details()["state"] in states, lambda: f"{states}:\n{self.log()}", pause=1)
 
+    def wait_for_end_of_run(self):
+        """Airflow loses a clear that comes just as its scheduler ends the run."""
+        url = f"/dags/{self._dag_id}/dagRuns/{self.run_id}"
+        eventually(lambda: self._api.get(url).raise_for_status().json()["end_date"], "the run's end", pause=1)
+
     def mark_failed(self):
         self._api.patch(self._url, json={"new_state": "failed"}).raise_for_status()
 
