@@ -22,11 +22,13 @@ SAMPLE = Path(__file__).parent / "v2/text"
 
 
 def write(folder):
-    os.chdir(workspace := tempfile.mkdtemp())
+    os.chdir(tempfile.mkdtemp())
+    workspace = "memory://samples"  # so that the manifest names no path of the machine that wrote it
     rows = write_dataset(workspace, {"train": pa.table({"body": ["1 2", "3"]})}, kind="parquet")
     text = features.Text("body", tokenizer=save_tokenizer("tiny"), pack=3)
     dataset = open_dataset(run_prepare(workspace, rows.uri, features={"ids": text}))
-    shutil.copytree(dataset.uri, folder / "dataset")
+    for entry in dataset.folder.files():
+        entry.location.download(folder / "dataset" / entry.location.relative_to(dataset.folder))
     ModelInputs.from_manifest(dataset.manifest).write_beside(Location.parse(folder / "model.safetensors"))
 
 
