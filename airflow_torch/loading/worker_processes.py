@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import weakref
@@ -22,6 +21,7 @@ import torch
 
 from airflow_torch.errors import SignalError, UserCodeError, format_traceback
 from airflow_torch.host.process_group import guarded_process_group
+from airflow_torch.host.worker_process import start_worker
 from airflow_torch.packaging import pickling
 
 # A loop that is left early keeps its workers for the next, unless they take longer than this to finish.
@@ -85,19 +85,11 @@ class _Worker:
             **os.environ,
             "OMP_NUM_THREADS": "1",  # the workers fill the cores already
             "CUDA_VISIBLE_DEVICES": "",
-            "PYTHONUNBUFFERED": "1",  # they end by a kill
-            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
             # Or the order of a set would depend on which worker had the batch.
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
         }
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                process_group=group,
-            )
+            self._process = start_worker(__name__, theirs.fileno(), group, environment)
 
     def call(self, function: bytes, arguments: tuple[Any, ...]) -> Any:
         """The function goes only when it has changed: it may hold a tokenizer, or a model."""

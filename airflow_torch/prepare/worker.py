@@ -6,7 +6,6 @@ threads that make a fork unsafe, and has a main module that must not run again.
 
 import os
 import signal
-import subprocess
 import sys
 import traceback
 from contextlib import suppress
@@ -14,6 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from airflow_torch.errors import AirflowTorchError
+from airflow_torch.host.worker_process import start_worker
 from airflow_torch.packaging import pickling
 
 # A tokenizer's own threads are faster than as many processes. More would wait for the one that feeds them.
@@ -24,18 +24,10 @@ class Worker:
     def __init__(self, group: int) -> None:
         self.connection, theirs = Pipe()
         self._task: bytes | None = None
-        # The workers fill the cores already. Their output must not wait in a buffer, as they end by a kill.
+        # The workers fill the cores already.
         environment = {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": str(TOKENIZER_THREADS), **os.environ}
-        environment["PYTHONUNBUFFERED"] = "1"
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                process_group=group,
-            )
+            self._process = start_worker(__name__, theirs.fileno(), group, environment)
 
     def send(self, task: bytes, item: Any) -> None:
         """The task goes only once: it may hold large vocabularies, or a model."""

@@ -44,7 +44,7 @@ class Collator:
 
 
 def _only_pads(collator: Any) -> bool:
-    """The second also leaves the padding token out of the loss, and that is often the end token."""
+    """The causal one also leaves the padding token out of the loss, and that is often the end token."""
     is_causal = type(collator) is DataCollatorForLanguageModeling and not collator.mlm
     return is_causal or type(collator) is DataCollatorWithPadding
 
