@@ -5,13 +5,15 @@ The shards are written first, then the manifest, and last the pointer beside the
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from airflow_torch.datasets.attachments import attachments_of
+from airflow_torch.datasets.copying import link_split_folders
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.integrity import check_dataset, check_listing
 from airflow_torch.datasets.manifest import (
@@ -20,15 +22,22 @@ from airflow_torch.datasets.manifest import (
     Kind,
     Manifest,
     Shard,
+    all_shards,
     content_fingerprint,
 )
-from airflow_torch.datasets.unfinished import discard, lock_while_writing, remove_unfinished
+from airflow_torch.datasets.parts import Part, family_folder
+from airflow_torch.datasets.unfinished import (
+    discard,
+    discard_unfinished_parts,
+    lock_while_writing,
+    remove_unfinished,
+)
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.disk_full import explain_disk_full, is_disk_full
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import remove_abandoned_scratch
-from airflow_torch.workspace.layout import CURRENT_NAME, DATASETS, UNFINISHED_MARKER, new_dataset_name
+from airflow_torch.workspace.layout import CURRENT_NAME, DATASETS, PARTS, UNFINISHED_MARKER, new_dataset_name
 from airflow_torch.workspace.usage import is_removed, mark_in_use
 
 log = logging.getLogger(__name__)
@@ -37,11 +46,26 @@ RESULT_VERSION = 1
 
 
 class PendingDataset:
-    """A new folder for shards. Readers see nothing of it before `commit`."""
+    """A new folder for a dataset. Readers see nothing of it before `commit` or `commit_parts`."""
 
     def __init__(self, workspace: Location, key: str) -> None:
+        self.workspace = workspace
         self.folder = workspace / DATASETS / key / new_dataset_name()
         self.may_be_published = False
+        self._families: list[str] = []
+
+    def part_folder(self, family: str, key: str) -> Location:
+        """Where to write the shards of a new part, before `record_part`. Both arguments are digests."""
+        folder = family_folder(self.workspace, family)
+        if family not in self._families:
+            self._families.append(family)
+            mark_in_use(folder)
+            self.write_marker()
+        return folder / f"{key}-{self.folder.name}"
+
+    def write_marker(self) -> None:
+        families = {"families": self._families} if self._families else {}
+        (self.folder / UNFINISHED_MARKER).write_json({"version": FORMAT_VERSION, **families})
 
     def commit(
         self,
@@ -52,23 +76,47 @@ class PendingDataset:
         features: dict[str, Any] | None = None,
         details: dict[str, Any] | None = None,
     ) -> Dataset:
-        """Publish the shards that successful tasks returned, and drop what failed tasks left."""
-        listed = {
-            UNFINISHED_MARKER,
-            BAD_ROWS_NAME,
-            *(shard.path for shards in splits.values() for shard in shards),
+        """Publish the shards that successful tasks wrote in `folder`, and drop what failed tasks left."""
+        features = features or {}
+        fingerprint = content_fingerprint(splits, features)
+        return self._publish(Manifest(kind, fingerprint, schema, splits, features, details or {}))
+
+    def commit_parts(
+        self,
+        kind: Kind,
+        schema: pa.Schema,
+        split_names: Iterable[str],
+        parts: Sequence[Part],
+        *,
+        features: dict[str, Any] | None = None,
+        details: dict[str, Any] | None = None,
+    ) -> Dataset:
+        """Publish the rows of these parts, in this order. Arrow shards must all have `schema`."""
+        names = tuple(part.folder.relative_to(self.workspace / DATASETS / PARTS) for part in parts)
+        splits = {
+            split: [
+                replace(shard, part=name)
+                for name, part in zip(names, parts, strict=True)
+                for shard in part.splits.get(split, ())
+            ]
+            for split in split_names
         }
+        features = features or {}
+        fingerprint = content_fingerprint(splits, features)
+        return self._publish(Manifest(kind, fingerprint, schema, splits, features, details or {}, names))
+
+    def _publish(self, manifest: Manifest) -> Dataset:
+        own = (shard.path for shard in all_shards(manifest.splits) if not shard.part)
+        listed = {UNFINISHED_MARKER, BAD_ROWS_NAME, *own}
         for entry in self.folder.files():
             if entry.location.relative_to(self.folder) not in listed:
                 entry.location.remove()
-        features = features or {}
-        for name, file in attachments_of(features).items():
+        discard_unfinished_parts(self.folder)
+        for name, file in attachments_of(manifest.features).items():
             (self.folder / name).write_bytes(file.read())
-        manifest = Manifest(
-            kind, content_fingerprint(splits, features), schema, splits, features, details or {}
-        )
         dataset = Dataset(self.folder.uri, self.folder, manifest)
-        listing = check_listing(dataset)
+        listing = check_listing(self.folder, manifest.splits)
+        link_split_folders(dataset)
         manifest.write(self.folder)
         self.may_be_published = True
         try:
@@ -82,12 +130,12 @@ class PendingDataset:
 
 @contextmanager
 def begin_dataset(workspace: Location, key: str | None) -> Iterator[PendingDataset]:
-    """Start a dataset, and remove its files if the block fails. With no key it is never reused."""
+    """Start a dataset, and remove all but its finished parts if the block fails. No key means no reuse."""
     attempt = PendingDataset(workspace, key or uuid.uuid4().hex)
     mark_in_use(attempt.folder)
     with explain_disk_full(workspace), lock_while_writing(attempt.folder):
         try:
-            (attempt.folder / UNFINISHED_MARKER).write_json({"version": FORMAT_VERSION})
+            attempt.write_marker()
             yield attempt
         finally:
             if not attempt.may_be_published:

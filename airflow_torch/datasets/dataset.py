@@ -38,7 +38,7 @@ class Dataset:
 
         :param split: its name
         """
-        return [(self.folder / shard.path).uri for shard in self.shards(split)]
+        return [shard.file(self.folder).uri for shard in self.shards(split)]
 
     def to_arrow(self, split: str = "train") -> pa.Table:
         """A whole split in memory, in stored order, as a `pyarrow.Table`.
@@ -54,6 +54,14 @@ class Dataset:
                 f"The dataset at {self.uri} has no split {split!r}. {suggest(split, self.manifest.splits)}"
             )
         return self.manifest.splits[split]
+
+    def parts(self) -> list[dict[str, list[Shard]]]:
+        """The shards of each part that has rows, by split. A dataset that shares nothing is one part."""
+        found: dict[str, dict[str, list[Shard]]] = {name: {} for name in self.manifest.parts}
+        for split, shards in self.manifest.splits.items():
+            for shard in shards:
+                found.setdefault(shard.part, {}).setdefault(split, []).append(shard)
+        return [part for part in found.values() if part]
 
     def readers(self, split: str) -> list[ShardReader]:
         return [ShardReader(self.folder, s, self.manifest.kind, self.schema) for s in self.shards(split)]

@@ -1,7 +1,10 @@
 """The manifest: the list of shards that makes a folder a dataset."""
 
 import base64
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -12,8 +15,10 @@ from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import PARTS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the other files, and of a manifest without parts
+MANIFEST_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 # Left by a reader that met damage, so that every shard is read before the dataset is reused.
 SUSPECT_NAME = "suspect.json"
@@ -34,7 +39,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    path: str  # relative to the dataset's folder
+    path: str  # relative to `home`
     size: int
     checksum: str | None
     blocks: tuple[Block, ...]
@@ -44,6 +49,14 @@ class Shard:
     # Of a table's file. Its blocks count only the rows that are not deleted.
     deleted: bytes = field(default=b"", repr=False)
     stored: dict[str, ColumnMapping] = field(default_factory=dict, repr=False)
+    part: str = ""  # <family>/<folder>, if it lies in a part and not in its dataset's folder
+
+    def home(self, dataset: Location) -> Location:
+        """The folder that holds it: its part's, or the dataset's own."""
+        return part_location(dataset, self.part) if self.part else dataset
+
+    def file(self, dataset: Location) -> Location:
+        return self.home(dataset) / self.path
 
     @property
     def rows(self) -> int:
@@ -57,12 +70,14 @@ class Shard:
             "checksum": self.checksum,
             "footer_checksum": self.footer_checksum,
             "blocks": [list(block) for block in self.blocks],
+            **({"part": self.part} if self.part else {}),
         }
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Shard":
         blocks = tuple(Block(*block) for block in entry["blocks"])
-        return cls(entry["path"], entry["bytes"], entry["checksum"], blocks, entry["footer_checksum"])
+        stored = entry["path"], entry["bytes"], entry["checksum"], blocks, entry["footer_checksum"]
+        return cls(*stored, part=entry.get("part", ""))
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,7 @@ class Manifest:
     splits: dict[str, list[Shard]]
     features: dict[str, Any] = field(default_factory=dict)  # the fitted state, by feature name
     details: dict[str, Any] = field(default_factory=dict)  # how it was made, for people to read
+    parts: tuple[str, ...] = ()  # as in `Shard.part`; also those that have no rows
 
     @property
     def rows(self) -> dict[str, int]:
@@ -85,32 +101,65 @@ class Manifest:
 
     def write(self, folder: Location) -> None:
         document = {
-            "version": FORMAT_VERSION,
+            "version": MANIFEST_VERSION if self.parts else FORMAT_VERSION,
             "kind": self.kind,
             "fingerprint": self.fingerprint,
             "schema": schema_as_text(self.schema),
-            "splits": {split: [shard.to_json() for shard in shards] for split, shards in self.splits.items()},
+            "splits": splits_to_json(self.splits),
             "features": self.features,
             "details": self.details,
+            **({"parts": self.parts} if self.parts else {}),
         }
-        (folder / MANIFEST_NAME).write_json({**document, "digest": digest(document)})
+        write_sealed(folder / MANIFEST_NAME, document)
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
-        file = folder / MANIFEST_NAME
-        document = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
-        if document.pop("digest", None) != digest(document):
-            raise DamagedDataError(
-                f"{file} has changed since it was written. Run the task that made it again."
-            )
+        document = read_sealed(folder / MANIFEST_NAME, MANIFEST_VERSION)
         return cls(
             kind=document["kind"],
             fingerprint=document["fingerprint"],
             schema=schema_from_text(document["schema"]),
-            splits={name: list(map(Shard.from_json, shards)) for name, shards in document["splits"].items()},
+            splits=splits_from_json(document["splits"]),
             features=FeatureStates.of(document["features"], folder),
             details=document["details"],
+            parts=tuple(document.get("parts", ())),
         )
+
+
+def part_location(dataset: Location, part: str) -> Location:
+    """The folder of a part of the dataset in this folder."""
+    if dataset.is_local and Path(dataset.uri).is_symlink():
+        dataset = Location(os.path.realpath(dataset.uri))
+    return dataset.parent.parent / PARTS / part
+
+
+def write_sealed(file: Location, document: dict[str, Any]) -> None:
+    """With a digest of the document, which `read_sealed` checks."""
+    file.write_json({**document, "digest": digest(document)})
+
+
+def read_sealed(file: Location, newest_version: int) -> dict[str, Any]:
+    document = check_format_version(file.read_json(), newest_version, file.uri)
+    if document.pop("digest", None) != digest(document):
+        raise DamagedDataError(f"{file} has changed since it was written. Run the task that made it again.")
+    return document
+
+
+def mark_suspect(folder: Location) -> None:
+    with suppress(Exception):  # a reader may have no right to write
+        (folder / SUSPECT_NAME).write_json({"version": FORMAT_VERSION}, durable=False)
+
+
+def all_shards(splits: dict[str, list[Shard]]) -> list[Shard]:
+    return [shard for shards in splits.values() for shard in shards]
+
+
+def splits_to_json(splits: dict[str, list[Shard]]) -> dict[str, Any]:
+    return {split: [shard.to_json() for shard in shards] for split, shards in splits.items()}
+
+
+def splits_from_json(splits: dict[str, Any]) -> dict[str, list[Shard]]:
+    return {split: list(map(Shard.from_json, shards)) for split, shards in splits.items()}
 
 
 def content_fingerprint(splits: dict[str, list[Shard]], features: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_torch.datasets.columns.fields import select, select_schema, top_columns
-from airflow_torch.datasets.manifest import FORMAT_VERSION, SUSPECT_NAME, Kind, Shard
+from airflow_torch.datasets.manifest import Kind, Shard, mark_suspect
 from airflow_torch.datasets.schema_alignment import align_to_schema, drop_deleted, physical_names
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.hashing import checksum, digest
@@ -44,7 +44,7 @@ class ShardReader:
     """Holds no open file, so it pickles, and threads may share it."""
 
     def __init__(self, folder: Location, shard: Shard, kind: Kind, schema: pa.Schema) -> None:
-        self.location = folder / shard.path
+        self.location = shard.file(folder)
         self.shard = shard
         self.cache: Cache | None = None
         self._folder = folder
@@ -263,9 +263,9 @@ class ShardReader:
 
     def _damage_error(self, what: str) -> DamagedDataError:
         if self.shard.checksum is not None:
-            with suppress(Exception):  # a reader may have no right to write
+            with suppress(Exception):  # the store may be out of reach
                 if self.location.exists():
-                    (self._folder / SUSPECT_NAME).write_json({"version": FORMAT_VERSION}, durable=False)
+                    mark_suspect(self.shard.home(self._folder))
         return DamagedDataError(
             f"Shard {self.location} {what}. Restore it, or run the task that wrote it again."
         )

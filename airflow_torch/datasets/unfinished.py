@@ -10,9 +10,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from airflow_torch.datasets.manifest import MANIFEST_NAME
+from airflow_torch.errors import DamagedDataError
+from airflow_torch.storage.directories import subfolders
 from airflow_torch.storage.host_locks import boot_id
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import UNFINISHED, UNFINISHED_MARKER
+from airflow_torch.workspace.layout import PART_NAME, PARTS, UNFINISHED, UNFINISHED_MARKER
 
 
 @contextmanager
@@ -50,10 +52,22 @@ def remove_unfinished(datasets: Location) -> None:
 def discard(attempt: Location) -> None:
     """The manifest goes first and attempt.json last, so that no half-removed folder opens as a dataset."""
     (attempt / MANIFEST_NAME).remove()
+    discard_unfinished_parts(attempt)
     for child in attempt.children():
         if child.name != UNFINISHED_MARKER:
             child.remove()
     attempt.remove()
+
+
+def discard_unfinished_parts(attempt: Location) -> None:
+    """Those that this attempt began. No other task can have come to use them."""
+    families = []
+    with suppress(FileNotFoundError, DamagedDataError):
+        families = (attempt / UNFINISHED_MARKER).read_json().get("families", [])
+    for family in families:
+        for part in subfolders(attempt.parent.parent / PARTS / family):
+            if part.name.endswith(attempt.name) and not (part / PART_NAME).exists():
+                part.remove()
 
 
 def _claims(datasets: Location) -> Path:

@@ -11,8 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.integrity import check_listing
+from airflow_torch.datasets.integrity import list_shards
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, content_fingerprint
 from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
 from airflow_torch.sources.formats import (
@@ -215,7 +214,7 @@ def list_files(
         return Listing(location, snapshot.folder or location, "parquet", snapshot.entries, snapshot=snapshot)
     entries = committed_files(table.root, location) if table else location.files()
     if {location / UNFINISHED_MARKER, location / MANIFEST_NAME} <= {entry.location for entry in entries}:
-        return Listing(location, location, "parquet", *_list_dataset(location, entries))
+        return Listing(location, location, "parquet", *_list_dataset(location))
     folder = common_folder(location, entries)
     tables.check_no_table_inside(location, folder, entries)
     if format_name == IMAGES:
@@ -289,16 +288,14 @@ def is_operator_result(source: Any) -> bool:
     return isinstance(source, Mapping) and {"version", "uri", "fingerprint"} <= source.keys()
 
 
-def _list_dataset(folder: Location, entries: list[ListedFile]) -> tuple[list[ListedFile], Manifest]:
+def _list_dataset(folder: Location) -> tuple[list[ListedFile], Manifest]:
     """The files of every split of a dataset that an operator wrote."""
     manifest = Manifest.read(folder)
     if manifest.kind != "parquet":
         raise ConfigurationError(
             f"{folder} is a prepared dataset, whose rows are encoded. Name the rows that it was made from."
         )
-    check_listing(Dataset(folder.uri, folder, manifest))
-    listed = {entry.location: entry for entry in entries}
-    return [listed[folder / shard.path] for shards in manifest.splits.values() for shard in shards], manifest
+    return list_shards(folder, manifest.splits), manifest
 
 
 def _find_split_manifest(folder: Location, entries: list[ListedFile]) -> Manifest | None:

@@ -3,6 +3,8 @@
 datasets/<reuse key>/
     current.json                  names the latest dataset of this key
     <time>-<id>/                  a dataset: attempt.json, then <split>/part-*, then manifest.json
+datasets/parts/<family>/
+    <key>-<time>-<id>/            a part, which datasets share: <split>/part-*, then part.json
 datasets/.unfinished/             a lock file for each dataset that is being written
 runs/<dag>/<DAG run>/<task>/
     current.json                  the latest try, and its run folder
@@ -44,6 +46,9 @@ NOTICE_PREFIX = ".cleanup-"
 CURRENT_NAME = "current.json"
 # Cleanup writes it in a dataset or run folder before it deletes anything. From then on, no task uses that.
 REMOVED_NAME = "removed.json"
+
+PARTS = "parts"  # in DATASETS
+PART_NAME = "part.json"
 
 UNFINISHED = ".unfinished"
 # Written before any shard, so that an unfinished folder is never taken for plain Parquet.
@@ -108,11 +113,13 @@ def meeting_name(meeting: str, turn: int, node: int) -> str:
 
 # Regular expressions for single names.
 ATTEMPT_PATTERN = r"\d{8}T\d{6}-[0-9a-f]{8}"
+PART_PATTERN = rf"[0-9a-f]{{32}}-{ATTEMPT_PATTERN}"
 FIT_PATTERN = r"fit-\d+"
 TRY_PATTERN = r"try-\d+"
 
 # For paths in a workspace.
 DATASET_PATTERN = rf"{DATASETS}/[^/]+/{ATTEMPT_PATTERN}"
+FAMILY_PATTERN = rf"{DATASETS}/{PARTS}/[0-9a-f]{{32}}"
 TASK_PATTERN = rf"{RUNS}/[^/]+/[^/]+/[^/]+"
 
 # For paths in a run folder. Cleanup deletes nothing else there, so a new file must be added to these.

@@ -22,6 +22,7 @@ from airflow_torch.workspace import usage_marks
 from airflow_torch.workspace.heartbeat import Heartbeat
 from airflow_torch.workspace.layout import (
     DATASET_PATTERN,
+    FAMILY_PATTERN,
     OWNER_NAME,
     REMOVED_NAME,
     TASK_PATTERN,
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 _SUCCESS_SECONDS = 30.0
 _FAILURE_SECONDS = 2.0  # Airflow kills a task 5 s after it has told it to stop
 
-_MARKED_FOLDER = re.compile(rf"(.*)/({DATASET_PATTERN}|{TASK_PATTERN})", re.DOTALL)
+_MARKED_FOLDER = re.compile(rf"(.*)/({DATASET_PATTERN}|{FAMILY_PATTERN}|{TASK_PATTERN})", re.DOTALL)
 _DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{DATASET_PATTERN})|{TASK_PATTERN}/\d+)", re.DOTALL)
 
 
@@ -167,7 +168,7 @@ def track_usage(user: Usage) -> Iterator[UsageTracker]:
 
 
 def mark_in_use(folder: Location) -> None:
-    """Keep cleanup off a dataset's or a training task's folder, which need not exist yet.
+    """Keep cleanup off a dataset, a family of parts or a training task's folder. It need not exist yet.
 
     Only what the caller finds there afterwards is safe: see `is_removed`.
     """

@@ -65,7 +65,10 @@ def test_rot_that_moves_no_file_time_ends_reuse_once_a_reader_has_met_it(tmp_pat
     dataset = write_dataset(tmp_path, {"train": ROWS}, key="key")
     flip(Path(dataset.files()[0]))
     pointer = tmp_path / "datasets/key/current.json"
-    unmoved = {**json.loads(pointer.read_text()), "listing": integrity.check_listing(dataset)}
+    unmoved = {
+        **json.loads(pointer.read_text()),
+        "listing": integrity.check_listing(dataset.folder, dataset.manifest.splits),
+    }
     pointer.write_text(json.dumps(unmoved))
     assert reusable(tmp_path)
 

@@ -3,8 +3,12 @@
 import pyarrow as pa
 
 from airflow_torch.datasets.commit import begin_dataset
+from airflow_torch.datasets.parts import find_parts, record_part
 from airflow_torch.datasets.writer import write_shard
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
+
+FAMILY = digest("days")
 
 
 def write_dataset(workspace, splits, *, kind="arrow", key=None, options=None, **writer_settings):
@@ -19,3 +23,23 @@ def write_dataset(workspace, splits, *, kind="arrow", key=None, options=None, **
             for name, tables in splits.items()
         }
         return attempt.commit(kind, next(iter(splits.values()))[0].schema, shards)
+
+
+def day_key(day):
+    return digest(day)
+
+
+def write_part(attempt, day, rows=10):
+    table = pa.table({"day": [day] * rows, "id": range(day * rows, (day + 1) * rows)})
+    folder = attempt.part_folder(FAMILY, day_key(day))
+    shard = write_shard(folder, "train", 0, table.to_batches(), kind="parquet")
+    return record_part(folder, table.schema, {"train": [shard]}, sources=[str(day)], attachment=b"counts")
+
+
+def write_days(workspace, days, *, key=None, options=None, rows=10):
+    """A dataset with a part for each day. It writes only those that it does not find."""
+    workspace = Location.parse(workspace, options)
+    found = find_parts(workspace, FAMILY, map(day_key, days))
+    with begin_dataset(workspace, key) as attempt:
+        parts = [found.get(day_key(day)) or write_part(attempt, day, rows) for day in days]
+        return attempt.commit_parts("parquet", parts[0].schema, ["train"], parts)
