@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from airflow_torch.cleanup.parts import Families, scan_parts
 from airflow_torch.cleanup.removal import OwnedFiles, list_removable, remove_folder
 from airflow_torch.cleanup.retention import CleanupConfig, RetentionPolicy
 from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
@@ -19,7 +20,7 @@ from airflow_torch.storage.directories import (
     subfolders,
 )
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import DATASETS, USAGE
+from airflow_torch.workspace.layout import DATASETS, PINS, USAGE
 from airflow_torch.workspace.usage_marks import NOTICE_NAME, read_marks
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ _REASONS = ("in_use", "grace", "retention", "published", "other_dags", "unreadab
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _PROBE = re.compile(r"\.probe-[0-9a-f]{32}")
+_PIN = re.compile(r"[0-9a-f]{32}\.json")
+_PIN_DAYS = 90
 _STALE_SECONDS = 24 * 3600
 
 
@@ -48,9 +51,13 @@ class Cleaner:
         items, unreadable = scan_workspace(self._workspace, self._check_stop)
         policy = RetentionPolicy(config, items, now, is_running)
         reasons = {item: policy.reason_to_keep(item) or self._try_to_remove(item) for item in items}
+        gone = {item.folder for item in items if not reasons[item]}
+        parts, families = scan_parts(self._workspace, gone, self._check_stop)
+        reasons |= {part: policy.reason_to_keep(part) or self._try_to_remove(part) for part in parts}
         if not self._dry_run:
+            self._remove_old_pins(config, now)
             kept = [item for item in items if reasons[item] or item.is_published]
-            self._remove_obsolete_marks(kept, policy, now)
+            self._remove_obsolete_marks(kept, families, policy, now)
         if self._failures:
             raise AirflowTorchError(
                 f"{len(self._failures)} folders could not be removed, and {len(self._removed)} were. The "
@@ -107,8 +114,20 @@ class Cleaner:
                 with suppress(PermissionError):
                     remove_file(entry.location)
 
-    def _remove_obsolete_marks(self, kept: list[ScannedFolder], policy: RetentionPolicy, now: float) -> None:
+    def _remove_old_pins(self, config: CleanupConfig, now: float) -> None:
+        """Only a cleanup of the whole workspace does: a pin's name does not tell its DAG."""
+        if config.dag_ids is None and self._workspace / PINS in subfolders(self._workspace):
+            seconds = max(config.keep_days or 0, _PIN_DAYS) * 24 * 3600
+            for entry in list_entries(self._workspace / PINS):
+                if entry.kind == "file" and _PIN.fullmatch(entry.name) and now - entry.modified > seconds:
+                    with suppress(PermissionError):
+                        remove_file(entry.location)
+
+    def _remove_obsolete_marks(
+        self, kept: list[ScannedFolder], families: Families, policy: RetentionPolicy, now: float
+    ) -> None:
         scanned = {item.marked_folder.name: item.marks for item in kept}
+        scanned |= {family.name: marks for family, marks in families.items() if family.folder.exists()}
         for folder in _named_by_digest(self._workspace, USAGE):
             self._check_stop()
             with suppress(PermissionError, ConfigurationError):

@@ -3,6 +3,8 @@
 1. removed.json is written. From here on no task uses the folder, and any cleanup finishes the job.
 2. The pointer and the manifest go, or the model and the checkpoints' receipts; then the other files.
 3. If nothing foreign is left, the file that shows the folder to be ours goes, and then removed.json.
+
+A part needs no removed.json: part.json goes first, and no task uses a part without one.
 """
 
 import re
@@ -10,9 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from airflow_torch.cleanup.scan import ScannedFolder
 from airflow_torch.datasets.attachments import ATTACHMENT_NAME
+from airflow_torch.datasets.copying import own_paths
 from airflow_torch.datasets.manifest import (
     BAD_ROWS_NAME,
     FORMAT_VERSION,
@@ -20,6 +24,7 @@ from airflow_torch.datasets.manifest import (
     SUSPECT_NAME,
     Manifest,
 )
+from airflow_torch.datasets.parts import Part
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.directories import DirEntry, list_entries, remove_file, remove_if_empty, walk
 from airflow_torch.storage.format_version import check_format_version
@@ -31,6 +36,8 @@ from airflow_torch.workspace.layout import (
     MODEL_INDEX_NAME,
     MODEL_NAME,
     ONLY_FOR_RESUMING,
+    PART_NAME,
+    PARTS,
     REMOVED_NAME,
     RUN_FILE,
     RUN_SUBFOLDER,
@@ -67,7 +74,12 @@ class OwnedFiles:
 def list_removable(item: ScannedFolder) -> OwnedFiles:
     """A newer format raises ConfigurationError."""
     if item.kind == "dataset":
-        return _dataset_files(item.folder)
+        contents = OwnedFiles(commit_files=_pointers_to(item.folder), shards=_listed_shards(item.folder))
+        return _add_data_files(contents, item.folder, MANIFEST_NAME)
+    if item.kind == "part":
+        with suppress(FileNotFoundError, DamagedDataError):
+            Part.read(item.folder)
+        return _add_data_files(OwnedFiles(), item.folder, PART_NAME)
     found = {entry.location.relative_to(item.folder): entry for entry in walk(item.folder)}
     if item.is_published:
         output = {path: entry for path, entry in found.items() if IN_OUTPUT.match(path)}
@@ -78,22 +90,26 @@ def list_removable(item: ScannedFolder) -> OwnedFiles:
     return _run_files(found)
 
 
-def _dataset_files(folder: Location) -> OwnedFiles:
-    contents = OwnedFiles(commit_files=_pointers_to(folder), shards=_listed_shards(folder))
+def _add_data_files(contents: OwnedFiles, folder: Location, commit_name: str) -> OwnedFiles:
     listed = set(contents.shards or ())
     splits = {path.rpartition("/")[0] for path in listed}
     for entry in walk(folder):
         path, is_unlisted = entry.location.relative_to(folder), contents.shards is None
         if entry.kind == "folder" and (path in {*splits, "counts"} or (is_unlisted and "/" not in path)):
             contents.folders.append(entry.location)
-        elif entry.kind == "file" and path == MANIFEST_NAME:
+        elif entry.kind == "file" and path == commit_name:
             contents.commit_files.append(entry)
-        elif entry.kind == "file":
+        elif entry.kind == "file" or _is_link_to_part(entry):
             is_shard = _SHARD.fullmatch(path) if is_unlisted else path in listed
             is_known = path in (BAD_ROWS_NAME, SUSPECT_NAME) or ATTACHMENT_NAME.fullmatch(path)
             if is_shard or entry.is_draft or is_known:
                 contents.files.append(entry)
     return contents
+
+
+def _is_link_to_part(entry: DirEntry) -> bool:
+    is_link = entry.kind == "link" and entry.location.is_local
+    return is_link and Path(entry.location.uri).readlink().is_relative_to(f"../../../{PARTS}")
 
 
 def _pointers_to(folder: Location) -> list[DirEntry]:
@@ -106,7 +122,7 @@ def _pointers_to(folder: Location) -> list[DirEntry]:
 
 def _listed_shards(folder: Location) -> list[str] | None:
     with suppress(FileNotFoundError, DamagedDataError):
-        return [shard.path for shards in Manifest.read(folder).splits.values() for shard in shards]
+        return list(own_paths(Manifest.read(folder)))
     with suppress(FileNotFoundError, DamagedDataError):
         file = folder / REMOVED_NAME
         return check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
@@ -128,6 +144,8 @@ def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:
 
 def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callable[[], None]) -> bool:
     """False if a task has come to use it since the scan. Of a published run, only `contents` go."""
+    if item.kind == "part":
+        return _remove_part(item, contents, check_stop)
     with announce_deletion(item.marked_folder, item.marks) as notice:
         is_marked, is_there = is_removed(item.folder), item.owner_file.exists()
         if not notice.may_delete():
@@ -143,6 +161,18 @@ def remove_folder(item: ScannedFolder, contents: OwnedFiles, check_stop: Callabl
         remove_if_empty(item.folder.parent)
     elif _holds_only(item.marked_folder.folder, CURRENT_NAME):
         _forget_task(item)
+    return True
+
+
+def _remove_part(item: ScannedFolder, contents: OwnedFiles, check_stop: Callable[[], None]) -> bool:
+    with announce_deletion(item.marked_folder, item.marks) as notice:
+        if not notice.may_delete():
+            return False
+        with stop_retrying_when(notice.is_late):
+            remove_file(item.folder / PART_NAME)
+        _remove_contents(contents, check_stop)
+        remove_if_empty(item.folder)
+        remove_if_empty(item.folder.parent)
     return True
 
 

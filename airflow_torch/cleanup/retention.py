@@ -7,7 +7,7 @@ from pydantic import Field
 
 from airflow_torch.cleanup.scan import ScannedFolder
 from airflow_torch.settings.validation import Arguments
-from airflow_torch.workspace.usage_marks import SILENCE_SECONDS, Usage, UsageMark
+from airflow_torch.workspace.usage_marks import BEAT_SECONDS, SILENCE_SECONDS, Usage, UsageMark
 
 _HOUR = 3600
 _DAY = 24 * _HOUR
@@ -53,6 +53,8 @@ class RetentionPolicy:
             return "in_use"
         if item.state == "removed":
             return None
+        if item.kind == "part":
+            return self._reason_to_keep_part(item)
         if item in self._published or (item.is_published and item.state == "unfinished"):
             return "published"
         if self._is_retained(item):
@@ -71,6 +73,16 @@ class RetentionPolicy:
         seconds = max(self._config.keep_failed_days * _DAY, self._config.grace_hours * _HOUR)
         old = (m for m in marks if not m.is_live(self._now) and not self._is_within(m.file.modified, seconds))
         return [mark for mark in old if mark not in needed and not self._is_of_live_run(mark)]
+
+    def _reason_to_keep_part(self, item: ScannedFolder) -> str | None:
+        """Of one that no dataset has. The marks are its whole family's, so only its writer's count."""
+        for mark in _failures(item.marks) if item.state == "finished" else ():
+            if mark.usage.began - BEAT_SECONDS <= item.written <= mark.file.modified + SILENCE_SECONDS:
+                if self._is_within(mark.file.modified, self._config.keep_failed_days * _DAY):
+                    return "retention"
+                if self._is_of_live_run(mark):
+                    return "in_use"
+        return "grace" if self._is_within(item.written, self._config.grace_hours * _HOUR) else None
 
     def _is_in_use(self, item: ScannedFolder) -> bool:
         if item.state == "unfinished" and not item.marks:  # its writer could not leave one

@@ -34,9 +34,9 @@ State = Literal["finished", "unfinished", "removed"]
 
 @dataclass(frozen=True, eq=False)
 class ScannedFolder:
-    """A dataset or a run folder, as the scan found it."""
+    """A dataset, a part or a run folder, as the scan found it."""
 
-    kind: Literal["dataset", "run"]
+    kind: Literal["dataset", "part", "run"]
     folder: Location
     marked_folder: MarkedFolder
     marks: list[UsageMark]

@@ -29,6 +29,7 @@ runs/<dag>/<DAG run>/<task>/
                 restarts.json     how many starts in a row have saved nothing
 usage/<folder's digest>/          a mark for each try that has used that folder
 claims/<asset's digest>/          the lock of the tasks that publish to that asset
+pins/<digest>.json                the model that one DAG run gets for an asset; beside it, their locks
 .cleanup-<folder's digest>-<id>   a cleanup is about to delete that folder
 """
 
@@ -39,6 +40,7 @@ from datetime import UTC, datetime
 DATASETS = "datasets"
 RUNS = "runs"
 USAGE = "usage"
+PINS = "pins"
 PUBLISH_LOCKS = "claims"
 # Notices lie in the workspace itself, since a full disk may have no room for a new folder.
 NOTICE_PREFIX = ".cleanup-"
