@@ -31,6 +31,7 @@ def _describe(dataset: Dataset) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "rows": dataset.rows,
         "shards": {split: len(shards) for split, shards in manifest.splits.items()},
+        "parts": len(dataset.parts()),
         "bytes": {split: sum(shard.size for shard in shards) for split, shards in manifest.splits.items()},
         "schema": [{"name": column.name, "type": str(column.type)} for column in dataset.schema],
         "features": manifest.features,
@@ -44,7 +45,7 @@ def _as_text(report: Mapping[str, Any]) -> str:
         for split, rows in report["rows"].items()
     ]
     tables: list[Sequence[Sequence[str]]] = [
-        [(key, report[key]) for key in ("uri", "format", "fingerprint")],
+        [(key, str(report[key])) for key in ("uri", "format", "fingerprint", "parts")],
         [("split", "rows", "shards", "size"), *splits],
         [("column", "type"), *((column["name"], column["type"]) for column in report["schema"])],
     ]

@@ -32,6 +32,15 @@ def _run(arguments: argparse.Namespace) -> int:
         print(render_manifests(arguments.dag_file.absolute(), arguments.task_id), end="")
         return 0
 
+    if arguments.command == "copy":
+        from airflow_torch.datasets.copying import copy_dataset
+        from airflow_torch.sources.open_dataset import open_dataset
+        from airflow_torch.storage.location import Location
+
+        copied = copy_dataset(open_dataset(arguments.uri), Location.parse(arguments.target))
+        print(f"Copied {sum(copied.rows.values()):,} rows to {copied.folder}.")
+        return 0
+
     from airflow_torch.cli.inspect import inspect
 
     print(inspect(arguments.uri, as_json=arguments.json))
@@ -40,7 +49,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="airflow-torch", description="Check a host or a cluster, or look into a dataset."
+        prog="airflow-torch", description="Check a host or a cluster, or inspect or copy a dataset."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -69,6 +78,10 @@ def _parser() -> argparse.ArgumentParser:
     inspect = commands.add_parser("inspect", help="show a dataset's splits, columns and features")
     inspect.add_argument("uri", metavar="URI", help="the uri in an operator's result, or a path to Parquet")
     inspect.add_argument("--json", action="store_true", help="print one JSON document")
+
+    copy = commands.add_parser("copy", help="copy a dataset, with all its parts, into one new folder")
+    copy.add_argument("uri", metavar="URI", help="the uri in an operator's result")
+    copy.add_argument("target", metavar="TARGET", help="a new or empty folder, on any store")
 
     manifests = commands.add_parser("manifests", help="print what a task would create on Kubernetes")
     manifests.add_argument("dag_file", metavar="DAG_FILE", type=Path)

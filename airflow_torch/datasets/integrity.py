@@ -31,7 +31,8 @@ def check_shards(folder: Location, splits: dict[str, list[Shard]], known_listing
     listing = digest([entry.revision for entry in entries])
     if listing != known_listing or suspects:
         for shard in all_shards(splits):
-            _check_content(folder, shard)
+            with shard.file(folder).open() as stream:  # each read of a remote file is a request
+                check_content(folder, shard, stream_checksum(stream, 8 << 20))
         for suspect in suspects:
             with suppress(OSError):
                 suspect.remove()
@@ -43,6 +44,12 @@ def check_dataset(dataset: Dataset, known_listing: str | None) -> str:
         file.read()
     splits = dataset.manifest.splits
     return check_shards(dataset.folder, splits, None if is_small(splits) else known_listing)
+
+
+def check_content(folder: Location, shard: Shard, found_checksum: str) -> None:
+    if found_checksum != shard.checksum:
+        mark_suspect(shard.home(folder))  # for the other datasets that have this part
+        raise DamagedDataError(f"Shard {shard.file(folder)} does not match its checksum.")
 
 
 def is_small(*several: dict[str, list[Shard]]) -> bool:
@@ -62,12 +69,3 @@ def _list(folder: Location, splits: dict[str, list[Shard]]) -> tuple[list[Listed
             raise DamagedDataError(f"Shard {shard.file(folder)} of {shard.size} bytes {found}.")
     suspects = [home / SUSPECT_NAME for home in homes if home / SUSPECT_NAME in entries]
     return [entries[shard.file(folder)] for shard in shards], suspects
-
-
-def _check_content(folder: Location, shard: Shard) -> None:
-    file = shard.file(folder)
-    with file.open() as stream:
-        found = stream_checksum(stream, 8 << 20)  # each read of a remote file is a request
-    if found != shard.checksum:
-        mark_suspect(shard.home(folder))  # for the other datasets that have this part
-        raise DamagedDataError(f"Shard {file} does not match its checksum.")

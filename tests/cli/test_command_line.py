@@ -1,9 +1,13 @@
 import json
+import shutil
+from pathlib import Path
 
 import pyarrow as pa
 
+from airflow_torch import open_dataset
 from airflow_torch.cli.main import main
-from tests.support.datasets import write_dataset
+from tests.datasets.test_damage import flip
+from tests.support.datasets import write_dataset, write_days
 
 
 def test_inspect_describes_a_dataset(tmp_path, capsys):
@@ -21,6 +25,26 @@ def test_inspect_describes_a_dataset(tmp_path, capsys):
 def test_inspect_names_a_missing_dataset(tmp_path, capsys):
     assert main(["inspect", str(tmp_path)]) == 1
     assert f"no dataset at {tmp_path}" in capsys.readouterr().err
+
+
+def test_copy_makes_one_folder_of_a_datasets_parts(tmp_path, capsys):
+    dataset, target = write_days(tmp_path / "workspace", [1, 2]), tmp_path / "copy"
+    rows, shard = dataset.to_arrow(), Path(dataset.files()[1])
+
+    flip(shard)
+    assert main(["copy", dataset.uri, str(target)]) == 1
+    assert f"{shard} does not match its checksum" in capsys.readouterr().err
+    assert not (target / "manifest.json").exists()
+    flip(shard)
+    assert main(["copy", dataset.uri, str(target)]) == 0
+    assert main(["copy", dataset.uri, str(tmp_path)]) == 1
+    assert "is not empty" in capsys.readouterr().err
+    assert main(["copy", str(shard), str(tmp_path / "plain")]) == 1
+    assert "No operator wrote" in capsys.readouterr().err
+
+    shutil.rmtree(tmp_path / "workspace")
+    copied = open_dataset(target)
+    assert (copied.to_arrow(), copied.manifest.fingerprint) == (rows, dataset.manifest.fingerprint)
 
 
 def test_doctor_passes_here(tmp_path, capsys):

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from airflow_torch import open_dataset, training
+from airflow_torch.datasets.parts import read_parts
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.code_snapshot import load_snapshot
 from airflow_torch.launch.resume import begin_attempt
@@ -22,6 +23,7 @@ from tests.formats.order import REFERENCE, version_1_order
 from tests.formats.samples import INPUTS, TABLE, USE, framework_store, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
 from tests.scripts import adapters
+from tests.support.datasets import write_days
 
 V2 = Path(__file__).with_name("v2")  # of the formats that have changed since v1
 
@@ -41,6 +43,16 @@ def test_datasets_and_their_features(sample):
     assert batch["words"][:2].tolist() == [[3, 2], [4, 5]]
     assert list(loader.features["y"].classes) == ["late again", "on time"]
     assert list(loader.features["x"].mean) == [9.75]
+
+
+def test_a_dataset_of_parts_and_a_part_to_reuse(tmp_path):
+    workspace = shutil.copytree(V2 / "parts", tmp_path / "workspace")
+    [manifest] = workspace.glob("datasets/*/*/manifest.json")
+    old = open_dataset(manifest.parent)
+
+    assert old.to_arrow()["id"].to_pylist() == list(range(10, 30))
+    assert [part.attachment.read() for part in read_parts(old)] == [b"counts"] * 2
+    assert write_days(workspace, [2, 3]).files()[0] == old.files()[1]
 
 
 def test_features_that_a_user_pickled(sample):
