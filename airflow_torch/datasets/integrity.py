@@ -65,7 +65,7 @@ def _list(folder: Location, splits: dict[str, list[Shard]]) -> tuple[list[Listed
     for shard in shards:
         entry = entries.get(shard.file(folder))
         if entry is None or entry.size != shard.size:
-            found = f"has {entry.size} bytes" if entry else "is missing"
+            found = f"has {entry.size} bytes" if entry else shard.missing
             raise DamagedDataError(f"Shard {shard.file(folder)} of {shard.size} bytes {found}.")
     suspects = [home / SUSPECT_NAME for home in homes if home / SUSPECT_NAME in entries]
     return [entries[shard.file(folder)] for shard in shards], suspects

@@ -59,6 +59,12 @@ class Shard:
         return self.home(dataset) / self.path
 
     @property
+    def missing(self) -> str:
+        """What an error says of it when its file is not there."""
+        advice = " (a dataset of parts can be moved only with `airflow-torch copy`)"
+        return "is missing" + (advice if self.part else "")
+
+    @property
     def rows(self) -> int:
         return sum(block.rows for block in self.blocks)
 

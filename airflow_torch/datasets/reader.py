@@ -254,7 +254,7 @@ class ShardReader:
         try:
             yield
         except FileNotFoundError as error:
-            raise self._damage_error("is missing") from error
+            raise self._damage_error(self.shard.missing) from error
         except (pa.ArrowInvalid, OSError) as error:
             # Arrow reports bad pages as an OSError with no errno.
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):

@@ -24,6 +24,8 @@ from airflow_torch.workspace.layout import (
     DATASET_PATTERN,
     FAMILY_PATTERN,
     OWNER_NAME,
+    PART_NAME,
+    PART_PATTERN,
     REMOVED_NAME,
     TASK_PATTERN,
     UNFINISHED_MARKER,
@@ -37,7 +39,10 @@ _SUCCESS_SECONDS = 30.0
 _FAILURE_SECONDS = 2.0  # Airflow kills a task 5 s after it has told it to stop
 
 _MARKED_FOLDER = re.compile(rf"(.*)/({DATASET_PATTERN}|{FAMILY_PATTERN}|{TASK_PATTERN})", re.DOTALL)
-_DATASET_OR_RUN = re.compile(rf".*/(?:(?P<dataset>{DATASET_PATTERN})|{TASK_PATTERN}/\d+)", re.DOTALL)
+_ENCLOSING = re.compile(
+    rf".*/(?:(?P<dataset>{DATASET_PATTERN})|(?P<part>{FAMILY_PATTERN}/{PART_PATTERN})|{TASK_PATTERN}/\d+)",
+    re.DOTALL,
+)
 
 
 class UsageTracker:
@@ -214,9 +219,10 @@ def is_removed(folder: Location) -> bool:
 
 
 def find_enclosing_folders(location: Location) -> Iterator[tuple[Location, Location]]:
-    """Each dataset or run folder that this lies in, after the folder that takes its marks."""
+    """Each dataset, part or run folder that this lies in, after the folder that takes its marks."""
     for uri in accumulate(location.uri.split("/"), lambda above, name: f"{above}/{name}"):
-        if match := _DATASET_OR_RUN.fullmatch(uri):
+        if match := _ENCLOSING.fullmatch(uri):
             folder = Location(uri, location.options)
-            if (folder / (UNFINISHED_MARKER if match["dataset"] else OWNER_NAME)).exists():
+            sign = UNFINISHED_MARKER if match["dataset"] else PART_NAME if match["part"] else OWNER_NAME
+            if (folder / sign).exists():
                 yield folder if match["dataset"] else folder.parent, folder

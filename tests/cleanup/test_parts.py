@@ -73,6 +73,14 @@ def test_a_running_task_keeps_the_parts_that_it_has_found(workspace):
     workspace.run(FunctionTask, "build", work=work)
 
 
+def test_a_task_keeps_a_part_whose_file_is_in_its_arguments(workspace):
+    files = open_dataset(build(workspace, [1])).files()
+
+    workspace.run(FunctionTask, "read", work=lambda _: workspace.clean(**EVERYTHING), given=files)
+
+    assert stored_days(workspace) == [1]
+
+
 def test_a_build_that_comes_after_the_scan_keeps_its_parts(workspace, monkeypatch):
     build(workspace, [1])
     scan_parts, built = cleaner.scan_parts, []

@@ -1,5 +1,6 @@
 """Parts are found again, shared by datasets, and never reused once damaged."""
 
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -34,6 +35,15 @@ def test_a_moved_window_shares_its_old_parts(tmp_path):
     assert pq.read_table(Path(second.uri, "train")) == opened.to_arrow()
     assert [part.sources for part in read_parts(opened)] == [["2"], ["3"], ["4"]]
     assert opened.manifest.fingerprint == write_days(tmp_path / "fresh", [2, 3, 4]).manifest.fingerprint
+
+
+def test_a_folder_that_was_copied_without_its_parts_names_the_cure(tmp_path):
+    dataset = write_days(tmp_path / "workspace", [1])
+    (tmp_path / "latest").symlink_to(dataset.uri)
+    assert days_of(open_dataset(tmp_path / "latest")) == [1]
+
+    with pytest.raises(DamagedDataError, match="airflow-torch copy"):
+        open_dataset(shutil.copytree(dataset.uri, tmp_path / "a/b/copy")).to_arrow()
 
 
 def test_a_failed_build_leaves_only_its_finished_parts(tmp_path):
