@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from airflow_torch.hooks.compatibility import HAS_STATE_STORE, TaskDeferred, conf
+from airflow_torch.hooks.compatibility import HAS_STATE_STORE, AirflowSkipException, TaskDeferred, conf
 from airflow_torch.hooks.internals import BaseXCom
 from airflow_torch.hooks.secrets import redact_secrets
 from airflow_torch.hooks.task_process import supervisor_pid
@@ -46,6 +46,9 @@ def publish_report(report: TaskReport, context: Mapping[str, Any], *, was_deferr
         yield
     except TaskDeferred:
         is_deferring = True
+        raise
+    except AirflowSkipException:
+        report.succeed({})
         raise
     except BaseException as error:
         report.fail(error, redact_secrets)

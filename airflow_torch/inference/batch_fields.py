@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from airflow_torch.datasets.columns.lists import decoded, is_text
 from airflow_torch.datasets.columns.to_numpy import check_fields, tensor_dtype, to_nested
 from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
+from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.coercion import (
@@ -77,6 +79,16 @@ def batch_fields(inputs: ModelInputs) -> list[BatchField]:
         else:
             fields.append(BatchField(name, fitted))
     return [replace(field, times=inputs.times) for field in fields]
+
+
+def needed_columns(config: ScoringConfig, inputs: ModelInputs) -> set[str] | None:
+    """The names that must be read, or None for all. A transform may use any column."""
+    if config.transform or not (fields := batch_fields(inputs)):
+        return None
+    used = [column for field in fields for column in field.fitted.columns]
+    used += config.files.sources if config.files else ()
+    # "address.zip" may be a field of "address".
+    return {start for name in used for start in accumulate(name.split("."), "{}.{}".format)}
 
 
 def _leaves(fields: Iterable[pa.Field]) -> Iterator[pa.Field]:

@@ -4,7 +4,7 @@ Nothing tells an input from a target, which new rows lack. So a label that canno
 a field whose columns are absent or have no value. Its error is raised only if the model asks for it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -166,3 +166,18 @@ def _count_unseen(field: BatchField, ids: torch.Tensor, report: ScoringReport) -
     if isinstance(field.fitted, FittedCategorical):
         counts = (ids == UNKNOWN_ID).sum(dim=0).tolist()
         report.unseen.update(dict(zip(field.fitted.columns, counts, strict=True)))
+
+
+def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """The last may be shorter."""
+    held: list[pa.RecordBatch] = []
+    room = size
+    for batch in batches:
+        while batch.num_rows:
+            held.append(batch.slice(0, room))
+            batch, room = batch.slice(held[-1].num_rows), room - held[-1].num_rows
+            if not room:
+                yield pa.concat_batches(held)
+                held, room = [], size
+    if held:
+        yield pa.concat_batches(held)

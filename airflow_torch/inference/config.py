@@ -10,6 +10,7 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
 from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
+from airflow_torch.settings.functions import check_kwargs
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,12 @@ class ScoringConfig:
     transform: Transform | None = None
     files: FileColumns | None = None
     batch_size: int = 1024
+
+
+def check_build(build: Any, kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    if build is None:
+        raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
+    return build, check_kwargs("build", build, kwargs, "that makes the model", "the fitted features")
 
 
 def load_checked_inputs(config: ScoringConfig) -> ModelInputs:

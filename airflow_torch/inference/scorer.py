@@ -2,25 +2,22 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import torch
-from torch import nn
 
-from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataError, OutOfMemoryError
-from airflow_torch.inference.batches import BatchBuilder, InferenceBatch
+from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.inference.batches import BatchBuilder, InferenceBatch, rebatch
+from airflow_torch.inference.building import build_module, call_user
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.outputs import output_columns
 from airflow_torch.inference.report import ScoringReport, check_same_outputs
-from airflow_torch.inference.weights import load_model
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.prepare.bad_rows import without_secrets
-from airflow_torch.prepare.encoding.fitted import load_features
 from airflow_torch.prepare.encoding.kinds.image import BrokenPictureError
-from airflow_torch.settings.functions import user_code_error
 
 # The keys travel under names of their own, since prefetch_files may fill a key's column with bytes.
 _KEY = "__airflow_torch_key_{}"
@@ -34,12 +31,8 @@ class Scorer:
         self._job = job
         inputs = ModelInputs.read_beside(job.model) or ModelInputs()
         self._batch_builder = BatchBuilder(inputs, device, unread)
-        model = _call("build", job.build, load_features(inputs.features), **job.build_kwargs)
-        if not isinstance(model, nn.Module):
-            raise ConfigurationError(f"build must return a torch.nn.Module, not a {type(model).__name__}.")
-        load_model(model, job.model.uri, job.model.options)
-        self._model: nn.Module = _call("Moving the model", model.to, device).eval()
-        parameters = inspect.signature(unwrap(model).forward).parameters.values()
+        self._model = build_module(job, inputs, device)
+        parameters = inspect.signature(unwrap(self._model).forward).parameters.values()
         self._is_required = {one.name: one.default is one.empty for one in parameters if one.kind in _NAMED}
 
     def score(
@@ -48,7 +41,7 @@ class Scorer:
         """The keys and the outputs of each row, in order, and in one schema."""
         key_aliases = [_KEY.format(index) for index in range(len(keys))]
         schema: pa.Schema | None = None
-        for rows in _rebatch(self._with_files(batches, keys, key_aliases), self._job.batch_size):
+        for rows in rebatch(self._with_files(batches, keys, key_aliases), self._job.batch_size):
             try:
                 outputs = self._outputs(rows.drop_columns(key_aliases), report)
             except BrokenPictureError as error:
@@ -87,9 +80,9 @@ class Scorer:
         batch.options = [name for name, is_required in self._is_required.items() if not is_required]
         with torch.inference_mode():
             if job.predict:
-                result = _call("predict", job.predict, self._model, batch, **job.predict_kwargs)
+                result = call_user("predict", job.predict, self._model, batch, **job.predict_kwargs)
             else:
-                result = _call("With no predict to say how to call it, the model", self._forward, batch)
+                result = call_user("With no predict to say how to call it, the model", self._forward, batch)
             return output_columns(result, count, report)
 
     def _forward(self, batch: InferenceBatch) -> Any:
@@ -109,32 +102,6 @@ class Scorer:
                 f"{batch.why_left_out(unclear[0]) or ''}".rstrip()
             )
         return self._model(**{name: batch[name] for name in names})
-
-
-def _call(title: str, function: Callable[..., Any], /, *arguments: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*arguments, **kwargs)
-    except AirflowTorchError:
-        raise
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise OutOfMemoryError(f"Scoring ran out of memory. Lower batch_size. {error}") from None
-    except (Exception, SystemExit) as error:
-        raise user_code_error(title, error) from None
-
-
-def _rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """The last may be shorter."""
-    held: list[pa.RecordBatch] = []
-    room = size
-    for batch in batches:
-        while batch.num_rows:
-            held.append(batch.slice(0, room))
-            batch, room = batch.slice(held[-1].num_rows), room - held[-1].num_rows
-            if not room:
-                yield pa.concat_batches(held)
-                held, room = [], size
-    if held:
-        yield pa.concat_batches(held)
 
 
 def _check_names(names: list[str]) -> None:

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from airflow_torch.datasets.copying import fill_split_folders
 from airflow_torch.inference.model_inputs import check_warm_start
 from airflow_torch.launch.attempt import PreparedAttempt
 from airflow_torch.launch.config import LaunchConfig
@@ -16,7 +17,7 @@ from airflow_torch.launch.task import AirflowTask
 from airflow_torch.masking import secrets_in_options
 from airflow_torch.node.job import JobSpec
 from airflow_torch.settings.arguments import is_unset
-from airflow_torch.settings.environment import START_FROM, UNNAMED, RunSettings
+from airflow_torch.settings.environment import DATASET, START_FROM, UNNAMED, RunSettings
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import JOB_FOLDER
@@ -36,7 +37,6 @@ class TrainingInputs:
 
     datasets: dict[str, Any]  # from `name_datasets`
     start_from: Any
-    start_from_may_change: bool  # it is an asset's last model, which may be another by the next attempt
     env_template: Any = field(repr=False)  # `env` as it was written
 
 
@@ -50,7 +50,7 @@ def add_inputs(
     """Beside the program's own, the other things that a checkpoint belongs to."""
     model = inputs.start_from
     uri = None if is_unset(model) else find_model("start_from", model, task.locate).uri
-    packaged = packaged.with_input("start_from", uri, version=uri, may_change=inputs.start_from_may_change)
+    packaged = packaged.with_input("start_from", uri, version=uri)
     if UNNAMED not in datasets:  # so that one more dataset is a change too
         packaged = packaged.with_input("dataset", list(datasets) or None)
     for name, dataset in datasets.items():
@@ -88,7 +88,7 @@ def build_request(
 ) -> tuple[LaunchRequest, JobRecord]:
     """`events` is a folder for them, if not the job's own in the workspace."""
     attempt, (kind, settings) = prepared.attempt, config.launcher
-    # A retry keeps the version of a table, and the model, that its first attempt had.
+    # A retry keeps the version of a table that its first attempt had.
     datasets = dict(datasets)
     for name in datasets:
         key = _input_name("dataset", name)
@@ -96,6 +96,8 @@ def build_request(
             datasets[name] = task.open_dataset(*kept)
         if datasets[name].table_version:
             check_reads_tables(prepared.program_source, name)
+        elif DATASET in prepared.program_source:  # it may read a split's folder itself
+            fill_split_folders(datasets[name])
     if start_from := attempt.input_versions["start_from"]:
         model = find_model("start_from", start_from, task.locate)
         for dataset in datasets.values():

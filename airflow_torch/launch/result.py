@@ -8,6 +8,7 @@ from airflow_torch.inference.model_inputs import record_features
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.task import AirflowTask
+from airflow_torch.metrics.metrics_file import read_metrics
 from airflow_torch.settings.environment import START_FROM
 from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.runs import TrainingAttempt, mark_published
@@ -55,7 +56,7 @@ def build_result(
         "uri": attempt.run_folder.uri,
         "output_uri": attempt.output.uri,
         "model_uri": model and model.uri,
-        "metrics": reported.get("metrics", {}),
+        "metrics": _written_metrics(attempt, task) | reported.get("metrics", {}),
         "steps": reported.get("steps", 0),
         "world_size": record.world_size,
         "resumed_from": reported.get("resumed_from"),
@@ -70,3 +71,12 @@ def build_result(
         mark_published(attempt.run_folder)
     attempt.mark_succeeded()
     return result
+
+
+def _written_metrics(attempt: TrainingAttempt, task: AirflowTask) -> dict[str, float | None]:
+    """Some tools use the file's name for something else. So only a task that needs a metric fails for it."""
+    try:
+        return read_metrics(attempt.output)
+    except ConfigurationError as error:
+        task.log.warning("The result has no metrics from the script's file. %s", error)
+        return {}

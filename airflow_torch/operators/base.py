@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import BaseOperator, XComArg
+from airflow.sdk import Asset, BaseOperator, XComArg
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowFailException
@@ -59,6 +60,7 @@ class WorkspaceOperator(BaseOperator):
         self.code = code
         self._killed = False
         self._active_hook: SparkTorchHook | None = None
+        self._context: Mapping[str, Any] = {}
 
     def execute(self, context: Context) -> dict[str, Any]:
         return self._execute(context, was_deferred=False)
@@ -68,6 +70,7 @@ class WorkspaceOperator(BaseOperator):
         from airflow_torch.hooks.state_store import publish_report
         from airflow_torch.workspace.usage import track_usage
 
+        self._context = context
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
             with (
@@ -80,7 +83,25 @@ class WorkspaceOperator(BaseOperator):
                 self._report.succeed(result)
         except ConfigurationError as error:
             raise AirflowFailException(str(error)) from error
-        attach_result(result, self.outlets, context)
+        attach_result(result, self.outlets, context, self._event_date(context))
+        return result
+
+    def _event_date(self, context: Context) -> datetime:
+        from airflow_torch.hooks.assets import RunDates
+
+        return RunDates.of(context).as_of
+
+    def _last_published(self, asset: Asset, *, is_required: bool = False) -> Mapping[str, Any] | None:
+        """The result that the asset stands for in this DAG run, or None.
+
+        An Asset is also an `os.PathLike`, so tell it apart before taking an argument for a path.
+        """
+        from airflow_torch.hooks.pinned_results import pinned_result
+
+        result = pinned_result(
+            asset, self._context, self._workspace(), self._check_stop, is_required=is_required
+        )
+        self._mark_paths_in_use([result.get("model_uri"), result.get("uri")] if result else [])
         return result
 
     def _new_usage(self, context: Context) -> Usage:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk import Asset
 from pydantic import Field
 
 from airflow_torch.errors import ConfigurationError
@@ -41,7 +42,8 @@ class PredictOperator(SourceOperator):
     The result holds `version`, `uri` (a folder of plain Parquet), `fingerprint`, `rows`, `reused`,
     `model_uri` and `destination` (the file there, or None).
 
-    :param model: a training task's result, its `model_uri`, or a Hugging Face folder of safetensors
+    :param model: a training task's result, its `model_uri`, a Hugging Face folder of safetensors, or an
+        `Asset` for its last published model
     :param build: a function from the fitted features to the `nn.Module` that the weights are loaded into
     :param build_kwargs: keyword arguments for `build`
     :param predict: a function from the model and a batch to a tensor, or to a dict of tensors by column name.
@@ -185,18 +187,15 @@ class PredictOperator(SourceOperator):
         return config
 
     def _scoring_config(self, batch_size: int, *, remote: bool) -> ScoringConfig:
-        from airflow_torch.inference.config import ScoringConfig
+        from airflow_torch.inference.config import ScoringConfig, check_build
         from airflow_torch.prepare.files import FileColumns
         from airflow_torch.prepare.transform import Transform
         from airflow_torch.workspace.model_files import find_model
 
-        if self.build is None:
-            raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
+        build, build_kwargs = check_build(self.build, self.build_kwargs)
         return ScoringConfig(
-            build=self.build,
-            build_kwargs=check_kwargs(
-                "build", self.build, self.build_kwargs, "that makes the model", "the fitted features"
-            ),
+            build=build,
+            build_kwargs=build_kwargs,
             predict=self.predict,
             predict_kwargs=check_kwargs(
                 "predict", self.predict, self.predict_kwargs, "that gives tensors", "the model", "a batch"
@@ -206,8 +205,19 @@ class PredictOperator(SourceOperator):
                 self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
             ),
             batch_size=batch_size,
-            model=find_model("model", self.model, self._locate),
+            model=find_model("model", self._model_reference(), self._locate),
         )
+
+    def _model_reference(self) -> Any:
+        if not isinstance(self.model, Asset):
+            return self.model
+        if (result := self._last_published(self.model, is_required=True)) is None:
+            raise ConfigurationError(
+                f"The asset {self.model.name!r} has no model for this DAG run: none of the run's date or "
+                "earlier had been published when the run first asked. Publish one, and then trigger a new "
+                "run. For a model that this run trains, pass that task's output."
+            )
+        return result
 
     def _destination(self) -> Location | None:
         from airflow_torch.spark.predict.config import destination_file

@@ -144,7 +144,6 @@ class PrepareOperator(WorkspaceOperator):
         return config.with_earlier(earlier) if (earlier := self._earlier_features()) else config
 
     def _earlier_features(self) -> dict[str, Fitted]:
-        from airflow_torch.hooks.assets import last_published_result
         from airflow_torch.inference.model_inputs import load_fitted_from
 
         given = self.fitted_from
@@ -152,7 +151,7 @@ class PrepareOperator(WorkspaceOperator):
             return {}
         if not self.features:
             raise ConfigurationError("fitted_from keeps what features have learnt, and features is not set.")
-        if isinstance(given, Asset) and (given := last_published_result(given)) is None:
+        if isinstance(given, Asset) and (given := self._last_published(given)) is None:
             self.log.info("%s has no model yet, so the features are fitted afresh.", self.fitted_from.name)
             return {}
         return load_fitted_from(given, self._locate)

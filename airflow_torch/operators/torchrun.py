@@ -43,8 +43,8 @@ class TorchrunOperator(WorkspaceOperator):
     :param dataset: an operator's result, its `uri`, a path to plain Parquet, or a Delta or Iceberg table;
         or up to 256 of these as `{name: dataset}`, for `run.loader` to mix or to choose from
     :param start_from: an earlier training result, its `model_uri`, a Hugging Face folder of safetensors, or
-        an `Asset` for its last model, if it has one. The first `run.wrap` loads its weights; other scripts
-        get the file in `AIRFLOW_TORCH_START_FROM`
+        an `Asset` for its last published model, if it has one. The first `run.wrap` loads its weights; other
+        scripts get the file in `AIRFLOW_TORCH_START_FROM`
     :param resume: "auto" goes on from checkpoints of the same code and inputs. "always" runs the current code
         on the last try's checkpoints, whatever has changed; "never" starts each try afresh
     :param stage: copy each node's share of the dataset to `AIRFLOW_TORCH_DATA_DIR`
@@ -190,15 +190,13 @@ class TorchrunOperator(WorkspaceOperator):
         )
 
     def _package(self, context: Context) -> tuple[PackagedProgram, TrainingInputs]:
-        from airflow_torch.hooks.assets import last_published_result
         from airflow_torch.launch.datasets import name_datasets
         from airflow_torch.launch.request import TrainingInputs
 
-        program, is_asset = self._package_program(context), isinstance(self.start_from, Asset)
-        start_from = last_published_result(self.start_from) if is_asset else self.start_from
-        return program, TrainingInputs(
-            name_datasets(self.dataset), start_from, is_asset, self._templates["env"]
-        )
+        program, model = self._package_program(context), self.start_from
+        if isinstance(model, Asset) and (model := self._last_published(model)) is None:
+            self.log.info("%s has no model yet, so training starts from scratch.", self.start_from.name)
+        return program, TrainingInputs(name_datasets(self.dataset), model, self._templates["env"])
 
     def _package_program(self, context: Context) -> PackagedProgram:
         from airflow_torch.hooks.secrets import redact_secrets

@@ -14,7 +14,7 @@ from airflow.sdk.execution_time.comms import AssetEventsResult, CommsDecoder, Er
 from airflow.sdk.log import mask_secret
 
 from airflow_torch.hooks import internals
-from airflow_torch.hooks.assets import latest_event_extras
+from airflow_torch.hooks.assets import latest_events
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_failed_server_is_not_taken_for_a_missing_variable(answer_with, error,
 def test_the_events_of_an_asset_that_is_no_inlet_are_asked_for_newest_first(answer_with):
     requests = answer_with(AssetEventsResult(asset_events=[]))
 
-    assert latest_event_extras(Asset("model"), 3) == []
+    assert latest_events(Asset("model"), 3) == []
     assert [(one.name, one.limit, one.ascending) for one in requests] == [("model", 3, False)]
 
 

@@ -11,6 +11,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.launch.training import Training
+from tests.support.assets import FakeAsset
 from tests.support.training import Task
 
 COUNTS = """
@@ -170,21 +171,21 @@ def test_a_misspelt_resume_is_refused(task):
         task.run(resume="allways")
 
 
-def test_a_retry_keeps_the_model_that_an_asset_gave_its_first_try(task, tmp_path, job_of, monkeypatch):
-    events = []
-    monkeypatch.setattr("airflow_torch.hooks.assets.latest_event_extras", lambda *_: events)
+def test_every_try_has_the_model_that_an_asset_gave_the_first(task, tmp_path, job_of, monkeypatch):
+    asset = FakeAsset(monkeypatch)
     task.arguments["start_from"] = Asset("ranker")
 
-    def published(name):
+    def publish(name):
         (tmp_path / name).touch()
-        events.insert(0, {"model_uri": str(tmp_path / name)})
-        return str(tmp_path / name)
+        asset.send({"model_uri": str(tmp_path / name)})
 
-    monday, first = published("monday"), job_of(task.retry).settings
-    tuesday, retried, cleared = published("tuesday"), job_of(task.retry).settings, job_of(task.clear).settings
+    publish("monday")
+    first = job_of(task.retry).settings
+    publish("tuesday")
+    retried, cleared = job_of(task.retry).settings, job_of(task.clear).settings
 
-    assert (first.start_from, retried.start_from, cleared.start_from) == (monday, monday, tuesday)
-    assert first.folder == retried.folder != cleared.folder
+    assert first.start_from == retried.start_from == cleared.start_from == str(tmp_path / "monday")
+    assert first.folder == retried.folder == cleared.folder
 
 
 def test_two_airflows_do_not_take_each_others_run(task, job_of, monkeypatch):

@@ -14,9 +14,9 @@ import os
 from airflow.sdk import DAG, Asset
 from airflow_torch import PrepareOperator, features
 
-SHARDS = Asset("shards")
+SHARDS, NONE = Asset("shards"), Asset("nothing")
 with DAG("daily", default_args={"features": {"f": features.Categorical("c")}, "fitted_from": SHARDS}):
-    first = PrepareOperator(task_id="first", dataset=os.environ["FIRST"], outlets=[SHARDS])
+    first = PrepareOperator(task_id="first", dataset=os.environ["FIRST"], outlets=[SHARDS], fitted_from=NONE)
     first >> PrepareOperator(task_id="asset", dataset=os.environ["SECOND"])
     template = "{{ ti.xcom_pull('first')['uri'] }}"
     first >> PrepareOperator(task_id="template", dataset=os.environ["SECOND"], fitted_from=template)
@@ -118,7 +118,7 @@ def test_an_asset_gives_its_last_result_or_none_yet(tmp_path, tmp_path_factory, 
     run = run_dag(new_home(tmp_path_factory, tmp_path / "dags", env=env), "daily")
 
     assert run.succeeded, run.log
-    assert "shards has no model yet" in run.log
+    assert "nothing has no model yet" in run.log
     assert [state(run.results[task])["vocabularies"] for task in ("asset", "template")] == [
         [list("bcda")]
     ] * 2

@@ -8,18 +8,18 @@ from airflow.sdk import Asset
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_torch import PublishOperator
-from airflow_torch.hooks import assets
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace import publish as publish_module
-from airflow_torch.workspace.publish import Publisher, lock_asset
+from airflow_torch.workspace import claims
+from airflow_torch.workspace.publish import lock_asset
 from tests.cleanup.workspaces import Workspace
+from tests.support.assets import FakeAsset
 
-FIRST = Publisher("dag", "run", "publish", -1, try_number=1, is_supervised=True)
+FIRST = claims.Claimant("dag", "run", "publish", -1, try_number=1, is_supervised=True)
 
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(publish_module, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(claims, "_PAUSE_SECONDS", 0.01)
 
 
 def gets_through(folder, publisher):
@@ -63,14 +63,16 @@ def test_a_retry_takes_over_its_own_claim_and_the_old_try_cannot_take_it_back(tm
 
 @pytest.mark.parametrize("is_supervised", [True, False])
 def test_only_a_claim_that_airflow_does_not_watch_ends_with_time(tmp_path, monkeypatch, is_supervised):
-    monkeypatch.setattr(publish_module, "UNSUPERVISED_SECONDS", 0.1)
+    monkeypatch.setattr(claims, "UNSUPERVISED_SECONDS", 0.1)
     assert gets_through(tmp_path, replace(FIRST, is_supervised=is_supervised))
 
     assert gets_through(tmp_path, replace(FIRST, run_id="another")) != is_supervised
 
 
 def publish(tmp_path, monkeypatch, loss, extras):
-    monkeypatch.setattr(assets, "latest_event_extras", lambda _, most: extras[:most])
+    asset = FakeAsset(monkeypatch)
+    for extra in reversed(extras):
+        asset.send(extra)
     workspace = Workspace(tmp_path / "workspace", tmp_path)
     run = workspace.train("run")
     model = {"uri": str(run), "model_uri": f"{run}/try-1/output/model.safetensors", "metrics": {"loss": loss}}

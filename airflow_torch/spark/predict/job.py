@@ -5,13 +5,12 @@ import pickle
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from operator import attrgetter
 
 from pyspark.sql import DataFrame, SparkSession
 
 from airflow_torch.errors import ConfigurationError, DataError
-from airflow_torch.inference.batch_fields import batch_fields
+from airflow_torch.inference.batch_fields import needed_columns
 from airflow_torch.inference.report import ScoringReport, check_same_outputs
 from airflow_torch.packaging import pickling
 from airflow_torch.settings.arguments import suggest
@@ -63,8 +62,10 @@ class PredictJob:
     def _score(self, frame: DataFrame, folder: Location) -> list[ScoredPartition]:
         plan, fields = self.plan, frame.schema.fields
         check_column_names(names := [field.name for field in fields])
-        keys, wanted = _keys(plan, names), _needed_columns(plan, names)
-        places = [index for index, name in enumerate(names) if name in wanted]
+        keys, wanted = _keys(plan, names), needed_columns(plan.scoring, plan.inputs)
+        places = [
+            index for index, name in enumerate(names) if wanted is None or name in wanted or name in keys
+        ]
         for index in places:
             check_column_type(names[index], fields[index].dataType)
         task = PredictTask(
@@ -72,7 +73,7 @@ class PredictJob:
             pickling.dumps(plan.scoring, code=plan.code),
             ship_code(frame.sparkSession, plan.code),
             columns=[names[index] for index in places],
-            unread=[name for name in names if name not in wanted],
+            unread=[name for index, name in enumerate(names) if index not in places],
             keys=keys,
             gpus=self.gpus,
         )
@@ -129,16 +130,3 @@ def _keys(plan: PredictConfig, columns: list[str]) -> list[str]:
             f"keys names {missing!r}, which is not a column. {suggest(missing, columns)}"
         )
     return list(plan.keys or columns)
-
-
-def _needed_columns(plan: PredictConfig, columns: list[str]) -> set[str]:
-    """The names that must be read. A transform may use any column."""
-    fields, files = batch_fields(plan.inputs), plan.scoring.files
-    if plan.keys is None or plan.scoring.transform or not fields:
-        return set(columns)
-    used = [
-        *(column for field in fields for column in field.fitted.columns),
-        *(files.sources if files else ()),
-    ]
-    # "address.zip" may be a field of "address".
-    return {*plan.keys, *(start for name in used for start in accumulate(name.split("."), "{}.{}".format))}

@@ -1,6 +1,7 @@
 // Asks for the task instance and its report, again and again, and shows what fits.
 
 import { fetchDeferredReport, fetchEarlierRuns, fetchInstance, fetchReport } from "./api.js";
+import { ContestView } from "./contest.js";
 import { DatasetView } from "./dataset.js";
 import { el, Slot } from "./dom.js";
 import { alert } from "./parts.js";
@@ -8,7 +9,7 @@ import { followTheme } from "./theme.js";
 import { TrainingView } from "./training.js";
 
 const FORMAT_VERSION = 1;
-const VIEWS = { training: TrainingView, dataset: DatasetView };
+const VIEWS = { training: TrainingView, dataset: DatasetView, contest: ContestView };
 const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 const [LIVE_MS, IDLE_MS] = [2000, 15_000];
 
@@ -75,7 +76,7 @@ function whyEmpty(instance, report) {
 
 /** The fields tell a subclass too, once the task has begun. */
 function isOurs({ operator_name: name, rendered_fields: fields }) {
-  const isNamed = /^((Repartition|Prepare|Torchrun|Predict)Operator|@task\.torchrun)$/.test(name);
+  const isNamed = /^((Repartition|Prepare|Torchrun|Predict|Publish)Operator|@task\.torchrun)$/.test(name);
   return isNamed || ("storage_conn_id" in (fields ?? {}) && ("launcher" in fields || "reuse" in fields));
 }
 
