@@ -49,8 +49,8 @@ def test_a_damaged_shard_is_named_and_not_reused(tmp_path, caplog, kind, damage)
 def test_a_large_dataset_is_read_only_once_after_it_was_touched(tmp_path, as_if_large, monkeypatch):
     dataset = write_dataset(tmp_path / "first", {"train": ROWS}, key="key")
     shutil.copytree(tmp_path / "first", tmp_path / "copy", copy_function=shutil.copyfile)
-    reads, check = [], integrity._check_content
-    monkeypatch.setattr(integrity, "_check_content", lambda *given: reads.append(check(*given)))
+    reads, check = [], integrity.check_content
+    monkeypatch.setattr(integrity, "check_content", lambda *given: reads.append(check(*given)))
 
     assert reusable(tmp_path / "first")
     assert len(reads) == 0
