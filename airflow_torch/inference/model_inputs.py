@@ -16,6 +16,7 @@ from airflow_torch.errors import ConfigurationError, DamagedDataError
 from airflow_torch.inference.model_header import read_metadata
 from airflow_torch.prepare.encoding.compatibility import changed_meanings
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
+from airflow_torch.prepare.profile import PROFILE_KEY, PROFILE_VERSION
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FEATURES_NAME = "features.json"
 DIGEST_KEY = "airflow_torch_features"  # in the metadata of the weights
-_DETAILS = ("transform", "transform_kwargs_digest", "times")
+_DETAILS = ("transform", "transform_kwargs_digest", "times", PROFILE_KEY)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ModelInputs:
     transform: str | None = None  # the name of the function that it was prepared with
     transform_kwargs_digest: str | None = None
     times: dict[str, str] | None = None  # the kind of each column that held times before it was prepared
+    # Statistics of the rows, for drift. They say nothing of the encoding, so the digest leaves them out.
+    profile: Any = field(default=None, repr=False, compare=False)
     file_digest: str | None = field(default=None, compare=False)  # if it was read from a file
 
     @classmethod
@@ -86,7 +89,7 @@ class ModelInputs:
 
     def _document(self) -> dict[str, Any]:
         schema = None if self.schema is None else schema_as_text(self.schema)
-        details = {key: getattr(self, key) for key in _DETAILS}
+        details = {key: getattr(self, key) for key in _DETAILS if key != PROFILE_KEY or self.profile}
         # Within the file, so that a model stays its weights and one file beside them.
         if files := attachments_of(self.features).values():
             details["attachments"] = {file.name: base64.b64encode(file.read()).decode() for file in files}
@@ -107,21 +110,27 @@ def trained_features(model: Location) -> dict[str, Fitted]:
     return load_features(inputs.features)
 
 
-def load_fitted_from(given: Any, locate: Callable[[str | os.PathLike[str]], Location]) -> dict[str, Fitted]:
-    """The features of a model or a prepared dataset, which `given` names by a task's result or a URI."""
+def load_fitted_from(
+    given: Any, locate: Callable[[str | os.PathLike[str]], Location]
+) -> tuple[dict[str, Fitted], Any]:
+    """The features and the profile of a model or a prepared dataset, named by a task's result or a URI."""
     uri = given.get("model_uri", given.get("uri")) if isinstance(given, Mapping) else given
     place, features = locate(uri) if isinstance(uri, str | os.PathLike) else None, {}
+    profile = None
     if place and (model := model_at(place)):
-        features = trained_features(model)
+        if inputs := ModelInputs.read_beside(model):
+            inputs.check_saved_with(model)
+            features, profile = load_features(inputs.features), inputs.profile
     elif place and (place / MANIFEST_NAME).exists():
-        features = load_features(Manifest.read(place).features)
+        manifest = Manifest.read(place)
+        features, profile = load_features(manifest.features), manifest.details.get(PROFILE_KEY)
     if not features:
         raise ConfigurationError(
             f"fitted_from finds no fitted features in {str(place or given)!r:.300}. Pass a training's "
             "result or model_uri, or a dataset that was prepared with features; or None, to fit afresh."
         )
     log.info("Keeping the scales and ids of %s.", place)
-    return features
+    return features, profile and check_format_version(profile, PROFILE_VERSION, f"The profile of {place}")
 
 
 def check_warm_start(model: Location, manifest: Manifest) -> None:
@@ -132,4 +141,4 @@ def check_warm_start(model: Location, manifest: Manifest) -> None:
 
 def _digest(document: Any) -> str:
     """Of the content, so that a tool may lay the file out anew."""
-    return digest(json.dumps(document, sort_keys=True))
+    return digest(json.dumps({k: v for k, v in document.items() if k != PROFILE_KEY}, sort_keys=True))

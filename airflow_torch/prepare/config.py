@@ -4,14 +4,19 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.manifest import schema_as_text
 from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
+from airflow_torch.prepare.drift import DriftLimits
 from airflow_torch.prepare.encoding.compatibility import match_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, dump_features, fitted_class
 from airflow_torch.prepare.files import FileColumns
+from airflow_torch.prepare.profile import Profile
 from airflow_torch.prepare.transform import Transform
+from airflow_torch.prepare.units import Unit
 from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -31,6 +36,14 @@ _KEYED_OPTIONS = {
 }
 
 
+class ReuseKeys(NamedTuple):
+    """They are None if a change of the transform or a file would go unseen."""
+
+    dataset: str | None
+    family: str | None  # of the parts. It leaves out what is fitted, which each part is checked for
+    units: list[Unit]  # whose keys also cover the files that their rows point to
+
+
 @dataclass(frozen=True)
 class PrepareConfig:
     features: Mapping[str, FeatureConfig]
@@ -39,16 +52,23 @@ class PrepareConfig:
     files: FileColumns | None = None
     earlier: Mapping[str, Fitted] = field(default_factory=dict, repr=False)  # what `fitted_from` keeps
     max_bad_rows: int = 0
+    fitted_on: Profile | None = field(default=None, repr=False)  # the rows behind `fitted_from`
+    max_drift: DriftLimits = field(default_factory=DriftLimits)
 
-    def with_earlier(self, fitted: Mapping[str, Fitted]) -> "PrepareConfig":
-        """With the scales and ids of these features."""
+    def with_earlier(self, fitted: Mapping[str, Fitted], profile: Profile | None) -> "PrepareConfig":
+        """With the scales and ids of these features, and the profile of the rows that they have seen."""
+        if profile is None:
+            log.info(
+                "fitted_from has no statistics of its rows, so drift is not checked. A model that is "
+                "trained on this dataset will have them."
+            )
         found = match_features(fitted, self.features)
         earlier = {name: old for name, old in found.items() if old.kind == self.features[name].kind}
         for name, feature in self.features.items():
             known = earlier[name].columns if name in earlier else []
             if feature.kind != "column" and (new := [c for c in feature.columns if c not in known]):
                 log.info("fitted_from has nothing for %s in feature %r, so that is fitted afresh.", new, name)
-        return replace(self, earlier=earlier)
+        return replace(self, earlier=earlier, fitted_on=profile)
 
     def with_starting_points(self) -> "PrepareConfig":
         """With what the features name fetched, such as a tokenizer."""
@@ -59,13 +79,15 @@ class PrepareConfig:
                     earlier[name] = found
         return replace(self, earlier=earlier)
 
-    def reuse_key(self, dataset: Dataset, code: Path | None, check_stop: Callable[[], None]) -> str | None:
-        """None if a change of the transform or a file would go unseen. Call it inside `importable(code)`."""
+    def reuse_keys(
+        self, dataset: Dataset, units: list[Unit], code: Path | None, check_stop: Callable[[], None]
+    ) -> ReuseKeys:
+        """Call it inside `importable(code)`."""
         transform = None
         if self.transform:
             transform = fingerprint_for_reuse("transform", (self.transform.function, self.transform.kwargs))
             if transform is None:
-                return None
+                return ReuseKeys(None, None, units)
         features = {
             name: {"kind": feature.kind, "columns": feature.columns, **_KEYED_OPTIONS, **feature.options}
             for name, feature in self.features.items()
@@ -77,7 +99,13 @@ class PrepareConfig:
         parts = ["prepare", _RULES_VERSION, source, features, earlier, transform, folder, self.compression]
         if self.max_bad_rows and any(feature.kind == "image" for feature in self.features.values()):
             parts.append(self.max_bad_rows)
+        schema, fetched = schema_as_text(dataset.schema), self.files and self.files.columns
+        family = digest(
+            ["prepare", _RULES_VERSION, schema, features, transform, folder, self.compression, fetched]
+        )
         if self.files is None:
-            return digest(parts)
-        revision = self.files.revision(dataset, check_stop)
-        return revision and digest([*parts, self.files.columns, revision])
+            return ReuseKeys(digest(parts), family, units)
+        if (revisions := self.files.revisions([unit.readers for unit in units], check_stop)) is None:
+            return ReuseKeys(None, None, units)
+        units = [replace(one, key=digest([one.key, now])) for one, now in zip(units, revisions, strict=True)]
+        return ReuseKeys(digest([*parts, fetched, *revisions]), family, units)

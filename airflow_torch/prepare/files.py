@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.lists import decoded, is_text
-from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.prefetch import Prefetcher, prefetch
+from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.file_access import is_allowed, parse_folders
 from airflow_torch.settings.arguments import is_unset, suggest
@@ -103,38 +103,46 @@ class FileColumns:
             )
         return file
 
-    def revision(self, dataset: Dataset, check_stop: Callable[[], None]) -> str | None:
-        """Changes when a file does, and reads none. None if that cannot be told."""
-        state = hashlib.sha256()
-        with closing(self._revisions(dataset, check_stop)) as revisions:
-            for place, revision in revisions:
-                if revision is None:
-                    log.warning(
-                        "This dataset will not be reused, because this host cannot tell when %s changes.",
-                        place,
-                    )
-                    return None
-                state.update(f"{revision}\n".encode())
-        return state.hexdigest()
+    def revisions(
+        self, groups: Iterable[list[ShardReader]], check_stop: Callable[[], None]
+    ) -> list[str] | None:
+        """For each group of shards, what changes when one of its files does. None if that cannot be told."""
+        digests: list[str] = []
+        listed: dict[Location, str | None] = {}
+        for readers in groups:
+            state = hashlib.sha256()
+            with closing(self._revisions(readers, listed, check_stop)) as revisions:
+                for place, revision in revisions:
+                    if revision is None:
+                        log.warning(
+                            "This dataset will not be reused, because this host cannot tell when %s changes.",
+                            place,
+                        )
+                        return None
+                    state.update(f"{revision}\n".encode())
+            digests.append(state.hexdigest())
+        return digests
 
     def _revisions(
-        self, dataset: Dataset, check_stop: Callable[[], None]
+        self, readers: list[ShardReader], listed: dict[Location, str | None], check_stop: Callable[[], None]
     ) -> Generator[tuple[Location, str | None]]:
-        """A remote folder is listed whole: one request covers a thousand files."""
+        """No file is read. A remote folder is listed whole, and once: one request covers a thousand files."""
         folders: dict[Location, None] = {}
-        for file in self._locations(dataset, check_stop):
+        for file in self._locations(readers, check_stop):
             if file.is_local:
                 yield file, file.revision()
             else:
                 folders[file.parent] = None
+        unlisted = [folder for folder in folders if folder not in listed]
         with closing(Prefetcher(THREADS, "prepare-list")) as prefetcher:
-            listings = prefetcher.results((folder.revision for folder in folders), THREADS)
-            for pair in zip(folders, listings, strict=True):
+            listings = prefetcher.results((folder.revision for folder in unlisted), THREADS)
+            for folder, revision in zip(unlisted, listings, strict=True):
                 check_stop()
-                yield pair
+                listed[folder] = revision
+        yield from ((folder, listed[folder]) for folder in folders)
 
-    def _locations(self, dataset: Dataset, check_stop: Callable[[], None]) -> Iterator[Location]:
-        for reader, index in dataset.blocks():
+    def _locations(self, readers: list[ShardReader], check_stop: Callable[[], None]) -> Iterator[Location]:
+        for reader, index in ((one, index) for one in readers for index in range(len(one.shard.blocks))):
             for table in reader.stream(index, self.sources):
                 check_stop()
                 for column in self.sources:

@@ -1,6 +1,7 @@
 """The work of one task on one chunk. Each is a picklable callable, for Spark and the local pool alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +20,7 @@ from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.narrowing import Narrower
+from airflow_torch.prepare.profile import Survey
 from airflow_torch.prepare.transform import Transform, common_schema, conform, output_title
 from airflow_torch.storage.disk_full import explain_disk_full
 from airflow_torch.storage.location import Location
@@ -32,6 +34,10 @@ class WrittenShard(NamedTuple):
     shard: Shard
     schema: pa.Schema
     unpacked: pa.Schema  # before packing, which gives a type to a column that has no values yet
+    folder: Location
+
+    def reader(self) -> ShardReader:
+        return ShardReader(self.folder, self.shard, "arrow", self.schema)
 
 
 @dataclass(frozen=True)
@@ -50,9 +56,6 @@ class ShardWriter:
     def narrows(self) -> bool:
         return self.compression != "none"
 
-    def reader(self, written: WrittenShard) -> ShardReader:
-        return ShardReader(self.folder, written.shard, "arrow", written.schema)
-
     def write_packed(
         self,
         chunk: Chunk,
@@ -68,14 +71,14 @@ class ShardWriter:
         batches: Iterable[pa.RecordBatch],
         encode: Callable[[pa.RecordBatch], pa.RecordBatch],
     ) -> list[WrittenShard]:
-        written = []
+        written, folder = [], chunk.folder or self.folder
         for (_, schema, unpacked), group in groupby(_by_shard(batches, encode), lambda pair: pair[0]):
             encoded = (batch for _, batch in group)
             shard = write_shard(
-                self.folder, chunk.split, chunk.number, encoded, kind="arrow", compression=self.codec
+                folder, chunk.split, chunk.number, encoded, kind="arrow", compression=self.codec
             )
             if shard is not None:
-                written.append(WrittenShard(chunk.split, shard, schema, unpacked))
+                written.append(WrittenShard(chunk.split, shard, schema, unpacked, folder))
         return written
 
 
@@ -122,6 +125,10 @@ class ChunkTask:
         raise NotImplementedError
 
 
+# Gives the task's result for each chunk, in order.
+Mapper = Callable[[ChunkTask, list[Chunk]], Iterable[Any]]
+
+
 @dataclass(frozen=True)
 class FitTask(ChunkTask):
     stage = "Fitting the features"
@@ -130,9 +137,11 @@ class FitTask(ChunkTask):
     folder: Location
 
     def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> FeatureFitter:
-        fitter = self.empty.copy_for_task()
-        for batch in slice_for_vectors(batches):
-            fitter.add(batch)
+        is_held_out = chunk.split != "train"
+        fitter = self.empty.copy_for_task(held_out=is_held_out)
+        with prefix_errors(f"Split {chunk.split!r}") if is_held_out else nullcontext():
+            for batch in slice_for_vectors(batches):
+                fitter.add(batch)
         with explain_disk_full(self.folder):
             fitter.spill(self.folder)
         return fitter
@@ -146,6 +155,7 @@ class EncodeTask(ChunkTask):
     output: ShardWriter
     paths: Mapping[str, str]  # by feature, the column that names its pictures
     max_bad_rows: int
+    survey: Survey  # empty
 
     @property
     def is_tokenizing(self) -> bool:
@@ -160,11 +170,13 @@ class EncodeTask(ChunkTask):
 
     def _work(
         self, chunk: Chunk, batches: Iterator[pa.RecordBatch]
-    ) -> tuple[list[WrittenShard], list[BadRow]]:
+    ) -> tuple[list[WrittenShard], list[BadRow], Survey]:
         first_row = chunk.first_row + (chunk.part.start if chunk.part else 0)
         encoder = RowEncoder(self.features, chunk.split, first_row, self.max_bad_rows)
+        survey = self.survey.merged([])
         with prefix_errors(f"Split {chunk.split!r}"):
-            return self.output.write_packed(chunk, slice_for_vectors(batches), encoder), encoder.bad_rows
+            written = self.output.write_packed(chunk, survey.watch(slice_for_vectors(batches)), encoder)
+        return written, encoder.bad_rows, survey
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ chunk. The second writes the rows that begin in each, and reads on into the next
 So the rows are the same however the input is cut into files and tasks.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +19,8 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, column_errors
 from airflow_torch.prepare.encoding.kinds.text import POSITIONS_SUFFIX, FittedText
-from airflow_torch.prepare.tasks import ChunkTask, ShardWriter, WrittenShard
+from airflow_torch.prepare.profile import Survey
+from airflow_torch.prepare.tasks import ChunkTask, Mapper, ShardWriter, WrittenShard
 
 
 def packed_feature(features: Mapping[str, FeatureConfig]) -> str | None:
@@ -36,7 +36,7 @@ def packed_feature(features: Mapping[str, FeatureConfig]) -> str | None:
 
 @dataclass(frozen=True)
 class TokenizeTask(ChunkTask):
-    """Stores each document as a row that ends in the end token. Returns the shards and their tokens."""
+    """Stores each document as a row that ends in the end token. It counts the tokens too."""
 
     stage = "Tokenizing"
     is_tokenizing = True
@@ -44,12 +44,15 @@ class TokenizeTask(ChunkTask):
     name: str
     text: FittedText
     output: ShardWriter
+    survey: Survey  # empty
 
-    def _work(self, chunk: Chunk, batches: Iterator[pa.RecordBatch]) -> tuple[list[WrittenShard], int]:
-        [column], counts = self.text.columns, []
+    def _work(
+        self, chunk: Chunk, batches: Iterator[pa.RecordBatch]
+    ) -> tuple[list[WrittenShard], int, Survey]:
+        [column], counts, survey = self.text.columns, [], self.survey.merged([])
 
         def documents() -> Iterator[pa.RecordBatch]:
-            for batch in batches:
+            for batch in survey.watch(batches):
                 texts = decoded(values_of(batch, column)).cast(pa.large_string())
                 for rows in self.text.tokenize(texts.filter(pc.not_equal(texts, ""))):
                     lengths, ids = self._with_end_tokens(rows)
@@ -58,7 +61,7 @@ class TokenizeTask(ChunkTask):
 
         with prefix_errors(f"Split {chunk.split!r}"), column_errors(self.name, column):
             written = self.output.write(chunk, documents(), lambda batch: batch)
-        return written, sum(counts)
+        return written, sum(counts), survey
 
     def _with_end_tokens(self, rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Some tokenizers, and some texts, end in it already."""
@@ -125,12 +128,11 @@ class PackTask(ChunkTask):
 
 
 def pack_text(
-    task: TokenizeTask,
-    size: int,
-    chunks: list[Chunk],
-    mapper: Callable[[ChunkTask, list[Chunk]], Iterable[Any]],
-) -> list[WrittenShard]:
-    tokenized = [(written, count) for written, count in mapper(task, chunks) if count]
+    task: TokenizeTask, size: int, chunks: list[Chunk], mapper: Mapper
+) -> tuple[list[WrittenShard], list[Survey]]:
+    """The packed shards, and the survey of each chunk."""
+    results = list(mapper(task, chunks))
+    tokenized = [(written, count) for written, count, _ in results if count]
     ranges: list[Chunk] = []
     for split in dict.fromkeys(chunk.split for chunk in chunks):
         if not (parts := [part for part in tokenized if part[0][0].split == split]):
@@ -138,15 +140,13 @@ def pack_text(
                 f"Feature {task.name!r} finds no text to pack in split {split!r}: all its rows are null or "
                 "empty. Check the column, or leave that split out."
             )
-        ranges += _token_ranges(split, parts, size, task.output)
+        ranges += _token_ranges(split, parts, size)
     assert task.text.end_id is not None
     packing = PackTask(tokenized[0][0][0].schema, size, task.text.end_id, task.output)
-    return [shard for written in mapper(packing, ranges) for shard in written]
+    return [shard for written in mapper(packing, ranges) for shard in written], [one for *_, one in results]
 
 
-def _token_ranges(
-    split: str, parts: list[tuple[list[WrittenShard], int]], size: int, output: ShardWriter
-) -> Iterator[TokenRange]:
+def _token_ranges(split: str, parts: list[tuple[list[WrittenShard], int]], size: int) -> Iterator[TokenRange]:
     """`parts` are the results of the first pass. A row belongs to the part that holds its first token."""
     offsets = np.cumsum([0, *(count for _, count in parts)])
     rows_before = (-(-offsets // size)).tolist()
@@ -154,7 +154,7 @@ def _token_ranges(
         first, stop = rows_before[number : number + 2]
         if first < stop:
             needed = parts[number : np.searchsorted(offsets, stop * size)]
-            readers = [output.reader(shard) for written, _ in needed for shard in written]
+            readers = [shard.reader() for written, _ in needed for shard in written]
             blocks = [(reader, index) for reader in readers for index in range(len(reader.shard.blocks))]
             own_bytes = sum(written.shard.size for written in parts[number][0])
             skip = first * size - int(offsets[number])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from statistics import median
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +25,8 @@ class DatasetReport(TaskReport):
         super().__init__(try_number)
         self._progress: dict[str, Any] = {"stage": "Looking at the input"}
         self._dataset: Dataset | None = None
+        self._rows_reused: int | None = None
+        self._drift: dict[str, Any] | None = None
 
     def begin_stage(self, stage: str) -> None:
         self._progress = {"stage": stage}
@@ -38,13 +40,29 @@ class DatasetReport(TaskReport):
             self.advance(done, total)
             yield result
 
-    def show(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+    def show(self, dataset: Dataset, rows_reused: int | None = None) -> None:
+        """`rows_reused` are by default the dataset's rows that the result does not count as built."""
+        self._dataset, self._rows_reused = dataset, rows_reused
+
+    def show_drift(self, drift: Mapping[str, Any], exceeded: Collection[tuple[str | None, str]]) -> None:
+        """The result's `drift`, and each column and figure that is past its limit."""
+        columns = [
+            {"name": name, **figures, "exceeded": [figure for column, figure in exceeded if column == name]}
+            for name, figures in drift["columns"].items()
+        ]
+        # A report may be cut short, so the columns at fault come first.
+        columns.sort(key=lambda column: not column["exceeded"])
+        odd_size = (None, "rows") in exceeded
+        self._drift = {**drift, "columns": columns, "column_count": len(columns), "rows_exceeded": odd_size}
 
     def _body(self, room: int) -> dict[str, Any]:
-        body = {"progress": self._progress, "failures": self._failures}
+        body: dict[str, Any] = {"progress": self._progress, "failures": self._failures, "drift": self._drift}
         if self._dataset:
             body |= {"reused": self._result.get("reused", False), **_describe(self._dataset)}
+            if (built := self._result.get("rows_built")) is not None:
+                rest = max(0, sum(self._dataset.rows.values()) - built)
+                reused = rest if self._rows_reused is None else self._rows_reused
+                body |= {"rows_built": built, "rows_reused": reused}
         return shrunk(body, room)
 
 

@@ -25,3 +25,10 @@ def in_workers(monkeypatch, chunk_per_block):
     """Treats small data as large."""
     monkeypatch.setattr(pool, "SMALL_BYTES", 0)
     monkeypatch.setattr(pool, "usable_cores", lambda: 2)
+
+
+@pytest.fixture
+def lake(tmp_path):
+    """A folder of plain Parquet, whose files come and go by `land`."""
+    (folder := tmp_path / "lake").mkdir()
+    return folder

@@ -27,7 +27,7 @@ def test_reuse_starts_neither_a_pool_nor_spark(workspace, file, monkeypatch):
     monkeypatch.delattr(pool, "LocalPool")
     for conn_id in (None, "never_looked_up"):
         again = run_prepare(workspace, file, transform=scaled_by(2), reuse=True, spark_conn_id=conn_id)
-        assert again == {**first, "reused": True}
+        assert again == {**first, "reused": True, "rows_built": 0}
 
 
 def test_no_change_is_served_from_reuse(workspace, file):

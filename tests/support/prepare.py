@@ -1,5 +1,8 @@
 """Runs PrepareOperator on small tables, without a DAG."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from airflow_torch import PrepareOperator, open_dataset
 
 
@@ -13,3 +16,7 @@ def stored(result, split="train"):
 
 def files_under(workspace):
     return [path for path in (workspace / "datasets").rglob("*") if path.is_file()]
+
+
+def land(folder, day, /, **columns):
+    pq.write_table(pa.table(columns), folder / f"day-{day:03}.parquet")

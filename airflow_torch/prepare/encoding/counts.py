@@ -6,7 +6,7 @@ on the order, so its values are counted again, exactly, and the rarer ones are l
 """
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ MAX_VOCABULARY = 1_000_000
 MAX_VOCABULARY_BYTES = 512 << 20
 
 _SMALL_BYTES = 64 << 10
+_NO_COUNTS = pa.schema({"value": pa.large_string(), "count": pa.int64()}).empty_table()
 
 
 class Counts:
@@ -49,6 +50,23 @@ class Counts:
             self._append(pa.ipc.open_stream(other._spill_file.read_bytes()).read_all())
         for part in other._parts:
             self._append(part)
+
+    def dump(self) -> dict[str, Any]:
+        table = self.table()
+        return {"total": self.total, "is_exact": self.is_exact, "counts": table}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.total, self.is_exact = state["total"], state["is_exact"]
+        if (table := state["counts"]).num_rows:
+            self._parts, self._rows, self._compacted = [table], table.num_rows, table.num_rows
+
+    def table(self) -> pa.Table:
+        """Each `value` once, with its `count`."""
+        self._compact()
+        return self._parts[0] if self._parts else _NO_COUNTS
+
+    def allow_overflow(self) -> None:
+        self._overflow_advice = None
 
     def spill(self, folder: Location) -> None:
         """Move large counts to a file, so that the merging process holds one task's at a time."""

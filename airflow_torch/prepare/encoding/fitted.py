@@ -51,6 +51,14 @@ class ColumnFitter:
     def merge(self, other: Self) -> None:
         raise NotImplementedError
 
+    def dump(self) -> dict[str, Any]:
+        """What it has gathered, as JSON data and Arrow tables. It is stored with each part of a dataset."""
+        raise NotImplementedError
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Fill an empty fitter with what `dump` gave."""
+        raise NotImplementedError
+
     def spill(self, folder: Location) -> None:
         """Move to a file whatever is too large to go back as a task's result."""
 

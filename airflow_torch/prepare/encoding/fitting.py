@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import field_of, prefix_errors, values_of
 from airflow_torch.datasets.columns.packing import check_names
 from airflow_torch.prepare.encoding.apply import check_columns
+from airflow_torch.prepare.encoding.counts import Counts
 from airflow_torch.prepare.encoding.fitted import (
     ColumnFitter,
     FeatureConfig,
@@ -16,6 +17,7 @@ from airflow_torch.prepare.encoding.fitted import (
     column_title,
     fitted_class,
 )
+from airflow_torch.prepare.encoding.vocabulary import VocabularyFitter
 from airflow_torch.storage.location import Location
 
 
@@ -40,11 +42,25 @@ class FeatureFitter:
         """The columns that this pass must read."""
         return list(dict.fromkeys(column for _, column in self._reading))
 
-    def copy_for_task(self) -> Self:
-        """With only the fitters that read rows in this pass."""
+    def copy_for_task(self, *, held_out: bool = False) -> Self:
+        """With only the fitters that read rows in this pass. Of a held-out split, values are only counted."""
         part = copy.copy(self)
-        part._fitters = part._reading = copy.deepcopy(self._reading)
+        wanted = {key: self._reading[key] for key in self.counts()} if held_out else self._reading
+        part._fitters = part._reading = copy.deepcopy(wanted)
+        for counts in part.counts().values() if held_out else ():
+            counts.allow_overflow()
         return part
+
+    def counts(self) -> dict[tuple[str, str], Counts]:
+        """Of the columns that get their ids from a vocabulary."""
+        return {key: one.counts for key, one in self._reading.items() if isinstance(one, VocabularyFitter)}
+
+    def dump(self) -> list[dict[str, Any]]:
+        return [fitter.dump() for fitter in self._reading.values()]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        for fitter, state in zip(self._reading.values(), states, strict=True):
+            fitter.restore(state)
 
     def add(self, batch: pa.RecordBatch) -> None:
         for (_, column), fitter in self._reading.items():

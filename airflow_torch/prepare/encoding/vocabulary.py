@@ -41,7 +41,7 @@ class VocabularyFitter(ColumnFitter):
         super().__init__(title, options, empty)
         self.items(empty)  # refuses a wrong type
         self._min_count, self._max_size = options.get("min_count", 1), options.get("max_size")
-        self._counts = counts.Counts(counts.MAX_VOCABULARY, overflow_advice=self.overflow_advice())
+        self.counts = counts.Counts(counts.MAX_VOCABULARY, overflow_advice=self.overflow_advice())
 
     def items(self, values: pa.Array) -> pa.Array:
         """What is counted."""
@@ -54,23 +54,29 @@ class VocabularyFitter(ColumnFitter):
         return None
 
     def add(self, values: pa.Array) -> None:
-        self._counts.add(self.items(values))
+        self.counts.add(self.items(values))
 
     def merge(self, other: Self) -> None:
-        self._counts.merge(other._counts)
+        self.counts.merge(other.counts)
+
+    def dump(self) -> dict[str, Any]:
+        return self.counts.dump()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.counts.restore(state)
 
     def spill(self, folder: Location) -> None:
-        self._counts.spill(folder)
+        self.counts.spill(folder)
 
     def start_recount(self) -> bool:
-        if again := self._counts.recount():
-            self._counts = again
+        if again := self.counts.recount():
+            self.counts = again
         return again is not None
 
     def vocabulary(self, kept: list[Any]) -> list[Any]:
         """`kept`, which `fitted_from` had, and then the new values."""
         room = None if self._max_size is None else max(0, self._max_size - len(kept))
-        added = self._counts.vocabulary(self._min_count, room, Ids.of(kept).lacks if kept else None)
+        added = self.counts.vocabulary(self._min_count, room, Ids.of(kept).lacks if kept else None)
         if len(kept) + len(added) > counts.MAX_VOCABULARY:
             raise DataError(
                 f"{self.title}: with those of fitted_from it has over {counts.MAX_VOCABULARY:,} values. "
@@ -79,11 +85,11 @@ class VocabularyFitter(ColumnFitter):
         if kept:
             full = " It has reached max_size, so other values get id 1." if len(added) == room else ""
             log.info("%s keeps %d values and gains %d.%s", self.title, len(kept), len(added), full)
-        if self._counts.least_count > self._min_count and len(added) != room:
+        if self.counts.least_count > self._min_count and len(added) != room:
             log.warning(
                 "%s has too many distinct values to count, so those seen under %d times are left out.",
                 self.title,
-                self._counts.least_count,
+                self.counts.least_count,
             )
         elif not kept and not added:
             log.warning("%s has an empty vocabulary, so it tells a model nothing.", self.title)

@@ -16,12 +16,15 @@ export class DatasetView {
 }
 
 function draw(report, state) {
-  if (!report.uri) return [working(report.progress, state), failures(report.failures, state)];
+  if (!report.uri) return [working(report.progress, state), failures(report.failures, state), drift(report)];
+  const isPartly = !report.reused && report.rows_reused > 0;
   const total = (part) => report.splits.reduce((sum, split) => sum + split[part], 0);
   return [
     stats([
-      ["Dataset", report.reused ? "Reused" : "Built"],
+      ["Dataset", report.reused ? "Reused" : isPartly ? "Updated" : "Built"],
       ["Rows", count(total("rows"))],
+      ["Rows built", isPartly && count(report.rows_built)],
+      ["Rows reused", isPartly && count(report.rows_reused)],
       ["Size", bytes(total("bytes"))],
       ["Shards", count(total("shards"))],
       ["Format", report.format === "arrow" ? "Arrow" : "Parquet"],
@@ -32,6 +35,7 @@ function draw(report, state) {
     report.bad_rows > 0 && alert("warning", `${plural(report.bad_rows, "bad row")} left out: see bad_rows.json.`),
     reading(report),
     failures(report.failures, state),
+    drift(report),
     splits(report, total("rows")),
     el("div.columns", schema(report), features(report)),
   ];
@@ -53,6 +57,25 @@ function working({ stage, done, total }, state) {
     ]),
     progressBar(total ? done / total : isRunning ? null : 0, state),
   ];
+}
+
+function drift({ drift: found }) {
+  if (!found) return null;
+  if (!found.rows && !found.column_count) return section("Drift", el("p.muted", "The model has seen all these rows."));
+  const marked = (text, isExceeded) => (isExceeded ? el("strong.exceeded", `${text}, past its limit`) : text);
+  const rows = found.columns.map((column) => {
+    const cell = (figure, write) => (figure in column ? marked(write(column[figure]), column.exceeded.includes(figure)) : "");
+    const share = (figure) => cell(figure, (now) => `${percent(now)} (was ${percent(column[`fitted_${figure}`])})`);
+    const shift = cell("shift", (now) => `${now < 0 ? "−" : "+"}${Math.abs(now).toFixed(2)}`);
+    return [column.name, share("nulls"), shift, share("unseen")];
+  });
+  const size = marked(`${found.rows_ratio.toFixed(2)} times the usual rows`, found.rows_exceeded);
+  const against = `${plural(found.rows, "new row")} against the model's ${count(found.fitted_rows)}. `;
+  return section(
+    "Drift",
+    el("p.muted", against, "Each figure is that of the new file or partition that differs most. In size: ", size, "."),
+    table(["Column", "Nulls", "Shift in standard deviations", "Unseen values"], rows, found.column_count),
+  );
 }
 
 function splits(report, allRows) {

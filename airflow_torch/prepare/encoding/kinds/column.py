@@ -37,6 +37,12 @@ class VectorSizeFitter(ColumnFitter):
     def merge(self, other: Self) -> None:
         self.size = common_size(self.size, other.size)
 
+    def dump(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.size = state["size"]
+
 
 @dataclass(frozen=True)
 class FittedColumn(Fitted):

@@ -42,6 +42,12 @@ class NumericFitter(ColumnFitter):
     def merge(self, other: Self) -> None:
         self.moments = self.moments.merged(other.moments)
 
+    def dump(self) -> dict[str, Any]:
+        return self.moments.to_json()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.moments = Moments.from_json(state)
+
     def scale(self, kept: _Scale) -> _Scale:
         if kept[0] and self.moments.width in (0, len(kept[0])):
             return kept
@@ -136,6 +142,14 @@ class Moments:
         low = np.where(finite, rows, np.inf).min(axis=0, initial=np.inf)
         high = np.where(finite, rows, -np.inf).max(axis=0, initial=-np.inf)
         return cls(count, mean, squares, low, high)
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any]) -> "Moments":
+        return cls(**{name: np.array(values, np.float64) for name, values in state.items()})
+
+    def to_json(self) -> dict[str, Any]:
+        """It may hold infinities, which only Python's JSON has."""
+        return {name: values.tolist() for name, values in vars(self).items()}
 
     @property
     def width(self) -> int:

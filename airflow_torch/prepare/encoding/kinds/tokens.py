@@ -46,6 +46,13 @@ class TokensFitter(VocabularyFitter):
         super().merge(other)
         self.largest_id = max(self.largest_id, other.largest_id)
 
+    def dump(self) -> dict[str, Any]:
+        return {**super().dump(), "largest_id": self.largest_id}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        self.largest_id = state["largest_id"]
+
 
 @dataclass(frozen=True)
 class FittedTokens(Fitted):

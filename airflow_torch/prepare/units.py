@@ -1,0 +1,57 @@
+"""Divides prepare's input into units, each of which becomes one part of its output."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.grouping import group_units
+from airflow_torch.datasets.manifest import Shard, content_fingerprint
+from airflow_torch.datasets.parts import read_parts
+from airflow_torch.datasets.reader import ShardReader
+from airflow_torch.storage.hashing import checksum, digest
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A part of a dataset; or a file of plain Parquet or of a table, or a run of small ones."""
+
+    key: str  # equal keys mean equal rows
+    sources: list[str]  # ids of the files or partitions behind it, which outlast a merge
+    splits: dict[str, list[ShardReader]]
+
+    @property
+    def readers(self) -> list[ShardReader]:
+        return [reader for readers in self.splits.values() for reader in readers]
+
+    @property
+    def rows(self) -> int:
+        return sum(reader.shard.rows for reader in self.readers)
+
+
+def units_of(dataset: Dataset) -> list[Unit]:
+    """In the order of the rows."""
+
+    def unit(key: str, sources: list[str], shards: dict[str, list[Shard]]) -> Unit:
+        place = dataset.manifest.kind, dataset.schema
+        splits = {
+            name: [ShardReader(dataset.folder, s, *place) for s in some] for name, some in shards.items()
+        }
+        return Unit(key, sources or [key], splits)
+
+    if (files := dataset.manifest.splits.get("train")) and files[0].checksum is None:
+        by_path = {file.path: file for file in files}
+        runs = [[by_path[path] for path in run] for run in group_units({f.path: f.size for f in files})]
+        ids = [[_file_id(dataset, file) for file in run] for run in runs]
+        return [unit(digest(names), names, {"train": run}) for names, run in zip(ids, runs, strict=True)]
+    sources = [[digest([p.family, one]) for one in p.sources] for p in read_parts(dataset) if p.rows]
+    units, repeats = [], Counter[str]()
+    for shards, made_from in zip(dataset.parts(), sources or [[]], strict=True):
+        # Two files may hold the same rows, and each needs a part.
+        repeats[content := content_fingerprint(shards, {})] += 1
+        units.append(unit(digest([content, repeats[content]]), made_from, shards))
+    return units
+
+
+def _file_id(dataset: Dataset, file: Shard) -> str:
+    revision = [file.size, file.revision, file.blocks, checksum(file.deleted)]
+    return digest([file.file(dataset.folder).uri, *revision, repr(file.partition), file.stored])
