@@ -13,6 +13,7 @@ from airflow_torch.settings.arguments import as_int, is_unset
 from airflow_torch.sources.delimited.options import MOST_BAD_ROWS
 from airflow_torch.sources.listing import Listing, Source, is_operator_result, list_source
 from airflow_torch.sources.tables.detect import TableFinder
+from airflow_torch.sources.window import narrow_to_window, parse_window
 from airflow_torch.spark.settings import as_spark_conf
 from airflow_torch.storage.credentials import Credentials
 from airflow_torch.storage.location import Location
@@ -31,6 +32,7 @@ class SourceArguments:
     options: Any
     source_schema: str | None
     max_bad_rows: Any
+    window: Any = None
 
 
 def has_splits(source: Any) -> bool:
@@ -44,11 +46,14 @@ def resolve_source(
     limit = 0 if is_unset(given.max_bad_rows) else given.max_bad_rows
     max_bad_rows = as_int("max_bad_rows", limit, minimum=0, maximum=MOST_BAD_ROWS)
     options = {name.lower(): value for name, value in as_spark_conf("options", given.options).items()}
+    window = parse_window(given.window)
     if catalog := catalog_uri(given.source_conn_id, given.table, given.format):
         parts = {None: catalog}
     elif jdbc := _database_options(given, options, storage_is_database="jdbc" in credentials):
+        _check_no_window(window, "a database")
         return Source(jdbc=jdbc, max_bad_rows=max_bad_rows)
     elif _check_exactly_one(given) != "source":
+        _check_no_window(window, "table or sql")
         return Source(table=given.table, sql=given.sql, options=options, max_bad_rows=max_bad_rows)
     else:
         parts = given.source if has_splits(given.source) else {None: given.source}
@@ -56,7 +61,7 @@ def resolve_source(
 
     def list_part(part: Any) -> list[Listing]:
         names = part if isinstance(part, list | tuple) else [part]
-        return list_source(
+        listings = list_source(
             [resolve_table(name, credentials) for name in names],
             start=start,
             format_name=given.format,
@@ -65,9 +70,17 @@ def resolve_source(
             workspace=workspace(),
             tables=tables,
         )
+        return narrow_to_window(listings, window)
 
     listings: dict[str | None, list[Listing]] = {split: list_part(part) for split, part in parts.items()}
-    return Source(listings, options=options, schema=given.source_schema, max_bad_rows=max_bad_rows)
+    return Source(
+        listings, options=options, schema=given.source_schema, max_bad_rows=max_bad_rows, window=window
+    )
+
+
+def _check_no_window(window: object, source: str) -> None:
+    if window:
+        raise ConfigurationError(f"window chooses among files, and has no effect on {source}. Filter in sql.")
 
 
 def _check_exactly_one(given: SourceArguments) -> str:

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
     from pyspark.sql import SparkSession
 
+    from airflow_torch.datasets.commit import PendingDataset
     from airflow_torch.datasets.dataset import Dataset
     from airflow_torch.hooks.spark_torch import SparkTorchHook
     from airflow_torch.sources.listing import Source
-    from airflow_torch.spark.predict.job import PredictJob
-    from airflow_torch.spark.repartition.job import RepartitionJob
     from airflow_torch.spark.settings import SparkSettings
+    from airflow_torch.spark.sources.written import WrittenShards
     from airflow_torch.storage.location import Location
 
 
@@ -38,6 +38,8 @@ class SourceOperator(WorkspaceOperator):
         or another Spark format; by default from the files' names and first bytes
     :param options: options of Spark's reader; for CSV, they win over what is detected, and for a table
         they choose a snapshot
+    :param window: the partitions to read, as `{column: (first, last)}`, with both ends included and None for
+        an open one. `"year/month/day"` compares several columns with a date
     :param source_schema: the files' columns as Spark DDL, such as "id BIGINT, name STRING"
     :param max_bad_rows: how many bad rows of CSV are set aside before the task fails
     :param source_version: names the state of data that cannot be listed, such as a table or what `refine`
@@ -52,7 +54,7 @@ class SourceOperator(WorkspaceOperator):
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
         *("source", "source_conn_id", "table", "sql", "format", "options", "source_schema", "source_version"),
-        *("max_bad_rows", "refine_kwargs", "reuse"),
+        *("window", "max_bad_rows", "refine_kwargs", "reuse"),
     )
     template_fields_renderers = {"sql": "sql"}  # noqa: RUF012
     _report: DatasetReport
@@ -66,6 +68,7 @@ class SourceOperator(WorkspaceOperator):
         sql: str | None = None,
         format: str | None = None,  # noqa: A002
         options: Mapping[str, Any] | None = None,
+        window: Mapping[str, Sequence[Any]] | None = None,
         source_schema: str | None = None,
         max_bad_rows: int | str = 0,
         source_version: Any = None,
@@ -81,6 +84,7 @@ class SourceOperator(WorkspaceOperator):
         self.sql = sql
         self.format = format
         self.options = options
+        self.window = window
         self.source_schema = source_schema
         self.max_bad_rows = max_bad_rows
         self.source_version = source_version
@@ -95,7 +99,11 @@ class SourceOperator(WorkspaceOperator):
     @abstractmethod
     def _open_job(
         self, session: SparkSession, config: Any, settings: SparkSettings, workspace: Location
-    ) -> AbstractContextManager[RepartitionJob | PredictJob]: ...
+    ) -> AbstractContextManager[Any]:
+        """The job has `is_reusable`, and is passed to `_write`."""
+
+    def _write(self, job: Any, attempt: PendingDataset) -> WrittenShards:
+        return job.write(attempt.folder)
 
     def _user_functions(self) -> dict[str, Any]:
         """By the name of the argument."""
@@ -117,13 +125,15 @@ class SourceOperator(WorkspaceOperator):
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
                 key = config.reuse_key(settings) if reuse or not is_unset(self.reuse) else None
                 reused = find_reusable(workspace, key) if reuse and key else None
-                dataset = reused or self._build_dataset(hook, config, workspace, key)
+                dataset, built = (
+                    (reused, 0) if reused else self._build_dataset(hook, config, workspace, key, reuse)
+                )
         finally:
             self._active_hook = None
         self._report.show(dataset)
         verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
         self.log.info("%s: %s, with %s.", verb, dataset.uri, self._describe_rows(dataset))
-        return self._result(dataset, reused=reused is not None)
+        return self._result(dataset, reused=reused is not None) | {"rows_built": built}
 
     def _describe_rows(self, dataset: Dataset) -> str:
         return f"rows {dataset.rows}"
@@ -134,9 +144,9 @@ class SourceOperator(WorkspaceOperator):
         return dataset_result(dataset, reused=reused)
 
     def _build_dataset(
-        self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None
-    ) -> Dataset:
-        """It is stored under the reuse key, unless the job reads something that the key does not cover."""
+        self, hook: SparkTorchHook, config: Any, workspace: Location, key: str | None, reuse: bool
+    ) -> tuple[Dataset, int]:
+        """And how many rows were built. It is stored under the key, if that covers all that is read."""
         from airflow_torch.datasets.commit import begin_dataset
 
         self._check_stop()
@@ -153,9 +163,9 @@ class SourceOperator(WorkspaceOperator):
                 ):
                     key = key if key and job.is_reusable else None
                     attempt = attempts.enter_context(begin_dataset(workspace, key))
-                    written = job.write(attempt.folder)
+                    written = self._write(job, attempt)
             self._check_stop()
-            return attempt.commit("parquet", written.schema, written.shards, details=written.details)
+            return written.commit(attempt), written.rows_built
 
     def _source_fields(self) -> dict[str, Any]:
         """The fields of a `SourceConfig`."""
@@ -181,6 +191,7 @@ class SourceOperator(WorkspaceOperator):
             options=self.options,
             source_schema=_text_or_none(self.source_schema),
             max_bad_rows=self.max_bad_rows,
+            window=self.window,
         )
         return resolve_source(arguments, self._credentials(), self._dag_folder(), self._workspace)
 

@@ -26,6 +26,8 @@ class ReadReport:
 
     details: dict[str, Any] = field(default_factory=dict)  # for the manifest
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
+    # How each file's text is read, where the other files have a say in that.
+    readings: dict[Location, str] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
         """For the log and the tab."""

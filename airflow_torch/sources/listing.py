@@ -3,17 +3,18 @@
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_torch.datasets.integrity import list_shards
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, content_fingerprint
 from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
+from airflow_torch.sources import columnar
 from airflow_torch.sources.formats import (
     BINARY,
     BY_EXTENSION,
@@ -35,6 +36,9 @@ from airflow_torch.storage.credentials import Credentials, locate
 from airflow_torch.storage.location import ListedFile, Location, is_inside, protocol_of, resolve_location
 from airflow_torch.workspace.layout import UNFINISHED_MARKER
 from airflow_torch.workspace.usage import find_enclosing_folders, mark_enclosing_in_use
+
+if TYPE_CHECKING:
+    from airflow_torch.sources.window import PartitionRange
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +71,8 @@ class Listing:
             return [
                 Piece(one.location, one.size, {"label": labels[one.location]}) for one in self.files or ()
             ]
+        if self.manifest:  # its parts lie outside its folder
+            return [Piece(one.location, one.size, {}) for one in self.files or ()]
         paths = ((one, one.location.relative_to(self.folder)) for one in self.files or ())
         return [Piece(one.location, one.size, partition_values(path)) for one, path in paths]
 
@@ -96,6 +102,16 @@ class Source:
     jdbc: dict[str, str] = field(default_factory=dict, repr=False)  # the reader's options, password included
     has_metadata: bool = False  # whether its rows get the column _metadata
     is_filtered: bool = False  # whether the job may want only some of its partitions
+    window: tuple["PartitionRange", ...] = ()  # to which the listings have been narrowed
+    footers: dict[Location, columnar.Footer] = field(default_factory=dict, repr=False, compare=False)
+
+    def read_footers(self, format_name: str, files: Sequence[Piece]) -> list[columnar.Footer]:
+        """Each is read once."""
+        new = [piece for piece in files if piece.file not in self.footers]
+        self.footers.update(
+            zip((one.file for one in new), columnar.read_footers(format_name, new), strict=True)
+        )
+        return [self.footers[piece.file] for piece in files]
 
     @property
     def all_listings(self) -> list[Listing]:

@@ -32,6 +32,11 @@ def max_concurrent_tasks(session: SparkSession) -> int:
     return driver.maxNumConcurrentTasks(driver.resourceProfileManager().defaultResourceProfile())
 
 
+def jobs_started(session: SparkSession) -> int:
+    """The status tracker learns of a job only a while later. Classic sessions only."""
+    return int(session.sparkContext._jsc.sc().dagScheduler().numTotalJobs())
+
+
 def java_stack_trace(error: BaseException) -> str:
     """That of a classic session's error, whose text leaves out the causes. Empty for any other error."""
     return getattr(error, "_stackTrace", None) or ""

@@ -9,10 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_torch import RepartitionOperator, open_dataset
+from airflow_torch import open_dataset
 from airflow_torch.errors import DataError
 from airflow_torch.spark.repartition import stratify
-from airflow_torch.spark.sources.config import SourceConfig
 from tests.sources.test_images import tar, written
 from tests.support.spark import repartition, spark  # noqa: F401
 
@@ -92,18 +91,6 @@ def test_a_column_that_holds_no_classes_is_refused(tmp_path, monkeypatch):
 def test_what_stratify_cannot_go_with(tmp_path, arguments, complaint):
     with pytest.raises(AirflowFailException, match=complaint):
         repartition(tmp_path, **{"source": "/a", "stratify": "y", **arguments})
-
-
-def test_the_reuse_key_has_stratify_only_where_it_is_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(SourceConfig, "_build_reuse_key", lambda *arguments: arguments[-1])
-    arguments = {"task_id": "t", "source": stored(tmp_path, y=[1]), "splits": SPLITS}
-
-    plain, stratified = (
-        RepartitionOperator(stratify=column, **arguments)._config().reuse_key(None) for column in (None, "y")
-    )
-
-    assert list(plain) == ["splits", "layout"]
-    assert stratified == plain | {"stratify": ("y",)}
 
 
 @on_spark

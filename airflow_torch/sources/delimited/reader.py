@@ -18,6 +18,7 @@ from airflow_torch.sources.delimited.scan import CsvScan, scan_files
 from airflow_torch.sources.delimited.value_formats import ValueFormat, mark_missing, missing_markers
 from airflow_torch.sources.file_reader import FileReader, ReadReport, ReadRequest
 from airflow_torch.sources.pieces import Piece
+from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ def open_csv_reader(request: ReadRequest) -> FileReader:
         chosen = tuple((column.in_files[index].position, column.formats[index]) for column in columns)
         layout = _FileLayout(file.dialect, chosen, len(file.bad_rows))
         layouts[file.piece.file.uri] = shared.setdefault(layout, layout)
+        formats = [(one.name, one.convention) for _, one in chosen if one]
+        request.report.readings[file.piece.file] = digest(formats)
     schema = pa.schema([(column.name, column.type) for column in columns])
     counts = {one.file: 0 for one in request.files} | {one.piece.file: one.piece_count for one in files}
     return FileReader(schema, partial(_read_piece, layouts, schema.types, options), counts)

@@ -22,7 +22,8 @@ from airflow_torch.spark.predict.config import SPLIT, PredictConfig, check_same_
 from airflow_torch.spark.predict.task import RESULT_SCHEMA, GpuAllocation, PredictTask, ScoredPartition
 from airflow_torch.spark.session import override_conf
 from airflow_torch.spark.sources.reading import READ_CONF
-from airflow_torch.spark.sources.rows import SourceFrames, WrittenShards, open_source_frames
+from airflow_torch.spark.sources.rows import SourceFrames, open_source_frames
+from airflow_torch.spark.sources.written import WrittenShards
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)

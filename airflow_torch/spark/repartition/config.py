@@ -40,14 +40,30 @@ class RepartitionConfig(SourceConfig):
     def sql_texts(self) -> list[str]:
         return [*super().sql_texts, *self.splits.predicates]
 
+    @property
+    def must_check_keys(self) -> bool:
+        """Predicates and sources do not go by the key, so with them it takes a pass to keep its promise."""
+        return bool(self.key) and not self.splits.fractions and len(self.splits.names) > 1
+
+    @property
+    def splits_by_content(self) -> bool:
+        return len(self.splits.fractions) > 1 and not self.key
+
     def reuse_key(self, settings: SparkSettings) -> str | None:
         """None where a change of the inputs could go unseen."""
-        own = {
+        return self._build_reuse_key("repartition", settings, self._own_arguments())
+
+    def family(self, settings: SparkSettings) -> str | None:
+        """What the parts that may stand side by side have in common."""
+        return self._digest_arguments("repartition", settings, self._own_arguments())
+
+    def _own_arguments(self) -> dict[str, Any]:
+        dealt_by = [one.columns for one in self.source.window]
+        return {
             "splits": [self.splits.names, self.splits.fractions, self.splits.predicates, self.key],
             "layout": [self.seed, self.shuffle, self.shard_size, self.num_shards],
-            **({"stratify": self.stratify} if self.stratify else {}),
+            **({"stratify": [self.stratify, dealt_by]} if self.stratify else {}),
         }
-        return self._build_reuse_key("repartition", settings, own)
 
 
 def parse_splits(splits: Any, sources: Mapping[str, Any] | None) -> Splits:

@@ -1,16 +1,39 @@
-"""Splits a stream of rows into shards by the bytes that they take as Parquet. Runs inside a Spark task."""
+"""Splits a stream of rows into shards by the bytes that they take as Parquet."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from airflow_torch.datasets.writer import default_block_bytes, parquet_writer
+from airflow_torch.datasets.manifest import Shard
+from airflow_torch.datasets.writer import default_block_bytes, parquet_writer, write_shard
+from airflow_torch.errors import ConfigurationError
+from airflow_torch.storage.location import Location
 
 COMPRESSION = "snappy"
 
 _FULL = 0.9  # of the target
 _OVERSHOOT = 1.25  # of the room that is left
+
+
+def write_shards(
+    folder: Location,
+    split: str,
+    number: int,
+    rows: Iterable[pa.RecordBatch],
+    target: int | None,
+    *,
+    uniform: bool,
+) -> Iterator[Shard]:
+    """Without a target, one shard."""
+    try:
+        for batches in [rows] if target is None else split_into_shards(rows, target, uniform=uniform):
+            if shard := write_shard(folder, split, number, batches, kind="parquet", compression=COMPRESSION):
+                yield shard
+    except pa.ArrowNotImplementedError as error:
+        raise ConfigurationError(
+            f"A column has a type that Parquet cannot store ({error}). Cast or drop it in refine."
+        ) from error
 
 
 def split_into_shards(

@@ -11,7 +11,7 @@ from functools import reduce
 from itertools import accumulate
 
 from pyspark.errors import AnalysisException
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from airflow_torch.errors import ConfigurationError, DataError
@@ -19,77 +19,95 @@ from airflow_torch.settings.arguments import suggest
 from airflow_torch.spark.columns import check_column_names, check_column_type
 from airflow_torch.spark.errors import error_messages
 from airflow_torch.spark.repartition.config import RepartitionConfig
+from airflow_torch.spark.repartition.row_hash import (
+    CLASS_SALT,
+    COPY_STEP,
+    ORDER_SALT,
+    SPLIT_SALT,
+    content_terms,
+    quote,
+)
 from airflow_torch.spark.repartition.stratify import CLASS, UNIT, count_classes, with_stratified_split
+from airflow_torch.spark.sources.task_frames import NUMBER
 
 SPLIT = (
     "__airflow_torch_split"  # an index into the names of the splits; one past them where no predicate holds
 )
 SORT_KEY = "__airflow_torch_place"
 
-_ROW = "__airflow_torch_row"
-_SPLIT_SALT, _ORDER_SALT, _CLASS_SALT = 1, 2, 3
+PART = "__airflow_torch_part"
+
+_ROW, _FILE, _CONTENT, _COPY = (f"__airflow_torch_{name}" for name in ("row", "file", "content", "copy"))
+_FILE_BITS = 43
 
 
-def assign_splits(frames: dict[str | None, DataFrame], config: RepartitionConfig) -> DataFrame:
-    """One frame with the user's columns, then SPLIT and SORT_KEY."""
-    assigned = [_assign_split(frame, split, config) for split, frame in frames.items()]
+def file_number(part: int, name: str) -> int:
+    """The NUMBER of a unit's rows. Its lower bits come from a digest, and are the same in any build."""
+    return part << _FILE_BITS | int(name, 16) % (1 << _FILE_BITS)
+
+
+def assign_splits(
+    frames: dict[str | None, DataFrame], config: RepartitionConfig, *, gather_parts: bool = False
+) -> DataFrame:
+    """One frame with the user's columns, then PART, SPLIT and SORT_KEY. Frames without NUMBER are one file.
+
+    :param gather_parts: bring each part into one Spark task, where numbering identical rows takes a shuffle
+    """
+    assigned = [_assign_split(frame, split, config, gather_parts) for split, frame in frames.items()]
     _check_same_columns(frames)
-    rows = reduce(lambda one, other: one.unionByName(other), assigned)
-    if config.key and not config.splits.fractions and len(config.splits.names) > 1:
-        _check_keys_apart(rows, config)
-    return rows
+    return reduce(lambda one, other: one.unionByName(other), assigned)
 
 
 def _column(name: str) -> Column:
-    return F.col(_quote(name))
+    return F.col(quote(name))
 
 
-def _quote(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
-
-
-def _assign_split(frame: DataFrame, split: str | None, config: RepartitionConfig) -> DataFrame:
-    _check_columns(frame, config)
+def _assign_split(frame: DataFrame, split: str | None, config: RepartitionConfig, gather: bool) -> DataFrame:
+    own, number = frame.drop(NUMBER), F.col(NUMBER) if NUMBER in frame.columns else F.lit(0).cast("long")
+    _check_columns(own, config)
+    terms = ", ".join(content_terms(own.dtypes))  # as text, since each Column takes a call to the JVM
+    content = F.expr(f"xxhash64(bigint('{config.seed}'), {SPLIT_SALT}, {terms})")
+    places = {PART: F.shiftright(number, _FILE_BITS).cast("int"), _FILE: number % (1 << _FILE_BITS)}
+    frame = frame.withColumns(places).drop(NUMBER)
     classes = (
         count_classes(frame.select(_class_hash(config).alias(CLASS)), config) if config.stratify else None
     )
-    if config.shuffle and (config.refine is not None or not config.source.listings):
-        # After a join or a grouping, the same rows reach a task in any order.
-        frame = frame.sortWithinPartitions(_content_hash(frame))
-    # A position, unlike content, tells identical rows apart.
+    may_come_in_any_order = config.refine is not None or not config.source.listings  # as after a join
+    if config.shuffle and may_come_in_any_order and not config.splits_by_content:
+        frame = frame.sortWithinPartitions(content)
     frame = frame.withColumn(_ROW, F.monotonically_increasing_id())
+    if config.splits_by_content:
+        frame = frame.withColumn(_CONTENT, content)
+        frame = frame.repartition(PART) if gather else frame
+        copies = Window.partitionBy(_CONTENT, _FILE, PART).orderBy(_ROW)
+        frame = frame.withColumn(_COPY, F.row_number().over(copies) - 1)
     if classes is None:
         index = _split_index(config) if split is None else F.lit(config.splits.names.index(split))
     else:
-        frame = frame.withColumns({CLASS: _class_hash(config), UNIT: _unit_hash(config)})
+        unit = _key_hash(config) if config.key else F.xxhash64(_CONTENT, _COPY)
+        frame = frame.withColumns({CLASS: _class_hash(config), UNIT: unit})
         frame, index = with_stratified_split(frame, classes, SPLIT, config).drop(CLASS, UNIT), F.col(SPLIT)
-    sort_key = _hash(config.seed, _ORDER_SALT, F.col(_ROW)) if config.shuffle else F.col(_ROW)
-    return frame.withColumns({SPLIT: index.cast("byte"), SORT_KEY: sort_key}).drop(_ROW)
+    identity = map(F.col, (_CONTENT, _COPY, _FILE) if config.splits_by_content else (_ROW,))
+    sort_key = _hash(config.seed, ORDER_SALT, *identity) if config.shuffle else F.col(_ROW)
+    return frame.withColumns({SPLIT: index.cast("byte"), SORT_KEY: sort_key}).drop(
+        _ROW, _FILE, _CONTENT, _COPY
+    )
 
 
 def _hash(seed: int, salt: int, *values: Column) -> Column:
     return F.xxhash64(F.lit(seed).cast("long"), F.lit(salt), *values)
 
 
-def _unit_hash(config: RepartitionConfig) -> Column:
+def _key_hash(config: RepartitionConfig) -> Column:
     """As text, a key keeps its split when its column grows from INT to BIGINT."""
-    identity = [_column(name).cast("string") for name in config.key] or [F.col(_ROW)]
-    return _hash(config.seed, _SPLIT_SALT, *identity)
+    return _hash(config.seed, SPLIT_SALT, *(_column(name).cast("string") for name in config.key))
 
 
 def _class_hash(config: RepartitionConfig) -> Column:
-    """Null is a class of its own."""
+    """Null is a class of its own. In a window, each partition has its own classes."""
     values = [_column(name).cast("string") for name in config.stratify]
-    return _hash(config.seed, _CLASS_SALT, *values, *map(F.isnull, values))
-
-
-def _content_hash(frame: DataFrame) -> Column:
-    """Spark cannot hash a map or a variant, and skips nulls, so that (1, null) would equal (null, 1)."""
-    terms = []
-    for name, kind in frame.dtypes:
-        value = _quote(name)
-        terms += [f"isnull({value})", f"string({value})" if "map<" in kind or "variant" in kind else value]
-    return F.expr(f"xxhash64({', '.join(terms)})")
+    partition = [F.col(_FILE)] if config.source.window else []
+    return _hash(config.seed, CLASS_SALT, *values, *map(F.isnull, values), *partition)
 
 
 def _split_index(config: RepartitionConfig) -> Column:
@@ -97,7 +115,8 @@ def _split_index(config: RepartitionConfig) -> Column:
     if splits.predicates:
         conditions = [F.expr(predicate) for predicate in splits.predicates]
     else:
-        share = F.shiftrightunsigned(_unit_hash(config), 11) / float(1 << 53)
+        share = F.shiftrightunsigned(_key_hash(config) if config.key else _CONTENT, 11) / float(1 << 53)
+        share = share if config.key else (share + F.col(_COPY) * COPY_STEP) % 1.0
         conditions = [share < bound for bound in accumulate(splits.fractions[:-1])]
     if not conditions:
         return F.lit(0)
@@ -119,8 +138,8 @@ def _check_same_columns(frames: dict[str | None, DataFrame]) -> None:
                 )
 
 
-def _check_keys_apart(rows: DataFrame, config: RepartitionConfig) -> None:
-    """Predicates and sources do not go by the key, so here it takes a pass to keep the promise."""
+def check_keys_apart(rows: DataFrame, config: RepartitionConfig) -> None:
+    """`rows` are those of the whole source."""
     names = config.splits.names
     shared = (
         rows.where(F.col(SPLIT) < len(names))

@@ -23,7 +23,7 @@ def count_classes(frame: DataFrame, config: RepartitionConfig) -> pa.Table:
     rows, alone = pc.sum(counts[_ROWS]).as_py() or 0, len(counts.filter(pc.field(_ROWS) == 1))
     if len(counts) > MOST_CLASSES:
         found = f"has over {MOST_CLASSES:,} values"
-    elif 2 * alone > rows:
+    elif 2 * alone > rows and not config.source.window:  # where a small partition may well look so
         found = f"has a value of its own in {alone:,} of {rows:,} rows"
     else:
         return counts
@@ -38,7 +38,7 @@ def with_stratified_split(
 ) -> DataFrame:
     """Adds the split's index to a frame that has CLASS and UNIT."""
     counted = frame.join(F.broadcast(frame.sparkSession.createDataFrame(counts)), CLASS, "left")
-    index = _deal(config.splits.fractions)
+    index = _deal(config.splits.fractions, is_one_of_many=bool(config.source.window))
     if not config.key:
         return counted.withColumn(name, index).drop(_ROWS)
     # A key with rows of several classes counts for the rarest, whose share is the hardest to keep.
@@ -46,16 +46,17 @@ def with_stratified_split(
     return frame.join(keys.select(UNIT, index.alias(name)), UNIT, "left").fillna({name: 0})
 
 
-def _deal(fractions: tuple[float, ...]) -> Column:
+def _deal(fractions: tuple[float, ...], *, is_one_of_many: bool) -> Column:
     part = F.pmod(UNIT, F.ceil(F.col(_ROWS) / _PART_ROWS))
     alike = Window.partitionBy(CLASS, part).orderBy(UNIT)
     rank = F.row_number().over(alike) - 1
     size = F.count("*").over(alike.rowsBetween(Window.unboundedPreceding, Window.unboundedFollowing))
     # Each class rounds its own way, or a small split would get none of many small classes.
     offset = F.shiftrightunsigned(F.xxhash64(CLASS, part), 11) / float(1 << 53)
-    # The largest split gets a class's first row, so that no class is met only in validation.
+    # The largest split gets a class's first row, so that no class is met only in validation. Done in each
+    # partition of a window, that would keep a rare class out of the other splits.
     order = sorted(range(len(fractions)), key=lambda split: -fractions[split])
-    index = F.when(rank == 0, order[0])
+    index = F.when(F.lit(False) if is_one_of_many else rank == 0, order[0])
     for split, bound in zip(order, accumulate(fractions[split] for split in order[:-1]), strict=False):
         index = index.when((rank + offset) / size < bound, split)
     return index.otherwise(order[-1])

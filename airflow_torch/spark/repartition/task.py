@@ -10,12 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import TaskContext
 
-from airflow_torch.datasets.manifest import Shard
-from airflow_torch.datasets.writer import write_shard
-from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.columns import parquet_type
 from airflow_torch.spark.errors import forward_errors_to_driver
-from airflow_torch.spark.repartition.shard_sizing import COMPRESSION, split_into_shards
+from airflow_torch.spark.repartition.parts import PartRows
+from airflow_torch.spark.repartition.shard_sizing import write_shards
 from airflow_torch.storage.location import Location
 
 REPORT_SCHEMA = "report binary"
@@ -27,20 +25,19 @@ class WrittenPartition:
 
     partition: int
     schema: pa.Schema
-    shards: dict[str, list[Shard]] = field(default_factory=dict)
-    unmatched_rows: int = 0
+    parts: dict[int, PartRows] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class PartitionWriter:
-    folder: Location
+    folders: list[Location]  # of each part
     columns: list[str]
     splits: tuple[str, ...]
     shard_bytes: int | None  # None: one shard for each split
     shuffled: bool
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Takes the user's columns, then the split's index, by which the rows are sorted."""
+        """Takes the user's columns, then SLOT, by which the rows are sorted."""
         with forward_errors_to_driver():
             report = self._write(iter(batches))
         if report is not None:
@@ -51,34 +48,22 @@ class PartitionWriter:
         if first is None:
             return None
         report = WrittenPartition(task.partitionId() if task else 0, self._schema(first.schema))
-        for index, runs in groupby(_runs(chain([first], batches), report.schema), key=itemgetter(0)):
-            rows = map(itemgetter(1), runs)
+        for slot, runs in groupby(_runs(chain([first], batches), report.schema), key=itemgetter(0)):
+            (part, index), rows = divmod(slot, len(self.splits) + 1), map(itemgetter(1), runs)
+            written = report.parts.setdefault(part, PartRows({}))
             if index == len(self.splits):
-                report.unmatched_rows += sum(map(len, rows))
-            else:
-                name = self.splits[index]
-                report.shards.setdefault(name, []).extend(self._shards(name, report.partition, rows))
+                written.unmatched += sum(map(len, rows))
+                continue
+            name = self.splits[index]
+            written.shards.setdefault(name, []).extend(
+                write_shards(
+                    self.folders[part], name, report.partition, rows, self.shard_bytes, uniform=self.shuffled
+                )
+            )
         return report
 
     def _schema(self, received: pa.Schema) -> pa.Schema:
         return pa.schema(zip(self.columns, map(parquet_type, received.types[:-1]), strict=True))
-
-    def _shards(self, split: str, number: int, rows: Iterator[pa.RecordBatch]) -> Iterator[Shard]:
-        parts = (
-            [rows]
-            if self.shard_bytes is None
-            else split_into_shards(rows, self.shard_bytes, uniform=self.shuffled)
-        )
-        try:
-            for part in parts:
-                if shard := write_shard(
-                    self.folder, split, number, part, kind="parquet", compression=COMPRESSION
-                ):
-                    yield shard
-        except pa.ArrowNotImplementedError as error:
-            raise ConfigurationError(
-                f"A column has a type that Parquet cannot store ({error}). Cast or drop it in refine."
-            ) from error
 
 
 def _runs(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -43,7 +43,7 @@ def columnar_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
             f"The option {unused[0]} has no effect on {listings[0].location}. Choose the files with a glob."
         )
     parts = [(name, unique_files(alike)) for name, alike in groupby(listings, lambda one: one.format)]
-    footers = [columnar.read_footers(name, files) for name, files in parts]
+    footers = [context.source.read_footers(name, files) for name, files in parts]
     if can_open(listings) and _are_alike(unique_files(listings), [one for part in footers for one in part]):
         return spark_frame(context, listings)
     return union_frames(

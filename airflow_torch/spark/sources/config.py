@@ -15,7 +15,7 @@ from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_REUSE_KEY_VERSION = 3  # raise it when the same files come to give other values
+_REUSE_KEY_VERSION = 4  # raise it when the same files come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,12 @@ class SourceConfig:
 
     def _build_reuse_key(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
         """None where a change of the inputs could go unseen. `own` is what else the result depends on."""
+        files = [[split, list(map(_describe, part))] for split, part in self.source.listings.items()]
+        arguments = self._digest_arguments(job, settings, own)
+        return arguments and digest([arguments, files])
+
+    def _digest_arguments(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
+        """The reuse key, less the files."""
         source = self.source
         if not source.is_listed and self.source_version is None:
             log.info(
@@ -51,7 +57,6 @@ class SourceConfig:
             {
                 "made_by": [job, __version__, _REUSE_KEY_VERSION],
                 "max_bad_rows": source.max_bad_rows,
-                "files": [[split, list(map(_describe, part))] for split, part in source.listings.items()],
                 "source": [source.table, source.sql, source.options, source.schema, self.source_version],
                 "jdbc": jdbc,
                 "refine": [refine, self.code and fingerprint_folder(self.code)],

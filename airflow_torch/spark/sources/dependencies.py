@@ -17,12 +17,14 @@ from pyspark.sql import DataFrame
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.spark.session import override_conf
 
-_SOURCE = "airflow_torch_source"
+SOURCE = "airflow_torch_source"
 _WHOLE_PLAN = {
     "spark.sql.debug.maxToStringFields": "2000000000",
     "spark.sql.maxPlanStringLength": "2000000000",
 }
-_ANALYZED = re.compile(r"^== Analyzed Logical Plan ==\n(.*)^== Optimized Logical Plan ==$", re.M | re.S)
+_PLANS = re.compile(
+    r"^== Analyzed Logical Plan ==\n(.*)^== Optimized Logical Plan ==$(.*)^== Physical Plan ==$", re.M | re.S
+)
 _NODE = re.compile(r"^([ :]*[+:]- )(.*)", re.M)
 # Leaves whose rows come from the program.
 _IN_MEMORY = ("LocalRelation", "LogicalRDD", "OneRowRelation", "Range", "CTERelationRef", "UnionLoopRef")
@@ -41,12 +43,12 @@ _CHANCE = re.compile(
 
 def tag_as_source(source: DataFrame) -> DataFrame:
     """So that `find_other_input` knows it, however often the plan uses it."""
-    return source.alias(_SOURCE)
+    return source.alias(SOURCE)
 
 
 def find_other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str | None:
     """The first that is found, in words. `sql` is the user's text: a parsed DATE 'today' is a plain date."""
-    if (plan := _analyzed_plan(rows)) is None:
+    if not (plan := explain(rows)[0]):
         return "what this Spark does not show"
     if clock := _CLOCK.search(f"{plan}\n{sql}"):
         return f"the clock ({clock[0].rstrip('( ,')})"
@@ -59,7 +61,7 @@ def find_other_input(rows: DataFrame, sql: str, *, sources_count: bool) -> str |
 
 def check_file_names(rows: DataFrame) -> None:
     """For a frame that refine has made."""
-    plan = _analyzed_plan(rows) or ""
+    plan = explain(rows)[0]
     if re.search(r"Deduplicate \[[^\n]*\b_metadata#", plan):
         raise ConfigurationError(
             "refine drops duplicates among rows that have the column _metadata, in which those of two files "
@@ -75,19 +77,24 @@ def check_file_names(rows: DataFrame) -> None:
         )
 
 
-def _analyzed_plan(rows: DataFrame) -> str | None:
+def explain(rows: DataFrame) -> tuple[str, str]:
+    """The analyzed plan and the optimised one, or nothing."""
     with override_conf(rows.sparkSession, _WHOLE_PLAN), redirect_stdout(io.StringIO()) as printed:
         rows.explain(extended=True)
-    return found[1] if (found := _ANALYZED.search(printed.getvalue())) else None
+    return (found[1], found[2]) if (found := _PLANS.search(printed.getvalue())) else ("", "")
+
+
+def plan_nodes(plan: str) -> list[tuple[int, str]]:
+    """Each with its depth. The line before the first branch is the root."""
+    root = plan[: branch.start() if (branch := _NODE.search(plan)) else None].splitlines()[-1]
+    return [(0, root), *((len(indent), text) for indent, text in _NODE.findall(plan))]
 
 
 def _other_leaves(plan: str) -> Iterator[str]:
-    """The line before the first branch is the root."""
-    root = plan[: branch.start() if (branch := _NODE.search(plan)) else None].splitlines()[-1]
-    nodes = [(0, root), *((len(indent), text) for indent, text in _NODE.findall(plan)), (0, "")]
+    nodes = [*plan_nodes(plan), (0, "")]
     source_depth = None
     for (depth, text), (next_depth, _) in pairwise(nodes):
         if source_depth is None or depth <= source_depth:
-            source_depth = depth if text == f"SubqueryAlias {_SOURCE}" else None
+            source_depth = depth if text == f"SubqueryAlias {SOURCE}" else None
         if source_depth is None and next_depth <= depth:
             yield text

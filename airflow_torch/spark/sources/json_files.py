@@ -46,7 +46,7 @@ def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     else:
         schema, scan = given, JsonScan()
 
-    def frame(part: list[Listing]) -> DataFrame:
+    def frame(context: ReadContext, part: list[Listing]) -> DataFrame:
         own = unique_files(part)
         tasks, partitions = group_into_tasks(own, can_cut), context.partitions(own)
         stored = T.StructType([f for f in schema if f.name.lower() not in map(str.lower, partitions)])

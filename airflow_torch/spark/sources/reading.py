@@ -1,5 +1,7 @@
 """Turns a source into DataFrames. Listings of different formats are read apart, and joined by name."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
@@ -19,6 +21,10 @@ from airflow_torch.spark.sources.json_files import open_json
 from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, union_frames
 from airflow_torch.spark.sources.tables import table_frame
 from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
+from airflow_torch.storage.location import Location
+
+# By split, as in `ReadContext.numbers`.
+FileNumbers = Mapping[str | None, Mapping[Location, int]]
 
 # Otherwise, in Spark's own reader, a ragged row passes whenever its odd part is not needed.
 READ_CONF = {
@@ -31,37 +37,55 @@ def read_source(
     session: SparkSession, source: Source, *, ordered: bool, report: ReadReport | None = None
 ) -> dict[str | None, DataFrame]:
     """A frame for each part of the source. With `ordered`, its rows are in the order of the listing."""
-    context = ReadContext(session, source, report or ReadReport(), ordered)
-    texts = {name: [one for one in source.all_listings if one.format == name] for name in TEXT}
-    if source.max_bad_rows and not texts["csv"]:
-        raise ConfigurationError("max_bad_rows has an effect only on CSV. Leave it out.")
-    if source.jdbc:
-        return {None: read_database(session, source.jdbc)}
-    if source.table is not None:
-        return {None: session.read.options(**source.options).table(source.table)}
-    if source.sql is not None:
-        return {None: session.sql(source.sql)}
-    builders = {
-        name: (open_json if name == "json" else _open_format)(context, listings)
-        for name, listings in texts.items()
-        if listings and not needs_spark_reader(name, listings, source)
-    }
+    return SourceReader(ReadContext(session, source, report or ReadReport(), ordered)).frames()
 
-    def frame(kind: str | Snapshot, listings: list[Listing]) -> DataFrame:
+
+class SourceReader:
+    """Makes the first pass over text files once, and then any number of frames."""
+
+    def __init__(self, context: ReadContext) -> None:
+        self.context, source = context, context.source
+        texts = {name: [one for one in source.all_listings if one.format == name] for name in TEXT}
+        if source.max_bad_rows and not texts["csv"]:
+            raise ConfigurationError("max_bad_rows has an effect only on CSV. Leave it out.")
+        self._text_builders = {
+            name: (open_json if name == "json" else _open_format)(context, listings)
+            for name, listings in texts.items()
+            if listings and not needs_spark_reader(name, listings, source)
+        }
+        self._other_builders: dict[tuple[int, ...], FrameBuilder] = {}
+
+    def frames(
+        self, numbers: FileNumbers | None = None, *, has_metadata: bool = False
+    ) -> dict[str | None, DataFrame]:
+        session, source = self.context.session, self.context.source
+        if source.jdbc:
+            return {None: read_database(session, source.jdbc)}
+        if source.table is not None:
+            return {None: session.read.options(**source.options).table(source.table)}
+        if source.sql is not None:
+            return {None: session.sql(source.sql)}
+        frames, source = {}, replace(source, has_metadata=has_metadata)
+        for split, listings in source.listings.items():
+            own = None if numbers is None else numbers.get(split, {})
+            context = replace(self.context, source=source, numbers=own)
+            frames[split] = union_frames(
+                self._frame(context, kind, list(alike)) for kind, alike in groupby(listings, _kind)
+            )
+        return frames
+
+    def _frame(self, context: ReadContext, kind: str | Snapshot, listings: list[Listing]) -> DataFrame:
         if isinstance(kind, Snapshot):
             return table_frame(context, kind)
-        if kind in builders:
-            return builders[kind](listings)
+        if kind in self._text_builders:
+            return self._text_builders[kind](context, listings)
         if kind == "columnar":
             return columnar_frame(context, listings)
         if kind not in FORMATS or kind in TEXT or (kind == BINARY and can_open(listings)):
             return spark_frame(context, listings)
-        return _open_format(context, listings)(listings)
-
-    return {
-        split: union_frames(frame(kind, list(alike)) for kind, alike in groupby(listings, _kind))
-        for split, listings in source.listings.items()
-    }
+        if (key := tuple(map(id, listings))) not in self._other_builders:
+            self._other_builders[key] = _open_format(context, listings)
+        return self._other_builders[key](context, listings)
 
 
 def _kind(listing: Listing) -> str | Snapshot:
@@ -79,9 +103,9 @@ def _open_format(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
         files, source.options, context.report, declared, source.max_bad_rows, zone, context.map_tasks
     )
     schema, read, counts, has_partitions = FORMATS[listings[0].format].open_reader(request)  # type: ignore[misc]
-    partitions = context.partitions([one for one in files if has_partitions and one.file in counts])
 
-    def frame(part: list[Listing]) -> DataFrame:
+    def frame(context: ReadContext, part: list[Listing]) -> DataFrame:
+        partitions = context.partitions([one for one in files if has_partitions and one.file in counts])
         pieces = [piece for one in unique_files(part) for piece in one.cut(counts.get(one.file, 0))]
         return context.frame(group_into_tasks(pieces), read, from_arrow_schema(schema), partitions)
 

@@ -2,26 +2,30 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
-from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard
 from airflow_torch.errors import AirflowTorchError, ConfigurationError, UserCodeError
 from airflow_torch.packaging.imports import importable, is_user_module
 from airflow_torch.settings.arguments import suggest
 from airflow_torch.sources.file_reader import ReadReport
-from airflow_torch.sources.listing import Source
 from airflow_torch.spark.artifacts import ship_package, ship_udfs_by_value
 from airflow_torch.spark.errors import SPARK_ERRORS, error_messages
 from airflow_torch.spark.sources.config import SourceConfig
 from airflow_torch.spark.sources.dependencies import check_file_names, find_other_input, tag_as_source
-from airflow_torch.spark.sources.reading import read_source
-from airflow_torch.spark.sources.task_frames import METADATA
+from airflow_torch.spark.sources.reading import FileNumbers, SourceReader
+from airflow_torch.spark.sources.row_by_row import (
+    hide_number,
+    reveal_number,
+    watch_queries,
+    why_not_row_by_row,
+)
+from airflow_torch.spark.sources.task_frames import METADATA, ReadContext
+from airflow_torch.spark.sources.written import record_reading
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -32,17 +36,11 @@ class NoMetadataError(UserCodeError):
 
 
 @dataclass(frozen=True)
-class WrittenShards:
-    schema: pa.Schema
-    shards: dict[str, list[Shard]]
-    details: dict[str, Any]  # for the manifest
-
-
-@dataclass(frozen=True)
 class SourceFrames:
     frames: dict[str | None, DataFrame]
     config: SourceConfig
     report: ReadReport
+    why_unnumbered: str | None = None  # where NUMBER was asked for, and the frames lack it
 
     def is_covered_by_reuse_key(self, result: DataFrame) -> bool:
         """Whether the reuse key covers all that Spark reads for `result`, which is made from the frames."""
@@ -56,50 +54,100 @@ class SourceFrames:
 
     def record(self, folder: Location) -> dict[str, Any]:
         """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-        source, details = self.config.source, dict(self.report.details)
-        if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
-            details["tables"] = tables
-        if source.is_remote:
-            details["remote_source"] = True
-        if bad_rows := self.report.bad_rows:
-            (file := folder / BAD_ROWS_NAME).write_json({"version": FORMAT_VERSION, "rows": bad_rows})
-            log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
-        return details
+        return record_reading(self.config.source, self.report, folder)
+
+
+class SourceRows:
+    """Each of its methods calls `refine` anew."""
+
+    def __init__(self, session: SparkSession, config: SourceConfig, ordered: bool) -> None:
+        self._session, self._config, self._ordered = session, config, ordered
+        self.report = ReadReport()
+        source = replace(config.source, is_filtered=config.refine is not None)
+        self._reader = SourceReader(ReadContext(session, source, self.report, ordered))
+        self._has_metadata = False
+
+    def describe_columns(self) -> list[object]:
+        """Those that `refine` gets."""
+        return [frame.dtypes for frame in self._reader.frames().values()]
+
+    def whole(self) -> SourceFrames:
+        self._has_metadata = False
+        return SourceFrames(self._refine(None), self._config, self.report)
+
+    def numbered(self, numbers: FileNumbers, predicates: Sequence[str]) -> SourceFrames:
+        """The rows of these files, with NUMBER. Where a row may depend on others, those of all files."""
+        config, why = self._config, None
+        if not config.has_expressions:
+            return SourceFrames(self._reader.frames(numbers), config, self.report)
+        with watch_queries(self._session) as has_queried:
+            try:
+                frames = self._refine(numbers)
+            except AirflowTorchError:
+                if not has_queried() and not self._has_metadata:
+                    raise
+                frames, why = {}, "refine fails on a part of the files"
+            if has_queried():
+                why = "refine runs a query of its own, such as first() or count()"
+        revealed = {}
+        for split, frame in frames.items():
+            if why := why or why_not_row_by_row(frame, predicates, ordered=self._ordered):
+                break
+            if (numbered := reveal_number(frame)) is None:
+                why = "refine passes the rows through an alias or a view, which hides their files"
+                break
+            revealed[split] = numbered
+        if not why:
+            return SourceFrames(revealed, config, self.report)
+        has_all = sum(map(len, numbers.values())) == sum(
+            len(one.files or ()) for one in config.source.all_listings
+        )
+        # Hiding the number has cut off Spark's own _metadata.
+        if frames and has_all and not self._has_metadata and METADATA not in "".join(predicates):
+            return SourceFrames(frames, config, self.report, why)
+        return replace(self.whole(), why_unnumbered=why)
+
+    def _refine(self, numbers: FileNumbers | None) -> dict[str | None, DataFrame]:
+        config = self._config
+        frames = self._reader.frames(numbers, has_metadata=self._has_metadata)
+        if config.has_expressions and config.source.listings:  # a table keeps its own name
+            frames = {split: tag_as_source(frame) for split, frame in frames.items()}
+        if numbers is not None:
+            frames = {split: hide_number(frame) for split, frame in frames.items()}
+        if (refine := config.refine) is None:
+            return frames
+        try:
+            frames = {
+                split: _apply_refine(refine, one, config.refine_kwargs) for split, one in frames.items()
+            }
+        except NoMetadataError:
+            if self._has_metadata:
+                raise
+            # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
+            self._has_metadata = True
+            return self._refine(numbers)
+        for frame in frames.values():
+            check_file_names(frame)
+        return {split: one.drop(METADATA) if self._has_metadata else one for split, one in frames.items()}
+
+
+@contextmanager
+def open_source_rows(session: SparkSession, config: SourceConfig, *, ordered: bool) -> Iterator[SourceRows]:
+    """To be used inside the block, under the settings in `READ_CONF`."""
+    with (
+        importable(config.code),
+        ship_udfs_by_value(session, config.code) if config.refine else nullcontext(),
+    ):
+        ship_package(session)
+        yield SourceRows(session, config, ordered)
 
 
 @contextmanager
 def open_source_frames(
     session: SparkSession, config: SourceConfig, *, ordered: bool
 ) -> Iterator[SourceFrames]:
-    """The frames, to be used inside the block, under the settings in `READ_CONF`."""
-    with (
-        importable(config.code),
-        ship_udfs_by_value(session, config.code) if config.refine else nullcontext(),
-    ):
-        ship_package(session)
-        source = replace(config.source, is_filtered=config.refine is not None)
-        try:
-            rows = _read_and_refine(session, config, source, ordered)
-        except NoMetadataError:
-            # Only on demand: a column that refine does not know of would spoil its dropDuplicates.
-            rows = _read_and_refine(session, config, replace(source, has_metadata=True), ordered)
-        yield rows
-
-
-def _read_and_refine(
-    session: SparkSession, config: SourceConfig, source: Source, ordered: bool
-) -> SourceFrames:
-    report = ReadReport()
-    frames = read_source(session, source, ordered=ordered, report=report)
-    if config.has_expressions and source.listings:  # a table keeps its own name
-        frames = {split: tag_as_source(frame) for split, frame in frames.items()}
-    if (refine := config.refine) is not None:
-        frames = {split: _apply_refine(refine, one, config.refine_kwargs) for split, one in frames.items()}
-        for frame in frames.values():
-            check_file_names(frame)
-    if source.has_metadata:
-        frames = {split: frame.drop(METADATA) for split, frame in frames.items()}
-    return SourceFrames(frames, config, report)
+    with open_source_rows(session, config, ordered=ordered) as rows:
+        yield rows.whole()
 
 
 def _apply_refine(refine: Callable[..., Any], frame: DataFrame, kwargs: Mapping[str, Any]) -> DataFrame:

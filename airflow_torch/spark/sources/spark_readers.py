@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
@@ -13,8 +14,8 @@ from airflow_torch.sources.delimited.options import OWN_OPTIONS, find_spark_csv_
 from airflow_torch.sources.formats import COLUMNAR, HADOOP_CODECS
 from airflow_torch.sources.listing import Listing, Source, unique_files
 from airflow_torch.sources.partitions import is_hidden
-from airflow_torch.spark.sources.order import in_listed_order, with_position
-from airflow_torch.spark.sources.task_frames import METADATA, ReadContext
+from airflow_torch.spark.sources.order import in_listed_order, number_files, with_file, with_position
+from airflow_torch.spark.sources.task_frames import METADATA, NUMBER, ReadContext
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -109,17 +110,43 @@ def spark_frame(context: ReadContext, listings: list[Listing]) -> DataFrame:
             "Name the folder above them, or use a glob."
         )
     types = {name.lower(): kind for name, kind in context.partitions(unique_files(listings)).items()}
-    frames = [_load(context, name, dict(options), paths, types) for (name, options), paths in groups.items()]
+    frames = [
+        _load_chosen(context, name, dict(options), paths, types) for (name, options), paths in groups.items()
+    ]
     if context.source.has_metadata:
         frames = [frame.withColumn(METADATA, frame.metadataColumn(METADATA)) for frame in frames]
-    files = [entry for listing in listings for entry in listing.files or ()]
-    if not context.ordered or len(files) < 2 or any(listing.files is None for listing in listings):
-        return union_frames(frames)
-    return in_listed_order(union_frames(map(with_position, frames)), files)
+    files, numbers = [entry for listing in listings for entry in listing.files or ()], {}
+    if context.numbers is not None:
+        files = [entry for entry in files if entry.location in context.numbers]
+        numbers = {entry.location: context.numbers[entry.location] for entry in files}
+    must_order = context.ordered and len(files) > 1 and all(one.files is not None for one in listings)
+    if must_order:
+        frames = list(map(with_position, frames))
+    if len(numbers) > 1:
+        rows = number_files(union_frames(map(with_file, frames)), numbers)
+    elif context.numbers is not None:
+        rows = union_frames(frames).withColumn(NUMBER, F.lit(max(numbers.values(), default=0)).cast("long"))
+    else:
+        rows = union_frames(frames)
+    return in_listed_order(rows, files) if must_order else rows
 
 
 def union_frames(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(lambda one, other: one.unionByName(other, allowMissingColumns=True), frames)
+
+
+def _load_chosen(
+    context: ReadContext, name: str, options: dict[str, str], paths: list[str], types: dict[str, T.DataType]
+) -> DataFrame:
+    if (key := (name, *options.items(), *paths)) not in context.loaded:
+        context.loaded[key] = _load(context, name, options, paths, types)
+    whole = context.loaded[key]
+    wanted = {_escape_glob(_spark_uri(file)) for file in context.numbers or ()}
+    if context.numbers is None or wanted.issuperset(paths):
+        return whole
+    if not (chosen := [path for path in paths if path in wanted]):
+        return whole.where(F.lit(False))
+    return context.session.read.format(name).options(**options).schema(whole.schema).load(chosen)
 
 
 def _load(

@@ -11,7 +11,7 @@ from airflow_torch.sources.pieces import group_into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.internals import to_arrow_type
 from airflow_torch.spark.sources.columnar_files import read_columns, spark_schema
-from airflow_torch.spark.sources.task_frames import ReadContext
+from airflow_torch.spark.sources.task_frames import NUMBER, ReadContext
 
 
 def table_frame(context: ReadContext, snapshot: Snapshot) -> DataFrame:
@@ -30,4 +30,5 @@ def table_frame(context: ReadContext, snapshot: Snapshot) -> DataFrame:
     read = partial(read_columns, "parquet", own, snapshot.stored, pa.schema(to_arrow_type(stored)))
     tasks = group_into_tasks(snapshot.files, lambda _: True)
     frame = context.frame(tasks, read, stored, partitions | metadata, prunes=True)
-    return frame.select(*(frame[f"`{name.replace('`', '``')}`"] for name in (*schema.names, *metadata)))
+    added = [*metadata, *([] if context.numbers is None else [NUMBER])]
+    return frame.select(*(frame[f"`{name.replace('`', '``')}`"] for name in (*schema.names, *added)))

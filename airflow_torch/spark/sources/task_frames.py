@@ -2,8 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
@@ -17,15 +17,17 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.sources.file_reader import ReadPiece, ReadReport
 from airflow_torch.sources.listing import Listing, Source
 from airflow_torch.sources.partitions import partition_types
-from airflow_torch.sources.pieces import Piece
+from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.spark.errors import forward_errors_to_driver
 from airflow_torch.spark.internals import from_arrow_type
 from airflow_torch.spark.parallel_map import map_on_spark
 from airflow_torch.spark.sources.pruning import PartitionTexts, prunable_frame
+from airflow_torch.storage.location import Location
 
-FrameBuilder = Callable[[list[Listing]], DataFrame]  # gives the rows in the order of the listings
+FrameBuilder = Callable[["ReadContext", list[Listing]], DataFrame]  # gives the rows in the listings' order
 
 METADATA = "_metadata"
+NUMBER = "__airflow_torch_number"
 # Up to here, starting a Spark job takes longer than a first pass does.
 SMALL_BYTES = 1 << 20
 _FEW_FILES = 200
@@ -44,6 +46,9 @@ class ReadContext:
     source: Source
     report: ReadReport
     ordered: bool  # whether the rows must come in the order of the listing
+    # The files to read, each with what its rows get as NUMBER. The columns are still those of all files.
+    numbers: Mapping[Location, int] | None = None
+    loaded: dict[object, DataFrame] = field(default_factory=dict)  # what Spark's own readers have looked at
 
     @cached_property
     def schema(self) -> T.StructType | None:
@@ -82,10 +87,12 @@ class ReadContext:
         With `prunes`, a later filter on `partitions` spares the reading of files. Credentials travel inside a
         function, of which a plan shows only the name.
         """
+        if self.numbers is not None:
+            tasks, partitions = _choose_pieces(tasks, self.numbers), partitions | {NUMBER: T.LongType()}
         # Spark takes a dot in a name for a struct's field.
         plain = T.StructType([T.StructField(f"c{at}", field.dataType) for at, field in enumerate(schema)])
         extra = [f"__airflow_torch_partition_{at}" for at in range(len(partitions))]
-        may_prune = prunes and self.source.is_filtered and partitions.keys() - {METADATA}
+        may_prune = prunes and self.source.is_filtered and partitions.keys() - {METADATA, NUMBER}
         build = prunable_frame if may_prune and hasattr(F, "arrow_udf") else _mapped_frame  # Spark 4.1 has it
         frame = build(
             self.session, tasks or [[]], read, plain, extra, partial(_partition_texts, list(partitions))
@@ -95,6 +102,13 @@ class ReadContext:
         }
         frame = frame.toDF(*schema.names, *extra)
         return frame.withColumns(values).drop(*extra) if values else frame
+
+
+def _choose_pieces(tasks: list[list[Piece]], numbers: Mapping[Location, int]) -> list[list[Piece]]:
+    pieces = (piece for task in tasks for piece in task if piece.file in numbers)
+    return group_into_tasks(
+        [replace(piece, partition=piece.partition | {NUMBER: numbers[piece.file]}) for piece in pieces]
+    )
 
 
 def _partition_texts(names: list[str], piece: Piece) -> list[str | None]:
