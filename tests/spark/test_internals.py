@@ -28,6 +28,12 @@ def test_the_scheduler_counts_its_slots(spark):
     assert internals.max_concurrent_tasks(spark) == 2
 
 
+def test_the_scheduler_counts_its_jobs(spark):
+    before = internals.jobs_started(spark)
+    spark.range(1).collect()
+    assert internals.jobs_started(spark) == before + 1
+
+
 def test_an_error_holds_its_java_stack_trace(spark):
     with pytest.raises(AnalysisException) as caught:
         spark.sql("SELECT nothing")

@@ -159,6 +159,21 @@ def test_what_a_plan_tells(connect, kind, source, tmp_path):
     assert wrong == []
 
 
+def test_over_connect_only_a_refine_that_goes_row_by_row_spares_the_old_files(tmp_path, connect):
+    def run(refine):
+        return repartition(tmp_path / "w", source=lake, refine=refine, reuse=True, spark_conf=connect)
+
+    def doubled(rows):
+        return rows.selectExpr("2 * id AS id")
+
+    (lake := tmp_path / "lake").mkdir()
+    for number in range(3):
+        pq.write_table(pa.table({"id": [number]}), lake / f"{number}.parquet")
+        result = number and run(doubled)
+    assert (result["rows_built"], values(result)) == (1, [0, 2, 4])
+    assert not open_dataset(run(lambda rows: rows.withColumn("n", F.lit(rows.count())))).manifest.parts
+
+
 @pytest.mark.parametrize("layout", [{"shard_size": "20KB"}, {"shuffle": False, "num_shards": 3}])
 def test_after_an_identical_rebuild_the_next_tasks_are_reused_and_a_position_holds(tmp_path, layout):
     pq.write_table(pa.table({"id": range(9000)}), source := tmp_path / "source.parquet")

@@ -110,7 +110,9 @@ class Query:
                     parts[index].shards[name] += shards
         if reports:
             return reports[0].schema, parts
-        return pa.schema((f.name, parquet_type(to_arrow_type(f.dataType))) for f in rows.schema.fields[:-1]), parts
+        return pa.schema(
+            (f.name, parquet_type(to_arrow_type(f.dataType))) for f in rows.schema.fields[:-1]
+        ), parts
 
 
 @dataclass(frozen=True)
