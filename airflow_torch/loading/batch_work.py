@@ -24,7 +24,7 @@ from airflow_torch.datasets.columns import images
 from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.host.cgroups import machine_limits
+from airflow_torch.loading.cores import rank_cores
 from airflow_torch.loading.devices import Batch, Gatherer, gatherer_for
 from airflow_torch.settings.arguments import as_bool, as_int
 
@@ -120,7 +120,7 @@ class BatchWork:
         if get_worker_info() or (workers is None and not ahead):
             workers = 0
         elif workers is None:
-            workers = min(_rank_cores(), _MOST_THREADS if self._transform is None else _MOST_PROCESSES)
+            workers = min(rank_cores(), _MOST_THREADS if self._transform is None else _MOST_PROCESSES)
         call: Callable[..., Any] = recipe
         interrupt: Callable[[], None] | None = None
         if workers and self._transform is not None:
@@ -191,10 +191,6 @@ class WorkPass:
 
 def _call_with(call: Callable[..., Any], augment: bool, batch: Batch, place: Place) -> Any:
     return call(batch, place, augment)
-
-
-def _rank_cores() -> int:
-    return max(1, machine_limits()[0] // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
 def _as_tensor(value: Any) -> Any:

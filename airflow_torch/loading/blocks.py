@@ -13,6 +13,7 @@ from airflow_torch.errors import DamagedDataError
 from airflow_torch.loading.block_layout import MAX_BLOCKS, BlockSlice
 from airflow_torch.loading.cache_warmer import CacheWarmer
 from airflow_torch.loading.column_groups import ColumnGroups
+from airflow_torch.loading.cores import reader_threads
 from airflow_torch.loading.orders import DRAWN_ROWS
 from airflow_torch.loading.passes import Pass
 from airflow_torch.loading.plan import OPEN_BYTES
@@ -22,7 +23,6 @@ from airflow_torch.storage.retries import stop_retrying_when
 
 # Its streams would hold nearly all of such a dataset anyway.
 KEPT_BYTES = OPEN_BYTES
-_THREADS = 2
 
 
 class WholeBlock(NamedTuple):
@@ -74,7 +74,7 @@ class BlockOpener:
         self, split: SplitBlocks, groups: ColumnGroups, kept: dict[int, WholeBlock], *, prefetch: bool
     ) -> None:
         self.stopped = False
-        self.threads = Prefetcher(_THREADS if prefetch else 0, "airflow-torch-read")
+        self.threads = Prefetcher(reader_threads() if prefetch else 0, "airflow-torch-read")
         self._split, self._groups, self._kept, self._prefetch = split, groups, kept, prefetch
 
     def warmer_for(self, pieces: list[list[BlockSlice]]) -> CacheWarmer | None:

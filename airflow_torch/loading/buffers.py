@@ -32,7 +32,7 @@ class WindowBuffer:
 
     def __init__(self, groups: ColumnGroups, shapes: dict[str, tuple[int, ...]]) -> None:
         self.shapes = shapes
-        self.row_bytes = 1
+        self._rows = 0
         self._groups = groups
         self._columns = [_column_class(field)(field, shapes) for field in groups.fields]
         self._lists = {field.name for field in groups.fields if is_text_or_bytes(field.type)}
@@ -47,7 +47,12 @@ class WindowBuffer:
                     column.append(chunk)
         for column in self._columns:
             column.finish()
-        self.row_bytes = max(1, sum(column.nbytes for column in self._columns) // max(1, rows))
+        self._rows = rows
+
+    def row_bytes(self, dtypes: dict[str, np.dtype]) -> int:
+        """Once it is gathered in these."""
+        total = sum(column.nbytes(dtypes.get(column.field.name)) for column in self._columns)
+        return max(1, total // max(1, self._rows))
 
     def lengths(self, name: str) -> np.ndarray:
         return next(column.lengths for column in self._columns if column.field.name == name)
@@ -117,9 +122,8 @@ class _Column:
     def finish(self) -> None:
         pass
 
-    @property
-    def nbytes(self) -> int:
-        return self._values[: self._used].nbytes
+    def nbytes(self, dtype: np.dtype | None) -> int:
+        return self._values[: self._used].size * (self._values.dtype if dtype is None else dtype).itemsize
 
     def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
         rows = self._values.take(positions, axis=0)
@@ -248,9 +252,7 @@ class _VectorColumn(_Column):
             )
         self._vectors, self._parts = Vectors.joined(self._parts, size), []
 
-    @property
-    def nbytes(self) -> int:
-        """When written out, since it decides how many batches are gathered at once."""
+    def nbytes(self, dtype: np.dtype | None) -> int:
         return len(self._vectors.lengths) * self._vectors.size * 8
 
     def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[np.ndarray]]:
@@ -273,8 +275,7 @@ class _ObjectColumn(_Column):
         if is_list(self.field.type):
             self.lengths = np.array([len(row or ()) for row in self._rows], np.int64)
 
-    @property
-    def nbytes(self) -> int:
+    def nbytes(self, dtype: np.dtype | None) -> int:
         return self._bytes
 
     def gather(self, positions: np.ndarray, dtype: np.dtype | None) -> dict[str, Iterable[Any]]:

@@ -28,6 +28,9 @@ class Gatherer:
         self._early_casts = arguments.numpy_casts(casts) if device.type == "cpu" else {}
         self._late_casts = {name: dtype for name, dtype in casts.items() if name not in self._early_casts}
 
+    def row_bytes(self, buffer: WindowBuffer) -> int:
+        return buffer.row_bytes(self._early_casts)
+
     def gather(self, buffer: WindowBuffer, positions: np.ndarray) -> Iterable[Batch]:
         """A batch for each row of `positions`."""
         batches = buffer.gather(positions, self._early_casts)

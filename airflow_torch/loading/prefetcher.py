@@ -7,6 +7,7 @@ from itertools import count, repeat
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.loading.batch_work import THREAD_NAME, Step, WorkPass
 from airflow_torch.loading.buffers import WindowBuffer
+from airflow_torch.loading.cores import gather_threads
 from airflow_torch.loading.devices import Gatherer
 from airflow_torch.loading.rank_plan import RankPlan, StepGroup
 from airflow_torch.loading.windows import FilledWindow, Windows
@@ -16,7 +17,6 @@ _GATHER_BYTES = 2 << 20
 _GATHER_BATCHES = 1024  # on a GPU each tensor is padded, which in tiny batches would add up
 
 _GATHER_DEPTH = 3
-_GATHERERS = 2
 
 
 class BatchPrefetcher:
@@ -31,7 +31,7 @@ class BatchPrefetcher:
         self._windows = windows
         self._gatherer = gatherer
         self._filler = Prefetcher(1 if prefetch else 0, THREAD_NAME)
-        self._gatherers = Prefetcher(_GATHERERS if prefetch else 0, THREAD_NAME)
+        self._gatherers = Prefetcher(gather_threads() if prefetch else 0, THREAD_NAME)
         self._window_depth = -(-min(prefetch, plan.steps_left) // plan.window_steps)
         self._work, self._gathered = work, self._steps()
         self.batches = work.steps(self._gathered) if work else self._gathered
@@ -56,9 +56,10 @@ class BatchPrefetcher:
             self._windows.release(window.buffer)
 
     def _gather_calls(self, window: FilledWindow) -> Iterator[Callable[[], Iterable[Step]]]:
+        row_bytes = self._gatherer.row_bytes(window.buffer)
         for group in window.groups:
             table = group.positions
-            steps = max(1, min(_GATHER_BYTES // (table.shape[1] * window.buffer.row_bytes), _GATHER_BATCHES))
+            steps = max(1, min(_GATHER_BYTES // (table.shape[1] * row_bytes), _GATHER_BATCHES))
             for first in range(0, len(table), steps):
                 part = group._replace(
                     positions=table[first : first + steps], first_step=group.first_step + first

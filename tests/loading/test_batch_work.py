@@ -78,7 +78,7 @@ def test_crops_are_the_same_pixel_for_pixel_at_any_world_size(photos):
     saver = Loader(photos, global_batch_size=32, augment=True, rank=0, world_size=8)
     assert next(iter(saver))["image"].shape == (4, 3, 8, 8)
     unbroken = global_batches(8)
-    for size in (1, 3, 12):
+    for size in (1, 3, 12, 32):
         assert global_batches(size, saver.state_dict()) == unbroken[1:]
 
 

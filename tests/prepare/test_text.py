@@ -114,6 +114,26 @@ def test_workers_pack_each_split_by_itself(workspace, source, tokenizer, in_work
     assert set(Path(result["uri"]).rglob("*.arrow")) == listed
 
 
+def test_packed_rows_saved_at_8_ranks_resume_at_3_12_and_32_with_the_same_global_batches(prepare):
+    result = prepare([" ".join(map(str, range(n % 7, n % 43 + 7))) for n in range(150)], pack=8)
+
+    def global_batches(size, state=None):
+        ranks = [training.Loader(result, global_batch_size=64, rank=r, world_size=size) for r in range(size)]
+        for loader in ranks if state else ():
+            loader.load_state_dict(state)
+        return [
+            {name: [row for part in step for row in part[name].tolist()] for name in ("ids", "ids_positions")}
+            for step in zip(*ranks, strict=True)
+        ]
+
+    saver = training.Loader(result, global_batch_size=64, rank=0, world_size=8)
+    next(iter(saver))
+    rest = global_batches(8)[1:]
+    assert len(rest) > 3
+    for size in (3, 12, 32):
+        assert global_batches(size, saver.state_dict()) == rest
+
+
 def test_by_the_positions_a_hugging_face_model_keeps_documents_apart(prepare):
     [batch] = loader_of(prepare(["1 2", "3 4 5"], pack=8))
     model = GPT2LMHeadModel(GPT2Config(vocab_size=53, n_embd=8, n_layer=1, n_head=2)).eval()

@@ -39,6 +39,8 @@ _UPRIGHT = {
     8: (True, -1, 1),
 }
 _AS_STORED = (False, 1, 1)
+# Where red, green and blue lie in a pixel's number. Shifting is faster than copying every fourth byte.
+_CHANNEL_BITS = np.array([0, 8, 16], np.uint32).reshape(3, 1, 1)
 
 _Box = tuple[int, int, int, int]  # left, top, width, height
 
@@ -67,7 +69,7 @@ def decode_images(
             box, step = _random_box(picture.width, picture.height, draws), -1 if draws.random() < 0.5 else 1
         with _as_data_error():
             pixels = picture.crop(box, size)
-        squares[index] = _resized(pixels, size)[:3, :, ::step]
+        np.right_shift(_resized(pixels[:, ::step], size), _CHANNEL_BITS, out=squares[index], casting="unsafe")
     return squares
 
 
@@ -188,11 +190,12 @@ def _as_shown(image: Any) -> Any:
 
 
 def _resized(pixels: np.ndarray, size: int) -> np.ndarray:
-    """(4, size, size), bilinear with antialiasing. Torch has SIMD code for four interleaved bytes."""
+    """(size, size) pixels as numbers, bilinear with antialiasing. Torch is fastest on interleaved bytes."""
     import torch  # prepare does without
 
-    whole = torch.from_numpy(pixels.view(np.uint32).copy().view(np.uint8)[None]).permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(whole, (size, size), mode="bilinear", antialias=True).numpy()[0]
+    whole = torch.from_numpy(pixels.view(np.uint32).copy().view(np.uint8)).unsqueeze(0).permute(0, 3, 1, 2)
+    square = torch.nn.functional.interpolate(whole, (size, size), mode="bilinear", antialias=True)
+    return np.ascontiguousarray(square.numpy()[0].transpose(1, 2, 0)).view("<u4")[..., 0]
 
 
 def _scaled(start: int, length: int, scale: float) -> slice:
