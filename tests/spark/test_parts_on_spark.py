@@ -166,9 +166,9 @@ def test_what_cannot_be_known_is_built_in_full(tmp_path, caplog, arguments, why,
 
 
 def test_which_plans_go_row_by_row(spark):  # noqa: F811
-    rows = hide_number(tag_as_source(spark.range(3).withColumn(NUMBER, F.lit(0))))
+    rows = hide_number(tag_as_source(spark.range(3).withColumn(NUMBER, F.col("id"))))
     plans = {
-        None: [
+        "it does": [
             rows,
             rows.where("id > 0").fillna(0).toDF("a"),
             rows.select(F.udf(lambda one: one, "long")("id")),
@@ -191,9 +191,13 @@ def test_which_plans_go_row_by_row(spark):  # noqa: F811
         "pandas or Arrow UDF": [rows.select(F.pandas_udf(lambda ids: ids - ids.min(), "long")("id"))],
         "the clock": [rows.select(F.current_date())],
     }
-    for wanted, frames in plans.items():
-        for why in (why_not_row_by_row(frame, (), ordered=True) for frame in frames):
-            assert why is None if wanted is None else wanted in why
+    wrong = [
+        (wanted, index, why)
+        for wanted, frames in plans.items()
+        for index, frame in enumerate(frames)
+        if wanted not in (why := why_not_row_by_row(frame, (), ordered=True) or "it does")
+    ]
+    assert wrong == []
     assert "Window" in why_not_row_by_row(rows, ["rank() OVER (ORDER BY id) > 1"], ordered=False)
 
 

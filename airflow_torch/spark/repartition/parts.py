@@ -71,7 +71,8 @@ class PartRows:
     def record(
         self, folder: Location, planned: PlannedPart, schema: pa.Schema, columns: Mapping[str, str | None]
     ) -> Part:
-        details = {**columns, "unmatched_rows": self.unmatched}
+        partitions = len({unit.folder for unit in planned.units})
+        details = {**columns, "unmatched_rows": self.unmatched, "partitions": partitions}
         ids = [unit.id for unit in planned.units]
         return record_part(folder, schema, self.shards, sources=ids, details=details)
 
