@@ -94,14 +94,6 @@ def new_flights(flights):
     )
 
 
-@task(inlets=[MODEL], retries=0)
-def latest_model(inlet_events=None):
-    """The asset's event carries the result of the training task."""
-    if not (events := inlet_events[MODEL]):
-        raise LookupError("There is no model yet. Run the DAG 'flights' first.")
-    return events[-1].extra["model_uri"]
-
-
 def build_model(fitted):
     from train_flights import DelayNet  # from the folder in `code`
 
@@ -165,7 +157,7 @@ with DAG(
 ):
     PredictOperator(
         task_id="predict",
-        model=latest_model(),
+        model=MODEL,
         code="scripts",
         build=build_model,
         predict=chance_of_delay,

@@ -23,7 +23,7 @@ def pinned_result(
     *,
     is_required: bool,
 ) -> Mapping[str, Any] | None:
-    """A task that `is_required` to have one leaves the choice open if there is none, for its next try."""
+    """Only its URIs. With `is_required`, finding none leaves the choice open, for the task's next try."""
     as_of, me = RunDates.of(context).as_of, claimant_of(context)
 
     def choose() -> Mapping[str, Any] | None:
@@ -34,7 +34,7 @@ def pinned_result(
                 *(f"{as_of:%F %T %Z}", asset.name, f"{event.as_of:%F %T %Z}"),
             )
             event = last_event(asset, lambda one: has_result(one) and one.as_of <= as_of)
-        return event and event.extra
+        return event and {key: event.extra[key] for key in ("model_uri", "uri") if key in event.extra}
 
     # A run that is deleted and triggered again may have the same id.
     run = [installation_key(), me.dag_id, me.run_id, str(getattr(context.get("dag_run"), "run_after", ""))]

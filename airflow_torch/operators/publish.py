@@ -226,6 +226,7 @@ class PublishOperator(WorkspaceOperator):
             importable(self._code_folder()),
             scoring_device(arguments.gpu, f"{self.dag_id}.{self.task_id}", lambda: self._killed) as device,
         ):
+            self.log.info("Scoring on the split %r of %s", arguments.split, rows.uri)
             contest = Contest(rows, arguments.split, self.score, kwargs, device, self._check_stop)
             new, old, trouble = self._contestant(self.model, rows), None, None
             try:
@@ -241,9 +242,11 @@ class PublishOperator(WorkspaceOperator):
         if trouble and not is_forced:
             kind = ConfigurationError if isinstance(trouble, ConfigurationError) else AirflowTorchError
             raise kind(f"{reason} {_FORCE} {trouble}")
+        if trouble:
+            self.log.warning("%s %s", reason, trouble)
         self.log.info(
-            "%s on %s rows of %r: the new model has %s, and %s.",
-            *(rule.metric, f"{score.rows:,}", arguments.split, _figure(score.value)),
+            "%s on %s rows: the new model has %s, and %s.",
+            *(rule.metric, f"{score.rows:,}", _figure(score.value)),
             f"the current one {_figure(old.value)}" if old else "there is none to compare it with",
         )
         return {
@@ -252,7 +255,7 @@ class PublishOperator(WorkspaceOperator):
             "dataset": rows.uri,
             "split": arguments.split,
             "rows": score.rows,
-            "reason": reason and f"{reason} {trouble}",
+            "reason": reason,
         }
 
     def _open_rows(self) -> Dataset:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from airflow.sdk import DAG
+from airflow.sdk.execution_time import macros
 
 import airflow_torch
 from airflow_torch import PrepareOperator, features
@@ -104,4 +105,4 @@ class Stage:
             dag_id=task.dag_id, run_id="run", task_id=task.task_id, map_index=-1, try_number=1
         )
         ti.xcom_pull = lambda task_ids, **_: self.results[task_ids]
-        return {"ti": ti, "ds": DAY, "params": params}
+        return {"ti": ti, "ds": DAY, "macros": macros, "params": params}

@@ -63,7 +63,7 @@ def test_a_sweep_of_a_function(stage):
     assert best["loss"] < 0.01
 
 
-@samples("operating#publishing-a-better-model")
+@samples("retraining#comparing-logged-metrics")
 def test_assets_chain_the_dags(stage, capsys):
     names = stage.run()
     model = Asset("fare-model")

@@ -6,9 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 from airflow_torch.training import Loader
-from tests.docs.manual import result_keys
+from tests.docs.manual import quoted, result_keys
+from tests.docs.manual import rows as table_rows
 from tests.docs.manual import samples as blocks
 from tests.docs.stage import DAY, trips
+from tests.support.assets import FakeAsset
 from tests.support.predict import saved
 from tests.support.spark import spark  # noqa: F401
 
@@ -34,6 +36,24 @@ def test_the_readmes_dag_with_the_training_guides_script(stage):
     assert (trained["world_size"], trained["steps"]) == (2, 6)
     assert set(trained["stats"]) <= result_keys("stats")
     assert load_file(trained["model_uri"])["weight"].shape == (1, 2)
+
+
+@samples("retraining#retraining")
+def test_the_daily_retrain_publishes_its_first_model(stage, monkeypatch):
+    FakeAsset(monkeypatch)
+    for seed, day in enumerate(("2025-01-01", "2026-01-19", DAY)):
+        stage.write(f"lake/trips/day={day}/part-0.parquet", trips(seed=seed).drop_columns("day"))
+    stage.write("train.py", blocks()["training#writing-a-training-script"])
+    stage.run()
+
+    rows, *_, published = (
+        stage.execute(task, "retrain_fares", force=False) for task in ("rows", "data", "train", "publish")
+    )
+
+    assert sum(rows["rows"].values()) == 1200
+    assert published["contest"]["rows"] == rows["rows"]["valid"]
+    described = {key for row in table_rows("guides/retraining.md", "the-result") for key in quoted(row[0])}
+    assert set(published["contest"]) == described
 
 
 @samples("data#reading-data")

@@ -30,6 +30,8 @@ UNCHANGED = """
     rows = [row for file in pathlib.Path(data, "valid").iterdir() for row in ids(pa.ipc.open_file(file))]
     print("seen", json.dumps([total.item(), text, rows, os.environ["API_KEY"]]))
     pathlib.Path(output, f"{dist.get_rank()}.txt").write_text("done")
+    if dist.get_rank() == 1:
+        pathlib.Path(output, "metrics.json").write_text('{"loss": 0.25}')
     dist.destroy_process_group()
 """
 
@@ -91,8 +93,9 @@ class LauncherContract:
         shares = {tuple(rows) for _, _, rows, _ in seen}
         assert len(shares) == on_two_ranks.get("nnodes", 1)
         assert sorted(row for share in shares for row in share) == list(range(37))
-        assert sorted(file.name for file in Path(result["output_uri"]).iterdir()) == ["0.txt", "1.txt"]
-        assert result["restarts"] == 0
+        written = sorted(file.name for file in Path(result["output_uri"]).iterdir())
+        assert written == ["0.txt", "1.txt", "metrics.json"]
+        assert (result["metrics"], result["restarts"]) == ({"loss": 0.25}, 0)
         assert SECRET.encode() not in stored_bytes(tmp_path / "copy")
 
     def test_a_function_trains_with_a_strategy_and_returns_its_value(self, on_two_ranks, tmp_path, dataset):

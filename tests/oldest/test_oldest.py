@@ -108,7 +108,7 @@ def test_doctor_finds_a_stored_connection(home, connect):
 def test_new_flights_are_scored(home, flights, connect):
     home = replace(home, env={**home.env, "FLIGHTS_SPARK_CONN_ID": "connect"})
     results = run_dag(home, "flights_predict")
-    assert results["latest_model"] == flights["train"]["model_uri"]
+    assert results["predict"]["model_uri"] == flights["train"]["model_uri"]
     assert results["predict"]["rows"] == {"train": 888 + 968 + 776}  # the last three days of 2013
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from airflow.sdk import DAG, Asset
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
+from PIL import Image
 from torch import nn
 
 from airflow_torch import PublishOperator, features
@@ -94,9 +95,7 @@ def test_each_model_is_scored_with_its_own_features_whatever_it_once_logged(aren
 
     assert figures(contest) == (4, 9)
     assert (contest["rows"], contest["current_model_uri"]) == (10, lucky["model_uri"])
-    assert (
-        "loss on 10 rows of 'valid': the new model has 4, and the current one 9." in capsys.readouterr().out
-    )
+    assert "loss on 10 rows: the new model has 4, and the current one 9." in capsys.readouterr().out
     assert arena.events[0].extra == {**better, "contest": contest, "as_of": day(2).isoformat()}
 
 
@@ -199,6 +198,32 @@ def test_rows_of_a_class_that_one_model_lacks_count_for_neither(arena):
     assert (figures(contest), contest["rows"]) == ((0.25, 0.75), 4)
 
 
+def test_pictures_are_fetched_and_a_broken_one_counts_for_neither(arena):
+    files = [arena.folder / f"{number}.png" for number in range(3)]
+    for file, shade in zip(files, (10, 20, 30), strict=True):
+        Image.new("RGB", (8, 8), (shade,) * 3).save(file)
+    files[1].write_bytes(b"no picture")
+    rows = arena.dataset(**dict.fromkeys(("train", "valid"), pa.table({"photo": list(map(str, files))})))
+    fetched = {"prefetch_files": "photo"}
+    chosen = {"photo": features.Image("photo", size=8)}
+    prepared = run_prepare(arena.folder, rows, features=chosen, max_bad_rows=2, **fetched)
+    model = {
+        "uri": str(arena.folder),
+        "model_uri": saved(nn.Linear(1, 1), prepared, arena.folder),
+        "metrics": {},
+    }
+
+    contest = arena.publish(
+        model,
+        dataset=prepared,
+        build=lambda _: nn.Linear(1, 1),
+        score=lambda _, batch: batch["photo"].double().mean(),
+        **fetched,
+    )
+
+    assert (contest["score"], contest["rows"]) == (20, 2)
+
+
 def test_code_is_importable(arena):
     (code := arena.folder / "contest_code").mkdir()
     (code / "contest_net.py").write_text("from torch import nn\nNET = nn.Sequential(nn.Linear(1, 1))")
@@ -219,6 +244,7 @@ def test_code_is_importable(arena):
         ({"score": lambda model, batch: batch["y"]}, r"one number.*shape \(10,\)"),
         ({"score": lambda model: 0}, "score must take the model, a batch"),
         ({"score": lambda model, batch: batch["z"]}, "'z', which is no entry"),
+        ({"gpu": True}, "GPU"),
         ({"floor": "high"}, "floor must be"),
         ({"force": "maybe"}, "force must be"),
     ],

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from airflow_torch.hooks.state_store import KEY
 from airflow_torch.reports.dataset import DatasetReport
+from tests.examples import retrain_week
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.datasets import write_dataset
 from tests.support.scheduler import TaskInstance
@@ -71,38 +72,36 @@ def hover(plot, share):
     return plot.locator(".tip")
 
 
-def test_new_data_from_the_form_is_trained_on_shown_and_published(ui, page):
+def test_a_week_of_the_retrain_example(ui, page):
     page.goto(f"{ui.url}/dags/flights_arrive")
     page.get_by_test_id("trigger-dag-button").click()
-    expect(page.get_by_text("The month of 2013 to add")).to_be_visible()
-    page.locator("input[name=element_month]").fill("3")
-    page.locator("input[name=element_month]").blur()
+    expect(page.get_by_text("The day with shuffled labels")).to_be_visible()
     page.get_by_test_id("trigger-dag-submit").click()
-    [run] = eventually(lambda: ui.runs("retrain"), "the asset to start a run", pause=1)
-    assert list(ui.home.folder.glob("data/*/month-03.parquet"))
-    repartition, train, publish = (
-        TaskInstance(ui, "retrain", run["dag_run_id"], task) for task in ("repartition", "train", "publish")
+    eventually(
+        lambda: [run["state"] for run in ui.runs("flights_arrive")] == ["success"], "the data", pause=1
     )
-
-    tab = ui.open_tab(page, "retrain", train.run_id, "train")
+    ui.pause("retrain", False)
+    [first] = eventually(lambda: ui.runs("retrain"), "the first day", pause=1)
+    tab = ui.open_tab(page, "retrain", first["dag_run_id"], "publish")
     expect(tab.get_by_text("No report yet")).to_be_visible()
-    for task in (repartition, train):
-        task.wait_for("success")
-    result = train.result()
+    page.goto("about:blank")  # or its polling would slow the week
+
+    week = retrain_week.wait_for_week(ui)
+    retrain_week.check_week(ui, week)
+
+    train, repartition = week[8]["train"], week[8]["repartition"]
+    tab, result = ui.open_tab(page, "retrain", train.run_id, "train"), train.result()
     expect(tab.get_by_text(result["model_uri"])).to_be_visible()
-    expect(tab.get_by_text("4 of 4")).to_be_visible()
-    auc = float(tab.locator("figure", has_text="valid_auc").locator(".last").inner_text())
-    assert 0.6 < auc == pytest.approx(result["metrics"]["valid_auc"], abs=1e-4)
+    expect(tab.get_by_text("2 of 2")).to_be_visible()
     assert last_step(tab.get_by_role("img", name="The curve of loss")) == result["steps"]
-
     tab = ui.open_tab(page, "retrain", train.run_id, "repartition")
-    expect(tab.get_by_role("row", name="valid")).to_contain_text(f"{repartition.result()['rows']['valid']:,}")
+    expect(tab.get_by_role("row", name="train")).to_contain_text(f"{repartition.result()['rows']['train']:,}")
+    skipped = week[9]["publish"]
+    tab, contest = ui.open_tab(page, "retrain", skipped.run_id, "publish"), skipped.xcom("contest")
+    expect(tab.get_by_text(f"Not published: {contest['reason']}")).to_be_visible()
+    expect(tab.get_by_text(f"{contest['current_score']:g}", exact=True)).to_be_visible()
 
-    publish.wait_for("success")
-    events = ui.api.get("/assets/events", params={"source_dag_id": "retrain"}).json()["asset_events"]
-    extras = {event["source_task_id"]: event["extra"] for event in events}
-    assert extras["prepare"]["rows"]["train"] > 20_000
-    assert extras["publish"]["metrics"] == result["metrics"]
+    retrain_week.check_clear_of_an_old_day(ui, week)
 
 
 def test_the_curve_grows_while_the_task_runs(ui, page, tmp_path):
