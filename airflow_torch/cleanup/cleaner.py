@@ -11,6 +11,7 @@ from airflow_torch.cleanup.parts import Families, scan_parts
 from airflow_torch.cleanup.removal import OwnedFiles, list_removable, remove_folder
 from airflow_torch.cleanup.retention import CleanupConfig, RetentionPolicy
 from airflow_torch.cleanup.scan import ScannedFolder, scan_workspace
+from airflow_torch.datasets.manifest import part_location
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.storage.directories import (
     list_entries,
@@ -42,6 +43,7 @@ class Cleaner:
         self._dry_run = dry_run
         self._check_stop = check_stop
         self._removed: list[dict[str, Any]] = []
+        self._lines_by_part: dict[Location, dict[str, Any]] = {}
         self._failures: list[str] = []
 
     def run(self, config: CleanupConfig, is_running: Callable[[str, str], bool]) -> dict[str, Any]:
@@ -103,7 +105,11 @@ class Cleaner:
         kind = "checkpoints" if item.is_published else item.kind
         reason = {"finished": "old", "unfinished": "abandoned", "removed": "half removed"}[item.state]
         sizes = {"files": contents.count, "bytes": contents.size}
-        self._removed.append({"uri": item.folder.uri, "kind": kind, "reason": reason, **sizes})
+        if line := self._lines_by_part.get(item.folder):  # a part counts for a dataset that had it
+            line.update({name: line[name] + size for name, size in sizes.items()})
+        else:
+            self._removed.append(line := {"uri": item.folder.uri, "kind": kind, "reason": reason, **sizes})
+            self._lines_by_part |= {part_location(item.folder, part): line for part in contents.parts}
         verb = "Would remove" if self._dry_run else "Removed"
         log.info("%s the %s %s in %s: %s bytes.", verb, reason, kind, item.folder, f"{contents.size:,}")
 

@@ -60,17 +60,19 @@ def _families(workspace: Location) -> list[MarkedFolder]:
 def _parts_of_datasets(
     workspace: Location, removed: Collection[Location], check_stop: Callable[[], None]
 ) -> set[Location]:
+    """Also of those behind a link, which cleanup keeps."""
+
     def parts_under(key: Location) -> set[Location]:
         check_stop()
         found = set()
-        for folder in subfolders(key):
+        for folder in key.children():
             if re.fullmatch(ATTEMPT_PATTERN, folder.name) and folder not in removed:
                 with suppress(FileNotFoundError, DamagedDataError):  # nobody can open such a dataset
                     found |= {part_location(folder, part) for part in Manifest.read(folder).parts}
         return found
 
     with ThreadPoolExecutor(1 if workspace.is_local else 8) as pool:
-        return set().union(*pool.map(parts_under, subfolders(workspace / DATASETS)))
+        return set().union(*pool.map(parts_under, (workspace / DATASETS).children()))
 
 
 def _scan_part(folder: Location, family: MarkedFolder, marks: list[UsageMark]) -> ScannedFolder:

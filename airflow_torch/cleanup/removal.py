@@ -61,6 +61,7 @@ class OwnedFiles:
     files: list[DirEntry] = field(default_factory=list)
     folders: list[Location] = field(default_factory=list)  # each before those inside it
     shards: list[str] | None = None  # as the manifest listed them
+    parts: tuple[str, ...] = ()  # likewise; they are not its own to delete
 
     @property
     def count(self) -> int:
@@ -74,7 +75,8 @@ class OwnedFiles:
 def list_removable(item: ScannedFolder) -> OwnedFiles:
     """A newer format raises ConfigurationError."""
     if item.kind == "dataset":
-        contents = OwnedFiles(commit_files=_pointers_to(item.folder), shards=_listed_shards(item.folder))
+        contents = OwnedFiles(_pointers_to(item.folder))
+        contents.shards, contents.parts = _listed_shards_and_parts(item.folder)
         return _add_data_files(contents, item.folder, MANIFEST_NAME)
     if item.kind == "part":
         with suppress(FileNotFoundError, DamagedDataError):
@@ -120,13 +122,14 @@ def _pointers_to(folder: Location) -> list[DirEntry]:
     return []
 
 
-def _listed_shards(folder: Location) -> list[str] | None:
+def _listed_shards_and_parts(folder: Location) -> tuple[list[str] | None, tuple[str, ...]]:
     with suppress(FileNotFoundError, DamagedDataError):
-        return list(own_paths(Manifest.read(folder)))
+        manifest = Manifest.read(folder)
+        return list(own_paths(manifest)), manifest.parts
     with suppress(FileNotFoundError, DamagedDataError):
         file = folder / REMOVED_NAME
-        return check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards")
-    return None
+        return check_format_version(file.read_json(), FORMAT_VERSION, file.uri).get("shards"), ()
+    return None, ()
 
 
 def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:

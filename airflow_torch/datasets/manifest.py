@@ -2,9 +2,9 @@
 
 import base64
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ from airflow_torch.errors import DamagedDataError
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-from airflow_torch.workspace.layout import PARTS
+from airflow_torch.workspace.layout import DATASET_PATTERN, PARTS
 
 FORMAT_VERSION = 1  # of the other files, and of a manifest without parts
 MANIFEST_VERSION = 2
@@ -134,7 +134,7 @@ class Manifest:
 
 def part_location(dataset: Location, part: str) -> Location:
     """The folder of a part of the dataset in this folder."""
-    if dataset.is_local and Path(dataset.uri).is_symlink():
+    if dataset.is_local and not re.search(f"/{DATASET_PATTERN}$", dataset.uri):  # it may be a link to one
         dataset = Location(os.path.realpath(dataset.uri))
     return dataset.parent.parent / PARTS / part
 

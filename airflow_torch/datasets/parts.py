@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
@@ -52,7 +54,7 @@ class Part:
 
     @property
     def key(self) -> str:
-        return self.folder.name.partition("-")[0]
+        return _key_of(self.folder)
 
     @property
     def family(self) -> str:
@@ -129,22 +131,29 @@ def find_parts(
 ) -> dict[str, Part]:
     """The newest sound part of each key that `accept` passes. They are safe from cleanup until the task ends.
 
-    It lists the family once, and opens only the parts that are asked for.
+    It lists the family once, and opens only what is asked for. A key that is among the `sources` of a newer
+    part has been merged into that one, and is passed over: a year of hourly runs leaves thousands of those.
     """
     folder, wanted = family_folder(workspace, family), set(keys)
     mark_in_use(folder)
-    candidates: dict[str, list[Location]] = {}
-    for one in reversed(subfolders(folder)):
-        if re.fullmatch(PART_PATTERN, one.name) and (key := one.name.partition("-")[0]) in wanted:
-            candidates.setdefault(key, []).append(one)
+    stored = [one for one in subfolders(folder) if re.fullmatch(PART_PATTERN, one.name)]
+    stored.sort(key=lambda one: one.name.partition("-")[2], reverse=True)
+    waiting = (one for one in stored if _key_of(one) in wanted)
     found: dict[str, Part] = {}
+    read_all = True
     with ThreadPoolExecutor(1 if workspace.is_local else REMOTE_THREADS) as pool:
-        while newest := [left.pop(0) for key, left in candidates.items() if left and key not in found]:
-            parts = [part for part in pool.map(_read_finished, newest) if part and accept(part)]
-            read_all = is_small(*(part.splits for part in parts))
-            sound = pool.map(_check, parts, [read_all] * len(parts))
-            found |= {part.key: part for part in sound if part}
+        while folders := list(islice(waiting, REMOTE_THREADS)):
+            parts = [part for part in pool.map(_read_finished, folders) if part and accept(part)]
+            read_all = read_all and is_small(*(part.splits for part in chain(found.values(), parts)))
+            for part in pool.map(partial(_check, read_all=read_all), parts):
+                if part and part.key in wanted:
+                    found[part.key] = part
+                    wanted -= {part.key, *part.sources}
     return found
+
+
+def _key_of(folder: Location) -> str:
+    return folder.name.partition("-")[0]
 
 
 def _read_finished(folder: Location) -> Part | None:

@@ -46,7 +46,7 @@ def test_a_long_task_keeps_what_it_reads_and_writes(workspace, tmp_path, monkeyp
 
 def test_a_killed_tasks_mark_counts_until_it_has_been_silent(workspace):
     dataset = workspace.prepare(0)
-    [mark] = Path(workspace.uri).glob("usage/*/*")
+    [mark] = workspace.marks_of(dataset["uri"])
     mark.write_text(json.dumps({**json.loads(mark.read_text()), "state": "running"}))
 
     assert workspace.clean(**EVERYTHING)["kept"]["in_use"] == 1
@@ -60,7 +60,7 @@ def test_no_mark_goes_beside_plain_parquet_and_none_fails_a_task(workspace, tmp_
     shutil.rmtree(usage := Path(workspace.uri, "usage"))
     usage.touch()  # even root can write nothing below it
 
-    assert workspace.prepare(0) == {**dataset, "reused": True}
+    assert workspace.prepare(0) == {**dataset, "reused": True, "rows_built": 0}
     assert "Cannot mark" in caplog.text
 
 

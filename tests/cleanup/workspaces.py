@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from airflow_torch import CleanupOperator, PrepareOperator, features
 from airflow_torch.launch.resume import begin_attempt
 from airflow_torch.operators.base import WorkspaceOperator
+from airflow_torch.storage.hashing import digest
 from airflow_torch.workspace.runs import mark_published, task_folder_for
 
 EVERYTHING = {"keep_last": 0, "keep_failed_days": 0, "grace_hours": 0}
@@ -92,6 +93,9 @@ class Workspace:
         for path in Path(self.uri).rglob("*"):
             then = path.lstat().st_mtime_ns - int(days * 86400e9)
             os.utime(path, ns=(then, then), follow_symlinks=False)
+
+    def marks_of(self, uri):
+        return list(Path(self.uri, "usage", digest(str(Path(uri).relative_to(self.uri)))).iterdir())
 
     def files(self):
         return files_in(Path(self.uri))

@@ -15,7 +15,7 @@ from airflow_torch import open_dataset, training
 from airflow_torch.datasets import grouping, integrity
 from airflow_torch.datasets.commit import begin_dataset
 from airflow_torch.datasets.copying import copy_dataset, fill_split_folders
-from airflow_torch.datasets.parts import find_parts, read_parts
+from airflow_torch.datasets.parts import family_folder, find_parts, read_parts, record_part
 from airflow_torch.errors import DamagedDataError
 from airflow_torch.node.staging import stage_share
 from airflow_torch.storage.location import Location
@@ -89,6 +89,20 @@ def test_rot_that_moves_no_file_time_ends_a_parts_reuse_once_a_reader_has_met_it
         first.to_arrow()
 
     assert days_of(write_days(tmp_path, [1])) == [1]
+
+
+def test_parts_that_were_merged_are_not_opened(tmp_path):
+    workspace, keys = Location.parse(tmp_path), [day_key(day) for day in range(100)]
+    for run, runs in ("20260101T000000", [[key] for key in keys]), ("20260102T000000", [keys]):
+        for sources in runs:
+            folder = family_folder(workspace, FAMILY) / f"{sources[0]}-{run}-00000000"
+            record_part(folder, pa.schema([]), {}, sources=sources)
+    opened = []
+
+    [merged] = find_parts(workspace, FAMILY, keys, lambda part: not opened.append(part)).values()
+
+    assert merged.sources == keys
+    assert len(opened) <= integrity.REMOTE_THREADS
 
 
 def test_the_loader_mixes_the_parts(tmp_path):

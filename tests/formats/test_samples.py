@@ -55,6 +55,15 @@ def test_a_dataset_of_parts_and_a_part_to_reuse(tmp_path):
     assert write_days(workspace, [2, 3]).files()[0] == old.files()[1]
 
 
+def test_a_prepared_dataset_of_parts():
+    [manifest] = V2.glob("prepared_parts/datasets/*/*/manifest.json")
+    [batch] = loader = training.Loader(manifest.parent, batch_size=20, shuffle=False)
+
+    assert batch["id"].tolist() == list(range(10, 30))
+    assert list(loader.features["x"].mean) == [19.5]
+    assert [part.details["rows"] for part in read_parts(open_dataset(manifest.parent))] == [{"train": 10}] * 2
+
+
 def test_features_that_a_user_pickled(sample):
     features = pickle.loads((sample / "features.pickle").read_bytes())
 
