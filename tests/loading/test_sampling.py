@@ -80,6 +80,13 @@ def test_saved_at_8_ranks_it_resumes_at_3_12_and_32_with_the_same_global_batches
         assert global_batches(dataset, ranks, saver.state_dict(), **arguments) == whole[21:]
 
 
+@pytest.mark.parametrize("arguments", [{}, {"balance": "label"}], ids=["plain", "balance"])
+def test_the_threads_of_more_cores_change_no_batch(skewed, monkeypatch, arguments):
+    monkeypatch.setattr("airflow_torch.loading.cores.rank_cores", lambda: 16)
+    alone = ids(Loader(skewed, batch_size=64, prefetch=0, **arguments))
+    assert ids(Loader(skewed, batch_size=64, **arguments)) == alone
+
+
 def test_a_small_dataset_repeats_reshuffled_and_a_large_one_goes_on_where_it_was(two):
     loader = Loader(two, batch_size=50, mix={"large": 1, "small": 1})
     batches = [*loader, *loader]
