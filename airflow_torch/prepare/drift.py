@@ -172,7 +172,7 @@ class Drift:
 
     def check(self) -> None:
         if found := [finding.describe() for finding in self._worst if finding.is_exceeded]:
-            more = f" So are {len(found) - _MOST_NAMED} more figures." if len(found) > _MOST_NAMED else ""
+            more = f" The tab has {len(found) - _MOST_NAMED} more." if len(found) > _MOST_NAMED else ""
             raise DataError(
                 f"The new rows are unlike those of fitted_from. {' '.join(found[:_MOST_NAMED])}{more} "
                 "Repair or remove them in the source. If the change is real, raise that limit in max_drift, "

@@ -1,5 +1,6 @@
 """Stops a dataset whose new rows have drifted, and goes on stopping them after a merge has hidden them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from airflow_torch.prepare.profile import Profile
 from airflow_torch.prepare.units import Unit
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
+
+log = logging.getLogger(__name__)
 
 # Its parts have no rows. Each lists the units that were stopped, with their profiles, for one model.
 _STOPPED_FAMILY = digest("stopped by drift")
@@ -26,6 +29,8 @@ def check_drift(
     show: Callable[[Drift], None],
 ) -> None:
     """`show` gets the comparison, also where it then raises."""
+    if len(units) == 1:
+        log.info("The input is one part, so drift is measured on all its rows, and not only on new ones.")
     key = digest([part["key"] for part in fitted["parts"]])
     record = find_parts(workspace, _STOPPED_FAMILY, [key]).get(key)
     earlier: list[dict[str, Any]] = record.details["stopped"] if record else []

@@ -24,7 +24,7 @@ from airflow_torch.prepare.encoding.kinds.numeric import check_spells_numbers
 from airflow_torch.prepare.profile import PROFILE_KEY, Profile
 from airflow_torch.prepare.tasks import ChunkTask, Mapper, columns_of
 from airflow_torch.prepare.text_packing import packed_feature
-from airflow_torch.prepare.units import units_of
+from airflow_torch.prepare.units import may_grow, units_of
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.functions import may_reuse
 from airflow_torch.storage.location import Location
@@ -74,7 +74,9 @@ def reuse_or_prepare(
             if profile or not config.fitted_on:
                 check(profile)
                 return Prepared(found, True, 0, rows)
-        if family and (name := packed_feature(config.features)):
+        if not may_grow(source):
+            family = None
+        elif family and (name := packed_feature(config.features)):
             log.info("Building in full: %r is packed, so each row depends on all the text before it.", name)
             family = None
         # In this order, the tasks have stopped before a failed attempt's files are removed.

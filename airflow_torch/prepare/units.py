@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.grouping import group_units
-from airflow_torch.datasets.manifest import Shard, content_fingerprint
+from airflow_torch.datasets.manifest import Shard, all_shards, content_fingerprint
 from airflow_torch.datasets.parts import read_parts
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.storage.hashing import checksum, digest
@@ -50,6 +50,13 @@ def units_of(dataset: Dataset) -> list[Unit]:
         repeats[content := content_fingerprint(shards, {})] += 1
         units.append(unit(digest([content, repeats[content]]), made_from, shards))
     return units
+
+
+def may_grow(dataset: Dataset) -> bool:
+    """Whether a later input may have some of its units: not for one file, or a dataset without parts."""
+    first = all_shards(dataset.manifest.splits)[0]
+    is_plain_folder = first.checksum is None and first.file(dataset.folder).uri != dataset.uri
+    return is_plain_folder or bool(dataset.manifest.parts)
 
 
 def _file_id(dataset: Dataset, file: Shard) -> str:

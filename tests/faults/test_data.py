@@ -171,7 +171,7 @@ def test_a_disk_that_fills_at_any_point_of_prepare(small_disk, source):
         except AirflowTorchError as error:  # and so not Airflow's failure without retries
             failures.append(str(error))
         assert files(workspace) == before
-        assert run_prepare(workspace, source, features=FEATURES) == {**good, "reused": True}
+        assert run_prepare(workspace, source, features=FEATURES) == {**good, "reused": True, "rows_built": 0}
         before = files(workspace)  # with that reuse's mark
 
     assert len(failures) > 40

@@ -10,11 +10,15 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect
 
+from airflow_torch import PrepareOperator
+from airflow_torch.errors import DataError
+from airflow_torch.features import Categorical, Numeric
 from airflow_torch.hooks.state_store import KEY
 from airflow_torch.reports.dataset import DatasetReport
 from tests.examples import retrain_week
 from tests.support.airflow_cli import CHECKOUT
 from tests.support.datasets import write_dataset
+from tests.support.prepare import land, run_prepare
 from tests.support.scheduler import TaskInstance
 from tests.support.servers import eventually
 from tests.ui.airflow_ui import chromium, copy_dags, running_ui
@@ -193,19 +197,48 @@ def test_a_dataset_then_its_expiry_and_a_foreign_task(ui, page, failed_run):
     )
 
 
-def test_a_dataset_shows_what_was_left_out(browser, tmp_path):
-    dataset = write_dataset(tmp_path, {"train": pa.table({"a": [1]})}, kind="parquet")
-    dataset.manifest.details.update(left_out={"title": 2, "empty": 1200}, notes=[HOSTILE])
-    (report := DatasetReport()).show(dataset)
+def drawn(browser, report):
+    """A dataset's report, with no Airflow around it."""
     page, static = browser.new_page(), CHECKOUT / "airflow_torch/ui/static"
     page.route("**/", lambda route: route.fulfill(body="<main></main>", content_type="text/html"))
     page.route("**/*.js", lambda route: route.fulfill(path=static / route.request.url.rpartition("/")[2]))
     page.goto("http://localhost/")
     page.evaluate(
-        "async (it) => new (await import('/dataset.js')).DatasetView(document.body).show(it, 'success')",
+        "async (it) => new (await import('/dataset.js')).DatasetView(document.body).show(it, it.state)",
         report.document(64_000),
     )
+    return page
+
+
+def test_a_dataset_shows_what_was_left_out(browser, tmp_path):
+    dataset = write_dataset(tmp_path, {"train": pa.table({"a": [1]})}, kind="parquet")
+    dataset.manifest.details.update(left_out={"title": 2, "empty": 1200}, notes=[HOSTILE])
+    (report := DatasetReport()).show(dataset)
+    page = drawn(browser, report)
     expect(page.locator(".alert.warning > *")).to_have_text(["Rows left out: 2 title, 1,200 empty", HOSTILE])
+
+
+def test_prepare_shows_what_it_built_and_the_drift_that_stopped_it(browser, tmp_path):
+    (lake := tmp_path / "lake").mkdir()
+    features = {"c": Categorical("c"), "x": Numeric([HOSTILE])}
+    land(lake, 0, c=list("abab"), **{HOSTILE: [1, 1, 3, 3]})
+    model = run_prepare(tmp_path / "workspace", lake, features=features)
+    land(lake, 1, c=["z", None], **{HOSTILE: [0, 0]})
+    prepare = PrepareOperator(
+        task_id="p", workspace=tmp_path / "workspace", dataset=lake, features=features, fitted_from=model
+    )
+    prepare.execute({})
+    page = drawn(browser, prepare._report)
+    expect(page.locator(".stats dd")).to_contain_text(["Updated", "6", "2", "4"])
+    expect(page.locator("section", has_text="Drift").locator("td")).to_have_text(
+        ["c", "50% (was 0%)", "", "100% (was 0%)", HOSTILE, "0% (was 0%)", "-2.00", ""]
+    )
+
+    prepare.max_drift = {"shift": 1}
+    with pytest.raises(DataError):
+        prepare.execute({})
+    page = drawn(browser, prepare._report)
+    expect(page.locator("tbody tr").first.locator(".exceeded")).to_have_text("-2.00, past its limit")
 
 
 def test_nobody_without_access_gets_run_data(ui, browser, failed_run):

@@ -66,7 +66,7 @@ function drift({ drift: found }) {
   const rows = found.columns.map((column) => {
     const cell = (figure, write) => (figure in column ? marked(write(column[figure]), column.exceeded.includes(figure)) : "");
     const share = (figure) => cell(figure, (now) => `${percent(now)} (was ${percent(column[`fitted_${figure}`])})`);
-    const shift = cell("shift", (now) => `${now < 0 ? "−" : "+"}${Math.abs(now).toFixed(2)}`);
+    const shift = cell("shift", (now) => `${now < 0 ? "" : "+"}${now.toFixed(2)}`);
     return [column.name, share("nulls"), shift, share("unseen")];
   });
   const size = marked(`${found.rows_ratio.toFixed(2)} times the usual rows`, found.rows_exceeded);
