@@ -19,6 +19,7 @@ _STEADY_LIMITS = {"shift": 0.5, "nulls": 0.1, "unseen": 0.5}
 _LOOSE_LIMITS = {"shift": 3.0, "nulls": 0.5, "unseen": math.inf}
 _STEADY_PARTS = 3
 _STEADY_WITHIN = {"shift": 0.15, "nulls": 0.02}
+_STEADY_STD_RATIO = 1.15
 # Divided by the root of the number of rows, this is more than chance gives.
 _NOISE = {"shift": 10, "nulls": 3, "unseen": 3}
 _MOST_NAMED = 5
@@ -224,8 +225,10 @@ def _shift(column: str, parts: _Weighted, kind: str) -> _Baseline:
     if is_constant := std <= 1e-9 * abs(usual):
         std = 1.0  # as `Numeric` scales it
     furthest = max(abs(mean - usual) for mean in seen) / std
-    # A target, which is a `Column`, may swing after any number of calm days.
-    is_steady = kind == "numeric" and len(seen) >= _STEADY_PARTS and furthest <= _STEADY_WITHIN["shift"]
+    stds = [one["std"] for _, one in parts]
+    # A few calm days say little of a target, which is a `Column`, or of a long tail, which the stds betray.
+    is_alike = furthest <= _STEADY_WITHIN["shift"] and max(stds) <= _STEADY_STD_RATIO * min(stds)
+    is_steady = kind == "numeric" and len(seen) >= _STEADY_PARTS and is_alike
     follows_calendar = kind == "time" or is_constant or between > 4 * within
     default = math.inf if follows_calendar else _default("shift", is_steady)
     return _Baseline(column, "shift", usual, seen, lambda a, b: abs(a - b) / std, default)

@@ -136,7 +136,9 @@ class Ids(dict[Any, int]):
         """Looks up each distinct value once, so that the cost does not grow with the vocabulary."""
         encoded = pc.dictionary_encode(values)
         distinct = encoded.dictionary.to_pylist()
-        table = np.array([*(self.find(value, unknown, null) for value in distinct), null], np.int32)
+        known = zip(distinct, map(self.get, distinct), strict=True)
+        ids = [self.find(value, unknown, null) if found is None else found for value, found in known]
+        table = np.array([*ids, null], np.int32)
         return table[encoded.indices.fill_null(len(distinct)).to_numpy()]
 
     def find(self, value: Any, unknown: int, null: int) -> int:

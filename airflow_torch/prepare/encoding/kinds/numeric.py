@@ -135,12 +135,18 @@ class Moments:
     @classmethod
     def of(cls, rows: np.ndarray) -> "Moments":
         finite = np.isfinite(rows)
-        count = finite.sum(axis=0).astype(np.float64)
+        is_whole = finite.all()
+
+        def filled(values: np.ndarray, filling: float) -> np.ndarray:
+            return values if is_whole else np.where(finite, values, filling)
+
+        count = np.full(rows.shape[1], float(len(rows))) if is_whole else finite.sum(axis=0, dtype=np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            mean = np.where(finite, rows, 0).sum(axis=0) / np.maximum(count, 1)
-            squares = np.square(np.where(finite, rows - mean, 0)).sum(axis=0)
-        low = np.where(finite, rows, np.inf).min(axis=0, initial=np.inf)
-        high = np.where(finite, rows, -np.inf).max(axis=0, initial=-np.inf)
+            mean = filled(rows, 0).sum(axis=0) / np.maximum(count, 1)
+            gaps = filled(rows - mean, 0)
+            squares = np.square(gaps, out=gaps).sum(axis=0)
+        low = filled(rows, np.inf).min(axis=0, initial=np.inf)
+        high = filled(rows, -np.inf).max(axis=0, initial=-np.inf)
         return cls(count, mean, squares, low, high)
 
     @classmethod
