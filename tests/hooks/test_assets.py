@@ -1,6 +1,7 @@
 """Which model an Asset stands for."""
 
 import itertools
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from airflow.sdk import Asset
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_torch import PredictOperator
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace import claims
 from airflow_torch.workspace.pins import Pin
@@ -121,3 +123,16 @@ def test_predict_needs_a_model_and_gets_one_when_it_is_cleared(asset, train, tmp
     (model := tmp_path / "model.safetensors").touch()
     train(1, uri=str(model))
     assert task._scoring_config(1, remote=False).model.uri == str(model)
+
+
+def test_a_pin_of_version_1_is_read_and_a_later_one_refused(tmp_path):
+    (file := tmp_path / "pins/78e3f0970594280216cef2d3ba20b987.json").parent.mkdir()
+    pin = Pin(Location(str(tmp_path)), ["model"], ["run"])
+
+    def read(version):
+        file.write_text(json.dumps({"version": version, "result": {"model_uri": "/model.safetensors"}}))
+        return pin.read_or_choose(None, None, None, None, keeps_none=True)
+
+    assert read(1) == {"model_uri": "/model.safetensors"}
+    with pytest.raises(ConfigurationError, match="version"):
+        read(2)

@@ -85,7 +85,7 @@ def test_101_rows_give_the_models_own_101_predictions(spark, fares, tmp_path):
     builds = Counter((tmp_path / "built").read_text().splitlines())
     assert len(builds) < len(open_dataset(result).files()) == 6
     assert {(count, worker.split()[1]) for worker, count in builds.items()} == {(1, "1")}
-    assert predict(tmp_path / "w", **arguments) == result | {"reused": True}
+    assert predict(tmp_path / "w", **arguments) == result | {"reused": True, "rows_built": 0}
 
 
 def test_a_model_in_several_files_is_reused_until_one_changes(fares, tmp_path):
