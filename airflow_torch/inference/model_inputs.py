@@ -124,6 +124,7 @@ def load_fitted_from(
     elif place and (place / MANIFEST_NAME).exists():
         manifest = Manifest.read(place)
         features, profile = load_features(manifest.features), manifest.details.get(PROFILE_KEY)
+        profile = profile and {**profile, "of_dataset": True}
     if not features:
         raise ConfigurationError(
             f"fitted_from finds no fitted features in {str(place or given)!r:.300}. Pass a training's "

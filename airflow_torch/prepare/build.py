@@ -297,7 +297,7 @@ class Build:
             PartProfile(
                 key=one.unit.key,
                 rows=sum(one.rows.values()),
-                sources=len(one.unit.sources),
+                sources=one.unit.partitions,
                 columns={
                     name: found | uses[one].figures.get(name, {}) for name, found in one.figures.items()
                 },

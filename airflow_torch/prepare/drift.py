@@ -20,6 +20,7 @@ _LOOSE_LIMITS = {"shift": 3.0, "nulls": 0.5, "unseen": math.inf}
 _STEADY_PARTS = 3
 _STEADY_WITHIN = {"shift": 0.15, "nulls": 0.02}
 _STEADY_STD_RATIO = 1.15
+_UNTRIED_SHIFT = 10.0  # a counter moves by 3.5 from one period to the next
 # Divided by the root of the number of rows, this is more than chance gives.
 _NOISE = {"shift": 10, "nulls": 3, "unseen": 3}
 _MOST_NAMED = 5
@@ -139,6 +140,8 @@ class Drift:
         known = {part["key"] for part in fitted["parts"]}
         self._new = [part for part in today["parts"] if part["key"] not in known]
         self._fitted_rows = sum(part["rows"] for part in fitted["parts"])
+        # Two corpora share their ids in this way, and need not be alike.
+        self._has_defaults = not fitted.get("of_dataset") or len(self._new) < len(today["parts"])
         self._worst: list[_Finding] = []
         self.stopped: dict[str, PartProfile] = {}  # by key
         for baseline in _baselines(fitted):
@@ -193,6 +196,7 @@ class Drift:
                 if (limit := limits.given(column, figure)) is None:
                     rows = max(1, min(part["rows"], self._fitted_rows))
                     limit = max(baseline.default, _NOISE.get(figure, 0) / math.sqrt(rows))
+                    limit = limit if self._has_defaults else math.inf
                 yield _Finding(baseline, part, value, limit)
 
 
@@ -231,6 +235,9 @@ def _shift(column: str, parts: _Weighted, kind: str) -> _Baseline:
     is_steady = kind == "numeric" and len(seen) >= _STEADY_PARTS and is_alike
     follows_calendar = kind == "time" or is_constant or between > 4 * within
     default = math.inf if follows_calendar else _default("shift", is_steady)
+    if len(seen) < _STEADY_PARTS:
+        # Too few parts to tell an id or a counter, which always shifts, from a measure.
+        default = max(default, _UNTRIED_SHIFT if kind == "numeric" else math.inf)
     return _Baseline(column, "shift", usual, seen, lambda a, b: abs(a - b) / std, default)
 
 

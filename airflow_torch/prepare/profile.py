@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ _LARGEST = 1e150  # so that a square is finite
 class PartProfile(TypedDict):
     key: str  # a digest of the input's rows
     rows: int
-    sources: int  # how many files or partitions it was made from
+    sources: int  # how many partitions, or else files, it was made from
     # `nulls`; for numbers `mean` and `std`; with a vocabulary, those of `EncodingUse`
     columns: dict[str, dict[str, float]]
 
@@ -34,6 +34,7 @@ class Profile(TypedDict):
     parts: list[PartProfile]
     kinds: dict[str, str]  # for each column, that of its first feature, or "time"
     distinct: dict[str, int]  # the size of each column's vocabulary
+    of_dataset: NotRequired[bool]  # never stored: `fitted_from` is a prepared dataset, and not a model
 
 
 class Survey:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.grouping import group_units
 from airflow_torch.datasets.manifest import Shard, all_shards, content_fingerprint
-from airflow_torch.datasets.parts import read_parts
+from airflow_torch.datasets.parts import Part, read_parts
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.storage.hashing import checksum, digest
 
@@ -18,6 +18,7 @@ class Unit:
     key: str  # equal keys mean equal rows
     sources: list[str]  # ids of the files or partitions behind it, which outlast a merge
     splits: dict[str, list[ShardReader]]
+    partitions: int  # how many it holds; or files, where the source has none
 
     @property
     def readers(self) -> list[ShardReader]:
@@ -31,24 +32,28 @@ class Unit:
 def units_of(dataset: Dataset) -> list[Unit]:
     """In the order of the rows."""
 
-    def unit(key: str, sources: list[str], shards: dict[str, list[Shard]]) -> Unit:
+    def unit(key: str, sources: list[str], shards: dict[str, list[Shard]], partitions: int) -> Unit:
         place = dataset.manifest.kind, dataset.schema
         splits = {
             name: [ShardReader(dataset.folder, s, *place) for s in some] for name, some in shards.items()
         }
-        return Unit(key, sources or [key], splits)
+        return Unit(key, sources or [key], splits, max(partitions, 1))
 
     if (files := dataset.manifest.splits.get("train")) and files[0].checksum is None:
         by_path = {file.path: file for file in files}
         runs = [[by_path[path] for path in run] for run in group_units({f.path: f.size for f in files})]
         ids = [[_file_id(dataset, file) for file in run] for run in runs]
-        return [unit(digest(names), names, {"train": run}) for names, run in zip(ids, runs, strict=True)]
-    sources = [[digest([p.family, one]) for one in p.sources] for p in read_parts(dataset) if p.rows]
+        return [
+            unit(digest(names), names, {"train": run}, len(run)) for names, run in zip(ids, runs, strict=True)
+        ]
+    parts: list[Part | None] = [part for part in read_parts(dataset) if part.rows]
     units, repeats = [], Counter[str]()
-    for shards, made_from in zip(dataset.parts(), sources or [[]], strict=True):
+    for shards, part in zip(dataset.parts(), parts or [None], strict=True):
         # Two files may hold the same rows, and each needs a part.
         repeats[content := content_fingerprint(shards, {})] += 1
-        units.append(unit(digest([content, repeats[content]]), made_from, shards))
+        sources = [digest([part.family, one]) for one in part.sources] if part else []
+        partitions = part.details.get("partitions", len(sources)) if part else 1
+        units.append(unit(digest([content, repeats[content]]), sources, shards, partitions))
     return units
 
 

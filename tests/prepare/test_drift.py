@@ -88,6 +88,23 @@ def test_the_defaults_stop_a_bad_day_among_good_new_ones(model, arrive, prepare,
         prepare(model)
 
 
+def test_a_counter_passes_even_before_there_are_parts_to_show_it(workspace, lake):
+    features, model = {"x": Numeric("second"), "id": Column("id")}, None
+    for day in range(4):
+        land(lake, day, second=np.arange(ROWS) + day * ROWS, id=np.arange(ROWS) + day * 10**6)
+        model = run_prepare(workspace, lake, features=features, fitted_from=model)
+    assert model["drift"]["columns"]["second"]["shift"] > 2
+
+
+def test_another_corpus_takes_the_ids_and_has_only_the_limits_that_it_names(model, arrive, prepare, lake):
+    for file in lake.iterdir():
+        file.unlink()
+    arrive(5, carrier=np.char.upper)
+    assert prepare(model)["drift"]["columns"]["carrier"]["unseen"] == 1
+    with pytest.raises(DataError, match="'carrier'"):
+        prepare(model, max_drift={"columns": {"carrier": {"unseen": 0.5}}})
+
+
 def test_limits_are_set_for_all_columns_or_for_one(model, arrive, prepare):
     arrive(5, 400, distance=in_kilometres)
     free = {"distance": {"shift": "2"}, "time": False}
@@ -121,7 +138,7 @@ def test_a_merge_does_not_hide_a_day_that_was_stopped(model, arrive, prepare, mo
     arrive(5, distance=in_kilometres)
     with pytest.raises(DataError):
         prepare(model)
-    monkeypatch.setattr("airflow_torch.prepare.units.group_units", lambda sizes: [list(sizes)])
+    monkeypatch.setattr("airflow_torch.prepare.units.group_units", lambda s: [[*s][:1], [*s][1:]])
     with pytest.raises(DataError, match="'distance', in 1,000 new rows"):
         prepare(model)
     arrive(5)
