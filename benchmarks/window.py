@@ -1,9 +1,10 @@
 """A 30-day window of taxi trips moves by a day: the daily tasks beside a full build of the same window.
 
-python -m benchmarks.window [parquet delta] [--rows 6000000]
+python -m benchmarks.window [parquet delta training] [--rows 6000000] [--folder kept]
 
 Each task is timed from the start of a new Python to its end, so imports and the JVM count. Both sides take
-their encoding from the day before. The full build has an empty workspace.
+their encoding from the day before. The full build has an empty workspace. `training` reads what `parquet`
+has built, and a dataset in one piece, in which all days are shuffled together.
 """
 
 import argparse
@@ -146,9 +147,7 @@ def validation_loss(dataset: str, seed: int) -> float:
         return float(torch.cat(list(map(loss, Loader(dataset, "valid", batch_size=4096)))).mean())
 
 
-def measure(kind: str, folder: Path, rows: int, *, with_training: bool) -> None:
-    from benchmarks.loader_parts.timing import warm_medians
-
+def measure(kind: str, folder: Path, rows: int) -> None:
     lake, workspace = folder / "lake", folder / "daily"
     for number in range(DAYS):
         add_day(kind, lake, number, rows // DAYS)
@@ -159,8 +158,6 @@ def measure(kind: str, folder: Path, rows: int, *, with_training: bool) -> None:
         "daily": build(lake, workspace, DAYS, fitted),
         "full": build(lake, folder / "full", DAYS, fitted),
     }
-    if with_training:  # all days are shuffled together here
-        builds["full, in one piece"] = build(lake, folder / "piece", DAYS, fitted, num_shards=8)
     for name, tasks in builds.items():
         figures = (f"{task['rows_built']:,} rows in {task['seconds']:.1f} s" for task in tasks)
         print(f"{kind}, {name}: repartition {next(figures)}, prepare {next(figures)}")
@@ -171,22 +168,37 @@ def measure(kind: str, folder: Path, rows: int, *, with_training: bool) -> None:
         f"{kind}: the workspace grew by {growth / 1e6:.1f} MB; a day is {before / DAYS / 1e6:.1f} MB",
         flush=True,
     )
-    if with_training:
-        datasets = {name: tasks[1]["uri"] for name, tasks in builds.items()}
-        rates = warm_medians({name: partial(loader_rate, uri) for name, uri in datasets.items()})
-        for name, uri in datasets.items():
-            losses = ", ".join(f"{validation_loss(uri, seed):.4f}" for seed in range(SEEDS))
-            print(f"{kind}, {name}: {rates[name] / 1e6:.2f} million rows/s; losses {losses}", flush=True)
+
+
+def compare_training(folder: Path) -> None:
+    from benchmarks.loader_parts.timing import warm_medians
+
+    fitted = build(folder / "lake", folder / "daily", DAYS - 1, None)[1]["uri"]
+    layouts = {"daily": {}, "full": {}, "one-piece": {"num_shards": 8}}
+    datasets = {
+        name: build(folder / "lake", folder / name, DAYS, fitted, **layout)[1]["uri"]
+        for name, layout in layouts.items()
+    }
+    rates = warm_medians({name: partial(loader_rate, uri) for name, uri in datasets.items()})
+    for name, uri in datasets.items():
+        losses = ", ".join(f"{validation_loss(uri, seed):.4f}" for seed in range(SEEDS))
+        print(f"{name}: {rates[name] / 1e6:.2f} million rows/s; validation losses {losses}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", default=["parquet", "delta"])
+    parser.add_argument("kinds", nargs="*", default=["parquet", "delta", "training"])
     parser.add_argument("--rows", type=int, default=6_000_000)
+    parser.add_argument("--folder", type=Path, help="keeps the data, for a later `training`")
     parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.task:
         Path(options.task[0]).write_text(json.dumps(run_task(**options.task[1])))
-    for kind in () if options.task else options.kinds:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(kind, Path(folder), options.rows, with_training=kind == "parquet")
+        sys.exit()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        for kind in options.kinds:
+            if kind == "training":
+                compare_training(folder / "parquet")
+            else:
+                measure(kind, folder / kind, options.rows)
