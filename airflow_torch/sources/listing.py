@@ -172,7 +172,10 @@ def list_source(
         for location in locations:
             check_workspace_outside(location, workspace)
     tables, format_name = tables or TableFinder(), format_name and normalize_format(format_name)
-    listings = [list_files(one, format_name, options or {}, tables, len(locations) > 1) for one in locations]
+    listings = [
+        _list_split_of_parts(one) or list_files(one, format_name, options or {}, tables, len(locations) > 1)
+        for one in locations
+    ]
     counts = Counter(entry.location for listing in listings for entry in listing.files or ())
     if twice := next((file for file, count in counts.items() if count > 1), None):
         raise ConfigurationError(f"source names {twice} twice, which would repeat its rows.")
@@ -314,13 +317,28 @@ def _list_dataset(folder: Location) -> tuple[list[ListedFile], Manifest]:
     return list_shards(folder, manifest.splits), manifest
 
 
-def _find_split_manifest(folder: Location, entries: list[ListedFile]) -> Manifest | None:
-    """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
+def _read_parent_manifest(folder: Location) -> Manifest | None:
     if folder.parent not in (dataset for _, dataset in find_enclosing_folders(folder)):
         return None
     try:
-        manifest = Manifest.read(folder.parent)
+        return Manifest.read(folder.parent)
     except (FileNotFoundError, DamagedDataError):
+        return None
+
+
+def _list_split_of_parts(folder: Location) -> Listing | None:
+    """<uri>/<split> holds only links, and on an object store nothing."""
+    whole = _read_parent_manifest(folder)
+    if not (whole and whole.parts and whole.kind == "parquet" and folder.name in whole.splits):
+        return None
+    splits = {"train": whole.splits[folder.name]}
+    manifest = replace(whole, fingerprint=content_fingerprint(splits, {}), splits=splits)
+    return Listing(folder, folder, "parquet", list_shards(folder.parent, splits), manifest)
+
+
+def _find_split_manifest(folder: Location, entries: list[ListedFile]) -> Manifest | None:
+    """The manifest of these files alone, if they are a whole split of an operator's, as predictions are."""
+    if (manifest := _read_parent_manifest(folder)) is None:
         return None
     shards = sorted(manifest.splits.get(folder.name, ()), key=attrgetter("path"))
     is_whole = [(entry.location, entry.size) for entry in entries] == [

@@ -136,7 +136,7 @@ def test_a_row_keeps_its_split_through_compaction_and_wider_types(tmp_path, capl
 def test_a_refine_that_goes_row_by_row_gets_only_the_new_files(tmp_path):
     def refine(rows):
         named = rows.where("id % 10 > 0").withColumn("file", F.col("_metadata.file_name"))
-        return named.select("file", F.explode(F.array(F.col("id") % 7, "id")).alias("n"))
+        return named.select("file", F.explode(F.array(F.col("id") % 7, "id")).alias("n")).drop("file")
 
     arguments = {"source": tmp_path / "lake", "splits": SPLITS, "refine": refine}
     for day in range(4):
@@ -145,6 +145,9 @@ def test_a_refine_that_goes_row_by_row_gets_only_the_new_files(tmp_path):
             result = repartition(tmp_path / "w", reuse=True, **arguments)
             assert result["rows_built"] == 180
     assert rows_of(result) == rows_of(repartition(tmp_path / "fresh", **arguments))
+    shutil.rmtree(f"{result['uri']}/valid")  # an object store has no links
+    again = repartition(tmp_path / "w", source=f"{result['uri']}/valid")
+    assert rows_of(again)["train"] == rows_of(result)["valid"]
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def describe_stored_columns(source: Source) -> str | None:
     """A digest of all that decides the columns that Spark would find. None where only Spark can tell."""
     listings = source.all_listings
     if tables := [listing.snapshot for listing in listings if listing.snapshot]:
-        return digest([tables[0].schema.to_string(), tables[0].partitions]) if len(listings) == 1 else None
+        return digest([_columns(tables[0].schema), tables[0].partitions]) if len(listings) == 1 else None
     if (
         source.options
         or source.schema
@@ -129,8 +129,11 @@ def describe_stored_columns(source: Source) -> str | None:
     names = [name.lower() for schema in schemas for name in schema.names]
     if len({tuple(piece.partition) for piece in files}) > 1 or set(map(str.lower, partitions)) & set(names):
         return None
-    columns = [[(field.name, str(field.type)) for field in schema] for schema in schemas]
-    return digest([columns, str(partitions), sorted(columnar.instant_columns(footers))])
+    return digest([list(map(_columns, schemas)), str(partitions), sorted(columnar.instant_columns(footers))])
+
+
+def _columns(schema: pa.Schema) -> list[tuple[str, str]]:
+    return [(field.name, str(field.type)) for field in schema]
 
 
 def _merge_plain_files(source: Source) -> dict[str | None, pa.Schema]:

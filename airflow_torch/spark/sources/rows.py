@@ -66,6 +66,7 @@ class SourceRows:
         source = replace(config.source, is_filtered=config.refine is not None)
         self._reader = SourceReader(ReadContext(session, source, self.report, ordered))
         self._has_metadata = False
+        self._has_queried: Callable[[], bool] = lambda: False  # in refine's last call
 
     def describe_columns(self) -> list[object]:
         """Those that `refine` gets."""
@@ -80,15 +81,14 @@ class SourceRows:
         config, why = self._config, None
         if not config.has_expressions:
             return SourceFrames(self._reader.frames(numbers), config, self.report)
-        with watch_queries(self._session) as has_queried:
-            try:
-                frames = self._refine(numbers)
-            except AirflowTorchError:
-                if not has_queried() and not self._has_metadata:
-                    raise
-                frames, why = {}, "refine fails on a part of the files"
-            if has_queried():
-                why = "refine runs a query of its own, such as first() or count()"
+        try:
+            frames = self._refine(numbers)
+        except AirflowTorchError:
+            if not self._has_queried() and not self._has_metadata:
+                raise
+            frames, why = {}, "refine fails on a part of the files"
+        if self._has_queried():
+            why = "refine runs a query of its own, such as first() or count()"
         revealed = {}
         for split, frame in frames.items():
             if why := why or why_not_row_by_row(frame, predicates, ordered=self._ordered):
@@ -99,9 +99,8 @@ class SourceRows:
             revealed[split] = numbered
         if not why:
             return SourceFrames(revealed, config, self.report)
-        has_all = sum(map(len, numbers.values())) == sum(
-            len(one.files or ()) for one in config.source.all_listings
-        )
+        listed = sum(len(one.files or ()) for one in config.source.all_listings)
+        has_all = sum(map(len, numbers.values())) == listed
         # Hiding the number has cut off Spark's own _metadata.
         if frames and has_all and not self._has_metadata and METADATA not in "".join(predicates):
             return SourceFrames(frames, config, self.report, why)
@@ -117,9 +116,10 @@ class SourceRows:
         if (refine := config.refine) is None:
             return frames
         try:
-            frames = {
-                split: _apply_refine(refine, one, config.refine_kwargs) for split, one in frames.items()
-            }
+            with watch_queries(self._session) as self._has_queried:
+                frames = {
+                    split: _apply_refine(refine, one, config.refine_kwargs) for split, one in frames.items()
+                }
         except NoMetadataError:
             if self._has_metadata:
                 raise
