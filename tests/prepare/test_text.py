@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from airflow_torch import open_dataset, training
-from airflow_torch.cleanup.removal import _dataset_files
+from airflow_torch.datasets.attachments import ATTACHMENT_NAME
 from airflow_torch.errors import ConfigurationError, DamagedDataError, DataError
 from airflow_torch.features import Label, Text
 from airflow_torch.inference.batches import BatchBuilder
@@ -180,7 +180,7 @@ def test_a_dataset_is_reused_until_its_tokenizer_changes_or_is_damaged(prepare, 
     first = prepare(["1"], tokenizer=own)
     assert prepare(["1"], tokenizer=own)["reused"]
     [file] = Path(first["uri"]).glob("*.zip")
-    assert str(file) in [entry.location.uri for entry in _dataset_files(Location.parse(first["uri"])).files]
+    assert ATTACHMENT_NAME.fullmatch(file.name)  # by which cleanup knows it
 
     file.write_bytes(b"cut")
     assert len(list(loader_of(first))) == 1  # which never reads it
