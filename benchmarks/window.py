@@ -21,7 +21,7 @@ from typing import Any
 DAYS = 30
 NUMBERS = ["passengers", "km", "minutes", "fare", "extra", "tolls", "pickup_lat", "pickup_lon"]
 CATEGORIES = ["vendor", "payment", "pickup_zone", "dropoff_zone"]
-SEEDS = 3
+SEEDS = 8
 
 
 def day(number: int) -> date:
@@ -100,11 +100,9 @@ def in_new_python(**arguments: Any) -> dict[str, Any]:
         return {**json.load(result), "seconds": time.perf_counter() - began}
 
 
-def build(
-    lake: Path, workspace: Path, last: int, fitted_from: str | None, **more: Any
-) -> list[dict[str, Any]]:
+def build(lake: Path, workspace: Path, last: int, fitted_from: str | None) -> list[dict[str, Any]]:
     window = {"day": (day(last - DAYS + 1), day(last))}
-    rows = in_new_python(task_id="rows", source=lake, window=window, workspace=workspace, **more)
+    rows = in_new_python(task_id="rows", source=lake, window=window, workspace=workspace)
     return [
         rows,
         in_new_python(task_id="data", dataset=rows["uri"], fitted_from=fitted_from, workspace=workspace),
@@ -170,15 +168,39 @@ def measure(kind: str, folder: Path, rows: int) -> None:
     )
 
 
+def shuffle_together(uri: str, workspace: Path) -> str:
+    """The same splits in a dataset without parts."""
+    import numpy as np
+
+    from airflow_torch import open_dataset
+    from airflow_torch.datasets.commit import begin_dataset
+    from airflow_torch.spark.repartition.config import DEFAULT_SHARD_BYTES
+    from airflow_torch.spark.repartition.shard_sizing import write_shards
+    from airflow_torch.storage.location import Location
+
+    dataset, shards = open_dataset(uri), {}
+    with begin_dataset(Location.parse(workspace), None) as attempt:
+        for split, count in dataset.rows.items():
+            rows = dataset.to_arrow(split).take(np.random.default_rng(0).permutation(count)).to_batches()
+            shards[split] = list(
+                write_shards(attempt.folder, split, 0, rows, DEFAULT_SHARD_BYTES, uniform=True)
+            )
+        return attempt.commit("parquet", dataset.schema, shards).uri
+
+
 def compare_training(folder: Path) -> None:
     from benchmarks.loader_parts.timing import warm_medians
 
     fitted = build(folder / "lake", folder / "daily", DAYS - 1, None)[1]["uri"]
-    layouts = {"daily": {}, "full": {}, "one-piece": {"num_shards": 8}}
-    datasets = {
-        name: build(folder / "lake", folder / name, DAYS, fitted, **layout)[1]["uri"]
-        for name, layout in layouts.items()
-    }
+    builds = {name: build(folder / "lake", folder / name, DAYS, fitted) for name in ("daily", "full")}
+    datasets = {name: prepared["uri"] for name, (_, prepared) in builds.items()}
+    if not (piece := folder / "one-piece.json").exists():
+        rows = shuffle_together(builds["full"][0]["uri"], folder / "one-piece")
+        prepared = in_new_python(
+            task_id="data", dataset=rows, fitted_from=fitted, workspace=folder / "one-piece"
+        )
+        piece.write_text(json.dumps(prepared))
+    datasets["one piece"] = json.loads(piece.read_text())["uri"]
     rates = warm_medians({name: partial(loader_rate, uri) for name, uri in datasets.items()})
     for name, uri in datasets.items():
         losses = ", ".join(f"{validation_loss(uri, seed):.4f}" for seed in range(SEEDS))
