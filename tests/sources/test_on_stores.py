@@ -148,7 +148,7 @@ def test_source_and_workspace_on_one_store(spark, request, monkeypatch, caplog, 
     first, second = (repartition(f"{root}/work", **arguments) for _ in range(2))
 
     assert open_dataset(first, store.options).to_arrow()["id"].to_pylist() == list(range(150))
-    assert second == first | {"reused": True}
+    assert second == first | {"reused": True, "rows_built": 0}
     assert_no_secret(root, first, caplog.text, capfd.readouterr())
 
 
