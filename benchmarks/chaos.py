@@ -48,19 +48,22 @@ def _isolate(folder: Path) -> None:
 
 def _run(folder: Path, seed: int, kills: int) -> dict[str, Any]:
     from chaos_parts.campaign import Campaign
-    from chaos_parts.stages import Prepare, Repartition, Train, write_source
+    from chaos_parts.stages import TODAY, YESTERDAY, Prepare, Repartition, Train, write_window
 
     from airflow_torch.node.processes import become_subreaper, kill_descendants
 
     for module in _PRELOADED:
         import_module(module)
     become_subreaper()
-    write_source(upstream := folder / "source.parquet")
-    scores, share, dealt = {}, 0.0, 0
+    upstream, scores, share, dealt = folder / "source", {}, 0.0, 0
     try:
-        for stage in (Repartition, Prepare, Train):
+        write_window(upstream, YESTERDAY)
+        rows = Campaign(Repartition(upstream), folder, folder / "temp", seed).unbroken("yesterday")
+        prepared = Campaign(Prepare(rows), folder, folder / "temp", seed).unbroken("yesterday")
+        write_window(upstream, TODAY)
+        for stage, yesterday in (Repartition, rows), (Prepare, prepared), (Train, None):
             share += stage.share
-            campaign = Campaign(stage(upstream), folder, folder / "temp", seed)
+            campaign = Campaign(stage(upstream, yesterday), folder, folder / "temp", seed)
             upstream = campaign.run(round(share * kills) - dealt)
             scores[stage.name] = campaign.score
             dealt += len(campaign.score.kills)

@@ -38,14 +38,16 @@ class Campaign:
 
     def run(self, kills: int) -> Any:
         """The result of the last run that succeeded, for the next operator to work on."""
-        result = self._unbroken()
+        result = self.unbroken()
         while (left := kills - len(self.score.kills)) > 0:
             result = self._broken(min(left, self._stage.kills_per_run)) or result
         return result
 
-    def _unbroken(self) -> Any:
+    def unbroken(self, name: str = "unbroken") -> Any:
+        """From an empty workspace. Later runs must give the same."""
         stage = self._stage
-        self._new_workspace("unbroken")
+        stage.marks = {}
+        self._new_workspace(name)
         attempt = self._start()
         while attempt.is_running() and time.monotonic() < attempt.started + _HANG_SECONDS:
             stage.marks.setdefault(stage.phase(attempt), time.monotonic() - attempt.started)
@@ -58,9 +60,10 @@ class Campaign:
         return outcome["result"]
 
     def _broken(self, kills: int) -> Any:
-        """One task instance, from an empty workspace to its success."""
+        """One task instance, from its first try to its success."""
         self.score.runs += 1
         self._new_workspace(f"run-{self.score.runs}")
+        self._stage.fill_workspace(self.score.runs)
         # The last phase comes once, at the end: after it a retry has little left to do.
         *early, last = self._stage.phases
         plan = self._chance.sample(list(islice(cycle(early), kills - 1)), kills - 1)
@@ -69,6 +72,8 @@ class Campaign:
             attempt = self._start(plan.stop_at if plan else None)
             was_hit = plan is not None and self._kill(attempt, plan)
             outcome = self._finish(attempt)
+            for harmed in self._stage.after_try():
+                self._fault("wrong results", f"{harmed} is no longer whole", attempt)
             for published in self._stage.published():
                 self._compare(published, "wrong results", attempt)
             if "result" in outcome:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,17 +14,38 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from safetensors.numpy import load_file
 
-from airflow_torch import PrepareOperator, RepartitionOperator, TorchrunOperator, features, open_dataset
+from airflow_torch import (
+    PrepareOperator,
+    RepartitionOperator,
+    TorchrunOperator,
+    features,
+    open_dataset,
+)
+from airflow_torch.cleanup.cleaner import Cleaner
+from airflow_torch.cleanup.retention import CleanupConfig
+from airflow_torch.errors import DamagedDataError
 from airflow_torch.prepare import chunks, pool
+from airflow_torch.storage.location import Location
 from chaos_parts.tries import COMMIT_POINTS, TaskProcess
 
 GRACE_PERIOD = 10
-_ROWS = 20_000
+YESTERDAY, TODAY = range(5), range(2, 7)
+_DAY_ROWS = 4000
 
 
-def write_source(file: Path) -> None:
-    a, b, c = np.random.default_rng(0).normal(size=(3, _ROWS))
-    pq.write_table(pa.table({"id": np.arange(_ROWS), "a": a, "b": b, "c": c, "y": a * b + c}), file)
+def write_window(folder: Path, days: range) -> None:
+    """The files of these days, and no others. Those that are there stay untouched."""
+    wanted = {folder / f"day={day}": day for day in days}
+    for old in set(folder.glob("day=*")) - wanted.keys():
+        shutil.rmtree(old)
+    for partition, day in wanted.items():
+        if not partition.exists():
+            partition.mkdir(parents=True)
+            a, b, c = np.random.default_rng(day).normal(size=(3, _DAY_ROWS))
+            ids = np.arange(_DAY_ROWS) + day * _DAY_ROWS
+            pq.write_table(
+                pa.table({"id": ids, "a": a, "b": b, "c": c, "y": a * b + c}), partition / "0.parquet"
+            )
 
 
 @dataclass
@@ -42,7 +64,8 @@ class Stage:
     share: float  # of the kills; the JVM costs most to start, and prepare least
     kills_per_run: int
 
-    def __init__(self, upstream: Any) -> None:
+    def __init__(self, upstream: Any, yesterday: Any = None) -> None:
+        self.yesterday = yesterday  # its result on the window before it moved
         self.upstream = upstream
         self.marks: dict[str, float] = {}
         self.expected: dict[str, Any] = {}
@@ -66,6 +89,13 @@ class Stage:
         """What another task could pick up now."""
         return []
 
+    def fill_workspace(self, run: int) -> None:
+        """Put there what earlier runs of the DAG would have left."""
+
+    def after_try(self) -> list[str]:
+        """Do what may happen before a retry, and name what has been harmed."""
+        return []
+
     def _during(self, phase: str, chance: random.Random) -> KillPlan:
         """A uniform moment of the phase as it ran unbroken, or its end if that comes sooner."""
         place = self.phases.index(phase)
@@ -82,7 +112,28 @@ class Stage:
 
 
 class DataStage(Stage):
+    """Every other run builds on the parts of `yesterday`'s result. A cleanup follows each try."""
+
     phases = ("start", "compute", "write", "commit")
+    _inherited: Path | None = None
+
+    def fill_workspace(self, run: int) -> None:
+        self._inherited = None
+        if run % 2:
+            folder = Path(self.yesterday["uri"])
+            shutil.copytree(folder.parents[1], self.workspace / "datasets", symlinks=True)
+            self._inherited = self.workspace / folder.relative_to(folder.parents[2])
+
+    def after_try(self) -> list[str]:
+        config = CleanupConfig(keep_failed_days=7, grace_hours=0, dag_ids=None, dry_run=False)
+        Cleaner(Location.parse(self.workspace), dry_run=False, check_stop=lambda: None).run(
+            config, lambda *_: False
+        )
+        try:
+            is_whole = not self._inherited or self.describe(self._inherited) == self.describe(self.yesterday)
+        except DamagedDataError:
+            is_whole = False
+        return [] if is_whole else ["yesterday's dataset"]
 
     def phase(self, attempt: TaskProcess) -> str:
         if attempt.is_stopped() or self._new("manifest.json"):
@@ -100,26 +151,33 @@ class DataStage(Stage):
         return {"rows": rows, "features": dataset.manifest.features}
 
     def published(self) -> list[Any]:
-        return [file.parent for file in self.workspace.glob("datasets/*/*/manifest.json")] + [
+        found = [file.parent for file in self.workspace.glob("datasets/*/*/manifest.json")] + [
             file.parent / json.loads(file.read_text())["attempt"]
             for file in self.workspace.glob("datasets/*/current.json")
         ]
+        return [folder for folder in found if folder != self._inherited]
 
     def _begin(self) -> str:
-        self._earlier = set(self.workspace.glob("datasets/*/*"))
+        self._earlier = set(self._folders())
         return str(self.workspace)
+
+    def _folders(self) -> list[Path]:
+        return [*self.workspace.glob("datasets/*/*"), *self.workspace.glob("datasets/parts/*/*")]
 
     def _new(self, name: str) -> bool:
         try:
-            return any(
-                file.parent not in self._earlier for file in self.workspace.glob(f"datasets/*/*/{name}")
-            )
+            return any((folder / name).exists() for folder in set(self._folders()) - self._earlier)
         except FileNotFoundError:  # removed as we looked
             return False
 
 
 class Repartition(DataStage):
     name, share, kills_per_run = "repartition", 0.2, 6
+
+    def describe(self, result: Any) -> dict[str, Any]:
+        """The order of a part's rows depends on which other parts were built with it."""
+        dataset = open_dataset(result)
+        return {"rows": {split: dataset.to_arrow(split).sort_by("id").to_pydict() for split in dataset.rows}}
 
     def operator(self) -> Any:
         return RepartitionOperator(
@@ -147,6 +205,8 @@ class Prepare(DataStage):
             task_id=self.name,
             workspace=self._begin(),
             dataset=self.upstream,
+            fitted_from=self.yesterday,
+            reuse=True,
             transform=_with_product,
             features={
                 "id": features.Column("id"),
