@@ -12,6 +12,7 @@ BLOCK_ORDER, ROW_ORDER, STEP_ORDER, LEFT_OUT, ROW_SHIFTS, DRAWN_ROWS = range(6)
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # of 2**64
 _GOLDEN_SHARE = float(_GOLDEN_RATIO) / 2**64
 _ZONE_BLOCKS, _ZONE_STREAMS, _LEAST_ZONES = 8, 64, 4
+_PERIODS = 4  # of a pass. More would leave a rank's blocks less evenly spread
 
 
 class Randomness:
@@ -65,9 +66,13 @@ class ScatteredOrder(StoredOrder):
     def __init__(
         self, layout: BlockLayout, kept: list[range], totals: np.ndarray, random: Randomness
     ) -> None:
-        super().__init__(layout.reordered(_scattered(len(layout))), kept, totals, random)
+        blocks = layout.rows // layout.block_rows
+        order = _scattered(len(layout))
+        if blocks >= len(totals) // 2:
+            order = _spread_over_time(order, layout, len(totals))
+        super().__init__(layout.reordered(order), kept, totals, random)
         by_place = np.arange(len(totals))
-        if (blocks := layout.rows // layout.block_rows) < len(totals):
+        if blocks < len(totals):
             # Streams share blocks, so neighbours must be parted. Within zones, for a node to need only some.
             most = min(blocks // _ZONE_BLOCKS, max(_LEAST_ZONES, len(totals) // _ZONE_STREAMS))
             zones = np.array_split(by_place, 1 << max(0, most.bit_length() - 1))
@@ -127,6 +132,25 @@ class Version1Order(StoredOrder):
         return np.concatenate(
             [self._random(ROW_ORDER, lane, step).permutation(n) + at for lane, n, at in each]
         )
+
+
+def _spread_over_time(scattered: np.ndarray, layout: BlockLayout, streams: int) -> np.ndarray:
+    """The blocks that are read in one period of a pass are one stretch of `scattered`.
+
+    Otherwise, with a block or two for each stream, an epoch could drift from a table's old days to its new.
+    """
+    sizes, order = list(layout.rows_by_block.values()), scattered.tolist()
+    cursors = [period * len(order) // _PERIODS for period in range(_PERIODS)]
+    taken: dict[int, None] = {}
+    row = layout.block_rows // 2
+    while len(taken) < len(order):
+        # Every other stream reads backwards.
+        period = row * streams * _PERIODS // layout.rows % (2 * _PERIODS)
+        period = min(period, 2 * _PERIODS - 1 - period)
+        while (block := order[cursors[period] % len(order)]) in taken:
+            cursors[period] += 1
+        taken[block], row = None, row + sizes[block]
+    return np.array(list(taken))
 
 
 def _scattered(count: int) -> np.ndarray:

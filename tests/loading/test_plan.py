@@ -150,6 +150,13 @@ def test_no_order_of_the_stored_rows_shows_in_an_epoch():
         assert halves.std() < 1.3 * 0.5 / 256**0.5
 
 
+@pytest.mark.parametrize("days", range(24, 44))
+def test_an_epoch_does_not_drift_through_days_when_a_stream_has_about_one_block(days):
+    case = Case([([40] * 8 + [25]) * days], 256, 1, window_steps=1)
+    twelfths = np.array_split(np.array(flat(case.steps())) / case.rows, 12)
+    assert np.std([rows.mean() for rows in twelfths]) < 0.012
+
+
 @pytest.mark.parametrize(("blocks", "nodes"), [(16, 2), (50, 4), (300, 8), (5000, 8)])
 def test_a_node_reads_its_share_of_the_blocks_whatever_the_seed(blocks, nodes):
     one, other = (Case([[1000] * blocks], 256, 8, seed, row_bytes=1000) for seed in (0, 1))
