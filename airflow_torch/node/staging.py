@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,12 +23,7 @@ def stage_share(dataset: Dataset, node: int, nodes: int, target: Path, check_sto
             raise DataError(
                 f"The split {split!r} has {rows} rows, too few to give each of {nodes} nodes a share."
             )
-        start, stop, first = rows * node // nodes, rows * (node + 1) // nodes, 0
-        for number, reader in enumerate(dataset.readers(split)):
-            wanted = range(max(start - first, 0), min(stop - first, reader.shard.rows))
-            first += reader.shard.rows
-            if wanted:
-                pieces.append((split, number, reader, wanted))
+        pieces += [(split, *piece) for piece in _share(dataset.readers(split), node, nodes)]
 
     def stage(piece: tuple[str, int, ShardReader, range]) -> int:
         split, number, reader, wanted = piece
@@ -41,6 +37,21 @@ def stage_share(dataset: Dataset, node: int, nodes: int, target: Path, check_sto
 
     with ThreadPoolExecutor(4) as pool:
         return sum(pool.map(stage, pieces))
+
+
+def _share(readers: list[ShardReader], node: int, nodes: int) -> Iterator[tuple[int, ShardReader, range]]:
+    """A range of each part, since a part is often one day or one class."""
+    before = 0
+    for _, group in groupby(enumerate(readers), lambda pair: pair[1].shard.part):
+        part = list(group)
+        rows = sum(reader.shard.rows for _, reader in part)
+        # As if the split's rows were dealt in turn, so that the parts' remainders do not add up.
+        counts = [len(range((one - before) % nodes, rows, nodes)) for one in range(node + 1)]
+        start, stop, before = sum(counts[:-1]), sum(counts), before + rows
+        for number, reader in part:
+            if wanted := range(max(start, 0), min(stop, reader.shard.rows)):
+                yield number, reader, wanted
+            start, stop = start - reader.shard.rows, stop - reader.shard.rows
 
 
 def _copy(reader: ShardReader, file: Path) -> None:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from airflow_torch import open_dataset
 from airflow_torch.node.staging import stage_share
-from tests.support.datasets import write_dataset
+from tests.support.datasets import write_dataset, write_days
 
 
 @settings(max_examples=25)
@@ -31,3 +31,16 @@ def test_shares_are_disjoint_complete_and_even(tmp_path_factory, sizes, nodes, i
 
     assert [row for share in shares for row in share] == list(range(rows))
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_each_node_gets_rows_of_every_part(tmp_path):
+    dataset = write_days(tmp_path, range(1, 6), rows=10)
+    shares = []
+    for node in range(3):
+        stage_share(dataset, node, 3, tmp_path / f"node-{node}", lambda: None)
+        shares.append(pq.read_table(tmp_path / f"node-{node}/train"))
+
+    assert [len(share) for share in shares] == [17, 17, 16]
+    assert all(set(share["day"].to_pylist()) == {1, 2, 3, 4, 5} for share in shares)
+    order = [(name, "ascending") for name in dataset.schema.names]
+    assert pa.concat_tables(shares).sort_by(order) == dataset.to_arrow().sort_by(order)
