@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from airflow_torch import errors, features, training
     from airflow_torch.hooks.spark_torch import SparkTorchHook
+    from airflow_torch.inference.predictor import load_predictor
     from airflow_torch.operators.cleanup import CleanupOperator
     from airflow_torch.operators.predict import PredictOperator
     from airflow_torch.operators.prepare import PrepareOperator
@@ -38,6 +39,7 @@ __all__ = [
     "TorchrunOperator",
     "errors",
     "features",
+    "load_predictor",
     "open_dataset",
     "training",
 ]
@@ -55,6 +57,7 @@ _MODULES = {
     "Slurm": "settings.launchers",
     "SparkTorchHook": "hooks.spark_torch",
     "TorchrunOperator": "operators.torchrun",
+    "load_predictor": "inference.predictor",
     "open_dataset": "sources.open_dataset",
 }
 

@@ -23,7 +23,10 @@ from airflow_torch.prepare.encoding.coercion import (
     time_kinds,
 )
 from airflow_torch.prepare.encoding.fitted import Fitted, column_errors, load_features
+from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
+from airflow_torch.prepare.encoding.kinds.label import FittedLabel
+from airflow_torch.prepare.encoding.kinds.numeric import FittedNumeric
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,16 @@ class BatchField:
                 values = self._coerce(decoded(values_of(rows, column)), index)
                 columns[column] = self._coerce_time(values, column)
         return apply_features({self.name: self.fitted}, pa.record_batch(columns)).column(0)
+
+    @property
+    def width(self) -> int:
+        """How many numbers each row becomes. 0 where that varies, is not known, or is a picture's."""
+        if isinstance(self.fitted, FittedNumeric):
+            return self.fitted.width
+        if self.trained is not None:
+            return int(not pa.types.is_nested(self.trained))
+        # Labels may come in lists, but those are no input, so their padding moves no prediction.
+        return len(self.fitted.columns) if isinstance(self.fitted, FittedCategorical | FittedLabel) else 0
 
     def has_values(self, rows: pa.RecordBatch) -> bool:
         columns = (decoded(values_of(rows, column)) for column in self.fitted.columns)
@@ -83,7 +96,7 @@ def batch_fields(inputs: ModelInputs) -> list[BatchField]:
 
 def needed_columns(config: ScoringConfig, inputs: ModelInputs) -> set[str] | None:
     """The names that must be read, or None for all. A transform may use any column."""
-    if config.transform or not (fields := batch_fields(inputs)):
+    if config.has_transform or not (fields := batch_fields(inputs)):
         return None
     used = [column for field in fields for column in field.fitted.columns]
     used += config.files.sources if config.files else ()

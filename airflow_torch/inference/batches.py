@@ -6,7 +6,8 @@ a field whose columns are absent or have no value. Its error is raised only if t
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +29,14 @@ from airflow_torch.prepare.encoding.kinds.column import FittedColumn
 from airflow_torch.prepare.encoding.kinds.image import BrokenPictureError, FittedImage
 from airflow_torch.prepare.encoding.kinds.label import FittedLabel
 from airflow_torch.prepare.encoding.kinds.text import POSITIONS_SUFFIX, FittedText
+from airflow_torch.prepare.encoding.row_errors import RowError, find_bad_row
 from airflow_torch.prepare.encoding.vocabulary import UNKNOWN_ID
 from airflow_torch.settings.arguments import suggest
 
 _Reason = ConfigurationError | DataError
-_REFINE_TOO = "If training's refine made a column, make it in this task's refine too."
+_REFINE_TOO = "If training's refine made a column, new rows need it too."
+_MOST_SCHEMAS = 64
+_VALUES_AT_ONCE = 1 << 19
 
 
 class _NoSuchFieldError(ConfigurationError, KeyError):
@@ -44,8 +48,14 @@ class InferenceBatch(dict[str, torch.Tensor]):
     """To ask for a field that was left out is an error, and so is to skip an input unnoticed."""
 
     left_out: dict[str, _Reason]
+    columns: set[str]  # the fields that are columns as they are, as a regression's target is
     targets: set[str]  # the fields that may be one
     options: Sequence[str] = ()  # the optional parameters of the model's forward
+
+    def part(self, start: int, stop: int) -> "InferenceBatch":
+        part = InferenceBatch({name: tensor[start:stop] for name, tensor in super().items()})
+        vars(part).update(vars(self))
+        return part
 
     def why_left_out(self, name: str) -> _Reason | None:
         return self.left_out.get(_field_of(name, self.left_out))
@@ -85,8 +95,17 @@ def _field_of(name: str, fields: dict[str, _Reason]) -> str:
     return name if name in fields else str(name).partition(LENGTHS_SUFFIX)[0].removesuffix(POSITIONS_SUFFIX)
 
 
+class _Match(NamedTuple):
+    """Which fields can be made of the columns that some rows have."""
+
+    present: list[BatchField]
+    absent: dict[str, _Reason]
+    notes: dict[str, str]  # for the log, in place of an error that would alarm for nothing
+    columns: set[str]
+
+
 class BatchBuilder:
-    """`unread` names the source's other columns, for the hint on a missing one."""
+    """Threads may share one. `unread` names the source's other columns, for the hint on a missing one."""
 
     def __init__(self, inputs: ModelInputs, device: torch.device, unread: Sequence[str] = ()) -> None:
         self._inputs = inputs
@@ -94,17 +113,20 @@ class BatchBuilder:
         self._move = None if device.type == "cpu" else device_copier(device)
         self._known = batch_fields(inputs)
         self.labels = {field.name for field in self._known if isinstance(field.fitted, FittedLabel)}
-        self._schema: pa.Schema | None = None
-        self._present: list[BatchField] = []
-        self._absent: dict[str, _Reason] = {}
-        self._notes: dict[str, str] = {}  # for the log, in place of an error that would alarm for nothing
+        self._match = lru_cache(_MOST_SCHEMAS)(self._match_columns)
+
+    def rows_at_once(self, batch_size: int) -> int:
+        """Several batches of narrow rows are encoded together, if none is padded to its own longest row."""
+        widths = [field.width for field in self._known]
+        if not widths or not all(widths):
+            return batch_size
+        return batch_size * max(1, _VALUES_AT_ONCE // (sum(widths) * batch_size))
 
     def __call__(self, rows: pa.RecordBatch, report: ScoringReport) -> InferenceBatch:
-        if self._schema is None or rows.schema != self._schema:
-            self._match_columns(rows.schema)
+        match = self._match(tuple(zip(rows.schema.names, rows.schema.types, strict=True)))
         tensors: dict[str, torch.Tensor] = {}
-        left_out = dict(self._absent)
-        for field in self._present:
+        left_out = dict(match.absent)
+        for field in match.present:
             try:
                 tensors |= _tensors(field, field.encode(rows))
             except BrokenPictureError:
@@ -112,37 +134,44 @@ class BatchBuilder:
             except (ConfigurationError, DataError) as error:
                 # `in` would never see the error, nor would `get` or `model(**batch)` for a Column.
                 if field.name not in self.labels and field.has_values(rows):
-                    raise type(error)(f"{error} If the model does not read it, drop it in refine.") from None
+                    raise _with_row(error, field, rows) from None
                 left_out[field.name] = error
             else:
                 _count_unseen(field, tensors[field.name], report)
-        report.left_out |= {name: str(reason) for name, reason in left_out.items()} | self._notes
+        report.left_out |= {name: str(reason) for name, reason in left_out.items()} | match.notes
         batch = InferenceBatch(self._move(tensors) if self._move else tensors)
-        batch.left_out, batch.targets = left_out, self.labels | self.columns
+        batch.left_out, batch.columns, batch.targets = left_out, match.columns, self.labels | match.columns
         return batch
 
-    def _match_columns(self, schema: pa.Schema) -> None:
-        self._present, self._absent, self._notes = [], {}, {}
+    def _match_columns(self, given: tuple[tuple[str, pa.DataType], ...]) -> _Match:
+        schema, match = pa.schema(given), _Match([], {}, {}, set())
         offered = pa.schema([*schema, *self._unread])
         # A model with no record of its dataset gets the columns as they are.
         for field in self._known or batch_fields(replace(self._inputs, schema=schema)):
+            if isinstance(field.fitted, FittedColumn):
+                match.columns.add(field.name)
             try:
                 check_columns({field.name: field.fitted.columns}, offered)
-                self._present.append(field)
+                match.present.append(field)
             except ConfigurationError as error:
                 columns, reason = field.fitted.columns, ConfigurationError(f"{error} {_REFINE_TOO}")
                 if any(has_field(schema, column) for column in columns):
                     raise reason from None
-                self._absent[field.name] = reason
+                match.absent[field.name] = reason
                 if isinstance(field.fitted, FittedLabel | FittedColumn):
-                    self._notes[field.name] = f"The rows lack {columns[0]!r}, which is usual for a target."
-        self._schema = schema
+                    match.notes[field.name] = f"The rows lack {columns[0]!r}, which is usual for a target."
+        return match
 
-    @property
-    def columns(self) -> set[str]:
-        """The fields that are columns as they are, as a regression's target is."""
-        fields = self._known or self._present
-        return {field.name for field in fields if isinstance(field.fitted, FittedColumn)}
+
+def _with_row(error: _Reason, field: BatchField, rows: pa.RecordBatch) -> _Reason:
+    """A ConfigurationError is about a column's type, which is no one row's fault."""
+    advice = "If the model does not read it, leave it out."
+    if isinstance(error, DataError) and (row := find_bad_row(field.encode, rows)) is not None:
+        try:
+            field.encode(rows[row : row + 1])
+        except DataError as own:  # the first error may be about another row
+            return RowError(f"{own} {advice}", row)
+    return type(error)(f"{error} {advice}")
 
 
 def _tensors(field: BatchField, packed: pa.Array) -> dict[str, torch.Tensor]:
@@ -164,8 +193,8 @@ def _tensors(field: BatchField, packed: pa.Array) -> dict[str, torch.Tensor]:
 
 def _count_unseen(field: BatchField, ids: torch.Tensor, report: ScoringReport) -> None:
     if isinstance(field.fitted, FittedCategorical):
-        counts = (ids == UNKNOWN_ID).sum(dim=0).tolist()
-        report.unseen.update(dict(zip(field.fitted.columns, counts, strict=True)))
+        counts = [np.count_nonzero(column) for column in (ids.numpy() == UNKNOWN_ID).T]
+        report.unseen.update(dict(zip(field.fitted.columns, map(int, counts), strict=True)))
 
 
 def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

@@ -16,6 +16,7 @@ from airflow_torch.settings.functions import user_code_error
 
 def build_module(config: ScoringConfig, inputs: ModelInputs, device: torch.device) -> nn.Module:
     """With its weights, on the device, and in evaluation mode."""
+    assert config.build, "the config is checked and loaded"
     model = call_user("build", config.build, load_features(inputs.features), **config.build_kwargs)
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"build must return a torch.nn.Module, not a {type(model).__name__}.")

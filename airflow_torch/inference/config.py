@@ -2,12 +2,14 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
+from airflow_torch.inference.model_record import ModelRecord
+from airflow_torch.packaging.stored_function import StoredFunction
 from airflow_torch.prepare.files import FileColumns
 from airflow_torch.prepare.transform import Transform
 from airflow_torch.settings.functions import check_kwargs
@@ -15,23 +17,80 @@ from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
 
+# The user's functions: what each is for, and what it takes.
+ROLES = {
+    "build": ("that makes the model", "the fitted features"),
+    "predict": ("that gives tensors", "the model", "a batch"),
+    "transform": ("of an Arrow batch", "a batch"),
+}
+
 
 @dataclass(frozen=True)
 class ScoringConfig:
     model: Location
-    build: Callable[..., Any]
+    build: Callable[..., Any] | None = None
     build_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     predict: Callable[..., Any] | None = None
     predict_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
     transform: Transform | None = None
     files: FileColumns | None = None
     batch_size: int = 1024
+    # The model's own functions, in place of those that were not given. They travel as data.
+    stored: Mapping[str, StoredFunction] = field(default_factory=dict)
+    stored_transform_kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def from_arguments(cls, model: Location, given: Mapping[str, Any], **others: Any) -> "ScoringConfig":
+        """`given` has each of ROLES and its kwargs. Those without a function are for the stored one."""
+        kwargs = {role: _check_role(role, given[role], given[f"{role}_kwargs"]) for role in ROLES}
+        if given["transform"] is None:
+            others["stored_transform_kwargs"] = kwargs["transform"]
+        else:
+            others["transform"] = Transform(given["transform"], kwargs["transform"])
+        return cls(model, given["build"], kwargs["build"], given["predict"], kwargs["predict"], **others)
+
+    def lacking(self, roles: Collection[str] = ROLES) -> dict[str, StoredFunction]:
+        """The functions that the model stores, and that were not given."""
+        record = ModelRecord.read_beside(self.model)
+        found = {role: getattr(record, role, None) for role in roles if getattr(self, role) is None}
+        return {role: function for role, function in found.items() if function}
+
+    def with_stored_code(self, roles: Collection[str] = ROLES) -> "ScoringConfig":
+        """It runs none of it."""
+        for role, function in (stored := self.lacking(roles)).items():
+            function.check(role, self.kwargs_of(role))
+        return replace(self, stored=stored)
+
+    def loaded(self, inputs: ModelInputs) -> "ScoringConfig":
+        """Runs the stored code, and puts its functions in their places."""
+        found: dict[str, Any] = {}
+        for role, stored in self.stored.items():
+            function, kwargs = stored.load(role, self.kwargs_of(role))
+            if role != "transform":
+                found |= {role: function, f"{role}_kwargs": _check_role(role, function, kwargs)}
+                continue
+            found[role] = Transform(function, kwargs)
+            if self.stored_transform_kwargs:
+                _check_transform(inputs, found[role])
+        return replace(self, **found, stored={}, stored_transform_kwargs={})
+
+    def kwargs_of(self, role: str) -> Mapping[str, Any]:
+        """Those that are laid over a stored function's own."""
+        return self.stored_transform_kwargs if role == "transform" else getattr(self, f"{role}_kwargs")
+
+    @property
+    def has_transform(self) -> bool:
+        return self.transform is not None or "transform" in self.stored
 
 
-def check_build(build: Any, kwargs: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
-    if build is None:
-        raise ConfigurationError("build is needed: the model's file holds weights, and no code.")
-    return build, check_kwargs("build", build, kwargs, "that makes the model", "the fitted features")
+def check_build(build: Any, kwargs: Any) -> tuple[Callable[..., Any] | None, dict[str, Any]]:
+    return build, _check_role("build", build, kwargs)
+
+
+def _check_role(role: str, function: Any, kwargs: Any) -> dict[str, Any]:
+    if function is None and isinstance(kwargs, Mapping):
+        return dict(kwargs)
+    return check_kwargs(role, function, kwargs, *ROLES[role])
 
 
 def load_checked_inputs(config: ScoringConfig) -> ModelInputs:
@@ -45,9 +104,17 @@ def load_checked_inputs(config: ScoringConfig) -> ModelInputs:
             f"{config.model} was saved with a {FEATURES_NAME}, which says how its inputs are encoded, and "
             "none lies beside it. Copy both files from the same training run."
         ) from None
+    if config.build is None and "build" not in config.stored:
+        raise ConfigurationError(
+            f"build is needed: {config.model} holds weights, and no code. Pass the function that makes the "
+            "module, or save the model with run.save_model(model, build=...) and copy its whole folder."
+        )
+    for role in ROLES:
+        if config.kwargs_of(role) and getattr(config, role) is None and role not in config.stored:
+            raise ConfigurationError(f"{role}_kwargs is set, but {role} is not. Pass the function too.")
     if config.transform:
         _check_transform(inputs, config.transform)
-    elif inputs.transform:
+    elif inputs.transform and not config.has_transform:
         raise ConfigurationError(
             f"The model was trained on rows that went through the transform {inputs.transform}, so new "
             "rows must too. Pass it as transform, with its transform_kwargs."

@@ -17,9 +17,10 @@ from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import BatchField, batch_fields, needed_columns
 from airflow_torch.inference.batches import BatchBuilder, InferenceBatch, rebatch
-from airflow_torch.inference.building import build_module, call_user
+from airflow_torch.inference.building import call_user
 from airflow_torch.inference.config import ScoringConfig, load_checked_inputs
 from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.predictor import Predictor
 from airflow_torch.inference.report import ScoringReport
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.encoding.kinds.image import BrokenPictureError
@@ -36,12 +37,18 @@ class Contestant(NamedTuple):
 
     @classmethod
     def of(cls, config: ScoringConfig, functions: Sequence[Any], kwargs: Any) -> "Contestant":
-        """With that one of the transforms which the model was prepared with, if any."""
+        """With that one of the transforms which the model was prepared with, or else its stored one."""
         inputs = ModelInputs.read_beside(config.model) or ModelInputs()
         if inputs.schema is None and functions:  # it has no record of its dataset
             config = replace(config, transform=Transform.from_arguments(functions[0], kwargs))
         elif inputs.transform:
             config = replace(config, transform=_own_transform(inputs, functions, kwargs))
+        config = config.with_stored_code(["build", "transform"])
+        if inputs.transform and not config.has_transform:
+            raise ConfigurationError(
+                f"The model was trained on rows that went through the transform {inputs.transform}. Pass "
+                "that as transform, or in a list of transforms, from which each model takes its own by name."
+            )
         return cls(config, load_checked_inputs(config))
 
     @property
@@ -49,16 +56,13 @@ class Contestant(NamedTuple):
         return [field for field in batch_fields(self.inputs) if isinstance(field.fitted, FittedLabel)]
 
 
-def _own_transform(inputs: ModelInputs, functions: Sequence[Any], kwargs: Any) -> Transform:
+def _own_transform(inputs: ModelInputs, functions: Sequence[Any], kwargs: Any) -> Transform | None:
     for function in functions:
         if (plain := Transform(function, {})).name == inputs.transform:
             has_none = plain.kwargs_digest == inputs.transform_kwargs_digest
             if own := Transform.from_arguments(function, {} if has_none else kwargs):
                 return own
-    raise ConfigurationError(
-        f"The model was trained on rows that went through the transform {inputs.transform}. Pass that as "
-        "transform, or in a list of transforms, from which each model takes its own by name."
-    )
+    return None
 
 
 class Score(NamedTuple):
@@ -77,12 +81,12 @@ class Contest:
 
     def score(self, contestant: Contestant, rival: Contestant | None) -> Score:
         """The mean over the rows. Those of a class that either model has no id for are left out."""
-        config, inputs = contestant
-        model, builder = build_module(config, inputs, self.device), BatchBuilder(inputs, self.device)
+        predictor = Predictor(contestant.config, self.device, inputs=contestant.inputs)
+        model, builder = predictor.model, predictor.make_batch
         labels = [*contestant.labels, *(rival.labels if rival else ())]
         total, count, offered = 0.0, 0, 0
         torch.manual_seed(0)  # a score that draws at random, as for masks, draws the same for both
-        for rows in rebatch(self._rows(contestant), config.batch_size):
+        for rows in rebatch(self._rows(predictor, contestant.inputs), predictor.config.batch_size):
             self.check_stop()
             offered += rows.num_rows
             batch, size = _encode(builder, _with_known_classes(rows, labels))
@@ -101,8 +105,9 @@ class Contest:
             )
         return Score(total / count if math.isfinite(total) else None, count)
 
-    def _rows(self, contestant: Contestant) -> Iterator[pa.RecordBatch]:
-        (config, inputs), names = contestant, self.dataset.schema.names
+    def _rows(self, predictor: Predictor, inputs: ModelInputs) -> Iterator[pa.RecordBatch]:
+        """Unlike rows to predict on, these may be dropped or multiplied by the transform."""
+        config, names = predictor.config, self.dataset.schema.names
         wanted = needed_columns(config, inputs)
         # With none of them there, the error is to name those that are.
         columns = [name for name in names if wanted is None or name in wanted] or names
@@ -110,7 +115,7 @@ class Contest:
         batches = (batch for chunk in chunks for batch in chunk.batches(columns))
         if config.files:
             config.files.schema_after(self.dataset.schema)
-        rows = config.files.with_files(batches) if config.files else batches
+        rows = map(predictor.raw_rows.conform, config.files.with_files(batches) if config.files else batches)
         return config.transform.map_batches(rows) if config.transform else rows
 
 

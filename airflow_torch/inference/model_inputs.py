@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FEATURES_NAME = "features.json"
 DIGEST_KEY = "airflow_torch_features"  # in the metadata of the weights
-_DETAILS = ("transform", "transform_kwargs_digest", "times", PROFILE_KEY)
+_DETAILS = ("transform", "transform_kwargs_digest", "times", PROFILE_KEY, "input_schema")
+_ONLY_IF_SET = (PROFILE_KEY, "input_schema")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class ModelInputs:
     times: dict[str, str] | None = None  # the kind of each column that held times before it was prepared
     # Statistics of the rows, for drift. They say nothing of the encoding, so the digest leaves them out.
     profile: Any = field(default=None, repr=False, compare=False)
+    input_schema: str | None = field(default=None, repr=False)  # of the rows that prepare got, as text
     file_digest: str | None = field(default=None, compare=False)  # if it was read from a file
 
     @classmethod
@@ -89,7 +91,9 @@ class ModelInputs:
 
     def _document(self) -> dict[str, Any]:
         schema = None if self.schema is None else schema_as_text(self.schema)
-        details = {key: getattr(self, key) for key in _DETAILS if key != PROFILE_KEY or self.profile}
+        details = {
+            key: getattr(self, key) for key in _DETAILS if key not in _ONLY_IF_SET or getattr(self, key)
+        }
         # Within the file, so that a model stays its weights and one file beside them.
         if files := attachments_of(self.features).values():
             details["attachments"] = {file.name: base64.b64encode(file.read()).decode() for file in files}

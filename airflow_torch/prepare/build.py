@@ -17,6 +17,7 @@ from airflow_torch.datasets.columns.fields import select_schema
 from airflow_torch.datasets.columns.packing import unpacked_schema
 from airflow_torch.datasets.commit import PendingDataset
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.manifest import schema_as_text
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.bad_rows import (
@@ -104,6 +105,7 @@ class Build:
             "transform": transform and transform.name,
             **({"transform_kwargs_digest": transform.kwargs_digest} if transform else {}),
             "compression": self._config.compression,
+            "input_schema": schema_as_text(self._input_schema()),
             **self._details,
             **record_bad_rows(self._bad_rows(), self._writer.folder),
             **{key: found for key, found in self._source.manifest.details.items() if key == "tables"},
@@ -112,6 +114,12 @@ class Build:
         return self._store.commit(
             self.outputs, self._stored_schema, self._source.rows, features=features, details=details
         )
+
+    def _input_schema(self) -> pa.Schema:
+        """Of the rows that the transform or the features get, for a predictor to read raw rows by."""
+        schema, files = unpacked_schema(self._source.schema), self._config.files
+        seen = files.schema_after(schema) if files else schema
+        return pa.schema(zip(seen.names, seen.types, strict=True))
 
     def _store_transformed(self) -> pa.Schema:
         schema = StoredSchema(lambda produced: pack_outputs(_empty_batch(produced)).schema, self._writer)

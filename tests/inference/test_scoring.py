@@ -15,8 +15,8 @@ from airflow_torch.errors import ConfigurationError, DataError, OutOfMemoryError
 from airflow_torch.inference.batches import BatchBuilder
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
+from airflow_torch.inference.predictor import Predictor
 from airflow_torch.inference.report import ScoringReport
-from airflow_torch.inference.scorer import Scorer
 from airflow_torch.prepare.encoding.fitted import dump_features
 from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.files import FileColumns
@@ -43,7 +43,7 @@ def changed(**columns):
 
 
 def score(model, rows=NEW, build=FareNet, keys=("id",), report=None, **settings):
-    scorer = Scorer(ScoringConfig(model, build, **settings), CPU)
+    scorer = Predictor(ScoringConfig(model, build, **settings), CPU)
     return pa.Table.from_batches(scorer.score(rows.to_batches(17), keys, report or ScoringReport()))
 
 
@@ -251,7 +251,7 @@ def out_of_memory(model, batch):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"rows": NEW.drop_columns("km")}, ConfigurationError, "'x' needs the column 'km'.*refine too"),
+        ({"rows": NEW.drop_columns("km")}, ConfigurationError, "'x' needs the column 'km'.*need it too"),
         ({"rows": NEW.drop_columns("note")}, ConfigurationError, "asked for 'words'.*the column 'note'"),
         ({"rows": changed(km=["1", "far"] * 50 + ["2"])}, DataError, "column 'km'.*holds 'far'"),
         ({"rows": changed(stops=[0.5] * 101)}, DataError, "column 'stops'.*does not fit int64"),

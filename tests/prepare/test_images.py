@@ -13,8 +13,8 @@ from airflow_torch import open_dataset, training
 from airflow_torch.errors import DataError
 from airflow_torch.features import Image, Label
 from airflow_torch.inference.config import ScoringConfig
+from airflow_torch.inference.predictor import Predictor
 from airflow_torch.inference.report import ScoringReport
-from airflow_torch.inference.scorer import Scorer
 from airflow_torch.storage.location import Location
 from tests.support.predict import saved
 from tests.support.prepare import run_prepare, stored
@@ -57,7 +57,7 @@ def test_predict_gets_the_loaders_pixels_and_names_a_broken_picture(workspace, s
     config = ScoringConfig(
         model, lambda _: torch.nn.Linear(1, 1), predict=lambda _, one: one["pixels"].long()
     )
-    scorer = Scorer(config, torch.device("cpu"))
+    scorer = Predictor(config, torch.device("cpu"))
 
     [scored] = scorer.score(photos(GOOD).to_batches(), ["path"], ScoringReport())
     assert scored["prediction"].to_pylist() == batch["pixels"].tolist()

@@ -25,12 +25,12 @@ from airflow_torch.storage.location import Location
 if TYPE_CHECKING:
     import torch
 
-    from airflow_torch.inference.scorer import Scorer
+    from airflow_torch.inference.predictor import Predictor
 
 RESULT_SCHEMA = "result binary"
 
 # Spark keeps a Python worker for the next task. At most one model, by its job and its GPU.
-_loaded: dict[tuple[str, str | None], "Scorer"] = {}
+_loaded: dict[tuple[str, str | None], "Predictor"] = {}
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class PredictTask:
         assert shard is not None
         return ScoredPartition(number, head.schema, shard, report)
 
-    def _scorer(self, context: TaskContext) -> "Scorer":
+    def _scorer(self, context: TaskContext) -> "Predictor":
         import torch  # the driver does without it
 
-        from airflow_torch.inference.scorer import Scorer
+        from airflow_torch.inference.predictor import Predictor
 
         address = self._gpu_address(context)
         if (key := (self.folder.uri, address)) not in _loaded:
@@ -94,7 +94,7 @@ class PredictTask:
                 torch.cuda.set_device(device := _checked_device(address, self.gpus))
             else:
                 device = torch.device("cpu")
-            _loaded[key] = Scorer(pickling.loads(self.scoring), device, self.unread)
+            _loaded[key] = Predictor(pickling.loads(self.scoring), device, self.unread)
         return _loaded[key]
 
     def _gpu_address(self, context: TaskContext) -> str | None:

@@ -13,13 +13,14 @@ from airflow_torch.datasets.columns.lists import decoded, is_text
 from airflow_torch.datasets.columns.packing import is_binary
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.prepare.encoding.fitted import ColumnFitter, Fitted, column_errors, column_title
+from airflow_torch.prepare.encoding.row_errors import RowError
 from airflow_torch.settings.arguments import as_int
 
 MAX_SIZE = 8192
 
 
-class BrokenPictureError(DataError):
-    row = 0  # in its batch, for the caller to name it by
+class BrokenPictureError(RowError):
+    pass
 
 
 class ImageFitter(ColumnFitter):
@@ -51,9 +52,7 @@ class FittedImage(Fitted):
         pictures = []
         for row, picture in enumerate(self.check_each(name, batch)):
             if isinstance(picture, DataError):
-                error = BrokenPictureError(f"{column_title(name, self.columns[0])}: {picture}")
-                error.row = row
-                raise error
+                raise BrokenPictureError(f"{column_title(name, self.columns[0])}: {picture}", row)
             pictures.append(picture)
         return pa.array(pictures, pa.binary())
 
