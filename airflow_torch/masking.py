@@ -1,6 +1,7 @@
 """Finds secrets and their encoded forms, and masks them in text and in nested data."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +17,17 @@ _SECRET_NAME = re.compile(
 )
 _IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
 _NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in token="cloud"
+# Narrower than for options: in a model's code, `sort_key`, `tokenizer` and `eos_token` are no secrets.
+_SECRET_VARIABLE = re.compile(
+    r"secret|passw|passphrase|(?<![a-z])(pwd|pass|auth)$|credential|authorization|connection_?string|"
+    r"(api|access|account|private|signing|encryption|fernet)[_-]?key$|"
+    r"(^|api|access|auth|hf|hub|bearer|refresh|session|sas|github|gitlab|slack|my)[_-]?token$",
+    re.I,
+)
+_OF_TEXT = re.compile(r"(pad|eos|bos|unk|sep|cls|mask|special|start|end|stop|image)\w*token$", re.I)
+_IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
+_ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
+_SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.I)
 
 _Change = Callable[[Any, str], Any]
 
@@ -46,6 +58,48 @@ def _secret_options(options: Mapping[str, Any]) -> Iterator[str]:
         elif isinstance(value, str) and _SECRET_NAME.search(name) and name != "key":  # that is S3's key id
             yield value
             yield from _IN_CONNECTION_STRING.findall(value)
+
+
+class SecretFinder:
+    """For what is stored for good. It goes by the known secrets, by the environment, and by names.
+
+    :param redact: masks a text, as Airflow's masker does
+    """
+
+    def __init__(self, known: Iterable[str] = (), redact: Callable[[str], str] = str) -> None:
+        named = (value for name, value in os.environ.items() if self.is_named_secret(name, value))
+        self._known = {*known, *encoded_forms(one for one in named if not is_too_short_for_secret(one))}
+        self._mask, self._redact = text_masker(self._known), redact
+
+    def is_named_secret(self, name: str, value: str) -> bool:
+        if len(value) < _MIN_LENGTH or value.lower() in _NOT_SECRETS:
+            return False
+        if (
+            name.lower().endswith("token")
+            and not _OF_TEXT.search(name)
+            and re.fullmatch(r"[\w.+/=-]{16,}", value)
+        ):
+            return True
+        is_path_or_word = value[0] in "<[" or (value[0] == "/" and os.path.exists(value))  # noqa: PTH110
+        return bool(_SECRET_VARIABLE.search(name.lstrip("-"))) and not is_path_or_word
+
+    def is_secret(self, name: str, value: str | bytes) -> bool:
+        """Whether it is one, or holds one."""
+        if isinstance(value, bytes):
+            if len(value) > 10_000:  # as an array's
+                return any(one.encode(errors="replace") in value for one in self._known)
+            value = value.decode(errors="replace")
+        return len(value) >= _MIN_LENGTH and (self.is_named_secret(name, value) or self.mask(value) != value)
+
+    def mask(self, text: str) -> str:
+        """Also a URI's password or signature, and the value of `password=...`."""
+
+        def assigned(match: re.Match[str]) -> str:
+            name, value = match.groups()
+            is_secret = self.is_named_secret(name, value) or _SIGNATURE.search(name)
+            return f"{name}={MASK}" if is_secret else match[0]
+
+        return _ASSIGNED.sub(assigned, _IN_URI.sub(rf"\1{MASK}", self._redact(self._mask(text))))
 
 
 def text_masker(secrets: Iterable[str]) -> Callable[[str], str]:

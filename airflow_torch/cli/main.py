@@ -43,13 +43,14 @@ def _run(arguments: argparse.Namespace) -> int:
 
     from airflow_torch.cli.inspect import inspect
 
-    print(inspect(arguments.uri, as_json=arguments.json))
+    print(inspect(arguments.uri, as_json=arguments.json, as_code=arguments.code))
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="airflow-torch", description="Check a host or a cluster, or inspect or copy a dataset."
+        prog="airflow-torch",
+        description="Check a host or a cluster, inspect a dataset or a model, or copy a dataset.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -75,9 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     doctor.add_argument("--storage-conn-id", metavar="ID", help="reach the workspace with these credentials")
 
-    inspect = commands.add_parser("inspect", help="show a dataset's splits, columns and features")
-    inspect.add_argument("uri", metavar="URI", help="the uri in an operator's result, or a path to Parquet")
+    inspect = commands.add_parser(
+        "inspect", help="show a dataset's splits and columns, or a model's origin and code"
+    )
+    inspect.add_argument(
+        "uri", metavar="URI", help="a result's uri or model_uri, a model's folder, or a path to Parquet"
+    )
     inspect.add_argument("--json", action="store_true", help="print one JSON document")
+    inspect.add_argument("--code", action="store_true", help="print the code that loading a model would run")
 
     copy = commands.add_parser("copy", help="copy a dataset, with all its parts, into one new folder")
     copy.add_argument("uri", metavar="URI", help="the uri in an operator's result")

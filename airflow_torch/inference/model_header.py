@@ -1,12 +1,17 @@
 """What a saved model says of itself. Reading it needs neither torch nor the weights."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.model_files import is_index, read_index
 
 METADATA = "__metadata__"
+RECORD_NAME = "model-record.json"
+RECORD_KEY = "airflow_torch_record"  # in the metadata of the weights: the id of their record
+# While a model is being replaced, the files that belong beside the new one. Its record is written last.
+NEXT_FOLDER = ".next-model"
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 
 
@@ -25,3 +30,13 @@ def read_metadata(model: Location) -> dict[str, Any]:
         return dict(read_header(model)[0][METADATA])
     except (KeyError, TypeError, ValueError):  # whoever loads the weights reports a damaged file
         return {}
+
+
+def file_beside(model: Location, name: str) -> Location:
+    """Where a save was killed just after the weights, their other files are not in place yet."""
+    waiting = model.parent / NEXT_FOLDER
+    if (record := waiting / RECORD_NAME).exists() and model.exists():
+        with suppress(FileNotFoundError):  # the save has gone on
+            if record.read_json().get("id") == read_metadata(model).get(RECORD_KEY):
+                return waiting / name
+    return model.parent / name

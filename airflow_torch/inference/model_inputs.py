@@ -13,7 +13,7 @@ import pyarrow as pa
 from airflow_torch.datasets.attachments import FeatureStates, attachments_of
 from airflow_torch.datasets.manifest import MANIFEST_NAME, Manifest, schema_as_text, schema_from_text
 from airflow_torch.errors import ConfigurationError, DamagedDataError
-from airflow_torch.inference.model_header import read_metadata
+from airflow_torch.inference.model_header import file_beside, read_metadata
 from airflow_torch.prepare.encoding.compatibility import changed_meanings
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.prepare.profile import PROFILE_KEY, PROFILE_VERSION
@@ -51,7 +51,7 @@ class ModelInputs:
     @classmethod
     def read_beside(cls, model: Location) -> "ModelInputs | None":
         """None for a model that a script saved by itself."""
-        file = model.parent / FEATURES_NAME
+        file = file_beside(model, FEATURES_NAME)
         if not file.exists():
             return None
         document = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)

@@ -1,4 +1,4 @@
-"""Stores a model as safetensors, with the features that it was trained on beside it."""
+"""Stores a model as safetensors, with its features and its record beside it."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -9,16 +9,21 @@ import torch
 import torch.distributed as dist
 
 from airflow_torch.errors import ConfigurationError, DamagedDataError
+from airflow_torch.inference.model_header import NEXT_FOLDER, RECORD_KEY, RECORD_NAME, file_beside
 from airflow_torch.inference.model_inputs import DIGEST_KEY, FEATURES_NAME, ModelInputs
+from airflow_torch.inference.model_record import ModelRecord
 from airflow_torch.inference.tensor_files import file_content, is_storable, size_of
 from airflow_torch.inference.tensor_rows import is_sharded, own_part, pieces
 from airflow_torch.inference.weights import FORMAT_VERSION, refuse_nan
 from airflow_torch.inference.wrapping import uncompiled_name
+from airflow_torch.storage.hashing import checksum, digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import MODEL_INDEX_NAME, MODEL_NAME
 from airflow_torch.workspace.model_files import (
     INDEX_VERSION,
     VERSION_KEY,
+    files_of,
+    model_in,
     read_index,
     remove_model,
     shard_name,
@@ -44,12 +49,28 @@ class ModelWriter:
         self.name = MODEL_NAME if len(self._groups) == 1 else MODEL_INDEX_NAME
         self._refuse_nan()
 
-    def write(self, folder: Location, inputs: ModelInputs) -> Location:
-        """It replaces the folder's model. A kill leaves the old one or the new one."""
-        model, own = folder / self.name, {DIGEST_KEY: inputs.digest()}
-        # A model is never without its features, and an earlier one keeps its own until it is replaced.
-        if is_first := not (folder / FEATURES_NAME).exists():
-            inputs.write_beside(model)
+    def write(
+        self,
+        folder: Location,
+        inputs: ModelInputs,
+        record: ModelRecord | None = None,
+        others: Mapping[str, bytes] | None = None,
+    ) -> Location:
+        """It replaces the folder's model. A kill leaves the old one or the new one.
+
+        :param others: more files of the model, by name
+        """
+        model, others = folder / self.name, others or {}
+        content = digest([inputs.digest(), *map(checksum, others.values())])
+        record = (record or ModelRecord()).with_files(list(others), content)
+        own = {DIGEST_KEY: inputs.digest(), RECORD_KEY: str(record.id)}
+        # A model is never without its other files, and an earlier one keeps its own until it is replaced.
+        _finish_replacing(folder)
+        beside = folder / NEXT_FOLDER if model_in(folder) else folder
+        inputs.write_beside(beside / self.name)
+        for name, other in others.items():
+            (beside / name).write_bytes(other)
+        (beside / RECORD_NAME).write_json(record.to_json())
         files: dict[str, str] = {}
         if self.name == MODEL_NAME:
             _write_file(model, self._tensors, _METADATA | own)
@@ -60,9 +81,8 @@ class ModelWriter:
             size = sum(map(size_of, self._tensors.values()))
             metadata = {"total_size": size, VERSION_KEY: INDEX_VERSION, **own}
             model.write_json({"metadata": metadata, "weight_map": files})
-        if not is_first:
-            inputs.write_beside(model)
         remove_model(folder, keep={self.name, *files.values()})
+        _finish_replacing(folder)
         return model
 
     def send(self) -> None:
@@ -78,6 +98,36 @@ class ModelWriter:
             dist.all_gather_object(ranks, found)
             found = [name for names in ranks for name in names]
         refuse_nan(dict.fromkeys(found, torch.tensor(torch.nan)), "the model")
+
+
+def copy_model(model: Location, target: Location) -> None:
+    """With all that lies beside its weights, in place of the model that the folder `target` has."""
+    remove_model(target)
+    names = [FEATURES_NAME, *ModelRecord.read_beside(model).files, RECORD_NAME]
+    files = {name: file_beside(model, name) for name in names} | {one.name: one for one in files_of(model)}
+    for name, file in files.items():
+        if file.exists():
+            _copy(file, target / name)
+
+
+def _finish_replacing(folder: Location) -> None:
+    """Put the files that wait for the folder's weights in place, or drop them if those never came."""
+    waiting, model = folder / NEXT_FOLDER, model_in(folder)
+    if model and file_beside(model, RECORD_NAME).parent == waiting:
+        names = ModelRecord.read_beside(model).files
+        with suppress(FileNotFoundError, DamagedDataError, KeyError):
+            for name in set((folder / RECORD_NAME).read_json()["files"]).difference(names):
+                if ".." not in name:
+                    (folder / name).remove()
+        for name in (FEATURES_NAME, *names, RECORD_NAME):
+            _copy(waiting / name, folder / name)
+        (waiting / RECORD_NAME).remove()
+    waiting.remove()
+
+
+def _copy(file: Location, target: Location) -> None:
+    with file.local_copy() as path:
+        target.upload(path)
 
 
 def _groups(tensors: Mapping[str, torch.Tensor], most: int) -> list[dict[str, torch.Tensor]]:

@@ -13,6 +13,7 @@ from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.launcher import LaunchRequest
 from airflow_torch.launch.program import PackagedProgram, check_reads_tables, env_inputs
+from airflow_torch.launch.provenance import known_secrets, task_provenance
 from airflow_torch.launch.task import AirflowTask
 from airflow_torch.masking import secrets_in_options
 from airflow_torch.node.job import JobSpec
@@ -158,6 +159,8 @@ def _build_job(
         start_from=attempt.input_versions["start_from"],
         strategy=config.strategy,
         collect_stats=config.collect_stats,
+        provenance=task_provenance(prepared, datasets, task),
+        secrets=known_secrets(prepared, secrets, task),
     )
     orphan_timeout = config.orphan_timeout if kind.is_detached else _ATTACHED_ORPHAN_SECONDS
     return JobSpec(

@@ -5,6 +5,7 @@ from typing import Any
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import record_features
+from airflow_torch.inference.model_record import add_final_metrics
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.task import AirflowTask
@@ -65,6 +66,8 @@ def build_result(
         "restarts": reported["restarts"],
         **({"value": reported.get("value")} if record.is_function else {}),
     }
+    if model:
+        add_final_metrics(model, result["metrics"], result["steps"])
     if config.needs_training_library and not result["stats"]:
         task.log.warning("strategy and collect_stats had no effect: the script never called training.start.")
     if task.has_outlets:

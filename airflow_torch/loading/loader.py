@@ -246,6 +246,10 @@ class Loader(IterableDataset[Batch]):
         return self._current.plan.rows(self._split.layout.rows)
 
     @property
+    def dataset_uri(self) -> str:
+        return self._dataset.uri
+
+    @property
     def manifest(self) -> Manifest:
         """Of its dataset; of several, the one whose features hold for all."""
         return self._dataset.manifest

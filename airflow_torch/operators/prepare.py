@@ -144,6 +144,8 @@ class PrepareOperator(WorkspaceOperator):
         return {**dataset_result(dataset, reused=reused), "rows_built": rows_built, "drift": figures}
 
     def _config(self, source: Dataset) -> PrepareConfig:
+        from airflow_torch.hooks.secrets import redact_secrets
+        from airflow_torch.masking import SecretFinder
         from airflow_torch.prepare.config import PrepareConfig
         from airflow_torch.prepare.drift import DriftLimits
         from airflow_torch.prepare.encoding.fitted import check_features
@@ -166,7 +168,13 @@ class PrepareOperator(WorkspaceOperator):
         compression = PrepareArguments.from_operator(self).compression
         max_drift = DriftLimits.from_argument(self.max_drift, columns_of(features))
         config = PrepareConfig(
-            features, transform, compression, files, max_bad_rows=limit, max_drift=max_drift
+            features,
+            transform,
+            compression,
+            files,
+            max_bad_rows=limit,
+            max_drift=max_drift,
+            secrets=SecretFinder(redact=redact_secrets),
         )
         return config.with_earlier(*earlier) if (earlier := self._earlier_features()) else config
 

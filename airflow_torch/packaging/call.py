@@ -1,6 +1,6 @@
 """A function with its arguments, as a folder of files for the ranks.
 
-call.pickle        the call, by value
+call.pickle        the call, by value, with the statements that define what is in it
 arguments.pickle   where that is an earlier try's call, this try's plain arguments
 python.txt         the version of Python whose bytecode it holds
 cloudpickle/       for a Python that has none
@@ -10,6 +10,7 @@ The ranks import this before they know that they have the task's Python.
 
 from __future__ import annotations
 
+import inspect
 import pickle
 import sys
 from collections.abc import Callable
@@ -25,13 +26,17 @@ CALL_NAME = "call.pickle"
 _ARGUMENTS_NAME = "arguments.pickle"
 _PYTHON = f"{sys.version_info[0]}.{sys.version_info[1]}"
 
+arguments: dict[str, Any] = {}  # on a rank: those of the call that it has loaded, by name
+
 
 def pack_call(call: partial[Any], code: Path | None) -> dict[str, bytes]:
     """The folder's files, by name. They may hold secrets."""
     import cloudpickle
 
-    from airflow_torch.packaging.pickling import dumps
+    from airflow_torch.packaging.pickling import definitions_in, dumps
 
+    call = partial(call)
+    vars(call)["definitions"] = definitions_in(call, code=code)
     content = dumps(call, code=code)
     if len(content) > MOST_BYTES:
         raise ConfigurationError(
@@ -66,12 +71,14 @@ def load_call(folder: Path) -> Callable[[], Any]:
             f"{_PYTHON}. Set python to a {wanted} interpreter, or run a script with TorchrunOperator."
         )
     sys.path.append(str(folder))
+    from airflow_torch.packaging.definitions import remember
     from airflow_torch.packaging.pickling import loads, send_by_value
 
     send_by_value()
     call, newer = loads((folder / CALL_NAME).read_bytes()), folder / _ARGUMENTS_NAME
     plain = pickle.loads(newer.read_bytes()) if newer.exists() else {}
     args = [plain.get(index, value) for index, value in enumerate(call.args)]
-    return partial(
-        call.func, *args, **{name: plain.get(name, value) for name, value in call.keywords.items()}
-    )
+    kwargs = {name: plain.get(name, value) for name, value in call.keywords.items()}
+    remember(getattr(call, "definitions", ()))  # an earlier release's snapshot has none
+    arguments.update(inspect.signature(call.func).bind(*args, **kwargs).arguments)
+    return partial(call.func, *args, **kwargs)

@@ -7,7 +7,6 @@ differs: that costs a rebuild, while a false match would serve stale data.
 import copyreg
 import functools
 import hashlib
-import importlib.util
 import json
 import logging
 import os
@@ -22,7 +21,7 @@ from typing import Any
 from airflow_torch.errors import AirflowTorchError
 from airflow_torch.packaging.bytecode import closure_values, global_paths, inner_imports
 from airflow_torch.packaging.code_folder import code_files
-from airflow_torch.packaging.imports import is_installed, is_user_module
+from airflow_torch.packaging.imports import is_user_module, is_users_import
 from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
@@ -211,22 +210,11 @@ def _used_globals(function: FunctionType) -> Iterator[_Named]:
 
 def _imported(function: FunctionType) -> Iterator[_Named]:
     for name, taken, level in inner_imports(function.__code__):
-        if level or _is_users_import(name.partition(".")[0]):
+        if level or is_users_import(name.partition(".")[0]):
             module = __import__(name, function.__globals__, None, taken, level)
             if not taken or "*" in taken:
                 yield _Named(name, module)
             yield from (_Named(f"{name}.{item}", getattr(module, item, None)) for item in taken)
-
-
-def _is_users_import(package: str) -> bool:
-    """Decided without importing it, since it may be large, or installed on the cluster only."""
-    if package in sys.modules:
-        return is_user_module(package)
-    spec = importlib.util.find_spec(package)
-    if spec is None:
-        return False
-    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    return any(place and not is_installed(place) for place in places)
 
 
 def _code(code: CodeType) -> tuple[Any, ...]:

@@ -47,6 +47,17 @@ def is_user_module(name: str) -> bool:
     return _is_user_namespace(getattr(sys.modules[package], "__dict__", {}))
 
 
+def is_users_import(package: str) -> bool:
+    """Decided without importing it, since it may be large, or installed on the cluster only."""
+    if package in sys.modules:
+        return is_user_module(package)
+    spec = importlib.util.find_spec(package)
+    if spec is None:
+        return False
+    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+    return any(place and not is_installed(place) for place in places)
+
+
 def user_module_files(module: str, roots: list[str]) -> Iterator[tuple[str, Path]]:
     """The user's files of a module and of the packages above it, by name. Nothing is imported."""
     name, *below = module.split(".")

@@ -1,13 +1,17 @@
 """Serialises the user's functions for processes that have no Airflow and no DAG folder."""
 
+import ast
+import copy
 import functools
+import inspect
 import io
 import linecache
 import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -17,10 +21,12 @@ import cloudpickle
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.packaging.bytecode import closure_values, global_paths
+from airflow_torch.packaging.definitions import Definition, NoSourceError, early_names
 from airflow_torch.packaging.imports import import_roots, is_user_module
 
 # cloudpickle keeps one list of by-value modules for the whole process.
 _REGISTRY_LOCK = threading.RLock()
+_MOST_CARRIED_BYTES = 1 << 20
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -38,6 +44,39 @@ def dumps(value: Any, *, code: Path | None = None) -> bytes:
             ) from error
 
 
+def definitions_in(call: functools.partial[Any], *, code: Path | None) -> list[Definition]:
+    """Of the classes and functions that travel by value, so that a rank can store them with a model."""
+    found: dict[int, Definition] = {}
+    met: list[Any] = []
+    with by_value(code) as modules:
+
+        def can_travel(value: Any) -> bool:
+            inside: list[Any] = []
+            with suppress(Exception):
+                if len(_pickle(value, modules, inside)) <= _MOST_CARRIED_BYTES:
+                    met.extend(inside)
+                    return True
+            return False
+
+        with suppress(Exception):  # `dumps` explains it
+            _pickle(call, modules, met)
+        for defined in (one for one in met if id(one) not in found):  # the list grows meanwhile
+            with suppress(NoSourceError, SyntaxError):
+                definition = Definition.of(defined)
+                node: Any = copy.copy(definition.node)
+                if defined is inspect.unwrap(call.func):
+                    node.decorator_list = []  # they hold the task's arguments
+                # cloudpickle takes the globals of a function's body, but not those of a signature or class.
+                classes = (one for one in ast.walk(node) if isinstance(one, ast.ClassDef))
+                early = [name for one in (node, *classes) for name in early_names(one)]
+                values = definition.values(early)
+                carried = {
+                    name: values[name] for name in early if name in values and can_travel(values[name])
+                }
+                found[id(defined)] = replace(definition, node=node, carried_values=carried)
+    return list(found.values())
+
+
 def loads(content: bytes) -> Any:
     """Call it inside `importable(code)`. It runs code, so `content` must come from `dumps`."""
     try:
@@ -51,6 +90,7 @@ def loads(content: bytes) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     by_value: frozenset[str]
+    definitions: list[Any]  # the user's classes and functions that it has met
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -58,6 +98,8 @@ class _Pickler(cloudpickle.Pickler):
             module = value.__name__ if issubclass(kind, ModuleType) else value.__module__
             if str(module).partition(".")[0] == "airflow":
                 raise pickle.PicklingError("the workers have no Airflow")
+            if module in self.by_value and not issubclass(kind, ModuleType):
+                self.definitions.append(value)
         # These two would go by name, or take a lock with them.
         if kind is _CACHED_FUNCTION and value.__module__ in self.by_value:
             return _cached, (value.__wrapped__, value.cache_parameters())
@@ -90,11 +132,11 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
     return functools.lru_cache(**parameters)(function)
 
 
-def _pickle(value: Any, by_value: frozenset[str] = frozenset()) -> bytes:
+def _pickle(value: Any, by_value: frozenset[str] = frozenset(), met: list[Any] | None = None) -> bytes:
     """Outside `dumps`, only what cannot be imported here goes by value."""
     stream = io.BytesIO()
     pickler = _Pickler(stream)
-    pickler.by_value = by_value
+    pickler.by_value, pickler.definitions = by_value, [] if met is None else met
     pickler.dump(value)
     return stream.getvalue()
 

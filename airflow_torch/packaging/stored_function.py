@@ -52,8 +52,22 @@ class StoredFunction:
     def digest(self) -> str:
         return digest([self.function, self.kwargs, self.definitions, self.scopes])
 
+    def gaps(self, role: str) -> list[str]:
+        """A sentence for each thing that could not be stored. `role` is "build", for example."""
+        subject = f"The model's {role}, {self.name},"
+        if self.function is None:
+            return [f"{subject} is not stored: {self.problem}. Whoever loads the model must pass {role}."]
+        cures = [(self.kwargs, f"Whoever loads the model must pass it in {role}_kwargs.")]
+        cures += [(scope, "A call that needs it will fail.") for scope in self.scopes]
+        return [
+            f"{subject} is stored without {name}: {value['left_out']}. {cure}"
+            for values, cure in cures
+            for name, value in values.items()
+            if "left_out" in value
+        ]
+
     def check(self, role: str, kwargs: Mapping[str, Any] | None = None) -> None:
-        """Whether `load` has all that it needs. `role` is the argument's name, such as "build"."""
+        """Whether `load` has all that it needs."""
         if self.function is None:
             raise ConfigurationError(
                 f"The model's {role}, {self.name}, could not be stored with it: {self.problem}. Pass {role}."

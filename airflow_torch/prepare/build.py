@@ -7,6 +7,7 @@ ones. A stored part then stands if the fitted features would encode its rows as 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from functools import reduce
 from itertools import groupby, islice
 from typing import Any
@@ -49,7 +50,7 @@ from airflow_torch.prepare.tasks import (
     pack_outputs,
 )
 from airflow_torch.prepare.text_packing import TokenizeTask, pack_text
-from airflow_torch.prepare.transform import common_schema
+from airflow_torch.prepare.transform import STORED_TRANSFORM_KEY, common_schema
 from airflow_torch.prepare.units import Unit
 
 log = logging.getLogger(__name__)
@@ -104,11 +105,16 @@ class Build:
             "input": self._source.uri,
             "transform": transform and transform.name,
             **({"transform_kwargs_digest": transform.kwargs_digest} if transform else {}),
+            **({STORED_TRANSFORM_KEY: asdict(stored)} if (stored := self._config.stored_transform()) else {}),
             "compression": self._config.compression,
             "input_schema": schema_as_text(self._input_schema()),
             **self._details,
             **record_bad_rows(self._bad_rows(), self._writer.folder),
-            **{key: found for key, found in self._source.manifest.details.items() if key == "tables"},
+            **{
+                key: found
+                for key, found in self._source.manifest.details.items()
+                if key in ("source", "tables")
+            },
         }
         features = dump_features(self._fitted)
         return self._store.commit(

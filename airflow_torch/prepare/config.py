@@ -9,7 +9,10 @@ from typing import NamedTuple
 from airflow_torch.datasets.columns.fields import prefix_errors
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import schema_as_text
+from airflow_torch.masking import SecretFinder
 from airflow_torch.packaging.fingerprint import fingerprint_folder, fingerprint_for_reuse
+from airflow_torch.packaging.function_capture import capture_function
+from airflow_torch.packaging.stored_function import StoredFunction
 from airflow_torch.prepare.drift import DriftLimits
 from airflow_torch.prepare.encoding.compatibility import match_features
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, Fitted, dump_features, fitted_class
@@ -54,6 +57,16 @@ class PrepareConfig:
     max_bad_rows: int = 0
     fitted_on: Profile | None = field(default=None, repr=False)  # the rows behind `fitted_from`
     max_drift: DriftLimits = field(default_factory=DriftLimits)
+    secrets: SecretFinder = field(default_factory=SecretFinder, repr=False)
+
+    def stored_transform(self) -> StoredFunction | None:
+        """For the models of this dataset. Call it inside `importable(code)`."""
+        if not self.transform:
+            return None
+        stored = capture_function(self.transform.function, self.transform.kwargs, self.secrets)
+        for gap in stored.gaps("transform"):
+            log.warning("%s", gap)
+        return stored
 
     def with_earlier(self, fitted: Mapping[str, Fitted], profile: Profile | None) -> "PrepareConfig":
         """With the scales and ids of these features, and the profile of the rows that they have seen."""

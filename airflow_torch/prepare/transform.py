@@ -13,6 +13,8 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.packaging.fingerprint import fingerprint_kwargs
 from airflow_torch.settings.functions import check_kwargs, user_code_error
 
+STORED_TRANSFORM_KEY = "stored_transform"  # in a manifest's details: its source, for the models to take
+
 # A row can grow a great deal, as from a path to an image. So the first call is small, and later ones
 # are sized by what came back.
 _FIRST_ROWS = 256

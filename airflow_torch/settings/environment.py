@@ -4,7 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from airflow_torch.errors import ConfigurationError
@@ -53,6 +53,8 @@ class RunSettings:
     start_from: str | None = None
     strategy: dict[str, Any] | None = None  # from `as_strategy`; None leaves the choice to the script
     collect_stats: bool = False
+    provenance: dict[str, Any] = field(default_factory=dict)  # for the model's record
+    secrets: list[str] = field(default_factory=list, repr=False)  # to keep out of the model
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -12,16 +12,19 @@ import torch
 from torch import nn
 
 from airflow_torch.inference.meta_device import describe_names
+from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.saving import MAX_FILE_BYTES, ModelWriter
 from airflow_torch.inference.weights import WeightSource, fill_model
 from airflow_torch.metrics.history import fit_folder
 from airflow_torch.rank.status import rank_status
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.training import fits, stats
+from airflow_torch.training.console import info
 from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.environment import RunEnvironment
 from airflow_torch.training.metrics import MetricsLogger
+from airflow_torch.training.model_recording import ModelCode, ModelRecorder
 from airflow_torch.training.progress import ProgressTracker
 from airflow_torch.training.stop_sync import StopSync
 
@@ -45,6 +48,7 @@ class RunCore:
             self.folder if context.rank == 0 else None, environment.settings.attempt, fit
         )
         self.progress = ProgressTracker(None, self.metrics.latest_as_logged, context.timer)
+        self.recorder = ModelRecorder(environment)
         self.stop_sync = StopSync(context)
         self.step = 0
         self.resumed_from: int | None = None
@@ -108,20 +112,33 @@ class RunCore:
             self.context.info_once(f"Asked to stop: saved a last checkpoint at step {self.step}.")
             raise SystemExit(128 + signal.SIGTERM)
 
-    def save_model(self, state: Mapping[str, Any], max_file_bytes: int = MAX_FILE_BYTES) -> str:
-        """Returns its URI. Rank 0 writes, and needs the others only if the state is sharded."""
+    def save_model(
+        self,
+        model: nn.Module,
+        code: ModelCode,
+        tokenizer: Any = None,
+        max_file_bytes: int = MAX_FILE_BYTES,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Returns its URI. Rank 0 writes, and needs the others only if the state is sharded.
+
+        :param metrics: those of these weights, if they are not the latest
+        """
         # Before the slow part, which would hide that some rank never comes.
-        writer, folder = ModelWriter(state, max_file_bytes), self.environment.output
+        writer, folder = ModelWriter(model.state_dict(), max_file_bytes), self.environment.output
         with rank_status.slow_io():
             if self.context.rank:
                 writer.send()
             else:
                 self.environment.check_owner()
+                manifest, metrics = self.environment.manifest, metrics or self.metrics.latest()
+                inputs = ModelInputs.from_manifest(manifest) if manifest else ModelInputs()
+                record, files = self.recorder.record(model, code, tokenizer, self.step, metrics)
                 with (
                     explain_disk_full_in_training("the model", folder),
                     fits.keeping_earlier_model(folder, self.fit),
                 ):
-                    self.environment.save_model(writer)
+                    info(f"Saved the model to {writer.write(folder, inputs, record, files)}")
         return (folder / writer.name).uri
 
     def collect_stats(self) -> dict[str, Any]:

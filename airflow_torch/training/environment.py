@@ -11,8 +11,7 @@ from typing import Any
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import Manifest
 from airflow_torch.errors import ConfigurationError, SignalError
-from airflow_torch.inference.model_inputs import ModelInputs, check_warm_start, trained_features
-from airflow_torch.inference.saving import ModelWriter
+from airflow_torch.inference.model_inputs import check_warm_start, trained_features
 from airflow_torch.inference.weights import WeightSource
 from airflow_torch.loading.loader import Loader
 from airflow_torch.prepare.encoding.compatibility import vocabulary_growths
@@ -22,7 +21,6 @@ from airflow_torch.settings.arguments import suggest
 from airflow_torch.sources.open_dataset import open_dataset
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.location import Location
-from airflow_torch.training.console import info
 from airflow_torch.workspace.model_files import find_model
 from airflow_torch.workspace.runs import TrainingAttempt
 
@@ -52,7 +50,7 @@ class RunEnvironment:
     @training_loader.setter
     def training_loader(self, loader: Loader | None) -> None:
         """One that comes after the first weights may be of another dataset than they were checked against."""
-        if self._started_from and loader is not None and loader.manifest is not self._manifest:
+        if self._started_from and loader is not None and loader.manifest is not self.manifest:
             for model in self._started_from:
                 check_warm_start(model, loader.manifest)
         self._training_loader = loader
@@ -88,7 +86,7 @@ class RunEnvironment:
         return open_dataset(next(iter(environment.task_datasets().values())))
 
     @property
-    def _manifest(self) -> Manifest | None:
+    def manifest(self) -> Manifest | None:
         """Of the dataset that is trained on, which need not be the operator's."""
         if self.training_loader is not None:
             return self.training_loader.manifest
@@ -96,7 +94,7 @@ class RunEnvironment:
 
     def find_weights(self, start_from: Any, new_weights: Sequence[str]) -> WeightSource:
         """A model to begin with, checked against the dataset."""
-        model, manifest = find_model("start_from", start_from, _locate), self._manifest
+        model, manifest = find_model("start_from", start_from, _locate), self.manifest
         if manifest:
             check_warm_start(model, manifest)
         current = load_features(manifest.features) if manifest else {}
@@ -108,9 +106,10 @@ class RunEnvironment:
         if self.is_supervised and not TrainingAttempt(self.folder, self.settings.attempt).is_owner():
             raise SignalError("A newer try of this task has taken over, so this one saves no model.")
 
-    def save_model(self, writer: ModelWriter) -> None:
-        inputs = ModelInputs.from_manifest(self._manifest) if self._manifest else ModelInputs()
-        info(f"Saved the model to {writer.write(self.output, inputs)}")
+    @property
+    def parent_uri(self) -> str | None:
+        """Of the model that training began with. One that was resumed need not have loaded it again."""
+        return self._started_from[0].uri if self._started_from else self.settings.start_from
 
 
 def _locate(uri: str | os.PathLike[str]) -> Location:

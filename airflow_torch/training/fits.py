@@ -7,12 +7,12 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
-from airflow_torch.inference.model_inputs import FEATURES_NAME
+from airflow_torch.inference.saving import copy_model
 from airflow_torch.inference.wrapping import unwrap
 from airflow_torch.storage.location import Location
 from airflow_torch.training.console import info
 from airflow_torch.workspace.layout import fit_name
-from airflow_torch.workspace.model_files import files_of, model_in, remove_model
+from airflow_torch.workspace.model_files import model_in
 
 _numbers = itertools.count(1)
 _models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id
@@ -36,11 +36,7 @@ def register_model(model: nn.Module) -> bool:
 def keeping_earlier_model(folder: Location, fit: int) -> Iterator[None]:
     """Around a save of the task's model. One that an earlier training left there is copied aside first."""
     if (earlier := _saved_by.get(folder.uri, fit)) != fit and (model := model_in(folder)):
-        aside, files = folder / fit_name(earlier), [folder / FEATURES_NAME, *files_of(model)]
-        remove_model(aside)  # an earlier try's
-        for file in files:
-            with file.local_copy() as path:
-                (aside / file.name).upload(path)
+        copy_model(model, aside := folder / fit_name(earlier))
         info(f"The model of training {earlier} is now in {aside}")
     yield
     _saved_by[folder.uri] = fit

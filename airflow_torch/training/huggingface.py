@@ -1,7 +1,7 @@
 """The callback for the Hugging Face Trainer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from airflow_torch.training.integrations.callback_run import (
 )
 from airflow_torch.training.integrations.hf_batches import TrainerBatches
 from airflow_torch.training.integrations.hf_dataloader import accept_loaders, override_attributes
+from airflow_torch.training.model_recording import ModelCode
 
 __all__ = ["AirflowCallback"]
 
@@ -40,12 +41,26 @@ class AirflowCallback(TrainerCallback):
         every five minutes
     :param keep: how many of the last checkpoints to keep, besides the Trainer's best
     :param save_model: whether the trained weights become the result's `model_uri`
+    :param build: the class or function that makes the module from the fitted features. Its source is
+        stored, with that of your code and the globals that it uses. A Hugging Face model needs none
+    :param build_kwargs: keyword arguments for `build`; they are stored too
+    :param predict: how to call the model, as `PredictOperator` takes it; it is stored as `build` is
+    :param predict_kwargs: keyword arguments for `predict`
     """
 
     def __init__(
-        self, *, every: int | None = None, keep: int = DEFAULT_KEEP, save_model: bool = True
+        self,
+        *,
+        every: int | None = None,
+        keep: int = DEFAULT_KEEP,
+        save_model: bool = True,
+        build: Callable[..., Any] | None = None,
+        build_kwargs: Mapping[str, Any] | None = None,
+        predict: Callable[..., Any] | None = None,
+        predict_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._options = CallbackOptions.parse(every, keep, save_model)
+        code = ModelCode(build, build_kwargs, predict, predict_kwargs)
+        self._options = CallbackOptions.parse(every, keep, save_model, code)
         self._run: CallbackRun | None = None
         self._handler: Any = None  # the Trainer's, which holds its callbacks
         self._redirection = ExitStack()
@@ -145,7 +160,8 @@ class AirflowCallback(TrainerCallback):
             with closing(run.core), self._redirection, safe_load.allow_plain_values():
                 checkpoint = str(run.resumed.folder) if run.resumed else resume_from_checkpoint
                 output = original(checkpoint, trial, *rest, **named)
-                run.finish(trainer.state.global_step, None if _is_sharded(trainer) else trainer.model)
+                model = None if _is_sharded(trainer) else trainer.model
+                run.finish(trainer.state.global_step, model, _tokenizer_of(trainer))
         finally:
             self._run = None
         return output
@@ -212,6 +228,12 @@ def _refuse_unloadable(folder: Path) -> None:
 
 def _is_over(state: Any, control: Any) -> bool:
     return control.should_training_stop or state.global_step >= state.max_steps
+
+
+def _tokenizer_of(trainer: Any) -> Any:
+    """Or its processor of pictures or sound. The Trainer's own save looks in the same places."""
+    given = trainer.processing_class
+    return getattr(trainer.data_collator, "tokenizer", None) if given is None else given
 
 
 def _is_sharded(trainer: Any) -> bool:

@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -32,6 +32,7 @@ from airflow_torch.training.integrations.lightning_best import (
     carry_over_best,
 )
 from airflow_torch.training.integrations.lightning_dataloader import LoaderPositioner, rewind_evaluation
+from airflow_torch.training.model_recording import ModelCode
 
 __all__ = ["AirflowCallback"]
 
@@ -53,14 +54,29 @@ class AirflowCallback(*_callback_classes()):  # type: ignore[misc]
     :param every: steps between checkpoints; by default one an epoch, and one every five minutes
     :param keep: how many of the last checkpoints to keep
     :param save_model: whether the trained weights become the result's `model_uri`
+    :param build: the class or function that makes the module from the fitted features. Its source is
+        stored, with that of your code and the globals that it uses. A module whose
+        `save_hyperparameters` has kept all its arguments needs none
+    :param build_kwargs: keyword arguments for `build`; they are stored too
+    :param predict: how to call the model, as `PredictOperator` takes it; it is stored as `build` is
+    :param predict_kwargs: keyword arguments for `predict`
     """
 
     _best_tracker: ClassVar[BestModelTracker | None] = None  # the last fit's; another Trainer may test it
 
     def __init__(
-        self, *, every: int | None = None, keep: int = DEFAULT_KEEP, save_model: bool = True
+        self,
+        *,
+        every: int | None = None,
+        keep: int = DEFAULT_KEEP,
+        save_model: bool = True,
+        build: Callable[..., Any] | None = None,
+        build_kwargs: Mapping[str, Any] | None = None,
+        predict: Callable[..., Any] | None = None,
+        predict_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._options = CallbackOptions.parse(every, keep, save_model)
+        code = ModelCode(build, build_kwargs, predict, predict_kwargs)
+        self._options = CallbackOptions.parse(every, keep, save_model, code)
         self._run: CallbackRun | None = None
         self._sigterm_handler: Any = None
         self._rank_state: dict[str, Any] = {}  # this rank's part of the checkpoint that is resumed

@@ -1,7 +1,7 @@
 """The run: what a training loop calls."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -28,6 +28,7 @@ from airflow_torch.training.console import info, warn
 from airflow_torch.training.core import RunCore
 from airflow_torch.training.evaluation import eval_mode, mean_over_rows
 from airflow_torch.training.loop import LoopTracker
+from airflow_torch.training.model_recording import ModelCode
 from airflow_torch.training.optimizer_step import step_optimizers
 from airflow_torch.training.strategies.wrapped_models import WrappedModels
 from airflow_torch.training.token_weighting import TokenWeighting
@@ -298,17 +299,36 @@ class Run:
         """Say that this rank is at work, in long code that uses no loader and no model."""
         rank_status.progress_count += 1
 
-    def save_model(self, model: nn.Module, *, max_file_bytes: int = MAX_FILE_BYTES) -> str:
-        """Write the weights as safetensors, with the fitted features beside them. Return the `model_uri`.
+    def save_model(
+        self,
+        model: nn.Module,
+        *,
+        build: Callable[..., nn.Module] | None = None,
+        build_kwargs: Mapping[str, Any] | None = None,
+        predict: Callable[..., Any] | None = None,
+        predict_kwargs: Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
+        max_file_bytes: int = MAX_FILE_BYTES,
+    ) -> str:
+        """Write the weights as safetensors, with all that is needed to use them. Return the `model_uri`.
+
+        What cannot be stored, such as a secret, is left out with a warning. The weights are saved regardless.
 
         :param model: wrapped or not; the files have the names of your own module's `state_dict`
+        :param build: the class or function that makes the module from the fitted features. Its source is
+            stored, with that of your code and the globals that it uses. A Hugging Face model needs none
+        :param build_kwargs: keyword arguments for `build`; they are stored too
+        :param predict: how to call the model, as `PredictOperator` takes it; it is stored as `build` is
+        :param predict_kwargs: keyword arguments for `predict`
+        :param tokenizer: is saved for `from_pretrained`; by default that of the dataset's `Text` feature
         :param max_file_bytes: a larger model is cut into files of this size, and its URI is their index
         """
         max_file_bytes = as_int("max_file_bytes", max_file_bytes, minimum=1)
         self._models.synchronize()
         if isinstance(trained := self._loop.trained_loader, Loader):
             self._core.environment.training_loader = trained
-        uri = self._core.save_model(unwrap(model).state_dict(), max_file_bytes)
+        code = ModelCode(build, build_kwargs, predict, predict_kwargs)
+        uri = self._core.save_model(unwrap(model), code, tokenizer, max_file_bytes)
         self._model_saved_at, self._metrics_of_saved_model = self.global_step, {}
         return uri
 

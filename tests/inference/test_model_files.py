@@ -35,7 +35,9 @@ def assert_loads(expected, place):
 
 
 def names_in(folder):
-    return sorted(file.name for file in folder.iterdir() if file.name != "features.json")
+    return sorted(
+        file.name for file in folder.iterdir() if file.name not in ("features.json", "model-record.json")
+    )
 
 
 def test_one_file_has_the_bytes_that_the_library_gives(tmp_path, monkeypatch):
@@ -138,7 +140,7 @@ def test_damage_is_named(tmp_path, name, change, error, message):
 
 def test_an_index_knows_its_features_and_predict_watches_every_file(tmp_path):
     index = save(layers(), tmp_path)
-    assert {entry.location.name for entry in model_files(index)} == {file.name for file in tmp_path.iterdir()}
+    assert {entry.location.name for entry in model_files(index)} == {"features.json", *names_in(tmp_path)}
     ModelInputs(transform="other").write_beside(index)
     with pytest.raises(ConfigurationError, match=r"another features\.json"):
         trained_features(index)

@@ -47,7 +47,7 @@ def test_a_retry_goes_on_in_the_same_folder_and_its_model_starts_another(tmp_pat
     assert output == first.location.parent
     assert result["model_uri"] == f"{output.uri}/model.safetensors.index.json"
     shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
-    names = ["features.json", "first", *shards, "model.safetensors.index.json", "second"]
+    names = ["features.json", "first", *shards, "model-record.json", "model.safetensors.index.json", "second"]
     assert [file.name for file in output.children()] == names
 
     later = Task(tmp_path / "later", READS_START_FROM, run_id="later", start_from=output.uri, **store)

@@ -1,6 +1,7 @@
 """What a job has made of a source, ready to be published."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,15 @@ from airflow_torch.datasets.commit import PendingDataset
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard, all_shards
 from airflow_torch.datasets.parts import Part
+from airflow_torch.masking import SecretFinder
 from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.listing import Source
+from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class WrittenShards:
 
 def record_reading(source: Source, report: ReadReport, folder: Location) -> dict[str, Any]:
     """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-    details = dict(report.details)
+    details = {**report.details, "source": _name_sources(source)}
     if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
         details["tables"] = tables
     if source.is_remote:
@@ -54,3 +59,15 @@ def record_reading(source: Source, report: ReadReport, folder: Location) -> dict
         (file := folder / BAD_ROWS_NAME).write_json({"version": FORMAT_VERSION, "rows": bad_rows})
         log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
     return details
+
+
+def _name_sources(source: Source) -> list[str]:
+    """A query and a URL's parameters may hold anything, so they are left out."""
+    names = [one.location.uri for one in source.all_listings]
+    if url := source.jdbc.get("url"):
+        names.append(re.split("[?;]", url.rpartition("@")[2])[0])
+    for text in filter(
+        None, (source.table, source.sql, source.jdbc.get("dbtable"), source.jdbc.get("query"))
+    ):
+        names.append(text if re.fullmatch(r"[\w.`\"-]+", text) else f"a query with the digest {digest(text)}")
+    return list(map(SecretFinder().mask, dict.fromkeys(names)))[:_MOST_NAMED]

@@ -35,6 +35,7 @@ from airflow_torch.training.console import warn
 from airflow_torch.training.core import RunCore
 from airflow_torch.training.disk_full import explain_disk_full_in_training
 from airflow_torch.training.metrics import MAX_METRICS
+from airflow_torch.training.model_recording import ModelCode
 from airflow_torch.workspace.layout import fit_name
 
 _SAVE_SECONDS = 300
@@ -47,13 +48,16 @@ class CallbackOptions:
     every: int | None
     keep: int
     saves_model: bool
+    code: ModelCode
 
     @classmethod
-    def parse(cls, every: object, keep: object, save_model: object) -> "CallbackOptions":
+    def parse(cls, every: object, keep: object, save_model: object, code: ModelCode) -> "CallbackOptions":
+        code.check()
         return cls(
             None if every is None else as_int("every", every, minimum=1),
             as_int("keep", keep, minimum=1),
             as_bool("save_model", save_model),
+            code,
         )
 
 
@@ -98,6 +102,8 @@ class CallbackRun:
             rank_status.has_loaded_start_from |= bool(settings.start_from)
         else:
             self.core.load_start_from(model)
+        if self.core.context.rank == 0 and self._options.saves_model:
+            self.core.recorder.capture(self._options.code)  # for its warnings, before the training
         self.core.context.timer.use_device(device)
         if settings.collect_stats:
             self.core.record_timeline(device)
@@ -189,7 +195,7 @@ class CallbackRun:
         core.mark_saved()
         core.exit_if_stopped()
 
-    def finish(self, step: int, model: nn.Module | None) -> None:
+    def finish(self, step: int, model: nn.Module | None, tokenizer: Any = None) -> None:
         """`model` is None where no rank has the whole of it."""
         core = self.core
         core.step, stats = step, core.collect_stats()
@@ -197,18 +203,18 @@ class CallbackRun:
         stats["compute_seconds"] = round(stats["compute_seconds"] + stats.pop("exchange_seconds"), 3)
         del stats["bytes_sent"], stats["slowest_rank"]
         if core.context.rank == 0 and self._options.saves_model:
-            self._save_model(model)
+            self._save_model(model, tokenizer)
         core.finish(stats, core.metrics.latest())
 
     def replace_model(self, model: nn.Module, step: int) -> None:
         """After the end, on rank 0: the result gets these weights of an earlier step, and its metrics."""
-        self._save_model(model)
-        rank_status.result = {
-            **(rank_status.result or {}),
-            "metrics": metrics_of_step(self.core.folder, step),
-        }
+        metrics = metrics_of_step(self.core.folder, step)
+        self._save_model(model, metrics=metrics)
+        rank_status.result = {**(rank_status.result or {}), "metrics": metrics}
 
-    def _save_model(self, model: nn.Module | None) -> None:
+    def _save_model(
+        self, model: nn.Module | None, tokenizer: Any = None, metrics: Mapping[str, Any] | None = None
+    ) -> None:
         state = {} if model is None else unwrap(model).state_dict()
         if model is None or not all(isinstance(value, torch.Tensor) for value in state.values()):
             warn(
@@ -216,7 +222,7 @@ class CallbackRun:
                 f"model_uri. Save it yourself under {OUTPUT}, and pass save_model=False."
             )
             return
-        self.core.save_model(state)
+        self.core.save_model(unwrap(model), self._options.code, tokenizer, metrics=metrics)
         self.has_saved_model = True
 
 
