@@ -18,12 +18,6 @@ LAKE = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "data", "daily-flights"
 MODEL = Asset("air-time-model")
 
 
-def build_model(fitted):
-    from train_air_time import AirTimeNet  # from the folder in `code`
-
-    return AirTimeNet(fitted)
-
-
 def minutes_off(model, batch):
     return (model(batch) - batch["air_time"]).abs().mean()
 
@@ -63,8 +57,6 @@ with DAG(
         model=trained.output,
         dataset=f"{LAKE}/held-back/date={{{{ ds }}}}",  # today's, which neither model has been trained on
         split="train",  # the only split of plain Parquet
-        code="scripts",
-        build=build_model,
         score=minutes_off,
         mode="min",
         floor=65,

@@ -62,17 +62,21 @@ def train(learning_rate, params):
 
     from airflow_torch import training
 
+    def network(fitted):
+        return nn.Sequential(nn.Linear(fitted["x"].width, 32), nn.ReLU(), nn.Linear(32, 1))
+
+    def minutes_late(model, batch):  # the model works in hours
+        return 60 * model(batch["x"]).squeeze(1)
+
     with training.start(seed=0, epochs=params["epochs"]) as run:
         flights = run.loader("train", global_batch_size=256)
         valid = run.loader("valid", batch_size=4096, shuffle=False)
-        model = run.wrap(
-            nn.Sequential(nn.Linear(flights.features["x"].width, 32), nn.ReLU(), nn.Linear(32, 1))
-        )
+        model = run.wrap(network(flights.features))
         optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
         run.resume(model=model, optimizer=optimizer, data=flights)
 
-        def minutes_off(batch):  # the model works in hours
-            return (60 * model(batch["x"]).squeeze(1) - batch["delay"]).abs().mean()
+        def minutes_off(batch):
+            return (minutes_late(model, batch) - batch["delay"]).abs().mean()
 
         for _ in range(flights.epoch, params["epochs"]):
             for batch in flights:
@@ -83,7 +87,7 @@ def train(learning_rate, params):
                 run.checkpoint(every=500)
         error = run.evaluate(valid, minutes_off)
         run.log(valid_error=error)
-        run.save_model(model)
+        run.save_model(model, build=network, predict=minutes_late)
     return {"learning_rate": learning_rate, "valid_error": error}
 
 

@@ -16,7 +16,7 @@ from airflow_torch.inference.config import ROLES
 from airflow_torch.inference.frameworks import SelfDescription, describe_model
 from airflow_torch.inference.model_record import ModelRecord
 from airflow_torch.inference.provenance import as_plain_data, describe_dataset, library_versions
-from airflow_torch.masking import MASK, map_nested, SecretFinder, secrets_in_options
+from airflow_torch.masking import MASK, SecretFinder, map_nested, secrets_in_options
 from airflow_torch.packaging import call
 from airflow_torch.packaging.function_capture import capture_function
 from airflow_torch.packaging.stored_function import StoredFunction

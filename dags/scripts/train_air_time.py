@@ -38,4 +38,4 @@ if __name__ == "__main__":
                 run.step(optimizer)
                 run.log(loss=loss)
                 run.checkpoint(every=100)
-        run.save_model(model)
+        run.save_model(model, build=AirTimeNet)

@@ -50,7 +50,7 @@ def main(pretrained, steps, learning_rate):
                 if run.global_step == steps:
                     break
         report(run, model, "valid_loss")
-        run.save_model(model)
+        run.save_model(model, predict=summed_loss)  # a Hugging Face model needs no build
 
 
 if __name__ == "__main__":

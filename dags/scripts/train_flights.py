@@ -21,6 +21,10 @@ class DelayNet(nn.Module):
         return self.layers(torch.cat([batch["numbers"], *embedded], dim=1)).squeeze(1)
 
 
+def chance_of_delay(model, batch):
+    return {"chance_of_delay": model(batch).sigmoid()}
+
+
 def auc(scores, labels):
     """The chance that a late flight scores above a punctual one. A tie counts half."""
     late, punctual = scores[labels == 1], scores[labels == 0].sort().values
@@ -49,7 +53,7 @@ def main(epochs, learning_rate):
             with torch.no_grad():
                 scored = run.gather(torch.cat([torch.stack([model(b), b["late"]], dim=1) for b in valid]))
             run.log(valid_auc=auc(*scored.unbind(dim=1)))
-        run.save_model(model)
+        run.save_model(model, build=DelayNet, predict=chance_of_delay)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,11 @@ def main(encoder, max_length, epochs, learning_rate, batch_size, test):
     with training.start(seed=0, epochs=epochs) as run:
         train = run.loader("train", global_batch_size=batch_size, bucket_by="pieces")
         valid = run.loader("valid", global_batch_size=2 * batch_size, bucket_by="pieces")
-        tagger = Tagger(encoder, train.features["types"].vocabulary, max_length)
+
+        def build(features):
+            return Tagger(encoder, features["types"].vocabulary, max_length)
+
+        tagger = build(train.features)
         model = run.wrap(tagger)
         optimizer, steps = new_optimizer(tagger, learning_rate), epochs * len(train)
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
@@ -70,7 +74,7 @@ def main(encoder, max_length, epochs, learning_rate, batch_size, test):
 
         if epochs:
             run.restore_best()
-        run.save_model(model)
+        run.save_model(model, build=build)
         run.log(outside_bias=(bias := tagger.outside_bias.item()))
         report(run, "dev", *evaluate(run, model, valid, [bias]))
         if test:

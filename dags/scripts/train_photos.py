@@ -11,33 +11,41 @@ from airflow_torch import training
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet, as the pretrained weights expect
 
 
+def scores(model, batch):
+    # Channel by channel, since making a tensor of the numbers would wait for the GPU.
+    channels = zip(batch["pixels"].unbind(dim=1), MEAN, STD, strict=True)
+    return model(torch.stack([(one / 255 - mean) / std for one, mean, std in channels], dim=1)).logits
+
+
+def classify(model, batch, classes):
+    confidence, best = scores(model, batch).softmax(dim=1).max(dim=1)
+    return {"predicted": [classes[index] for index in best.tolist()], "confidence": confidence}
+
+
 def main(pretrained, epochs, learning_rate):
     with training.start(seed=0, epochs=epochs) as run:
         train = run.loader("train", global_batch_size=32, augment=True, balance="label")
         valid = run.loader("valid", batch_size=64, shuffle=False)
-        classes = len(train.features["label"].classes)
+        classes = list(train.features["label"].classes)
         network = ResNetForImageClassification.from_pretrained(
-            pretrained, num_labels=classes, ignore_mismatched_sizes=True
+            pretrained, num_labels=len(classes), ignore_mismatched_sizes=True
         )
         model = run.wrap(network.train())
         optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(train))
         run.resume(model=model, optimizer=optimizer, schedule=schedule, data=train)
-        mean, std = (torch.tensor(values, device=run.device)[:, None, None] for values in (MEAN, STD))
-
-        def scores(batch):
-            return model((batch["pixels"] / 255 - mean) / std).logits
 
         for _ in range(train.epoch, epochs):
             for batch in train:
-                loss = cross_entropy(scores(batch), batch["label"])
+                loss = cross_entropy(scores(model, batch), batch["label"])
                 run.backward(loss)
                 run.step(optimizer)
                 schedule.step()
                 run.log(loss=loss)
                 run.checkpoint(every=500)
-            run.log(accuracy=run.evaluate(valid, lambda batch: scores(batch).argmax(1) == batch["label"]))
-        run.save_model(model)
+            run.log(accuracy=run.evaluate(valid, lambda b: scores(model, b).argmax(1) == b["label"]))
+        # A Hugging Face model needs no build.
+        run.save_model(model, predict=classify, predict_kwargs={"classes": classes})
 
 
 if __name__ == "__main__":

@@ -168,11 +168,13 @@ def write(folder, number):
         folder, inputs, record, {f"{number}.txt": b""}
     )
 
+
 def number_in(folder):
     training.load_model(model := nn.Linear(1, 1, bias=False), folder.uri)
     inputs, record = ModelInputs.read_beside(file := model_in(folder)), ModelRecord.read_beside(file)
     assert model.weight.item() == int(inputs.transform) == record.provenance["step"]
     return record.provenance["step"]
+
 
 def write_until(writes, folder, number):
     def counted(original):
