@@ -13,7 +13,6 @@ from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import ModelInputs
-from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.coercion import (
     NUMBER,
     as_time_kind,
@@ -44,7 +43,7 @@ class BatchField:
             with column_errors(self.name, column):
                 values = self._coerce(decoded(values_of(rows, column)), index)
                 columns[column] = self._coerce_time(values, column)
-        return apply_features({self.name: self.fitted}, pa.record_batch(columns)).column(0)
+        return self.fitted.encode(self.name, pa.record_batch(columns))
 
     @property
     def width(self) -> int:

@@ -63,7 +63,7 @@ def _count_non_finite(name: str, values: pa.Array, report: ScoringReport) -> Non
     while is_list(values.type):
         owners, values = np.repeat(owners, values.value_lengths().fill_null(0).to_numpy()), values.flatten()
     if pa.types.is_floating(values.type):
-        is_finite = np.isfinite(values.fill_null(0).to_numpy())
-        report.non_finite[name] += len(np.unique(owners[~is_finite]))
+        is_finite = np.isfinite((values.fill_null(0) if values.null_count else values).to_numpy())
+        report.non_finite[name] += 0 if is_finite.all() else len(np.unique(owners[~is_finite]))
         if is_finite.any():
             report.finite.add(name)

@@ -3,7 +3,6 @@
 import difflib
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -109,7 +108,7 @@ class RawRows:
         if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
             row = next(index for index, one in enumerate(rows) if not isinstance(one, Mapping))
             raise RowError(f"It must be a dict of values by column, not {rows[row]!r:.100}.", row)
-        keys = dict.fromkeys(chain.from_iterable(rows))
+        keys = dict.fromkeys([*rows[0], *sorted(set().union(*rows), key=str)])
         absent = [name for name in self.types if name not in keys and name not in self._only_if_given]
         given = [key for key in keys if self._is_read(key)]
         columns = self._columns({name: [row.get(name) for row in rows] for name in given})

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset
@@ -12,7 +13,7 @@ from pydantic import Field
 
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.operators.source import SourceOperator
-from airflow_torch.settings.functions import check_kwargs
+from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.validation import Arguments, ColumnNames, Size
 
 if TYPE_CHECKING:
@@ -37,21 +38,24 @@ class PredictArguments(Arguments):
 
 
 class PredictOperator(SourceOperator):
-    """Scores a source's rows on Spark, encoded with the features that were fitted for the model's training.
+    """Scores a source's rows, encoded with the features that were fitted for the model's training.
 
+    It is `load_predictor`'s predictor, and runs the model's stored code for each of `build`, `predict` and
+    `transform` that is not given. Plain files need no JVM, unless `spark_conn_id` or `refine` is set.
     The result holds `version`, `uri` (a folder of plain Parquet), `fingerprint`, `rows`, `reused`,
     `model_uri` and `destination` (the file there, or None).
 
     :param model: a training task's result, its `model_uri`, a Hugging Face folder of safetensors, or an
         `Asset` for its last published model
-    :param build: a function from the fitted features to the `nn.Module` that the weights are loaded into
+    :param build: a function from the fitted features to the `nn.Module` that the weights are loaded into;
+        by default the one stored with the model
     :param build_kwargs: keyword arguments for `build`
     :param predict: a function from the model and a batch to a tensor, or to a dict of tensors by column name.
-        By default the model gets the entries that its `forward` names, or else the whole batch. A 2-D tensor
-        is stored with its padding; return a list of rows to drop it
+        By default it is the stored one; with none, the model gets the entries that its `forward` names, or
+        else the whole batch. A 2-D tensor is stored with its padding; return a list of rows to drop it
     :param predict_kwargs: keyword arguments for `predict`
-    :param transform: as PrepareOperator's, for a model that was prepared with one. It must keep the rows
-        and their order
+    :param transform: as PrepareOperator's, for a model that was prepared with one; by default the stored one.
+        It must keep the rows and their order
     :param transform_kwargs: keyword arguments for `transform`, the same as in training
     :param prefetch_files: as PrepareOperator's
     :param prefetch_folders: as PrepareOperator's. The rows of a table, a query or a database count as remote
@@ -74,7 +78,7 @@ class PredictOperator(SourceOperator):
         self,
         *,
         model: Any,
-        build: Callable[..., Any],
+        build: Callable[..., Any] | None = None,
         build_kwargs: Mapping[str, Any] | None = None,
         predict: Callable[..., Any] | None = None,
         predict_kwargs: Mapping[str, Any] | None = None,
@@ -127,7 +131,49 @@ class PredictOperator(SourceOperator):
         return hook
 
     def _user_functions(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("refine", "transform", "build", "predict")}
+        given = {name: getattr(self, name) for name in ("refine", "transform", "build", "predict")}
+        return given if self.build else given | {"the model's stored code": True}
+
+    def _build_dataset(
+        self, hook: SparkTorchHook, config: PredictConfig, workspace: Location, key: str | None, reuse: bool
+    ) -> tuple[Dataset, int]:
+        wants_spark = not is_unset(self.spark_conn_id) or self.spark_conf
+        built = None if wants_spark else self._build_without_spark(config, workspace, key)
+        return built or super()._build_dataset(hook, config, workspace, key, reuse)
+
+    def _build_without_spark(
+        self, config: PredictConfig, workspace: Location, key: str | None
+    ) -> tuple[Dataset, int] | None:
+        from airflow_torch.spark.prerequisites import check_pyspark
+
+        check_pyspark()  # its table of types is used, and a mismatch breaks the import
+        from airflow_torch.datasets.commit import begin_dataset
+        from airflow_torch.packaging.imports import importable
+        from airflow_torch.prepare.pool import LocalPool
+        from airflow_torch.spark.predict import without_spark
+        from airflow_torch.spark.predict.shards import allocate_gpus
+
+        if not without_spark.may_do_without_spark(config):
+            return None
+        self._report.begin_stage("Reading the source")
+        with importable(config.code), closing(LocalPool(config.code, self._check_stop)) as pool:
+            if not (files := without_spark.open_plain_files(config.source, pool)):
+                return None
+            self.log.info("These are plain files, so Spark is not started.")
+            # In this order, the workers have stopped before a failed attempt's files are removed.
+            with (
+                allocate_gpus(config, self._holder, lambda: self._killed, on_this_host=True) as gpus,
+                begin_dataset(workspace, key) as attempt,
+                closing(pool),
+            ):
+                counted = partial(self._report.counted, "Scoring")
+                written = without_spark.score_plain_files(config, files, attempt.folder, gpus, pool, counted)
+                self._check_stop()
+                return written.commit(attempt), written.rows_built
+
+    @property
+    def _holder(self) -> str:
+        return f"{self.dag_id}.{self.task_id}"
 
     @contextmanager
     def _open_job(
@@ -137,9 +183,12 @@ class PredictOperator(SourceOperator):
 
         check_predict_nodes(session, config, workspace)
         self._report.begin_stage("Reading the source")
-        holder = f"{self.dag_id}.{self.task_id}"
         with predict_job(
-            session, config, user_conf_keys=settings.conf, holder=holder, should_stop=lambda: self._killed
+            session,
+            config,
+            user_conf_keys=settings.conf,
+            holder=self._holder,
+            should_stop=lambda: self._killed,
         ) as job:
             self._report.begin_stage("Scoring")
             yield job
@@ -173,9 +222,11 @@ class PredictOperator(SourceOperator):
             )
         arguments, source_fields = PredictArguments.from_operator(self), self._source_fields()
         scoring = self._scoring_config(arguments.batch_size, remote=source_fields["source"].is_remote)
+        files = model_files(scoring.model)  # before any of them is read
+        scoring = scoring.with_stored_code()
         config = PredictConfig(
             scoring=scoring,
-            model_files=model_files(scoring.model),
+            model_files=files,
             inputs=load_checked_inputs(scoring),
             keys=arguments.keys and tuple(dict.fromkeys(arguments.keys)),
             gpus_per_node=arguments.gpus_per_node,
@@ -187,25 +238,17 @@ class PredictOperator(SourceOperator):
         return config
 
     def _scoring_config(self, batch_size: int, *, remote: bool) -> ScoringConfig:
-        from airflow_torch.inference.config import ScoringConfig, check_build
+        from airflow_torch.inference.config import ROLES, ScoringConfig
         from airflow_torch.prepare.files import FileColumns
-        from airflow_torch.prepare.transform import Transform
         from airflow_torch.workspace.model_files import find_model
 
-        build, build_kwargs = check_build(self.build, self.build_kwargs)
-        return ScoringConfig(
-            build=build,
-            build_kwargs=build_kwargs,
-            predict=self.predict,
-            predict_kwargs=check_kwargs(
-                "predict", self.predict, self.predict_kwargs, "that gives tensors", "the model", "a batch"
-            ),
-            transform=Transform.from_arguments(self.transform, self.transform_kwargs),
+        return ScoringConfig.from_arguments(
+            find_model("model", self._model_reference(), self._locate),
+            {name: getattr(self, name) for role in ROLES for name in (role, f"{role}_kwargs")},
             files=FileColumns.from_arguments(
                 self.prefetch_files, self._credentials, self.prefetch_folders, remote=remote
             ),
             batch_size=batch_size,
-            model=find_model("model", self._model_reference(), self._locate),
         )
 
     def _model_reference(self) -> Any:

@@ -57,8 +57,8 @@ class Worker:
             f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
         )
         return AirflowTorchError(
-            f"A prepare worker {how}. The usual causes are too little memory, and a crash in a library "
-            "that the transform calls; the log above may tell which."
+            f"A worker process {how}. The usual causes are too little memory, and a crash in a library "
+            "that your code calls; the log above may tell which."
         )
 
 
@@ -72,7 +72,7 @@ def _serve(connection: Connection) -> None:
         except AirflowTorchError as error:
             reply = None, error  # pickled, which keeps a subclass too
         except Exception:
-            reply = None, AirflowTorchError(f"A prepare worker failed:\n{traceback.format_exc()}")
+            reply = None, AirflowTorchError(f"A worker process failed:\n{traceback.format_exc()}")
         connection.send(reply)
 
 

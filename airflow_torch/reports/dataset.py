@@ -59,6 +59,7 @@ class DatasetReport(TaskReport):
         body: dict[str, Any] = {"progress": self._progress, "failures": self._failures, "drift": self._drift}
         if self._dataset:
             body |= {"reused": self._result.get("reused", False), **_describe(self._dataset)}
+            body["uri"] = self._result.get("uri", self._dataset.uri)  # predictions lie in a folder of it
             if (built := self._result.get("rows_built")) is not None:
                 rest = max(0, sum(self._dataset.rows.values()) - built)
                 reused = rest if self._rows_reused is None else self._rows_reused
@@ -69,7 +70,6 @@ class DatasetReport(TaskReport):
 def _describe(dataset: Dataset) -> dict[str, Any]:
     manifest = dataset.manifest
     return {
-        "uri": dataset.uri,
         "format": manifest.kind,
         "bad_rows": manifest.details.get("bad_rows", 0),
         "left_out": manifest.details.get("left_out", {}),

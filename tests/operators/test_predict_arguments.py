@@ -1,7 +1,6 @@
 """What is refused before Spark starts, and what the reuse key covers."""
 
 import json
-from unittest.mock import Mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -10,11 +9,10 @@ from airflow.sdk.exceptions import AirflowFailException
 from safetensors.torch import load_file, save_file
 
 from airflow_torch import PredictOperator, SparkTorchHook
-from airflow_torch.errors import ConfigurationError, DataError
+from airflow_torch.errors import ConfigurationError
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.saving import ModelWriter
 from airflow_torch.prepare.transform import Transform
-from airflow_torch.spark.predict.job import PredictJob
 from airflow_torch.storage.location import Location
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, predict
@@ -119,17 +117,6 @@ def test_a_destination_that_a_glob_would_find(tmp_path, arguments):
             plan(source, folder)
     assert plan("*/*.parquet", "a/b")
     assert plan("*/new*.parquet", "scores")
-
-
-def test_a_model_that_is_replaced_during_scoring_fails_with_a_retry(tmp_path, arguments, monkeypatch):
-    def replace_model(*_):
-        (tmp_path / "next").write_bytes(b"WEIGHTS")
-        (tmp_path / "next").replace(arguments["model"])
-
-    job = PredictJob(PredictOperator(task_id="t", **arguments)._config(), Mock(frames={None: None}), None)
-    monkeypatch.setattr(PredictJob, "_score", replace_model)
-    with pytest.raises(DataError, match="changed while the rows were being scored"):
-        job.write(Location.parse(tmp_path / "w"))
 
 
 def test_a_destination_that_would_harm_other_files(tmp_path, arguments):

@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch):
         if rows not in stored:
             stored[rows] = write_dataset(tmp_path / rows, {"train": pa.table({"v": [rows]})}, kind="parquet")
             stored[rows].manifest.details["model"] = str(model)
-        monkeypatch.setattr(PredictOperator, "_build_dataset", lambda *_: stored[rows])
+        monkeypatch.setattr(PredictOperator, "_build_dataset", lambda *_: (stored[rows], 1))
         operator = PredictOperator(task_id=task_id, model=model, build=lambda _: None, **places | change)
         ti = SimpleNamespace(dag_id="d", run_id=run_id, map_index=map_index)
         return pq.read_table(operator.execute({"ti": ti})["destination"])["v"].to_pylist()

@@ -88,6 +88,22 @@ def test_101_rows_give_the_models_own_101_predictions(spark, fares, tmp_path):
     assert predict(tmp_path / "w", **arguments) == result | {"reused": True, "rows_built": 0}
 
 
+def test_without_spark_the_result_is_the_same(fares, tmp_path):
+    odd = {
+        "at": pa.array([datetime(2024, 5, 1, tzinfo=UTC)] * 101, pa.timestamp("ns", "Europe/Oslo")),
+        "small": pa.array([1] * 101, pa.uint8()),
+        "name": pa.array(["a"] * 101).dictionary_encode(),
+    }
+    (folder := tmp_path / "in/day=2024-05-01").mkdir(parents=True)
+    pq.write_table(pa.table(NEW.to_pydict() | odd), folder / "rows.parquet")
+    arguments = fares[0] | {"source": folder.parent, "keys": None}
+
+    ways = (predict(tmp_path / "w", **arguments, **way) for way in ({}, {"refine": lambda rows: rows}))
+    here, on_spark = (pq.read_table(result["uri"]) for result in ways)
+
+    assert here.equals(on_spark)
+
+
 def test_a_model_in_several_files_is_reused_until_one_changes(fares, tmp_path):
     arguments, wanted = fares
     original = Location.parse(arguments["model"]["model_uri"])

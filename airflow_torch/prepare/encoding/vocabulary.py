@@ -139,7 +139,8 @@ class Ids(dict[Any, int]):
         known = zip(distinct, map(self.get, distinct), strict=True)
         ids = [self.find(value, unknown, null) if found is None else found for value, found in known]
         table = np.array([*ids, null], np.int32)
-        return table[encoded.indices.fill_null(len(distinct)).to_numpy()]
+        places = encoded.indices
+        return table[(places.fill_null(len(distinct)) if places.null_count else places).to_numpy()]
 
     def find(self, value: Any, unknown: int, null: int) -> int:
         return self[value] if value in self else self._find_other_spelling(value, unknown, null)

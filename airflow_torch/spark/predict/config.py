@@ -9,6 +9,7 @@ from airflow_torch.datasets.export import check_replaceable
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.config import ScoringConfig
 from airflow_torch.inference.model_inputs import FEATURES_NAME, ModelInputs
+from airflow_torch.inference.model_record import RECORD_NAME
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.spark.settings import SparkSettings
 from airflow_torch.spark.sources.config import SourceConfig
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 SPLIT = "train"  # as in any dataset that is not split
 
 _FILE_NAME = "predictions.parquet"
-_RULES_VERSION = 2  # raise it when the same rows and model come to give other values
+_RULES_VERSION = 3  # raise it when the same rows and model come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,8 @@ class PredictConfig(SourceConfig):
         if files and self.source_version is None:
             log.info("The files in prefetch_files may have changed. Set source_version to reuse.")
             return None
-        transform = scoring.transform and (scoring.transform.function, scoring.transform.kwargs)
+        given = scoring.transform
+        transform = (given.function, given.kwargs) if given else (None, scoring.stored_transform_kwargs)
         functions = (scoring.build, scoring.build_kwargs, scoring.predict, scoring.predict_kwargs, transform)
         if (code := self.fingerprint("build, predict or transform", functions)) is None:
             return None
@@ -48,7 +50,7 @@ class PredictConfig(SourceConfig):
             "model": [
                 [entry.location.uri, entry.size, entry.revision] for entry in _weight_files(scoring.model)
             ],
-            "inputs": digest([inputs.features, str(inputs.schema)]),
+            "inputs": digest([inputs.features, str(inputs.schema), inputs.input_schema]),
             "scoring": [
                 _RULES_VERSION,
                 code,
@@ -56,6 +58,7 @@ class PredictConfig(SourceConfig):
                 scoring.batch_size,
                 self.keys,
             ],
+            "stored": {role: function.digest for role, function in scoring.stored.items()},
             "folders": files and [folder.uri for folder in files.folders or ()],
             "on_gpus": self.gpus_per_node > 0,
         }
@@ -82,7 +85,8 @@ def check_destination(file: Location, config: PredictConfig, usage: Usage) -> No
 
 
 def model_files(model: Location) -> list[ListedFile]:
-    return [*_weight_files(model), *(model.parent / FEATURES_NAME).files()]
+    beside = (entry for name in (FEATURES_NAME, RECORD_NAME) for entry in (model.parent / name).files())
+    return [*_weight_files(model), *beside]
 
 
 def _weight_files(model: Location) -> list[ListedFile]:

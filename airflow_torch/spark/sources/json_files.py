@@ -38,7 +38,7 @@ def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
     reader = JsonReader(parse_encoding(options), keeps_bad_lines=mode != "failfast")
     context.report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
-    can_cut = _files_of_lines(files, reader, options).__contains__
+    can_cut = files_of_lines(files, reader, options).__contains__
     if given is None:
         schema, scan = _infer_schema(context, group_into_tasks(files, can_cut), reader)
         if mode == "dropmalformed":
@@ -52,11 +52,11 @@ def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
         stored = T.StructType([f for f in schema if f.name.lower() not in map(str.lower, partitions)])
         if given is not None:
             _check_names(stored.names, reader, own[0])
-        elif scan.can_use_arrow() and len(stored) and not _parser_options(options):
-            read = partial(_read_columns, reader, scan, scan.schema(), stored.names)
+        elif scan.can_use_arrow() and len(stored) and not parser_options(options):
+            read = partial(read_columns, reader, scan, scan.schema(), stored.names)
             return context.frame(tasks, read, stored, partitions)
         records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, partitions)
-        rows = _parse_records(stored, _parser_options(options), mode)
+        rows = _parse_records(stored, parser_options(options), mode)
         return records.select(F.inline(rows), "*").drop(_RECORD, _FILE, _BAD)
 
     return frame
@@ -66,11 +66,11 @@ def _is_on(options: Mapping[str, str], name: str) -> bool:
     return options.get(name, "").lower() == "true"
 
 
-def _parser_options(options: Mapping[str, str]) -> dict[str, str]:
+def parser_options(options: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in options.items() if name not in _FOR_FILES}
 
 
-def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str, str]) -> set[Location]:
+def files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str, str]) -> set[Location]:
     """The large ones that can be cut among tasks."""
     is_whole = _is_on(options, "multiline") or reader.encoding != "utf-8"
     large = [] if is_whole else [piece for piece in files if piece.size > _SMALLEST_CUT_BYTES]
@@ -79,7 +79,7 @@ def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str
         return {piece.file for piece, layout in zip(large, layouts, strict=True) if layout == LINES}
 
 
-def _read_columns(
+def read_columns(
     reader: JsonReader, scan: JsonScan, schema: pa.Schema, names: list[str], piece: Piece
 ) -> Iterator[list[pa.Array]]:
     for lines, rows in reader.blocks(piece, scan):
@@ -134,7 +134,7 @@ def _infer_schema(
     scan, options = JsonScan(), context.source.options
     if any(_is_on(options, name) for name in _FOR_INFERENCE):  # Spark infers, by its own rules
         records = context.frame(tasks, partial(_read_records, reader, scan), _RECORDS, {})
-        spark_reader = context.session.read.options(**{"mode": "failfast"} | _parser_options(options))
+        spark_reader = context.session.read.options(**{"mode": "failfast"} | parser_options(options))
         schema = spark_reader.json(records.select(_RECORD)).schema
     else:
         for part in context.map_tasks(reader.scan, tasks):

@@ -52,19 +52,23 @@ def can_open(listings: Iterable[Listing]) -> bool:
     )
 
 
-def needs_spark_reader(name: str, listings: list[Listing], source: Source) -> bool:
-    """Whether only Spark's own reader can take these text files. Fails if it cannot either."""
+def why_spark_reader(name: str, listings: list[Listing], source: Source) -> str | None:
+    """None where our own reader takes these files."""
     find_option = {"csv": find_spark_csv_option, "json": _find_spark_json_option}.get(name)
     option = find_option and find_option(source.options)
     if unlisted := [listing.location for listing in listings if listing.files is None]:
-        reason = f"only Spark can reach {unlisted[0]}"
-    elif option:
-        reason = f"only Spark knows the option {option}"
-    elif packed := [one.file for one in unique_files(listings) if one.file.name.endswith(HADOOP_CODECS)]:
-        reason = f"only Spark can unpack {packed[0]}"
-    else:
+        return f"only Spark can reach {unlisted[0]}"
+    if option:
+        return f"only Spark knows the option {option}"
+    packed = [one.file for one in unique_files(listings) if one.file.name.endswith(HADOOP_CODECS)]
+    return f"only Spark can unpack {packed[0]}" if packed else None
+
+
+def needs_spark_reader(name: str, listings: list[Listing], source: Source) -> bool:
+    """Whether only Spark's own reader can take these text files. Fails if it cannot either."""
+    if not (reason := why_spark_reader(name, listings, source)):
         return False
-    if not find_option:
+    if name not in _CAVEATS:
         raise ConfigurationError(
             f"The source cannot be read: {reason}, and Spark has no reader of {name}. Install the "
             "store's fsspec package, or copy the files, unpacked, to another store."
