@@ -38,7 +38,7 @@ from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.scratch import remove_abandoned_scratch
 from airflow_torch.workspace.layout import CURRENT_NAME, DATASETS, PARTS, UNFINISHED_MARKER, new_dataset_name
-from airflow_torch.workspace.usage import is_removed, mark_in_use
+from airflow_torch.workspace.usage import current_task, is_removed, mark_in_use
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,8 @@ class PendingDataset:
 
     def write_marker(self) -> None:
         families = {"families": self._families} if self._families else {}
-        (self.folder / UNFINISHED_MARKER).write_json({"version": FORMAT_VERSION, **families})
+        builder = {"task": task} if (task := current_task()) else {}  # lineage names the dataset after it
+        (self.folder / UNFINISHED_MARKER).write_json({"version": FORMAT_VERSION, **families, **builder})
 
     def commit(
         self,

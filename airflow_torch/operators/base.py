@@ -13,6 +13,7 @@ from airflow.sdk import Asset, BaseOperator, XComArg
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowFailException
+from airflow_torch.hooks.lineage.task import CarriedBy, TaskLineage, is_enabled
 from airflow_torch.reports.report import TaskReport
 from airflow_torch.settings.arguments import is_template, is_unset
 
@@ -61,6 +62,7 @@ class WorkspaceOperator(BaseOperator):
         self._killed = False
         self._active_hook: SparkTorchHook | None = None
         self._context: Mapping[str, Any] = {}
+        self._lineage = TaskLineage()
 
     def execute(self, context: Context) -> dict[str, Any]:
         return self._execute(context, was_deferred=False)
@@ -70,7 +72,7 @@ class WorkspaceOperator(BaseOperator):
         from airflow_torch.hooks.state_store import publish_report
         from airflow_torch.workspace.usage import track_usage
 
-        self._context = context
+        self._context, self._lineage = context, TaskLineage()
         self._report = self._new_report(getattr(context.get("ti"), "try_number", 0))
         try:
             with (
@@ -81,10 +83,44 @@ class WorkspaceOperator(BaseOperator):
                 result = self._run(context)
                 usage.succeed(result.get("uri", ""), is_published=bool(self.outlets))
                 self._report.succeed(result)
-        except ConfigurationError as error:
-            raise AirflowFailException(str(error)) from error
+        except Exception as error:
+            self._end_lineage({})
+            if isinstance(error, ConfigurationError):
+                raise AirflowFailException(str(error)) from error
+            raise
+        self._end_lineage(result)
         attach_result(result, self.outlets, context, self._event_date(context))
         return result
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        """Airflow's OpenLineage provider calls this once the task has ended, in whatever state."""
+        if not self._lineage.is_described and not self._killed:
+            self._describe_lineage()
+        return self._lineage.for_provider()
+
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        """Add what the task has written, and its inputs beside those that it has opened.
+
+        `result` is empty unless it has succeeded.
+        """
+        self._lineage.outputs.append(result)
+
+    def _end_lineage(self, result: Mapping[str, Any]) -> None:
+        self._lineage.result = result
+        if is_enabled() and not self._killed:
+            self._describe_lineage()
+
+    def _describe_lineage(self) -> None:
+        lineage = self._lineage
+        try:
+            self._note_lineage(lineage.result)
+            # The provider reports these only for an operator that reports nothing itself.
+            lineage.inputs += [one for one in self.inlets if isinstance(one, Asset)]
+            outlets = (one for one in self.outlets if isinstance(one, Asset) and lineage.result)
+            lineage.outputs += [CarriedBy(asset, lineage.result) for asset in outlets]
+            lineage.describe(self._credentials)
+        except Exception as error:
+            self.log.warning("The task's lineage cannot be reported: %s", error)
 
     def _event_date(self, context: Context) -> datetime:
         from airflow_torch.hooks.assets import RunDates
@@ -102,6 +138,7 @@ class WorkspaceOperator(BaseOperator):
             asset, self._context, self._workspace(), self._check_stop, is_required=is_required
         )
         self._mark_paths_in_use([result.get("model_uri"), result.get("uri")] if result else [])
+        self._lineage.inputs += [result, CarriedBy(asset, result)]
         return result
 
     def _new_usage(self, context: Context) -> Usage:
@@ -180,7 +217,8 @@ class WorkspaceOperator(BaseOperator):
 
         location = self._locate(resolve_table(dataset_uri(reference), self._credentials()))
         check_workspace_outside(location, self._workspace())
-        return open_location(location, table_version or {})
+        self._lineage.datasets[location.uri] = dataset = open_location(location, table_version or {})
+        return dataset
 
     def _spark_hook(self) -> SparkTorchHook:
         from airflow_torch.hooks.spark_torch import SparkTorchHook

@@ -251,6 +251,11 @@ class PredictOperator(SourceOperator):
             batch_size=batch_size,
         )
 
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        super()._note_lineage(result)
+        self._lineage.inputs.append(self.model)
+        self._lineage.copy = result.get("destination")
+
     def _model_reference(self) -> Any:
         if not isinstance(self.model, Asset):
             return self.model

@@ -143,6 +143,10 @@ class PrepareOperator(WorkspaceOperator):
         self._report.show(dataset, rows_reused)
         return {**dataset_result(dataset, reused=reused), "rows_built": rows_built, "drift": figures}
 
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        super()._note_lineage(result)
+        self._lineage.inputs.append(self.fitted_from)
+
     def _config(self, source: Dataset) -> PrepareConfig:
         from airflow_torch.hooks.secrets import redact_secrets
         from airflow_torch.masking import SecretFinder

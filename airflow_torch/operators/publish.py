@@ -193,6 +193,9 @@ class PublishOperator(WorkspaceOperator):
             contest["reason"] = reason or contest["reason"]
         return contest | {"published": arguments.force or not contest["reason"]}
 
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        self._lineage.inputs.append(self.model)  # its only output is the asset
+
     def _event_date(self, context: Context) -> datetime:
         """The model takes the current one's place, so it may not be dated before that."""
         own = super()._event_date(context)

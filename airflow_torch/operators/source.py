@@ -132,8 +132,9 @@ class SourceOperator(WorkspaceOperator):
             self._active_hook = None
         self._report.show(dataset)
         verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
-        self.log.info("%s: %s, with %s.", verb, dataset.uri, self._describe_rows(dataset))
-        return self._result(dataset, reused=reused is not None) | {"rows_built": built}
+        result = self._result(dataset, reused=reused is not None) | {"rows_built": built}
+        self.log.info("%s: %s, with %s.", verb, result["uri"], self._describe_rows(dataset))
+        return result
 
     def _describe_rows(self, dataset: Dataset) -> str:
         return f"rows {dataset.rows}"
@@ -193,7 +194,16 @@ class SourceOperator(WorkspaceOperator):
             max_bad_rows=self.max_bad_rows,
             window=self.window,
         )
-        return resolve_source(arguments, self._credentials(), self._dag_folder(), self._workspace)
+        source = resolve_source(arguments, self._credentials(), self._dag_folder(), self._workspace)
+        self._lineage.source = source
+        return source
+
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        super()._note_lineage(result)
+        lineage = self._lineage
+        lineage.source_version, lineage.keeps_rows = _text_or_none(self.source_version), self.refine is None
+        if lineage.source and (lineage.source.table or lineage.source.sql):
+            lineage.spark = self._spark_hook().settings().conf, _text_or_none(self.spark_conn_id)
 
 
 def _text_or_none(value: Any) -> str | None:

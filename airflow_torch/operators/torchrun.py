@@ -189,6 +189,13 @@ class TorchrunOperator(WorkspaceOperator):
             timeout=timedelta(seconds=left) if left else None,
         )
 
+    def _note_lineage(self, result: Mapping[str, Any]) -> None:
+        from airflow_torch.launch.datasets import name_datasets
+
+        super()._note_lineage(result)
+        self._lineage.inputs.append(self.start_from)
+        self._lineage.training = (result["uri"], name_datasets(self.dataset)) if result else None
+
     def _package(self, context: Context) -> tuple[PackagedProgram, TrainingInputs]:
         from airflow_torch.launch.datasets import name_datasets
         from airflow_torch.launch.request import TrainingInputs

@@ -49,7 +49,7 @@ class UsageTracker:
     """The marks of one try."""
 
     def __init__(self, user: Usage) -> None:
-        self._user = user
+        self.user = user
         self._name = f"{uuid.uuid4().hex}.json"
         self.uses: dict[MarkedFolder, Usage] = {}
         self._heartbeat: Heartbeat | None = None
@@ -57,7 +57,7 @@ class UsageTracker:
     def hold(self, marked: MarkedFolder) -> None:
         if marked in self.uses:
             return
-        self.uses[marked] = replace(self._user, path=marked.path, began=time.time())
+        self.uses[marked] = replace(self.user, path=marked.path, began=time.time())
         self._heartbeat = self._heartbeat or Heartbeat(self._refresh, usage_marks.BEAT_SECONDS)
         try:
             self._write(marked, self.uses[marked])
@@ -170,6 +170,11 @@ def track_usage(user: Usage) -> Iterator[UsageTracker]:
     finally:
         _tracker.reset(token)
         tracker.close()
+
+
+def current_task() -> list[str] | None:
+    """The ids of the DAG and the task that this runs in."""
+    return [tracker.user.dag_id, tracker.user.task_id] if (tracker := _tracker.get()) else None
 
 
 def mark_in_use(folder: Location) -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from scripts.airflow_home import AirflowHome
 from tests.support.airflow_cli import CHECKOUT, run_dag
+from tests.support.lineage import by_name, check_event, collector
 
 
 def demo(home, **env):
@@ -21,8 +22,17 @@ def demo(home, **env):
     return done.stdout.splitlines()
 
 
+@pytest.fixture
+def events(monkeypatch):
+    """Those that Airflow's OpenLineage provider sends."""
+    with collector() as (env, caught):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        yield caught
+
+
 @pytest.mark.slow
-def test_the_demo_trains_and_scores_and_a_second_run_needs_no_java(tmp_path):
+def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(tmp_path, events):
     *log, model, score = demo(tmp_path)
 
     assert load_file(model.removeprefix("model "))
@@ -30,7 +40,7 @@ def test_the_demo_trains_and_scores_and_a_second_run_needs_no_java(tmp_path):
     assert any("rows/s" in line for line in log)
     assert not re.search(r"WARN |log4j|Setting default log level", (tmp_path / "demo.log").read_text())
     with closing(sqlite3.connect(tmp_path / "airflow.db")) as database:  # as `make ui` will find them
-        assert database.execute("SELECT DISTINCT is_paused FROM dag").fetchall() == [(0,)]
+        assert database.execute("SELECT dag_id FROM dag WHERE is_paused").fetchall() == [("retrain",)]
 
     assert demo(tmp_path, JAVA_HOME="/no/java")[-1] == score
     results = AirflowHome(tmp_path, Path()).results("flights")
@@ -48,3 +58,41 @@ def test_the_demo_trains_and_scores_and_a_second_run_needs_no_java(tmp_path):
     }
     assert scored["chance_of_delay"].between(0, 1, inclusive="neither").all()
     assert scored["chance_of_delay"].nunique() > 2000
+
+    check_lineage(events, tmp_path, results | scoring.results)
+
+
+def check_lineage(events, home, results):
+    runs = {}
+    for event in events:
+        check_event(event)
+        if event["eventType"] == "COMPLETE" and event.get("outputs"):
+            runs.setdefault(event["job"]["name"], []).append(
+                [by_name(event[side]) for side in ("inputs", "outputs")]
+            )
+
+    csv, asset = ("file", f"{home}/data/flights.csv"), ("airflow://default", "flight-delay-model")
+    rows, shards, model, predictions = (
+        ("file", f"{home}/airflow-torch/{path}")
+        for path in (
+            *("datasets/flights/repartition", "datasets/flights/prepare"),
+            *("models/flights/train", "datasets/flights_predict/predict"),
+        )
+    )
+    # The second run, which has reused both datasets and trained anew, draws the same graph.
+    assert {job: [list(map(set, run)) for run in found] for job, found in runs.items()} == {
+        "flights.repartition": [[{csv}, {rows}]] * 2,
+        "flights.prepare": [[{rows}, {shards}]] * 2,
+        "flights.train": [[{shards}, {model, asset}]] * 2,
+        "flights_predict.predict": [[{csv, model, asset}, {predictions}]],
+    }
+    read, written = ({k: v for run in runs.values() for k, v in run[-1][side].items()} for side in (0, 1))
+    assert all(read[name] == written[name] for name in (rows, shards, model, asset))
+    assert runs["flights.repartition"][0] == runs["flights.repartition"][1]
+    assert (read[csv].rows, len(read[csv].columns), read[csv].columns["carrier"]) == (336_776, 19, "string")
+    for name, task in ((rows, "repartition"), (shards, "prepare"), (predictions, "predict")):
+        assert written[name].rows == sum(results[task]["rows"].values())
+        assert written[name].links == [results[task]["uri"]]
+    assert list(written[model].columns) == list(written[shards].columns) == ["numbers", "categories", "late"]
+    assert written[model].version == results["train"]["uri"] != runs["flights.train"][0][1][model].version
+    assert "chance_of_delay" in written[predictions].columns

@@ -10,7 +10,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from airflow_torch import open_dataset
+from airflow_torch import RepartitionOperator, open_dataset
 from airflow_torch.errors import DataError
 from airflow_torch.sources.file_reader import FileReader
 from airflow_torch.sources.formats import FORMATS, FileFormat
@@ -18,6 +18,7 @@ from airflow_torch.sources.listing import Source, list_source
 from airflow_torch.spark.errors import translate_spark_errors
 from airflow_torch.spark.sources.reading import read_source
 from tests.support.conll import zipped
+from tests.support.lineage import reported
 from tests.support.spark import repartition, spark  # noqa: F401
 
 ROWS = [
@@ -68,6 +69,21 @@ def test_every_form_of_json_gives_the_clean_files_values(tmp_path, caplog):
 
     assert rows == [row | {"form": name.partition("/")[0]} for name in sorted(JSON_FORMS) for row in ROWS]
     assert "form=gzip/x.json is JSON: an array, packed" in caplog.text
+
+
+def test_lineage_has_the_columns_that_only_spark_finds(spark, tmp_path):  # noqa: F811
+    def inputs(**arguments):
+        (operator := RepartitionOperator(task_id="rows", workspace=tmp_path / "w", **arguments)).execute({})
+        return {name: (one.columns, one.rows) for name, one in reported(operator)[0].items()}
+
+    folder = written(tmp_path, dict.fromkeys(("a.json", "b.json"), b'{"x": 1, "y": "a"}'))
+    files = sorted(folder.iterdir())
+    spark.range(5).createOrReplaceTempView("ids")
+
+    assert inputs(source=files, refine=lambda rows: rows.select("x")) == {
+        ("file", str(folder)): ({"x": "bigint", "y": "string"}, None)
+    }
+    assert inputs(table="ids") == {("spark://local", "default.ids"): ({"id": "bigint"}, 5)}
 
 
 def test_large_json_lines_are_read_by_several_tasks_and_typed_by_every_record(read):

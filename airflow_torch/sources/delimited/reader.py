@@ -106,7 +106,7 @@ def _fill_report(
     places = (rows.describe(str(file.piece.file)) for file in files for rows in file.left_out)
     notes = [*islice(places, _MOST_SHOWN), *islice(_numbers_kept_as_text(columns), _MOST_SHOWN)]
     report.details |= {
-        "csv": {"dialects": shown, "columns": described},
+        "csv": {"dialects": shown, "columns": described, "rows": sum(file.rows for file in files)},
         "bad_rows": len(report.bad_rows),
         "notes": notes,
     }

@@ -30,6 +30,7 @@ class CsvScan:
     # Raised later: it counts only if the pieces before this one end between rows.
     error: Exception | None = None
     piece_count: int = 1  # only these pieces are known to begin and end between rows
+    rows: int = 0  # without those that are bad or left out
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -92,9 +93,10 @@ def _scan_piece(piece: Piece, options: CsvOptions) -> CsvScan | None:
         declared = map(options.declared_type, dialect.names)
         formats = [candidate_formats(options, kind, dialect.syntax.sep) for kind in declared]
         parser = CsvBlockParser(piece, stream, dialect, options)
-        stats, failure = [ColumnStats()] * len(formats), None
+        stats, failure, rows = [ColumnStats()] * len(formats), None, 0
         try:
             for columns in parser:
+                rows += len(columns[0]) if columns else 0
                 for at, column in enumerate(columns):
                     stats[at] = stats[at].update(column, formats[at], options)
                 if len(parser.bad_rows) > options.max_bad_rows:
@@ -102,7 +104,7 @@ def _scan_piece(piece: Piece, options: CsvOptions) -> CsvScan | None:
         except (ConfigurationError, DataError, CutInQuotesError) as error:
             failure = error
     bad_rows = parser.bad_rows[: options.max_bad_rows + 1]
-    return CsvScan(piece, dialect, stats, bad_rows, parser.left_out, parser.lines, failure)
+    return CsvScan(piece, dialect, stats, bad_rows, parser.left_out, parser.lines, failure, rows=rows)
 
 
 def _join_pieces(parts: list[CsvScan], options: CsvOptions) -> CsvScan:
@@ -114,6 +116,7 @@ def _join_pieces(parts: list[CsvScan], options: CsvOptions) -> CsvScan:
     for part in parts:
         whole.bad_rows += [row._replace(line=lines + row.line) for row in part.bad_rows]
         whole.left_out += [x._replace(first=lines + x.first, last=lines + x.last) for x in part.left_out]
+        whole.rows += part.rows
         lines, whole.error = lines + part.lines, part.error
         if whole.error or len(whole.bad_rows) > options.max_bad_rows:
             break

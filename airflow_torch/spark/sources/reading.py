@@ -20,7 +20,7 @@ from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import open_json
 from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, union_frames
 from airflow_torch.spark.sources.tables import table_frame
-from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
+from airflow_torch.spark.sources.task_frames import METADATA, NUMBER, FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 
 # By split, as in `ReadContext.numbers`.
@@ -58,6 +58,16 @@ class SourceReader:
     def frames(
         self, numbers: FileNumbers | None = None, *, has_metadata: bool = False
     ) -> dict[str | None, DataFrame]:
+        frames, details = self._frames(numbers, has_metadata), self.context.report.details
+        formats = {one.format for one in self.context.source.all_listings}
+        if frames and "csv" not in details and not formats & {*COLUMNAR}:  # nothing else tells them later
+            columns = next(iter(frames.values())).dtypes
+            details["source_columns"] = {
+                name: kind for name, kind in columns if name not in (METADATA, NUMBER)
+            }
+        return frames
+
+    def _frames(self, numbers: FileNumbers | None, has_metadata: bool) -> dict[str | None, DataFrame]:
         session, source = self.context.session, self.context.source
         if source.jdbc:
             return {None: read_database(session, source.jdbc)}

@@ -1,0 +1,1 @@
+"""What a task tells Airflow's OpenLineage provider. `task.py` is imported without it too."""
