@@ -21,10 +21,10 @@ _NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in
 _SECRET_VARIABLE = re.compile(
     r"secret|passw|passphrase|(?<![a-z])(pwd|pass|auth)$|credential|authorization|connection_?string|"
     r"(api|access|account|private|signing|encryption|fernet)[_-]?key$|"
-    r"(^|api|access|auth|hf|hub|bearer|refresh|session|sas|github|gitlab|slack|my)[_-]?token$",
+    r"(^|api|access|auth|hf|hub|bearer|refresh|session|sas|bot)[_-]?token$",
     re.I,
 )
-_OF_TEXT = re.compile(r"(pad|eos|bos|unk|sep|cls|mask|special|start|end|stop|image)\w*token$", re.I)
+_RANDOM = re.compile(r"(?=.*[A-Za-z0-9+/]{16})[\w.+/=-]+")  # and not words that are joined
 _IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
 _ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
 _SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.I)
@@ -74,14 +74,10 @@ class SecretFinder:
     def is_named_secret(self, name: str, value: str) -> bool:
         if len(value) < _MIN_LENGTH or value.lower() in _NOT_SECRETS:
             return False
-        if (
-            name.lower().endswith("token")
-            and not _OF_TEXT.search(name)
-            and re.fullmatch(r"[\w.+/=-]{16,}", value)
-        ):
+        if name.lower().endswith(("token", "key")) and _RANDOM.fullmatch(value):
             return True
-        is_path_or_word = value[0] in "<[" or (value[0] == "/" and os.path.exists(value))  # noqa: PTH110
-        return bool(_SECRET_VARIABLE.search(name.lstrip("-"))) and not is_path_or_word
+        is_plain = value[0] + value[-1] in ("<>", "[]") or (value[0] == "/" and os.path.exists(value))  # noqa: PTH110
+        return bool(_SECRET_VARIABLE.search(name.lstrip("-"))) and not is_plain
 
     def is_secret(self, name: str, value: str | bytes) -> bool:
         """Whether it is one, or holds one."""

@@ -67,7 +67,10 @@ class ModelRecord:
 
 def add_final_metrics(model: Location, metrics: Mapping[str, Any], step: int) -> None:
     """Those that were measured after it was saved, such as a test's, unless training has gone on since."""
-    record = ModelRecord.read_beside(model)
+    try:
+        record = ModelRecord.read_beside(model)
+    except (ConfigurationError, DamagedDataError):  # whoever loads the model is told
+        return
     saved = record.provenance.get("metrics", {})
     if record.id and record.provenance.get("step") == step and saved.items() < metrics.items():
         record = replace(record, provenance=record.provenance | {"metrics": dict(metrics)})

@@ -54,6 +54,8 @@ def as_plain_data(value: Any, secrets: SecretFinder, name: str = "", level: int 
     if value is None or isinstance(value, int | float):
         return value if value is None or math.isfinite(value) else None
     if level < _MOST_LEVELS and isinstance(value, Mapping):
+        if any(isinstance(item, str) and secrets.is_named_secret(name, item) for item in value.values()):
+            return MASK
         items = list(value.items())[:_MOST_ITEMS]
         return {secrets.mask(str(k)): as_plain_data(v, secrets, str(k), level + 1) for k, v in items}
     if level < _MOST_LEVELS and isinstance(value, list | tuple):

@@ -13,7 +13,7 @@ def global_paths(code: CodeType) -> list[tuple[str, ...]]:
     paths = []
     for steps in _instructions(code):
         for index, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
                 following = (steps[later] for later in range(index + 1, len(steps)))
                 attributes = takewhile(lambda later: later.opname in ("LOAD_ATTR", "LOAD_METHOD"), following)
                 paths.append((step.argval, *(attribute.argval for attribute in attributes)))

@@ -73,7 +73,7 @@ class _Capture:
         if parts := _used_parts(value, uses):
             kind, values = parts
             return {kind: {key: self.value(key, *used) for key, used in values.items()}}
-        if isinstance(value, str | bytes) and self.secrets.is_secret(name, value):
+        if self.is_secret(name, value):
             raise _UnstorableError(_SECRET)
         if type(value) is dict and not is_literal(value) and all(type(key) is str for key in value):
             return {"items": {key: self.value(key, item) for key, item in value.items()}}
@@ -82,6 +82,15 @@ class _Capture:
         if is_literal(value):
             return {"literal": repr(value)}
         return {"pickle": base64.b64encode(content).decode(), "parts": pickler.parts}
+
+    def is_secret(self, name: str, value: Any) -> bool:
+        """A name also speaks for the texts directly under it, as in auth=(user, password)."""
+        items = (
+            value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        )
+        if isinstance(value, str | bytes):
+            return self.secrets.is_secret(name, value)
+        return any(isinstance(item, str) and self.secrets.is_named_secret(name, item) for item in items)
 
     def reference(self, value: Any, uses: Set[Use] = _WHOLE) -> Value | None:
         """For a module, a class or a function, but for those that pickle can name or take apart."""
@@ -190,16 +199,14 @@ class _Pickler(pickle.Pickler):
         return self._stream.getvalue()
 
     def persistent_id(self, value: Any) -> int | None:
-        is_secret = self._capture.secrets.is_secret
+        is_secret = self._capture.is_secret
         if self._stream.tell() + _size(value) > MOST_BYTES:
             raise _UnstorableError(_TOO_LARGE)
         if isinstance(value, str | bytes):
             if is_secret("", value):
                 raise _UnstorableError(_SECRET)
         elif isinstance(value, dict):
-            if any(
-                isinstance(item, str | bytes) and is_secret(str(key), item) for key, item in value.items()
-            ):
+            if any(is_secret(str(key), item) for key, item in value.items()):
                 raise _UnstorableError(_SECRET)
         elif reference := self._capture.reference(value):
             if reference not in self.parts:

@@ -57,6 +57,9 @@ class Standalone:
             node.annotation = None  # or it would bring its classes along
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             node.returns = None
+        docstring = isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node)
+        if docstring and not self._may_inline("", docstring):  # an example may look like a secret
+            node.body[0] = ast.Pass()
         for block in ("body", "orelse", "finalbody"):
             if isinstance(statements := getattr(node, block, None), list):
                 setattr(node, block, [new for one in statements for new in self._without_user_imports(one)])

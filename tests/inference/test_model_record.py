@@ -221,9 +221,10 @@ def test_a_kill_at_any_write_leaves_the_old_model_or_the_new_one(tmp_path):
         ),
         ("https://me:hunter22@host/a?sv=1&sig=abc", "https://me:***@host/a?sv=1&sig=***"),
         (
-            {"auth": {"password": "hunter22"}, "max_tokens": "100000"},
-            {"auth": {"password": "***"}, "max_tokens": "100000"},
+            {"db": {"password": "hunter22"}, "max_tokens": "100000"},
+            {"db": {"password": "***"}, "max_tokens": "100000"},
         ),
+        ({"credentials": {"a": "hunter22"}}, {"credentials": "***"}),
         ([float("nan"), object()], [None, "<object>"]),
     ],
 )

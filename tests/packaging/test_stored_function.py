@@ -177,7 +177,9 @@ def test_only_the_settings_that_are_used_are_stored(store):
     stored = store(f"""
         from argparse import Namespace
         args, CONFIG = Namespace(size=2, password="{SECRET}"), {{"more": 1, "key": "{SECRET}"}}
-        def f(x): return x * args.size + CONFIG["more"]  # {SECRET}
+        def f(x):
+            "Try postgresql://me:{SECRET}@db."
+            return x * args.size + CONFIG["more"]  # {SECRET}
     """)
     assert (call(stored, 2), stored.gaps("build")) == (5, [])
     assert SECRET not in str(asdict(stored))
@@ -191,6 +193,8 @@ def test_only_the_settings_that_are_used_are_stored(store):
         ("held = 'postgresql://me:hunter22@db/x'", "holds a secret"),
         ("import types; held = types.SimpleNamespace(api_key='hunter22')", "holds a secret"),
         ("import os; held = os.environ['SERVICE_PASSWORD'].encode()", "holds a secret"),
+        ("held = [{'auth': ('me', 'hunter22')}]", "holds a secret"),
+        ("held = {'wandb_key': '0123456789abcdef0123'}", "holds a secret"),
         ("import threading; held = threading.Lock()", "a lock cannot be stored"),
         ("from airflow.sdk import Variable as held", "needs Airflow"),
         ("held = bytes(20_000)", "takes over"),
