@@ -94,16 +94,6 @@ def new_flights(flights):
     )
 
 
-def build_model(fitted):
-    from train_flights import DelayNet  # from the folder in `code`
-
-    return DelayNet(fitted)
-
-
-def chance_of_delay(model, batch):
-    return {"chance_of_delay": model(batch).sigmoid()}
-
-
 with DAG(
     "flights",
     schedule="@weekly",
@@ -157,10 +147,7 @@ with DAG(
 ):
     PredictOperator(
         task_id="predict",
-        model=MODEL,
-        code="scripts",
-        build=build_model,
-        predict=chance_of_delay,
+        model=MODEL,  # it brings its own code
         source=find_table(),
         refine=new_flights,
         keys=["date", "carrier", "flight", "origin"],

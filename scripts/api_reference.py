@@ -30,6 +30,7 @@ _INHERITED = {
 }
 _LOADERS_OWN = (
     "sampler",
+    "dataset_uri",
     "manifest",
     "is_in_epoch",
     "checkpoint_state",
