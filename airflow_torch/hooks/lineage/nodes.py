@@ -15,6 +15,8 @@ from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.sources.columnar import read_footers
 from airflow_torch.sources.formats import COLUMNAR
 from airflow_torch.sources.listing import Listing, Source, unique_files
+from airflow_torch.sources.partitions import partition_types
+from airflow_torch.sources.pieces import Piece
 from airflow_torch.sources.tables.dataset import table_dataset
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import ListedFile, Location
@@ -32,7 +34,7 @@ class Node:
     name: Name
     kind: str | None = None  # FILE, TABLE or MODEL
     version: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)
     rows: int | None = None
     size: int | None = None
     files: int | None = None
@@ -119,11 +121,16 @@ def _add_figures(node: Node, listings: Sequence[Listing], details: Mapping[str, 
     elif first.format in COLUMNAR:
         can_count, files = can_count and first.format == "parquet", unique_files(listings)
         footers = read_footers(first.format, files if can_count else files[-1:], with_extents=can_count)
-        node.columns = dict.fromkeys(files[-1].partition, "string") | _columns(footers[-1].schema)
+        node.columns = _columns(footers[-1].schema) | _partition_columns(files)
         if can_count:
             node.rows = sum(rows for footer in footers for rows, _, _ in footer.extents)
     elif "csv" in details:
         node.columns = {name: column["type"] for name, column in details["csv"]["columns"].items()}
+        node.columns |= _partition_columns(unique_files(listings))
+
+
+def _partition_columns(files: Sequence[Piece]) -> dict[str, str]:
+    return {name: str(kind) for name, kind in partition_types(one.partition for one in files).items()}
 
 
 def _in_workspace(location: Location) -> Node | None:

@@ -12,13 +12,16 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException
 from deltalake import write_deltalake
 from torch import nn
 
-from airflow_torch import PrepareOperator, PublishOperator, features
+from airflow_torch import PredictOperator, PrepareOperator, PublishOperator, features
 from airflow_torch.hooks.lineage import describer
 from airflow_torch.hooks.lineage import task as task_lineage
+from airflow_torch.hooks.lineage.nodes import describe_files
 from airflow_torch.operators import base
+from airflow_torch.sources.listing import Source, list_source
+from airflow_torch.sources.window import narrow_to_window, parse_window
 from tests.support.assets import FakeAsset
 from tests.support.lineage import reported
-from tests.support.predict import saved
+from tests.support.predict import NEW, FareNet, fare_model, saved
 from tests.support.tables import Iceberg, rows
 from tests.support.training import Task
 
@@ -66,6 +69,21 @@ def test_a_table_of_a_catalog_goes_by_its_folder_and_its_snapshot(tmp_path, conn
     table = reported(operator)[0]["file", lake.table.location().removeprefix("file://")]
 
     assert (table.version, table.rows) == (str(lake.table.current_snapshot().snapshot_id), 9)
+
+
+def test_a_source_is_described_by_the_partitions_in_its_window(tmp_path):
+    write_deltalake(tmp_path / "table", rows(range(9)), partition_by=["day"])
+    pq.write_to_dataset(rows(range(30)), tmp_path / "files", partition_cols=["day"])
+    found = {name: list_source(name, start=tmp_path, format_name=None) for name in ("table", "files")}
+    window = parse_window({"day": ("2026-01-02", None)})
+
+    table, files = describe_files(
+        Source({name: narrow_to_window(one, window) for name, one in found.items()}), {}
+    )
+
+    assert (table.name, table.version, table.rows) == (("file", f"{tmp_path}/table"), "0", 6)
+    assert (files.name, files.files, files.rows) == (("file", f"{tmp_path}/files"), 2, 20)
+    assert table.columns["day"] == files.columns["day"] == "date32[day]"
 
 
 def test_a_training_that_is_woken_reports_the_version_that_its_job_has_read(tmp_path):
@@ -120,6 +138,21 @@ def test_only_a_model_that_is_published_reaches_the_asset(tmp_path, monkeypatch)
         ("airflow://default", "fares"): read.version
     }
     assert reported(loser) == [inputs, {}]
+
+
+def test_predictions_are_reported_in_their_destination_too(tmp_path):
+    model, *_ = fare_model(tmp_path / "w")
+    pq.write_table(NEW, file := tmp_path / "new.parquet")
+    places = {"workspace": tmp_path / "w", "source": file, "destination": tmp_path / "scores/day=1"}
+    operator = PredictOperator(task_id="predict", model=model, build=FareNet, keys="id", **places)
+    operator.execute({})
+
+    inputs, outputs = reported(operator)
+
+    assert set(inputs) == {("file", str(file)), ("file", str(Path(model["model_uri"]).parent))}
+    assert list(inputs["file", str(file)].columns) == NEW.column_names
+    assert [one.rows for one in (inputs["file", str(file)], *outputs.values())] == [101] * 3
+    assert "id" in outputs["file", f"{tmp_path}/scores"].columns
 
 
 @pytest.mark.usefixtures("enabled")
