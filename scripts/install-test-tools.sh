@@ -89,10 +89,21 @@ install_providers() {
     cp tests/storage/providers.txt .tools/providers/.installed
 }
 
+install_mlflow() {
+    ! cmp -s tests/support/mlflow_server.txt .tools/mlflow/.installed || return 0
+    echo "Installing the MLflow server into .tools/mlflow"
+    "${PYTHON:-python3}" -m venv --clear .tools/mlflow
+    .tools/mlflow/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+        --requirement tests/support/mlflow_server.txt
+    cp tests/support/mlflow_server.txt .tools/mlflow/.installed
+}
+
 install_debian
 [ "${1:-}" != --basic ] || exit 0
 install_providers &
 providers=$!
+install_mlflow &
+mlflow=$!
 install_conda minio minio-server --no-deps
 install_conda compose docker-compose --no-deps
 # This old pyspark is wanted only for its jars, which hold a whole HDFS server.
@@ -102,3 +113,4 @@ install_containerd
 install_conda node nodejs=22
 install_azurite
 wait "$providers"
+wait "$mlflow"

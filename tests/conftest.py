@@ -41,6 +41,7 @@ os.environ.update(
     AIRFLOW_HOME=_AIRFLOW_HOME,
     AIRFLOW__CORE__LOAD_EXAMPLES="False",
     AWS_EC2_METADATA_DISABLED="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
     PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     **quick_environment(_LINKS),
 )

@@ -101,6 +101,17 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
             program, inputs, _imports(function), code_inputs, find_argument_secrets(texts), bundled, for_retry
         )
 
+    def _named_arguments(self, context: Context) -> dict[str, Any]:
+        signature = inspect.signature(self.python_callable)
+        bound = signature.bind_partial(
+            *to_plain_values(list(self.op_args)), **to_plain_values(dict(self.op_kwargs))
+        )
+        if "params" in signature.parameters:
+            bound.arguments.setdefault("params", dict(context.get("params") or {}))
+        bound.apply_defaults()
+        named = dict(bound.arguments)
+        return {"torchrun.program": f"{self.python_callable.__name__}()", **reduce_dataset_results(named)}
+
     def _arguments_digest(self, args: list[Any], kwargs: dict[str, Any], params: Any) -> str:
         from airflow_torch.launch.program import without_try_number
 

@@ -168,7 +168,7 @@ def _build_job(
         process_tag=attempt.process_tag,
         try_folder=attempt.folder.uri,
         settings=settings,
-        program=program,
+        program=replace(program, env=dict.fromkeys(task.hidden_variables, "") | program.env),
         datasets={name: dataset.uri for name, dataset in datasets.items()},
         table_versions={one.uri: one.table_version for one in datasets.values() if one.table_version},
         stage=config.stage,

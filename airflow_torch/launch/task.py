@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -57,3 +57,5 @@ class AirflowTask:
     secrets_in_env_and_args: Callable[[Mapping[str, str], list[str]], list[str]]
     check_stop: Callable[[], None]  # raises once the task has been killed, or has lost its supervisor
     is_stopped_by_person: Callable[[], bool]  # and not, say, by the end of its worker
+    on_job: Callable[[Location], None] = lambda _: None  # gets the run folder, once this try has its job
+    hidden_variables: Sequence[str] = ()  # of the task's environment, which local ranks would inherit

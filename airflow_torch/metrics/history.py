@@ -22,6 +22,8 @@ from airflow_torch.workspace.layout import FIT_PATTERN, HISTORY_NAME, METRIC_PAR
 
 FORMAT_VERSION = 1
 
+Row = dict[str, Any]  # a line of `metrics.jsonl`
+
 
 class HistorySink(Sink):
     def __init__(self, folder: Location, attempt: int) -> None:
@@ -50,6 +52,43 @@ class HistorySink(Sink):
     def close(self) -> None:
         if self._parts or self._lines:
             write_history(self._folder)
+
+
+class HistoryReader:
+    """The rows that `metrics.jsonl` would have now. It is quick to ask again for those that are new."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._last_steps: dict[str, int] = {}  # of the parts that it has read
+
+    def rows(self, after: int = -1) -> Iterator[Row]:
+        for step, lines in groupby(self._lines(after), key=_step_of):
+            if step > after:
+                yield json.loads(_merged(list(lines)))
+
+    def last_row(self) -> Row | None:
+        """It may lack some of that step's values."""
+        for file, last_step in reversed(_surviving_parts(self._folder)):
+            for line in reversed(file.read_bytes().splitlines()):
+                if _step_of(line) <= last_step:
+                    return dict(json.loads(line))
+        return None
+
+    def newest_segment(self) -> str:
+        """While it stays the same, rows are only added."""
+        parts = _surviving_parts(self._folder)
+        return parts[-1][0].name.rpartition("-")[0] if parts else ""
+
+    def _lines(self, after: int) -> Iterator[bytes]:
+        parts = _surviving_parts(self._folder)
+        if not parts and (whole := self._folder / HISTORY_NAME).exists():  # cleanup removes the parts
+            with whole.open() as stream:
+                yield from stream
+        for file, last_step in parts:
+            if self._last_steps.get(file.name, math.inf) > after:
+                lines = file.read_bytes().splitlines()
+                self._last_steps[file.name] = _step_of(lines[-1]) if lines else -1
+                yield from (line for line in lines if _step_of(line) <= last_step)
 
 
 def replay(folder: Location, sink: Sink, check_stop: Callable[[], None]) -> None:
@@ -81,8 +120,7 @@ def write_history(folder: Location) -> None:
         return
     with (folder / HISTORY_NAME).atomic_write() as draft, draft.open("wb") as stream:
         for _, group in groupby(_surviving_lines(folder), key=_step_of):
-            lines = list(group)
-            stream.write(lines[0] if len(lines) == 1 else _merged(lines))
+            stream.write(_merged(list(group)))
 
 
 def rows_between(folder: Location, after: int, until: int, most_bytes: int) -> list[dict[str, Any]]:
@@ -146,6 +184,8 @@ def _step_of(line: bytes) -> int:
 
 
 def _merged(lines: list[bytes]) -> bytes:
+    if len(lines) == 1:
+        return lines[0]
     rows = [json.loads(line) for line in lines]
     values = {name: value for row in rows for name, value in row["metrics"].items()}
     return json.dumps({**rows[-1], "metrics": values}).encode() + b"\n"

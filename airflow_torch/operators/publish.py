@@ -58,10 +58,10 @@ class PublishOperator(WorkspaceOperator):
     :param dataset: the rows for `score`, as PrepareOperator takes them. A prepared dataset stands for the
         rows that it was made from
     :param split: the split of `dataset` to score on
-    :param build: as PredictOperator's. It is called for each model, with that model's fitted features
+    :param build: as PredictOperator's, called with each model's fitted features; by default its stored one
     :param build_kwargs: keyword arguments for `build`
     :param transform: as PrepareOperator's, or a list of them. Each model takes the one of the name that it
-        was prepared with
+        was prepared with; by default its stored one
     :param transform_kwargs: keyword arguments for `transform`, the same as in training
     :param prefetch_files: as PrepareOperator's
     :param prefetch_folders: as PrepareOperator's
@@ -72,13 +72,17 @@ class PublishOperator(WorkspaceOperator):
     :param margin: by how much the new value must be better
     :param floor: a value that any model must reach, the first one too; with "min", the highest allowed
     :param force: publish regardless of the scores, the floor and the date
+    :param mlflow_conn_id: the connection of an MLflow server, for `mlflow_model`
+    :param mlflow_model: also register a published model there, as a version of this name. The result then
+        has `mlflow`
+    :param mlflow_alias: an alias to move to that version, such as "champion"
     """
 
     template_fields: Sequence[str] = (
         *WorkspaceOperator.template_fields,
         *("model", "metric", "dataset", "score_kwargs", "build_kwargs", "transform_kwargs"),
         *("prefetch_files", "prefetch_folders", *PublishArguments.model_fields),
-        *ContestArguments.model_fields,
+        *(*ContestArguments.model_fields, "mlflow_conn_id", "mlflow_model", "mlflow_alias"),
     )
     ui_color = "#d9ead3"
     _report: ContestReport
@@ -104,6 +108,9 @@ class PublishOperator(WorkspaceOperator):
         margin: float | str = 0,
         floor: float | str | None = None,
         force: bool | str = False,
+        mlflow_conn_id: str | None = None,
+        mlflow_model: str | None = None,
+        mlflow_alias: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -125,6 +132,9 @@ class PublishOperator(WorkspaceOperator):
         self.margin = margin
         self.floor = floor
         self.force = force
+        self.mlflow_conn_id = mlflow_conn_id
+        self.mlflow_model = mlflow_model
+        self.mlflow_alias = mlflow_alias
         self._current_date: datetime | None = None
         if len(self.outlets) != 1 or not isinstance(self.outlets[0], Asset):
             raise ConfigurationError('PublishOperator needs one asset, as in outlets=[Asset("my-model")].')
@@ -150,6 +160,7 @@ class PublishOperator(WorkspaceOperator):
         arguments = PublishArguments.from_operator(self)
         metric = getattr(self.score, "__name__", "score") if is_unset(self.metric) else str(self.metric)
         rule = PublishRule(metric, arguments.mode == "max", arguments.margin, arguments.floor)
+        register = self._mlflow_registration(context)
         with self._lock_asset(context):
             self._report.contest = contest = self._judge(rule, arguments, context)
             if not contest["published"]:
@@ -159,6 +170,7 @@ class PublishOperator(WorkspaceOperator):
                 raise AirflowSkipException(contest["reason"])
             if not self._locate(self.model["model_uri"] or self.model["output_uri"]).exists():
                 raise DataError(f"The model of the run {self.model['uri']} is not there. Train it again.")
+            registered = register()
             mark_published(self._locate(self.model["uri"]))
         if contest["reason"]:
             self.log.warning("Published by force. Otherwise it would not be: %s", contest["reason"])
@@ -166,7 +178,18 @@ class PublishOperator(WorkspaceOperator):
             last = contest["current_score"]
             against = "there is no score to beat" if last is None else f"the last model had {last:g}"
             self.log.info("Published with %s %g; %s.", metric, contest["score"], against)
-        return {**self.model, "contest": contest}
+        return {**self.model, "contest": contest, **registered}
+
+    def _mlflow_registration(self, context: Context) -> Callable[[], dict[str, Any]]:
+        """`mlflow_conn_id` alone asks for none: the DAG's default may be meant for its trainings."""
+        if is_unset(self.mlflow_model) and is_unset(self.mlflow_alias):
+            return dict
+        from airflow_torch.hooks.mlflow_registry import Registration
+
+        one = Registration(
+            self.mlflow_conn_id, self.mlflow_model, self.mlflow_alias, self.model, self._locate
+        )
+        return lambda: {"mlflow": one.register(context["ti"], self.log, self._check_stop)}
 
     def _judge(self, rule: PublishRule, arguments: PublishArguments, context: Context) -> dict[str, Any]:
         """Against the asset's model of this moment, which may be newer than the run's `start_from`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from airflow_torch.launch.program import PackagedProgram
     from airflow_torch.launch.request import TrainingInputs
     from airflow_torch.launch.task import AirflowTask
+    from airflow_torch.metrics.mlflow.record import RunRecord
+    from airflow_torch.storage.location import Location
 
 _TIMEOUT_SLACK_SECONDS = 120
 
@@ -64,6 +66,9 @@ class TorchrunOperator(WorkspaceOperator):
         "sharing", a `ParameterAveraging` or a `ParameterSharing`; by default the script's choice, else "ddp"
     :param collect_stats: also write each rank's timeline, which Perfetto opens
     :param tensorboard: when the ranks end, also write the metrics in TensorBoard's format
+    :param mlflow_conn_id: the connection of an MLflow server, which gets the arguments and metrics as one
+        run over all tries. The result then has `mlflow_run_id`
+    :param mlflow_experiment: the name of that run's experiment; by default the DAG's id
     :param max_restarts: how often torchrun may restart the ranks inside one try
     :param grace_period: seconds that the ranks get to save once they are asked to stop
     :param hang_timeout: seconds without progress that fail the task; 0 for never. By default 1800
@@ -75,7 +80,7 @@ class TorchrunOperator(WorkspaceOperator):
         *("script", "module", "args", "env", "python", "dataset", "start_from", "stage", "launcher"),
         *("gpus_per_node", "min_gpu_memory", "slot_timeout", "strategy", "collect_stats", "tensorboard"),
         *("nnodes", "nproc_per_node", "max_restarts", "grace_period", "hang_timeout", "resume"),
-        *("deferrable", "orphan_timeout"),
+        *("deferrable", "orphan_timeout", "mlflow_conn_id", "mlflow_experiment"),
     )
     template_fields_renderers = {"args": "json", "env": "json"}  # noqa: RUF012
     ui_color = "#fbd9d0"
@@ -104,6 +109,8 @@ class TorchrunOperator(WorkspaceOperator):
         strategy: StrategySetting | None = None,
         collect_stats: bool | str = False,
         tensorboard: bool | str = False,
+        mlflow_conn_id: str | None = None,
+        mlflow_experiment: str | None = None,
         max_restarts: int | str = 0,
         grace_period: float | str = 30,
         hang_timeout: float | str | None = None,
@@ -133,6 +140,8 @@ class TorchrunOperator(WorkspaceOperator):
         self.strategy = strategy
         self.collect_stats = collect_stats
         self.tensorboard = tensorboard
+        self.mlflow_conn_id = mlflow_conn_id
+        self.mlflow_experiment = mlflow_experiment
         self.max_restarts = max_restarts
         self.grace_period = grace_period
         self.hang_timeout = hang_timeout
@@ -152,6 +161,23 @@ class TorchrunOperator(WorkspaceOperator):
         return self._execute(context, was_deferred=True)
 
     def _run(self, context: Context) -> dict[str, Any]:
+        if is_unset(self.mlflow_conn_id):
+            return self._train(context, lambda _: None)
+        from airflow_torch.hooks.mlflow_tracking import TaskTracking
+
+        tracking = TaskTracking(str(self.mlflow_conn_id), context["ti"], self.log, lambda: self._killed)
+        if self._event is None:
+            tracking.check_connection()
+        try:
+            result = self._train(
+                context, lambda folder: tracking.begin(folder, lambda: self._mlflow_record(context))
+            )
+        except BaseException as error:
+            tracking.break_off(error)
+            raise
+        return {**result, "mlflow_run_id": tracking.succeed(result)}
+
+    def _train(self, context: Context, on_job: Callable[[Location], None]) -> dict[str, Any]:
         from airflow_torch.launch.config import LaunchConfig
         from airflow_torch.launch.job_record import DeferredJob
         from airflow_torch.launch.training import Training
@@ -162,11 +188,15 @@ class TorchrunOperator(WorkspaceOperator):
         if self._event is None:
             timeout = self.execution_timeout if config.launcher.kind.is_detached else None
             deadline = time.time() + timeout.total_seconds() if timeout else None
-            outcome = Training(config, self._airflow_task(ti, deadline)).run(lambda: self._package(context))
+            outcome = Training(config, self._airflow_task(ti, deadline, on_job)).run(
+                lambda: self._package(context)
+            )
         else:
             job = DeferredJob.from_json(self._event["job"])
             try:
-                outcome = Training(config, self._airflow_task(ti, job.deadline)).resume(job, self._event)
+                outcome = Training(config, self._airflow_task(ti, job.deadline, on_job)).resume(
+                    job, self._event
+                )
             except SignalError as error:
                 if job.deadline and time.time() > job.deadline:  # Airflow keeps no time for a deferred task
                     raise AirflowTaskTimeout(str(error)) from None
@@ -179,8 +209,10 @@ class TorchrunOperator(WorkspaceOperator):
         from airflow_torch.hooks.task_state import TaskKey
         from airflow_torch.triggers.job import JobTrigger
 
-        conn_id = None if is_unset(self.storage_conn_id) else str(self.storage_conn_id)
-        trigger = JobTrigger(job.to_json(), list(TaskKey.of(ti)), ti.try_number, conn_id)
+        conn_ids = (
+            None if is_unset(one) else str(one) for one in (self.storage_conn_id, self.mlflow_conn_id)
+        )
+        trigger = JobTrigger(job.to_json(), list(TaskKey.of(ti)), ti.try_number, *conn_ids)
         # The trigger and the agents keep the deadline. This is for when no triggerer runs.
         left = job.deadline and job.deadline - time.time() + job.record.grace_period + _TIMEOUT_SLACK_SECONDS
         self.defer(
@@ -213,7 +245,30 @@ class TorchrunOperator(WorkspaceOperator):
         program = script_program(*folders, self.script, self.module, self.args, self.env, self.python)
         return package_script(program, self._templates["args"], redact_secrets)
 
-    def _airflow_task(self, ti: Any, deadline: float | None) -> AirflowTask:
+    def _mlflow_record(self, context: Context) -> RunRecord:
+        from airflow_torch.hooks.mlflow_tracking import describe_run
+        from airflow_torch.hooks.run_parameters import as_parameters
+        from airflow_torch.hooks.task_state import TaskKey
+        from airflow_torch.launch.config import LaunchConfig
+
+        config = LaunchConfig.of(self, self._dag_folder())
+        layout = config.model_dump(include={"nnodes", "nproc_per_node", "gpus_per_node"})
+        layout |= {"launcher": config.launcher.kind.name, "strategy": (config.strategy or {}).get("name")}
+        ours = {f"torchrun.{name}": value for name, value in layout.items() if value is not None}
+        experiment = None if is_unset(self.mlflow_experiment) else str(self.mlflow_experiment)
+        parameters = as_parameters(ours | self._named_arguments(context), self.env or {})
+        return describe_run(TaskKey.of(context["ti"]), experiment, parameters)
+
+    def _named_arguments(self, context: Context) -> dict[str, Any]:
+        """Of the program. `env` is where secrets go, so it is left out."""
+        from airflow_torch.hooks.run_parameters import named_arguments
+
+        program = self.module if is_unset(self.script) else self.script
+        return {"torchrun.program": program, **named_arguments(self.args or ())}
+
+    def _airflow_task(
+        self, ti: Any, deadline: float | None, on_job: Callable[[Location], None]
+    ) -> AirflowTask:
         from airflow_torch.hooks.back_ends import BackEnds
         from airflow_torch.hooks.installation_key import installation_key
         from airflow_torch.hooks.secrets import redact_secrets, secret_values
@@ -251,6 +306,8 @@ class TorchrunOperator(WorkspaceOperator):
             secrets_in_env_and_args=secret_values,
             check_stop=check_stop,
             is_stopped_by_person=lambda: self._killed and is_stopped_by_person(key),
+            on_job=on_job,
+            hidden_variables=list(os.environ.keys() & {f"AIRFLOW_CONN_{self.mlflow_conn_id}".upper()}),
         )
 
     def _stop_error(self) -> SignalError:

@@ -1,4 +1,4 @@
-"""Follows a detached job for a deferred task: its log, its tab, its deadline, and a person's stop."""
+"""Follows a detached job for a deferred task: its log, tab, MLflow run and deadline, and a person's stop."""
 
 import time
 from typing import Any
@@ -11,6 +11,7 @@ from airflow_torch.hooks.task_state import TaskKey, is_stopped_by_person
 from airflow_torch.launch.job_record import DeferredJob, JobRecord
 from airflow_torch.launch.registry import open_monitor
 from airflow_torch.launch.task import JobWatcher
+from airflow_torch.metrics.mlflow.record import Ending
 from airflow_torch.node.control import TIMED_OUT
 from airflow_torch.reports.training import TrainingReport
 
@@ -19,7 +20,13 @@ _STATE_SECONDS = 10
 
 class JobFollower:
     def __init__(
-        self, log: Any, job: dict[str, Any], task: list[Any], try_number: int, storage_conn_id: str | None
+        self,
+        log: Any,
+        job: dict[str, Any],
+        task: list[Any],
+        try_number: int,
+        storage_conn_id: str | None,
+        mlflow_conn_id: str | None,
     ) -> None:
         self._task, deferred = TaskKey(*task), DeferredJob.from_json(job)
         self._deadline = deferred.deadline
@@ -35,6 +42,12 @@ class JobFollower:
             try_number, deferred.deadline, log, report, BackEnds(), lambda: credentials, logs_the_end=False
         )
         self.monitor = open_monitor(deferred.record, attempt, watcher)
+        self._is_stopped_by_person = False
+        self._tracker = None
+        if mlflow_conn_id:
+            from airflow_torch.hooks.mlflow_tracking import resume_tracking  # it imports Arrow
+
+            self._tracker = resume_tracking(mlflow_conn_id, attempt.run_folder, log)
 
     def poll(self) -> dict[str, Any] | None:
         """The trigger's event, once there is one."""
@@ -64,4 +77,13 @@ class JobFollower:
         """A trigger also ends with its triggerer, or when Airflow hands it to another."""
         is_asked = is_stopped_by_person(self._task, is_cancelled_trigger=is_cancelled)
         if is_asked and not self.monitor.watch.is_taken_over():
+            self._is_stopped_by_person = True
             self.monitor.stop("its task was stopped")
+
+    def close(self) -> None:
+        """The task ends the MLflow run, unless a person has stopped it and it will not wake."""
+        self.monitor.close()
+        if self._tracker and self._is_stopped_by_person:
+            self._tracker.end(Ending("KILLED", is_last=False), is_killed=lambda: True)
+        elif self._tracker:
+            self._tracker.leave()

@@ -29,7 +29,12 @@ class JobTrigger(BaseTrigger):
     """
 
     def __init__(
-        self, job: dict[str, Any], task: list[Any], try_number: int, storage_conn_id: str | None
+        self,
+        job: dict[str, Any],
+        task: list[Any],
+        try_number: int,
+        storage_conn_id: str | None,
+        mlflow_conn_id: str | None = None,
     ) -> None:
         super().__init__()
         self._arguments: dict[str, Any] = {
@@ -37,6 +42,7 @@ class JobTrigger(BaseTrigger):
             "task": task,
             "try_number": try_number,
             "storage_conn_id": storage_conn_id,
+            "mlflow_conn_id": mlflow_conn_id,
         }
         self._follower: JobFollower | None = None
         self._has_fired = False
@@ -75,7 +81,7 @@ class JobTrigger(BaseTrigger):
                 self._open().stop_if_a_person_asked(is_cancelled=True)
         finally:
             if self._follower:
-                self._follower.monitor.close()
+                self._follower.close()
 
     def _poll(self) -> dict[str, Any] | None:
         try:

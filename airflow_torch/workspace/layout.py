@@ -13,6 +13,7 @@ runs/<dag>/<DAG run>/<task>/
         snapshot.json             its code
         published.json            once its model has gone out as an asset event
         abandoned.json            with its inputs, if the task left it before it had succeeded
+        mlflow.json               what MLflow is told of it, beside its history
         checkpoints/
         work/                     what the script wrote in its working directory, until it succeeds
         metrics.jsonl, metric-parts/, timeline.json, tensorboard/, and fit-<n>/ for each later fit
@@ -30,6 +31,7 @@ runs/<dag>/<DAG run>/<task>/
 usage/<folder's digest>/          a mark for each try that has used that folder
 claims/<asset's digest>/          the lock of the tasks that publish to that asset
 pins/<digest>.json                the model that one DAG run gets for an asset; beside it, their locks
+mlflow-unsent/<connection's digest>/<key>/    what MLflow has missed of a run: its histories, then mlflow.json
 .cleanup-<folder's digest>-<id>   a cleanup is about to delete that folder
 """
 
@@ -42,6 +44,7 @@ RUNS = "runs"
 USAGE = "usage"
 PINS = "pins"
 PUBLISH_LOCKS = "claims"
+MLFLOW_UNSENT = "mlflow-unsent"
 # Notices lie in the workspace itself, since a full disk may have no room for a new folder.
 NOTICE_PREFIX = ".cleanup-"
 
@@ -60,6 +63,7 @@ OWNER_NAME = "owner.json"
 SNAPSHOT_NAME = "snapshot.json"
 PUBLISHED_NAME = "published.json"
 ABANDONED_NAME = "abandoned.json"
+MLFLOW_NAME = "mlflow.json"
 CHECKPOINTS = "checkpoints"
 WORK = "work"
 PARENT_DIR = "_above"  # in WORK, it stands for ".."
@@ -133,7 +137,8 @@ RUN_SUBFOLDER = re.compile(
     rf"|{TRY_PATTERN}(/({_JOB_FOLDERS}|{HEARTBEATS}|{OUTPUT}))?"
 )
 RUN_FILE = re.compile(
-    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
+    rf"{ABANDONED_NAME}|{SNAPSHOT_NAME}|{MLFLOW_NAME}"
+    rf"|{_IN_FIT}({HISTORY_NAME}|{TIMELINE_NAME}|{METRIC_PARTS}/[\d-]+\.jsonl)"
     rf"|{TENSORBOARD}/{_IN_FIT}{re.escape(TENSORBOARD_EVENTS_NAME)}"
     rf"|{TRY_PATTERN}/({re.escape(STOP_NAME)}|{HEARTBEATS}/\d+\.json)"
     rf"|{TRY_PATTERN}/{_JOB_FOLDERS}/({_IN_JOB}|(meeting)?[\d-]+\.json)"

@@ -188,6 +188,11 @@ def task_folder_for(
     return workspace / RUNS / _folder_name(dag_id) / dag_run / name
 
 
+def workspace_of(run_folder: Location) -> Location:
+    task_folder = run_folder.parent
+    return task_folder.parent.parent.parent.parent
+
+
 def has_attempts(task_folder: Location) -> bool:
     return (task_folder / CURRENT_NAME).exists()
 

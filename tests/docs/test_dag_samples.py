@@ -143,3 +143,11 @@ def test_the_sensor_finds_the_gpus_of_a_fake_driver(stage, install):  # noqa: F8
     sensor = stage.run(1, train=(train := TorchrunOperator(task_id="train", script="train.py")))["free"]
     assert train.upstream_task_ids == {"free"}
     assert sensor.poke({})
+
+
+@samples("mlflow#mlflow")
+def test_one_default_gives_both_tasks_the_mlflow_connection(stage):
+    stage.run()
+
+    assert [task.mlflow_conn_id for task in stage.dags["tracked"].tasks] == ["mlflow", "mlflow"]
+    assert stage.task("publish", "tracked").mlflow_alias == "champion"

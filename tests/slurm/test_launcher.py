@@ -1,5 +1,6 @@
 """The Slurm launcher on a real Slurm with two hosts. The task runs in this process, or one of its own."""
 
+import asyncio
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, TaskDeferred
 from airflow.sdk.log import mask_secret
 from safetensors.numpy import load_file
 
@@ -28,6 +29,7 @@ from tests.launch.detached import WAITS, kill_worker, wait_for_line
 from tests.support import nvml, stores
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
 from tests.support.cluster import python_with
+from tests.support.mlflow import NEVER_THE_SAME, held_at, points_in, running_mlflow
 from tests.support.quick_start import quick_slurm_settings
 from tests.support.servers import eventually
 from tests.support.slurm import slurm_cluster
@@ -36,6 +38,7 @@ from tests.support.training import (
     Task,
     assert_same_training,
     fetched,
+    history,
     plant,
     regression_dataset,
     resumable_task,
@@ -426,3 +429,29 @@ def test_doctor_checks_the_connection_the_controller_and_the_workspace(
     )
     assert main([*doctor, "unknown"]) == 1
     assert re.search("FAIL +slurm +The host key", capsys.readouterr().out)
+
+
+def test_mlflow_gets_a_deferred_jobs_metrics_from_the_trigger(tmp_path):
+    async def fire(trigger):
+        try:
+            return (await anext(trigger.run())).payload
+        finally:
+            await trigger.cleanup()
+
+    (tmp_path / "mlflow").mkdir()
+    task = Task(tmp_path / "task", NEVER_THE_SAME, launcher="slurm", deferrable=True, mlflow_conn_id="mlflow")
+    (hold := task.folder / "hold-25").touch()
+    with running_mlflow(tmp_path / "mlflow") as mlflow, ThreadPoolExecutor(1) as pool:
+        with pytest.raises(TaskDeferred) as deferred:
+            task.retry()
+        event = pool.submit(asyncio.run, fire(deferred.value.trigger))
+        try:
+            held_at(task.folder, 25)
+            eventually(lambda: mlflow.last_step("dag") == 19, "the steps before the checkpoint")
+        finally:
+            hold.unlink()
+        result = task.operator.execute_complete(task.context, event.result())
+
+        [run] = mlflow.runs("dag", "ALL")
+        assert run["status"] == "FINISHED"
+        assert mlflow.history(result["mlflow_run_id"]) == points_in(history(result))

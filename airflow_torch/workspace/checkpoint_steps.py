@@ -1,0 +1,20 @@
+"""The step that a training would resume from, by the names of its checkpoints' files. It needs no torch."""
+
+import re
+
+from airflow_torch.storage.location import Location
+
+# As `training/checkpoint` names them: for a `Run`, and for a framework.
+_CHECKPOINT = re.compile(r"try-(\d+)-(\d+)-step-(\d+)|checkpoint-(\d+)")
+_RECEIPT = re.compile(r"rank-\d+-of-(\d+)\.json|receipt\.json")
+
+
+def committed_step(folder: Location) -> int | None:
+    """Of one fit. None if it has never begun to save, and 0 while its first checkpoint lacks a receipt."""
+    names = filter(None, (_CHECKPOINT.fullmatch(child.name) for child in folder.children()))
+    found = [([int(number) for number in name.groups() if number], name[0]) for name in names]
+    for numbers, name in sorted(found, reverse=True):
+        receipts = list(filter(None, (_RECEIPT.fullmatch(file.name) for file in (folder / name).children())))
+        if receipts and len(receipts) == int(receipts[0][1] or 1):
+            return numbers[-1]
+    return 0 if found else None
