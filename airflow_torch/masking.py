@@ -64,11 +64,18 @@ class SecretFinder:
     """For what is stored for good. It goes by the known secrets, by the environment, and by names.
 
     :param redact: masks a text, as Airflow's masker does
+    :param named: more values that, like the environment's, are secrets if their names say so
     """
 
-    def __init__(self, known: Iterable[str] = (), redact: Callable[[str], str] = str) -> None:
-        named = (value for name, value in os.environ.items() if self.is_named_secret(name, value))
-        self._known = {*known, *encoded_forms(one for one in named if not is_too_short_for_secret(one))}
+    def __init__(
+        self,
+        known: Iterable[str] = (),
+        redact: Callable[[str], str] = str,
+        named: Mapping[str, str] | None = None,
+    ) -> None:
+        pairs = [*os.environ.items(), *(named or {}).items()]
+        found = (value for name, value in pairs if self.is_named_secret(name, value))
+        self._known = {*known, *encoded_forms(one for one in found if not is_too_short_for_secret(one))}
         self._mask, self._redact = text_masker(self._known), redact
 
     def is_named_secret(self, name: str, value: str) -> bool:

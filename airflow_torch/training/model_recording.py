@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ class ModelCode:
 class ModelRecorder:
     def __init__(self, environment: RunEnvironment) -> None:
         self._environment = environment
-        self._secrets = SecretFinder([*environment.settings.secrets, *secrets_in_options(task_credentials())])
+        known = [*environment.settings.secrets, *secrets_in_options(task_credentials())]
+        self._secrets = SecretFinder(known, named=_options(sys.argv))
         self._warned: set[str] = set()
 
     def capture(self, code: ModelCode) -> dict[str, StoredFunction]:
@@ -90,9 +92,8 @@ class ModelRecorder:
         with self._or_warn("provenance"):
             origin = {**self._origin(), **own.provenance, "step": step, "metrics": metrics}
             provenance = as_plain_data(origin, self._secrets) | {"libraries": library_versions(packages)}
-        return ModelRecord(
-            stored.get("build"), stored.get("transform"), stored.get("predict"), provenance
-        ), files
+        record = ModelRecord(stored.get("build"), stored.get("transform"), stored.get("predict"), provenance)
+        return record, files
 
     def _transform(self) -> StoredFunction | None:
         details = manifest.details if (manifest := self._environment.manifest) else {}
@@ -143,3 +144,9 @@ class ModelRecorder:
         if message not in self._warned:
             self._warned.add(message)
             warn(self._secrets.mask(message))
+
+
+def _options(command: list[str]) -> dict[str, str]:
+    """The value of each `--name value` and `--name=value`."""
+    words = (part for word in command for part in (word.split("=", 1) if word[:1] == "-" else [word]))
+    return {name: value for name, value in pairwise(words) if name[:1] == "-" and value[:1] != "-"}

@@ -142,6 +142,12 @@ def test_a_wrong_build_costs_no_weights(save, capsys):
         ModelRecord.read_beside(file).build.check("build")
 
 
+def test_an_options_secret_is_known_under_any_name(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--api-key={SECRET}", "--password", "hunter2222"])
+    save(nn.Linear(1, 1), build=lambda _, **given: None, build_kwargs={"a": SECRET, "b": ["hunter2222"]})
+    assert not re.search(f"{SECRET}|hunter2222".encode(), stored_text(tmp_path))
+
+
 def test_the_parent_is_named(save):
     first = save(nn.Linear(1, 1))
     assert ModelRecord.read_beside(save(nn.Linear(1, 1), first.uri)).provenance["parent"] == first.uri
