@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.hooks.compatibility import TaskDeferred, conf
+from airflow_torch.hooks.compatibility import conf
 from airflow_torch.hooks.connections.mlflow import mlflow_server
 from airflow_torch.hooks.installation_key import installation_key
 from airflow_torch.hooks.task_state import TaskKey
@@ -33,11 +33,13 @@ class TaskTracking:
         """Before a job is started. The server is not asked."""
         mlflow_server(self._conn_id)
 
-    def begin(self, run_folder: Location, describe: Callable[[], RunRecord]) -> None:
+    def begin(self, describe: Callable[[], RunRecord], run_folder: Location, defers: bool) -> None:
+        """A task that defers sends nothing, or it and its trigger might each make a run."""
         try:
             if (record := RunRecord.read(run_folder)) is None:
                 (record := describe()).write(run_folder)
-            self._tracker = Tracker(mlflow_server(self._conn_id), record, run_folder, self._log)
+            if not defers:
+                self._tracker = Tracker(mlflow_server(self._conn_id), record, run_folder, self._log)
         except Exception as error:
             self._log.warning("MLflow gets nothing of this try: %s", error)
 
@@ -45,10 +47,7 @@ class TaskTracking:
         return self._end(finished(result))
 
     def break_off(self, error: BaseException) -> None:
-        if isinstance(error, TaskDeferred):
-            if self._tracker:
-                self._tracker.leave()
-        elif self._is_killed():  # as by a clear, after which it resumes
+        if self._is_killed():  # as by a clear, after which it resumes
             self._end(Ending("KILLED", is_last=False))
         else:
             has_retry = getattr(self._ti, "try_number", 1) <= (getattr(self._ti, "max_tries", 0) or 0)

@@ -57,5 +57,6 @@ class AirflowTask:
     secrets_in_env_and_args: Callable[[Mapping[str, str], list[str]], list[str]]
     check_stop: Callable[[], None]  # raises once the task has been killed, or has lost its supervisor
     is_stopped_by_person: Callable[[], bool]  # and not, say, by the end of its worker
-    on_job: Callable[[Location], None] = lambda _: None  # gets the run folder, once this try has its job
+    # Once this try has its job, it gets the run folder, and whether a trigger will do the following.
+    on_job: Callable[[Location, bool], None] = lambda *_: None
     hidden_variables: Sequence[str] = ()  # of the task's environment, which local ranks would inherit

@@ -185,8 +185,9 @@ class Training:
 
     def _follow_to_outcome(self, attempt: TrainingAttempt, monitor: JobMonitor) -> Outcome:
         task, record = self._task, monitor.record
-        task.on_job(attempt.run_folder)
-        if self._defers and monitor.launcher.is_detached and not monitor.is_over:
+        defers = self._defers and monitor.launcher.is_detached and not monitor.is_over
+        task.on_job(attempt.run_folder, defers)
+        if defers:
             return DeferredJob(attempt.run_folder.uri, attempt.number, record, task.watcher.deadline)
         self._follow(monitor)
         try:

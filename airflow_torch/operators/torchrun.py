@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import Asset
@@ -162,22 +162,20 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _run(self, context: Context) -> dict[str, Any]:
         if is_unset(self.mlflow_conn_id):
-            return self._train(context, lambda _: None)
+            return self._train(context, lambda *_: None)
         from airflow_torch.hooks.mlflow_tracking import TaskTracking
 
         tracking = TaskTracking(str(self.mlflow_conn_id), context["ti"], self.log, lambda: self._killed)
         if self._event is None:
             tracking.check_connection()
         try:
-            result = self._train(
-                context, lambda folder: tracking.begin(folder, lambda: self._mlflow_record(context))
-            )
+            result = self._train(context, partial(tracking.begin, partial(self._mlflow_record, context)))
         except BaseException as error:
             tracking.break_off(error)
             raise
         return {**result, "mlflow_run_id": tracking.succeed(result)}
 
-    def _train(self, context: Context, on_job: Callable[[Location], None]) -> dict[str, Any]:
+    def _train(self, context: Context, on_job: Callable[[Location, bool], None]) -> dict[str, Any]:
         from airflow_torch.launch.config import LaunchConfig
         from airflow_torch.launch.job_record import DeferredJob
         from airflow_torch.launch.training import Training
@@ -267,7 +265,7 @@ class TorchrunOperator(WorkspaceOperator):
         return {"torchrun.program": program, **named_arguments(self.args or ())}
 
     def _airflow_task(
-        self, ti: Any, deadline: float | None, on_job: Callable[[Location], None]
+        self, ti: Any, deadline: float | None, on_job: Callable[[Location, bool], None]
     ) -> AirflowTask:
         from airflow_torch.hooks.back_ends import BackEnds
         from airflow_torch.hooks.installation_key import installation_key
