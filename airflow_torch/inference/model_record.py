@@ -33,11 +33,8 @@ class ModelRecord:
         if not file.exists() or not (wanted := read_metadata(model).get(RECORD_KEY)):
             return cls()
         document = check_format_version(file.read_json(), FORMAT_VERSION, file.uri)
-        if document.get("id") != wanted:
-            raise ConfigurationError(
-                f"{model} was saved with another {RECORD_NAME} than the one beside it. Copy the whole folder "
-                "from one training run."
-            )
+        if document.get("id") != wanted:  # other weights have been copied here
+            return cls()
         try:
             functions: dict[str, Any] = {
                 key: document[key] and StoredFunction(**document[key]) for key in FUNCTIONS

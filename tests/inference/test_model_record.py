@@ -148,6 +148,12 @@ def test_an_options_secret_is_known_under_any_name(save, tmp_path, monkeypatch):
     assert not re.search(f"{SECRET}|hunter2222".encode(), stored_text(tmp_path))
 
 
+def test_the_record_of_other_weights_is_not_used(save, tmp_path):
+    weights = save(nn.Linear(1, 1)).read_bytes()
+    (file := save(nn.Linear(1, 1), build=lambda _: nn.Linear(1, 1))).write_bytes(weights)
+    assert ModelRecord.read_beside(file) == ModelRecord()
+
+
 def test_the_parent_is_named(save):
     first = save(nn.Linear(1, 1))
     assert ModelRecord.read_beside(save(nn.Linear(1, 1), first.uri)).provenance["parent"] == first.uri
@@ -157,7 +163,6 @@ def test_the_parent_is_named(save):
     ("old", "new", "error", "message"),
     [
         ("Linear(1, 1)", "Linear(1, 2)", DamagedDataError, "does not match its digest"),
-        ('"id":', '"other":', ConfigurationError, "another model-record.json"),
         ('"version":', '"version": 2, "was":', ConfigurationError, "version"),
     ],
 )

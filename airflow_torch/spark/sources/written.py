@@ -21,6 +21,8 @@ from airflow_torch.storage.location import Location
 log = logging.getLogger(__name__)
 
 _MOST_NAMED = 20
+# Of a URL in any other form, only the driver's name.
+_DATABASE = re.compile(r"jdbc:\w+(://[\w.-]+(:\d+)?(/[\w.-]*)?(?=[?;]|$))?")
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,9 @@ def record_reading(source: Source, report: ReadReport, folder: Location) -> dict
 def _name_sources(source: Source) -> list[str]:
     """A query and a URL's parameters may hold anything, so they are left out."""
     names = [one.location.uri for one in source.all_listings]
-    if url := source.jdbc.get("url"):
-        names.append(re.split("[?;]", url.rpartition("@")[2])[0])
-    for text in filter(
-        None, (source.table, source.sql, source.jdbc.get("dbtable"), source.jdbc.get("query"))
-    ):
+    if database := _DATABASE.match(source.jdbc.get("url", "")):
+        names.append(database[0])
+    texts = (source.table, source.sql, source.jdbc.get("dbtable"), source.jdbc.get("query"))
+    for text in filter(None, texts):
         names.append(text if re.fullmatch(r"[\w.`\"-]+", text) else f"a query with the digest {digest(text)}")
     return list(map(SecretFinder().mask, dict.fromkeys(names)))[:_MOST_NAMED]
