@@ -31,6 +31,7 @@ NEVER_THE_SAME = """
             run.checkpoint(every=10)
             if (hold := pathlib.Path(f"<folder>/hold-{run.global_step}")).exists():
                 run._core.metrics.flush().result()  # as it does by itself twice a minute
+                run._checkpoints.manager.wait()
                 hold.with_suffix(".pid").write_text(str(os.getpid()))
                 give_up_at = time.time() + 300
                 while hold.exists() and time.time() < give_up_at:
