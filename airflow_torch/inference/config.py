@@ -52,7 +52,7 @@ class ScoringConfig:
     def lacking(self, roles: Collection[str] = ROLES) -> dict[str, StoredFunction]:
         """The functions that the model stores, and that were not given."""
         record = ModelRecord.read_beside(self.model)
-        found = {role: getattr(record, role, None) for role in roles if getattr(self, role) is None}
+        found = {role: getattr(record, role) for role in roles if getattr(self, role) is None}
         return {role: function for role, function in found.items() if function}
 
     def with_stored_code(self, roles: Collection[str] = ROLES) -> "ScoringConfig":

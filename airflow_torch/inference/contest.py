@@ -41,6 +41,8 @@ class Contestant(NamedTuple):
         inputs = ModelInputs.read_beside(config.model) or ModelInputs()
         if inputs.schema is None and functions:  # it has no record of its dataset
             config = replace(config, transform=Transform.from_arguments(functions[0], kwargs))
+        elif inputs.transform and not functions:
+            config = replace(config, stored_transform_kwargs=kwargs or {})  # a secret is never stored
         elif inputs.transform:
             config = replace(config, transform=_own_transform(inputs, functions, kwargs))
         config = config.with_stored_code(["build", "transform"])

@@ -40,7 +40,10 @@ def to_column(name: str, values: list[Any], trained: pa.DataType | None) -> pa.A
     read, taken_as_is = _reader(trained)
     if found <= taken_as_is and (len(found) == 1 or found == {int, float}):
         with suppress(*_ARROW_ERRORS):
-            return pa.array(values, _PLAIN[float if float in found else found.pop()])
+            is_unsigned = found == {int} and trained == pa.uint64()
+            return pa.array(
+                values, trained if is_unsigned else _PLAIN[float if float in found else found.pop()]
+            )
     converted = []
     for row, value in enumerate(values):
         try:
@@ -110,13 +113,17 @@ def _reader(kind: pa.DataType | None) -> tuple[_Reader, set[type]]:
 
 
 def _as_it_is(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.number | np.bool_) else value
+    """But for numpy's wrappers, and for NaN and NaT, which are pandas' nulls in a column of any type."""
+    plain = value.tolist() if isinstance(value, np.ndarray | np.number | np.bool_) else value
+    return None if isinstance(plain, float | datetime) and plain != plain else plain  # noqa: PLR0124
 
 
 def _nullable(read: _Reader, spellings: frozenset[str] = frozenset()) -> _Reader:
     def read_or_null(value: Any) -> Any:
-        is_null = value is None or (isinstance(value, str) and value.strip() in spellings)
-        return None if is_null else read(_as_it_is(value))
+        plain = _as_it_is(value)
+        return (
+            None if plain is None or (isinstance(plain, str) and plain.strip() in spellings) else read(plain)
+        )
 
     return read_or_null
 

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
 from datetime import time as time_of_day
 from decimal import Decimal
+from functools import partial
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -22,9 +24,10 @@ from torch import nn
 from airflow_torch import features, load_predictor, training
 from airflow_torch.errors import ConfigurationError, DataError, UserCodeError
 from airflow_torch.inference.raw_values import to_column
+from airflow_torch.packaging.stored_function import StoredFunction
 from tests.inference.test_scoring import assert_same
 from tests.support.datasets import write_dataset
-from tests.support.predict import NEW, FareNet, fare_model, saved
+from tests.support.predict import NEW, FareNet, fare_model, predict, saved
 from tests.support.prepare import run_prepare
 
 
@@ -118,8 +121,15 @@ def predicted(predictor, rows):
 def test_dicts_a_frame_and_a_table_give_the_models_own_output(fares):
     predictor = load_predictor(fares[0], build=FareNet, batch_size=40)
     sparse = [{key: value for key, value in row.items() if value is not None} for row in NEW.to_pylist()]
+    frame = NEW.to_pandas()
 
-    for rows in (json.loads(json.dumps(sparse)), NEW, NEW.to_pandas(), pd.DataFrame(sparse, dtype=object)):
+    for rows in (
+        json.loads(json.dumps(sparse)),
+        NEW,
+        frame,
+        frame.to_dict("records"),
+        pd.DataFrame(sparse, dtype=object),
+    ):
         assert predicted(predictor, rows) == fares[1]
     assert [predictor.predict([row])["prediction"][0].as_py() for row in sparse] == predicted(predictor, NEW)
     assert predictor.predict([]).num_rows == predictor.predict(NEW[:0]).num_rows == 0
@@ -235,3 +245,39 @@ def test_a_number_comes_through_unchanged_or_is_refused(values):
     assert all(
         found == value for found, value in zip(column, values, strict=True) if not isinstance(value, str)
     )
+
+
+def test_the_stored_code_is_the_default_and_with_build_none_of_it_runs(tmp_path, monkeypatch):
+    def doubled(rows, factor):
+        return {"km": pc.multiply(rows["km"], factor)}
+
+    def named(model, batch, name):
+        return {name: batch["x"][:, 0]}
+
+    def build(fitted):
+        return nn.Linear(fitted["x"].width, 1)
+
+    pq.write_table(pa.table({"km": [1.0, 2.0]}), source := tmp_path / "rows.parquet")
+    transform = {"transform": doubled, "transform_kwargs": {"factor": 2}}
+    dataset = run_prepare(
+        tmp_path, source, features={"x": features.Numeric("km", standardize=False)}, **transform
+    )
+    uri = saved(nn.Linear(1, 1), dataset, tmp_path, build=build, predict=named, predict_kwargs={"name": "a"})
+
+    assert load_predictor(uri).predict([{"km": 4}]).to_pylist() == [{"a": 8}]
+    assert load_predictor(uri, predict_kwargs={"name": "b"}).predict([{"km": 4}]).column_names == ["b"]
+    with pytest.raises(ConfigurationError, match="other transform_kwargs"):
+        load_predictor(uri, transform_kwargs={"factor": 3})
+    operate = partial(predict, tmp_path / "w", model=uri, source=source)
+    assert pq.read_table(operate()["uri"]).to_pydict() == {"km": [1, 2], "a": [2, 4]}
+    assert [operate(**way)["reused"] for way in ({}, {"reuse": True}, {"reuse": True})] == [
+        False,
+        False,
+        True,
+    ]
+
+    monkeypatch.setattr(StoredFunction, "load", lambda *_: pytest.fail("Stored code was run"))
+    with pytest.raises(ConfigurationError, match="Pass predict and transform too"):
+        load_predictor(uri, build=build)
+    own = load_predictor(uri, build=build, predict=named, predict_kwargs={"name": "c"}, **transform)
+    assert own.predict([{"km": 4}]).to_pylist() == [{"c": 8}]

@@ -1,6 +1,7 @@
 """PublishOperator's verdicts, on real models and datasets."""
 
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from torch import nn
 from airflow_torch import PublishOperator, features
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.state_store import KEY
+from airflow_torch.inference.model_record import RECORD_NAME
 from tests.support.assets import FakeAsset, day
 from tests.support.datasets import write_dataset
 from tests.support.predict import saved
@@ -164,9 +166,11 @@ def test_runs_that_overlap_compete_in_either_order(arena):
 
 def test_each_model_takes_its_own_transform(arena):
     arena.publish(arena.train(4))
-    assert figures(arena.publish(arena.train(3, transform=doubled), 2, transform=doubled)) == (9, 16)
+    current = arena.train(3, transform=doubled)
+    assert figures(arena.publish(current, 2)) == (9, 16)  # by the one that it stores
     new = arena.train(2, transform=shifted, transform_kwargs={"by": 50})
 
+    Path(current["model_uri"]).with_name(RECORD_NAME).unlink()  # as a model that stores no code
     with pytest.raises(AirflowFailException, match=r"current model cannot be scored.*force=True.*doubled"):
         arena.publish(new, 3, transform=shifted, transform_kwargs={"by": 50})
     with pytest.raises(AirflowFailException, match="other transform_kwargs"):

@@ -59,10 +59,10 @@ class FareNet(nn.Module):
         return self.layers(torch.cat([x, *places, text, stops[:, None]], dim=1)).squeeze(1)
 
 
-def saved(model, dataset, folder):
+def saved(model, dataset, folder, **code):
     variables = {"AIRFLOW_TORCH_DATASET": open_dataset(dataset).uri, "AIRFLOW_TORCH_OUTPUT": str(folder)}
     with patch.dict(os.environ, variables), training.start() as run:
-        return run.save_model(model)
+        return run.save_model(model, **code)
 
 
 def fare_model(folder):

@@ -119,7 +119,9 @@ def score_plain_files(
 ) -> WrittenShards:
     """`counted` gets the tasks' results as they come, and their number."""
     schema = pa.schema([*files.schema, *files.partitions.items()])
-    scorer = ShardScorer.of(plan, from_arrow_schema(schema), folder, gpus)
+    scorer = ShardScorer.of(plan, columns := from_arrow_schema(schema), folder, gpus)
+    if plan.source.all_listings[0].format not in (*COLUMNAR, "csv"):  # nothing else tells them later
+        files.report.details["source_columns"] = {one.name: one.dataType.simpleString() for one in columns}
     own = [name for name in scorer.columns if name not in files.partitions]
     partitions = {name: kind for name, kind in files.partitions.items() if name in scorer.columns}
     # With none of the files' columns, one must still tell the number of rows.
