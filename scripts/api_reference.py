@@ -108,6 +108,16 @@ SECTIONS = {
             is_returned=True,
         ),
     ],
+    "Serving": [
+        *_plain("", "load_predictor"),
+        Entry(
+            "A predictor",
+            "inference.predictor:Predictor",
+            members="predictor",
+            private=("score",),
+            is_returned=True,
+        ),
+    ],
     "Spark and GPUs": [
         Entry("`SparkTorchHook`", ":SparkTorchHook", members="hook", private=("settings",)),
         Entry("A GPU", "gpu.devices:Gpu", is_returned=True),
