@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import sqlite3
@@ -6,6 +7,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 from scripts.airflow_home import AirflowHome
 from tests.support.airflow_cli import CHECKOUT, run_dag
 from tests.support.lineage import by_name, check_event, collector
+from tests.support.serving import serve_a_copy
 
 
 def demo(home, **env):
@@ -32,7 +35,9 @@ def events(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(tmp_path, events):
+def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(
+    tmp_path, tmp_path_factory, events
+):
     *log, model, score = demo(tmp_path)
 
     assert load_file(model.removeprefix("model "))
@@ -60,6 +65,24 @@ def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(
     assert scored["chance_of_delay"].nunique() > 2000
 
     check_lineage(events, tmp_path, results | scoring.results)
+    check_serving(tmp_path_factory.mktemp("serving"), tmp_path, results["train"]["model_uri"], scored)
+
+
+def check_serving(folder, home, model_uri, scored):
+    flights = pd.read_csv(home / "data/flights.csv").query("month == 12 and day > 28")
+    dates = pd.to_datetime(flights[["year", "month", "day"]])
+    flights = flights.assign(  # as the DAG's refine does
+        date=dates.dt.date,
+        weekday=(dates.dt.dayofweek + 1) % 7 + 1,
+        departure_minute=flights["hour"] * 60 + flights["minute"],
+    ).merge(scored, validate="one_to_one")
+    wanted = flights.pop("chance_of_delay").tolist()
+    rows = json.loads(flights.to_json(orient="records", date_format="iso"))
+
+    served = serve_a_copy(folder, model_uri, rows, delete=[home])
+
+    assert len(rows) == len(scored)
+    assert [row["chance_of_delay"] for row in served] == pytest.approx([*wanted, wanted[-1]], abs=1e-6)
 
 
 def check_lineage(events, home, results):
