@@ -115,7 +115,7 @@ def _reader(kind: pa.DataType | None) -> tuple[_Reader, set[type]]:
 def _as_it_is(value: Any) -> Any:
     """But for numpy's wrappers, and for NaN and NaT, which are pandas' nulls in a column of any type."""
     plain = value.tolist() if isinstance(value, np.ndarray | np.number | np.bool_) else value
-    return None if isinstance(plain, float | datetime) and plain != plain else plain  # noqa: PLR0124
+    return None if isinstance(plain, float | datetime) and plain != plain else plain
 
 
 def _nullable(read: _Reader, spellings: frozenset[str] = frozenset()) -> _Reader:

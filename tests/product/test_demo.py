@@ -73,7 +73,7 @@ def check_serving(folder, home, model_uri, scored):
     dates = pd.to_datetime(flights[["year", "month", "day"]])
     flights = flights.assign(  # as the DAG's refine does
         date=dates.dt.date,
-        weekday=(dates.dt.dayofweek + 1) % 7 + 1,
+        weekday=(dates.dt.day_of_week + 1) % 7 + 1,
         departure_minute=flights["hour"] * 60 + flights["minute"],
     ).merge(scored, validate="one_to_one")
     wanted = flights.pop("chance_of_delay").tolist()
