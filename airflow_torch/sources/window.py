@@ -1,7 +1,8 @@
 """Narrows a source to a range of its partitions, without opening a file."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,8 @@ from airflow_torch.errors import ConfigurationError
 from airflow_torch.settings.arguments import is_unset, suggest
 from airflow_torch.sources.listing import EmptySourceError, Listing
 from airflow_torch.sources.pieces import Piece
+
+log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d.*)?)?")
@@ -78,6 +81,10 @@ def narrow_to_window(listings: list[Listing], window: tuple[PartitionRange, ...]
     if not window:
         return listings
     if narrowed := [one for listing in listings if (one := _narrow(listing, window)).files]:
+        for one in window:
+            last = replace(one, first=one.last)
+            if one.last and not any(last.holds(piece) for listing in narrowed for piece in _pieces(listing)):
+                log.warning("The window takes %s, and its last partition is not there. Has it arrived?", one)
         return narrowed
     raise EmptySourceError(
         f"The source is empty: {listings[0].location} has no partition with {' and '.join(map(str, window))}"
@@ -91,14 +98,17 @@ def _narrow(listing: Listing, window: tuple[PartitionRange, ...]) -> Listing:
             f"window chooses among listed files, and only Spark can reach {listing.location}. Install the "
             "store's fsspec package, or filter in refine."
         )
-    pieces = listing.snapshot.files if listing.snapshot else listing.pieces
-    inside = [piece for piece in pieces if all(one.holds(piece) for one in window)]
+    inside = [piece for piece in _pieces(listing) if all(one.holds(piece) for one in window)]
     files = {piece.file for piece in inside}
     return replace(
         listing,
         files=[entry for entry in listing.files if entry.location in files],
         snapshot=listing.snapshot and replace(listing.snapshot, files=inside),
     )
+
+
+def _pieces(listing: Listing) -> Sequence[Piece]:
+    return listing.snapshot.files if listing.snapshot else listing.pieces
 
 
 def _kind(text: str) -> str:

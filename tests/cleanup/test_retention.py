@@ -72,7 +72,7 @@ def test_a_dry_run_lists_the_same_and_changes_nothing(workspace, monkeypatch):
     assert (listed["folders"], len(listed["removed"])) == (4, 3)
     assert 0 < listed["bytes"] <= sum(size for size, _ in before.values())
     assert json.loads(json.dumps(listed)) == listed
-    assert {path.name for path in Path(workspace.uri).glob("*/*")} == {".unfinished", "parts"}
+    assert [path.name for path in Path(workspace.uri).glob("*/*")] == [".unfinished"]
 
 
 def test_a_dag_run_keeps_its_things_between_two_tasks(workspace):
@@ -100,8 +100,7 @@ def test_abandoned_attempts_go_without_a_retention(workspace):
     assert workspace.clean()["folders"] == 0
 
     workspace.age(2)
-    [part] = Path(workspace.uri).glob(f"datasets/parts/*/*-{unfinished.name}")
-    assert removed(workspace.clean()) == {str(unfinished), str(part)}
+    assert removed(workspace.clean()) == {str(unfinished)}
     assert removed(workspace.clean(keep_days=1, dry_run=True)) == {str(replacement)}
     workspace.age(6)
     assert workspace.clean(keep_days=30)["folders"] == 0
@@ -205,7 +204,7 @@ def test_what_we_did_not_write_stays(workspace, tmp_path):
     ],
 )
 def test_a_newer_format_is_left_alone(workspace, pattern):
-    workspace.train("run") if pattern.startswith(("runs", "usage")) else workspace.prepare(0)
+    workspace.train("run") if pattern.startswith("runs") else workspace.prepare(0)
     [file] = Path(workspace.uri).glob(pattern)
     file.write_text(json.dumps({**json.loads(file.read_text()), "version": 99}))
     before = workspace.files()
@@ -220,8 +219,8 @@ def test_marks_do_not_pile_up(workspace):
     workspace.age(8)
     workspace.clean()
 
-    marks = [json.loads(mark.read_text()) for mark in Path(workspace.uri).glob("usage/*/*")]
-    assert sorted((mark["run_id"], "parts" in mark["path"]) for mark in marks) == [("0", True), ("4", False)]
+    [mark] = Path(workspace.uri).glob("usage/*/*")
+    assert json.loads(mark.read_text())["run_id"] == "4"
 
 
 @pytest.mark.parametrize(

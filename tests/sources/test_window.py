@@ -30,6 +30,12 @@ def test_the_partitions_between_both_ends_are_chosen(tmp_path, inside, outside, 
     assert chosen(tmp_path, inside + outside, window) == set(inside)
 
 
+@pytest.mark.parametrize(("last", "is_late"), [("2026-01-10", False), ("2026-01-11", True), (None, False)])
+def test_the_log_says_if_the_last_partition_has_not_come(tmp_path, caplog, last, is_late):
+    chosen(tmp_path, MONTHS, {"year/month/day": ("2025-12-31", last)})
+    assert ("its last partition is not there" in caplog.text) == is_late
+
+
 @pytest.mark.parametrize(
     ("window", "arguments", "complaint"),
     [

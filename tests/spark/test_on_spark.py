@@ -87,6 +87,7 @@ def test_a_key_has_one_split_and_keeps_it_as_the_table_grows(tmp_path):
     later_train, later_valid = keys_by_split(np.concatenate([np.arange(5000), keys]))
     assert train < later_train
     assert valid < later_valid
+    assert keys_by_split(keys.astype("float64")) == (train, valid)  # as pandas writes ids once one is null
 
 
 def test_the_seed_alone_decides_split_and_order(tmp_path):

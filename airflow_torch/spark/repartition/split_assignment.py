@@ -82,9 +82,9 @@ def _assign_split(frame: DataFrame, split: str | None, config: RepartitionConfig
         copies = Window.partitionBy(_CONTENT, _FILE, PART).orderBy(_ROW)
         frame = frame.withColumn(_COPY, F.row_number().over(copies) - 1)
     if classes is None:
-        index = _split_index(config) if split is None else F.lit(config.splits.names.index(split))
+        index = _split_index(frame, config) if split is None else F.lit(config.splits.names.index(split))
     else:
-        unit = _key_hash(config) if config.key else F.xxhash64(_CONTENT, _COPY)
+        unit = _key_hash(frame, config) if config.key else F.xxhash64(_CONTENT, _COPY)
         frame = frame.withColumns({CLASS: _class_hash(config), UNIT: unit})
         frame, index = with_stratified_split(frame, classes, SPLIT, config).drop(CLASS, UNIT), F.col(SPLIT)
     identity = map(F.col, (_CONTENT, _COPY, _FILE) if config.splits_by_content else (_ROW,))
@@ -98,9 +98,17 @@ def _hash(seed: int, salt: int, *values: Column) -> Column:
     return F.xxhash64(F.lit(seed).cast("long"), F.lit(salt), *values)
 
 
-def _key_hash(config: RepartitionConfig) -> Column:
-    """As text, a key keeps its split when its column grows from INT to BIGINT."""
-    return _hash(config.seed, SPLIT_SALT, *(_column(name).cast("string") for name in config.key))
+def _key_hash(frame: DataFrame, config: RepartitionConfig) -> Column:
+    """As text, a key keeps its split when its column grows from INT to BIGINT, or with a null to DOUBLE."""
+    kinds = {name.lower(): kind for name, kind in frame.dtypes}
+    texts = []
+    for name in config.key:
+        value, text = _column(name), _column(name).cast("string")
+        if kinds[name.lower()].startswith(("float", "double", "decimal")):
+            whole = value.try_cast("long")
+            text = F.when(whole == value, whole.cast("string")).otherwise(text)
+        texts.append(text)
+    return _hash(config.seed, SPLIT_SALT, *texts)
 
 
 def _class_hash(config: RepartitionConfig) -> Column:
@@ -110,12 +118,13 @@ def _class_hash(config: RepartitionConfig) -> Column:
     return _hash(config.seed, CLASS_SALT, *values, *map(F.isnull, values), *partition)
 
 
-def _split_index(config: RepartitionConfig) -> Column:
+def _split_index(frame: DataFrame, config: RepartitionConfig) -> Column:
     splits = config.splits
     if splits.predicates:
         conditions = [F.expr(predicate) for predicate in splits.predicates]
     else:
-        share = F.shiftrightunsigned(_key_hash(config) if config.key else _CONTENT, 11) / float(1 << 53)
+        identity = _key_hash(frame, config) if config.key else _CONTENT
+        share = F.shiftrightunsigned(identity, 11) / float(1 << 53)
         share = share if config.key else (share + F.col(_COPY) * COPY_STEP) % 1.0
         conditions = [share < bound for bound in accumulate(splits.fractions[:-1])]
     if not conditions:

@@ -15,7 +15,7 @@ from airflow_torch.storage.hashing import digest
 
 log = logging.getLogger(__name__)
 
-_REUSE_KEY_VERSION = 4  # raise it when the same files come to give other values
+_REUSE_KEY_VERSION = 5  # raise it when the same files come to give other values
 
 
 @dataclass(frozen=True, kw_only=True)
