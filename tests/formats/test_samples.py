@@ -15,11 +15,13 @@ from airflow_torch.datasets.parts import read_parts
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.launch.code_snapshot import load_snapshot
 from airflow_torch.launch.resume import begin_attempt
+from airflow_torch.metrics.mlflow.record import RunRecord
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.usage_marks import read_marks
 from tests.formats.checkpoints import FROZEN_SIZE
 from tests.formats.order import REFERENCE, version_1_order
+from tests.formats.records import RECORD, RESULT, pinned
 from tests.formats.samples import INPUTS, TABLE, USE, framework_store, train
 from tests.formats.strategies import SAVED_STEP, STRATEGIES, on_two_ranks
 from tests.scripts import adapters
@@ -43,6 +45,12 @@ def test_datasets_and_their_features(sample):
     assert batch["words"][:2].tolist() == [[3, 2], [4, 5]]
     assert list(loader.features["y"].classes) == ["late again", "on time"]
     assert list(loader.features["x"].mean) == [9.75]
+
+
+def test_a_dag_runs_model_and_what_mlflow_has_missed(tmp_path):
+    folder = Location.parse(shutil.copytree(V2 / "records", tmp_path / "records"))
+    assert pinned(folder, {"model_uri": "a newer one"}) == RESULT
+    assert RunRecord.read(folder) == RECORD
 
 
 def test_a_dataset_of_parts_and_a_part_to_reuse(tmp_path):
