@@ -31,6 +31,7 @@ from airflow_torch.workspace.model_files import find_model
 # The keys travel under names of their own, since prefetch_files may fill a key's column with bytes.
 _KEY = "__airflow_torch_key_{}"
 _MOST_KEYS_SHOWN = 10
+_MOST_TRIED_SINGLY = 64
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 _NameRow = Callable[[int], str]  # from a row's place in its batch to the subject of a sentence
@@ -226,16 +227,32 @@ def _transformed(transform: Transform, rows: pa.RecordBatch, name_row: _NameRow)
 
 
 def _try_without_empty_columns(transform: Transform, rows: pa.RecordBatch) -> pa.RecordBatch:
-    """An absent label comes as nulls, and a transform may be ready only for its absence."""
+    """An absent label comes as nulls. A transform that is ready only for its absence fails, or drops rows."""
     try:
-        return transform(rows)
+        result = transform(rows)
     except (UserCodeError, DataError) as error:
-        empty = [name for name in rows.schema.names if rows[name].null_count == rows.num_rows]
-        with suppress(AirflowTorchError):
-            if empty:
-                return transform(rows.drop_columns(empty))
+        if (retried := _without_empty_columns(transform, rows)) is not None:
+            return retried
+        empty = _empty_columns(rows)
         hint = f"\nThe columns {empty[:20]} have no value, and may be the cause." if empty else ""
         raise type(error)(f"{error}{hint}") from None
+    retried = _without_empty_columns(transform, rows) if result.num_rows < rows.num_rows else None
+    return result if retried is None else retried
+
+
+def _without_empty_columns(transform: Transform, rows: pa.RecordBatch) -> pa.RecordBatch | None:
+    """Without all of them, or else without one, since in a few rows an input may be empty too."""
+    empty = _empty_columns(rows)
+    singly = [[name] for name in empty] if 1 < len(empty) <= _MOST_TRIED_SINGLY else []
+    for names in filter(None, [empty, *singly]):
+        with suppress(AirflowTorchError):
+            if (result := transform(rows.drop_columns(names))).num_rows == rows.num_rows:
+                return result
+    return None
+
+
+def _empty_columns(rows: pa.RecordBatch) -> list[str]:
+    return [name for name in rows.schema.names if rows[name].null_count == rows.num_rows]
 
 
 @contextmanager

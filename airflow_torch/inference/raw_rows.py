@@ -6,9 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_torch.datasets.columns.fields import has_field, innermost, top_columns
 from airflow_torch.datasets.columns.lists import decoded, is_text
+from airflow_torch.datasets.columns.missing import null_texts
 from airflow_torch.datasets.columns.packing import is_binary
 from airflow_torch.datasets.columns.vectors import is_vector
 from airflow_torch.datasets.manifest import schema_from_text
@@ -16,10 +18,12 @@ from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.batch_fields import BatchField, batch_fields
 from airflow_torch.inference.model_inputs import ModelInputs
 from airflow_torch.inference.raw_values import in_trained_type, to_column
+from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.column import FittedColumn
 from airflow_torch.prepare.encoding.kinds.image import FittedImage
 from airflow_torch.prepare.encoding.kinds.label import FittedLabel
 from airflow_torch.prepare.encoding.row_errors import RowError
+from airflow_torch.prepare.encoding.vocabulary import vocabulary_of
 from airflow_torch.prepare.transform import Transform
 
 _TIMES = {
@@ -42,6 +46,7 @@ class RawRows:
         self._feeds_transform = transform is not None
         self._labels: set[str] = set()
         self._only_if_given: set[str] = set()
+        self._null_texts: dict[str, pa.Array] = {}  # by column
         self.types: dict[str, pa.DataType | None] = {}
         if transform is None:
             self._add_fields(batch_fields(inputs), schema)
@@ -62,6 +67,10 @@ class RawRows:
                 # A vocabulary knows the number 7 as "007".
                 is_category = fitted.stacks_columns and fitted.holds_ids and kind and is_text(kind)
                 self.types[name] = None if is_category else kind
+                if isinstance(fitted, FittedCategorical) and schema and column in self._known:
+                    # One that is among the categories was put there by refine.
+                    texts = null_texts(schema.field(column)).difference(vocabulary_of(fitted, column))
+                    self._null_texts |= {column: pa.array(sorted(texts))} if texts else {}
                 if not isinstance(fitted, FittedLabel):
                     read.add(name)
                     if not isinstance(fitted, FittedColumn) or fitted.fill is not None:
@@ -80,7 +89,7 @@ class RawRows:
                 f"rows must be a list of dicts, a pandas frame or an Arrow table, not a "
                 f"{type(rows).__name__}. Put a single row in a list."
             )
-        return [self._for_transform(self._from_dicts(rows))] if rows else []
+        return [self._as_in_training(self._from_dicts(rows))] if rows else []
 
     def conform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """Reads what a file holds as text because it has no such type, as JSON has no dates."""
@@ -89,7 +98,7 @@ class RawRows:
             if trained and field.name not in self._labels and self._is_spelt(field.type, trained):
                 values = to_column(field.name, rows.column(index).to_pylist(), trained)
                 rows = rows.set_column(index, field.name, values)
-        return self._for_transform(rows)
+        return self._as_in_training(rows)
 
     def _is_spelt(self, found: pa.DataType, trained: pa.DataType) -> bool:
         found, trained = innermost(found), innermost(trained)
@@ -98,10 +107,14 @@ class RawRows:
         # The features parse numbers themselves.
         return self._feeds_transform or pa.types.is_temporal(trained) or is_binary(trained)
 
-    def _for_transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def _as_in_training(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         for index, field in enumerate(rows.schema if self._feeds_transform else ()):
             if (trained := self.types.get(field.name)) and field.type != trained:
-                rows = rows.set_column(index, field.name, in_trained_type(rows.column(index), trained))
+                values = in_trained_type(field.name, rows.column(index), trained)
+                rows = rows.set_column(index, field.name, values)
+        for name, texts in self._null_texts.items():
+            if (index := rows.schema.get_field_index(name)) >= 0:
+                rows = _with_nulls(rows, index, texts)
         return rows
 
     def _from_dicts(self, rows: Sequence[Any]) -> pa.RecordBatch:
@@ -164,6 +177,13 @@ class RawRows:
                 if name not in self._labels:
                     raise
         return columns
+
+
+def _with_nulls(rows: pa.RecordBatch, index: int, texts: pa.Array) -> pa.RecordBatch:
+    values = decoded(rows.column(index))
+    if is_text(values.type) and (is_null := pc.is_in(values, texts)).true_count:
+        return rows.set_column(index, rows.schema.names[index], pc.if_else(is_null, None, values))
+    return rows
 
 
 def _plain_type(kind: pa.DataType) -> pa.DataType | None:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from airflow_torch.datasets.columns.fields import is_list
-from airflow_torch.datasets.columns.lists import is_text
+from airflow_torch.datasets.columns.fields import innermost, is_list
+from airflow_torch.datasets.columns.lists import is_number, is_text
 from airflow_torch.datasets.columns.missing import MISSING
 from airflow_torch.datasets.columns.packing import is_binary
 from airflow_torch.prepare.encoding.row_errors import RowError
@@ -61,10 +61,21 @@ def to_column(name: str, values: list[Any], trained: pa.DataType | None) -> pa.A
         ) from None
 
 
-def in_trained_type(values: pa.Array, trained: pa.DataType) -> pa.Array:
+def in_trained_type(name: str, values: pa.Array, trained: pa.DataType) -> pa.Array:
     """For a transform, which may count on the type. Values that it cannot hold stay as they are."""
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
     if values.type == trained:
         return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), trained)
+    kinds = innermost(values.type), innermost(trained)
+    if any(map(pa.types.is_temporal, kinds)) and any(map(is_number, kinds)):  # a cast would guess the unit
+        raise RowError(
+            f"Column {name!r} held {trained} in training, and now holds {values.type}. Convert it, since a "
+            "number does not tell its unit of time.",
+            values.is_valid().index(True).as_py(),
+        )
     with suppress(*_ARROW_ERRORS):
         if pa.types.is_decimal(trained) and pa.types.is_floating(values.type):
             return values.cast(pa.string()).cast(trained)

@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from airflow_torch.datasets.columns.fields import select_schema
+from airflow_torch.datasets.columns.missing import with_null_texts
 from airflow_torch.datasets.columns.packing import unpacked_schema
 from airflow_torch.datasets.commit import PendingDataset
 from airflow_torch.datasets.dataset import Dataset
@@ -77,6 +78,8 @@ class Build:
         self._source = source
         self._config = config
         self._mapper = mapper
+        # Before it runs, which may fill its globals with a cache or a client.
+        self._stored_transform = config.stored_transform()
         self._writer = ShardWriter(attempt.folder, config.compression)
         self._store = Output(attempt, family, self._writer, mapper, may_reuse=may_reuse)
         self.outputs = list(map(UnitOutput, units))
@@ -105,7 +108,7 @@ class Build:
             "input": self._source.uri,
             "transform": transform and transform.name,
             **({"transform_kwargs_digest": transform.kwargs_digest} if transform else {}),
-            **({STORED_TRANSFORM_KEY: asdict(stored)} if (stored := self._config.stored_transform()) else {}),
+            **({STORED_TRANSFORM_KEY: asdict(self._stored_transform)} if self._stored_transform else {}),
             "compression": self._config.compression,
             "input_schema": schema_as_text(self._input_schema()),
             **self._details,
@@ -125,7 +128,12 @@ class Build:
         """Of the rows that the transform or the features get, for a predictor to read raw rows by."""
         schema, files = unpacked_schema(self._source.schema), self._config.files
         seen = files.schema_after(schema) if files else schema
-        return pa.schema(zip(seen.names, seen.types, strict=True))
+        csv = self._source.manifest.details.get("csv", {}).get("columns", {})
+        texts = {name: {"", *one.get("missing", ())} for name, one in csv.items() if one["type"] == "string"}
+        fields = map(pa.field, seen.names, seen.types)
+        return pa.schema(
+            with_null_texts(one, texts[one.name]) if one.name in texts else one for one in fields
+        )
 
     def _store_transformed(self) -> pa.Schema:
         schema = StoredSchema(lambda produced: pack_outputs(_empty_batch(produced)).schema, self._writer)

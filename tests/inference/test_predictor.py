@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, timedelta
@@ -22,9 +23,12 @@ from PIL import Image
 from torch import nn
 
 from airflow_torch import features, load_predictor, training
+from airflow_torch.datasets.commit import begin_dataset
+from airflow_torch.datasets.writer import write_shard
 from airflow_torch.errors import ConfigurationError, DataError, UserCodeError
 from airflow_torch.inference.raw_values import to_column
 from airflow_torch.packaging.stored_function import StoredFunction
+from airflow_torch.storage.location import Location
 from tests.inference.test_scoring import assert_same
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict, saved
@@ -281,3 +285,79 @@ def test_the_stored_code_is_the_default_and_with_build_none_of_it_runs(tmp_path,
         load_predictor(uri, build=build)
     own = load_predictor(uri, build=build, predict=named, predict_kwargs={"name": "c"}, **transform)
     assert own.predict([{"km": 4}]).to_pylist() == [{"c": 8}]
+
+
+def one_weight(_):
+    return nn.Linear(1, 1)
+
+
+def echoing(folder, source, x, **arguments):
+    """A predictor whose output is its batch's `x`."""
+    if isinstance(source, dict):
+        source = write_dataset(folder, {"train": pa.table(source)}, kind="parquet").uri
+    dataset = run_prepare(folder, source, features={"x": x}, **arguments)
+    uri = saved(nn.Linear(1, 1), dataset, folder, build=one_weight, predict=lambda _, batch: batch["x"][:, 0])
+    predictor = load_predictor(uri)
+    return lambda rows: predictor.predict(rows)["prediction"].to_pylist()
+
+
+KM = features.Numeric("km", standardize=False)
+
+
+def without_unlabelled(rows):
+    rows = rows.filter(rows["kind"].is_valid()) if "kind" in rows.schema.names else rows
+    return {"km": rows["km"].fill_null(-1)}
+
+
+def lowering_the_label(rows):
+    label = {"kind": list(map(str.lower, rows["kind"].to_pylist()))} if "kind" in rows.schema.names else {}
+    return {"km": rows["km"].fill_null(-1), **label}
+
+
+@pytest.mark.parametrize("transform", [without_unlabelled, lowering_the_label])
+def test_a_transform_that_looks_for_the_label_scores_rows_without_it(tmp_path, transform):
+    score = echoing(tmp_path, {"km": [1.0, 2.0], "kind": ["cab", "van"]}, KM, transform=transform)
+
+    assert score([{"km": 4}, {"km": None}]) == [4, -1]
+    assert score([{"km": None}]) == [-1]
+
+
+def test_a_transform_gets_a_frames_categories_as_text_and_no_guessed_time(tmp_path):
+    def year_and_more(rows):
+        return {"km": pc.add(pc.year(rows["at"]), pc.add(pc.utf8_length(rows["zone"]), rows["epoch"]))}
+
+    table = {"at": [datetime(2024, 5, 1)] * 2, "zone": ["south", "east"], "epoch": [1, 1]}
+    score, frame = echoing(tmp_path, table, KM, transform=year_and_more), pd.DataFrame(table)
+
+    assert score(frame.astype({"zone": "category"})) == [2030, 2029]
+    with pytest.raises(DataError, match=r"Row 0 .*'at' held timestamp.*now holds int64"):
+        score(frame.assign(at=1714555800))
+    with pytest.raises(DataError, match=r"Row 0 .*'epoch' held int64.*now holds timestamp"):
+        score(frame.assign(epoch=frame["at"]))
+
+
+CLIENT = None
+
+
+def with_a_lazy_client(rows):
+    global CLIENT
+    CLIENT = CLIENT or threading.Lock()
+    with CLIENT:
+        return rows
+
+
+def test_a_transform_is_stored_as_it_was_before_it_ran(tmp_path):
+    assert echoing(tmp_path, {"km": [1.0, 2.0]}, KM, transform=with_a_lazy_client)([{"km": 4}]) == [4]
+
+
+@pytest.mark.parametrize(("other", "wanted"), [(None, [2, 0, 0, 1]), ("N/A", [3, 0, 2, 1])])
+def test_a_text_that_a_csv_gave_as_null_is_no_unseen_category(tmp_path, other, wanted):
+    table = pa.table({"zone": ["north", "north", other]})  # refine may have filled the nulls
+    details = {"csv": {"columns": {"zone": {"type": "string", "missing": ["N/A"]}}}}
+    with begin_dataset(Location.parse(tmp_path), None) as attempt:
+        shard = write_shard(attempt.folder, "train", 0, table.to_batches(), kind="parquet")
+        source = attempt.commit("parquet", table.schema, {"train": [shard]}, details=details).uri
+    score = echoing(tmp_path, source, features.Categorical("zone"))
+    rows = [{"zone": zone} for zone in ("north", "", "N/A", "moon")]
+
+    assert score(rows) == score(pd.DataFrame(rows)) == score(pd.DataFrame(rows, dtype="category")) == wanted
