@@ -20,7 +20,7 @@ from airflow_torch.masking import SecretFinder
 from airflow_torch.packaging.bundle import NEEDS_AIRFLOW
 from airflow_torch.packaging.definitions import Definition, NoSourceError
 from airflow_torch.packaging.imports import is_user_module
-from airflow_torch.packaging.standalone import Standalone, Use, is_literal
+from airflow_torch.packaging.standalone import Standalone, Use, array_size, is_literal
 from airflow_torch.packaging.stored_function import StoredFunction, Value
 
 MOST_BYTES = 16 << 20
@@ -224,10 +224,7 @@ class _Pickler(pickle.Pickler):
 
 def _size(value: Any) -> int:
     """Of an array, before it is copied."""
-    is_array = type(value).__module__.partition(".")[0] in ("numpy", "torch") and hasattr(
-        type(value), "nbytes"
-    )
-    return value.nbytes if is_array else len(value) if isinstance(value, str | bytes) else 0
+    return len(value) if isinstance(value, str | bytes) else array_size(value)
 
 
 def _users_definition(value: Any) -> Any:

@@ -23,6 +23,9 @@ from airflow_torch.packaging.imports import is_users_import
 # What follows a name where it is used: `config.sizes["a"]` has ((".", "sizes"), ("[", "a")).
 Use = tuple[tuple[str, str], ...]
 _LITERALS = (type(None), bool, int, str, bytes)
+_MOST_ARRAY_BYTES = (
+    4 << 20
+)  # a larger default or attribute is computed again, so that its class can be stored
 
 
 class Standalone:
@@ -126,6 +129,9 @@ class Standalone:
                 node.body += ast.parse(f"{name} = {outer}").body
 
     def _literal(self, name: str, value: Any, otherwise: Any) -> Any:
+        if 0 < array_size(value) <= _MOST_ARRAY_BYTES:  # it may have been drawn at random
+            self._imported[outer := f"_array_{len(self._imported)}_{name}"] = value
+            return ast.Name(outer, ast.Load())
         fits = is_literal(value) and self._may_inline(name, value)
         return ast.parse(repr(value), mode="eval").body if fits else otherwise
 
@@ -136,6 +142,16 @@ def is_literal(value: Any, depth: int = 0) -> bool:
     if kind in (list, tuple, dict) and depth < 20:
         return all(is_literal(item, depth + 1) for item in (value.items() if kind is dict else value))
     return kind in _LITERALS or (kind is float and value - value == 0)
+
+
+def array_size(value: Any) -> int:
+    """In bytes, of numpy's or torch's. 0 for any other value."""
+    kind = type(value)
+    return (
+        value.nbytes
+        if kind.__module__.partition(".")[0] in ("numpy", "torch") and hasattr(kind, "nbytes")
+        else 0
+    )
 
 
 def _is_patch(function: Any, own: list[Any], namespace: dict[str, Any]) -> bool:

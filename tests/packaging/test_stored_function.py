@@ -238,3 +238,21 @@ def test_a_secret_argument_must_be_given_again(store):
 def test_a_missing_library_is_named():
     with pytest.raises(ConfigurationError, match="needs the module 'no_such_library'"):
         call(StoredFunction("f", {"import": "no_such_library"}))
+
+
+def test_an_array_in_a_class_or_a_default_keeps_its_value(store):
+    stored = store(
+        """
+        import numpy as np
+        class Net:
+            drawn = np.random.rand(3)
+            mean = None
+        Net.mean = np.float32(3)
+        def shifted(by=np.random.rand(2)): return by
+        WANTED = [*Net.drawn.tolist(), 3, *shifted().tolist()]
+        def f(): return [*Net.drawn, Net.mean, *shifted()], WANTED
+        """
+    )
+
+    found, wanted = stored.load("build")[0]()
+    assert found == wanted
