@@ -25,6 +25,10 @@ _SECRET_VARIABLE = re.compile(
     re.I,
 )
 _RANDOM = re.compile(r"(?=.*[A-Za-z0-9+/]{16})[\w.+/=-]+")  # and not words that are joined
+_WITH_DIGITS = r"(?=[\w.+/=-]*\d)[\w.+/=-]{16,}"  # as a UUID, and unlike a tokenizer's special tokens
+_TOKEN = re.compile(_WITH_DIGITS)
+_IN_HEADER = re.compile(rf"\b(Bearer +){_WITH_DIGITS}")
+_IN_JSON = re.compile(r"""((["'])([\w-]{3,80})\2: *\2)((?:(?!\2).)+)""")
 _IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
 _ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
 _SIGNATURE = re.compile(r"(^|-)sig(nature)?$", re.I)
@@ -83,6 +87,8 @@ class SecretFinder:
             return False
         if name.lower().endswith(("token", "key")) and _RANDOM.fullmatch(value):
             return True
+        if name.lower().endswith("token") and _TOKEN.fullmatch(value):
+            return True
         is_plain = value[0] + value[-1] in ("<>", "[]") or (value[0] == "/" and os.path.exists(value))  # noqa: PTH110
         return bool(_SECRET_VARIABLE.search(name.lstrip("-"))) and not is_plain
 
@@ -95,14 +101,18 @@ class SecretFinder:
         return len(value) >= _MIN_LENGTH and (self.is_named_secret(name, value) or self.mask(value) != value)
 
     def mask(self, text: str) -> str:
-        """Also a URI's password or signature, and the value of `password=...`."""
+        """Also a URI's password or signature, a bearer token, and the value of a password in `=` or JSON."""
 
         def assigned(match: re.Match[str]) -> str:
             name, value = match.groups()
             is_secret = self.is_named_secret(name, value) or _SIGNATURE.search(name)
             return f"{name}={MASK}" if is_secret else match[0]
 
-        return _ASSIGNED.sub(assigned, _IN_URI.sub(rf"\1{MASK}", self._redact(self._mask(text))))
+        def in_json(match: re.Match[str]) -> str:
+            return f"{match[1]}{MASK}" if self.is_named_secret(match[3], match[4]) else match[0]
+
+        text = _IN_URI.sub(rf"\1{MASK}", self._redact(self._mask(text)))
+        return _ASSIGNED.sub(assigned, _IN_JSON.sub(in_json, _IN_HEADER.sub(rf"\1{MASK}", text)))
 
 
 def text_masker(secrets: Iterable[str]) -> Callable[[str], str]:

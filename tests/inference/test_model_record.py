@@ -241,3 +241,17 @@ def test_a_kill_at_any_write_leaves_the_old_model_or_the_new_one(tmp_path):
 )
 def test_arguments_lose_their_secrets(given, kept):
     assert as_plain_data(given, SecretFinder()) == kept
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kept"),
+    [
+        (["--tracker-token", "123e4567-e89b-12d3-a456-426614174000"], "***"),
+        (["--pad-token", "<extra_id_0123456789>"], "<extra_id_0123456789>"),
+        (["--header", "Authorization: Bearer abcdefabcdef123456"], "Authorization: Bearer ***"),
+        (["--db", '{"user": "maria", "password": "hunter 22"}'], '{"user": "maria", "password": "***"}'),
+        (["--db", "{'api_key': 'hunter22'}"], "{'api_key': '***'}"),
+    ],
+)
+def test_a_secret_inside_an_argument_is_masked(arguments, kept):
+    assert as_plain_data(arguments, SecretFinder()) == [arguments[0], kept]
