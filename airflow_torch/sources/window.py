@@ -81,10 +81,10 @@ def narrow_to_window(listings: list[Listing], window: tuple[PartitionRange, ...]
     if not window:
         return listings
     if narrowed := [one for listing in listings if (one := _narrow(listing, window)).files]:
-        for one in window:
-            last = replace(one, first=one.last)
-            if one.last and not any(last.holds(piece) for listing in narrowed for piece in _pieces(listing)):
-                log.warning("The window takes %s, and its last partition is not there. Has it arrived?", one)
+        for span in window:
+            last = replace(span, first=span.last)
+            if span.last and not any(last.holds(piece) for listing in narrowed for piece in _pieces(listing)):
+                log.warning("The window takes %s, and its last partition is not there. Has it arrived?", span)
         return narrowed
     raise EmptySourceError(
         f"The source is empty: {listings[0].location} has no partition with {' and '.join(map(str, window))}"
