@@ -33,7 +33,7 @@ def test_features(stage):
         "zones": (600, 2),
         "y": (600,),
     }
-    assert set(result) == result_keys("datasets")
+    assert set(result) == {*result_keys("datasets"), "drift"}
 
 
 @samples("prepare#your-own-transform")

@@ -140,7 +140,8 @@ def test_damage_is_named(tmp_path, name, change, error, message):
 
 def test_an_index_knows_its_features_and_predict_watches_every_file(tmp_path):
     index = save(layers(), tmp_path)
-    assert {entry.location.name for entry in model_files(index)} == {"features.json", *names_in(tmp_path)}
+    watched = {entry.location.name for entry in model_files(index)}
+    assert watched == {"features.json", "model-record.json", *names_in(tmp_path)}
     ModelInputs(transform="other").write_beside(index)
     with pytest.raises(ConfigurationError, match=r"another features\.json"):
         trained_features(index)
