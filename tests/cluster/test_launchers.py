@@ -147,7 +147,7 @@ def test_code_is_shipped_and_shares_are_staged(cluster, tmp_path, dataset):
     task.run()
 
     shares = [json.loads(line.partition("hello")[2]) for line in task.lines if "hello" in line]
-    assert sorted(shares) == [list(range(18)), list(range(18, 37))]
+    assert sorted(shares) == [list(range(19)), list(range(19, 37))]
 
 
 @pytest.mark.parametrize("launcher", ON_SPARK)
