@@ -239,7 +239,7 @@ def test_a_repartition_killed_while_it_writes(workspace, source, temp, number):
 
     def kill_it_and_run_another():
         task = forked(as_task, operator)
-        assert wait_until(lambda: any(workspace.glob("datasets/*/*/train/part-*")), 180)
+        assert wait_until(lambda: any(workspace.glob("datasets/parts/*/*/train/part-*")), 180)
         assert_ends_uncommitted(task, number, workspace)
         run_prepare(workspace, source, features=FEATURES)
 
