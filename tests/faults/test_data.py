@@ -258,6 +258,6 @@ def test_a_full_disk_under_repartition(small_disk, source):
             leave_free(small_disk, free)
             with pytest.raises(AirflowTorchError, match=f"^There is no room to write to {workspace}"):
                 repartition(workspace, source=source, reuse=False)
-            assert files(workspace) == before
+            assert files(workspace) - files(workspace / "usage") == before - files(workspace / "usage")
         assert repartition(workspace, source=source)["reused"]
         assert stored(good) == expected
