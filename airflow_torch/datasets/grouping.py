@@ -5,10 +5,13 @@ at a unit whose name has a rare hash, so it stays the same as a window moves. Th
 the window are incomplete and stay unmerged, so most moves build only what is new.
 """
 
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, pairwise
+from typing import TypeVar
 
 from airflow_torch.storage.hashing import digest
+
+T = TypeVar("T")
 
 FEW_PARTS = 64
 MERGED_BYTES = 256 << 20
@@ -31,14 +34,20 @@ def group_units(sizes: Mapping[str, int]) -> list[list[str]]:
     return groups
 
 
-def _merge(run: list[list[str]], sizes: Mapping[str, int]) -> list[list[str]]:
-    merged: list[list[str]] = []
+def fill_parts(items: Iterable[T], size_of: Callable[[T], int]) -> list[list[T]]:
+    """Neighbours together, up to MERGED_BYTES. A larger item is by itself."""
+    parts: list[list[T]] = []
     room = 0
-    for group in run:
-        size = sum(sizes[name] for name in group)
-        if not merged or size > room:
-            merged.append([])
+    for item in items:
+        size = size_of(item)
+        if not parts or size > room:
+            parts.append([])
             room = MERGED_BYTES
-        merged[-1] += group
+        parts[-1].append(item)
         room -= size
-    return merged
+    return parts
+
+
+def _merge(run: list[list[str]], sizes: Mapping[str, int]) -> list[list[str]]:
+    parts = fill_parts(run, lambda group: sum(sizes[name] for name in group))
+    return [list(chain.from_iterable(groups)) for groups in parts]

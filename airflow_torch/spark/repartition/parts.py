@@ -5,7 +5,7 @@ are in the source, and the source has the columns that it had then.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from airflow_torch.datasets.grouping import FEW_PARTS, MERGED_BYTES, group_units
+from airflow_torch.datasets.grouping import FEW_PARTS, fill_parts, group_units
 from airflow_torch.datasets.manifest import Shard
 from airflow_torch.datasets.parts import Part, find_parts, record_part
 from airflow_torch.errors import DataError
@@ -177,7 +177,7 @@ def plan_parts(units: Sequence[Unit], stored: Sequence[Part], *, ordered: bool) 
     if not ordered:
         queue = [unit for unit in queue if unit.id not in taken]
     for (is_taken, _), alike in groupby(queue, lambda unit: (unit.id in taken, unit.folder)):
-        planned += [] if is_taken else _fill_parts(alike)
+        planned += [] if is_taken else map(PlannedPart, fill_parts(alike, attrgetter("size")))
     planned.sort(key=lambda part: min(places[unit.id] for unit in part.units))
     if not ordered and all(
         unit.files[0].listing.snapshot and not unit.files[0].piece.partition for unit in units
@@ -191,18 +191,6 @@ def plan_parts(units: Sequence[Unit], stored: Sequence[Part], *, ordered: bool) 
         else PlannedPart([u for name in names for u in by_name[name].units])
         for names in group_units({name: part.size for name, part in by_name.items()})
     ]
-
-
-def _fill_parts(units: Iterator[Unit]) -> list[PlannedPart]:
-    parts: list[PlannedPart] = []
-    room = 0
-    for unit in units:
-        if not parts or unit.size > room:
-            parts.append(PlannedPart([]))
-            room = MERGED_BYTES
-        parts[-1].units.append(unit)
-        room -= unit.size
-    return parts
 
 
 def log_plan(plan: Sequence[PlannedPart]) -> None:
