@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
 CLUSTER_TESTS := tests/slurm tests/kubernetes
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 40
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 40
 
 .PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-gpu test-tools servers lint bench bench-gpu
 

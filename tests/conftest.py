@@ -24,7 +24,7 @@ _LONGEST_FILES = [
     "tests/examples/test_ner.py",
     "tests/examples/test_sweep.py",
     "tests/training/integrations/test_frameworks.py",
-    "tests/ui/test_tab.py",
+    "tests/ui",
     "tests/cluster/test_launchers.py",
     "tests/faults/test_under_scheduler.py",
     "tests/training/test_resume.py",
@@ -57,10 +57,17 @@ patch("hypothesis.internal.conjecture.providers._get_local_constants", Constants
 @pytest.hookimpl(trylast=True)  # once the tests that are not wanted have been dropped
 def pytest_collection_modifyitems(items):
     """The longest files first, then those with few tests, which are mostly the ones that run end to end."""
-    files = {item: item.nodeid.partition("::")[0] for item in items}
-    by_size = sorted((counts := Counter(files.values())), key=counts.get)
+    groups = {item: _group(item.nodeid.partition("::")[0]) for item in items}
+    by_size = sorted((counts := Counter(groups.values())), key=counts.get)
     order = [*_LONGEST_FILES, *by_size]
-    items.sort(key=lambda item: order.index(files[item]))
+    items.sort(key=lambda item: order.index(groups[item]))
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
+def _group(file):
+    """What one worker runs in a row: a file, or all that share the Airflow of tests/ui."""
+    return "tests/ui" if file.startswith("tests/ui/") else file
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""What a week of dags/retrain.py must show. tests/ui/test_tab.py runs it, which saves starting an Airflow."""
+"""What a week of dags/retrain.py must show. tests/ui runs it, which saves starting an Airflow."""
 
 import pyarrow.parquet as pq
 

@@ -1,16 +1,16 @@
-"""The Airflow of `make ui`, under a URL prefix, and Chromium to look at it."""
+"""The Airflow of `make ui`, under a URL prefix."""
 
 import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import quote
 
 import httpx
-from playwright.sync_api import sync_playwright
 
+from airflow_torch.hooks.state_store import KEY
 from scripts.ui import password, serve
 from tests.support.airflow_cli import CHECKOUT, folder_of_test_run, home_on_postgres
+from tests.support.browser import open_tab
 from tests.support.scheduler import Airflow
 from tests.support.servers import eventually, free_port
 
@@ -22,8 +22,6 @@ SETTINGS = {
     # Every request of the UI's own polling takes the CPU from the tasks.
     "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "30",
 }
-_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-_ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 def copy_dags(folder):
@@ -49,22 +47,15 @@ class AirflowUi(Airflow):
     def runs(self, dag_id):
         return self.api.get(f"/dags/{dag_id}/dagRuns").raise_for_status().json()["dag_runs"]
 
-    def log_in(self, browser, user="admin"):
-        # Without a GPU, an animation takes a sixth of a core.
-        appearance = {"viewport": {"width": 1500, "height": 1100}, "reduced_motion": "reduce"}
-        page = browser.new_context(**appearance).new_page()
-        page.set_default_timeout(180_000)
+    def log_in(self, page, user="admin"):
         page.goto(f"{self.url}/")
         page.fill("input[name=username]", user)
         page.fill("input[name=password]", password(self.home, user))
         page.click("button[type=submit]")
         page.wait_for_selector("nav, a[href$='/dags']")
-        return page
 
-    def open_tab(self, page, dag_id, run_id, task_id, map_index=None):
-        mapped = "" if map_index is None else f"/mapped/{map_index}"
-        page.goto(f"{self.url}/dags/{dag_id}/runs/{quote(run_id)}/tasks/{task_id}{mapped}/plugin/torch")
-        return page.frame_locator("iframe[title=Torch]")
+    def open_tab(self, page, *task):
+        return open_tab(page, self.url, *task)
 
 
 @contextmanager
@@ -78,9 +69,15 @@ def running_ui(tmp_path_factory, dags):
             yield ui
 
 
-@contextmanager
-def chromium():
-    path = shutil.which("chromium")
-    assert path, "Chromium is not installed. Run scripts/install-test-tools.sh."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*_QUIET, _ONLY_LOOPBACK])
+def report_path(run_id, task_id, map_index=-1):
+    return f"/dags/failing/dagRuns/{run_id}/taskInstances/{task_id}/state-store/{KEY}?map_index={map_index}"
+
+
+def last_step(plot):
+    return int(plot.get_attribute("aria-label").rpartition(" ")[2])
+
+
+def hover(plot, share):
+    area = plot.locator(".u-over")
+    area.hover(position={"x": area.bounding_box()["width"] * share, "y": 50})
+    return plot.locator(".tip")
