@@ -1,7 +1,11 @@
-// The pieces that both kinds of report are built from.
+// The pieces that every view is built from.
 
 import { el, styled } from "./dom.js";
 import { count } from "./format.js";
+
+const SHORT_CELL = 16;
+// What differs between two tries that fail alike: the rank that was first, and the try's own folders.
+const OF_ONE_TRY = /^Rank \d+ on \S+|\d{8}T\d{6}-\w{8}|\btry-\d+/g;
 
 export const section = (title, ...content) => el("section", el("h2", title), content);
 
@@ -27,7 +31,9 @@ export function progressBar(share, state) {
 /** `total` is the number of rows before the report was cut to size. */
 export function table(headings, rows, total = rows.length) {
   const head = el("tr", headings.map((heading) => el("th", heading)));
-  const body = rows.map((cells) => el("tr", cells.map((cell) => el("td", cell))));
+  // A size, a date or a time reads as one word.
+  const cell = (content) => el(typeof content === "string" && content.length <= SHORT_CELL ? "td.short" : "td", content);
+  const body = rows.map((cells) => el("tr", cells.map(cell)));
   return [
     el("div.table", el("table", el("thead", head), el("tbody", body))),
     total > rows.length && el("p.muted", `And ${count(total - rows.length)} more.`),
@@ -42,17 +48,25 @@ export function address(label, uri) {
   return el("div.address", el("span.muted", label), el("code", uri), navigator.clipboard ? copy : null);
 }
 
+/** `list` has the first failure and the latest. One that only came again is shown once. */
 export function failures(list, state) {
-  return list.map((failure, index) => {
-    const isOpen = state === "failed" && (index === 0 || failure.summary !== list[0].summary);
-    const which = list.length === 1 ? "Failure" : ["First failure", "Latest failure"][index];
-    const details = el("details", el("summary", "Details"), el("pre", failure.details));
-    details.open = isOpen;
-    return alert(
-      state === "failed" ? "error" : "quiet",
-      el("strong", `${which}, in try ${failure.try}: ${failure.type}`),
-      el("p", failure.summary),
-      failure.details ? details : null,
-    );
-  });
+  const [first, latest] = list;
+  if (latest && isSameFailure(first, latest)) {
+    const again = latest.try === first.try ? ", more than once" : ` and again in try ${latest.try}`;
+    return [failure(`Failure, in try ${first.try}${again}`, latest, state)];
+  }
+  const which = latest ? ["First failure", "Latest failure"] : ["Failure"];
+  return list.map((one, index) => failure(`${which[index]}, in try ${one.try}`, one, state));
+}
+
+/** A restart within a try has no type of its own. */
+function isSameFailure(first, latest) {
+  const gist = ({ summary }) => summary.replace(OF_ONE_TRY, "");
+  return gist(first) === gist(latest) && (first.type === latest.type || [first.type, latest.type].includes("Restart"));
+}
+
+function failure(heading, { type, summary, details }, state) {
+  const more = el("details", el("summary", "Details"), el("pre", details));
+  more.open = state === "failed";
+  return alert(state === "failed" ? "error" : "quiet", el("strong", `${heading}: ${type}`), el("p", summary), details ? more : null);
 }
