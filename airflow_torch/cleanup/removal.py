@@ -31,6 +31,7 @@ from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
 from airflow_torch.workspace.layout import (
+    ANY_RECEIPT,
     CURRENT_NAME,
     IN_OUTPUT,
     MODEL_INDEX_NAME,
@@ -50,7 +51,6 @@ from airflow_torch.workspace.usage_marks import announce_deletion, write_marker
 _SHARD = re.compile(r"[^/]+/part-\d{5,}-[0-9a-f]{8}\.(parquet|arrow)|counts/[0-9a-f]{32}\.arrows")
 _MODEL_NAMES = (MODEL_NAME, MODEL_INDEX_NAME)
 _MODEL = re.compile(rf"{IN_OUTPUT.pattern}({'|'.join(map(re.escape, _MODEL_NAMES))})")
-_RECEIPT = re.compile(r"(rank-\d+-of-\d+|receipt)\.json")
 
 
 @dataclass
@@ -140,7 +140,7 @@ def _run_files(found: dict[str, DirEntry]) -> OwnedFiles:
             if by_script or RUN_SUBFOLDER.fullmatch(path):
                 contents.folders.append(entry.location)
         elif by_script or entry.is_draft or (entry.kind == "file" and RUN_FILE.fullmatch(path)):
-            is_commit_file = entry.name in _MODEL_NAMES or _RECEIPT.fullmatch(entry.name)
+            is_commit_file = entry.name in _MODEL_NAMES or ANY_RECEIPT.fullmatch(entry.name)
             (contents.commit_files if is_commit_file else contents.files).append(entry)
     return contents
 

@@ -3,10 +3,9 @@
 import re
 
 from airflow_torch.storage.location import Location
+from airflow_torch.workspace.layout import ANY_RECEIPT, CHECKPOINT_PATTERN, FRAMEWORK_CHECKPOINT_PATTERN
 
-# As `training/checkpoint` names them: for a `Run`, and for a framework.
-_CHECKPOINT = re.compile(r"try-(\d+)-(\d+)-step-(\d+)|checkpoint-(\d+)")
-_RECEIPT = re.compile(r"rank-\d+-of-(\d+)\.json|receipt\.json")
+_CHECKPOINT = re.compile(f"{CHECKPOINT_PATTERN}|{FRAMEWORK_CHECKPOINT_PATTERN}")
 
 
 def committed_step(folder: Location) -> int | None:
@@ -14,7 +13,7 @@ def committed_step(folder: Location) -> int | None:
     names = filter(None, (_CHECKPOINT.fullmatch(child.name) for child in folder.children()))
     found = [([int(number) for number in name.groups() if number], name[0]) for name in names]
     for numbers, name in sorted(found, reverse=True):
-        receipts = list(filter(None, (_RECEIPT.fullmatch(file.name) for file in (folder / name).children())))
-        if receipts and len(receipts) == int(receipts[0][1] or 1):
+        receipts = list(filter(None, (ANY_RECEIPT.fullmatch(one.name) for one in (folder / name).children())))
+        if receipts and len(receipts) == int(receipts[0][2] or 1):
             return numbers[-1]
     return 0 if found else None

@@ -14,7 +14,10 @@ runs/<dag>/<DAG run>/<task>/
         published.json            once its model has gone out as an asset event
         abandoned.json            with its inputs, if the task left it before it had succeeded
         mlflow.json               what MLflow is told of it, beside its history
-        checkpoints/
+        checkpoints/              and fit-<n>/ in it for a later fit, or a framework's
+            try-<n>-<serial>-step-<step>/    a Run's, with a receipt rank-<r>-of-<n>.json from each rank
+            frozen-try-.../       frozen weights, which later checkpoints share
+            checkpoint-<step>/    a framework's, with one receipt.json
         work/                     what the script wrote in its working directory, until it succeeds
         metrics.jsonl, metric-parts/, timeline.json, tensorboard/, and fit-<n>/ for each later fit
         try-<n>/
@@ -65,6 +68,8 @@ PUBLISHED_NAME = "published.json"
 ABANDONED_NAME = "abandoned.json"
 MLFLOW_NAME = "mlflow.json"
 CHECKPOINTS = "checkpoints"
+FROZEN_PREFIX = "frozen-"
+FRAMEWORK_RECEIPT_NAME = "receipt.json"
 WORK = "work"
 PARENT_DIR = "_above"  # in WORK, it stands for ".."
 MIRROR_INDEX_NAME = ".airflow-torch-index.json"
@@ -101,6 +106,19 @@ def try_name(number: int) -> str:
     return f"try-{number}"
 
 
+def checkpoint_name(attempt: int, serial: int, step: int) -> str:
+    return f"try-{attempt:04d}-{serial:08d}-step-{step}"
+
+
+def receipt_name(rank: int, ranks: int) -> str:
+    return f"rank-{rank}-of-{ranks}.json"
+
+
+def framework_checkpoint_name(step: int) -> str:
+    """As the Hugging Face Trainer names it."""
+    return f"checkpoint-{step}"
+
+
 def heartbeat_name(node: int) -> str:
     return f"{node}.json"
 
@@ -122,6 +140,11 @@ ATTEMPT_PATTERN = r"\d{8}T\d{6}-[0-9a-f]{8}"
 PART_PATTERN = rf"[0-9a-f]{{32}}-{ATTEMPT_PATTERN}"
 FIT_PATTERN = r"fit-\d+"
 TRY_PATTERN = r"try-\d+"
+# Their groups are the arguments of the functions above.
+CHECKPOINT_PATTERN = r"try-(\d+)-(\d+)-step-(\d+)"
+RECEIPT_PATTERN = r"rank-(\d+)-of-(\d+)\.json"
+FRAMEWORK_CHECKPOINT_PATTERN = r"checkpoint-(\d+)"
+ANY_RECEIPT = re.compile(rf"{RECEIPT_PATTERN}|{re.escape(FRAMEWORK_RECEIPT_NAME)}")
 
 # For paths in a workspace.
 DATASET_PATTERN = rf"{DATASETS}/[^/]+/{ATTEMPT_PATTERN}"

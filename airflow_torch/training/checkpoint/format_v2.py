@@ -30,9 +30,9 @@ from airflow_torch.training.checkpoint.chunks import ChunkCopier, StoredChunk
 from airflow_torch.training.checkpoint.fetching import Fetcher, StoredFile, map_in_threads
 from airflow_torch.training.checkpoint.references import fits_safetensors
 from airflow_torch.training.checkpoint.staging import Snapshot, StagedChunk
+from airflow_torch.workspace.layout import FROZEN_PREFIX
 
 VERSION = 2
-FROZEN_PREFIX = "frozen-"
 FILE_BYTES = 32 << 20
 _LEAST_FROZEN_BYTES = 64 << 10  # less is not worth a file that others depend on
 

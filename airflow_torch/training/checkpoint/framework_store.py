@@ -26,10 +26,14 @@ from airflow_torch.training.checkpoint.store import (
     verify_checksum,
     write_receipt,
 )
+from airflow_torch.workspace.layout import (
+    FRAMEWORK_CHECKPOINT_PATTERN,
+    FRAMEWORK_RECEIPT_NAME,
+    framework_checkpoint_name,
+)
 
 FORMAT_VERSION = 2
-_RECEIPT_NAME = "receipt.json"
-_NAME = re.compile(r"checkpoint-(\d+)")
+_NAME = re.compile(FRAMEWORK_CHECKPOINT_PATTERN)
 
 
 class FrameworkCheckpoint(NamedTuple):
@@ -43,13 +47,13 @@ class FrameworkStore(CheckpointStore):
     """Every rank makes the same calls."""
 
     def location(self, checkpoint: Checkpoint) -> Location:
-        return self.folder / f"checkpoint-{checkpoint.step}"
+        return self.folder / framework_checkpoint_name(checkpoint.step)
 
     def path(self, step: int) -> Path:
         return Path(self.location(Checkpoint(step=step)).uri)
 
     def is_committed(self, checkpoint: Checkpoint) -> bool:
-        return (self.location(checkpoint) / _RECEIPT_NAME).exists()
+        return (self.location(checkpoint) / FRAMEWORK_RECEIPT_NAME).exists()
 
     def find_newest(self) -> FrameworkCheckpoint | None:
         """None if no checkpoint was ever committed."""
@@ -77,7 +81,9 @@ class FrameworkStore(CheckpointStore):
         """Each file is summed by the first rank that sees it."""
         context, folder = self._context, self.path(step)
         context.barrier()  # all have written their files
-        visible = (file for file in folder.rglob("*") if file.is_file() and file.name != _RECEIPT_NAME)
+        visible = (
+            file for file in folder.rglob("*") if file.is_file() and file.name != FRAMEWORK_RECEIPT_NAME
+        )
         seen = context.all_gather_object({str(file.relative_to(folder)) for file in visible})
         mine = seen[context.rank].difference(*seen[: context.rank])
         with rank_status.slow_io():
@@ -86,7 +92,7 @@ class FrameworkStore(CheckpointStore):
         if context.rank == 0:
             receipt = {"version": FORMAT_VERSION, "ranks": len(seen), "files": files, "metrics": metrics}
             receipt["has_version_1_order"] = has_version_1_order
-            write_receipt(Location.parse(folder / _RECEIPT_NAME), receipt)
+            write_receipt(Location.parse(folder / FRAMEWORK_RECEIPT_NAME), receipt)
         context.barrier()  # or another node might prune first
 
     def prune(self, step: int, keep: int, best_step: int | None) -> None:
@@ -111,7 +117,7 @@ class FrameworkStore(CheckpointStore):
     def _verify(self, checkpoint: Checkpoint) -> tuple[int, dict[str, Any]]:
         """The ranks share out the checksums."""
         folder = self.location(checkpoint)
-        receipt = read_receipt(folder / _RECEIPT_NAME, FORMAT_VERSION)
+        receipt = read_receipt(folder / FRAMEWORK_RECEIPT_NAME, FORMAT_VERSION)
         for number, (name, checksum) in enumerate(sorted(receipt["files"].items())):
             if not (file := folder / name).exists():
                 raise missing_file_error(file)

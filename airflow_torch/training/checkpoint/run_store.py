@@ -33,14 +33,21 @@ from airflow_torch.training.checkpoint.store import (
     write_receipt,
 )
 from airflow_torch.training.distributed import DistributedContext
+from airflow_torch.workspace.layout import (
+    CHECKPOINT_PATTERN,
+    FROZEN_PREFIX,
+    RECEIPT_PATTERN,
+    checkpoint_name,
+    receipt_name,
+)
 
 # From the skeletons, the tensors to read into, by key.
 Targets = Callable[[SavedState], dict[str, torch.Tensor]]
 Score = dict[str, Any]  # metric, mode and value
 
-_NAME = re.compile(r"try-(\d+)-(\d+)-step-(\d+)")
+_NAME = re.compile(CHECKPOINT_PATTERN)
 _RANK_FILE = re.compile(r"rank-(\d+)\.pt")  # the first that a rank writes
-_RECEIPT = re.compile(r"rank-(\d+)-of-(\d+)\.json")
+_RECEIPT = re.compile(RECEIPT_PATTERN)
 
 
 class RunStore(CheckpointStore):
@@ -52,7 +59,7 @@ class RunStore(CheckpointStore):
         self._damaged: set[Checkpoint] = set()
 
     def location(self, checkpoint: Checkpoint) -> Location:
-        return self.folder / f"try-{checkpoint.attempt:04d}-{checkpoint.serial:08d}-step-{checkpoint.step}"
+        return self.folder / checkpoint_name(checkpoint.attempt, checkpoint.serial, checkpoint.step)
 
     def is_committed(self, checkpoint: Checkpoint) -> bool:
         return self._saved_world_size(checkpoint) > 0
@@ -145,7 +152,7 @@ class RunStore(CheckpointStore):
         """A save that is under way uses only its own folder, and those that the one before it used."""
         names = [child.name for child in self.folder.children()]
         remaining = sorted(filter(None, map(self._parse_name, names)), reverse=True)
-        writers = {name: self._parse_name(name.removeprefix(format_v2.FROZEN_PREFIX)) for name in names}
+        writers = {name: self._parse_name(name.removeprefix(FROZEN_PREFIX)) for name in names}
         unused = {name for name, one in writers.items() if one and one < newest and one not in remaining}
         for checkpoint in remaining:
             for match in self._match_files(checkpoint, _RECEIPT) if unused else ():
@@ -210,4 +217,4 @@ class RunStore(CheckpointStore):
         return read_receipt(self._receipt_file(checkpoint, rank, ranks), format_v2.VERSION)
 
     def _receipt_file(self, checkpoint: Checkpoint, rank: int, ranks: int) -> Location:
-        return self.location(checkpoint) / f"rank-{rank}-of-{ranks}.json"
+        return self.location(checkpoint) / receipt_name(rank, ranks)
