@@ -9,12 +9,11 @@ from pathlib import Path
 
 from airflow_torch.datasets.attachments import attachments_of
 from airflow_torch.datasets.dataset import Dataset
-from airflow_torch.datasets.integrity import check_content, check_listing, list_shards
+from airflow_torch.datasets.integrity import check_listing, download_shard, list_shards
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Manifest, Shard
 from airflow_torch.datasets.prefetch import Prefetcher
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.storage.disk_full import explain_disk_full
-from airflow_torch.storage.hashing import file_checksum
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import UNFINISHED_MARKER
 
@@ -88,8 +87,7 @@ def copy_dataset(dataset: Dataset, target: Location) -> Dataset:
 def _copy_shards(dataset: Dataset, paths: dict[str, Shard], target: Location) -> None:
     def copy(path: str) -> None:
         with (target / path).atomic_write() as draft:
-            paths[path].file(dataset.folder).download(draft)
-            check_content(dataset.folder, paths[path], file_checksum(draft))
+            download_shard(dataset.folder, paths[path], draft)
 
     list_shards(dataset.folder, dataset.manifest.splits)
     with closing(Prefetcher(_THREADS, "copy")) as threads:

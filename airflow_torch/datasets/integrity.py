@@ -2,17 +2,19 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from airflow_torch.datasets.attachments import attachments_of
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import SUSPECT_NAME, Shard, all_shards, mark_suspect
 from airflow_torch.errors import DamagedDataError
-from airflow_torch.storage.hashing import digest, stream_checksum
+from airflow_torch.storage.hashing import digest, file_checksum, stream_checksum
 from airflow_torch.storage.location import ListedFile, Location
 
 # Reading this much costs less than starting a task does.
 ALWAYS_READ_BYTES = 64 << 20
 REMOTE_THREADS = 16
+_CURE = "Run the task that wrote it again."
 
 
 def list_shards(folder: Location, splits: dict[str, list[Shard]]) -> list[ListedFile]:
@@ -46,10 +48,19 @@ def check_dataset(dataset: Dataset, known_listing: str | None) -> str:
     return check_shards(dataset.folder, splits, None if is_small(splits) else known_listing)
 
 
+def download_shard(folder: Location, shard: Shard, target: Path) -> None:
+    """Refuses one that is missing or does not match its checksum."""
+    try:
+        shard.file(folder).download(target)
+    except FileNotFoundError:
+        raise DamagedDataError(f"Shard {shard.file(folder)} {shard.missing}. {_CURE}") from None
+    check_content(folder, shard, file_checksum(target))
+
+
 def check_content(folder: Location, shard: Shard, found_checksum: str) -> None:
     if found_checksum != shard.checksum:
         mark_suspect(shard.home(folder))  # for the other datasets that have this part
-        raise DamagedDataError(f"Shard {shard.file(folder)} does not match its checksum.")
+        raise DamagedDataError(f"Shard {shard.file(folder)} does not match its checksum. {_CURE}")
 
 
 def is_small(*several: dict[str, list[Shard]]) -> bool:

@@ -8,10 +8,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from airflow_torch.datasets.dataset import Dataset
+from airflow_torch.datasets.integrity import download_shard
 from airflow_torch.datasets.reader import ShardReader
 from airflow_torch.datasets.writer import write_shard
-from airflow_torch.errors import DamagedDataError, DataError
-from airflow_torch.storage.hashing import file_checksum
+from airflow_torch.errors import DataError
 from airflow_torch.storage.location import Location
 
 
@@ -30,7 +30,7 @@ def stage_share(dataset: Dataset, node: int, nodes: int, target: Path, check_sto
         check_stop()
         kind = dataset.manifest.kind
         if len(wanted) == reader.shard.rows and reader.shard.checksum:
-            _copy(reader, target / split / f"part-{number:05d}.{kind}")
+            download_shard(dataset.folder, reader.shard, target / split / f"part-{number:05d}.{kind}")
         else:
             write_shard(Location.parse(target), split, number, _rows(reader, wanted), kind=kind)
         return len(wanted)
@@ -52,17 +52,6 @@ def _share(readers: list[ShardReader], node: int, nodes: int) -> Iterator[tuple[
             if wanted := range(max(start, 0), min(stop, reader.shard.rows)):
                 yield number, reader, wanted
             start, stop = start - reader.shard.rows, stop - reader.shard.rows
-
-
-def _copy(reader: ShardReader, file: Path) -> None:
-    try:
-        reader.location.download(file)
-    except FileNotFoundError:
-        raise DamagedDataError(
-            f"Shard {reader.location} is missing. Run the task that wrote it again."
-        ) from None
-    if file_checksum(file) != reader.shard.checksum:
-        raise DamagedDataError(f"Shard {reader.location} is damaged. Run the task that wrote it again.")
 
 
 def _rows(reader: ShardReader, wanted: range) -> Iterator[pa.RecordBatch]:

@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_torch import open_dataset
+from airflow_torch.errors import DamagedDataError
 from airflow_torch.node.staging import stage_share
 from tests.support.datasets import write_dataset, write_days
 
@@ -44,3 +48,15 @@ def test_each_node_gets_rows_of_every_part(tmp_path):
     assert all(set(share["day"].to_pylist()) == {1, 2, 3, 4, 5} for share in shares)
     order = [(name, "ascending") for name in dataset.schema.names]
     assert pa.concat_tables(shares).sort_by(order) == dataset.to_arrow().sort_by(order)
+
+
+def test_a_damaged_or_missing_shard_is_refused(tmp_path):
+    dataset = write_dataset(tmp_path, {"train": pa.table({"id": range(9)})}, kind="parquet")
+    [shard] = map(Path, dataset.files())
+
+    shard.write_bytes(shard.read_bytes()[::-1])
+    with pytest.raises(DamagedDataError, match=f"{shard.name} does not match its checksum"):
+        stage_share(dataset, 0, 1, tmp_path / "node", lambda: None)
+    shard.unlink()
+    with pytest.raises(DamagedDataError, match=f"{shard.name} is missing"):
+        stage_share(dataset, 0, 1, tmp_path / "node", lambda: None)
