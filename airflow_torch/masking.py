@@ -10,20 +10,18 @@ from urllib.parse import quote, quote_plus
 MASK = "***"
 # Masking a shorter value would blot out ordinary text. Airflow's own default is the same.
 _MIN_LENGTH = 5
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|pwd|token|credential|authorization|cookie|connection_?string|(?<![a-z])sas|"
-    r"(key|-auth)$",
-    re.I,
-)
-_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
-_NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in token="cloud"
-# Narrower than for options: in a model's code, `sort_key`, `tokenizer` and `eos_token` are no secrets.
+_SECRET_WORDS = r"secret|passw|passphrase|credential|authorization|connection_?string"
+# Among a store's or a database's options, any key or token is a secret.
+_SECRET_OPTION = re.compile(rf"{_SECRET_WORDS}|pwd|token|cookie|(?<![a-z])sas|(key|-auth)$", re.I)
+# In a model's code, `sort_key`, `tokenizer` and `eos_token` are not.
 _SECRET_VARIABLE = re.compile(
-    r"secret|passw|passphrase|(?<![a-z])(pwd|pass|auth)$|credential|authorization|connection_?string|"
+    rf"{_SECRET_WORDS}|(?<![a-z])(pwd|pass|auth)$|"
     r"(api|access|account|private|signing|encryption|fernet)[_-]?key$|"
     r"(^|api|access|auth|hf|hub|bearer|refresh|session|sas|bot)[_-]?token$",
     re.I,
 )
+_IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
+_NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in token="cloud"
 _RANDOM = re.compile(r"(?=.*[A-Za-z0-9+/]{16})[\w.+/=-]+")  # and not words that are joined
 _WITH_DIGITS = r"(?=[\w.+/=-]*\d)[\w.+/=-]{16,}"  # as a UUID, and unlike a tokenizer's special tokens
 _TOKEN = re.compile(_WITH_DIGITS)
@@ -59,7 +57,7 @@ def _secret_options(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_options(value)
-        elif isinstance(value, str) and _SECRET_NAME.search(name) and name != "key":  # that is S3's key id
+        elif isinstance(value, str) and _SECRET_OPTION.search(name) and name != "key":  # that is S3's key id
             yield value
             yield from _IN_CONNECTION_STRING.findall(value)
 

@@ -1,7 +1,9 @@
 import json
 from urllib.parse import quote, quote_plus
 
-from airflow_torch.masking import mask_data, secrets_in_options, text_masker
+import pytest
+
+from airflow_torch.masking import SecretFinder, mask_data, secrets_in_options, text_masker
 
 
 def test_a_secret_is_masked_in_each_spelling_and_ordinary_values_stay():
@@ -12,6 +14,21 @@ def test_a_secret_is_masked_in_each_spelling_and_ordinary_values_stay():
     forms = [secret, quote(secret), quote_plus(secret), json.dumps(secret)[1:-1]]
     assert set(map(mask, forms)) == {"***"}
     assert mask("an-id-only cloud abc") == "an-id-only cloud abc"
+
+
+@pytest.mark.parametrize(
+    ("name", "in_code"),
+    [
+        ("client_secret", True),
+        ("api_key", True),
+        ("hf_token", True),
+        ("sort_key", False),
+        ("eos_token", False),
+    ],
+)
+def test_any_key_or_token_is_a_secret_among_options_but_not_in_code(name, in_code):
+    assert secrets_in_options({name: "some-words"}) == ["some-words"]
+    assert SecretFinder().is_named_secret(name, "some-words") == in_code
 
 
 def test_a_secret_that_holds_another_is_masked_whole():
