@@ -11,14 +11,13 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from packaging.requirements import Requirement
 
 from airflow_torch import features
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
-from tests.support.cluster import python_with
 from tests.support.datasets import write_dataset
 from tests.support.prepare import run_prepare
 from tests.support.servers import free_port
+from tests.support.serving import pip, runtime_python
 
 DAG_FILE = """
 from airflow.sdk import DAG
@@ -81,10 +80,6 @@ def project(folder):
     return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
 
 
-def pip(python, *arguments):
-    subprocess.run([python, "-m", "pip", *arguments, "-q", "--no-deps", "--no-build-isolation"], check=True)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_install_runs_a_users_own_dag(tmp_path, tmp_path_factory, way):
@@ -126,10 +121,7 @@ def test_the_runtime_asks_for_the_versions_that_the_provider_does():
 
 @pytest.mark.slow
 def test_the_runtime_alone_trains_under_plain_torchrun(tmp_path):
-    required = [Requirement(line).name for line in project(CHECKOUT / "runtime")["dependencies"]]
-    python = python_with(tmp_path / "venv", required)
-    pip(sys.executable, "wheel", "--wheel-dir", tmp_path, CHECKOUT / "runtime")
-    pip(sys.executable, "--python", python, "install", *tmp_path.glob("*.whl"))
+    python = runtime_python(tmp_path)
     points = pa.table({"x": range(-200, 200), "side": ["LR"[x > 0] for x in range(-200, 200)]})
     rows = write_dataset(tmp_path / "rows", {"train": points, "valid": points}, kind="parquet")
     encoded = {"x": features.Numeric(["x"]), "y": features.Label("side")}
