@@ -73,10 +73,10 @@ class SecretFinder:
         self,
         known: Iterable[str] = (),
         redact: Callable[[str], str] = str,
-        named: Mapping[str, str] | None = None,
+        named: Iterable[tuple[str, str | None]] = (),
     ) -> None:
-        pairs = [*os.environ.items(), *(named or {}).items()]
-        found = (value for name, value in pairs if self.is_named_secret(name, value))
+        pairs = [*os.environ.items(), *named]
+        found = (value for name, value in pairs if value and self.is_named_secret(name, value))
         self._known = {*known, *encoded_forms(one for one in found if not is_too_short_for_secret(one))}
         self._mask, self._redact = text_masker(self._known), redact
 

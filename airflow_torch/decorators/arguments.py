@@ -1,7 +1,6 @@
 """The arguments of a decorated function: from Airflow's objects to what a node without Airflow can hold."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -14,12 +13,6 @@ from airflow_torch.masking import map_nested, mask_data
 _PLAIN_CONTEXT = (
     *("params", "run_id", "try_number", "logical_date", "data_interval_start", "data_interval_end"),
     *("ds", "ds_nodash", "ts", "ts_nodash", "ts_nodash_with_tz", "partition_key", "partition_date"),
-)
-# Airflow takes any name with "token" in it for a secret's.
-_WORDS_OF_TEXT_MODELS = re.compile(
-    r"(?P<secret>(api|hf|access|auth)[\W_]?token(?!i[sz]))"
-    "|(?<![a-z])(pad|eos|bos|unk|sep|cls|mask)_token|token_(column|type|id)s?(?![a-z])|token(s|i[sz])",
-    re.IGNORECASE,
 )
 _BESIDE_A_FINGERPRINT = ("version", "uri", "rows", "reused")
 
@@ -71,16 +64,6 @@ def find_texts(arguments: Mapping[str, Any]) -> list[tuple[str, str]]:
     items: list[tuple[str, Any]] = []
     map_nested(dict(arguments), lambda item, name: items.append((name, item)))
     return [(name, item) for name, item in items if isinstance(item, str)]
-
-
-def find_argument_secrets(texts: list[tuple[str, str]]) -> list[str]:
-    """What the nodes must mask, known by its content or by the name that it is passed under."""
-    from airflow_torch.hooks.secrets import secret_values
-
-    named = {
-        _WORDS_OF_TEXT_MODELS.sub(r"\g<secret>", f"{name}.{n}"): text for n, (name, text) in enumerate(texts)
-    }
-    return secret_values(named, [])
 
 
 def mask_known_secrets(value: Any) -> Any:

@@ -13,7 +13,6 @@ from airflow.sdk.bases.decorator import DecoratedOperator, TaskDecorator, task_d
 
 from airflow_torch.decorators.arguments import (
     context_arguments,
-    find_argument_secrets,
     find_texts,
     mask_known_secrets,
     reduce_dataset_results,
@@ -73,6 +72,7 @@ class _TorchrunDecoratedOperator(DecoratedOperator, TorchrunOperator):
         self._templates |= {"op_args": self.op_args, "op_kwargs": self.op_kwargs}
 
     def _package_program(self, context: Context) -> PackagedProgram:
+        from airflow_torch.hooks.secrets import find_argument_secrets
         from airflow_torch.launch.program import PackagedProgram, function_program, masked_settings
         from airflow_torch.packaging.call import pack_call, pack_plain_arguments
 

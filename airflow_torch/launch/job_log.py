@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from airflow_torch.launch.failures import describe, first_failure
+from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.task import JobWatcher
 from airflow_torch.launch.watch import Watch
 from airflow_torch.node.events import EventReader
@@ -11,15 +12,13 @@ from airflow_torch.storage.location import Location
 
 
 class JobLog:
-    def __init__(self, events: Location, world_size: int, watch: Watch, watcher: JobWatcher) -> None:
+    def __init__(self, events: Location, record: JobRecord, watch: Watch, watcher: JobWatcher) -> None:
         self._watch = watch
         self._log = watcher.log
         self._observer = watcher.report
         self._logs_the_end = watcher.logs_the_end
         offsets = watch.offsets
-        if (
-            seen := watcher.report.begin(watch.try_folder.parent, world_size, watch.try_folder.name)
-        ) is not None:
+        if (seen := watcher.report.begin(watch.try_folder, record)) is not None:
             offsets = [min(logged, seen.get(node, (0, 0))) for node, logged in enumerate(offsets)]
         self.reader = EventReader(events, offsets)
         self.states: dict[int, dict[str, Any]] = {}  # of the nodes that have begun since the job last started
@@ -35,6 +34,9 @@ class JobLog:
         )
         for event in events:
             self._observe(event)
+        if heads:
+            with suppress(Exception):
+                self._observer.observe_nodes(heads)
         self._unlogged += events
         outcomes = self.outcomes()
         is_end = outcomes and not any(outcome.get("interrupted") for outcome in outcomes)
@@ -45,11 +47,10 @@ class JobLog:
                 self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})
 
     def note(self, text: str) -> None:
-        """From the back end. It is passed on when it changes."""
+        """From the back end. It is logged when it changes."""
         if text and text != self._note:
             self._note = text
             self._log.info("%s", text)
-            self._observe({"type": "note", "node": 0, "text": text})
 
     def outcomes(self) -> list[dict[str, Any]]:
         ended = ((node, state["outcome"]) for node, state in self.states.items() if state.get("outcome"))
@@ -84,4 +85,4 @@ class JobLog:
                 cause = f" {describe({**failure, 'host': host})}" if failure else ""
                 self._log.warning("%s", f"torchrun is restarting the ranks on {host}.{cause}")
             case "job_restart":
-                self._log.info("%s", f"[{host}] The job has started again.")
+                self._log.info("%s", f"[{host}] The job has started again. {event.get('cause', '')}".strip())

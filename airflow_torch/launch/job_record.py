@@ -32,6 +32,8 @@ class JobRecord:
     marks: list[Any] = field(default_factory=list)  # that keep cleanup off what it needs
     job_id: str | None = None
     is_closed: bool = False  # it has ended with no result, and a task has dealt with that
+    gpus_per_node: int = 0
+    description: dict[str, Any] = field(default_factory=dict)  # from `describe_job`
 
     def write(self, attempt: TrainingAttempt) -> None:
         (attempt.folder / JOB_FOLDER / RECORD_NAME).write_json({"version": FORMAT_VERSION, **asdict(self)})

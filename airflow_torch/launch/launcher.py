@@ -71,6 +71,7 @@ class JobStatus:
     wait_for_room: tuple[float, float] | None = None
     # When it last began to run, from a back end that may go on listing a job whose agents have all ended.
     started: float | None = None
+    machines: str | None = None  # that it runs on, where its agents know only their containers' names
 
 
 class BackEndUnreachableError(ConnectionError):

@@ -53,9 +53,9 @@ class JobMonitor:
         self.record = record
         self.launcher = launcher
         self.is_over = False  # and its log whole
-        self._log = watcher.log
+        self._log, self._report = watcher.log, watcher.report
         self.watch = Watch(record, try_folder, watcher)
-        self._events = JobLog(events, record.world_size, self.watch, watcher)
+        self._events = JobLog(events, record, self.watch, watcher)
         self._reader = self._events.reader
         self._poller: StatusPoller | None = None
         self.status: JobStatus | None = None
@@ -85,6 +85,7 @@ class JobMonitor:
         self._read_events()
         if status:
             self._on_status(status)
+        self._report.observe_status(status, self.trouble)
         self._complain()
         # Of a job that is not detached, the launcher ends the rest as it closes.
         is_given_up = self.is_overdue and not self.launcher.is_detached

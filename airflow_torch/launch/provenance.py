@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from airflow_torch.inference.provenance import describe_dataset
 from airflow_torch.launch.attempt import PreparedAttempt
 from airflow_torch.launch.task import AirflowTask
+from airflow_torch.masking import mask_data, text_masker
+from airflow_torch.node.job import JobSpec
 from airflow_torch.packaging.call import CALL_NAME
 from airflow_torch.storage.hashing import digest
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 # They travel in one environment variable, which holds 128 KiB.
 _MOST_SECRET_CHARACTERS = 32_000
 _MOST_DATASET_CHARACTERS = 48_000
+_MOST_DESCRIBED_CHARACTERS = 16_000  # no report has room for more
 
 
 def task_provenance(
@@ -36,6 +39,20 @@ def task_provenance(
         "code": code,
         "datasets": _first(described, _MOST_DATASET_CHARACTERS),
     }
+
+
+def describe_job(job: JobSpec, parameters: Mapping[str, str]) -> dict[str, Any]:
+    """What the tab says that a job trains, also in a try that attaches to it after a deploy."""
+    datasets = [
+        {key: one[key] for key in ("name", "uri", "fingerprint", "rows")}
+        for one in job.settings.provenance["datasets"]
+    ]
+    description = {
+        "settings": dict(_first(list(parameters.items()), _MOST_DESCRIBED_CHARACTERS)),
+        "datasets": _first(datasets, _MOST_DESCRIBED_CHARACTERS),
+        "parent": job.settings.start_from,
+    }
+    return mask_data(description, text_masker(job.settings.secrets))
 
 
 def known_secrets(prepared: PreparedAttempt, of_function: list[str], task: AirflowTask) -> list[str]:

@@ -13,7 +13,7 @@ from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.launcher import LaunchRequest
 from airflow_torch.launch.program import PackagedProgram, check_reads_tables, env_inputs
-from airflow_torch.launch.provenance import known_secrets, task_provenance
+from airflow_torch.launch.provenance import describe_job, known_secrets, task_provenance
 from airflow_torch.launch.task import AirflowTask
 from airflow_torch.masking import secrets_in_options
 from airflow_torch.node.job import JobSpec
@@ -39,6 +39,7 @@ class TrainingInputs:
     datasets: dict[str, Any]  # from `name_datasets`
     start_from: Any
     env_template: Any = field(repr=False)  # `env` as it was written
+    parameters: dict[str, str]  # its settings and arguments by name, without secrets
 
 
 def add_inputs(
@@ -83,6 +84,7 @@ def build_request(
     prepared: PreparedAttempt,
     packaged: PackagedProgram,
     datasets: dict[str, "Dataset"],
+    parameters: dict[str, str],
     config: LaunchConfig,
     task: AirflowTask,
     events: Location | None,
@@ -127,6 +129,8 @@ def build_request(
         must_load_start_from=bool(start_from) and not job.script_reads_start_from,
         prepared_dataset=first.uri if first and first.manifest.features else None,
         marks=describe_for_job(config.orphan_timeout + job.grace_period) if kind.is_detached else [],
+        gpus_per_node=job.gpus_per_node,
+        description=describe_job(job, parameters),
     )
     return request, record
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.launch.launcher import Connections
+    from airflow_torch.launch.job_record import JobRecord
+    from airflow_torch.launch.launcher import Connections, JobStatus
     from airflow_torch.launch.resume import TryCount
     from airflow_torch.node.events import Offset
     from airflow_torch.storage.credentials import Credentials
@@ -16,10 +17,16 @@ if TYPE_CHECKING:
 
 
 class JobObserver(Protocol):
-    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, Offset] | None:
+    def begin(self, try_folder: Location, record: JobRecord) -> Mapping[int, Offset] | None:
         """Returns how far it has seen that job's events, by node; None if it wants no earlier ones."""
 
     def observe(self, event: Mapping[str, Any], host: str) -> None: ...
+
+    def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        """`states` are the latest of each node that has ever begun; see `node.events`."""
+
+    def observe_status(self, status: JobStatus | None, trouble: Exception | None = None) -> None:
+        """The back end's last answer, and why it has given none since."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from airflow_torch.launch.attempt import prepare_attempt, snapshot_program
 from airflow_torch.launch.config import LaunchConfig
 from airflow_torch.launch.datasets import open_datasets
 from airflow_torch.launch.job_record import DeferredJob, JobRecord
-from airflow_torch.launch.launcher import BackEndUnreachableError, LaunchRequest
+from airflow_torch.launch.launcher import BackEndUnreachableError, JobStatus, LaunchRequest
 from airflow_torch.launch.monitor import JobMonitor
 from airflow_torch.launch.program import PackagedProgram, check_data
 from airflow_torch.launch.registry import open_monitor
@@ -73,7 +73,9 @@ class Training:
             # On the worker's own disk, the log goes on while the workspace is full or away.
             is_near = config.launcher.kind.runs_on_worker
             events = Location(str(stack.enter_context(scratch_folder()))) if is_near else None
-            request, record = build_request(prepared, packaged, datasets, config, task, events)
+            request, record = build_request(
+                prepared, packaged, datasets, inputs.parameters, config, task, events
+            )
             return self._run_job(prepared.attempt, request, record, events)
 
     def resume(self, job: DeferredJob, event: Mapping[str, Any]) -> Outcome:
@@ -165,6 +167,7 @@ class Training:
             if is_detached:
                 self._task.log.info("Submitted job %s.", monitor.record.job_id)
                 monitor.record.write(attempt)
+                self._task.watcher.report.observe_status(JobStatus("waiting", job_id=monitor.record.job_id))
             return self._follow_to_outcome(attempt, monitor)
 
     def _submit(self, monitor: JobMonitor, request: LaunchRequest) -> str | None:

@@ -61,6 +61,15 @@ class Curves:
                 if row["step"] > ends.get(_shortened(name), -1):
                     self.extend(name, [Bucket(row["step"], 1, value, value, value, value is None)], value)
 
+    def extremes(self) -> dict[str, dict[str, float | None]]:
+        """Each curve's last, lowest and highest value."""
+        found = {}
+        for name, curve in self._buckets.items():
+            finite = [bound for one in curve for bound in (one.low, one.high) if bound is not None]
+            low, high = min(finite, default=None), max(finite, default=None)
+            found[name] = {"last": self._last[name], "low": low, "high": high}
+        return found
+
     def pack(self, room: int) -> dict[str, Any]:
         """As finely as fits into this many bytes of JSON."""
         names, points = list(self._buckets), self._points

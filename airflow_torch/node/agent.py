@@ -31,7 +31,7 @@ from airflow_torch.node.events import EventWriter
 from airflow_torch.node.heartbeat import AgentHeartbeat
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.log_forwarder import LogForwarder
-from airflow_torch.node.outcome import is_success
+from airflow_torch.node.outcome import is_success, restart_cause, seconds_run
 from airflow_torch.node.ranks import RankGroup, RankProcess, ResourceMonitor, signal_name
 from airflow_torch.node.setup import TorchrunSpec, prepare_node
 from airflow_torch.node.stalls import StallDetector
@@ -118,14 +118,19 @@ class Agent:
             began=time.time(),
             restart=node.restart,
             restarts=before.get("restarts", 0) + node.restart - before.get("restart", 0),
+            used=seconds_run(before),
             ranks=[],
             outcome=None,
         )
         if node.restart:
-            self._events.send("job_restart")
+            cause, weight = restart_cause(before)
+            self._send_restart("job_restart", cause=cause, weight=weight)
         if node.note:
             self._note(node.note)
         self._events.write_soon()
+
+    def _send_restart(self, kind: str, **why: Any) -> None:
+        self._events.send(kind, number=self._events.state["restarts"], time=time.time(), **why)
 
     def _find_outcome(self, join: Callable[[], NodeSpec] | None) -> dict[str, Any]:
         job = self._job
@@ -203,8 +208,8 @@ class Agent:
         while torchrun.poll() is None and not self.should_stop():
             if replaced := ranks.refresh():
                 self._report(ranks, replaced, usage)
-                self._events.send("restart", failures=ranks.restart_causes(replaced))
                 self._events.update(restarts=self._events.state["restarts"] + 1)
+                self._send_restart("restart", failures=ranks.restart_causes(replaced))
             ranks.enforce_grace(self._job.grace_period)
             processes.reap_orphans(spare=torchrun.pid)
             # Ranks that wait for their output to be taken have not stalled.

@@ -8,6 +8,7 @@ host, job_id, began
 beat         changes every few seconds until the agent ends
 restart      how often the back end has started the job again
 restarts     that, and how often torchrun has restarted the ranks
+used         the seconds that the node ran before the job's latest start
 ranks        for the tab: each one's stats and use of resources
 outcome      None until the agent ends; see `outcome`
 
@@ -15,8 +16,8 @@ The events, by "type":
 note         text: a line of the agent's own for the log
 output       rank, lines
 updates      updates: what the ranks have sent for the tab
-restart      failures: why torchrun has restarted the ranks
-job_restart  the back end has started the job again
+restart      number, time, failures: why torchrun has restarted the ranks
+job_restart  number, time, cause, weight: why the back end has started the job again
 """
 
 import json
@@ -27,6 +28,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from airflow_torch.masking import mask_data, text_masker
+from airflow_torch.node.outcome import BEAT_SECONDS
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.retries import stop_retrying_when
@@ -38,7 +40,6 @@ _SEGMENT_BYTES = 32 << 10
 # Ranks that print faster wait, as they would for a slow terminal.
 _BYTES_PER_SECOND = 1 << 20
 _SEGMENTS_PER_READ = 8
-_BEAT_SECONDS = 10
 
 Offset = tuple[int, int]  # a segment's number, and a count of its events
 
@@ -117,9 +118,7 @@ class EventWriter:
                 segment.write_bytes(_document({"version": FORMAT_VERSION}, events).encode(), durable=False)
                 del self._events[: len(events)]
                 self._segment, events = self._segment + 1, []
-            head = _document(
-                {**state, "beat": time.time() // _BEAT_SECONDS, "segment": self._segment}, events
-            )
+            head = _document({**state, "beat": time.time() // BEAT_SECONDS, "segment": self._segment}, events)
             if head != self._written:
                 (self._folder / event_head_name(self._node)).write_bytes(head.encode(), durable=False)
                 self._written = head

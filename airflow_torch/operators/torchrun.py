@@ -233,7 +233,8 @@ class TorchrunOperator(WorkspaceOperator):
         program, model = self._package_program(context), self.start_from
         if isinstance(model, Asset) and (model := self._last_published(model)) is None:
             self.log.info("%s has no model yet, so training starts from scratch.", self.start_from.name)
-        return program, TrainingInputs(name_datasets(self.dataset), model, self._templates["env"])
+        datasets, parameters = name_datasets(self.dataset), self._parameters(context)
+        return program, TrainingInputs(datasets, model, self._templates["env"], parameters)
 
     def _package_program(self, context: Context) -> PackagedProgram:
         from airflow_torch.hooks.secrets import redact_secrets
@@ -245,21 +246,27 @@ class TorchrunOperator(WorkspaceOperator):
 
     def _mlflow_record(self, context: Context) -> RunRecord:
         from airflow_torch.hooks.mlflow_tracking import describe_run
-        from airflow_torch.hooks.run_parameters import as_parameters
         from airflow_torch.hooks.task_state import TaskKey
+
+        experiment = None if is_unset(self.mlflow_experiment) else str(self.mlflow_experiment)
+        return describe_run(TaskKey.of(context["ti"]), experiment, self._parameters(context))
+
+    def _parameters(self, context: Context) -> dict[str, str]:
+        """What runs are compared by, in the tab and in MLflow."""
+        from airflow_torch.hooks.run_parameters import as_parameters
         from airflow_torch.launch.config import LaunchConfig
 
         config = LaunchConfig.of(self, self._dag_folder())
+        strategy = dict(config.strategy or {})
         layout = config.model_dump(include={"nnodes", "nproc_per_node", "gpus_per_node"})
-        layout |= {"launcher": config.launcher.kind.name, "strategy": (config.strategy or {}).get("name")}
+        layout |= {"launcher": config.launcher.kind.name, "strategy": strategy.pop("name", None)}
+        layout |= {f"strategy.{name}": value for name, value in strategy.items()}
         ours = {f"torchrun.{name}": value for name, value in layout.items() if value is not None}
-        experiment = None if is_unset(self.mlflow_experiment) else str(self.mlflow_experiment)
-        parameters = as_parameters(ours | self._named_arguments(context), self.env or {})
-        return describe_run(TaskKey.of(context["ti"]), experiment, parameters)
+        return as_parameters(ours | self._named_arguments(context), self.env or {})
 
     def _named_arguments(self, context: Context) -> dict[str, Any]:
         """Of the program. `env` is where secrets go, so it is left out."""
-        from airflow_torch.hooks.run_parameters import named_arguments
+        from airflow_torch.settings.command_line import named_arguments
 
         program = self.module if is_unset(self.script) else self.script
         return {"torchrun.program": program, **named_arguments(self.args or ())}

@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_torch.launch.failures import describe, first_failure
 from airflow_torch.metrics.curves import Bucket, Curves
+from airflow_torch.reports.job import JobHistory
 from airflow_torch.reports.report import TaskReport, shrunk
+from airflow_torch.reports.summary import summarize
 
 if TYPE_CHECKING:
+    from airflow_torch.launch.job_record import JobRecord
+    from airflow_torch.launch.launcher import JobStatus
     from airflow_torch.storage.location import Location
 
 _MAX_CATCH_UP_BYTES = 32 << 20
@@ -43,6 +47,8 @@ class TrainingReport(TaskReport):
         self._note: str | None = None
         self._job: str | None = None
         self._seen: dict[int, tuple[int, int]] = {}  # how far it has seen that job's events, by node
+        self._jobs = JobHistory()
+        self._description: Mapping[str, Any] = {}
 
     def carry_on(self, earlier: Mapping[str, Any]) -> None:
         super().carry_on(earlier)
@@ -51,16 +57,20 @@ class TrainingReport(TaskReport):
         self._fit = earlier.get("fit", 1)
         self._job, self._metric_count = earlier.get("job"), earlier["metric_count"]
         self._seen = {node: (segment, count) for node, segment, count in earlier.get("seen", ())}
+        self._jobs, self._description = JobHistory(earlier.get("jobs")), earlier.get("summary", {})
 
-    def begin(self, folder: Location, world_size: int, job: str) -> Mapping[int, tuple[int, int]] | None:
+    def begin(self, try_folder: Location, record: JobRecord) -> Mapping[int, tuple[int, int]] | None:
         """Another folder than the last try's means that training starts afresh."""
+        folder, job = try_folder.parent, try_folder.name
         with self._lock:
-            if self._uri not in (None, folder.uri):
+            if is_afresh := self._uri not in (None, folder.uri):
                 self._curves, self._checkpoints, self._starts, self._failures = Curves(), [], [], []
             if (self._uri, self._job) != (folder.uri, job):
                 self._seen, self._ranks, self._progress = {}, {}, {}
                 self._start(restart=False)
-            self._folder, self._uri, self._world_size, self._job = folder, folder.uri, world_size, job
+                self._jobs.begin(record, self._try_number, is_afresh=is_afresh)
+            self._folder, self._uri, self._job = folder, folder.uri, job
+            self._world_size, self._description = record.world_size, record.description
             return dict(self._seen) if self.is_shown else None
 
     def observe(self, event: Mapping[str, Any], host: str) -> None:
@@ -78,11 +88,20 @@ class TrainingReport(TaskReport):
                 case "note":
                     self._note = event["text"]
                 case "restart" | "job_restart":
+                    self._jobs.observe_restart(event, host)
                     if failure := first_failure(event.get("failures", [])):
                         summary = describe({**failure, "host": host})
                         self._note_failure("Restart", summary, failure.get("traceback", ""))
                     if event["node"] == 0:
                         self._start(restart=True)
+
+    def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
+        with self._lock:
+            self._jobs.observe_nodes(states)
+
+    def observe_status(self, status: JobStatus | None, trouble: Exception | None = None) -> None:
+        with self._lock:
+            self._jobs.observe_status(status, trouble)
 
     def _start(self, *, restart: bool) -> None:
         start = {"try": self._try_number, "restart": restart, "step": None}
@@ -155,8 +174,11 @@ class TrainingReport(TaskReport):
             "checkpoints": self._checkpoints,
             "failures": self._failures,
             "metric_count": self._metric_count,
+            "jobs": self._jobs.document(),
         }
-        facts = shrunk(facts, room // 2)
+        steps = self._result.get("steps") or self._progress.get("step")
+        summary = summarize(self._description, self._curves, self._jobs, steps, self._result, room // 4)
+        facts = shrunk(facts, room // 2) | {"summary": summary}
         facts |= {"job": self._job, "seen": [[node, *offset] for node, offset in self._seen.items()]}
         return facts | self._curves.pack(room - len(json.dumps(facts)))
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from airflow_torch.packaging.function_capture import capture_function
 from airflow_torch.packaging.stored_function import StoredFunction
 from airflow_torch.prepare.encoding.fitted import load_features
 from airflow_torch.prepare.transform import STORED_TRANSFORM_KEY
+from airflow_torch.settings.command_line import named_values
 from airflow_torch.settings.environment import task_credentials, task_datasets
 from airflow_torch.settings.functions import check_kwargs
 from airflow_torch.storage.hashing import file_checksum
@@ -53,7 +53,7 @@ class ModelRecorder:
     def __init__(self, environment: RunEnvironment) -> None:
         self._environment = environment
         known = [*environment.settings.secrets, *secrets_in_options(task_credentials())]
-        self._secrets = SecretFinder(known, named=_options(sys.argv))
+        self._secrets = SecretFinder(known, named=named_values(sys.argv[1:]))
         self._warned: set[str] = set()
 
     def capture(self, code: ModelCode) -> dict[str, StoredFunction]:
@@ -144,9 +144,3 @@ class ModelRecorder:
         if message not in self._warned:
             self._warned.add(message)
             warn(self._secrets.mask(message))
-
-
-def _options(command: list[str]) -> dict[str, str]:
-    """The value of each `--name value` and `--name=value`."""
-    words = (part for word in command for part in (word.split("=", 1) if word[:1] == "-" else [word]))
-    return {name: value for name, value in pairwise(words) if name[:1] == "-" and value[:1] != "-"}

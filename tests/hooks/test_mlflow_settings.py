@@ -15,8 +15,9 @@ from torch import nn
 from airflow_torch import PublishOperator
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.hooks.connections.mlflow import mlflow_server
-from airflow_torch.hooks.run_parameters import as_parameters, named_arguments
+from airflow_torch.hooks.run_parameters import as_parameters
 from airflow_torch.metrics.mlflow.runs import valid_name
+from airflow_torch.settings.command_line import named_arguments
 from tests.support.assets import FakeAsset
 from tests.support.predict import saved
 from tests.support.training import Task, regression_dataset

@@ -7,6 +7,7 @@ import pytest
 
 from airflow_torch.errors import DataError, NodeLostError, serialize_error
 from airflow_torch.launch import monitor
+from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.launcher import JobStatus, Launcher
 from airflow_torch.launch.task import JobWatcher
 from airflow_torch.node.events import EventWriter
@@ -14,6 +15,10 @@ from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 
 SUCCESS = {"exit_code": 0, "stopped": None, "failures": [], "result": {"steps": 3}}
+
+
+def job_record(nodes, orphan_timeout=None):
+    return JobRecord("any", {}, "", 0, nodes, nodes, 0, orphan_timeout, None, "train.py", False, False, None)
 
 
 def follow(folder, status, *states):
@@ -41,8 +46,7 @@ def follow(folder, status, *states):
         if not outcome:  # as if its agent had been killed
             head = folder / f"{node}.json"
             head.write_json({**head.read_json(), "outcome": None})
-    nodes = {"nnodes": len(states), "world_size": len(states)}
-    record = SimpleNamespace(**nodes, grace_period=0, marks=[], orphan_timeout=None, job_id=None)
+    record = job_record(len(states))
     watcher = JobWatcher(1, None, logging.getLogger(), TrainingReport(), None, dict)
     job = monitor.JobMonitor(record, Fixed(None, {}), folder, folder, watcher)
     while not job.poll():
@@ -91,7 +95,7 @@ def test_a_trigger_leaves_the_last_lines_to_its_task(tmp_path):
     writer = EventWriter(folder / "job", 0, [], pause=1)
     writer.send("output", rank=0, lines=["last words"])
     writer.close({"error": serialize_error(error := DataError("a bad row"))})
-    record = SimpleNamespace(nnodes=1, world_size=1, grace_period=0, marks=[], orphan_timeout=60, job_id=None)
+    record = job_record(1, orphan_timeout=60)
     log = SimpleNamespace(info=lambda _, line: logged.append(line))
 
     for is_task in (False, True):

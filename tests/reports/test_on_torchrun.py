@@ -40,7 +40,7 @@ def test_a_run_reports_its_gpu_and_writes_for_tensorboard_though_airflow_takes_n
 ):
     for name, value in pretend_gpus(tmp_path / "driver", [Card(used=3 * GIB)]).items():
         monkeypatch.setenv(name, value)
-    task = Task(tmp_path, SCRIPT, gpus_per_node=1, tensorboard=True)
+    task = Task(tmp_path, SCRIPT, gpus_per_node=1, tensorboard=True, args=["--lr", 0.1, "--pwd", "hunter22"])
     task.context["task_state_store"], task.context["ti"].try_number = (store := BrokenStore()), 2
 
     result = task.run()
@@ -55,6 +55,11 @@ def test_a_run_reports_its_gpu_and_writes_for_tensorboard_though_airflow_takes_n
         "utilization": 87,
     }
     assert rank["memory"] > 50e6
+    summary = report["summary"]
+    named = {"torchrun.launcher": "local", "torchrun.strategy": "ddp", "lr": "0.1", "pwd": "***"}
+    assert summary["settings"].items() >= named.items()
+    assert summary["metrics"] == [{"name": "loss", "last": 0.25, "low": 0.25, "high": 0.5}]
+    assert summary["gpu_seconds"] == summary["seconds"] > 1
     scalars = EventAccumulator(str(Path(result["uri"], "tensorboard"))).Reload().Scalars("loss")
     assert [(s.step, s.value) for s in scalars if not math.isnan(s.value)] == [(1, 0.5), (3, 0.25)]
     assert len(scalars) == 3

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_torch.errors import UserCodeError
 from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
+from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.metrics.sink import Records
 from airflow_torch.metrics.tab import TabSink
 from airflow_torch.rank.status import rank_status
@@ -16,12 +18,14 @@ from airflow_torch.reports.training import TrainingReport, advice
 from airflow_torch.storage.location import Location
 from airflow_torch.training.metrics import MetricsLogger
 
+RECORD = JobRecord("slurm", {}, "", 1000, 2, 2, 30, None, None, "train.py", False, False, None)
 
-def started(try_number=1, earlier=None, uri="/run/1"):
+
+def started(try_number=1, earlier=None, uri="/run/1", job=None, **record):
     report = TrainingReport(try_number)
     if earlier:
         report.carry_on(json.loads(json.dumps(earlier.document(MAX_REPORT_BYTES))))
-    report.begin(Location.parse(uri), 2, f"try-{try_number}")
+    report.begin(Location.parse(uri) / f"try-{job or try_number}", replace(RECORD, **record))
     return report
 
 

@@ -126,7 +126,7 @@ class KubernetesLauncher(Launcher):
             self._waiting_since = self._blocked_since = None
             if not job["spec"].get("suspend"):
                 hosts = ", ".join(sorted({pod["spec"]["nodeName"] for pod in alive})[:8])
-                return JobStatus("running", f"{what} runs on {hosts}.", job_id=self._name)
+                return JobStatus("running", f"{what} runs on {hosts}.", job_id=self._name, machines=hosts)
             queue = job["metadata"]["labels"].get(manifests.QUEUE_LABEL)
             hint = (
                 f" until Kueue admits it from the queue {queue}; kubectl describe workloads says why"
