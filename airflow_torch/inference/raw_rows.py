@@ -46,14 +46,19 @@ class RawRows:
         self._feeds_transform = transform is not None
         self._labels: set[str] = set()
         self._only_if_given: set[str] = set()
-        self._null_texts: dict[str, pa.Array] = {}  # by column
         self.types: dict[str, pa.DataType | None] = {}
+        fields, texts = batch_fields(inputs), {field.name: null_texts(field) for field in schema or ()}
         if transform is None:
-            self._add_fields(batch_fields(inputs), schema)
+            self._add_fields(fields, schema, texts)
+            texts = {name: found for name, found in texts.items() if name in self.types.keys() - self._labels}
         elif schema and transform.name == inputs.transform:  # a stand-in may take other columns
             self.types = {field.name: _plain_type(field.type) for field in schema}
+            self._labels = _label_columns(fields) & self._known
+        self._null_texts = {name: pa.array(sorted(found)) for name, found in texts.items() if found}
 
-    def _add_fields(self, fields: list[BatchField], schema: pa.Schema | None) -> None:
+    def _add_fields(
+        self, fields: list[BatchField], schema: pa.Schema | None, texts: dict[str, set[str]]
+    ) -> None:
         read, nullable = set(), set()
         for field in fields:
             fitted = field.fitted
@@ -67,10 +72,9 @@ class RawRows:
                 # A vocabulary knows the number 7 as "007".
                 is_category = fitted.stacks_columns and fitted.holds_ids and kind and is_text(kind)
                 self.types[name] = None if is_category else kind
-                if isinstance(fitted, FittedCategorical) and schema and column in self._known:
+                if isinstance(fitted, FittedCategorical) and column in texts:
                     # One that is among the categories was put there by refine.
-                    texts = null_texts(schema.field(column)).difference(vocabulary_of(fitted, column))
-                    self._null_texts |= {column: pa.array(sorted(texts))} if texts else {}
+                    texts[column].difference_update(vocabulary_of(fitted, column))
                 if not isinstance(fitted, FittedLabel):
                     read.add(name)
                     if not isinstance(fitted, FittedColumn) or fitted.fill is not None:
@@ -95,17 +99,19 @@ class RawRows:
         """Reads what a file holds as text because it has no such type, as JSON has no dates."""
         for index, field in enumerate(rows.schema):
             trained = self.types.get(field.name)
-            if trained and field.name not in self._labels and self._is_spelt(field.type, trained):
-                values = to_column(field.name, rows.column(index).to_pylist(), trained)
+            if trained and self._is_spelt(field, trained):
+                values = self._column(field.name, rows.column(index).to_pylist())
                 rows = rows.set_column(index, field.name, values)
         return self._as_in_training(rows)
 
-    def _is_spelt(self, found: pa.DataType, trained: pa.DataType) -> bool:
-        found, trained = innermost(found), innermost(trained)
+    def _is_spelt(self, field: pa.Field, trained: pa.DataType) -> bool:
+        found, trained = innermost(field.type), innermost(trained)
         if not is_text(found.value_type if pa.types.is_dictionary(found) else found) or is_text(trained):
             return False
+        if self._feeds_transform:
+            return True
         # The features parse numbers themselves.
-        return self._feeds_transform or pa.types.is_temporal(trained) or is_binary(trained)
+        return field.name not in self._labels and (pa.types.is_temporal(trained) or is_binary(trained))
 
     def _as_in_training(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         for index, field in enumerate(rows.schema if self._feeds_transform else ()):
@@ -169,14 +175,22 @@ class RawRows:
         return not self._known and any(name.startswith(f"{key}.") for name in self.types)
 
     def _columns(self, lists: dict[str, list[Any]]) -> dict[str, pa.Array]:
-        columns = {}
-        for name, values in lists.items():
-            try:
-                columns[name] = to_column(name, values, self.types.get(name))
-            except RowError:
-                if name not in self._labels:
-                    raise
-        return columns
+        return {name: self._column(name, values) for name, values in lists.items()}
+
+    def _column(self, name: str, values: list[Any]) -> pa.Array:
+        """A label may hold any placeholder. One of another type counts as none."""
+        try:
+            return to_column(name, values, self.types.get(name))
+        except RowError:
+            if name not in self._labels:
+                raise
+            return pa.nulls(len(values), self.types[name])
+
+
+def _label_columns(fields: list[BatchField]) -> set[str]:
+    """Those that nothing but a `Label` reads."""
+    uses = [(column, isinstance(one.fitted, FittedLabel)) for one in fields for column in one.fitted.columns]
+    return {column for column, is_label in uses if is_label and (column, False) not in uses}
 
 
 def _with_nulls(rows: pa.RecordBatch, index: int, texts: pa.Array) -> pa.RecordBatch:

@@ -35,8 +35,10 @@ from airflow_torch.prepare.encoding.apply import apply_features
 from airflow_torch.prepare.encoding.coercion import time_kinds
 from airflow_torch.prepare.encoding.fitted import Fitted, dump_features
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
+from airflow_torch.prepare.encoding.kinds.categorical import FittedCategorical
 from airflow_torch.prepare.encoding.kinds.text import FittedText
 from airflow_torch.prepare.encoding.part_statistics import Encoding, EncodingUse, PartStatistics
+from airflow_torch.prepare.null_texts import find_null_texts
 from airflow_torch.prepare.output import Output, StoredSchema, UnitOutput
 from airflow_torch.prepare.profile import PROFILE_KEY, PROFILE_VERSION, PartProfile, Profile, Survey
 from airflow_torch.prepare.tasks import (
@@ -128,8 +130,9 @@ class Build:
         """Of the rows that the transform or the features get, for a predictor to read raw rows by."""
         schema, files = unpacked_schema(self._source.schema), self._config.files
         seen = files.schema_after(schema) if files else schema
-        csv = self._source.manifest.details.get("csv", {}).get("columns", {})
-        texts = {name: {"", *one.get("missing", ())} for name, one in csv.items() if one["type"] == "string"}
+        features = () if self._config.transform else self._fitted.values()
+        categories = {name for one in features if isinstance(one, FittedCategorical) for name in one.columns}
+        texts = find_null_texts(self._source, categories)
         fields = map(pa.field, seen.names, seen.types)
         return pa.schema(
             with_null_texts(one, texts[one.name]) if one.name in texts else one for one in fields

@@ -33,6 +33,7 @@ from tests.inference.test_scoring import assert_same
 from tests.support.datasets import write_dataset
 from tests.support.predict import NEW, FareNet, fare_model, predict, saved
 from tests.support.prepare import run_prepare
+from tests.support.text import save_tokenizer
 
 
 def picture(colour):
@@ -350,14 +351,72 @@ def test_a_transform_is_stored_as_it_was_before_it_ran(tmp_path):
     assert echoing(tmp_path, {"km": [1.0, 2.0]}, KM, transform=with_a_lazy_client)([{"km": 4}]) == [4]
 
 
+def from_csv(folder, values, **details):
+    """As repartition stores a CSV whose column `zone` had an `N/A`."""
+    table = pa.table({"zone": pa.array(values, pa.string())})
+    details["csv"] = {"columns": {"zone": {"type": "string", "missing": ["N/A"]}}}
+    with begin_dataset(Location.parse(folder), None) as attempt:
+        shard = write_shard(attempt.folder, "train", 0, table.to_batches(), kind="parquet")
+        return attempt.commit("parquet", table.schema, {"train": [shard]}, details=details).uri
+
+
+ZONES = [{"zone": zone} for zone in ("north", "", "N/A", "moon")]
+
+
 @pytest.mark.parametrize(("other", "wanted"), [(None, [2, 0, 0, 1]), ("N/A", [3, 0, 2, 1])])
 def test_a_text_that_a_csv_gave_as_null_is_no_unseen_category(tmp_path, other, wanted):
-    table = pa.table({"zone": ["north", "north", other]})  # refine may have filled the nulls
-    details = {"csv": {"columns": {"zone": {"type": "string", "missing": ["N/A"]}}}}
-    with begin_dataset(Location.parse(tmp_path), None) as attempt:
-        shard = write_shard(attempt.folder, "train", 0, table.to_batches(), kind="parquet")
-        source = attempt.commit("parquet", table.schema, {"train": [shard]}, details=details).uri
-    score = echoing(tmp_path, source, features.Categorical("zone"))
-    rows = [{"zone": zone} for zone in ("north", "", "N/A", "moon")]
+    source = from_csv(tmp_path, ["north", "north", other], refined=True)
+    score, frame = echoing(tmp_path, source, features.Categorical("zone")), pd.DataFrame(ZONES)
 
-    assert score(rows) == score(pd.DataFrame(rows)) == score(pd.DataFrame(rows, dtype="category")) == wanted
+    assert score(ZONES) == score(frame) == score(frame.astype("category")) == wanted
+
+
+def length_or_minus_one(rows):
+    return {"km": pc.utf8_length(rows["zone"]).fill_null(-1)}
+
+
+@pytest.mark.parametrize("reader", ["transform", "Tokens", "Text"])
+def test_a_service_and_the_operator_read_a_csvs_nulls_alike(tmp_path, reader):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", template="<s> $A </s>")
+    arguments, wanted = {
+        "transform": ({"features": {"x": KM}, "transform": length_or_minus_one}, [5, -1, -1, 4]),
+        "Tokens": ({"features": {"x": features.Tokens("zone")}}, [1, 0, 0, 1]),
+        "Text": ({"features": {"x": features.Text("zone", tokenizer=tokenizer)}}, [3, 0, 0, 3]),
+    }[reader]
+    dataset = run_prepare(tmp_path, from_csv(tmp_path, ["north", "south", None]), **arguments)
+
+    def length(_, batch):
+        return batch["x_lengths"] if "x_lengths" in batch else batch["x"][:, 0]
+
+    uri = saved(nn.Linear(1, 1), dataset, tmp_path, build=one_weight, predict=length)
+    (source := tmp_path / "new.csv").write_text("id,zone\n1,north\n2,\n3,N/A\n4,moon\n")
+    operated = pq.read_table(predict(tmp_path / "w", model=uri, source=source, keys=["id"])["uri"])
+
+    assert operated.sort_by("id")["prediction"].to_pylist() == wanted
+    assert load_predictor(uri).predict(ZONES)["prediction"].to_pylist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("left", "wanted"),
+    [([None], [5, -1, -1, 4]), ([None, ""], [5, 0, -1, 4]), ([""], [5, 0, 3, 4]), ([], [5, 0, 3, 4])],
+)
+def test_a_transform_gets_no_null_for_a_text_that_refine_may_have_made(tmp_path, left, wanted):
+    source = from_csv(tmp_path, ["north", "east", *left], refined=True)
+
+    assert echoing(tmp_path, source, KM, transform=length_or_minus_one)(ZONES) == wanted
+
+
+@pytest.mark.parametrize(("labels", "placeholder"), [(["cab", "van"], 0), ([1, 2], "unknown"), ([1, 2], [])])
+def test_with_a_transform_a_label_may_hold_any_placeholder(tmp_path, labels, placeholder):
+    rows = write_dataset(tmp_path, {"train": pa.table({"km": [1.0, 2.0], "kind": labels})}, kind="parquet")
+    encoded = {"x": KM, "y": features.Label("kind")}
+    dataset = run_prepare(tmp_path, rows.uri, features=encoded, transform=lambda batch: batch)
+    uri = saved(
+        nn.Linear(1, 1), dataset, tmp_path, build=one_weight, predict=lambda _, batch: batch["x"][:, 0]
+    )
+    predictor, new = load_predictor(uri), [{"km": 4, "kind": placeholder}]
+
+    for given_rows in (new, pd.DataFrame(new), pa.Table.from_pylist(new)):
+        assert predictor.predict(given_rows).to_pylist() == [{"prediction": 4}]
+    with pytest.raises(DataError, match="'km' needs a number"):
+        predictor.predict([{"km": "far", "kind": placeholder}])
