@@ -8,6 +8,7 @@ FOLDER holds the files in model/, and is worked in. The server and its credentia
 import json
 import sys
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType, Array
+from packaging.requirements import Requirement
 
 from airflow_torch.datasets.columns.fields import is_list
 from airflow_torch.errors import AirflowTorchError, serialize_error
@@ -25,12 +27,8 @@ from airflow_torch.packaging.bundle import pack_package, unpack
 from airflow_torch.prepare.encoding.kinds.image import FittedImage
 from airflow_torch.prepare.encoding.kinds.text import FittedText
 
+_EXTRAS = {FittedImage: "images", FittedText: "text"}
 # pyarrow is never pinned, since the full mlflow package has an upper bound for it.
-_RUNTIME = (
-    *("torch", "cloudpickle", "cryptography", "fsspec", "numpy", "pandas", "pathspec", "psutil"),
-    *("pyarrow>=21", "pydantic", "safetensors", "xxhash"),
-)
-_OF_FEATURES = {FittedImage: ("pillow", "simplejpeg"), FittedText: ("tokenizers",)}
 _NOT_FOR_SERVING = ("airflow-torch", "apache-airflow", "pyarrow", "pyspark", "python")
 _OUTPUT_TYPES = {"bool": "boolean", "int32": "integer", "int64": "long", "float": "float", "double": "double"}
 
@@ -88,8 +86,18 @@ def _requirements(predictor: Predictor) -> list[str]:
         for name, version in trained.items()
         if not name.startswith(_NOT_FOR_SERVING)
     }
-    extras = (name for one in predictor.features.values() for name in _OF_FEATURES.get(type(one), ()))
-    return sorted(({name: name for name in (*_RUNTIME, *extras)} | pins).values())
+    extras = {"mlflow", *(_EXTRAS.get(type(one), "") for one in predictor.features.values())}
+    return sorted((_runtime_requirements(extras) | pins).values())
+
+
+def _runtime_requirements(extras: set[str]) -> dict[str, str]:
+    """The provider's, less Airflow and Spark. MLflow adds itself."""
+    return {
+        one.name: f"{one.name}{one.specifier}"
+        for one in map(Requirement, metadata.requires("airflow-torch") or ())
+        if not one.name.startswith(("apache-airflow", "pyspark", "mlflow"))
+        and (one.marker is None or any(one.marker.evaluate({"extra": extra}) for extra in extras))
+    }
 
 
 if __name__ == "__main__":
