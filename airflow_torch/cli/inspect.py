@@ -20,6 +20,8 @@ REPORT_VERSION = 1
 # A fitted vocabulary can hold millions of values; --json has them all.
 _brief = reprlib.Repr()
 _brief.maxlevel, _brief.maxdict, _brief.maxlist, _brief.maxstring = 3, 8, 6, 200
+# These are for programs: base64, and the figures of each part.
+_ONLY_IN_JSON = {("details", "input_schema"), ("details", "profile")}
 
 
 def inspect(uri: str, *, as_json: bool, as_code: bool = False) -> str:
@@ -63,8 +65,8 @@ def _as_text(report: Mapping[str, Any]) -> str:
         [("column", "type"), *((column["name"], column["type"]) for column in report["schema"])],
     ]
     for key, heading in (("features", ("feature", "fitted state")), ("details", ("made with", "value"))):
-        if report[key]:
-            tables.append([heading, *((name, _brief.repr(value)) for name, value in report[key].items())])
+        if shown := {name: value for name, value in report[key].items() if (key, name) not in _ONLY_IN_JSON}:
+            tables.append([heading, *((name, _brief.repr(value)) for name, value in shown.items())])
     return "\n\n".join(map(_table, tables))
 
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from airflow_torch import open_dataset
+from airflow_torch import features, open_dataset
 from airflow_torch.cli.main import main
 from tests.datasets.test_damage import flip
 from tests.support.datasets import write_dataset, write_days
+from tests.support.prepare import run_prepare
 
 
 def test_inspect_describes_a_dataset(tmp_path, capsys):
@@ -20,6 +21,18 @@ def test_inspect_describes_a_dataset(tmp_path, capsys):
     assert main(["inspect", uri, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["rows"], report["schema"]) == ({"train": 1200}, [{"name": "fare\x1b", "type": "int64"}])
+
+
+def test_inspect_keeps_what_only_programs_read_for_json(tmp_path, capsys):
+    rows = write_dataset(tmp_path, {"train": pa.table({"km": range(9)})}, kind="parquet").uri
+    uri = run_prepare(tmp_path, rows, features={"profile": features.Numeric("km")})["uri"]
+
+    assert main(["inspect", uri]) == 0
+    text = capsys.readouterr().out
+    assert "'mean': [4.0]" in text
+    assert "input_schema" not in text
+    assert main(["inspect", uri, "--json"]) == 0
+    assert "input_schema" in json.loads(capsys.readouterr().out)["details"]
 
 
 def test_inspect_names_a_missing_dataset(tmp_path, capsys):
