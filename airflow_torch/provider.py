@@ -9,7 +9,7 @@ def get_provider_info() -> dict[str, Any]:
     return {
         "package-name": "airflow-torch",
         "name": "Airflow Torch",
-        "description": "Takes a Spark table to a trained PyTorch model.",
+        "description": "Takes tables, images and text to trained PyTorch models.",
         "operators": [
             {
                 "integration-name": _INTEGRATION,

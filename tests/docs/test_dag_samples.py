@@ -110,7 +110,7 @@ def test_the_operators_accept_the_samples_arguments(stage):
     assert stage.rendered("fixed").strategy.averaging_frequency == 10
 
 
-@samples("clusters#clusters-and-gpus")
+@samples("clusters#running-on-spark")
 def test_a_clusters_settings_reach_each_task(stage):
     stage.run()
 
@@ -134,7 +134,7 @@ def test_the_kubernetes_request(stage):
     assert settings.pod["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
 
 
-@samples("clusters#gpus", "clusters#waiting-without-a-worker-slot")
+@samples("gpus#training-on-gpus", "gpus#waiting-without-a-worker-slot")
 def test_the_sensor_finds_the_gpus_of_a_fake_driver(stage, install):  # noqa: F811
     install(4)
     stage.run(0)

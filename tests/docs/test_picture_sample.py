@@ -5,7 +5,7 @@ from airflow_torch import training
 from tests.prepare.test_images import CUT, GOOD, bad_rows
 
 
-@pytest.mark.samples("prepare#pictures")
+@pytest.mark.samples("images#a-table-of-paths")
 def test_fetched_pictures_are_prepared_without_the_broken_one(stage):
     files = [stage.folder / f"{number}.jpg" for number in range(3)]
     for file, content in zip(files, [GOOD[0], CUT, GOOD[1]], strict=True):

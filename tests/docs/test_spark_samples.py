@@ -6,8 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from airflow_torch.training import Loader
-from tests.docs.manual import quoted, result_keys
-from tests.docs.manual import rows as table_rows
+from tests.docs.manual import result_keys
 from tests.docs.manual import samples as blocks
 from tests.docs.stage import DAY, trips
 from tests.support.assets import FakeAsset
@@ -52,8 +51,7 @@ def test_the_daily_retrain_publishes_its_first_model(stage, monkeypatch):
 
     assert sum(rows["rows"].values()) == 1200
     assert published["contest"]["rows"] == rows["rows"]["valid"]
-    described = {key for row in table_rows("guides/retraining.md", "the-result") for key in quoted(row[0])}
-    assert set(published["contest"]) == described
+    assert set(published["contest"]) == result_keys("the-contest")
 
 
 @samples("data#reading-data")
