@@ -9,19 +9,16 @@ There is no DNS and no kube-proxy, so a Service leads nowhere.
 """
 
 import base64
-import hashlib
-import io
 import json
-import platform
 import secrets
 import subprocess
 import sys
-import tarfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from tests.support.container_image import PAUSE, busybox_image
 from tests.support.network import network
 from tests.support.servers import eventually, listens
 from tests.support.stores import TOOLS, installed, minio
@@ -32,7 +29,6 @@ _SCRIPT = Path(__file__).with_name("kubernetes_node.sh")
 _PROGRAMS = [TOOLS / "kubernetes/bin", TOOLS / "containerd/usr/bin", TOOLS / "containerd/usr/sbin"]
 _PATH = ":".join([*map(str, _PROGRAMS), "/usr/sbin:/usr/bin:/sbin:/bin"])
 _PORT = 6443
-_PAUSE = ["/bin/busybox", "sleep", "2147483647"]
 _CONTROLLERS = [
     "disruption-controller",
     "garbage-collector-controller",
@@ -178,7 +174,7 @@ class KubernetesCluster:
         for process in self._first_process.children(recursive=True):
             with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 inside = _pid_namespace(process) != outside and not process.name().startswith("runc")
-                if inside and process.cmdline() not in (_PAUSE, []):
+                if inside and process.cmdline() not in (PAUSE, []):
                     found.append(process)
         return found
 
@@ -290,7 +286,7 @@ class KubernetesCluster:
         (self.folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
         (self.folder / "kubeconfig").write_text(json.dumps(self._kube_config(token)))
         (self.folder / "kubelet.yaml").write_text(json.dumps(_KUBELET))
-        (self.folder / "image.tar").write_bytes(_image(self.image))
+        (self.folder / "image.tar").write_bytes(busybox_image(self.image))
         values = {
             "root": self.folder / "containerd",
             "image": self.image,
@@ -361,49 +357,6 @@ class KubernetesCluster:
 
 def _pid_namespace(process):
     return Path(f"/proc/{process.pid}/ns/pid").readlink()
-
-
-def _tar(files, entries=()):
-    """`entries` are the attributes of members that have no content."""
-    members = [(entry, b"") for entry in entries]
-    members += [({"name": name, "size": len(data), "mode": 0o755}, data) for name, data in files.items()]
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for attributes, data in members:
-            archive.addfile(_tar_member(**attributes), io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def _tar_member(**attributes):
-    member = tarfile.TarInfo()
-    for name, value in attributes.items():
-        setattr(member, name, value)
-    return member
-
-
-def _image(name):
-    """As `docker save` would write it. Its default command is the pods' pause."""
-    [busybox] = installed(TOOLS, "containerd/**/bin/busybox")
-    programs = set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}
-    modes = {"bin": 0o755, "etc": 0o755, "root": 0o700, "tmp": 0o1777}
-    entries = [{"name": path, "type": tarfile.DIRTYPE, "mode": mode} for path, mode in modes.items()]
-    entries += [
-        {"name": f"bin/{p}", "type": tarfile.SYMTYPE, "linkname": "busybox"} for p in sorted(programs)
-    ]
-    files = {"bin/busybox": busybox.read_bytes(), "etc/passwd": b"root:x:0:0:root:/root:/bin/sh\n"}
-    layer = _tar(files, entries)
-    config = {
-        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-        "os": "linux",
-        "config": {"Env": ["PATH=/usr/bin:/bin"], "Cmd": _PAUSE},
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
-    }
-    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
-    descriptions = {
-        "config.json": json.dumps(config).encode(),
-        "manifest.json": json.dumps(manifest).encode(),
-    }
-    return _tar({"layer.tar": layer, **descriptions})
 
 
 @contextmanager
