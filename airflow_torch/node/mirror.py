@@ -15,13 +15,19 @@ import psutil
 from airflow_torch.storage.format_version import check_format_version
 from airflow_torch.storage.location import Location
 from airflow_torch.storage.stores.base import DRAFT_NAME
-from airflow_torch.workspace.layout import FIT_PATTERN, MIRROR_INDEX_NAME, PARENT_DIR
+from airflow_torch.workspace.layout import (
+    CHECKPOINT_PATTERN,
+    FIT_PATTERN,
+    FROZEN_PREFIX,
+    MIRROR_INDEX_NAME,
+    PARENT_DIR,
+)
 
 _VERSION = 1
 _SCAN_SECONDS = 3.0
 _LOCAL_SCAN_SECONDS = 0.5
 # The training library reads and writes these on the store itself.
-_LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?(frozen-)?try-\d+-\d+-step-\d+/")
+_LIBRARY_CHECKPOINT = re.compile(rf"({FIT_PATTERN}/)?({FROZEN_PREFIX})?{CHECKPOINT_PATTERN}/")
 
 _Stamps = dict[str, tuple[int, int]]  # by relative path: the time of the last change, and the size
 
