@@ -420,3 +420,21 @@ def test_with_a_transform_a_label_may_hold_any_placeholder(tmp_path, labels, pla
         assert predictor.predict(given_rows).to_pylist() == [{"prediction": 4}]
     with pytest.raises(DataError, match="'km' needs a number"):
         predictor.predict([{"km": "far", "kind": placeholder}])
+
+
+def test_the_operators_build_may_import_the_training_script_from_code(tmp_path):
+    def build(_):
+        from train_doubling import Doubling
+
+        return Doubling(1, 1)
+
+    (code := tmp_path / "scripts").mkdir()
+    (code / "train_doubling.py").write_text(
+        "import torch\nclass Doubling(torch.nn.Linear):\n    def forward(self, x): return 2 * x[:, 0]\n"
+    )
+    pq.write_table(pa.table({"km": [1.0, 2.0]}), source := tmp_path / "rows.parquet")
+    uri = saved(nn.Linear(1, 1), run_prepare(tmp_path, source, features={"x": KM}), tmp_path)
+
+    scored = predict(tmp_path / "w", model=uri, source=source, code=code, build=build)
+
+    assert pq.read_table(scored["uri"])["prediction"].to_pylist() == [2, 4]

@@ -130,6 +130,7 @@ def test_the_runtime_alone_trains_under_plain_torchrun(tmp_path):
     env = os.environ | {
         "AIRFLOW_TORCH_DATASET": prepared["uri"],
         "AIRFLOW_TORCH_OUTPUT": str(tmp_path / "out"),
+        "PYTHONPATH": "",
     }
 
     def run(*arguments):
