@@ -61,7 +61,7 @@ def resolve_source(
 
     def list_part(part: Any) -> list[Listing]:
         names = part if isinstance(part, list | tuple) else [part]
-        listings = list_source(
+        return list_source(
             [resolve_table(name, credentials) for name in names],
             start=start,
             format_name=given.format,
@@ -70,12 +70,21 @@ def resolve_source(
             workspace=workspace(),
             tables=tables,
         )
-        return narrow_to_window(listings, window)
 
-    listings: dict[str | None, list[Listing]] = {split: list_part(part) for split, part in parts.items()}
+    found: dict[str | None, list[Listing]] = {split: list_part(part) for split, part in parts.items()}
+    listings = {split: narrow_to_window(some, window) for split, some in found.items()}
     return Source(
-        listings, options=options, schema=given.source_schema, max_bad_rows=max_bad_rows, window=window
+        listings,
+        options=options,
+        schema=given.source_schema,
+        max_bad_rows=max_bad_rows,
+        window=window,
+        files_outside_window=_count_files(found) - _count_files(listings),
     )
+
+
+def _count_files(listings: Mapping[str | None, list[Listing]]) -> int:
+    return len({entry.location for some in listings.values() for one in some for entry in one.files or ()})
 
 
 def _check_no_window(window: object, source: str) -> None:

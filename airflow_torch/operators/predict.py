@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset
 from pydantic import Field
 
-from airflow_torch.errors import ConfigurationError
+from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.operators.source import SourceOperator
+from airflow_torch.reports.source import PredictReport
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.validation import Arguments, ColumnNames, Size
 
@@ -73,6 +74,7 @@ class PredictOperator(SourceOperator):
         *("prefetch_folders", "destination", *PredictArguments.model_fields),
     )
     ui_color = "#d0e3f7"
+    _report: PredictReport
 
     def __init__(
         self,
@@ -109,6 +111,9 @@ class PredictOperator(SourceOperator):
         self.min_gpu_memory = min_gpu_memory
         self.destination = destination
         self._writer: Usage | None = None
+
+    def _new_report(self, try_number: int) -> PredictReport:
+        return PredictReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
         self._writer = self._new_usage(context)
@@ -193,20 +198,39 @@ class PredictOperator(SourceOperator):
             self._report.begin_stage("Scoring")
             yield job
 
-    def _describe_rows(self, dataset: Dataset) -> str:
-        return f"{sum(dataset.rows.values()):,} predictions"
+    def _show_inputs(self, config: PredictConfig) -> None:
+        from airflow_torch.inference.model_record import ModelRecord
+
+        super()._show_inputs(config)
+        model, provenance = config.scoring.model, {}
+        with suppress(AirflowTorchError):  # with functions of its own, the task does without a record
+            provenance = ModelRecord.read_beside(model).provenance
+        self._report.show_model(
+            str(model), self.model.name if isinstance(self.model, Asset) else None, provenance
+        )
+        self.log.info("The model is %s", model)
+
+    def _log_result(self, result: Mapping[str, Any]) -> None:
+        rows = sum(result["rows"].values())
+        said = (
+            "Nothing has changed, so these %s predictions are reused"
+            if result["reused"]
+            else "Wrote %s predictions"
+        )
+        # No full stop, which would be copied with the path.
+        self.log.info(f"{said}: %s", f"{rows:,}", result["uri"])
 
     def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
         from airflow_torch.datasets.export import export
-        from airflow_torch.spark.predict.config import SPLIT
+        from airflow_torch.spark.predict.config import predictions_uri
 
         if file := self._destination():
             self._check_stop()
             export(dataset, file, self._writer or self._new_usage({}))
             self.log.info("The predictions are in %s too.", file)
+            self._report.show_destination(file.uri)
         return super()._result(dataset, reused=reused) | {
-            # The manifest beside this folder would trip up other readers of Parquet.
-            "uri": (dataset.folder / SPLIT).uri,
+            "uri": predictions_uri(dataset),
             "model_uri": dataset.manifest.details["model"],
             "destination": file and file.uri,
         }

@@ -13,7 +13,7 @@ from airflow.sdk import Asset
 from airflow_torch.errors import ConfigurationError
 from airflow_torch.features import Feature
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.reports.dataset import DatasetReport
+from airflow_torch.reports.prepare import PrepareReport
 from airflow_torch.settings.arguments import as_int, is_unset
 from airflow_torch.settings.validation import Arguments
 
@@ -74,7 +74,7 @@ class PrepareOperator(WorkspaceOperator):
         *("dataset", "features", "fitted_from", "transform_kwargs", "prefetch_files", "prefetch_folders"),
         *("max_drift", "max_bad_rows", "compression", "reuse"),
     )
-    _report: DatasetReport
+    _report: PrepareReport
 
     def __init__(
         self,
@@ -105,8 +105,8 @@ class PrepareOperator(WorkspaceOperator):
         self.compression = compression
         self.reuse = reuse
 
-    def _new_report(self, try_number: int) -> DatasetReport:
-        return DatasetReport(try_number)
+    def _new_report(self, try_number: int) -> PrepareReport:
+        return PrepareReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.datasets.commit import dataset_result
@@ -124,7 +124,9 @@ class PrepareOperator(WorkspaceOperator):
         with explain_disk_full():
             workspace, source = self._workspace(), self._open_dataset(self.dataset)
             config, code = self._config(source), self._code_folder()
-            dataset, reused, rows_built, rows_reused = reuse_or_prepare(
+            if config.features and not config.earlier:
+                self._report.show_fresh_fit()
+            dataset, reused, rows_built, rows_reused, parts = reuse_or_prepare(
                 source,
                 config,
                 workspace,
@@ -140,7 +142,8 @@ class PrepareOperator(WorkspaceOperator):
             self.log.info("Wrote %s, with the rows %s.", dataset.uri, dataset.rows)
         if rows_reused and not reused:
             self.log.info("Built %s rows, and reused %s.", f"{rows_built:,}", f"{rows_reused:,}")
-        self._report.show(dataset, rows_reused)
+        self._report.show_parts(*parts)
+        self._report.show(dataset, reused=reused, rows_built=rows_built, rows_reused=rows_reused)
         return {**dataset_result(dataset, reused=reused), "rows_built": rows_built, "drift": figures}
 
     def _note_lineage(self, result: Mapping[str, Any]) -> None:

@@ -157,6 +157,7 @@ class PublishOperator(WorkspaceOperator):
 
         if not isinstance(self.model, Mapping) or not {"metrics", "uri", "model_uri"} <= self.model.keys():
             raise ConfigurationError(f"model must be a training task's output, not {self.model!r}.")
+        self._report.asset, self._report.training_uri = self.outlets[0].name, self.model["uri"]
         arguments = PublishArguments.from_operator(self)
         metric = getattr(self.score, "__name__", "score") if is_unset(self.metric) else str(self.metric)
         rule = PublishRule(metric, arguments.mode == "max", arguments.margin, arguments.floor)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.operators.base import WorkspaceOperator
-from airflow_torch.reports.dataset import DatasetReport
+from airflow_torch.reports.source import SourceReport
 from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.functions import check_kwargs, may_reuse
 
@@ -57,7 +57,7 @@ class SourceOperator(WorkspaceOperator):
         *("window", "max_bad_rows", "refine_kwargs", "reuse"),
     )
     template_fields_renderers = {"sql": "sql"}  # noqa: RUF012
-    _report: DatasetReport
+    _report: SourceReport
 
     def __init__(
         self,
@@ -109,11 +109,12 @@ class SourceOperator(WorkspaceOperator):
         """By the name of the argument."""
         return {"refine": self.refine}
 
-    def _new_report(self, try_number: int) -> DatasetReport:
-        return DatasetReport(try_number)
+    def _new_report(self, try_number: int) -> SourceReport:
+        return SourceReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
         from airflow_torch.datasets.commit import clear_leftovers, find_reusable
+        from airflow_torch.spark.sources.row_balance import RowBalance
         from airflow_torch.storage.disk_full import explain_disk_full
 
         self._active_hook = hook = self._spark_hook()
@@ -121,6 +122,7 @@ class SourceOperator(WorkspaceOperator):
             with explain_disk_full():
                 reuse, settings = may_reuse(self.reuse, **self._user_functions()), hook.settings()
                 workspace, config = self._workspace(), self._config()
+                self._show_inputs(config)
                 clear_leftovers(workspace)
                 # A result that may not be reused gets no key. With reuse=False, it replaces the stored one.
                 key = config.reuse_key(settings) if reuse or not is_unset(self.reuse) else None
@@ -130,14 +132,25 @@ class SourceOperator(WorkspaceOperator):
                 )
         finally:
             self._active_hook = None
-        self._report.show(dataset)
-        verb = "Nothing has changed, so this dataset is reused" if reused else "Wrote the dataset"
         result = self._result(dataset, reused=reused is not None) | {"rows_built": built}
-        self.log.info("%s: %s, with %s.", verb, result["uri"], self._describe_rows(dataset))
+        rows = sum(dataset.rows.values())
+        balance = RowBalance.of(dataset.manifest.details, rows, has_refine=self.refine is not None)
+        self._report.show_rows(balance)
+        self._report.show(dataset, reused=reused is not None, rows_built=built, rows_reused=rows - built)
+        self.log.info("%s", balance)
+        self._log_result(result)
         return result
 
-    def _describe_rows(self, dataset: Dataset) -> str:
-        return f"rows {dataset.rows}"
+    def _show_inputs(self, config: Any) -> None:
+        from airflow_torch.spark.sources.description import describe_source
+
+        self._report.show_source(described := describe_source(config))
+        state = "".join(f", {key} {described[key]}" for key in ("snapshot", "window") if described[key])
+        self.log.info("The source is %s%s.", ", ".join(described["names"]), state)
+
+    def _log_result(self, result: Mapping[str, Any]) -> None:
+        verb = "Nothing has changed, so this dataset is reused" if result["reused"] else "Wrote the dataset"
+        self.log.info("%s: %s, with rows %s.", verb, result["uri"], result["rows"])
 
     def _result(self, dataset: Dataset, *, reused: bool) -> dict[str, Any]:
         from airflow_torch.datasets.commit import dataset_result

@@ -6,7 +6,7 @@ ones. A stored part then stands if the fitted features would encode its rows as 
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import reduce
 from itertools import groupby, islice
@@ -40,7 +40,14 @@ from airflow_torch.prepare.encoding.kinds.text import FittedText
 from airflow_torch.prepare.encoding.part_statistics import Encoding, EncodingUse, PartStatistics
 from airflow_torch.prepare.null_texts import find_null_texts
 from airflow_torch.prepare.output import Output, StoredSchema, UnitOutput
-from airflow_torch.prepare.profile import PROFILE_KEY, PROFILE_VERSION, PartProfile, Profile, Survey
+from airflow_torch.prepare.profile import (
+    PROFILE_KEY,
+    PROFILE_VERSION,
+    PartProfile,
+    Profile,
+    Survey,
+    total_spreads,
+)
 from airflow_torch.prepare.tasks import (
     ChunkTask,
     EncodeTask,
@@ -62,6 +69,7 @@ log = logging.getLogger(__name__)
 class Build:
     """One try at a dataset. Call `run`, then `commit`.
 
+    :param explain: gets each reason why stored parts are not reused
     :param family: see `Output`
     :param may_reuse: whether to look for stored parts
     """
@@ -73,6 +81,7 @@ class Build:
         config: PrepareConfig,
         attempt: PendingDataset,
         mapper: Mapper,
+        explain: Callable[[str], None],
         *,
         family: str | None,
         may_reuse: bool,
@@ -80,6 +89,7 @@ class Build:
         self._source = source
         self._config = config
         self._mapper = mapper
+        self._explain = explain
         # Before it runs, which may fill its globals with a cache or a client.
         self._stored_transform = config.stored_transform()
         self._writer = ShardWriter(attempt.folder, config.compression)
@@ -93,7 +103,7 @@ class Build:
         self._fitted: dict[str, Fitted] = {}
         self._details: dict[str, Any] = {}
         if family and may_reuse and len(units) > 1 and not any(one.part for one in self.outputs):
-            log.info(
+            explain(
                 "Building in full: no part of the input has been prepared with these features, this "
                 "transform and these column types."
             )
@@ -101,7 +111,7 @@ class Build:
     def run(self) -> Profile | None:
         """Store every unit. Only a dataset with features has a profile."""
         self._stored_schema = self._encode_features() if self._config.features else self._store_transformed()
-        self._store.unify(self.outputs, self._stored_schema)
+        self._store.unify(self.outputs, self._stored_schema, self._explain)
         return self._details.get(PROFILE_KEY)
 
     def commit(self) -> Dataset:
@@ -161,6 +171,7 @@ class Build:
         stored = self._encode(survey, apply_features(self._fitted, _empty_batch(columns)).schema)
         times = self._details["times"] = time_kinds(columns)
         self._details[PROFILE_KEY] = self._profile(survey, uses, times)
+        self._details["spreads"] = total_spreads([one.spreads for one in self.outputs])
         return stored
 
     def _transform(self, outputs: list[UnitOutput]) -> Iterator[tuple[UnitOutput, list[WrittenShard]]]:
@@ -197,7 +208,7 @@ class Build:
             output.part, output.seen = None, self._schema
         self._store.find(retyped, UnitOutput.has_types_of)
         if count := sum(one.part is None for one in retyped):
-            log.info("The transform's types have changed, so %d parts are built again.", count)
+            self._explain(f"The transform's types have changed, so {count} parts are built again.")
 
     def _readers(self, outputs: list[UnitOutput]) -> list[dict[str, list[ShardReader]]]:
         """Of the rows that the features read."""
@@ -256,9 +267,9 @@ class Build:
         self._store.find_alike(outdated)
         if count := sum(one.part is None for one in outdated):
             cure = "" if self._config.earlier else " fitted_from would hold them still."
-            log.info(
-                "%d of %d parts are encoded again, as the scales or ids of %s have changed for their rows.%s",
-                *(count, len(self.outputs), list(changed), cure),
+            self._explain(
+                f"{count} of {len(self.outputs)} parts are encoded again, as the scales or ids of "
+                f"{list(changed)} have changed for their rows.{cure}"
             )
 
     def _encode(self, survey: Survey, packed: pa.Schema) -> pa.Schema:
@@ -295,7 +306,8 @@ class Build:
                 bad_rows += bad
                 check_bad_rows(bad_rows, config.max_bad_rows)
                 output.bad_rows += [one._replace(row=one.row - first_rows[output][one.split]) for one in bad]
-            output.figures = survey.merged(surveys).figures()
+            whole = survey.merged(surveys)
+            output.figures, output.spreads = whole.figures(), whole.spreads
             self._finish(output, written, schema)
         check_splits_left({shard.split for one in self.outputs for shard in one.shards}, bad_rows)
         return schema.common()

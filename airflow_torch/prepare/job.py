@@ -34,11 +34,18 @@ log = logging.getLogger(__name__)
 _MOST_BLOCKS_SEARCHED = 1000
 
 
+class BuiltParts(NamedTuple):
+    built: int
+    total: int
+    reasons: list[str]  # why no more were reused
+
+
 class Prepared(NamedTuple):
     dataset: Dataset
     reused: bool  # as a whole
     rows_built: int  # of the input, as is the next
     rows_reused: int
+    parts: BuiltParts
 
 
 def reuse_or_prepare(
@@ -73,11 +80,17 @@ def reuse_or_prepare(
             profile = found.manifest.details.get(PROFILE_KEY)
             if profile or not config.fitted_on:
                 check(profile)
-                return Prepared(found, True, 0, rows)
+                return Prepared(found, True, 0, rows, BuiltParts(0, len(units), []))
+        reasons: list[str] = []
+
+        def explain(reason: str) -> None:
+            log.info("%s", reason)
+            reasons.append(reason)
+
         if not may_grow(source):
             family = None
         elif family and (name := packed_feature(config.features)):
-            log.info("Building in full: %r is packed, so each row depends on all the text before it.", name)
+            explain(f"Building in full: {name!r} is packed, so each row depends on all the text before it.")
             family = None
         # In this order, the tasks have stopped before a failed attempt's files are removed.
         with begin_dataset(workspace, key) as attempt, ExitStack() as stack:
@@ -87,11 +100,14 @@ def reuse_or_prepare(
                 """Spark starts only if there is work for it."""
                 return started()(task, chunks)
 
-            build = Build(source, units, config, attempt, mapper, family=family, may_reuse=is_allowed)
+            build = Build(
+                source, units, config, attempt, mapper, explain, family=family, may_reuse=is_allowed
+            )
             check(build.run())
             check_stop()
-            built = sum(one.unit.rows for one in build.outputs if one.is_built)
-            return Prepared(build.commit(), False, built, rows - built)
+            built = [one.unit.rows for one in build.outputs if one.is_built]
+            parts = BuiltParts(len(built), len(units), reasons)
+            return Prepared(build.commit(), False, sum(built), rows - sum(built), parts)
 
 
 def _check_input(dataset: Dataset, config: PrepareConfig) -> None:

@@ -1,6 +1,5 @@
 """Makes parts of the shards that tasks wrote, gives all of them one schema, and commits them."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -16,13 +15,12 @@ from airflow_torch.datasets.parts import Part, find_parts, record_part
 from airflow_torch.prepare.bad_rows import BadRow
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.narrowing import narrow_schema
+from airflow_torch.prepare.spread import Spread
 from airflow_torch.prepare.tasks import Mapper, RewriteTask, ShardWriter, WrittenShard
 from airflow_torch.prepare.transform import common_schema
 from airflow_torch.prepare.units import Unit
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 # So much is rewritten in the task's own process, while the workers go on with the next units.
 _REWRITTEN_HERE_BYTES = 64 << 20
@@ -45,6 +43,7 @@ class UnitOutput:
     narrowest: pa.Schema | None = None  # what its own shards would need
     digests: dict[str, str] = field(default_factory=dict)  # see `EncodingUse`
     figures: dict[str, dict[str, float]] = field(default_factory=dict)  # see `Survey`
+    spreads: dict[str, Spread] = field(default_factory=dict)
     bad_rows: list[BadRow] = field(default_factory=list)  # numbered within the unit
 
     def adopt(self, part: Part) -> None:
@@ -57,6 +56,7 @@ class UnitOutput:
         ]
         self.statistics = part.attachment.read() if part.attachment else None
         self.rows, self.digests, self.figures = details["rows"], details["digests"], details["figures"]
+        self.spreads = {column: Spread(*one) for column, one in details.get("spreads", {}).items()}
         self.bad_rows = [BadRow(*row) for row in details["bad_rows"]]
         self.produced, self.seen, self.narrowest = (_schema(details[name]) for name in _SCHEMAS)
 
@@ -66,7 +66,7 @@ class UnitOutput:
     def details(self) -> dict[str, Any]:
         schemas = {name: getattr(self, name) for name in _SCHEMAS}
         return {
-            **{name: getattr(self, name) for name in ("rows", "digests", "figures", "bad_rows")},
+            **{name: getattr(self, name) for name in ("rows", "digests", "figures", "spreads", "bad_rows")},
             **{name: None if one is None else schema_as_text(one) for name, one in schemas.items()},
         }
 
@@ -119,7 +119,7 @@ class Output:
             self._rewrite([output], schema, lambda task, chunks: map(task, chunks))
             self._record(output, schema, self.folder(output.unit))
 
-    def unify(self, outputs: Sequence[UnitOutput], schema: pa.Schema) -> None:
+    def unify(self, outputs: Sequence[UnitOutput], schema: pa.Schema, explain: Callable[[str], None]) -> None:
         """Give every unit this schema, and a part."""
 
         def odd_ones() -> list[UnitOutput]:
@@ -128,7 +128,7 @@ class Output:
         self.find_alike([one for one in odd_ones() if not one.is_built], schema)
         odd = odd_ones()  # a part never changes, so these are copied
         if reused := sum(not one.is_built for one in odd):
-            log.info("A column needs another type now, so %d stored parts are copied into it.", reused)
+            explain(f"A column needs another type now, so {reused} stored parts are copied into it.")
         waiting = [one for one in outputs if one.part is None]
         self._rewrite([*waiting, *odd], schema, self._mapper)
         for one in [*waiting, *odd] if self._family else ():

@@ -1,7 +1,7 @@
 """The profile of a prepared dataset: a few figures for each column of each part. A model keeps a copy."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -13,11 +13,13 @@ from airflow_torch.datasets.columns.fields import field_of, values_of
 from airflow_torch.datasets.columns.lists import decoded, is_number
 from airflow_torch.prepare.encoding.fitted import FeatureConfig, column_errors
 from airflow_torch.prepare.encoding.kinds.numeric import Moments, as_floats
+from airflow_torch.prepare.spread import Spread
 
 PROFILE_KEY = "profile"  # in a manifest's details
 PROFILE_VERSION = 1
 # Every rank reads the manifest, and a figure for each of 20,000 columns in each part would swamp it.
 MAX_PROFILED_COLUMNS = 1000
+MAX_PICTURED_COLUMNS = 100
 _LARGEST = 1e150  # so that a square is finite
 
 
@@ -54,6 +56,7 @@ class Survey:
         self._numbers = {column: numbers[column] for column in self.kinds if column in numbers}
         self._nulls = {column: 0 for column in self.kinds if column not in numbers}
         self._moments = Moments.of(np.empty((0, len(self._numbers))))
+        self.spreads = dict.fromkeys(islice(self._numbers, MAX_PICTURED_COLUMNS), Spread())
 
     def watch(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
@@ -68,6 +71,7 @@ class Survey:
             total.rows += other.rows
             total._nulls = {column: count + other._nulls[column] for column, count in total._nulls.items()}
             total._moments = total._moments.merged(other._moments)
+            total.spreads = total_spreads([total.spreads, other.spreads])
         return total
 
     def figures(self) -> dict[str, dict[str, float]]:
@@ -93,6 +97,14 @@ class Survey:
             with column_errors(name, column):
                 numbers[index] = _row_means(as_floats(values_of(batch, column)))
         self._moments = self._moments.merged(Moments.of(numbers.T))
+        added = dict(zip(self.spreads, map(Spread.of, numbers), strict=False))
+        self.spreads = total_spreads([self.spreads, added])
+
+
+def total_spreads(parts: Sequence[Mapping[str, Spread]]) -> dict[str, Spread]:
+    """Of the columns that all parts have one for: a picture of some of the rows would mislead."""
+    columns = (column for column in parts[0] if all(column in part for part in parts))
+    return {column: Spread.total(part[column] for part in parts) for column in columns}
 
 
 def _row_means(rows: np.ndarray) -> np.ndarray:

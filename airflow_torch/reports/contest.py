@@ -9,6 +9,9 @@ from airflow_torch.reports.report import TaskReport, shrunk
 class ContestReport(TaskReport):
     kind = "contest"
     contest: Mapping[str, Any] | None = None  # as in the task's result
+    asset: str | None = None
+    training_uri: str | None = None  # the run folder of the new model
 
     def _body(self, room: int) -> dict[str, Any]:
-        return shrunk({"contest": self.contest, "failures": self._failures}, room)
+        body = {"contest": self.contest, "asset": self.asset, "training_uri": self.training_uri}
+        return shrunk(body | {"failures": self._failures}, room)

@@ -32,6 +32,7 @@ def open_binary_reader(request: ReadRequest) -> FileReader:
             f"A binary file becomes one row, so it may have {LARGEST_FILE >> 30} GiB, and {large.file} has "
             f"{large.size:,} bytes. Leave it out with a glob."
         )
+    request.report.rows["binaryFile"] = len(files)
     has_partitions = options.get("recursivefilelookup", "").lower() != "true"
     return FileReader(_SCHEMA, _read_row, {piece.file: 1 for piece in files}, has_partitions)
 

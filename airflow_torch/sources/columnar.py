@@ -39,6 +39,7 @@ class Footer:
     instants: frozenset[str]  # the columns with Hive's timestamps, which name no zone and mean UTC
     is_common: bool = True  # whether it keeps to the types, codecs and encodings that every reader knows
     extents: Sequence[tuple[int, int, int]] = ()  # of each row group: rows, offset and bytes
+    rows: int = 0
 
 
 def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool = False) -> list[Footer]:
@@ -47,12 +48,13 @@ def read_footers(format_name: str, files: Sequence[Piece], *, with_extents: bool
     def read(piece: Piece) -> Footer:
         with _explain_errors(piece, format_name), piece.file.open() as stream:
             if format_name == "orc":
-                schema = _open_orc(stream).schema
-                return Footer(schema, frozenset(schema.names))
+                schema = (orc := _open_orc(stream)).schema
+                return Footer(schema, frozenset(schema.names), rows=orc.nrows)
             file = pq.ParquetFile(stream, coerce_int96_timestamp_unit=INT96_UNIT)
         alike = (one for stored, one in known[-4:] if stored.equals(file.schema))
         if (footer := next((one for one in alike if one.schema == file.schema_arrow), None)) is None:
             known.append((file.schema, footer := _parquet_footer(piece, file)))
+        footer = replace(footer, rows=file.metadata.num_rows)
         if with_extents:
             return replace(footer, extents=row_group_extents(file.metadata))
         return footer if _has_common_pages(file.metadata) else replace(footer, is_common=False)

@@ -28,6 +28,7 @@ class ReadReport:
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
     # How each file's text is read, where the other files have a say in that.
     readings: dict[Location, str] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)  # that each format gives, if a first pass tells
 
     def note(self, text: str) -> None:
         """For the log and the tab."""

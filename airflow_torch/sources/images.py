@@ -120,20 +120,19 @@ def open_image_reader(request: ReadRequest) -> FileReader:
             f"{next(iter(request.options), 'source_schema')} has no effect on an imagefolder. Choose the "
             "files with a glob, and the rows in refine."
         )
-    if shards := [piece for piece in request.files if _SHARD.search(piece.file.name)]:
-        total = LeftOut()
-        for one in request.map_tasks(_scan, group_into_tasks(shards)):
-            total = LeftOut(total.counts + one.counts, one.examples | total.examples)
-        total.record(request.report)
+    shards = [piece for piece in request.files if _SHARD.search(piece.file.name)]
+    total, rows = LeftOut(), len(request.files) - len(shards)
+    for one, found in request.map_tasks(_scan, group_into_tasks(shards)) if shards else ():
+        total, rows = LeftOut(total.counts + one.counts, one.examples | total.examples), rows + found
+    total.record(request.report)
+    request.report.rows["imagefolder"] = rows
     return FileReader(_SCHEMA, _read, {piece.file: 1 for piece in request.files}, has_partitions=False)
 
 
-def _scan(shards: list[Piece]) -> LeftOut:
+def _scan(shards: list[Piece]) -> tuple[LeftOut, int]:
+    """And the number of rows."""
     left_out = LeftOut()
-    for shard in shards:
-        for _ in _shard_rows(shard, left_out):
-            pass
-    return left_out
+    return left_out, sum(1 for shard in shards for _ in _shard_rows(shard, left_out))
 
 
 def _read(piece: Piece) -> Iterator[list[pa.Array]]:

@@ -77,6 +77,11 @@ class Listing:
         return [Piece(one.location, one.size, partition_values(path)) for one, path in paths]
 
     @property
+    def partitioned_pieces(self) -> list[Piece]:
+        """Each file, whole. A table's have the partition values of its log, whatever their folders say."""
+        return self.snapshot.files if self.snapshot else self.pieces
+
+    @property
     def must_be_fetched(self) -> bool:
         """Whether Python reads it for Spark, which has no jar for its store."""
         is_foreign = protocol_of(self.location.uri) not in _SPARKS_OWN_STORES
@@ -103,6 +108,7 @@ class Source:
     has_metadata: bool = False  # whether its rows get the column _metadata
     is_filtered: bool = False  # whether the job may want only some of its partitions
     window: tuple["PartitionRange", ...] = ()  # to which the listings have been narrowed
+    files_outside_window: int = 0
     footers: dict[Location, columnar.Footer] = field(default_factory=dict, repr=False, compare=False)
 
     def read_footers(self, format_name: str, files: Sequence[Piece]) -> list[columnar.Footer]:

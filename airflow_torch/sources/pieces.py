@@ -25,6 +25,11 @@ class Piece:
     index: int = 0
     count: int = 1
     deleted: bytes = field(default=b"", repr=False)  # a bit for each row that its table has deleted
+    stored_rows: int | None = None  # with the deleted ones, if its table tells
+
+    @property
+    def live_rows(self) -> int | None:
+        return self.stored_rows and self.stored_rows - int.from_bytes(self.deleted).bit_count()
 
     @property
     def spark_path(self) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -83,7 +83,9 @@ def narrow_to_window(listings: list[Listing], window: tuple[PartitionRange, ...]
     if narrowed := [one for listing in listings if (one := _narrow(listing, window)).files]:
         for span in window:
             last = replace(span, first=span.last)
-            if span.last and not any(last.holds(piece) for listing in narrowed for piece in _pieces(listing)):
+            if span.last and not any(
+                last.holds(piece) for listing in narrowed for piece in listing.partitioned_pieces
+            ):
                 log.warning("The window takes %s, and its last partition is not there. Has it arrived?", span)
         return narrowed
     raise EmptySourceError(
@@ -98,17 +100,13 @@ def _narrow(listing: Listing, window: tuple[PartitionRange, ...]) -> Listing:
             f"window chooses among listed files, and only Spark can reach {listing.location}. Install the "
             "store's fsspec package, or filter in refine."
         )
-    inside = [piece for piece in _pieces(listing) if all(one.holds(piece) for one in window)]
+    inside = [piece for piece in listing.partitioned_pieces if all(one.holds(piece) for one in window)]
     files = {piece.file for piece in inside}
     return replace(
         listing,
         files=[entry for entry in listing.files if entry.location in files],
         snapshot=listing.snapshot and replace(listing.snapshot, files=inside),
     )
-
-
-def _pieces(listing: Listing) -> Sequence[Piece]:
-    return listing.snapshot.files if listing.snapshot else listing.pieces
 
 
 def _kind(text: str) -> str:

@@ -10,10 +10,12 @@ from pathlib import Path
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 
 from scripts.airflow_home import AirflowHome
 from tests.support.airflow_cli import CHECKOUT, run_dag
+from tests.support.browser import chromium, drawn
 from tests.support.lineage import by_name, check_event, collector
 from tests.support.serving import serve_a_copy
 
@@ -47,7 +49,9 @@ def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(
     with closing(sqlite3.connect(tmp_path / "airflow.db")) as database:  # as `make ui` will find them
         assert database.execute("SELECT dag_id FROM dag WHERE is_paused").fetchall() == [("retrain",)]
 
-    assert demo(tmp_path, JAVA_HOME="/no/java")[-1] == score
+    second_log = demo(tmp_path, JAVA_HOME="/no/java")
+    assert second_log[-1] == score
+    check_rows_are_accounted_for(tmp_path, log, second_log)
     results = AirflowHome(tmp_path, Path()).results("flights")
     assert (results["repartition"]["reused"], results["prepare"]["reused"]) == (True, True)
 
@@ -66,6 +70,19 @@ def test_the_demo_trains_and_scores_with_lineage_and_a_second_run_needs_no_java(
 
     check_lineage(events, tmp_path, results | scoring.results)
     check_serving(tmp_path_factory.mktemp("serving"), tmp_path, results["train"]["model_uri"], scored)
+
+
+def check_rows_are_accounted_for(home, *logs):
+    """By the run that built the dataset, and by the one that reused it."""
+    assert all("  Rows: 336,776 in, 12,010 removed by refine, 324,766 out." in log for log in logs)
+    with closing(sqlite3.connect(home / "airflow.db")) as database:
+        stored = database.execute("SELECT value FROM task_state_store WHERE task_id = 'repartition'")
+        reports = [json.loads(value) for (value,) in stored]
+    assert sorted(report["reused"] for report in reports) == [False, True]
+    with chromium() as browser:
+        for report in reports:
+            lines = drawn(browser, "dataset.js", "DatasetView", report, "success").locator(".shares > div")
+            expect(lines).to_have_text(["In the source336,776", "Removed by refine-12,010", "Out324,766"])
 
 
 def check_serving(folder, home, model_uri, scored):

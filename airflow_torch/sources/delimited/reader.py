@@ -105,8 +105,9 @@ def _fill_report(
     described = {column.name: _describe(column, options) for column in columns}
     places = (rows.describe(str(file.piece.file)) for file in files for rows in file.left_out)
     notes = [*islice(places, _MOST_SHOWN), *islice(_numbers_kept_as_text(columns), _MOST_SHOWN)]
+    report.rows["csv"] = sum(file.rows for file in files)
     report.details |= {
-        "csv": {"dialects": shown, "columns": described, "rows": sum(file.rows for file in files)},
+        "csv": {"dialects": shown, "columns": described, "rows": report.rows["csv"]},
         "bad_rows": len(report.bad_rows),
         "notes": notes,
     }

@@ -50,7 +50,8 @@ class JsonReader:
     def scan(self, pieces: Iterable[Piece]) -> JsonScan:
         scan = JsonScan()
         for piece in pieces:
-            for _ in self.blocks(piece, scan):
+            for lines, _ in self.blocks(piece, scan):
+                scan.lines += lines.count("\n") + 1
                 if scan.limit_error:
                     raise scan.limit_error
         return scan

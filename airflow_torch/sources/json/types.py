@@ -27,6 +27,7 @@ class JsonScan:
     """The keys and types that records have. Each task makes one, and the driver merges them."""
 
     def __init__(self) -> None:
+        self.lines = 0  # one for each record, bad ones too
         self.bad_lines = 0
         self.limit_error: DataError | None = None  # once it is set, nothing more is added
         # What was seen at each path: types, and traits of values that need care. Each has an example.
@@ -54,6 +55,7 @@ class JsonScan:
                 self._add(item, file, (*path, None))
 
     def merge(self, other: "JsonScan") -> None:
+        self.lines += other.lines
         self.bad_lines += other.bad_lines
         for path, traits in other.traits.items():
             for trait, example in traits.items():

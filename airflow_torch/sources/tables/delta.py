@@ -76,7 +76,9 @@ def _load_table(root: Location, options: Mapping[str, str]) -> DeltaTable:
 
 def _list_files(table: DeltaTable, root: Location) -> list[Piece]:
     actions = pa.table(table.get_add_actions())
-    wanted = [name for name in ("path", "size_bytes", "partition") if name in actions.column_names]
+    wanted = [
+        name for name in ("path", "size_bytes", "num_records", "partition") if name in actions.column_names
+    ]
     deleted = {
         _path(uri.as_py()): deletion_bitmap(np.flatnonzero(~np.asarray(kept.values)))
         for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
@@ -87,7 +89,8 @@ def _list_files(table: DeltaTable, root: Location) -> list[Piece]:
         path, is_absolute = unquote(action["path"]), ":/" in action["path"] or action["path"].startswith("/")
         gone = deleted.pop(_path(action["path"]) if is_absolute else f"{home}/{path}", b"")
         file = locate_table_file(root, path) if is_absolute else root / path
-        files.append(Piece(file, action["size_bytes"], action.get("partition") or {}, deleted=gone))
+        partition, rows = action.get("partition") or {}, action.get("num_records")
+        files.append(Piece(file, action["size_bytes"], partition, deleted=gone, stored_rows=rows))
     if deleted:
         raise DeltaError(
             f"it deletes rows of {min(deleted)}, which is not among its files. {USE_SPARK_CATALOG}"

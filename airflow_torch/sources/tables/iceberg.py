@@ -72,6 +72,7 @@ def _read_snapshot(metadata_file: Location, options: Mapping[str, str]) -> Snaps
             task.file.file_size_in_bytes,
             defaults | values,
             deleted=gone,
+            stored_rows=task.file.record_count,
         )
         for task, values, gone in zip(tasks, partitions, deleted, strict=True)
     ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.export import check_replaceable
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.inference.config import ScoringConfig
@@ -63,6 +64,11 @@ class PredictConfig(SourceConfig):
             "on_gpus": self.gpus_per_node > 0,
         }
         return self._build_reuse_key("predict", settings, own)
+
+
+def predictions_uri(dataset: Dataset) -> str:
+    """The manifest beside this folder would trip up other readers of Parquet."""
+    return (dataset.folder / SPLIT).uri
 
 
 def destination_file(given: Any, locate: Callable[[str], Location]) -> Location | None:

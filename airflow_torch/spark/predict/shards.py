@@ -20,6 +20,7 @@ from airflow_torch.packaging import pickling
 from airflow_torch.settings.arguments import suggest
 from airflow_torch.spark.columns import check_column_names, check_column_type, parquet_type
 from airflow_torch.spark.predict.config import SPLIT, PredictConfig, check_same_model
+from airflow_torch.spark.predict.spreads import OutputSpreads, classes_of
 from airflow_torch.spark.sources.written import WrittenShards
 from airflow_torch.storage.location import Location
 
@@ -42,6 +43,7 @@ class ScoredPartition:
     schema: pa.Schema
     shard: Shard
     report: ScoringReport
+    spreads: OutputSpreads
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class ShardScorer:
     unread: list[str]
     keys: list[str]
     gpus: GpuAllocation | None
+    classes: list[Any] = field(repr=False)
 
     @classmethod
     def of(
@@ -74,7 +77,8 @@ class ShardScorer:
         for one in read:
             check_column_type(one.name, one.dataType)
         scoring = pickling.dumps(plan.scoring, code=plan.code)
-        return cls(folder, scoring, [one.name for one in read], unread, keys, gpus)
+        classes = classes_of(plan.inputs.features)
+        return cls(folder, scoring, [one.name for one in read], unread, keys, gpus, classes)
 
     def write(
         self, number: int, batches: Iterable[pa.RecordBatch], gpu: str | None, threads: int | None = None
@@ -85,12 +89,14 @@ class ShardScorer:
             return None
         schema = pa.schema(zip(self.columns, map(parquet_type, first.schema.types), strict=True))
         rows = (pa.record_batch(batch.columns, schema=schema) for batch in chain([first], filled))
-        head = next(scored := self._predictor(gpu, threads).score(rows, self.keys, report))
+        spreads = OutputSpreads(self.classes)
+        scored = spreads.watch(self._predictor(gpu, threads).score(rows, self.keys, report), len(self.keys))
+        head = next(scored)
         shard = write_shard(
             self.folder, SPLIT, number, chain([head], scored), kind="parquet", compression="snappy"
         )
         assert shard is not None
-        return ScoredPartition(number, head.schema, shard, report)
+        return ScoredPartition(number, head.schema, shard, report, spreads)
 
     def _predictor(self, gpu: str | None, threads: int | None) -> "Predictor":
         import torch  # Spark's driver does without it
@@ -126,14 +132,15 @@ def collect_shards(
             f"The source is empty: it has no rows{after}. Check that the data has arrived, or skip this "
             "task when there is none."
         )
-    report = ScoringReport()
+    report, spreads = ScoringReport(), OutputSpreads(classes_of(plan.inputs.features))
     for partition in partitions:
         check_same_outputs(partitions[0].schema, partition.schema)
         report.add(partition.report)
+        spreads.merge(partition.spreads)
     rows = sum(partition.shard.rows for partition in partitions)
     report.check_numbers(rows)
     report.log_summary(rows)
-    details = {"model": plan.scoring.model.uri, **report.details, **reading()}
+    details = {"model": plan.scoring.model.uri, "outputs": spreads.to_json(), **report.details, **reading()}
     return WrittenShards(partitions[0].schema, {SPLIT: [one.shard for one in partitions]}, details)
 
 

@@ -131,9 +131,8 @@ def find_units(config: RepartitionConfig, readings: Mapping[Location, str]) -> l
     found: dict[tuple[str | None, str], list[tuple[SourceFile, str]]] = {}
     for split, listings in config.source.listings.items():
         for listing in listings:
-            pieces = listing.snapshot.files if listing.snapshot else listing.pieces
             form = digest([listing.format, listing.snapshot and listing.snapshot.stored])
-            for entry, piece in zip(listing.files or (), pieces, strict=True):
+            for entry, piece in zip(listing.files or (), listing.partitioned_pieces, strict=True):
                 is_dealt = config.stratify and window
                 name = str([one.values(piece) for one in window]) if is_dealt else piece.file.uri
                 state = [piece.file.uri, piece.size, entry.revision, checksum(piece.deleted), form]
@@ -210,6 +209,7 @@ def describe_splits(parts: Sequence[PartRows], config: RepartitionConfig) -> dic
     if unmatched:
         log.warning("%s rows match no predicate of splits, and are left out.", f"{unmatched:,}")
     details = {"seed": config.seed, "shuffle": config.shuffle, "key": config.key, "unmatched_rows": unmatched}
+    details |= {"refined": True} if config.refine else {}
     return details | ({"stratify": config.stratify} if config.stratify else {})
 
 

@@ -38,7 +38,7 @@ class SourceConfig:
 
     def _build_reuse_key(self, job: str, settings: SparkSettings, own: Mapping[str, Any]) -> str | None:
         """None where a change of the inputs could go unseen. `own` is what else the result depends on."""
-        files = [[split, list(map(_describe, part))] for split, part in self.source.listings.items()]
+        files = [[split, list(map(listing_state, part))] for split, part in self.source.listings.items()]
         arguments = self._digest_arguments(job, settings, own)
         return arguments and digest([arguments, files])
 
@@ -72,7 +72,8 @@ class SourceConfig:
             return fingerprint_for_reuse(name, users_code)
 
 
-def _describe(listing: Listing) -> list[object]:
+def listing_state(listing: Listing) -> list[object]:
+    """It changes whenever the rows may have."""
     if listing.snapshot:
         return [listing.snapshot.fingerprint]
     if listing.manifest and listing.manifest.has_content_fingerprint:

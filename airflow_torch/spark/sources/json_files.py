@@ -140,6 +140,8 @@ def _infer_schema(
         for part in context.map_tasks(reader.scan, tasks):
             scan.merge(part)
         schema = from_arrow_schema(scan.schema())
+        is_dropping = options.get("mode", "").lower() == "dropmalformed"
+        context.report.rows["json"] = scan.lines - scan.bad_lines * is_dropping
     if mixed := scan.mixed_paths():
         log.warning(
             "These JSON columns hold several kinds of value, and are text: %s.", ", ".join(mixed[:20])

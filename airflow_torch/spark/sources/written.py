@@ -1,7 +1,6 @@
 """What a job has made of a source, ready to be published."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +11,13 @@ from airflow_torch.datasets.commit import PendingDataset
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.datasets.manifest import BAD_ROWS_NAME, FORMAT_VERSION, Shard, all_shards
 from airflow_torch.datasets.parts import Part
-from airflow_torch.masking import SecretFinder
 from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.listing import Source
-from airflow_torch.storage.hashing import digest
+from airflow_torch.spark.sources.description import name_sources
+from airflow_torch.spark.sources.row_balance import ROWS_READ, count_rows_read
 from airflow_torch.storage.location import Location
 
 log = logging.getLogger(__name__)
-
-_MOST_NAMED = 20
-# Of a URL in any other form, only the driver's name.
-_DATABASE = re.compile(r"jdbc:\w+(://[\w.-]+(:\d+)?(/[\w.-]*)?(?=[?;]|$))?")
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,9 @@ class WrittenShards:
 
 def record_reading(source: Source, report: ReadReport, folder: Location) -> dict[str, Any]:
     """Keep the bad rows in the dataset's folder. Returns how the source was read, for the manifest."""
-    details = {**report.details, "source": _name_sources(source)}
+    details = {**report.details, "source": name_sources(source)}
+    if (rows := count_rows_read(source, report)) is not None:
+        details[ROWS_READ] = rows
     if tables := [one.snapshot.described for one in source.all_listings if one.snapshot]:
         details["tables"] = tables
     if source.is_remote:
@@ -61,14 +58,3 @@ def record_reading(source: Source, report: ReadReport, folder: Location) -> dict
         (file := folder / BAD_ROWS_NAME).write_json({"version": FORMAT_VERSION, "rows": bad_rows})
         log.warning("%s bad rows are left out, and kept in %s.", f"{len(bad_rows):,}", file)
     return details
-
-
-def _name_sources(source: Source) -> list[str]:
-    """A query and a URL's parameters may hold anything, so they are left out."""
-    names = [one.location.uri for one in source.all_listings]
-    if database := _DATABASE.match(source.jdbc.get("url", "")):
-        names.append(database[0])
-    texts = (source.table, source.sql, source.jdbc.get("dbtable"), source.jdbc.get("query"))
-    for text in filter(None, texts):
-        names.append(text if re.fullmatch(r"[\w.`\"-]+", text) else f"a query with the digest {digest(text)}")
-    return list(map(SecretFinder().mask, dict.fromkeys(names)))[:_MOST_NAMED]

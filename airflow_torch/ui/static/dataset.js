@@ -1,6 +1,9 @@
 import { el, Slot, styled } from "./dom.js";
+import { drift, features, parts } from "./features.js";
 import { bytes, count, percent, plural } from "./format.js";
-import { address, alert, failures, progressBar, section, stats, table } from "./parts.js";
+import { address, alert, copyButton, failures, progressBar, section, stats, table } from "./parts.js";
+import { model, outputs } from "./predictions.js";
+import { rowBalance, source } from "./source.js";
 
 export class DatasetView {
   constructor(root) {
@@ -16,9 +19,14 @@ export class DatasetView {
 }
 
 function draw(report, state) {
-  if (!report.uri) return [working(report.progress, state), failures(report.failures, state), drift(report)];
-  const isPartly = !report.reused && report.rows_reused > 0;
+  const failed = failures(report.failures, state);
+  if (!report.uri) return [working(report.progress, state), failed, model(report), source(report), drift(report)];
   const total = (part) => report.splits.reduce((sum, split) => sum + split[part], 0);
+  return report.model ? predictions(report, total, state, failed) : dataset(report, total, state, failed);
+}
+
+function dataset(report, total, state, failed) {
+  const isPartly = !report.reused && report.rows_reused > 0;
   return [
     stats([
       ["Dataset", report.reused ? "Reused" : isPartly ? "Updated" : "Built"],
@@ -32,20 +40,43 @@ function draw(report, state) {
     progressBar(1, state),
     address("Dataset", report.uri),
     report.reused && alert("quiet", "Nothing had changed since an earlier task built this dataset."),
-    report.bad_rows > 0 && alert("warning", `${plural(report.bad_rows, "bad row")} left out: see bad_rows.json.`),
-    reading(report),
-    failures(report.failures, state),
+    warnings(report),
+    failed,
+    source(report),
+    rowBalance(report),
+    parts(report),
     drift(report),
+    features(report),
     splits(report, total("rows")),
-    el("div.columns", schema(report), features(report)),
+    schema(report),
   ];
 }
 
-function reading({ left_out: leftOut = {}, notes = [] }) {
-  const counts = Object.entries(leftOut).map(([reason, rows]) => `${count(rows)} ${reason}`);
-  if (!counts.length && !notes.length) return null;
-  const heading = counts.length > 0 && el("strong", `Rows left out: ${counts.join(", ")}`);
-  return alert("warning", heading, notes.map((note) => el("p", note)));
+function predictions(report, total, state, failed) {
+  return [
+    stats([
+      ["Predictions", count(total("rows"))],
+      ["Scored", report.reused ? "Earlier" : "By this task"],
+      ["Size", bytes(total("bytes"))],
+      ["Parquet files", count(total("shards"))],
+    ]),
+    progressBar(1, state),
+    address("Predictions", report.uri),
+    address("Destination", report.destination),
+    report.reused && alert("quiet", "Nothing had changed since an earlier task made these predictions."),
+    warnings(report),
+    failed,
+    outputs(report),
+    model(report),
+    source(report),
+    rowBalance(report),
+    schema(report),
+  ];
+}
+
+function warnings({ bad_rows: badRows, notes = [] }) {
+  const heading = badRows > 0 && el("strong", `${plural(badRows, "bad row")} left out: see bad_rows.json.`);
+  return (heading || notes.length > 0) && alert("warning", heading, notes.map((note) => el("p", note)));
 }
 
 function working({ stage, done, total }, state) {
@@ -59,54 +90,28 @@ function working({ stage, done, total }, state) {
   ];
 }
 
-function drift({ drift: found }) {
-  if (!found) return null;
-  if (!found.rows && !found.column_count) return section("Drift", el("p.muted", "The model has seen all these rows."));
-  const marked = (text, isExceeded) => (isExceeded ? el("strong.exceeded", `${text}, past its limit`) : text);
-  const rows = found.columns.map((column) => {
-    const cell = (figure, write) => (figure in column ? marked(write(column[figure]), column.exceeded.includes(figure)) : "");
-    const share = (figure) => cell(figure, (now) => `${percent(now)} (was ${percent(column[`fitted_${figure}`])})`);
-    const shift = cell("shift", (now) => `${now < 0 ? "" : "+"}${now.toFixed(2)}`);
-    return [column.name, share("nulls"), shift, share("unseen")];
-  });
-  const size = marked(`${found.rows_ratio.toFixed(2)} times the usual rows`, found.rows_exceeded);
-  const against = `${plural(found.rows, "new row")} against the model's ${count(found.fitted_rows)}. `;
-  return section(
-    "Drift",
-    el("p.muted", against, "Each figure is that of the new file or partition that differs most. In size: ", size, "."),
-    table(["Column", "Nulls", "Shift in standard deviations", "Unseen values"], rows, found.column_count),
-  );
-}
-
 function splits(report, allRows) {
   const rows = report.splits.map((split) => [
     split.name,
     count(split.rows),
     percent(split.rows / (allRows || 1)),
-    count(split.shards),
     bytes(split.bytes),
-    balance(split),
+    el("div.balance", count(split.shards), shardSizes(split)),
+    split.uri && copyButton(split.uri, "Copy path"),
   ]);
-  const headings = ["Split", "Rows", "Share", "Shards", "Size", "Shard sizes"];
-  return section("Splits", table(headings, rows, report.split_count));
+  const others = report.splits[0]?.uri ? ", and other programs a split's" : "";
+  const hint = el("p.muted", "Operators and ", el("code", "open_dataset"), ` take the dataset's path${others}.`);
+  const headings = ["Split", "Rows", "Share", "Size", "Shards", ""];
+  return section("Splits", table(headings, rows, report.split_count), hint);
 }
 
-function balance({ sizes, shards, least_bytes: least, median_bytes: median }) {
+function shardSizes({ sizes, shards, least_bytes: least, median_bytes: median }) {
   const bars = sizes.map((size) => styled(el("div"), { height: `${Math.max(4, (100 * size) / sizes[0])}%` }));
   const range = `${bytes(least)} to ${bytes(sizes[0])}, median ${bytes(median)}`;
-  return el("div.balance", el("div.bars", bars), el("span.muted", shards > 1 ? range : bytes(sizes[0])));
+  return shards > 1 && [el("div.bars", bars), el("span.muted", range)];
 }
 
 function schema({ columns, column_count: total }) {
   const rows = columns.map((column) => [column.name, el("code", column.type)]);
   return section("Schema", table(["Column", "Type"], rows, total));
-}
-
-function features({ features: list, part_count: total }) {
-  if (!total) return null;
-  const rows = list.flatMap(({ name, kind, parts }) =>
-    parts.map((part, index) => [index ? "" : name, index ? "" : kind, part.column, part.fitted]),
-  );
-  const headings = ["Feature", "Kind", "Column", "Fitted"];
-  return section("Fitted features", table(headings, rows, total));
 }

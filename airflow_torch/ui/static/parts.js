@@ -12,11 +12,13 @@ export const section = (title, ...content) => el("section", el("h2", title), con
 export const alert = (tone, ...content) => el(`div.alert.${tone}`, content);
 
 /** `pairs` are [label, text]; one without text is left out. */
-export function stats(pairs) {
-  return el(
-    "dl.stats",
-    pairs.map(([label, text]) => (text ? el("div", el("dt", label), el("dd", text)) : null)),
-  );
+export const stats = (pairs) => labelled("dl.stats", pairs);
+
+/** As `stats`, in running text. */
+export const facts = (pairs) => labelled("dl.facts", pairs);
+
+function labelled(selector, pairs) {
+  return el(selector, pairs.map(([label, text]) => (text ? el("div", el("dt", label), el("dd", text)) : null)));
 }
 
 /** With no share, it only shows that work goes on. */
@@ -41,11 +43,15 @@ export function table(headings, rows, total = rows.length) {
 }
 
 export function address(label, uri) {
-  if (!uri) return null;
-  const copy = el("button", "Copy");
-  copy.onclick = () => navigator.clipboard.writeText(uri).then(() => (copy.textContent = "Copied"));
-  // Browsers offer the clipboard only on a secure page.
-  return el("div.address", el("span.muted", label), el("code", uri), navigator.clipboard ? copy : null);
+  return uri ? el("div.address", el("span.muted", label), el("code", uri), copyButton(uri)) : null;
+}
+
+/** Browsers offer the clipboard only on a secure page. */
+export function copyButton(text, label = "Copy") {
+  const button = el("button", label);
+  button.title = text;
+  button.onclick = () => navigator.clipboard.writeText(text).then(() => (button.textContent = "Copied"));
+  return navigator.clipboard ? button : null;
 }
 
 /** `list` has the first failure and the latest. One that only came again is shown once. */
