@@ -1,4 +1,4 @@
-"""Everything that this package uses of Airflow beyond its public interface.
+"""Everything that this package uses of Airflow beyond its public interface, but for ui/internals.py.
 
 tests/hooks/test_internals.py fails when one of these names moves.
 """

@@ -1,12 +1,20 @@
-// Airflow's own REST API, with the login cookie of the page around this one.
+// Airflow's own REST API and our one route, with the login cookie of the page around this one.
 
 const KEY = "airflow_torch";
-const EARLIER_RUNS = 3;
-const api = new URL("../api/v2/", location.href);
 const query = new URLSearchParams(location.search);
-const [dag, run, task] = ["dag", "run", "task"].map((name) => encodeURIComponent(query.get(name)));
-// Airflow leaves the placeholder as it is for a task that is not mapped.
-const mapIndex = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
+const dag = encodeURIComponent(query.get("dag"));
+
+export const dagId = query.get("dag");
+
+/** The task instance whose tab this is, and null on a DAG's page. */
+export const ownTask = query.has("task")
+  ? {
+      run_id: query.get("run"),
+      task_id: query.get("task"),
+      // Airflow leaves the placeholder as it is for a task that is not mapped.
+      map_index: /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1,
+    }
+  : null;
 
 export class ApiError extends Error {
   constructor(status) {
@@ -16,41 +24,44 @@ export class ApiError extends Error {
 }
 
 async function get(path) {
-  const response = await fetch(new URL(path, api), { cache: "no-store", signal: AbortSignal.timeout(60_000) });
+  const response = await fetch(path, { cache: "no-store", signal: AbortSignal.timeout(60_000) });
   if (response.status === 404) return null;
   if (!response.ok) throw new ApiError(response.status);
   return response.json();
 }
 
-const instancePath = (runId) => `dags/${dag}/dagRuns/${runId}/taskInstances/${task}`;
-
-export function fetchInstance() {
-  return get(instancePath(run) + (mapIndex < 0 ? "" : `/${mapIndex}`));
+function instancePath({ run_id: run, task_id: task }) {
+  return `../api/v2/dags/${dag}/dagRuns/${encodeURIComponent(run)}/taskInstances/${encodeURIComponent(task)}`;
 }
 
-export async function fetchReport(runId = run) {
-  return (await get(`${instancePath(runId)}/state-store/${KEY}?map_index=${mapIndex}`))?.value ?? null;
+export function fetchInstance(task) {
+  return get(instancePath(task) + (task.map_index < 0 ? "" : `/${task.map_index}`));
+}
+
+export async function fetchReport(task) {
+  return (await get(`${instancePath(task)}/state-store/${KEY}?map_index=${task.map_index}`))?.value ?? null;
 }
 
 /** While a task is deferred, its trigger keeps the report in an XCom. */
-export async function fetchDeferredReport() {
-  const entry = await get(`${instancePath(run)}/xcomEntries/${KEY}?map_index=${mapIndex}`).catch(() => null);
+export async function fetchDeferredReport(task) {
+  const entry = await get(`${instancePath(task)}/xcomEntries/${KEY}?map_index=${task.map_index}`).catch(() => null);
   return entry?.value?.version ? entry.value : null;
 }
 
-/** The same task in the DAG runs before this one, the latest first; only those with curves. */
-export async function fetchEarlierRuns(instance) {
-  const filter = new URLSearchParams({
-    task_id: instance.task_id,
-    map_index: mapIndex,
-    run_after_lte: instance.run_after,
-    order_by: "-run_after",
-    limit: 2 * EARLIER_RUNS + 1,
-  });
-  const listed = await get(`dags/${dag}/dagRuns/~/taskInstances?${filter}`);
-  const others = (listed?.task_instances ?? []).filter((other) => other.dag_run_id !== instance.dag_run_id);
-  const runs = await Promise.all(
-    others.map(async ({ dag_run_id: name }) => ({ name, report: await fetchReport(encodeURIComponent(name)) })),
-  );
-  return runs.filter(({ report }) => report?.curves?.length).slice(0, EARLIER_RUNS);
+/** The whole report of one of the listed trainings. */
+export async function fetchListedReport(training) {
+  return (training.is_deferred && (await fetchDeferredReport(training))) || fetchReport(training);
+}
+
+/** See ui/trainings.py. */
+export async function fetchTrainings(filter = {}) {
+  const listed = await get(`api/dags/${dag}/trainings?${new URLSearchParams(filter)}`);
+  if (!listed) throw new ApiError(404);
+  return listed;
+}
+
+/** The address, in Airflow's UI, of a task instance's tab. */
+export function tabPath({ run_id: run, task_id: task, map_index: index }) {
+  const instance = `runs/${encodeURIComponent(run)}/tasks/${encodeURIComponent(task)}`;
+  return new URL(`../dags/${dag}/${instance}${index < 0 ? "" : `/mapped/${index}`}/plugin/torch`, location.href).pathname;
 }

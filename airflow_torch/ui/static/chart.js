@@ -1,99 +1,68 @@
-// One metric's curve: its mean, the band of its extremes, the run's marks, and earlier runs behind it.
+// One metric by step: a run's mean, the band of its extremes and its marks, and the curves of other runs.
 
-import { el, styled } from "./dom.js";
+import { el, Slot } from "./dom.js";
 import { compact, count, value } from "./format.js";
+import { dots, nearest, Plot, swatch } from "./plot.js";
 import { themed } from "./theme.js";
 
-const HEIGHT = 210;
+const WHOLE_STEPS = [...Array(12).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 
-export class Chart {
-  #plot;
-  #isLog = false;
+export class Chart extends Plot {
   #shown;
+  #ends = new Slot(ends, el("div.legend.ends"));
 
   constructor(name) {
-    const toggle = el("button", "Log scale");
-    toggle.ariaPressed = false;
-    toggle.onclick = () => {
-      toggle.ariaPressed = this.#isLog = !this.#isLog;
-      this.rebuild();
-    };
-    const title = el("h3", name);
-    title.title = name;
-    this.last = el("span.last");
-    this.tip = el("div.tip");
-    this.canvas = el("div.plot");
-    this.canvas.role = "img";
-    this.node = el("figure.chart", el("figcaption", title, this.last, toggle), this.canvas);
-    new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.canvas);
+    super(name);
+    this.name = name;
+    this.node.append(this.#ends.node);
   }
 
-  /** A curve has `steps`, `mean`, and perhaps `low` and `high`; one in `earlier` also a `color`. */
-  show(curve, earlier, marks) {
+  /**
+   * A curve has `steps`, `mean`, `last`, and perhaps `low` and `high`; one in `others` also a `color` and a `label`.
+   * With no `curve`, the others are compared as equals.
+   */
+  show(curve, others, marks) {
     const before = this.#shown;
-    this.#shown = { curve, earlier, marks };
+    this.#shown = { curve, others, marks };
     if (JSON.stringify(before) === JSON.stringify(this.#shown)) return;
-    this.last.textContent = value(curve.last);
-    this.canvas.ariaLabel = `The curve of ${curve.name}, up to step ${curve.steps.at(-1)}`;
+    this.last.textContent = curve ? value(curve.last) : "";
+    this.#ends.show(others.map(({ color, label, last }) => ({ color, label, last })));
+    const lastStep = Math.max(...(curve ? [curve] : others).map(({ steps }) => steps.at(-1)));
+    this.canvas.ariaLabel = `The curve${curve ? "" : "s"} of ${this.name}, up to step ${lastStep}`;
     const colors = (curves) => String(curves?.map((other) => other.color));
-    if (colors(before?.earlier) === colors(earlier)) this.#plot.setData(this.#data());
+    if (colors(before?.others) === colors(others)) this.update();
     else this.rebuild();
   }
 
-  rebuild() {
-    this.#plot?.destroy();
-    this.#plot = new uPlot(this.#options(), this.#data(), this.canvas);
-    this.#plot.over.append(this.tip);
-    this.tip.hidden = true;
-  }
-
-  #size() {
-    return { width: this.canvas.clientWidth || 400, height: HEIGHT };
-  }
-
-  #data() {
-    const { curve, earlier } = this.#shown;
-    const drawable = (numbers) => numbers.map((number) => (this.#isLog && number <= 0 ? null : number));
-    const own = [curve.high ?? curve.mean, curve.low ?? curve.mean, curve.mean].map(drawable);
+  data() {
+    const { curve, others } = this.#shown;
+    const tables = others.map((other) => [other.steps, this.drawable(other.mean)]);
+    const own = curve && [curve.high ?? curve.mean, curve.low ?? curve.mean, curve.mean];
     // A null stays a gap, while a step that only another run has is drawn through.
-    return uPlot.join([...earlier.map((other) => [other.steps, drawable(other.mean)]), [curve.steps, ...own]]);
+    return uPlot.join(own ? [...tables, [curve.steps, ...own.map((numbers) => this.drawable(numbers))]] : tables);
   }
 
-  #options() {
-    const { earlier } = this.#shown;
-    const line = themed("--line");
-    const grid = { stroke: themed("--border"), width: 1 };
-    const axis = { stroke: themed("--muted"), font: `11px ${themed("--font")}`, grid, ticks: { show: false } };
+  options() {
+    const { curve, others } = this.#shown;
+    const line = (color, width) => ({ stroke: themed(color), width, points: dots(themed(color)) });
     const edge = { stroke: themed("--edge"), width: 0.75, points: { show: false } };
-    const wholeSteps = [...Array(12).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
     return {
-      ...this.#size(),
-      legend: { show: false },
-      padding: [16, 14, 0, 0],
-      cursor: { y: false, drag: { x: false }, points: { show: false } },
-      scales: {
-        x: { time: false, range: (_, __, last) => [0, Math.max(last ?? 0, this.#shown.marks.lastStep)] },
-        y: this.#isLog ? { distr: 3, range: logRange } : { range: linearRange },
-      },
-      axes: [
-        { ...axis, size: 28, space: 60, incrs: wholeSteps, values: (_, steps) => steps.map(compact) },
-        { ...axis, size: 56, ...(this.#isLog && { splits: logTicks, filter: (_, ticks) => ticks }), values: tickLabels },
-      ],
+      // From the data, since the range that uPlot offers for a single point is twice its step.
+      x: { time: false, range: (plot) => [0, Math.max(plot.data[0].at(-1) ?? 0, this.#shown.marks.lastStep)] },
+      xAxis: { space: 60, incrs: WHOLE_STEPS, values: (_, steps) => steps.map(compact) },
       series: [
         {},
-        ...earlier.map((other) => ({ stroke: themed(other.color), width: 1.25, points: dots(themed(other.color)) })),
-        edge,
-        edge,
-        { stroke: line, width: 1.75, points: dots(line) },
+        ...others.map((other) => line(other.color, curve ? 1.25 : 1.5)),
+        ...(curve ? [edge, edge, line("--line", 1.75)] : []),
       ],
-      bands: [{ series: [earlier.length + 1, earlier.length + 2], fill: themed("--band") }],
-      hooks: { draw: [(plot) => this.#drawMarks(plot)], setCursor: [(plot) => this.#hover(plot)] },
+      bands: curve ? [{ series: [others.length + 1, others.length + 2], fill: themed("--band") }] : [],
     };
   }
 
-  #drawMarks(plot) {
+  drawMarks(plot) {
     const { ctx, bbox } = plot;
     const { curve, marks } = this.#shown;
+    if (!curve) return;
     const px = devicePixelRatio;
     const at = (step) => Math.round(plot.valToPos(step, "x", true));
     const isInside = (step) => step <= plot.scales.x.max;
@@ -123,67 +92,28 @@ export class Chart {
     ctx.restore();
   }
 
-  #hover(plot) {
-    const { left } = plot.cursor;
-    this.tip.hidden = !(left >= 0);
-    if (this.tip.hidden) return;
-    const { curve, earlier } = this.#shown;
-    const step = plot.posToVal(left, "x");
-    const index = nearest(curve.steps, step);
-    const row = (color, text) => el("div", styled(el("i.swatch"), { background: `var(${color})` }), text);
-    const [low, high] = [curve.low?.[index], curve.high?.[index]];
-    const others = earlier.filter((other) => step <= 1.05 * other.steps.at(-1));
-    this.tip.replaceChildren(
-      el("div.muted", `Step ${count(curve.steps[index])}`),
-      row("--line", value(curve.mean[index], 5) + (low === high ? "" : ` (${value(low)} to ${value(high)})`)),
-      ...others.map((other) => row(other.color, value(other.mean[nearest(other.steps, step)], 5))),
-    );
-    const isLeft = left < plot.over.clientWidth / 2;
-    styled(this.tip, { left: `${left + (isLeft ? 10 : -10)}px`, translate: isLeft ? "" : "-100%" });
+  tipAt(pointer) {
+    const { curve, others } = this.#shown;
+    const steps = curve?.steps ?? others.flatMap((other) => other.steps);
+    const index = nearest(steps, pointer);
+    const [step, low, high] = [steps[index], curve?.low?.[index], curve?.high?.[index]];
+    const row = (color, text, label) => el("div", swatch(color), text, label && el("span.muted", label));
+    const ofOther = (other) => {
+      const place = nearest(other.steps, step);
+      // A run of another length has its points elsewhere.
+      const isFar = Math.abs(other.steps[place] - step) > 0.05 * other.steps.at(-1);
+      const where = isFar ? ` at step ${count(other.steps[place])}` : "";
+      return row(other.color, value(other.mean[place], 5) + where, other.label);
+    };
+    return [
+      el("div.muted", `Step ${count(step)}`),
+      curve && row("--line", value(curve.mean[index], 5) + (low === high ? "" : ` (${value(low)} to ${value(high)})`)),
+      ...others.map(ofOther),
+    ].filter(Boolean);
   }
 }
 
-/** Dots on a curve of few points, and on any point that has no neighbour to be joined to. */
-function dots(color) {
-  const filter = (plot, series) => {
-    const values = plot.data[series];
-    const own = [...values.keys()].filter((index) => values[index] !== undefined);
-    const isAlone = (place) => values[own[place - 1]] == null && values[own[place + 1]] == null;
-    return own.filter((index, place) => values[index] !== null && (own.length <= 30 || isAlone(place)));
-  };
-  return { show: false, filter, size: 5, fill: color };
-}
-
-function nearest(steps, step) {
-  return steps.reduce((best, own, index) => (Math.abs(own - step) < Math.abs(steps[best] - step) ? index : best), 0);
-}
-
-function linearRange(_, low, high) {
-  if (low == null || !(low <= high)) return [0, 1];
-  const margin = 0.06 * (high - low) || 0.1 * Math.abs(high) || 1;
-  return [low >= 0 ? Math.max(0, low - margin) : low - margin, high + margin];
-}
-
-function logRange(_, low, high) {
-  if (!(low > 0 && low <= high)) return [0.1, 1];
-  const margin = low === high ? 2 : (high / low) ** 0.06;
-  return [low / margin, high * margin];
-}
-
-/** Whole powers of ten where the range has several, then 1, 2 and 5 times those, else equal distances. */
-function logTicks(_, __, low, high) {
-  const [from, to] = [Math.ceil(Math.log10(low)), Math.floor(Math.log10(high))];
-  if (to - from >= 2) {
-    const stride = Math.ceil((to - from + 1) / 6);
-    return [...Array(to - from + 1).keys()].filter((n) => n % stride === 0).map((n) => 10 ** (from + n));
-  }
-  const round = [from - 1, from, from + 1].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
-  const inside = round.filter((tick) => low <= tick && tick <= high);
-  if (inside.length >= 3) return inside;
-  const digits = high / low > 3 ? 2 : high / low > 1.1 ? 3 : 5;
-  return [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => Number((low * (high / low) ** share).toPrecision(digits)));
-}
-
-function tickLabels(_, ticks) {
-  return ticks.map((tick) => (Math.abs(tick) >= 1e4 && Math.abs(tick) < 1e15 ? compact(tick) : value(tick, 5)));
+function ends(others) {
+  const end = ({ color, label, last }) => Object.assign(el("span", swatch(color), value(last)), { title: label });
+  return others.length > 0 && [el("span", "Last"), others.map(end)];
 }

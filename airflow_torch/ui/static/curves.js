@@ -1,24 +1,55 @@
-// The grid of charts, with its legend and its filter.
+// A grid of charts, with its legend and its filter: of one training, or of several as equals.
 
 import { Chart } from "./chart.js";
-import { el, Slot, styled } from "./dom.js";
+import { el, Slot } from "./dom.js";
 import { count } from "./format.js";
+import { swatch } from "./plot.js";
 
 const MANY_CHARTS = 6;
 
-export class Curves {
+class ChartGrid {
   #charts = new Map();
+
+  constructor(title, legend) {
+    this.filter = Object.assign(el("input"), { type: "search", placeholder: "Filter metrics", hidden: true });
+    this.filter.ariaLabel = this.filter.placeholder;
+    this.filter.oninput = () => this.#applyFilter();
+    this.legend = new Slot(legend);
+    this.grid = el("div.charts");
+    this.note = el("p.muted");
+    this.node = el("section", el("header", el("h2", title), this.filter), this.legend.node, this.grid, this.note);
+  }
+
+  /** `draw` is given the chart of each name. */
+  showCharts(names, draw) {
+    for (const [name, chart] of this.#charts) {
+      if (!names.includes(name) && this.#charts.delete(name)) chart.node.remove();
+    }
+    for (const name of names) {
+      if (!this.#charts.has(name)) this.grid.append(this.#charts.set(name, new Chart(name)).get(name).node);
+    }
+    this.filter.hidden = names.length <= MANY_CHARTS;
+    this.#applyFilter();
+    this.#charts.forEach(draw);
+  }
+
+  repaint() {
+    this.#charts.forEach((chart) => chart.rebuild());
+  }
+
+  #applyFilter() {
+    const wanted = this.filter.hidden ? "" : this.filter.value.toLowerCase();
+    this.#charts.forEach((chart, name) => (chart.node.hidden = !name.toLowerCase().includes(wanted)));
+  }
+}
+
+/** One training's curves, with other trainings behind them: see earlier.js. */
+export class Curves extends ChartGrid {
   #hidden = new Set();
   #shown;
 
   constructor() {
-    this.filter = Object.assign(el("input"), { type: "search", placeholder: "Filter metrics", hidden: true });
-    this.filter.ariaLabel = this.filter.placeholder;
-    this.filter.oninput = () => this.show(...this.#shown);
-    this.legend = new Slot((...data) => this.#legend(...data), el("div.legend"));
-    this.grid = el("div.charts");
-    this.note = el("p.muted");
-    this.node = el("section", el("header", el("h2", "Metrics"), this.filter), this.legend.node, this.grid, this.note);
+    super("Metrics", (...data) => this.#legend(...data));
   }
 
   show(report, earlierRuns, isRunning) {
@@ -28,53 +59,65 @@ export class Curves {
       .map((run, index) => ({ ...run, color: `--earlier-${index}`, curves: curvesOf(run.report) }))
       .filter((run) => fitOf(run.report) === fitOf(report))
       .filter((run) => [...curves.keys()].some((name) => run.curves.has(name)));
-    const lastStep = Math.max(1, ...report.axes.map((steps) => steps.at(-1)));
-    const marks = { lastStep, checkpoints: report.checkpoints, starts: startMarks(report) };
-    for (const [name, chart] of this.#charts) {
-      if (!curves.has(name) && this.#charts.delete(name)) chart.node.remove();
-    }
-    for (const [name, curve] of curves) {
-      if (!this.#charts.has(name)) this.grid.append(this.#charts.set(name, new Chart(name)).get(name).node);
-      const others = earlier.filter((run) => run.curves.has(name) && !this.#hidden.has(run.name));
-      const chart = this.#charts.get(name);
-      chart.node.hidden = !name.toLowerCase().includes(this.filter.value.toLowerCase());
-      chart.show(curve, others.map((run) => ({ ...run.curves.get(name), color: run.color })), marks);
-    }
-    this.filter.hidden = curves.size <= MANY_CHARTS;
+    const marks = { lastStep: lastStepOf([report]), checkpoints: report.checkpoints, starts: startMarks(report) };
+    const visible = earlier.filter((run) => !this.#hidden.has(run.key));
+    this.showCharts([...curves.keys()], (chart, name) => chart.show(curves.get(name), named(visible, name), marks));
     const keys = [
       ["band", "Lowest to highest", report.curves.some((curve) => curve.low)],
       ["checkpoint", "Checkpoint", curves.size && marks.checkpoints.length],
       ["resume", "New try or restart", curves.size && marks.starts.length],
       ["gap", "Not finite", report.curves.some((curve) => curve.gaps || curve.mean.includes(null))],
     ].filter((key) => key[2]);
-    this.legend.show(keys, earlier.map(({ name, color }) => ({ name, color })));
+    this.legend.show(keys, earlier.map(({ key, label, facts, color }) => ({ key, label, facts, color })));
     this.note.textContent = note(curves.size, report.metric_count, isRunning);
   }
 
-  repaint() {
-    this.#charts.forEach((chart) => chart.rebuild());
-  }
-
   #legend(keys, runs) {
-    const swatch = (color) => styled(el("i.swatch"), { background: `var(${color})` });
-    const toggles = runs.map(({ name, color }) => {
-      const box = Object.assign(el("input"), { type: "checkbox", checked: !this.#hidden.has(name) });
+    const toggles = runs.map(({ key, label, facts, color }) => {
+      const box = Object.assign(el("input"), { type: "checkbox", checked: !this.#hidden.has(key) });
       box.onchange = () => {
-        this.#hidden[box.checked ? "delete" : "add"](name);
+        this.#hidden[box.checked ? "delete" : "add"](key);
         this.show(...this.#shown);
       };
-      return el("label", box, swatch(color), name);
+      return el("label", box, swatch(color), el("span", el("strong", label), facts.map((fact) => ` · ${fact}`)));
     });
+    const own = runs.length > 0 && el("span", swatch("--line"), "This run");
     return [
-      runs.length > 0 && el("span", swatch("--line"), "This run"),
-      toggles,
-      keys.map(([kind, text]) => el("span", el(`i.swatch.${kind}`), text)),
+      el("div.legend", own, keys.map(([kind, text]) => el("span", el(`i.swatch.${kind}`), text))),
+      el("div.legend.runs", toggles),
     ];
+  }
+}
+
+/** The curves of the comparison's ticked rows. */
+export class ComparedCurves extends ChartGrid {
+  constructor() {
+    const entry = ({ color, label }) => el("span", swatch(color), label);
+    super("Curves of the ticked rows", (runs) => el("div.legend", runs.map(entry)));
+  }
+
+  /** Each of `ticked` has a `report`, a `color` and a `label`. */
+  show(ticked, note) {
+    const runs = ticked.map((run) => ({ ...run, curves: curvesOf(run.report) }));
+    const names = new Set(runs.flatMap((run) => [...run.curves.keys()]));
+    const marks = { lastStep: lastStepOf(runs.map((run) => run.report)) };
+    this.showCharts([...names], (chart, name) => chart.show(null, named(runs, name), marks));
+    this.legend.show(runs.map(({ color, label }) => ({ color, label })));
+    this.note.textContent = note;
   }
 }
 
 function curvesOf(report) {
   return new Map(report.curves.map((curve) => [curve.name, { ...curve, steps: report.axes[curve.axis] }]));
+}
+
+function named(runs, name) {
+  const having = runs.filter((run) => run.curves.has(name));
+  return having.map(({ curves, color, label }) => ({ ...curves.get(name), color, label }));
+}
+
+function lastStepOf(reports) {
+  return Math.max(1, ...reports.flatMap((report) => report.axes.map((steps) => steps.at(-1))));
 }
 
 // Which of a script's trainings, such as its folds, a report or a start belongs to.

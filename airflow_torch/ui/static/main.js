@@ -1,10 +1,11 @@
-// Asks for the task instance and its report, again and again, and shows what fits.
+// Asks for a task's report, or for a DAG's trainings, again and again, and shows what fits.
 
-import { fetchDeferredReport, fetchEarlierRuns, fetchInstance, fetchReport } from "./api.js";
+import { fetchDeferredReport, fetchInstance, fetchReport, fetchTrainings, ownTask } from "./api.js";
 import { ContestView } from "./contest.js";
 import { DatasetView } from "./dataset.js";
 import { el, Slot } from "./dom.js";
 import { alert } from "./parts.js";
+import { isAtWork, isCutShort } from "./states.js";
 import { followTheme } from "./theme.js";
 import { TrainingView } from "./training.js";
 
@@ -12,26 +13,43 @@ const FORMAT_VERSION = 1;
 const VIEWS = { training: TrainingView, dataset: DatasetView, contest: ContestView };
 const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 const [LIVE_MS, IDLE_MS] = [2000, 15_000];
+const NO_TASK = ["You may not see this task", "Ask for access to its DAG."];
+const NO_DAG = ["You may not see this DAG", "Ask for access to its runs and task instances."];
 
 const root = document.getElementById("report");
 const notice = new Slot((text) => text && alert("quiet", text), document.getElementById("notices"));
-let view, earlierRuns;
+let view, earlierRuns, comparedAt;
 
-async function refresh() {
+async function refreshDag() {
+  const began = performance.now();
+  const [listed, { CompareView }] = await Promise.all([fetchTrainings(), import("./compare.js")]);
+  if (listed.trainings.length) (view ??= new CompareView(root)).show(listed);
+  else showEmpty("No trainings to compare", "The trainings of this DAG appear here once they have started.");
+  const cure = "If a newer airflow-torch wrote them, upgrade the package on Airflow's API server.";
+  notice.show(listed.unreadable > 0 && `Reports that cannot be read are left out: ${listed.unreadable}. ${cure}`);
+  const isLive = listed.trainings.some(({ instance }) => !ENDED.includes(instance.state));
+  // A long list is work for the API server, so it is asked for less often.
+  return Math.max(isLive ? 2 * LIVE_MS : IDLE_MS, 30 * (performance.now() - began));
+}
+
+async function refreshTask() {
   // In this order, a task that has ended has stored its last report.
-  const instance = await fetchInstance();
-  const stored = instance && (await fetchReport());
+  const instance = await fetchInstance(ownTask);
+  const stored = instance && (await fetchReport(ownTask));
   const mayBeDeferred = stored?.kind === "training" && stored.state === "running" && instance.state !== "running";
-  const report = (mayBeDeferred && (await fetchDeferredReport())) || stored;
+  const report = (mayBeDeferred && (await fetchDeferredReport(ownTask))) || stored;
   const View = report?.version <= FORMAT_VERSION && VIEWS[report.kind];
   if (View) {
     if (!(view instanceof View)) view = new View(root);
-    const isCurrent = report.try === instance.try_number && isAtWork(instance, report);
     const cutShort = instance.state === "success" ? "success" : "failed";
-    const state = report.state === "running" && !isCurrent ? cutShort : report.state;
+    const state = isCutShort(instance, report) ? cutShort : report.state;
     notice.show(caveat(instance, report));
     view.show(report, state, earlierRuns ?? []);
-    if (View === TrainingView && !earlierRuns) {
+    // Again once it has its settings, and when it has ended: a sweep's other trials run at the same time.
+    const stage = `${report.uri} ${state}`;
+    if (View === TrainingView && stage !== comparedAt) {
+      comparedAt = stage;
+      const { fetchEarlierRuns } = await import("./earlier.js");
       earlierRuns = await fetchEarlierRuns(instance).catch(() => []);
       view.show(report, state, earlierRuns);
     }
@@ -39,12 +57,6 @@ async function refresh() {
     showEmpty(...whyEmpty(instance, report));
   }
   return instance && !ENDED.includes(instance.state) ? LIVE_MS : IDLE_MS;
-}
-
-/** After its trigger has fired, a deferred task is scheduled and queued again within the same try. */
-function isAtWork(instance, report) {
-  const wakes = ["scheduled", "queued"].includes(instance.state) && report.try === instance.try_number;
-  return wakes || ["running", "deferred"].includes(instance.state);
 }
 
 function caveat(instance, report) {
@@ -88,12 +100,13 @@ function showEmpty(title, text) {
 
 function showError(error) {
   if (error.status === 401) showEmpty("You are not logged in", "Reload Airflow's page to log in.");
-  else if (error.status === 403) showEmpty("You may not see this task", "Ask for access to its DAG.");
+  else if (error.status === 403) showEmpty(...(ownTask ? NO_TASK : NO_DAG));
   else notice.show(`This page could not be updated, and will try again. ${error.message}.`);
   return error.status < 500 ? IDLE_MS : 2 * LIVE_MS;
 }
 
 async function follow() {
+  const refresh = ownTask ? refreshTask : refreshDag;
   setTimeout(follow, document.hidden ? LIVE_MS : await refresh().catch(showError));
 }
 
