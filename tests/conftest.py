@@ -22,7 +22,6 @@ _LONGEST_FILES = [
     "tests/kubernetes/test_launcher.py",
     "tests/product/test_demo.py",
     "tests/examples/test_ner.py",
-    "tests/examples/test_sweep.py",
     "tests/training/integrations/test_frameworks.py",
     "tests/ui",
     "tests/cluster/test_launchers.py",

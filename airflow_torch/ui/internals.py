@@ -1,6 +1,7 @@
 """Everything that the plugin's route uses of Airflow's API server: its check of rights, and its tables.
 
-Only that server imports this. tests/ui/test_compare.py fails when one of these names moves.
+Its functions give queries. Only that server imports it.
+tests/ui/test_compare.py fails when one of these names moves.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from airflow.models.dagrun import DagRun
 from airflow.models.task_state_store import TaskStateStoreModel as Stored
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.xcom import XComModel
-from sqlalchemy import Select, and_, select
+from sqlalchemy import and_, select
 
 from airflow_torch.hooks.assets import AS_OF
 from airflow_torch.hooks.state_store import KEY
@@ -21,13 +22,13 @@ from airflow_torch.hooks.state_store import KEY
 __all__ = ["DagAccessEntity", "GetUserDep", "SessionDep", "requires_access_asset", "requires_access_dag"]
 
 
-def stored_reports(dag_id: str) -> Select[Any]:
+def stored_reports(dag_id: str) -> Any:
     """In the state store, each with its task instance and its DAG run."""
     return (
         select(
             *(DagRun.run_id, DagRun.run_type, DagRun.run_after, DagRun.logical_date),
             *(Stored.task_id, Stored.map_index, Stored.value),
-            TaskInstance.rendered_map_index.label("map_label"),
+            TaskInstance.__table__.c.rendered_map_index.label("map_label"),
             TaskInstance.state,
             TaskInstance.try_number,
         )
@@ -37,12 +38,12 @@ def stored_reports(dag_id: str) -> Select[Any]:
     )
 
 
-def deferred_reports(dag_id: str) -> Select[Any]:
+def deferred_reports(dag_id: str) -> Any:
     columns = XComModel.run_id, XComModel.task_id, XComModel.map_index, XComModel.value
     return select(*columns).where(XComModel.dag_id == dag_id, XComModel.key == KEY)
 
 
-def model_events(dag_id: str) -> Select[Any]:
+def model_events(dag_id: str) -> Any:
     """The events with a model, whoever sent them, of the assets that this DAG has sent a model to."""
     told = {key: AssetEvent.extra[key].as_string() for key in ("uri", "model_uri", "output_uri", AS_OF)}
     has_model = told["model_uri"].is_not(None) | told["output_uri"].is_not(None)

@@ -17,7 +17,7 @@ from tests.support.servers import eventually, free_port
 SETTINGS = {
     "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(CHECKOUT)]),
     "AIRFLOW__CORE__AUTH_MANAGER": "tests.ui.per_dag_access.PerDagAccess",
-    "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,outsider:viewer",
+    "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,outsider:viewer,clerk:viewer",
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
     # Every request of the UI's own polling takes the CPU from the tasks.
     "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "30",
@@ -27,7 +27,8 @@ SETTINGS = {
 def copy_dags(folder):
     shutil.copytree(Path(__file__).with_name("dags"), folder, dirs_exist_ok=True)
     shutil.copytree(CHECKOUT / "dags/scripts", folder / "scripts")
-    shutil.copy(CHECKOUT / "dags/retrain.py", folder)
+    for example in ("retrain", "sweep"):
+        shutil.copy(CHECKOUT / f"dags/{example}.py", folder)
     return folder
 
 
@@ -62,7 +63,8 @@ class AirflowUi(Airflow):
 def running_ui(tmp_path_factory, dags):
     folder, cache = tmp_path_factory.mktemp("airflow"), folder_of_test_run(tmp_path_factory)
     with home_on_postgres(folder, dags, SETTINGS, cache) as home:
-        password(home, "outsider")
+        for user in ("outsider", "clerk"):
+            password(home, user)
         with serve(home, free_port(), "/team/airflow") as (url, processes):
             ui = AirflowUi(home, url, processes)
             eventually(lambda: ui.api.get("/dags").json()["total_entries"] >= 5, "the DAGs to be parsed")

@@ -2,7 +2,7 @@
 
 import { tabPath } from "./api.js";
 import { el } from "./dom.js";
-import { count, duration, value } from "./format.js";
+import { count, duration, plural, value } from "./format.js";
 import { differingSettings, groupsOf, settingLabel, shortened } from "./trainings.js";
 
 const MOST_METRICS = 6;
@@ -77,7 +77,7 @@ function metricColumns(name, trainings, ranking, badges) {
   const { mode, source } = ranking.direction(name);
   const [last, peak] = [(training) => ranking.last(training, name), (training) => ranking.peak(training, name)];
   const column = (part, valueOf, marks) => ({
-    id: `${part === "last" ? part : "peak"} ${name}`,
+    id: `${valueOf === last ? "last" : "peak"} ${name}`,
     title: name,
     part,
     isDescending: mode === "max",
@@ -86,7 +86,8 @@ function metricColumns(name, trainings, ranking, badges) {
   });
   const saysMore = trainings.some((training) => peak(training) != null && peak(training) !== last(training));
   const hasPeak = saysMore && (badges || source !== "guess");
-  return [column("last", last, badges), hasPeak && column(mode === "min" ? "lowest" : "highest", peak)];
+  const isLogged = trainings.some((training) => peak(training) !== undefined); // rather than a contest's score
+  return [column(isLogged && "last", last, badges), hasPeak && column(mode === "min" ? "lowest" : "highest", peak)];
 }
 
 function bestBadges(trainings, ranking) {
@@ -119,11 +120,12 @@ function timeColumn() {
 
 function datasetColumn() {
   const name = (dataset) => dataset.fingerprint?.slice(0, 6) ?? shortened(dataset.uri, 24);
+  const rowsOf = (dataset) => Object.values(dataset.rows ?? {}).reduce((sum, ofSplit) => sum + ofSplit, 0);
   const one = (dataset) => {
-    const rows = dataset.rows != null && el("span.muted", ` ${count(dataset.rows)} rows`);
+    const rows = rowsOf(dataset) > 0 && el("span.muted", ` ${plural(rowsOf(dataset), "row")}`);
     return titled(el("div", dataset.name && `${dataset.name} `, el("code", name(dataset)), rows), dataset.uri);
   };
-  const order = ({ datasets }) => datasets.map((dataset) => `${dataset.rows} ${name(dataset)}`).join() || null;
+  const order = ({ datasets }) => datasets.map((dataset) => `${rowsOf(dataset)} ${name(dataset)}`).join() || null;
   return { id: "dataset", title: "Dataset", value: order, cell: ({ datasets }) => datasets.map(one) };
 }
 

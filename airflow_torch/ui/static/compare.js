@@ -35,7 +35,8 @@ export class CompareView {
     this.notes = el("p.muted");
     this.trend = new Trend();
     this.curves = new ComparedCurves();
-    root.replaceChildren(this.verdict, this.controls.node, this.table.node, this.notes, this.trend.node, this.curves.node);
+    this.curves.grid.append(this.trend.node);
+    root.replaceChildren(this.verdict, this.controls.node, this.table.node, this.notes, this.curves.node);
   }
 
   show(listed) {
@@ -104,16 +105,18 @@ export class CompareView {
     await Promise.all(ticked().map((training) => this.#fetch(training)));
 
     // The ticks may have changed meanwhile.
-    const [label, wanted] = [labeller(ticked(), this.#trainings), ticked()];
+    const wanted = ticked();
+    const label = labeller(wanted, this.#trainings);
     const runs = wanted
       .map((one) => ({ report: this.#reports.get(one.key)?.report, color: this.#ticked.get(one.key), label: label(one) }))
       .filter(({ report }) => report?.curves);
+    const hasCurves = this.#trainings.some((training) => training.has_curves);
     const notes = [
-      !wanted.length && "Tick rows to draw their curves together.",
+      !wanted.length && hasCurves && "Tick rows to draw their curves together.",
       runs.length < wanted.length && "Some of the curves have not been loaded yet.",
       isFull && `At most ${COLORS.length} rows are drawn at once.`,
     ];
-    this.curves.node.hidden = !this.#trainings.some((training) => training.has_curves);
+    this.curves.node.hidden = this.trend.node.hidden && !hasCurves;
     this.curves.show(runs, notes.filter(Boolean).join(" "));
   }
 

@@ -93,7 +93,7 @@ export class Curves extends ChartGrid {
 export class ComparedCurves extends ChartGrid {
   constructor() {
     const entry = ({ color, label }) => el("span", swatch(color), label);
-    super("Curves of the ticked rows", (runs) => el("div.legend", runs.map(entry)));
+    super("Metrics", (runs) => runs.length > 0 && el("div.legend", el("span", "Ticked"), runs.map(entry)));
   }
 
   /** Each of `ticked` has a `report`, a `color` and a `label`. */

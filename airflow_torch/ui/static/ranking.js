@@ -16,11 +16,14 @@ export class Ranking {
   constructor(trainings, contests) {
     for (const contest of contests.toReversed()) this.#contests.set(scoreName(contest), contest);
     const names = [...new Set(trainings.flatMap((training) => [...training.metrics.keys()]))];
-    const ofLatest = trainings.find((training) => training.state === "success")?.metrics;
+    // Several, since the latest may not have had its contest yet.
+    const recentRuns = [...new Set(trainings.filter(({ state }) => state === "success").map((one) => one.run_id))].slice(0, 3);
+    const isRecent = (name) => trainings.some((one) => recentRuns.includes(one.run_id) && one.metrics.has(name));
     const weight = (name) =>
-      8 * (ofLatest?.has(name) ?? 0) + 4 * this.#contests.has(name) + 2 * HELD_OUT.test(spaced(name)) + Boolean(modeByName(name));
+      8 * isRecent(name) + 4 * this.#contests.has(name) + 2 * HELD_OUT.test(spaced(name)) + Boolean(modeByName(name));
+    const weights = new Map(names.map((name) => [name, weight(name)]));
     /** The most telling first. */
-    this.names = names.sort((one, other) => weight(other) - weight(one));
+    this.names = names.sort((one, other) => weights.get(other) - weights.get(one));
   }
 
   get metric() {

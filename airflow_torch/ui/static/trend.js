@@ -41,7 +41,9 @@ export class Trend extends Plot {
       isPublished: Boolean(best.publication) && best.publication.kind !== "rejected",
     });
     const tasks = [...Map.groupBy(drawn, ({ best }) => best.task_id)];
-    const lines = tasks.slice(0, MOST_LINES).map(([task, own], n) => ({ task, color: `--series-${n}`, points: own.map(point) }));
+    // A single line takes no colour, which beside the curves would stand for a ticked row.
+    const color = (n) => (tasks.length > 1 ? `--series-${n}` : "--muted");
+    const lines = tasks.slice(0, MOST_LINES).map(([task, own], n) => ({ task, color: color(n), points: own.map(point) }));
     this.title.title = this.title.textContent = `${metric} over the ${isScheduled ? "scheduled " : ""}runs`;
     this.canvas.ariaLabel = `${this.title.textContent}: ${plural(drawn.length, "point")}`;
     this.#legend.show(
