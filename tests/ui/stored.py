@@ -1,4 +1,4 @@
-"""Gives the runs of a paused DAG the reports that trainings would have left, which is quicker than training."""
+"""Gives the runs of a paused DAG the reports that trainings would have left, without training."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -70,7 +70,10 @@ class StoredDag:
             "INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) "
             "SELECT id, dag_id, run_id, :task, -1, :key, CAST(:value AS jsonb), now() FROM dag_run "
             "WHERE dag_id = :dag AND run_id = :run",
-            **{"run": f"day{day}", "task": task_id, "key": KEY, "value": json.dumps(report)},
+            run=f"day{day}",
+            task=task_id,
+            key=KEY,
+            value=json.dumps(report),
         )
         # One with no trigger would be failed by the scheduler. This is the state just after its trigger.
         self.set_state(day, task_id, "scheduled")
@@ -80,7 +83,9 @@ class StoredDag:
         self._sql(
             "INSERT INTO asset_event (asset_id, extra, source_dag_id, timestamp) "
             "SELECT id, CAST(:extra AS json), :sender, now() FROM asset WHERE name = :asset",
-            **{"asset": asset, "extra": json.dumps(extra), "sender": sender or self._dag_id},
+            asset=asset,
+            extra=json.dumps(extra),
+            sender=sender or self._dag_id,
         )
 
     def _instance(self, day, task_id):

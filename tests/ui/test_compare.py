@@ -121,13 +121,14 @@ def test_sweeps_are_compared_and_a_trial_says_what_lies_behind_it(ui, page, swee
 
 
 def place_of_last_mark(plot):
-    """Of the rightmost coloured pixel, as a share of the axis. The grid and the labels are nearly grey."""
+    """Of the rightmost pixel in the run's own colour, as a share of the axis."""
     return plot.evaluate("""(plot) => {
       const canvas = plot.querySelector("canvas"), area = plot.querySelector(".u-over");
       const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
       let last = 0;
       for (let at = 0; at < data.length; at += 4) {
-        if (data[at + 3] > 200 && data[at + 2] - data[at] > 120) last = Math.max(last, (at / 4) % canvas.width);
+        const isBlue = data[at + 3] > 200 && data[at + 2] - data[at] > 120;
+        if (isBlue) last = Math.max(last, (at / 4) % canvas.width);
       }
       return (last / devicePixelRatio - area.offsetLeft) / area.offsetWidth;
     }""")
