@@ -50,7 +50,7 @@ FORM = {
         description="The peak of a one-cycle schedule",
     ),
     "ranks": count(2, 1, 16, "Ranks", "Training processes on each node. With GPUs, there is one for each"),
-    "nodes": count(1, 1, 64, "Nodes", "More than one needs the Spark launcher"),
+    "nodes": count(1, 1, 64, "Nodes", "Leave it at 1, unless FLIGHTS_LAUNCHER names a cluster"),
     "gpus_per_node": count(0, 0, 16, "GPUs", "On each node. With 0, training runs on the CPU"),
     "strategy": Param(
         "ddp",

@@ -69,9 +69,11 @@ def _wait(
             continue
         inventory = take_inventory()
         if not demand.is_possible(inventory):
+            lower = "Lower gpus_per_node" + " or min_gpu_memory" * bool(demand.min_memory)
+            cure = lower if inventory.gpus else "Set gpus_per_node to 0 to use the CPU"
             raise ConfigurationError(
                 f"Task {holder!r} needs {demand}; {demand.describe_shortfall(inventory)} "
-                "Lower gpus_per_node or min_gpu_memory, or run the task on another host."
+                f"{cure}, or run the task on another host."
             )
         if chosen := demand.choose(inventory):
             uuids = [gpu.uuid for gpu in chosen]

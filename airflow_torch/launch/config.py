@@ -47,7 +47,8 @@ class LaunchConfig(Arguments):
     def _check_layout(self) -> Self:
         if self.nnodes > 1 and self.launcher.kind.runs_on_worker:
             raise ConfigurationError(
-                'The local launcher has one node. Set nnodes=1, or another launcher, such as "spark".'
+                f"The local launcher has one node, and nnodes is {self.nnodes}. Set it to 1, or give the "
+                'task another launcher, such as "spark".'
             )
         if 0 < self.gpus_per_node < self.nproc_per_node:
             raise ConfigurationError(

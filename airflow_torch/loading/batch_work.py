@@ -38,8 +38,9 @@ MAX_WORKERS = 256
 _MOST_THREADS, _MOST_PROCESSES = 16, 8
 THREAD_NAME = "airflow-torch-prefetch"
 
-# A batch, its rows, the rows on all ranks, its step in the epoch, and its first row's slot in the global one.
-Step = tuple[Batch, int, int, int, int]
+# A batch, its rows, the rows on all ranks, its tokens, its step in the epoch, and its first row's slot in the
+# global batch.
+Step = tuple[Batch, int, int, int, int, int]
 
 
 class Place(NamedTuple):
@@ -182,11 +183,11 @@ class WorkPass:
             self._interrupt()
         self._threads.close()
 
-    def _step(self, batch: Batch, rows: int, global_rows: int, step: int, slot: int) -> Any:
+    def _step(self, batch: Batch, rows: int, global_rows: int, tokens: int, step: int, slot: int) -> Any:
         if step not in self._share:
-            return [{}], rows, global_rows, step, slot
+            return [{}], rows, global_rows, tokens, step, slot
         done = self._work(batch, self._start._replace(step=step, first_slot=slot))
-        return self._gatherer.send(done), rows, global_rows, step, slot
+        return self._gatherer.send(done), rows, global_rows, tokens, step, slot
 
 
 def _call_with(call: Callable[..., Any], augment: bool, batch: Batch, place: Place) -> Any:

@@ -33,6 +33,7 @@ from airflow_torch.loading.rank_plan import RankPlan
 from airflow_torch.loading.sampling import as_shares, check_sampling
 from airflow_torch.loading.split_blocks import SplitBlocks
 from airflow_torch.loading.state import read_state, write_state
+from airflow_torch.loading.token_count import TokenCounter
 from airflow_torch.loading.windows import WindowMemory, Windows
 from airflow_torch.prepare.encoding.fitted import Fitted, load_features
 from airflow_torch.settings.arguments import as_bool, as_int
@@ -155,6 +156,8 @@ class Loader(IterableDataset[Batch]):
         }
         self._fields = arguments.select_fields(schema, columns)
         self._casts = arguments.dtype_casts(self._fields)
+        self._tokens = TokenCounter(self._fields, self.manifest.features)
+        self.tokens_per_row: float = self._tokens.packed_per_row  # of text, in the latest batch
         self._work = BatchWork(self._fields, transform, workers, augment)
         sampling = Sampling(
             shuffle,
@@ -382,13 +385,14 @@ class Loader(IterableDataset[Batch]):
                 share=range(position.step + position.turn, steps, position.turns),
             )
             gatherer = gatherer_for(torch.device("cpu") if work else self._device, self._casts)
-            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, gatherer, work)
-        batch, rows, global_rows, _, _ = next(position.prefetcher.batches)
+            position.prefetcher = BatchPrefetcher(windows, plan, self._prefetch, gatherer, self._tokens, work)
+        batch, rows, global_rows, tokens, _, _ = next(position.prefetcher.batches)
+        self.tokens_per_row = tokens and tokens / rows
         position.step += 1
         if listener := active_listener():
             waited = perf_counter() - began
             info = BatchInfo(
-                rows, global_rows, self._world_size, position.epoch, position.step, steps, waited
+                rows, global_rows, self._world_size, position.epoch, position.step, steps, waited, tokens
             )
             try:
                 listener.after_batch(self, info)

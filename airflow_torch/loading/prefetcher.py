@@ -10,6 +10,7 @@ from airflow_torch.loading.buffers import WindowBuffer
 from airflow_torch.loading.cores import gather_threads
 from airflow_torch.loading.devices import Gatherer
 from airflow_torch.loading.rank_plan import RankPlan, StepGroup
+from airflow_torch.loading.token_count import TokenCounter
 from airflow_torch.loading.windows import FilledWindow, Windows
 
 # Batches are gathered several at a time, since each result of a thread competes with the loop for the GIL.
@@ -26,10 +27,12 @@ class BatchPrefetcher:
         plan: RankPlan,
         prefetch: int,
         gatherer: Gatherer,
+        tokens: TokenCounter,
         work: WorkPass | None = None,
     ) -> None:
         self._windows = windows
         self._gatherer = gatherer
+        self._tokens = tokens
         self._filler = Prefetcher(1 if prefetch else 0, THREAD_NAME)
         self._gatherers = Prefetcher(gather_threads() if prefetch else 0, THREAD_NAME)
         self._window_depth = -(-min(prefetch, plan.steps_left) // plan.window_steps)
@@ -69,4 +72,5 @@ class BatchPrefetcher:
     def _gather(self, buffer: WindowBuffer, group: StepGroup) -> Iterable[Step]:
         batches = self._gatherer.gather(buffer, group.positions)
         rows, global_rows = repeat(group.positions.shape[1]), repeat(group.global_rows)
-        return zip(batches, rows, global_rows, count(group.first_step), repeat(group.first_slot))
+        tokens = self._tokens.count(buffer, group.positions)
+        return zip(batches, rows, global_rows, tokens, count(group.first_step), repeat(group.first_slot))

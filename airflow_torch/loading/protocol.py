@@ -19,6 +19,7 @@ class BatchInfo:
     :param step: this batch's number in the epoch, counted from 1
     :param steps: the batches in the epoch
     :param wait_seconds: how long the loop waited for it
+    :param tokens: of text in this rank's batch, without padding
     """
 
     rows: int
@@ -28,6 +29,7 @@ class BatchInfo:
     step: int
     steps: int
     wait_seconds: float = 0.0
+    tokens: int = 0
 
 
 @runtime_checkable

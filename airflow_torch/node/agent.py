@@ -32,9 +32,11 @@ from airflow_torch.node.heartbeat import AgentHeartbeat
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.log_forwarder import LogForwarder
 from airflow_torch.node.outcome import is_success, restart_cause, seconds_run
+from airflow_torch.node.own_checkpoints import watch_own_checkpoints
 from airflow_torch.node.ranks import RankGroup, RankProcess, ResourceMonitor, signal_name
 from airflow_torch.node.setup import TorchrunSpec, prepare_node
 from airflow_torch.node.stalls import StallDetector
+from airflow_torch.settings.environment import CHECKPOINTS
 from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.scratch import scratch_folder
 
@@ -141,6 +143,7 @@ class Agent:
                 scratch_folder() as scratch,
                 prepare_node(job, node, scratch, self.should_stop, self._note) as spec,
             ):
+                self._events.update(ready=time.time())
                 return self._train(scratch, spec)
         except AirflowTorchError as error:
             return {"error": serialize_error(error)}
@@ -173,6 +176,13 @@ class Agent:
         forwarder.start(reading, ranks.torchrun_lines.extend)
         devices = spec.env["CUDA_VISIBLE_DEVICES"].split(",") if self._job.gpus_per_node else []
         usage = ResourceMonitor(devices)
+        saves = watch_own_checkpoints(
+            Path(spec.env[CHECKPOINTS]),
+            lambda: (
+                self._node.index > 0 or any(one.status["uses_training_library"] for one in ranks.current())
+            ),
+            lambda moment: self._events.update(saved_at=moment),
+        )
         try:
             self._watch(torchrun, ranks, usage, stalls)
             code, stop = torchrun.returncode, self._stop
@@ -182,6 +192,7 @@ class Agent:
         finally:
             self._stop_ranks(torchrun, ranks)
             usage.close()
+            saves.stop(timeout=1)
             forwarder.finish()
         ranks.refresh()
         self._report(ranks, ranks.current(), usage)

@@ -15,6 +15,7 @@ from airflow_torch.node.control import is_listed
 from airflow_torch.node.delivery import ReceivedJob
 from airflow_torch.node.job import JobSpec, NodeSpec
 from airflow_torch.node.network import meet_peers
+from airflow_torch.node.own_checkpoints import NOT_A_SAVE
 from airflow_torch.node.processes import process_tag_variable
 from airflow_torch.node.setup import bundle_file
 from airflow_torch.settings.environment import CHECKPOINTS
@@ -24,7 +25,6 @@ from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import (
     FIT_PATTERN,
     JOB_FOLDER,
-    MIRROR_INDEX_NAME,
     RESTARTS_NAME,
     WORK,
     meeting_name,
@@ -34,7 +34,6 @@ _VERSION = 1
 # A script that writes files, and begins from nothing each time, looks like one that makes progress.
 MOST_RESTARTS_OF_OTHER_SCRIPTS = 50
 _LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/rank-.*\.json")
-_NO_PROGRESS = re.compile(rf"tfevents|\.(log|out|err)$|{re.escape(MIRROR_INDEX_NAME)}")
 
 
 def run_node(
@@ -108,4 +107,4 @@ def _saved_steps(job: JobSpec) -> dict[str, int]:
 def _written_files(job: JobSpec) -> list[tuple[str, str]]:
     folders = (job.settings.checkpoints, job.settings.output, f"{job.settings.folder}/{WORK}")
     files = (file for uri in folders for file in locate(uri, job.storage).files())
-    return [(one.location.uri, one.revision) for one in files if not _NO_PROGRESS.search(one.location.name)]
+    return [(one.location.uri, one.revision) for one in files if not NOT_A_SAVE.search(one.location.name)]

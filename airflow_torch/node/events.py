@@ -5,11 +5,13 @@ events, and moves those to a numbered segment once they have grown.
 
 The state:
 host, job_id, began
+ready        when the node was set up, and had its GPUs
 beat         changes every few seconds until the agent ends
 restart      how often the back end has started the job again
 restarts     that, and how often torchrun has restarted the ranks
 used         the seconds that the node ran before the job's latest start
 ranks        for the tab: each one's stats and use of resources
+saved_at     when a script without the training library last wrote in its checkpoint folder
 outcome      None until the agent ends; see `outcome`
 
 The events, by "type":
@@ -82,7 +84,9 @@ class EventWriter:
             self._unwritten_bytes += len(event)
 
     def update(self, **state: Any) -> None:
-        self.state = self.state | self._masked(state)
+        masked = self._masked(state)
+        with self._count_lock:
+            self.state = self.state | masked
 
     def write_soon(self) -> None:
         self._heartbeat.beat_now()

@@ -26,8 +26,12 @@ def last_seen(state: Mapping[str, Any]) -> float:
 
 
 def seconds_run(state: Mapping[str, Any]) -> float:
-    """Over all starts of the job, without the waits between them."""
-    return state.get("used", 0) + last_seen(state) - state["began"] if "began" in state else 0.0
+    """Over all starts of the job, without the waits between them.
+
+    A scheduler's GPUs are the job's from its start. Other agents may wait for theirs, or find none.
+    """
+    began = state.get("began" if state.get("job_id") else "ready")
+    return state.get("used", 0) + max(last_seen(state) - began, 0) if began else 0.0
 
 
 def restart_cause(state: Mapping[str, Any]) -> tuple[str, int]:

@@ -13,6 +13,7 @@ from airflow.sdk import Asset, BaseOperator, XComArg
 
 from airflow_torch.errors import AirflowTorchError, ConfigurationError
 from airflow_torch.hooks.compatibility import AirflowFailException
+from airflow_torch.hooks.form_advice import form_fields, with_form_advice
 from airflow_torch.hooks.lineage.task import CarriedBy, TaskLineage, is_enabled
 from airflow_torch.reports.report import TaskReport
 from airflow_torch.settings.arguments import is_template, is_unset
@@ -63,6 +64,7 @@ class WorkspaceOperator(BaseOperator):
         self._active_hook: SparkTorchHook | None = None
         self._context: Mapping[str, Any] = {}
         self._lineage = TaskLineage()
+        self._form_fields: dict[str, list[str]] = {}
 
     def execute(self, context: Context) -> dict[str, Any]:
         return self._execute(context, was_deferred=False)
@@ -77,6 +79,7 @@ class WorkspaceOperator(BaseOperator):
         try:
             with (
                 publish_report(self._report, context, was_deferred=was_deferred),
+                with_form_advice(self._form_fields),
                 track_usage(self._new_usage(context)) as usage,
             ):
                 self._mark_paths_in_use([getattr(self, name, None) for name in self.template_fields])
@@ -169,6 +172,10 @@ class WorkspaceOperator(BaseOperator):
 
     def _stop_error(self) -> AirflowTorchError:
         return AirflowTorchError("The task was stopped, so no dataset is published.")
+
+    def render_template_fields(self, context: Context, *args: Any, **kwargs: Any) -> None:
+        self._form_fields = self._form_fields or form_fields(self)
+        super().render_template_fields(context, *args, **kwargs)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         # Airflow takes a task's output in the dicts of `expand_kwargs` for one that it has fetched already.

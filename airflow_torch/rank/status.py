@@ -5,6 +5,7 @@ Unchanged scripts load this too, perhaps under an older Python.
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ _MAX_UPDATES = 100
 class RankStatus:
     """`read_stats` is called from another thread, a few times a second.
 
-    It may give "phases", this rank's seconds in data, compute, exchange and checkpoint; and on rank 0
-    "progress", with any of step, epoch, epochs, fraction, seconds_left and rows_per_second. Without
-    epochs, the fraction and the time are those of the epoch.
+    It may give "phases", this rank's seconds in data, compute, exchange and checkpoint; "steady", from
+    `SteadyPace`; and on rank 0 "progress", with any of step, epoch, epochs, fraction, seconds_left,
+    rows_per_second, tokens_per_second, strategy and parent. Without epochs, the fraction and the time are
+    those of the epoch.
     """
 
     def __init__(self) -> None:
@@ -33,7 +35,7 @@ class RankStatus:
 
     def send_update(self, kind: str, **fields: Any) -> None:
         """For the task's tab. Unlike the stats, which are sampled, each one arrives, and in order."""
-        self.updates.append({"kind": kind, **fields})
+        self.updates.append({"kind": kind, "time": round(time.time()), **fields})
 
     @contextmanager
     def slow_io(self) -> Iterator[None]:

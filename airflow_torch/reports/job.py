@@ -47,22 +47,20 @@ class JobHistory:
 
     def observe_status(self, status: JobStatus | None, trouble: Exception | None) -> None:
         job = self._current
-        job["trouble"] = trouble and str(trouble)
+        job["trouble"] = trouble and str(trouble)[:300]
         if status:
             job |= {"state": status.state, "why": status.note if status.state == "waiting" else None}
             job |= {"id": job.get("id") or status.job_id, "machines": status.machines or job.get("machines")}
 
     def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         job, nodes = self._current, [states[node] for node in sorted(states)]
-        # A scheduler's GPUs are the job's from its start. Elsewhere the agent may have found none.
-        holders = [node for node in nodes if node.get("job_id") or node.get("ranks")]
         ends = [last_seen(node) for node in nodes if node.get("outcome")]
         job |= {
             "id": nodes[0].get("job_id") or job.get("id"),
             "hosts": [node.get("host") for node in nodes[:_MAX_HOSTS]],
             "restarts": max(node.get("restarts", 0) for node in nodes),
             "seconds": round(max(map(seconds_run, nodes)), 1),
-            "gpu_seconds": round(job.get("gpus_per_node", 0) * sum(map(seconds_run, holders)), 1),
+            "gpu_seconds": round(job.get("gpus_per_node", 0) * sum(map(seconds_run, nodes)), 1),
             "idle_since": round(max(ends)) if ends else None,
         }
 

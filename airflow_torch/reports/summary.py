@@ -12,7 +12,7 @@ def summarize(
     description: Mapping[str, Any],
     curves: Curves,
     jobs: JobHistory,
-    steps: int | None,
+    progress: Mapping[str, Any],
     result: Mapping[str, Any],
     room: int,
 ) -> dict[str, Any]:
@@ -21,17 +21,17 @@ def summarize(
     for name, last in result.get("metrics", {}).items():  # an unchanged script has these, and no curves
         metrics[name] = {"low": None, "high": None, **metrics.get(name, {}), "last": last}
     settings = dict(description.get("settings", {}))
-    if strategy := result.get("stats", {}).get("strategy"):  # the script may have chosen it
+    if strategy := progress.get("strategy"):  # the script may have chosen it
         settings.setdefault("torchrun.strategy", strategy)
     summary = {
         "settings": [{"name": name, "text": text} for name, text in settings.items()],
         "metrics": [{"name": name, **_within_bounds(values)} for name, values in metrics.items()],
-        "steps": steps,
+        "steps": result.get("steps") or progress.get("step"),
         "seconds": jobs.total("seconds"),
         "gpu_seconds": jobs.total("gpu_seconds"),
         "datasets": description.get("datasets", []),
         "model": result.get("model_uri"),
-        "parent": description.get("parent"),
+        "parent": description.get("parent") or progress.get("parent"),
     }
     summary = shrunk(summary, room)
     return summary | {"settings": {one["name"]: one["text"] for one in summary["settings"]}}

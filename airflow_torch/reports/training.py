@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from statistics import fmean, median
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from airflow_torch.launch.failures import describe, first_failure
 from airflow_torch.metrics.curves import Bucket, Curves
+from airflow_torch.reports.advice import advice
 from airflow_torch.reports.job import JobHistory
 from airflow_torch.reports.report import TaskReport, shrunk
 from airflow_torch.reports.summary import summarize
@@ -22,11 +23,6 @@ if TYPE_CHECKING:
 _MAX_CATCH_UP_BYTES = 32 << 20
 _MAX_MARKS = 60
 _MAX_RANKS = 64
-
-_FEWEST_SECONDS = 5.0
-_STARVED_SHARE = 0.25
-_STRAGGLER_FACTOR = 1.3
-_STRAGGLER_SHARE = 0.15  # of the whole time, or a slow network would look like one
 
 
 class TrainingReport(TaskReport):
@@ -41,6 +37,7 @@ class TrainingReport(TaskReport):
         self._curves = Curves()
         self._metric_count = 0
         self._checkpoints: list[int] = []
+        self._saved: dict[str, Any] | None = None  # the newest checkpoint's step and time, as far as known
         self._starts: list[dict[str, Any]] = []  # one for each life of the ranks
         self._progress: dict[str, Any] = {}
         self._ranks: dict[int, dict[str, Any]] = {}
@@ -54,7 +51,11 @@ class TrainingReport(TaskReport):
         super().carry_on(earlier)
         self._uri, self._curves = earlier["uri"], Curves.unpack(earlier)
         self._checkpoints, self._starts = earlier["checkpoints"], earlier["starts"]
-        self._fit = earlier.get("fit", 1)
+        self._fit, self._saved, self._progress = (
+            earlier.get("fit", 1),
+            earlier.get("saved"),
+            earlier["progress"],
+        )
         self._job, self._metric_count = earlier.get("job"), earlier["metric_count"]
         self._seen = {node: (segment, count) for node, segment, count in earlier.get("seen", ())}
         self._jobs, self._description = JobHistory(earlier.get("jobs")), earlier.get("summary", {})
@@ -65,8 +66,9 @@ class TrainingReport(TaskReport):
         with self._lock:
             if is_afresh := self._uri not in (None, folder.uri):
                 self._curves, self._checkpoints, self._starts, self._failures = Curves(), [], [], []
+                self._saved = None
             if (self._uri, self._job) != (folder.uri, job):
-                self._seen, self._ranks, self._progress = {}, {}, {}
+                self._seen, self._ranks, self._progress, self._note = {}, {}, {}, None
                 self._start(restart=False)
                 self._jobs.begin(record, self._try_number, is_afresh=is_afresh)
             self._folder, self._uri, self._job = folder, folder.uri, job
@@ -98,6 +100,8 @@ class TrainingReport(TaskReport):
     def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         with self._lock:
             self._jobs.observe_nodes(states)
+            if saved_at := states.get(0, {}).get("saved_at"):
+                self._saved = {"step": None, "time": round(saved_at)}
 
     def observe_status(self, status: JobStatus | None, trouble: Exception | None = None) -> None:
         with self._lock:
@@ -126,6 +130,7 @@ class TrainingReport(TaskReport):
             if not self._has_rewound:
                 self._rewind(0)
             self._checkpoints.append(update["step"])
+            self._saved = {"step": update["step"], "time": update.get("time")}
             if len(self._checkpoints) > _MAX_MARKS:
                 # Of the older ones, the one that is closest to its neighbour goes.
                 steps = self._checkpoints
@@ -149,6 +154,8 @@ class TrainingReport(TaskReport):
         whole_until = self._curves.rewind(step)
         self._checkpoints = [saved for saved in self._checkpoints if saved < step] + ([step] if step else [])
         self._starts[-1] |= {"step": step, "fit": fit}
+        if step != (self._saved or {}).get("step"):
+            self._saved = {"step": step, "time": None} if step else None
         if whole_until < step and self._folder:  # a try that was killed or cleared made no last report
             from airflow_torch.metrics.history import fit_folder, rows_between
 
@@ -168,61 +175,18 @@ class TrainingReport(TaskReport):
             "progress": self._progress,
             "phases": phases,
             "advice": advice(ranks),
-            "ranks": ranks[:_MAX_RANKS],
+            "ranks": [{key: one[key] for key in one if key != "steady"} for one in ranks[:_MAX_RANKS]],
             "fit": self._fit,
             "starts": self._starts,
             "checkpoints": self._checkpoints,
+            "saved": self._saved,
             "failures": self._failures,
             "metric_count": self._metric_count,
             "jobs": self._jobs.document(),
         }
-        steps = self._result.get("steps") or self._progress.get("step")
-        summary = summarize(self._description, self._curves, self._jobs, steps, self._result, room // 4)
+        summary = summarize(
+            self._description, self._curves, self._jobs, self._progress, self._result, room // 4
+        )
         facts = shrunk(facts, room // 2) | {"summary": summary}
         facts |= {"job": self._job, "seen": [[node, *offset] for node, offset in self._seen.items()]}
         return facts | self._curves.pack(room - len(json.dumps(facts)))
-
-
-def advice(ranks: list[dict[str, Any]]) -> str | None:
-    """One plain sentence on what holds a run back."""
-    timed = [rank for rank in ranks if sum(rank.get("phases", {}).values()) >= _FEWEST_SECONDS]
-    if not timed:
-        return None
-    return _straggler(timed) or _starvation(timed)
-
-
-def _straggler(ranks: list[dict[str, Any]]) -> str | None:
-    *others, slowest = sorted(ranks, key=_busy_share)
-    if not others:
-        return None
-    usual = median(map(_busy_share, others))
-    if _busy_share(slowest) < max(_STRAGGLER_FACTOR * usual, usual + _STRAGGLER_SHARE) or not usual:
-        return None
-    extra = {
-        phase: _share(slowest, phase) - median(_share(rank, phase) for rank in others)
-        for phase in ("compute", "data", "checkpoint")
-    }
-    doing = {"compute": "computing", "data": "waiting for data", "checkpoint": "saving checkpoints"}
-    return (
-        f"Rank {slowest['rank']} on {slowest['host']} is a straggler: it takes "
-        f"{_busy_share(slowest) / usual:.1f} times as long as the others, mostly from "
-        f"{doing[max(extra, key=extra.__getitem__)]}, and they wait for it."
-    )
-
-
-def _starvation(ranks: list[dict[str, Any]]) -> str | None:
-    share = fmean(_share(rank, "data") for rank in ranks)
-    if share < _STARVED_SHARE:
-        return None
-    return (
-        f"Training is starved: it waits for data {share:.0%} of the time, so raise the loader's prefetch, "
-        "read fewer columns, or move decoding into PrepareOperator."
-    )
-
-
-def _share(rank: dict[str, Any], phase: str) -> float:
-    return rank["phases"].get(phase, 0) / sum(rank["phases"].values())
-
-
-def _busy_share(rank: dict[str, Any]) -> float:
-    return 1 - _share(rank, "exchange")

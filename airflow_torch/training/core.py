@@ -26,6 +26,7 @@ from airflow_torch.training.environment import RunEnvironment
 from airflow_torch.training.metrics import MetricsLogger
 from airflow_torch.training.model_recording import ModelCode, ModelRecorder
 from airflow_torch.training.progress import ProgressTracker
+from airflow_torch.training.steady_pace import SteadyPace
 from airflow_torch.training.stop_sync import StopSync
 
 
@@ -48,6 +49,8 @@ class RunCore:
             self.folder if context.rank == 0 else None, environment.settings.attempt, fit
         )
         self.progress = ProgressTracker(None, self.metrics.latest_as_logged, context.timer)
+        self.pace = SteadyPace(context.timer)
+        self.strategy_name: str | None = None  # a framework has its own
         self.recorder = ModelRecorder(environment)
         self.stop_sync = StopSync(context)
         self.step = 0
@@ -164,4 +167,10 @@ class RunCore:
         self.stop_sync.release_sigterm()
 
     def _read_stats(self) -> dict[str, Any]:
-        return self.progress.read_stats(self.step, self.context)
+        """For the task's tab; see `RankStatus`."""
+        phases = {phase: round(seconds, 2) for phase, seconds in self.context.timer.seconds.items()}
+        read: dict[str, Any] = {"phases": phases, "steady": self.pace.read()}
+        if self.context.rank == 0:
+            chosen = {"strategy": self.strategy_name, "parent": self.environment.parent_uri}
+            read["progress"] = {"step": self.step, **self.progress.position(), **chosen}
+        return read

@@ -10,7 +10,6 @@ from typing import Any
 from airflow_torch.loading.cache import compressor
 from airflow_torch.loading.protocol import BatchInfo
 from airflow_torch.training.console import info
-from airflow_torch.training.distributed import DistributedContext
 from airflow_torch.training.host_copy import HostCopy
 from airflow_torch.training.phase_timer import PhaseTimer
 
@@ -31,6 +30,7 @@ class ProgressTracker:
         self._due = 0.0
         self._batches = 0
         self._rows = 0
+        self._tokens = 0.0  # of all ranks, if their rows are as long as this rank's
         self._waited = 0.0
         self._line: tuple[HostCopy, Callable[[], str]] | None = None  # one that awaits its metrics
 
@@ -46,6 +46,7 @@ class ProgressTracker:
             self._due = min(self._due, self._shown_at + _SECONDS_AT_NEW_EPOCH)
         self._batches += 1
         self._rows += batch.global_rows
+        self._tokens += batch.tokens and batch.tokens * batch.global_rows / batch.rows
         self._waited += batch.wait_seconds
         self._last, self._counted_at = batch, time.monotonic()
 
@@ -79,6 +80,7 @@ class ProgressTracker:
         waited = max(self._waited + (self._timer.device_lag("data") if self._timer else 0), 0)
         return [
             f"{self._rows / seconds:,.0f} rows/s",
+            *([f"{self._tokens / seconds:,.0f} tokens/s"] if self._tokens else []),
             f"data wait {waited / seconds:.0%}",
             f"{left} left{'' if self._epochs else ' in epoch'}",
         ]
@@ -88,12 +90,8 @@ class ProgressTracker:
             return max(self._total_batches - last.epoch * last.steps - last.step, 0)
         return last.steps - last.step + max((self._epochs or 0) - last.epoch - 1, 0) * last.steps
 
-    def read_stats(self, step: int, context: DistributedContext) -> dict[str, Any]:
+    def position(self) -> dict[str, float | None]:
         """For the task's tab; see `RankStatus`."""
-        phases = {"phases": {phase: round(seconds, 2) for phase, seconds in context.timer.seconds.items()}}
-        return phases if context.rank else {**phases, "progress": {"step": step, **self._position_stats()}}
-
-    def _position_stats(self) -> dict[str, float | None]:
         if (last := self._last) is None:
             return {}
         seconds, left = max(self._counted_at - self._began, 1e-3), self._batches_left(last)
@@ -102,12 +100,15 @@ class ProgressTracker:
             "epochs": self._epochs,
             "fraction": round(1 - left / (self._total_batches or last.steps * (self._epochs or 1)), 4),
             "seconds_left": round(left * seconds / self._batches),
-            "rows_per_second": round(self._rows / seconds, 1),
+            **self._rates(seconds),
         }
 
+    def _rates(self, seconds: float) -> dict[str, float]:
+        tokens = {"tokens_per_second": round(self._tokens / seconds, 1)} if self._tokens else {}
+        return {"rows_per_second": round(self._rows / seconds, 1), **tokens}
+
     def totals(self) -> dict[str, float]:
-        seconds = time.monotonic() - self._began
-        pace = {"rows_per_second": round(self._rows / seconds, 1)}
+        pace = self._rates(time.monotonic() - self._began)
         return pace | compressor.compression_stats.stats() if compressor.compression_stats else pace
 
 

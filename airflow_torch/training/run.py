@@ -69,6 +69,7 @@ class Run:
         self.device: torch.device = core.context.device
         self._seed = seed
         self._models = WrappedModels(core.environment.settings.strategy or strategy, core.context)
+        core.strategy_name = self._models.strategy_name
         self._loop = LoopTracker(core, self._models)
         self._tokens = TokenWeighting(core.context, across_ranks=self._models.strategy_class.weighs_loss)
         self._state: TrainState | None = None
@@ -215,6 +216,7 @@ class Run:
             step_optimizers(optimizers, clip_grad_norm, scaler)
         rank_status.progress_count += 1
         self._core.stop_sync.after_step()
+        self._core.pace.after_step()
         if self.rank == 0:
             self._core.progress.show_if_due(self.global_step)
 

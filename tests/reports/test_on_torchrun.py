@@ -4,7 +4,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.nvml import GIB, Card, pretend_gpus
-from tests.support.training import Task
+from tests.support.training import StateStore, Task
 
 SCRIPT = """
     import json, os, time
@@ -33,6 +33,23 @@ class BrokenStore:
     def set(self, key, value, retention):
         self.offered.append(value)
         raise ConnectionError("refused")
+
+
+def test_a_script_without_the_library_reports_when_it_last_saved_and_not_its_logs(tmp_path):
+    source = """
+        import os, pathlib, time
+        folder = pathlib.Path(os.environ["AIRFLOW_TORCH_CHECKPOINTS"])
+        time.sleep(0.1)
+        (folder / "last.pt").touch()
+        (folder / "train.log").touch()
+        os.utime(folder / "train.log", (2e9, 2e9))
+    """
+    task = Task(tmp_path, source)
+    task.context["task_state_store"] = store = StateStore()
+
+    saved = Path(task.run()["uri"], "checkpoints/last.pt").stat().st_mtime
+
+    assert store["airflow_torch"]["saved"] == {"step": None, "time": round(saved)}
 
 
 def test_a_run_reports_its_gpu_and_writes_for_tensorboard_though_airflow_takes_no_report(

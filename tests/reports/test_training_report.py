@@ -13,8 +13,9 @@ from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.metrics.sink import Records
 from airflow_torch.metrics.tab import TabSink
+from airflow_torch.node.outcome import restart_cause, seconds_run
 from airflow_torch.rank.status import rank_status
-from airflow_torch.reports.training import TrainingReport, advice
+from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
 from airflow_torch.training.metrics import MetricsLogger
 
@@ -174,7 +175,9 @@ def test_a_secret_is_masked_before_it_is_cut():
 
 @pytest.mark.parametrize("most_bytes", [MAX_REPORT_BYTES, 5000])
 def test_the_largest_of_everything_still_fits(most_bytes):
-    report = started()
+    report = started(description={"settings": {f"{i}": "名" * 500 for i in range(500)}, "parent": "/model"})
+    for number in range(100):
+        restart(report, node("h" * 250, 0, 1, "名" * 1000, restarts=number))
     log(report, TabSink(1), range(1, 101), {f"{i}" + "名" * 500: range(100) for i in range(300)})
     ranks = [{"rank": rank, "memory": 2**34, "phases": {"compute": 100.0}} for rank in range(2048)]
     report.observe({"type": "ranks", "node": 0, "ranks": ranks}, "h" * 250)
@@ -185,20 +188,72 @@ def test_the_largest_of_everything_still_fits(most_bytes):
 
     assert curves_of(report, most_bytes)
     assert report.document(most_bytes)["failures"][0]["details"].endswith("the last line")
-
-
-def rank(number, data=1.0, compute=90.0, exchange=9.0):
-    return {"rank": number, "host": "h", "phases": {"data": data, "compute": compute, "exchange": exchange}}
-
-
-def test_advice_names_a_straggler_or_starvation_and_is_otherwise_silent():
-    waiting = [rank(number, compute=39, exchange=60) for number in (0, 2)]
-
-    assert advice([rank(0), rank(1, compute=85, exchange=14)]) is None
-    assert advice([rank(0, compute=13, exchange=86), rank(1, compute=9, exchange=90)]) is None
-    assert advice([rank(0, data=2, compute=0.1, exchange=0)]) is None  # too early to tell
-    assert advice([*waiting, rank(1, compute=99, exchange=0)]).startswith(
-        "Rank 1 on h is a straggler: it takes 2.5 times as long as the others, mostly from computing"
+    summary = report.document(most_bytes)["summary"]
+    assert (summary["parent"], summary["metrics"][0]["high"], "0" in summary["settings"]) == (
+        "/model",
+        99,
+        True,
     )
-    assert "mostly from waiting for data" in advice([*waiting, rank(1, data=61, compute=39, exchange=0)])
-    assert "waits for data 40% of the time" in advice([rank(n, data=40, compute=51) for n in (0, 1)])
+
+
+def node(host, began, ended=None, reason=None, used=0, restarts=0, is_follower=False):
+    outcome = {"time": ended, "stopped": reason, "interrupted": bool(reason), "is_follower": is_follower}
+    times = {"began": began, "beat": (began + 100) // 10, "used": used, "outcome": ended and outcome}
+    return {"host": host, "job_id": "7", "restarts": restarts, **times}
+
+
+def restart(report, *before):
+    for index, state in enumerate(before):
+        cause, weight = restart_cause(state)
+        event = {"number": state["restarts"] + 1, "time": 9000, "cause": cause, "weight": weight}
+        report.observe({"type": "job_restart", "node": index, **event}, state["host"])
+
+
+def test_gpu_time_counts_each_try_and_restart_once_and_no_wait():
+    first = started(gpus_per_node=4)
+    before = [node(host, 5000, 5600, "its time limit is near") for host in ("a", "b")]
+    first.observe_nodes(dict(enumerate(before)))
+    # It waits for an hour. Its nodes are then last heard of 100 s after they began.
+    later = {n: node("c", 9200, used=seconds_run(state), restarts=1) for n, state in enumerate(before)}
+    attached = started(2, earlier=first, job=1, gpus_per_node=4)
+    attached.observe_nodes(later)
+    retry = started(3, earlier=attached, gpus_per_node=1)
+    retry.observe_nodes({0: node("a", 20_000, 20_050)})
+    afresh = started(4, earlier=retry, uri="/run/2", gpus_per_node=1)
+    afresh.observe_nodes(
+        {0: {"host": "a", "job_id": None, "began": 0, "ready": 900, "outcome": {"time": 910}}}
+    )
+
+    summaries = [one.document(MAX_REPORT_BYTES)["summary"] for one in (first, attached, retry, afresh)]
+    assert [one["seconds"] for one in summaries] == [600, 700, 750, 10]
+    assert [one["gpu_seconds"] for one in summaries] == [4800, 5600, 5650, 5660]
+
+
+def test_a_restart_is_listed_once_with_the_cause_that_came_first():
+    report, follower = started(), node("a", 0, 9, "the pod of node 1 was replaced", is_follower=True)
+    restart(report, follower, node("b", 0, 9, "its agent was sent SIGTERM"))
+    restart(report, node("a", 10, 19, "its agent was sent SIGTERM", restarts=1), node("b", 10, restarts=1))
+    report.observe_nodes({0: node("a", 20, restarts=2)})
+    retry = started(2, earlier=report)
+    for index, is_peer in enumerate((True, False)):
+        failure = {"rank": index, "message": "raised KeyError", "time": 1, "lost_peer": is_peer}
+        retry.observe({"type": "restart", "node": index, "number": 1, "time": 2, "failures": [failure]}, "h")
+
+    listed = retry.document(MAX_REPORT_BYTES)["jobs"]["restarts"]
+    assert [(one["number"], one["try"], one["by"], one["cause"]) for one in listed] == [
+        (3, 2, "torchrun", "Rank 1 on h raised KeyError"),
+        (2, 1, "slurm", "b ended without a report, as when a node fails or is killed."),
+        (1, 1, "slurm", "Stopped on b: its agent was sent SIGTERM, as when a job is preempted or evicted."),
+    ]
+
+
+def test_the_newest_checkpoint_keeps_its_time_until_training_goes_back_before_it():
+    first = started()
+    send(first, "checkpoint", step=4, time=1000)
+    retry, earlier = started(2, earlier=first), started(2, earlier=first)
+    send(retry, "resumed", step=4, fit=1)
+    send(earlier, "resumed", step=2, fit=1)
+
+    assert retry.document(MAX_REPORT_BYTES)["saved"] == {"step": 4, "time": 1000}
+    assert earlier.document(MAX_REPORT_BYTES)["saved"] == {"step": 2, "time": None}
+    assert started(2, earlier=first, uri="/run/2").document(MAX_REPORT_BYTES)["saved"] is None

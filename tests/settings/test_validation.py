@@ -58,7 +58,7 @@ def test_there_is_a_rank_for_each_gpu_by_default(ranks):
     [
         ({"nnodes": True}, "nnodes must be a whole number, not True."),
         ({"nnodes": "0"}, "nnodes must be at least 1, not 0."),
-        ({"nnodes": 2}, "The local launcher has one node."),
+        ({"nnodes": 2}, "The local launcher has one node, and nnodes is 2."),
         ({"gpus_per_node": "x"}, "gpus_per_node must be a whole number, not 'x'."),
         ({"gpus_per_node": 300}, "nproc_per_node must be at most 256, not 300."),
         ({"gpus_per_node": 1, "nproc_per_node": 2}, "nproc_per_node is 2 and gpus_per_node 1"),

@@ -288,7 +288,7 @@ def test_a_queued_job_shows_its_reason_hangs_not_and_is_safe_from_cleanup(cluste
     task.context["task_state_store"] = tab = StateStore()
     with pytest.raises(AirflowTorchError, match=r"no nodes in its slot_timeout of 3 s.*pending: Resources"):
         task.retry(slot_timeout=3)
-    assert re.fullmatch(r"Slurm job \d+ is pending: Resources\.", tab["airflow_torch"]["note"])
+    assert re.match(r"Slurm job \d+ is pending: Resources\.", tab["airflow_torch"]["jobs"]["current"]["why"])
     del task.context["task_state_store"]
 
     kill_worker(task, "is pending: Resources")

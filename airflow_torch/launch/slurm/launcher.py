@@ -45,6 +45,13 @@ _HOPELESS = {
     "PartitionTimeLimit": "Its time_limit is above the partition's. Lower it: the job is requeued each time.",
     "DependencyNeverSatisfied": "A job that it depends on has failed.",
 }
+_REASONS = {
+    "Resources": "It is next, and waits for nodes to become free.",
+    "Priority": "Other jobs are ahead of it.",
+    "BeginTime": "It may not begin yet, as for a short while after a requeue.",
+    "JobHeldUser": "It is held until scontrol releases it.",
+    "JobHeldAdmin": "An administrator holds it.",
+}
 # Where the ranks take too long to save, or setup never ends.
 _MOST_OVERRUNS = 3
 _LAST_LINE = "airflow-torch done"
@@ -105,7 +112,7 @@ class SlurmLauncher(Launcher):
             note = f"Slurm job {job_id} is {state.lower()}" + ("." if reason == "None" else f": {reason}.")
             cure = _HOPELESS.get(reason)
             error = serialize_error(ConfigurationError(f"{note} {cure}")) if cure else None
-            return JobStatus("waiting", note, error, job_id)
+            return JobStatus("waiting", f"{note} {_REASONS.get(reason, '')}".strip(), error, job_id)
         if self._requeue_if_cut_short(job_id, state):
             return JobStatus(
                 "waiting", f"Slurm job {job_id} ended as {state}, and is requeued.", None, job_id

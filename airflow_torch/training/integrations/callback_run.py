@@ -135,8 +135,9 @@ class CallbackRun:
     def count_batch(self, rows: int, epoch: int, batch: int, batches: int) -> None:
         """A batch of about so many rows on all ranks is done: this one of the epoch's, counted from 1."""
         size = self.core.context.world_size
+        tokens = round(rows // size * self._loaders[0].tokens_per_row) if self._loaders else 0
         self.core.progress.count(
-            BatchInfo(rows // size, rows, size, epoch, batch, batches, self._wait_seconds)
+            BatchInfo(rows // size, rows, size, epoch, batch, batches, self._wait_seconds, tokens)
         )
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -156,6 +157,7 @@ class CallbackRun:
         core, every = self.core, self._options.every
         core.step = step
         core.stop_sync.after_step()
+        core.pace.after_step()
         if every is None:
             self._is_due |= self._ended_epoch and core.saved_step < step - 1
             self._is_due |= core.seconds_since_save > _SAVE_SECONDS

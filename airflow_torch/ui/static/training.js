@@ -1,13 +1,26 @@
 import { Curves } from "./curves.js";
 import { el, Slot, styled } from "./dom.js";
-import { bytes, count, duration, percent } from "./format.js";
+import { bytes, count, duration, percent, value } from "./format.js";
+import { JobView } from "./job.js";
 import { address, alert, failures, progressBar, section, stats, table } from "./parts.js";
 
 const PHASES = { data: "Data", compute: "Compute", exchange: "Exchange", checkpoint: "Checkpoints" };
+const OURS = "torchrun.";
+const LAUNCH = {
+  program: "Program",
+  launcher: "Launcher",
+  strategy: "Strategy",
+  nnodes: "Nodes",
+  nproc_per_node: "Ranks on each node",
+  gpus_per_node: "GPUs on each node",
+};
 
 export class TrainingView {
   constructor(root) {
     this.head = new Slot(head);
+    this.job = new JobView();
+    this.settings = new Slot(settings);
+    this.parent = new Slot((uri) => address("Parent model", uri));
     this.failures = new Slot(failures);
     this.advice = new Slot((text) => text && alert("warning", text));
     this.curves = new Curves();
@@ -15,13 +28,18 @@ export class TrainingView {
     this.ranks = new Slot(ranks);
     this.model = new Slot((uri) => address("Model", uri));
     this.folder = new Slot((uri) => address("Run folder", uri));
-    const parts = [this.head, this.model, this.failures, this.advice, this.curves, this.time, this.ranks, this.folder];
-    root.replaceChildren(...parts.map((part) => part.node));
+    const news = [this.head, this.model, this.parent, this.failures, this.advice, this.job];
+    const details = [this.curves, this.settings, this.time, this.ranks, this.folder];
+    root.replaceChildren(...[...news, ...details].map((part) => part.node));
   }
 
   show(report, state, earlierRuns) {
-    const { progress, starts, note, world_size: worldSize } = report;
-    this.head.show(progress, starts.at(-1), report.fit, note, worldSize, report.ranks.length > 0, state);
+    const { summary, world_size: worldSize } = report;
+    const phase = phaseOf(report, state);
+    this.head.show(headline(report, phase), report.progress.fraction, phase, report.note);
+    this.job.show(report, state === "running");
+    this.parent.show(summary?.parent);
+    this.settings.show(summary?.settings ?? {}, summary?.datasets ?? []);
     this.model.show(report.model_uri);
     this.folder.show(report.uri);
     this.failures.show(report.failures, state);
@@ -37,26 +55,59 @@ export class TrainingView {
   }
 }
 
-function head(progress, start, fit, note, worldSize, hasRanks, state) {
-  const { step, epoch, epochs, fraction, seconds_left: left, rows_per_second: pace } = progress;
-  const isRunning = state === "running";
-  const share = state === "success" ? 1 : (fraction ?? (isRunning ? null : 0));
-  const ofEpoch = epoch && !epochs && state !== "success" ? " in this epoch" : "";
-  const words = { running: hasRanks ? "Running" : "Starting", success: "Done", failed: "Stopped" };
+/** Only the report knows whether training came to its end: a person may have marked the task as a success. */
+function phaseOf(report, state) {
+  if (state !== "running") return report.state === "success" ? "done" : "stopped";
+  if (report.jobs?.current.state === "waiting") return "waiting";
+  return report.ranks.length ? "running" : "starting";
+}
+
+function headline({ progress, starts, fit, summary, world_size: worldSize }, phase) {
+  const { step, epoch, epochs, fraction, seconds_left: left, rows_per_second: rows, tokens_per_second: tokens } = progress;
+  const [isRunning, isOver] = [phase === "running", ["done", "stopped"].includes(phase)];
+  const ofEpoch = isRunning && epoch && !epochs ? " in this epoch" : "";
+  const inEpoch = epoch && (epochs ? `${epoch} of ${epochs}` : String(epoch));
+  const stoppedAt = epoch ? ` at epoch ${inEpoch}` : step ? ` at step ${count(step)}` : "";
+  const words = {
+    starting: "Starting",
+    waiting: "Waiting",
+    running: fraction == null ? "Running" : percent(fraction),
+    done: "Done",
+    stopped: `Stopped${stoppedAt}`,
+  };
   return [
-    stats([
-      [`Progress${ofEpoch}`, state === "success" || fraction == null ? words[state] : percent(fraction)],
-      [`Time left${ofEpoch}`, isRunning && left != null && duration(left)],
-      ["Training in the script", fit > 1 && `No. ${count(fit)}`],
-      ["Step", step != null && count(step)],
-      ["Epoch", epoch && (epochs ? `${epoch} of ${epochs}` : String(epoch))],
-      ["Rows a second", pace && count(pace)],
-      ["Ranks", worldSize && count(worldSize)],
-      ["Resumed from step", start?.step && count(start.step)],
-    ]),
-    progressBar(share, state),
-    isRunning && note && el("p.muted", note),
+    [`Progress${ofEpoch}`, words[phase]],
+    [`Time left${ofEpoch}`, isRunning && left != null && duration(left)],
+    ["Training in the script", fit > 1 && `No. ${count(fit)}`],
+    ["Step", step != null && count(step)],
+    ["Epoch", phase !== "stopped" && inEpoch],
+    ["Rows a second", (isRunning || isOver) && rows && (rows < 100 ? value(rows, 2) : count(rows))],
+    ["Tokens a second", (isRunning || isOver) && tokens && count(tokens)],
+    ["Ranks", worldSize && count(worldSize)],
+    ["Resumed from step", starts.at(-1)?.step && count(starts.at(-1).step)],
+    ["Ran for", isOver && summary?.seconds && duration(summary.seconds)],
+    ["GPU hours", summary?.gpu_seconds && hours(summary.gpu_seconds / 3600)],
   ];
+}
+
+const hours = (number) => (number < 100 ? String(Number(number.toPrecision(number < 1 ? 2 : 3))) : count(number));
+
+function head(pairs, fraction, phase, note) {
+  const state = { done: "success", stopped: "failed" }[phase] ?? "running";
+  const share = { success: 1, failed: fraction ?? 0, running: fraction }[state];
+  return [stats(pairs), progressBar(share, state), state === "running" && phase !== "waiting" && note && el("p.muted", note)];
+}
+
+function settings(all, datasets) {
+  const given = Object.entries(all).filter(([name]) => !name.startsWith(OURS));
+  const ofStrategy = `${OURS}strategy.`;
+  const launch = [
+    ...Object.entries(LAUNCH).map(([name, label]) => [label, all[OURS + name]]),
+    ...Object.entries(all).flatMap(([name, text]) => (name.startsWith(ofStrategy) ? [[name.slice(ofStrategy.length), text]] : [])),
+  ].filter(([, text]) => text != null);
+  const part = (title, rows) => rows.length > 0 && section(title, table(["Name", "Value"], rows));
+  const rowsOf = (one) => [one.name ? `Rows of ${one.name}` : "Rows of the dataset", count(one.rows)];
+  return launch.length > 0 && el("div.columns.settings", part("Arguments", given), part("Launch", [...launch, ...datasets.map(rowsOf)]));
 }
 
 function time(phases) {
