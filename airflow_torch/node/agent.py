@@ -178,9 +178,7 @@ class Agent:
         usage = ResourceMonitor(devices)
         saves = watch_own_checkpoints(
             Path(spec.env[CHECKPOINTS]),
-            lambda: (
-                self._node.index > 0 or any(one.status["uses_training_library"] for one in ranks.current())
-            ),
+            lambda: self._node.index > 0 or ranks.use_training_library(),
             lambda moment: self._events.update(saved_at=moment),
         )
         try:

@@ -76,6 +76,9 @@ class RankGroup:
     def current(self) -> list[RankProcess]:
         return list(self._by_pid.values())
 
+    def use_training_library(self) -> bool:
+        return any(rank.status["uses_training_library"] for rank in self.current())
+
     def take_updates(self, ranks: list[RankProcess]) -> list[dict[str, Any]]:
         updates = []
         for rank in ranks:

@@ -35,7 +35,7 @@ def _is_straggler(rank: Rank, others: list[Rank]) -> bool:
     usual = median(map(_busy_share, others))
     if not usual or _busy_share(rank) < max(_STRAGGLER_FACTOR * usual, usual + _STRAGGLER_SHARE):
         return False
-    # Rank 0 logs, evaluates and saves for all of them. So it must be slow in most steps, and not now and then.
+    # Rank 0 logs, evaluates and saves for all of them, so it must be slow in most steps.
     if rank["rank"] and _seconds(rank) >= _LONG_SECONDS:
         return True
     step = rank["usual_step"] - (0 if rank["rank"] else _LOGGING_SECONDS)

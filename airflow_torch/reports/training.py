@@ -51,11 +51,8 @@ class TrainingReport(TaskReport):
         super().carry_on(earlier)
         self._uri, self._curves = earlier["uri"], Curves.unpack(earlier)
         self._checkpoints, self._starts = earlier["checkpoints"], earlier["starts"]
-        self._fit, self._saved, self._progress = (
-            earlier.get("fit", 1),
-            earlier.get("saved"),
-            earlier["progress"],
-        )
+        self._fit, self._saved = earlier.get("fit", 1), earlier.get("saved")
+        self._progress = earlier["progress"]
         self._job, self._metric_count = earlier.get("job"), earlier["metric_count"]
         self._seen = {node: (segment, count) for node, segment, count in earlier.get("seen", ())}
         self._jobs, self._description = JobHistory(earlier.get("jobs")), earlier.get("summary", {})

@@ -21,16 +21,13 @@ from tests.support.training import Task
 def test_an_error_names_the_fields_of_the_form(tmp_path, monkeypatch, file, filled, cure, fields):
     for name, value in pretend_gpus(tmp_path / "driver", 0).items():
         monkeypatch.setenv(name, value)
-    train = runpy.run_path(CHECKOUT / f"dags/{file}.py")[
-        "rows" if file == "flights" else "shards"
-    ].dag.get_task("train")
+    train = runpy.run_path(CHECKOUT / f"dags/{file}.py")["shards"].dag.get_task("train")
     train.workspace, train.dataset, train.args = str(tmp_path / "workspace"), None, []
     context = Task(tmp_path).context | {"params": train.params.dump() | filled}
     train.render_template_fields(context)
 
-    with pytest.raises(
-        AirflowFailException, match=f"{cure}.* In the form that starts a run, .*{fields}.$"
-    ) as caught:
+    advice = f"{cure}.* In the form that starts a run, .*{fields}.$"
+    with pytest.raises(AirflowFailException, match=advice) as caught:
         type(train).execute.__wrapped__(train, context)
 
     assert "min_gpu_memory" not in str(caught.value)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from airflow.sdk.exceptions import AirflowFailException
 from airflow.sdk.log import mask_secret
+from playwright.sync_api import expect
 
 from airflow_torch import GpuSensor, Kubernetes, SparkTorchHook
 from airflow_torch.cli.main import main
@@ -21,10 +22,12 @@ from tests.launch.contract import SECRET, LauncherContract
 from tests.launch.detached import WAITS
 from tests.support import nvml, stores
 from tests.support.airflow_cli import CHECKOUT, new_home, run_dag
+from tests.support.browser import look, stat
 from tests.support.scheduler import running_airflow
 from tests.support.servers import eventually
 from tests.support.training import StateStore, Task, assert_same_training, resumable_task, steps_done
 from tests.support.unbroken import FIXTURES
+from tests.support.viewer import viewer_of
 
 pytestmark = pytest.mark.slow
 
@@ -302,8 +305,18 @@ def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow,
         process.kill()
     airflow.kill("triggerer")
     airflow.start("triggerer")
-    time.sleep(30)
-    team.cluster.start("api")
+    back_at = time.monotonic() + 30
+    with viewer_of(airflow) as viewer, viewer.tab(deferred) as tab:
+        expect(tab.locator(".job .alert.warning")).to_contain_text("Kubernetes does not answer")
+        time.sleep(max(back_at - time.monotonic(), 0))
+        team.cluster.start("api")
+        expect(tab.locator(".job .alert.warning")).to_have_count(0)
+        title, nodes = tab.locator(".job h2").inner_text(), stat(tab, "Nodes")
+        expect(nodes).to_have_text(
+            team.cluster.kubectl("get", "nodes", "-o=name").strip().removeprefix("node/")
+        )
+        expect(stat(tab, "Newest checkpoint")).to_have_text(re.compile(r"^Step \d+, .* ago"))
+        look(viewer.page, "kubernetes-running")
     eventually(lambda: "Attaching" in held.log(), held.log, pause=1)
     (folder / "control/pause").unlink()
 
@@ -315,6 +328,7 @@ def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow,
             {task.result()["job_id"]},
         )
         assert set(steps_done(task.log())) == set(range(1, 16))
+    assert title == f"Kubernetes job {deferred.result()['job_id']}"
 
 
 def test_a_clear_and_a_timeout_leave_nothing(team, airflow, tmp_path):

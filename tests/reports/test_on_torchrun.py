@@ -47,7 +47,7 @@ def test_a_script_without_the_library_reports_when_it_last_saved_and_not_its_log
     task = Task(tmp_path, source)
     task.context["task_state_store"] = store = StateStore()
 
-    saved = Path(task.run()["uri"], "checkpoints/last.pt").stat().st_mtime
+    saved = Path(task.retry()["uri"], "checkpoints/last.pt").stat().st_mtime
 
     assert store["airflow_torch"]["saved"] == {"step": None, "time": round(saved)}
 

@@ -77,6 +77,10 @@ def open_tab(page, url, dag_id, run_id, task_id, map_index=None):
     return page.frame_locator("iframe[title=Torch]")
 
 
+def stat(tab, label):
+    return tab.locator(f"dt:text-is('{label}') + dd")
+
+
 def look(page, name):
     """Checks the open view, light and dark, narrow and wide, and leaves the pictures in .screenshots."""
     frame = next(frame for frame in page.frames if "/airflow-torch/" in frame.url)

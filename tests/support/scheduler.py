@@ -29,7 +29,7 @@ _QUICK_RECOVERY = {
 class TaskInstance:
     def __init__(self, airflow, dag_id, run_id, task_id):
         self._api, self._home = airflow.api, airflow.home
-        self._dag_id, self.run_id, self._task_id = dag_id, run_id, task_id
+        self.dag_id, self.run_id, self.task_id = dag_id, run_id, task_id
         self._url = f"/dags/{dag_id}/dagRuns/{run_id}/taskInstances/{task_id}"
 
     def details(self):
@@ -41,7 +41,7 @@ class TaskInstance:
 
     def wait_for_end_of_run(self):
         """Airflow loses a clear that comes just as its scheduler ends the run."""
-        url = f"/dags/{self._dag_id}/dagRuns/{self.run_id}"
+        url = f"/dags/{self.dag_id}/dagRuns/{self.run_id}"
         eventually(lambda: self._api.get(url).raise_for_status().json()["end_date"], "the run's end", pause=1)
 
     def mark_failed(self):
@@ -55,9 +55,9 @@ class TaskInstance:
             "dry_run": False,
             "only_failed": False,
             "dag_run_id": self.run_id,
-            "task_ids": [self._task_id],
+            "task_ids": [self.task_id],
         }
-        self._api.post(f"/dags/{self._dag_id}/clearTaskInstances", json=body).raise_for_status()
+        self._api.post(f"/dags/{self.dag_id}/clearTaskInstances", json=body).raise_for_status()
 
     def states_of_tries(self):
         tries = self._api.get(f"{self._url}/tries").raise_for_status().json()["task_instances"]
@@ -80,9 +80,7 @@ class TaskInstance:
 
     def log(self):
         """Of all tries and their triggers, in the order of time."""
-        folder = (
-            self._home.folder / f"logs/dag_id={self._dag_id}/run_id={self.run_id}/task_id={self._task_id}"
-        )
+        folder = self._home.folder / f"logs/dag_id={self.dag_id}/run_id={self.run_id}/task_id={self.task_id}"
         records = heapq.merge(*map(_records, sorted(folder.glob("*.log"))), key=_time)
         errors = lambda record: [error["exc_value"] for error in record.get("error_detail", ())]  # noqa: E731
         return "\n".join(text for record in records for text in [record["event"], *errors(record)])

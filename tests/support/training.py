@@ -130,7 +130,10 @@ def plant(folder, rank, step, code):
 
 def fetched(operator, result, folder):
     """A local copy of a task's workspace, and its result as if it lay there."""
-    workspace = operator._workspace()
+    return fetched_from(operator._workspace(), result, folder)
+
+
+def fetched_from(workspace, result, folder):
     for file in workspace.files():
         file.location.download(folder / file.location.relative_to(workspace))
     uris = {key: value for key, value in result.items() if key.endswith("uri") and value}

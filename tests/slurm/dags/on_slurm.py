@@ -8,6 +8,7 @@ from airflow_torch import Slurm, TorchrunOperator
 
 GRACE = 10
 PARAMS = {"script": "", "dataset": None, "args": [], "env": {}, "nodes": 1, "minutes": None, "defer": True}
+PARAMS |= {"gpus": 0, "setup": None, "workspace": None, "store": None}
 COMMON = {
     "task_id": "train",
     "script": "{{ params.script }}",
@@ -16,6 +17,9 @@ COMMON = {
     "dataset": "{{ params.dataset }}",
     "nnodes": "{{ params.nodes }}",
     "deferrable": "{{ params.defer }}",
+    "gpus_per_node": "{{ params.gpus }}",
+    "workspace": "{{ params.workspace }}",
+    "storage_conn_id": "{{ params.store }}",
     "grace_period": GRACE,
     "retry_delay": timedelta(seconds=1),
 }
@@ -26,7 +30,8 @@ for name, more in {
     "timed": {"execution_timeout": timedelta(seconds=45)},
 }.items():
     with DAG(name, params=PARAMS, render_template_as_native_obj=True, max_active_runs=32):
-        TorchrunOperator(launcher=Slurm(conn_id="login", time_limit="{{ params.minutes }}"), **COMMON, **more)
+        slurm = Slurm(conn_id="login", time_limit="{{ params.minutes }}", setup="{{ params.setup }}")
+        TorchrunOperator(launcher=slurm, **COMMON, **more)
 
 with DAG("other"):
     task(lambda: "ran", task_id="other")()

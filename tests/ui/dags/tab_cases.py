@@ -28,15 +28,6 @@ with DAG("failing"):
         retry_delay=timedelta(0),
     ).expand(args=[[HOSTILE]])
 
-with DAG("live"):
-    TorchrunOperator(
-        task_id="train",
-        script="slow_training.py",
-        dataset="{{ dag_run.conf.table }}",
-        args=["{{ dag_run.conf.speed_up }}"],
-        nproc_per_node=2,
-    )
-
 with DAG("publishing"):
     before = []
     for name, auc in {"first": 0.7, "worse": 0.6, "better": 0.8}.items():
