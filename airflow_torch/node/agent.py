@@ -248,7 +248,8 @@ class Agent:
     def _report(self, ranks: RankGroup, chosen: list[RankProcess], usage: ResourceMonitor) -> None:
         with suppress(OSError, ValueError):  # training matters more than its tab
             if chosen:
-                self._events.update(ranks=usage.read(chosen))
+                if (read := usage.read(chosen)) != self._events.state["ranks"]:
+                    self._events.update(ranks=read, reported=time.time())
                 if updates := ranks.take_updates(chosen):
                     self._events.send("updates", updates=updates)
 

@@ -23,8 +23,10 @@ from airflow_torch.storage.credentials import locate
 from airflow_torch.storage.hashing import digest
 from airflow_torch.storage.location import Location
 from airflow_torch.workspace.layout import (
+    CHECKPOINT_PATTERN,
     FIT_PATTERN,
     JOB_FOLDER,
+    RECEIPT_PATTERN,
     RESTARTS_NAME,
     WORK,
     meeting_name,
@@ -33,7 +35,7 @@ from airflow_torch.workspace.layout import (
 _VERSION = 1
 # A script that writes files, and begins from nothing each time, looks like one that makes progress.
 MOST_RESTARTS_OF_OTHER_SCRIPTS = 50
-_LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?try-\d+-\d+-step-(\d+)/rank-.*\.json")
+_LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?{CHECKPOINT_PATTERN}/{RECEIPT_PATTERN}")
 
 
 def run_node(
@@ -100,7 +102,7 @@ def _saved_steps(job: JobSpec) -> dict[str, int]:
     checkpoints = locate(job.settings.checkpoints, job.storage)
     paths = (file.location.relative_to(checkpoints) for file in checkpoints.files())
     return dict(
-        sorted((name[1] or "", int(name[2])) for name in map(_LIBRARY_CHECKPOINT.fullmatch, paths) if name)
+        sorted((name[1] or "", int(name[4])) for name in map(_LIBRARY_CHECKPOINT.fullmatch, paths) if name)
     )
 
 

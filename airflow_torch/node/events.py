@@ -11,6 +11,7 @@ restart      how often the back end has started the job again
 restarts     that, and how often torchrun has restarted the ranks
 used         the seconds that the node ran before the job's latest start
 ranks        for the tab: each one's stats and use of resources
+reported     when those last changed
 saved_at     when a script without the training library last wrote in its checkpoint folder
 outcome      None until the agent ends; see `outcome`
 

@@ -22,7 +22,7 @@ def last_seen(state: Mapping[str, Any]) -> float:
     """When the agent of a node's state ended, or was last known to run."""
     if outcome := state.get("outcome"):
         return outcome["time"]
-    return max(state.get("began", 0), state.get("beat", 0) * BEAT_SECONDS)
+    return max(state.get("began", 0), state.get("reported", 0), state.get("beat", 0) * BEAT_SECONDS)
 
 
 def seconds_run(state: Mapping[str, Any]) -> float:

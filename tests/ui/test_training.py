@@ -95,7 +95,7 @@ def test_a_report_of_the_first_release_still_shows(browser):
 
 
 def test_a_failed_mapped_task_shows_its_traceback_and_its_curve_as_text(ui, page, failed_run):
-    tab = ui.open_tab(page, "failing", failed_run, "crash", map_index=0)
+    tab = ui.open_tab(page, "failing", failed_run, "crash", 0)
 
     first, latest = tab.locator(".alert.error").nth(0), tab.locator(".alert.error").nth(1)
     expect(first).to_contain_text("RuntimeError: <b>crashed</b> at step 130 with ***")

@@ -106,7 +106,7 @@ function settings(all, datasets) {
     ...Object.entries(all).flatMap(([name, text]) => (name.startsWith(ofStrategy) ? [[name.slice(ofStrategy.length), text]] : [])),
   ].filter(([, text]) => text != null);
   const part = (title, rows) => rows.length > 0 && section(title, table(["Name", "Value"], rows));
-  const rowsOf = (one) => [one.name ? `Rows of ${one.name}` : "Rows of the dataset", count(one.rows)];
+  const rowsOf = (one) => [one.name ? `Rows of ${one.name}` : "Rows of data", count(sum(one.rows))];
   return launch.length > 0 && el("div.columns.settings", part("Arguments", given), part("Launch", [...launch, ...datasets.map(rowsOf)]));
 }
 
@@ -149,6 +149,6 @@ function ranks(list, worldSize) {
   return section("Ranks", table(columns.map(([heading]) => heading), rows, worldSize));
 }
 
-function sum(phases = {}) {
-  return Object.values(phases).reduce((total, seconds) => total + seconds, 0);
+function sum(byName = {}) {
+  return Object.values(byName).reduce((total, number) => total + number, 0);
 }
