@@ -13,7 +13,7 @@ from airflow_torch.datasets.commit import begin_dataset, clear_leftovers, find_r
 from airflow_torch.datasets.dataset import Dataset
 from airflow_torch.errors import ConfigurationError, DataError
 from airflow_torch.packaging.imports import importable
-from airflow_torch.prepare.build import Build, check_fittable
+from airflow_torch.prepare.build import Build
 from airflow_torch.prepare.chunks import Chunk
 from airflow_torch.prepare.config import PrepareConfig, ReuseKeys
 from airflow_torch.prepare.drift import Drift
@@ -22,6 +22,7 @@ from airflow_torch.prepare.encoding.fitted import column_errors
 from airflow_torch.prepare.encoding.fitting import FeatureFitter
 from airflow_torch.prepare.encoding.kinds.numeric import check_spells_numbers
 from airflow_torch.prepare.profile import PROFILE_KEY, Profile
+from airflow_torch.prepare.steps.fit import check_fittable
 from airflow_torch.prepare.tasks import ChunkTask, Mapper, columns_of
 from airflow_torch.prepare.text_packing import packed_feature
 from airflow_torch.prepare.units import may_grow, units_of
