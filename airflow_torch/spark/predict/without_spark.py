@@ -12,14 +12,11 @@ import pyarrow as pa
 
 from airflow_torch.prepare.pool import LocalPool
 from airflow_torch.sources import columnar
-from airflow_torch.sources.file_reader import ReadPiece, ReadReport, ReadRequest
+from airflow_torch.sources.file_reader import ReadPiece, ReadReport
 from airflow_torch.sources.formats import COLUMNAR, FORMATS
-from airflow_torch.sources.json.records import JsonReader
-from airflow_torch.sources.json.types import JsonScan
 from airflow_torch.sources.listing import Source, unique_files
 from airflow_torch.sources.partitions import partition_types
 from airflow_torch.sources.pieces import Piece, group_into_tasks
-from airflow_torch.sources.text import parse_encoding
 from airflow_torch.spark.internals import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.predict.config import PredictConfig
 from airflow_torch.spark.predict.shards import (
@@ -31,6 +28,7 @@ from airflow_torch.spark.predict.shards import (
 )
 from airflow_torch.spark.sources import json_files
 from airflow_torch.spark.sources.columnar_files import read_columns, spark_schema
+from airflow_torch.spark.sources.own_readers import open_own_reader, reading_tasks
 from airflow_torch.spark.sources.spark_readers import why_spark_reader
 from airflow_torch.spark.sources.written import WrittenShards, record_reading
 from airflow_torch.storage.location import Location
@@ -88,19 +86,13 @@ def open_plain_files(source: Source, pool: LocalPool) -> PlainFiles | None:
         tasks = group_into_tasks(files, lambda _: True)
         return PlainFiles(schema, partial(_columnar_reader, name, own, schema), tasks, partitions, report)
     read: ReadPiece
-    if open_reader := FORMATS[name].open_reader:
-        for images in (one.images for one in listings if one.images):
-            images.record(report)
-        request = ReadRequest(files, source.options, report, None, source.max_bad_rows, map_tasks=first_pass)
-        schema, read, counts, has_partitions = open_reader(request)
-        tasks = group_into_tasks([piece for one in files for piece in one.cut(counts.get(one.file, 0))])
-        partitions = partitions if has_partitions else {}
+    if FORMATS[name].open_reader:
+        own_reader = open_own_reader(source, listings, report, first_pass)
+        schema, read, tasks = own_reader.schema, own_reader.read, reading_tasks(own_reader, listings)
+        partitions = partitions if own_reader.has_partitions else {}
     else:
-        reader, scan = JsonReader(parse_encoding(source.options)), JsonScan()
-        report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
-        tasks = group_into_tasks(files, json_files.files_of_lines(files, reader, source.options).__contains__)
-        for part in first_pass(reader.scan, tasks):
-            scan.merge(part)
+        reader, can_cut = json_files.open_json_reader(files, source.options, report)
+        scan = json_files.scan_json(reader, tasks := group_into_tasks(files, can_cut), first_pass)
         if not scan.can_use_arrow() or not len(schema := scan.schema()):
             return None
         read = partial(json_files.read_columns, reader, scan, schema, schema.names)

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +14,7 @@ from pyspark.sql import types as T
 
 from airflow_torch.errors import DataError
 from airflow_torch.settings.arguments import as_choice, suggest
+from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.json.records import LINES, JsonReader
 from airflow_torch.sources.json.types import JsonScan, parse_json_lines
 from airflow_torch.sources.listing import Listing, unique_files
@@ -21,6 +22,7 @@ from airflow_torch.sources.pieces import Piece, group_into_tasks
 from airflow_torch.sources.text import parse_encoding
 from airflow_torch.spark.errors import data_error
 from airflow_torch.spark.internals import from_arrow_schema
+from airflow_torch.spark.sources.own_readers import MapTasks
 from airflow_torch.spark.sources.task_frames import FrameBuilder, ReadContext
 from airflow_torch.storage.location import Location
 
@@ -36,9 +38,7 @@ _SMALLEST_CUT_BYTES = 1 << 20
 def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     options, files, given = context.source.options, unique_files(listings), context.schema
     mode = as_choice("mode", options.get("mode", "failfast"), ("failfast", "dropmalformed", "permissive"))
-    reader = JsonReader(parse_encoding(options), keeps_bad_lines=mode != "failfast")
-    context.report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
-    can_cut = files_of_lines(files, reader, options).__contains__
+    reader, can_cut = open_json_reader(files, options, context.report, keeps_bad_lines=mode != "failfast")
     if given is None:
         schema, scan = _infer_schema(context, group_into_tasks(files, can_cut), reader)
         if mode == "dropmalformed":
@@ -62,6 +62,23 @@ def open_json(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     return frame
 
 
+def open_json_reader(
+    files: list[Piece], options: Mapping[str, str], report: ReadReport, *, keeps_bad_lines: bool = False
+) -> tuple[JsonReader, Callable[[Location], bool]]:
+    """And whether a file can be cut among tasks."""
+    reader = JsonReader(parse_encoding(options), keeps_bad_lines)
+    report.record_layouts(files, lambda piece: f"JSON: {reader.layout(piece)}")
+    return reader, _files_of_lines(files, reader, options).__contains__
+
+
+def scan_json(reader: JsonReader, tasks: list[list[Piece]], map_tasks: MapTasks) -> JsonScan:
+    """The first pass."""
+    scan = JsonScan()
+    for part in map_tasks(reader.scan, tasks):
+        scan.merge(part)
+    return scan
+
+
 def _is_on(options: Mapping[str, str], name: str) -> bool:
     return options.get(name, "").lower() == "true"
 
@@ -70,7 +87,7 @@ def parser_options(options: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in options.items() if name not in _FOR_FILES}
 
 
-def files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str, str]) -> set[Location]:
+def _files_of_lines(files: list[Piece], reader: JsonReader, options: Mapping[str, str]) -> set[Location]:
     """The large ones that can be cut among tasks."""
     is_whole = _is_on(options, "multiline") or reader.encoding != "utf-8"
     large = [] if is_whole else [piece for piece in files if piece.size > _SMALLEST_CUT_BYTES]
@@ -137,8 +154,7 @@ def _infer_schema(
         spark_reader = context.session.read.options(**{"mode": "failfast"} | parser_options(options))
         schema = spark_reader.json(records.select(_RECORD)).schema
     else:
-        for part in context.map_tasks(reader.scan, tasks):
-            scan.merge(part)
+        scan = scan_json(reader, tasks, context.map_tasks)
         schema = from_arrow_schema(scan.schema())
         is_dropping = options.get("mode", "").lower() == "dropmalformed"
         context.report.rows["json"] = scan.lines - scan.bad_lines * is_dropping

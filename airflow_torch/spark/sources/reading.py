@@ -9,15 +9,15 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from airflow_torch.errors import ConfigurationError
-from airflow_torch.sources.file_reader import ReadReport, ReadRequest
+from airflow_torch.sources.file_reader import ReadReport
 from airflow_torch.sources.formats import BINARY, COLUMNAR, FORMATS, TEXT
 from airflow_torch.sources.listing import Listing, Source, unique_files
-from airflow_torch.sources.pieces import group_into_tasks
 from airflow_torch.sources.tables.snapshot import Snapshot
 from airflow_torch.spark.internals import from_arrow_schema, to_arrow_type
 from airflow_torch.spark.sources.columnar_files import columnar_frame
 from airflow_torch.spark.sources.jdbc import read_database
 from airflow_torch.spark.sources.json_files import open_json
+from airflow_torch.spark.sources.own_readers import open_own_reader, reading_tasks
 from airflow_torch.spark.sources.spark_readers import can_open, needs_spark_reader, spark_frame, union_frames
 from airflow_torch.spark.sources.tables import table_frame
 from airflow_torch.spark.sources.task_frames import METADATA, NUMBER, FrameBuilder, ReadContext
@@ -104,20 +104,15 @@ def _kind(listing: Listing) -> str | Snapshot:
 
 def _open_format(context: ReadContext, listings: list[Listing]) -> FrameBuilder:
     """Runs the format's own reader, from the table of formats, in Spark's tasks."""
-    files, source, given = unique_files(listings), context.source, context.schema
-    for images in (one.images for one in listings if one.images):
-        images.record(context.report)
+    files, given = unique_files(listings), context.schema
     declared = None if given is None else pa.schema([(f.name, _declared_type(f.dataType)) for f in given])
     zone = context.session.conf.get("spark.sql.session.timeZone") or "UTC"
-    request = ReadRequest(
-        files, source.options, context.report, declared, source.max_bad_rows, zone, context.map_tasks
-    )
-    schema, read, counts, has_partitions = FORMATS[listings[0].format].open_reader(request)  # type: ignore[misc]
+    reader = open_own_reader(context.source, listings, context.report, context.map_tasks, declared, zone)
+    schema, read, counts, has_partitions = reader
 
     def frame(context: ReadContext, part: list[Listing]) -> DataFrame:
         partitions = context.partitions([one for one in files if has_partitions and one.file in counts])
-        pieces = [piece for one in unique_files(part) for piece in one.cut(counts.get(one.file, 0))]
-        return context.frame(group_into_tasks(pieces), read, from_arrow_schema(schema), partitions)
+        return context.frame(reading_tasks(reader, part), read, from_arrow_schema(schema), partitions)
 
     return frame
 
