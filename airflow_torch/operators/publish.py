@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,19 +15,15 @@ from airflow_torch.errors import AirflowTorchError, ConfigurationError, DataErro
 from airflow_torch.hooks.compatibility import AirflowSkipException
 from airflow_torch.operators.base import WorkspaceOperator
 from airflow_torch.reports.contest import ContestReport
-from airflow_torch.settings.arguments import is_unset, suggest
+from airflow_torch.settings.arguments import is_unset
 from airflow_torch.settings.functions import check_kwargs
 from airflow_torch.settings.validation import Arguments
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_torch.datasets.dataset import Dataset
-    from airflow_torch.hooks.assets import Event
-    from airflow_torch.inference.contest import Contestant
-    from airflow_torch.workspace.publish import PublishRule
-
-_FORCE = "To replace it without a contest, run once with force=True."
+    from airflow_torch.hooks.judging import Judge
+    from airflow_torch.inference.head_to_head import HeadToHead
 
 
 class PublishArguments(Arguments):
@@ -152,18 +148,17 @@ class PublishOperator(WorkspaceOperator):
         return ContestReport(try_number)
 
     def _run(self, context: Context) -> dict[str, Any]:
-        from airflow_torch.workspace.publish import PublishRule
+        from airflow_torch.hooks.assets import RunDates, has_model, last_event
         from airflow_torch.workspace.runs import mark_published
 
         if not isinstance(self.model, Mapping) or not {"metrics", "uri", "model_uri"} <= self.model.keys():
             raise ConfigurationError(f"model must be a training task's output, not {self.model!r}.")
         self._report.asset, self._report.training_uri = self.outlets[0].name, self.model["uri"]
-        arguments = PublishArguments.from_operator(self)
-        metric = getattr(self.score, "__name__", "score") if is_unset(self.metric) else str(self.metric)
-        rule = PublishRule(metric, arguments.mode == "max", arguments.margin, arguments.floor)
-        register = self._mlflow_registration(context)
+        judge, register = self._judge(), self._mlflow_registration(context)
         with self._lock_asset(context):
-            self._report.contest = contest = self._judge(rule, arguments, context)
+            current = last_event(self.outlets[0], has_model)
+            self._current_date = current and current.as_of
+            self._report.contest = contest = judge.verdict(self.model, current, RunDates.of(context))
             if not contest["published"]:
                 self.log.info("Not published: %s", contest["reason"])  # Airflow's own line may not say why
                 if self.do_xcom_push and (push := getattr(context.get("ti"), "xcom_push", None)):
@@ -178,7 +173,7 @@ class PublishOperator(WorkspaceOperator):
         else:
             last = contest["current_score"]
             against = "there is no score to beat" if last is None else f"the last model had {last:g}"
-            self.log.info("Published with %s %g; %s.", metric, contest["score"], against)
+            self.log.info("Published with %s %g; %s.", contest["metric"], contest["score"], against)
         return {**self.model, "contest": contest, **registered}
 
     def _mlflow_registration(self, context: Context) -> Callable[[], dict[str, Any]]:
@@ -192,30 +187,50 @@ class PublishOperator(WorkspaceOperator):
         )
         return lambda: {"mlflow": one.register(context["ti"], self.log, self._check_stop)}
 
-    def _judge(self, rule: PublishRule, arguments: PublishArguments, context: Context) -> dict[str, Any]:
-        """Against the asset's model of this moment, which may be newer than the run's `start_from`."""
-        from airflow_torch.hooks.assets import RunDates, has_model, last_event
+    def _judge(self) -> Judge:
+        from airflow_torch.hooks.judging import Judge
+        from airflow_torch.workspace.publish import PublishRule
 
-        asset, dates = self.outlets[0], RunDates.of(context)
-        current = last_event(asset, has_model)
-        self._current_date = current and current.as_of
-        contest = {
-            "metric": rule.metric,
-            **arguments.model_dump(),
-            "model_uri": self.model["model_uri"],
-            "current_model_uri": current and current.extra["model_uri"],
-            **dict.fromkeys(("score", "current_score", "dataset", "split", "rows", "reason")),
-        }
-        if current and dates.is_behind(current):
-            contest["reason"] = (
-                f"this DAG run is for {dates.as_of:%F %T %Z}, and {asset.name} has a model of a later date, "
-                f"{current.as_of:%F %T %Z}."
+        arguments = PublishArguments.from_operator(self)
+        metric = getattr(self.score, "__name__", "score") if is_unset(self.metric) else str(self.metric)
+        rule = PublishRule(metric, arguments.mode == "max", arguments.margin, arguments.floor)
+        scoring = None if self.score is None else self._open_scoring
+        return Judge(self.outlets[0], rule, arguments.force, self._locate, scoring)
+
+    @contextmanager
+    def _open_scoring(self) -> Iterator[HeadToHead]:
+        from airflow_torch.inference.config import check_build
+        from airflow_torch.inference.contest import Contest, scoring_device
+        from airflow_torch.inference.head_to_head import HeadToHead, open_raw_rows
+        from airflow_torch.packaging.imports import importable
+        from airflow_torch.prepare.file_access import has_remote_rows
+        from airflow_torch.prepare.files import FileColumns
+
+        arguments, rows = (
+            ContestArguments.from_operator(self),
+            open_raw_rows(self.dataset, self._open_dataset),
+        )
+        kwargs = check_kwargs("score", self.score, self.score_kwargs, "of a batch", "the model", "a batch")
+        assert self.score is not None
+        transforms: Any = self.transform if isinstance(self.transform, list | tuple) else [self.transform]
+        with (
+            importable(self._code_folder()),
+            scoring_device(arguments.gpu, f"{self.dag_id}.{self.task_id}", lambda: self._killed) as device,
+        ):
+            yield HeadToHead(
+                Contest(rows, arguments.split, self.score, kwargs, device, self._check_stop),
+                self._locate,
+                *check_build(self.build, self.build_kwargs),
+                transforms=[one for one in transforms if one is not None],
+                transform_kwargs=self.transform_kwargs,
+                files=FileColumns.from_arguments(
+                    self.prefetch_files,
+                    self._credentials,
+                    self.prefetch_folders,
+                    remote=has_remote_rows(rows),
+                ),
+                batch_size=arguments.batch_size,
             )
-        else:
-            contest |= self._score_both(current, rule, arguments.force) if self.score else self._logged(rule)
-            reason = rule.reason_to_skip(contest["score"], contest["current_score"])
-            contest["reason"] = reason or contest["reason"]
-        return contest | {"published": arguments.force or not contest["reason"]}
 
     def _note_lineage(self, result: Mapping[str, Any]) -> None:
         self._lineage.inputs.append(self.model)  # its only output is the asset
@@ -224,96 +239,6 @@ class PublishOperator(WorkspaceOperator):
         """The model takes the current one's place, so it may not be dated before that."""
         own = super()._event_date(context)
         return max(own, self._current_date or own)
-
-    def _logged(self, rule: PublishRule) -> dict[str, Any]:
-        from airflow_torch.hooks.assets import last_event
-        from airflow_torch.metrics.metrics_file import METRICS_NAME, check_metric
-
-        if rule.metric not in (metrics := self.model["metrics"]):
-            if output := self.model.get("output_uri"):
-                check_metric(self._locate(output), rule.metric)
-            none = f"It logged none: call run.log, or write {METRICS_NAME} in the output folder."
-            known = suggest(rule.metric, metrics) if metrics else none
-            raise ConfigurationError(f"The run logged no metric {rule.metric!r}. {known}")
-        last = last_event(self.outlets[0], lambda event: rule.logged_score(event.extra) is not None)
-        return {
-            "score": rule.logged_score(self.model),
-            "current_score": last and rule.logged_score(last.extra),
-            "current_model_uri": last and last.extra.get("model_uri"),
-        }
-
-    def _score_both(self, current: Event | None, rule: PublishRule, is_forced: bool) -> dict[str, Any]:
-        from airflow_torch.inference.contest import Contest, scoring_device
-        from airflow_torch.packaging.imports import importable
-
-        arguments, rows = ContestArguments.from_operator(self), self._open_rows()
-        kwargs = check_kwargs("score", self.score, self.score_kwargs, "of a batch", "the model", "a batch")
-        assert self.score is not None
-        with (
-            importable(self._code_folder()),
-            scoring_device(arguments.gpu, f"{self.dag_id}.{self.task_id}", lambda: self._killed) as device,
-        ):
-            self.log.info("Scoring on the split %r of %s", arguments.split, rows.uri)
-            contest = Contest(rows, arguments.split, self.score, kwargs, device, self._check_stop)
-            new, old, trouble = self._contestant(self.model, rows), None, None
-            try:
-                rival = current and self._contestant(current.extra, rows)
-                old = rival and contest.score(rival, new)
-            except AirflowTorchError as error:
-                rival, trouble = None, error
-            score = contest.score(new, rival)  # if this fails too, the fault is not the current model's
-        if old and old.rows != score.rows:
-            counts = f"{old.rows:,} rows, and the new one's {score.rows:,}"
-            old, trouble = None, ConfigurationError(f"Its transform gives {counts}.")
-        reason = trouble and f"{self.outlets[0].name}'s current model cannot be scored."
-        if trouble and not is_forced:
-            kind = ConfigurationError if isinstance(trouble, ConfigurationError) else AirflowTorchError
-            raise kind(f"{reason} {_FORCE} {trouble}")
-        if trouble:
-            self.log.warning("%s %s", reason, trouble)
-        self.log.info(
-            "%s on %s rows: the new model has %s, and %s.",
-            *(rule.metric, f"{score.rows:,}", _figure(score.value)),
-            f"the current one {_figure(old.value)}" if old else "there is none to compare it with",
-        )
-        return {
-            "score": score.value,
-            "current_score": old and old.value,
-            "dataset": rows.uri,
-            "split": arguments.split,
-            "rows": score.rows,
-            "reason": reason,
-        }
-
-    def _open_rows(self) -> Dataset:
-        """A prepared dataset holds one model's encoding, so the contest goes back to its input."""
-        dataset = self._open_dataset(self.dataset)
-        if not (source := dataset.manifest.details.get("input")):
-            return dataset
-        try:
-            return self._open_dataset(source)
-        except (ConfigurationError, DataError) as error:
-            raise ConfigurationError(
-                f"dataset was prepared from {source}, which cannot be opened. Pass what prepare gets. {error}"
-            ) from None
-
-    def _contestant(self, result: Mapping[str, Any], rows: Dataset) -> Contestant:
-        from airflow_torch.inference.config import ScoringConfig, check_build
-        from airflow_torch.inference.contest import Contestant
-        from airflow_torch.prepare.file_access import has_remote_rows
-        from airflow_torch.prepare.files import FileColumns
-        from airflow_torch.workspace.model_files import find_model
-
-        config = ScoringConfig(
-            find_model("model", result, self._locate),
-            *check_build(self.build, self.build_kwargs),
-            files=FileColumns.from_arguments(
-                self.prefetch_files, self._credentials, self.prefetch_folders, remote=has_remote_rows(rows)
-            ),
-            batch_size=ContestArguments.from_operator(self).batch_size,
-        )
-        transforms = self.transform if isinstance(self.transform, list | tuple) else [self.transform]
-        return Contestant.of(config, [one for one in transforms if one is not None], self.transform_kwargs)
 
     def _lock_asset(self, context: Context) -> AbstractContextManager[None]:
         """From here until Airflow has recorded this task's event, no other task compares."""
@@ -329,7 +254,3 @@ class PublishOperator(WorkspaceOperator):
 
     def _stop_error(self) -> AirflowTorchError:
         return AirflowTorchError("The task was stopped, so the model is not published.")
-
-
-def _figure(score: float | None) -> str:
-    return "no finite value" if score is None else f"{score:g}"

@@ -88,7 +88,8 @@ def figures(contest):
     return pytest.approx((contest["score"], contest["current_score"]), abs=1e-3)
 
 
-def test_each_model_is_scored_with_its_own_features_whatever_it_once_logged(arena, capsys):
+def test_each_model_is_scored_with_its_own_features_whatever_it_once_logged(arena, caplog):
+    caplog.set_level("INFO")
     lucky = arena.train(3) | {"metrics": {"loss": 0}}
     assert arena.publish(lucky, metric="loss")["published"]
 
@@ -97,7 +98,7 @@ def test_each_model_is_scored_with_its_own_features_whatever_it_once_logged(aren
 
     assert figures(contest) == (4, 9)
     assert (contest["rows"], contest["current_model_uri"]) == (10, lucky["model_uri"])
-    assert "loss on 10 rows: the new model has 4, and the current one 9." in capsys.readouterr().out
+    assert "loss on 10 rows: the new model has 4, and the current one 9." in caplog.text
     assert arena.events[0].extra == {**better, "contest": contest, "as_of": day(2).isoformat()}
 
 
