@@ -1,7 +1,7 @@
 """The comparison of 200 stored runs against one task's tab: `python -m benchmarks.compare`.
 
 On a real Airflow with PostgreSQL, in Chromium with a warm cache. Each run has the reports of a prepare, a
-training and a publish, and an asset event. The training's fills the 64 kB that a report may have.
+training and a publish, and an asset event. The training's has 7 curves, in 56 of the 64 kB that it may take.
 The clock runs from the start of the navigation to the first frame that has all the table's rows, or the tab's
 charts: once through Airflow's page, and once with our frame alone.
 """
@@ -69,7 +69,7 @@ def load(page: Any, url: str, selector: str, count: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, airflow(Path(folder)) as ui, chromium() as browser:
         size, run = store_runs(ui, options.runs), f"day{options.runs}"

@@ -200,6 +200,7 @@ def test_every_kind_of_row_and_hostile_names(ui, page, stored):
     view = open_comparison(ui, page, "stored")
     expect(view.locator(".trainings tbody tr")).to_have_count(15)
     expect(view.locator("#notices")).to_contain_text("Reports that cannot be read are left out: 1.")
+    expect(view.locator(".trainings th", has_text="same")).to_have_count(0)
     look(page, "compare-stored")
 
     view.get_by_label("Task", exact=True).select_option("train")

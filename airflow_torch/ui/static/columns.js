@@ -22,8 +22,8 @@ export function columnsOf(trainings, ranking) {
   const columns = [
     runColumn(),
     any(({ task_id: task }) => task !== trainings[0].task_id) && text("task", "Task", (training) => training.task_id),
-    ranking.metric !== undefined && metricColumns(ranking.metric, trainings, ranking, bestBadges(trainings, ranking)),
     any(({ state }) => state !== "success") && stateColumn(),
+    ranking.metric !== undefined && metricColumns(ranking.metric, trainings, ranking, bestBadges(trainings, ranking)),
     any(({ publication }) => publication) && publishedColumn(),
     settings.slice(0, MOST_SETTINGS).map((name) => settingColumn(name, settings)),
     others.slice(0, MOST_METRICS - 1).map((name) => metricColumns(name, trainings, ranking)),

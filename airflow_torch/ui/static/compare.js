@@ -148,8 +148,9 @@ function labeller(some, all) {
   const names = differingSettings(some);
   const hasTasks = all.some(({ task_id: task }) => task !== all[0].task_id);
   return (training) => {
-    const settings = training.settings ? names.slice(0, 2).map((name) => settingText(training, name, names)) : [];
-    const isTold = names.slice(0, 2).some((name) => training.settings?.get(name) === training.trial);
+    const own = names.filter((name) => training.settings?.has(name)).slice(0, 2);
+    const settings = own.map((name) => settingText(training, name, names));
+    const isTold = own.some((name) => training.settings.get(name) === training.trial);
     return [training.when, hasTasks && training.task_id, !isTold && training.trial, ...settings].filter(Boolean).join(" · ");
   };
 }

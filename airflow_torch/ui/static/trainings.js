@@ -61,7 +61,11 @@ export function groupsOf(trainings) {
 export function differingSettings(trainings) {
   const known = trainings.filter((training) => training.settings);
   const names = [...new Set(known.flatMap(({ settings }) => [...settings.keys()]))];
-  const differing = names.filter((name) => known.some(({ settings }) => settings.get(name) !== known[0].settings.get(name)));
+  const differing = names.filter((name) => {
+    // Nor has a task that never takes the setting.
+    const tasks = new Set(known.filter(({ settings }) => settings.has(name)).map((training) => training.task_id));
+    return new Set(known.filter(({ task_id: task }) => tasks.has(task)).map(({ settings }) => settings.get(name))).size > 1;
+  });
   // A DAG's list of values to try says nothing that each trial's own value does not.
   const isSweptOver = (list, own) =>
     known.every(({ settings, trial }) => trial && itemsOf(settings.get(list)).includes(settings.get(own)));

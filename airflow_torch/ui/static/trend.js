@@ -77,7 +77,7 @@ export class Trend extends Plot {
     return {
       tzDate: (seconds) => uPlot.tzDate(new Date(1000 * seconds), timeZone),
       x: { range: () => [first - margin, last + margin] },
-      xAxis: { space, values: (_, ticks, __, ___, stride) => ticks.map((tick) => tickFormat(stride)(1000 * tick)) },
+      xAxis: { space, values: (_, ticks, __, ___, stride) => tickLabels(ticks, stride) },
       series: [{}, ...this.#lines.map(({ color }) => ({ stroke: themed(color), width: 1.75, points: dots(themed(color)) }))],
     };
   }
@@ -105,10 +105,10 @@ export class Trend extends Plot {
   }
 }
 
-function tickFormat(stride) {
-  if (stride >= 28 * DAY) return dateFormat({ month: "short", year: "numeric" });
-  if (stride >= DAY) return dateFormat({ day: "numeric", month: "short" });
-  return dateFormat({ hour: "2-digit", minute: "2-digit", ...(stride < 60 && { second: "2-digit" }) });
+function tickLabels(ticks, stride) {
+  const date = dateFormat(stride >= 28 * DAY ? { month: "short", year: "numeric" } : { day: "numeric", month: "short" });
+  const clock = dateFormat({ timeStyle: stride < 60 ? "medium" : "short" });
+  return ticks.map((tick) => (stride >= DAY || clock(1000 * tick) === "00:00" ? date : clock)(1000 * tick));
 }
 
 function legend(lines, hasPublished, notes) {
