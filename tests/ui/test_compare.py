@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.airflow_cli import CHECKOUT
-from tests.support.browser import HOSTILE, look
+from tests.support.browser import HOSTILE, drawn, look
 from tests.support.scheduler import TaskInstance
 from tests.support.servers import eventually
 from tests.ui.airflow_ui import hover
@@ -270,6 +270,20 @@ def test_a_long_list_is_cut_between_runs_and_says_so(ui, page, stored):
     page.route("**/trainings?", lambda route: route.continue_(url=f"{route.request.url}limit=2"), times=1)
     view = open_comparison(ui, page, "stored")
     expect(view.get_by_text("Only the latest 2 trainings are compared")).to_be_visible()
+
+
+def test_which_way_is_better_by_name(browser):
+    ways = {
+        ("min", "name"): ["val_loss", "eval/loss", "top1_error", "RMSE", "f1_loss", "perplexity"],
+        ("max", "name"): ["valid_auc", "eval/accuracy", "acc@1", "mAP", "F1Score", "rougeL"],
+        ("min", "guess"): ["minutes_off", "accumulated", "lr", "constructor"],
+    }
+    page = drawn(browser, "training.js", "TrainingView", sample("training"), "failed", [])
+    ask = "async (name) => Object.values(new (await import('./ranking.js')).Ranking([], []).direction(name))"
+
+    for way, names in ways.items():
+        assert [tuple(page.evaluate(ask, name)) for name in names] == [way] * len(names)
+    page.close()
 
 
 def test_a_dag_without_trainings(ui, page):

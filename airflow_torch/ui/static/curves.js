@@ -117,7 +117,7 @@ function named(runs, name) {
 }
 
 function lastStepOf(reports) {
-  return Math.max(1, ...reports.flatMap((report) => report.axes.map((steps) => steps.at(-1))));
+  return Math.max(1, ...reports.flatMap(({ axes, progress }) => [progress.step ?? 0, ...axes.map((steps) => steps.at(-1))]));
 }
 
 // Which of a script's trainings, such as its folds, a report or a start belongs to.

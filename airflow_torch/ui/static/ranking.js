@@ -76,7 +76,7 @@ function modeByName(name) {
 }
 
 function spaced(name) {
-  return name.replace(/([a-z])([A-Z])/g, "$1 $2").toLowerCase().replace(/[^a-z0-9]+/g, " ");
+  return name.replace(/([a-z0-9])([A-Z])/g, "$1 $2").toLowerCase().replace(/[^a-z0-9]+/g, " ");
 }
 
 function storedChoices() {
