@@ -8,7 +8,6 @@ from sqlalchemy import NullPool, create_engine, text
 from airflow_torch.hooks.state_store import KEY
 from airflow_torch.metrics.curves import Bucket, Curves
 from airflow_torch.reports.contest import ContestReport
-from airflow_torch.reports.summary import summarize
 from airflow_torch.reports.training import TrainingReport
 from tests.support.servers import eventually
 
@@ -24,10 +23,17 @@ def training(name, metrics, settings, *, state="success", room=60_000):
         buckets = [Bucket(step, 1, one, one, one, one is None) for step, one in enumerate(values, 1)]
         curves.extend(metric, buckets, values[-1])
     dataset = {"name": None, "uri": "/workspace/data", "fingerprint": "5ca1ab1e", "rows": {"train": 1200}}
-    result = {"model_uri": model_of(name)} if state == "success" else {}
-    summary = summarize({"settings": settings, "datasets": [dataset]}, curves, report._jobs, 1, result, room)
-    own = {"state": state, "uri": f"/workspace/runs/{name}", "summary": summary | {"seconds": 75}}
-    return report.document(room) | own | result | {"metric_count": len(metrics)} | curves.pack(room)
+    model = model_of(name) if state == "success" else None
+    document = report.document(room)
+    document["summary"] |= {
+        "settings": settings,
+        "metrics": [{"name": metric, **values} for metric, values in curves.extremes().items()],
+        "seconds": 75,
+        "datasets": [dataset],
+        "model": model,
+    }
+    own = {"state": state, "uri": f"/workspace/runs/{name}", "model_uri": model, "metric_count": len(metrics)}
+    return document | own | curves.pack(room)
 
 
 def contest(name, metric, mode, score, reason=None):

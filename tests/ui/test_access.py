@@ -21,10 +21,15 @@ def test_nobody_without_access_gets_run_data(ui, browser, failed_run):
     for path in ("docs", "openapi.json", "%2e%2e/plugin.py"):
         assert httpx.get(f"{ui.url}/airflow-torch/{path}", trust_env=False).status_code == 404
     token = {"Authorization": outsider.headers["Authorization"]}
-    for headers, heading in (({}, "You are not logged in"), (token, "You may not see this task")):
+    for headers, shown, heading in (
+        ({}, query, "You are not logged in"),
+        (token, query, "You may not see this task"),
+        ({}, "dag=failing", "You are not logged in"),
+        (token, "dag=failing", "You may not see this DAG"),
+    ):
         with browser.new_context(extra_http_headers=headers) as context:
             page = context.new_page()
-            page.goto(f"{ui.url}/airflow-torch/index.html?{query}")
+            page.goto(f"{ui.url}/airflow-torch/index.html?{shown}")
             expect(page.locator("h2")).to_have_text(heading)
             assert "crashed" not in page.content()
 

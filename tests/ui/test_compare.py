@@ -291,21 +291,14 @@ def test_a_dag_without_trainings(ui, page):
     look(page, "compare-none")
 
 
-def test_a_user_without_rights_sees_nothing(ui, browser, failed_run):
+def test_a_user_without_rights_is_given_no_list(ui, failed_run):
+    """test_access.py looks at the page."""
     statuses = [listed(ui, user, "failing").status_code for user in ("admin", None, "outsider")]
     assert statuses == [200, 401, 403]
     assert listed(ui, "outsider", "~").status_code == 400
     assert listed(ui, "outsider", "publishing", dag_id="failing").json()["trainings"] == []
     for path in ("docs", "openapi.json"):
         assert ui.client(None).get(f"{ui.url}/airflow-torch/api/{path}").status_code == 404
-
-    token = {"Authorization": ui.client("outsider").headers["Authorization"]}
-    for headers, heading in (({}, "You are not logged in"), (token, "You may not see this DAG")):
-        with browser.new_context(extra_http_headers=headers) as context:
-            page = context.new_page()
-            page.goto(f"{ui.url}/airflow-torch/index.html?dag=failing")
-            expect(page.locator("h2")).to_have_text(heading)
-            assert "crash" not in page.content()
 
 
 def test_xcoms_and_events_are_only_for_those_who_may_read_them(ui, stored):

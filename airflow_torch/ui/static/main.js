@@ -64,6 +64,9 @@ function caveat(instance, report) {
   if (isRunning ? report.try < instance.try_number : !ENDED.includes(instance.state)) {
     return `This is try ${report.try}. The next one has not reported yet.`;
   }
+  if (instance.state === "success" && report.state !== "success" && report.try === instance.try_number) {
+    return "This task did not report its end, as when it is marked as a success by hand. This is its last report.";
+  }
   if (!isRunning && report.state === "running") {
     return "The task ended before its last report, so this is not its final state. Its log says more.";
   }
