@@ -169,6 +169,7 @@ def test_the_days_of_retrain(ui, page, week):
         expect(lines(tab)).to_have_text(scores)
         expect(tab.get_by_text(f"The new model is {gap} by")).to_be_visible()
         look(page, f"publish-{gap}")
+    expect(tab.locator(".alert")).to_have_text(f"Not published: {contest['reason']}")
 
 
 def test_a_model_that_won_is_not_called_published_if_its_task_failed(browser):
@@ -180,9 +181,35 @@ def test_a_model_that_won_is_not_called_published_if_its_task_failed(browser):
     assert page.locator("img").count() == 0
 
 
-def test_a_released_report_opens(browser):
-    page = dataset_tab(browser, json.loads((CHECKOUT / "tests/formats/v1/reports/dataset.json").read_text()))
+@pytest.mark.parametrize(
+    ("first", "latest", "headings"),
+    [
+        (
+            "Rank 0 on a: no try-1/x",
+            "Rank 3 on b: no try-2/x",
+            ["Failure, in try 1 and again in try 2: Error"],
+        ),
+        ("at step 1", "at step 2", ["First failure, in try 1: Restart", "Latest failure, in try 2: Error"]),
+    ],
+)
+def test_only_the_same_failure_is_shown_once(browser, first, latest, headings):
+    failures = [
+        {"try": 1, "type": "Restart", "summary": first, "details": ""},
+        {"try": 2, "type": "Error", "summary": latest, "details": ""},
+    ]
+    page = dataset_tab(browser, {"state": "failed", "progress": {"stage": "Writing"}, "failures": failures})
+    expect(page.locator(".alert strong")).to_have_text(headings)
+
+
+def test_a_released_report_opens_and_a_very_long_name_widens_no_table(browser):
+    report = json.loads((CHECKOUT / "tests/formats/v1/reports/dataset.json").read_text())
+    report["columns"][0]["name"] = "long" * 100
+    (page := dataset_tab(browser, report)).set_viewport_size({"width": 560, "height": 800})
     expect(page.locator("h2")).to_have_text(["Fitted features", "Splits", "Schema"])
+    assert (
+        page.locator(".table").evaluate_all("all => all.map((one) => one.scrollWidth - one.clientWidth)")
+        == [0] * 3
+    )
 
 
 def test_a_dataset_then_its_expiry_and_a_foreign_task(ui, page, failed_run):

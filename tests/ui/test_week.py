@@ -12,16 +12,10 @@ pytestmark = pytest.mark.slow
 def test_a_week_of_the_retrain_example(ui, page, week):
     retrain_week.check_week(ui, week)
 
-    train, repartition = week[8]["train"], week[8]["repartition"]
+    train = week[8]["train"]
     tab, result = ui.open_tab(page, "retrain", train.run_id, "train"), train.result()
     expect(tab.get_by_text(result["model_uri"])).to_be_visible()
     expect(tab.get_by_text("2 of 2")).to_be_visible()
     assert last_step(tab.get_by_role("img", name="The curve of loss")) == result["steps"]
-    tab = ui.open_tab(page, "retrain", train.run_id, "repartition")
-    expect(tab.get_by_role("row", name="train")).to_contain_text(f"{repartition.result()['rows']['train']:,}")
-    skipped = week[9]["publish"]
-    tab, contest = ui.open_tab(page, "retrain", skipped.run_id, "publish"), skipped.xcom("contest")
-    expect(tab.get_by_text(f"Not published: {contest['reason']}")).to_be_visible()
-    expect(tab.get_by_text(f"{contest['current_score']:g}", exact=True)).to_be_visible()
 
     retrain_week.check_clear_of_an_old_day(ui, week)

@@ -53,7 +53,7 @@ function scores({ score: own, current_score: current, floor, published }, score)
 }
 
 function outcome({ score, current_score: current, current_model_uri: rival, mode, margin, rows, split }) {
-  const how = rows ? `Scored on ${count(rows)} rows of ${split}.` : "These are the values that the trainings logged.";
+  const how = rows ? `Scored on ${count(rows)} rows of the split ${split}.` : "These are the values that the trainings logged.";
   if (current == null) return `${how} ${rival ? "The current model has no score." : "There was no model to beat."}`;
   if (score == null) return how;
   const lead = mode === "max" ? score - current : current - score;

@@ -47,6 +47,6 @@ export function features({ features: list, part_count: total, is_fitted_afresh: 
   return section(
     "Fitted features",
     table(["Feature", "Kind", "Column", "Fitted"], rows, total),
-    isAfresh && el("p.muted", "They were fitted afresh, so there is no drift to show: that takes ", el("code", "fitted_from"), "."),
+    isAfresh && el("p.muted", "They were fitted afresh. Drift is measured against an earlier fit, which is given in ", el("code", "fitted_from"), "."),
   );
 }
