@@ -44,7 +44,8 @@ export class TrainingView {
     this.folder.show(report.uri);
     this.failures.show(report.failures, state);
     this.advice.show(report.advice);
-    this.curves.node.hidden = !report.uri;
+    // A training that never began has no use for advice on logging.
+    this.curves.node.hidden = !report.uri || (phase !== "running" && !report.ranks.length && !report.curves.length);
     this.curves.show(report, earlierRuns, state === "running");
     this.time.show(report.phases);
     this.ranks.show(report.ranks, worldSize);
@@ -79,7 +80,7 @@ function headline({ progress, starts, fit, summary, world_size: worldSize }, pha
     [`Progress${ofEpoch}`, words[phase]],
     [`Time left${ofEpoch}`, isRunning && left != null && duration(left)],
     ["Training in the script", fit > 1 && `No. ${count(fit)}`],
-    ["Step", step != null && count(step)],
+    ["Step", step != null && (epoch || phase !== "stopped") && count(step)],
     ["Epoch", phase !== "stopped" && inEpoch],
     ["Rows a second", (isRunning || isOver) && rows && (rows < 100 ? value(rows, 2) : count(rows))],
     ["Tokens a second", (isRunning || isOver) && tokens && count(tokens)],
