@@ -40,12 +40,12 @@ def publish_report(report: TaskReport, context: Mapping[str, Any], *, was_deferr
     elif context["ti"].try_number > 1:
         with suppress(Exception):
             _carry_on(report, store.get(KEY))
-    writer, is_deferring = _ReportWriter(store, report), False
+    writer = _ReportWriter(store, report)
     writer.start()
     try:
         yield
     except TaskDeferred:
-        is_deferring = True
+        report.is_deferred = True
         raise
     except AirflowSkipException:
         report.succeed({})
@@ -56,7 +56,7 @@ def publish_report(report: TaskReport, context: Mapping[str, Any], *, was_deferr
     finally:
         writer.ended.set()
         writer.join(_LAST_WRITE_SECONDS)
-        if is_deferring:
+        if report.is_deferred:
             DeferredReport(TaskKey.of(context["ti"]), report).store(at_once=True)
         elif was_deferred:
             DeferredReport(TaskKey.of(context["ti"]), report).remove()

@@ -22,6 +22,7 @@ class TaskReport:
     def __init__(self, try_number: int = 0) -> None:
         self._lock = threading.RLock()
         self.is_shown = True  # whether this Airflow has a tab for it
+        self.is_deferred = False  # newer ones are then in an XCom, until the task has woken and reports again
         self._try_number = try_number
         self._state = "running"
         self._failures: list[dict[str, Any]] = []
@@ -46,6 +47,7 @@ class TaskReport:
         with self._lock:
             head: dict[str, Any] = {"version": FORMAT_VERSION, "kind": self.kind, "state": self._state}
             head |= {"try": self._try_number, "time": round(time.time(), 1)}
+            head |= {"is_deferred": True} if self.is_deferred else {}
             return head | self._body(most_bytes - len(json.dumps(head)))
 
     def _body(self, room: int) -> dict[str, Any]:

@@ -115,7 +115,11 @@ class TrainingReport(TaskReport):
 
     def _read_stats(self, ranks: list[dict[str, Any]], host: str) -> None:
         for rank in map(dict, ranks):
-            self._progress = rank.pop("progress", self._progress)
+            # Ranks that have restarted are at step 0 until they resume.
+            if (progress := rank.pop("progress", None)) and (
+                progress["step"] or not self._progress.get("step")
+            ):
+                self._progress = progress
             # A rank that has ended tells no memory.
             self._ranks[rank["rank"]] = {**self._ranks.get(rank["rank"], {}), **rank, "host": host}
             self._note = None

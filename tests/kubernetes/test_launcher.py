@@ -292,7 +292,7 @@ def airflow(team, tmp_path_factory):
 
 def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow, tmp_path, dataset, unbroken):
     folder = resumable_task(tmp_path, dataset).folder
-    (folder / "control/pause").write_text("8")  # 15 steps then outlast what follows
+    (folder / "control/pause").write_text("15")  # 15 steps then outlast what follows
     settings = {"script": str(folder / "train.py"), "env": {"CONTROL": str(folder / "control")}}
     held, deferred = tasks = [
         airflow.trigger("training", "train", dataset=dataset, nodes=2, defer=defer, **settings)
@@ -300,23 +300,24 @@ def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow,
     ]
     eventually(lambda: all(steps_done(task.log()) for task in tasks), deferred.log, pause=1)
 
-    team.cluster.kill("api")
+    with viewer_of(airflow) as viewer, viewer.tab(deferred) as tab:
+        [machine] = team.cluster.get("nodes", None)
+        expect(stat(tab, "Nodes")).to_have_text(machine["metadata"]["name"])
+        expect(stat(tab, "Newest checkpoint")).to_have_text(re.compile(r"^Step \d+, .* ago"))
+        title = tab.locator(".job h2").inner_text()
+        compared = airflow.api.get(f"{viewer.url}/airflow-torch/api/dags/training/trainings").json()
+        assert sorted(one["is_deferred"] for one in compared["trainings"]) == [False, True]
+        assert deferred.stored_report()["is_deferred"]  # so that the tab stays on the XCom as the task wakes
+        team.cluster.kill("api")
+        expect(tab.locator(".job .alert.warning")).to_contain_text("No news from Kubernetes")
+        look(viewer.page, "kubernetes-away")
+
     for process in airflow.task_processes(held):
         process.kill()
     airflow.kill("triggerer")
     airflow.start("triggerer")
-    back_at = time.monotonic() + 30
-    with viewer_of(airflow) as viewer, viewer.tab(deferred) as tab:
-        expect(tab.locator(".job .alert.warning")).to_contain_text("Kubernetes does not answer")
-        time.sleep(max(back_at - time.monotonic(), 0))
-        team.cluster.start("api")
-        expect(tab.locator(".job .alert.warning")).to_have_count(0)
-        title, nodes = tab.locator(".job h2").inner_text(), stat(tab, "Nodes")
-        expect(nodes).to_have_text(
-            team.cluster.kubectl("get", "nodes", "-o=name").strip().removeprefix("node/")
-        )
-        expect(stat(tab, "Newest checkpoint")).to_have_text(re.compile(r"^Step \d+, .* ago"))
-        look(viewer.page, "kubernetes-running")
+    time.sleep(30)
+    team.cluster.start("api")
     eventually(lambda: "Attaching" in held.log(), held.log, pause=1)
     (folder / "control/pause").unlink()
 
@@ -328,6 +329,7 @@ def test_jobs_outlive_the_worker_the_triggerer_and_the_api_server(team, airflow,
             {task.result()["job_id"]},
         )
         assert set(steps_done(task.log())) == set(range(1, 16))
+        assert task.stored_report()["jobs"]["current"]["id"] == task.result()["job_id"]
     assert title == f"Kubernetes job {deferred.result()['job_id']}"
 
 

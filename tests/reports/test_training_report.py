@@ -247,6 +247,14 @@ def test_a_restart_is_listed_once_with_the_cause_that_came_first():
     ]
 
 
+def test_progress_stays_while_restarted_ranks_have_not_resumed():
+    report = started()
+    for progress in ({"step": 0}, {"step": 61, "epoch": 2}, {"step": 0}):
+        report.observe({"type": "ranks", "node": 0, "ranks": [{"rank": 0, "progress": progress}]}, "host")
+
+    assert report.document(MAX_REPORT_BYTES)["progress"] == {"step": 61, "epoch": 2}
+
+
 def test_the_newest_checkpoint_keeps_its_time_until_training_goes_back_before_it():
     first = started()
     send(first, "checkpoint", step=4, time=1000)

@@ -7,11 +7,11 @@ from tests.support.browser import chromium, open_tab, watched_page
 
 class Viewer:
     def __init__(self, page, url):
-        self.page, self._url = page, url
+        self.page, self.url = page, url
 
     @contextmanager
     def tab(self, task):
-        yield open_tab(self.page, self._url, task.dag_id, task.run_id, task.task_id)
+        yield open_tab(self.page, self.url, task.dag_id, task.run_id, task.task_id)
         self.page.goto("about:blank")  # or its polling would slow the rest
 
 

@@ -47,7 +47,7 @@ def test_the_curve_grows_while_the_task_runs_and_a_slow_start_is_no_straggler(ui
     expect(stat(tab, "Progress")).to_have_text("Done")
     expect(loss).to_have_attribute("aria-label", re.compile("step 400$"))
     expect(rows_of(tab, "Ranks")).to_have_text([re.compile("MiB")] * 2)
-    expect(rows_of(tab, "Arguments").last).to_have_text(f"note{HOSTILE}")
+    expect(rows_of(tab, "Arguments").nth(1)).to_have_text(f"note{HOSTILE}")
     launch = ["Programslow_training.py", "Launcherlocal", "Strategyaveraging"]  # the script's own choice
     assert rows_of(tab, "Launch").all_text_contents()[:3] == launch
     pace = train.stored_report()["progress"]

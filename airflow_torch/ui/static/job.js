@@ -1,5 +1,6 @@
 // Where a training's job is, and why it has restarted. A report's `jobs` comes from reports/job.py.
 
+import { dateFormat } from "./dates.js";
 import { el, Slot } from "./dom.js";
 import { count, duration } from "./format.js";
 import { alert, section, stats, table } from "./parts.js";
@@ -60,15 +61,15 @@ function since(time) {
 function reasons(scheduler, why, trouble) {
   return [
     why && alert("quiet", why),
-    trouble && alert("warning", `${scheduler} does not answer just now, so this may be out of date: ${trouble}`),
+    trouble && alert("warning", `No news from ${scheduler} just now, so this may be out of date. ${trouble}`),
   ].filter(Boolean);
 }
 
 /** `list` has the latest first. */
 function restarts(list, total) {
   if (!list.length) return null;
-  const when = (time) => new Date(1000 * time).toLocaleString("en-US", { dateStyle: "medium", timeStyle: "medium" });
-  const row = (one) => [count(one.number), el("time", when(one.time)), count(one.try), SCHEDULERS[one.by] ?? one.by, one.cause];
+  const when = dateFormat({ day: "numeric", month: "short", hour: "2-digit", minute: "2-digit", second: "2-digit" });
+  const row = (one) => [count(one.number), el("time", when(1000 * one.time)), count(one.try), SCHEDULERS[one.by] ?? one.by, one.cause];
   const headings = ["Restart", "When", "Try", "By", "Cause"];
   const [latest, older] = [list.slice(0, RESTARTS_SHOWN).map(row), list.slice(RESTARTS_SHOWN).map(row)];
   if (!older.length) return section("Restarts", table(headings, latest, total));

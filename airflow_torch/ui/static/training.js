@@ -95,12 +95,13 @@ const hours = (number) => (number < 100 ? String(Number(number.toPrecision(numbe
 
 function head(pairs, fraction, phase, note) {
   const state = { done: "success", stopped: "failed" }[phase] ?? "running";
-  const share = { success: 1, failed: fraction ?? 0, running: fraction }[state];
+  const share = phase === "done" ? 1 : (fraction ?? (["starting", "running"].includes(phase) ? null : 0));
   return [stats(pairs), progressBar(share, state), state === "running" && phase !== "waiting" && note && el("p.muted", note)];
 }
 
 function settings(all, datasets) {
-  const given = Object.entries(all).filter(([name]) => !name.startsWith(OURS));
+  // Sorted, since an XCom does not keep their order.
+  const given = Object.keys(all).sort().flatMap((name) => (name.startsWith(OURS) ? [] : [[name, all[name]]]));
   const ofStrategy = `${OURS}strategy.`;
   const launch = [
     ...Object.entries(LAUNCH).map(([name, label]) => [label, all[OURS + name]]),
