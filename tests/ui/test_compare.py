@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from urllib.parse import quote
 
 import pytest
 from playwright.sync_api import expect
@@ -108,7 +107,7 @@ def test_sweeps_are_compared_and_a_trial_says_what_lies_behind_it(ui, page, swee
     expect(view.locator(".legend.runs label")).to_have_text(
         re.compile(
             r"^\d+ \w+.* \d\d:\d\d\S* · best of 3 trials, by lowest valid_error · "
-            rf"learning_rate 0.01 \(here 0.03\) · last valid_error {errors[2]:.4g}$"
+            rf"learning_rate 0.01 \(here 0.03\) · last valid_error {errors[2]:.4g} \(here {errors[0]:.4g}\)$"
         )
     )
     # A metric with one point, at the last step, is at the right edge.
@@ -151,13 +150,13 @@ def test_a_week_shows_its_trend_and_which_model_is_current(ui, page, week):
     look(page, "compare-week")
 
     column(view, "Run").get_by_role("link", name="10 Jan").click()
-    run_id = quote(week[10]["train"].run_id, safe="")
+    run_id = week[10]["train"].run_id
     expect(page).to_have_url(f"{ui.url}/dags/retrain/runs/{run_id}/tasks/train/plugin/torch")
     expect(view.locator(".legend.runs label")).to_have_text(
         [
-            re.compile(rf"^9 Jan 2013 · other data · last minutes_off \(contest\) {scores[3]:.4g}$"),
-            re.compile("^8 Jan 2013 · other data · this run's parent · last"),
-            re.compile("^7 Jan 2013 · other data · other parent model · last"),
+            f"9 Jan 2013 · other data · minutes_off (contest) {scores[3]:.4g} (here {scores[2]:.4g})",
+            re.compile("^8 Jan 2013 · other data · this run's parent · minutes_off"),
+            re.compile("^7 Jan 2013 · other data · other parent model · minutes_off"),
         ]
     )
     look(page, "compare-earlier-days")
@@ -236,8 +235,8 @@ def test_a_guessed_direction_is_shown_and_a_choice_holds_in_the_trials_tabs(ui, 
     tab = ui.open_tab(page, "stored", "day2", "trials", 2)
     expect(tab.locator(".legend.runs label")).to_have_text(
         [
-            "This sweep · best other trial, by highest skill · rate 3 (here 1) · last skill 3.2",
-            "1 Mar 2020 · the same trial · same settings and data · last skill 1.1",
+            "This sweep · best other trial, by highest skill · rate 3 (here 1) · last skill 3.2 (here 1.2)",
+            "1 Mar 2020 · the same trial · same settings and data · last skill 1.1 (here 1.2)",
         ]
     )
     page.evaluate("localStorage.removeItem('airflow-torch/stored')")

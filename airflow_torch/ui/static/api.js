@@ -62,6 +62,8 @@ export async function fetchTrainings(filter = {}) {
 
 /** The address, in Airflow's UI, of a task instance's tab. */
 export function tabPath({ run_id: run, task_id: task, map_index: index }) {
-  const instance = `runs/${encodeURIComponent(run)}/tasks/${encodeURIComponent(task)}`;
+  // As Airflow writes a run id, or it does not mark the tab as the open one.
+  const runPart = encodeURIComponent(run).replace(/%3A|%2B/g, decodeURIComponent);
+  const instance = `runs/${runPart}/tasks/${encodeURIComponent(task)}`;
   return new URL(`../dags/${dag}/${instance}${index < 0 ? "" : `/mapped/${index}`}/plugin/torch`, location.href).pathname;
 }

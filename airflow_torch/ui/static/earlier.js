@@ -28,12 +28,11 @@ export function chooseEarlier(listed, ownKey) {
     .map((group) => pick(group, own, ranking))
     .filter(Boolean);
   return chosen.slice(0, MOST_RUNS).map(({ training, role }) => {
-    const last = ranking.last(training);
     const facts = [
       role,
       training.state !== "success" && training.state,
       ...differences(training, own),
-      last !== undefined && `last ${ranking.metric} ${value(last)}`,
+      ranking.last(training) !== undefined && lastValue(training, own, ranking),
     ];
     const label = training.run_id === own.run_id ? "This sweep" : training.when;
     return { training, key: training.key, label, facts: facts.filter(Boolean) };
@@ -52,6 +51,12 @@ function pick(group, own, ranking) {
   if (!best) return null;
   const which = group.includes(own) ? "best other trial" : `best of ${count(group.length)} trials`;
   return { training: best, role: `${which}, by ${ranking.direction().mode === "min" ? "lowest" : "highest"} ${ranking.metric}` };
+}
+
+function lastValue(other, own, ranking) {
+  const isLogged = ranking.peak(other) !== undefined; // rather than a contest's score
+  const here = own.state === "success" && ranking.last(own) !== undefined ? ` (here ${value(ranking.last(own))})` : "";
+  return `${isLogged ? "last " : ""}${ranking.metric} ${value(ranking.last(other))}${here}`;
 }
 
 function differences(other, own) {
