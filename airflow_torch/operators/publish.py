@@ -206,10 +206,8 @@ class PublishOperator(WorkspaceOperator):
         from airflow_torch.prepare.file_access import has_remote_rows
         from airflow_torch.prepare.files import FileColumns
 
-        arguments, rows = (
-            ContestArguments.from_operator(self),
-            open_raw_rows(self.dataset, self._open_dataset),
-        )
+        arguments = ContestArguments.from_operator(self)
+        rows = open_raw_rows(self.dataset, self._open_dataset)
         kwargs = check_kwargs("score", self.score, self.score_kwargs, "of a batch", "the model", "a batch")
         assert self.score is not None
         transforms: Any = self.transform if isinstance(self.transform, list | tuple) else [self.transform]

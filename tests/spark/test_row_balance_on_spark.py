@@ -116,12 +116,15 @@ def test_of_tables_without_their_deleted_rows(tmp_path):
         assert report["source"]["snapshot"] == snapshot
 
 
-def test_a_query_is_counted_only_without_refine(tmp_path):
+def test_a_query_is_counted_only_without_refine(tmp_path, capsys):
     arguments = {"sql": "SELECT id FROM range(9) WHERE 'hunter22' != ''", "source_version": "monday"}
 
     plain = report_of(tmp_path, **arguments)
     refined = report_of(tmp_path, refine=lambda rows: rows.where("id > 1"), **arguments)
 
     assert (balance(plain), balance(refined)) == ((9, {}, 9), (None, {}, 7))
+    log = capsys.readouterr().out
+    assert "Rows: 9 in, 9 out." in log
+    assert "Rows: those before refine are not counted, 7 out." in log
     assert plain["source"]["snapshot"] == "monday"
-    assert "hunter22" not in json.dumps(plain)
+    assert "hunter22" not in json.dumps(plain) + log

@@ -37,14 +37,9 @@ class RowBalance(NamedTuple):
         return cls(rows_in, [(reason, rows) for reason, rows in changes if rows], rows_out)
 
     def __str__(self) -> str:
-        first = (
-            "Rows: those before refine are not counted"
-            if self.rows_in is None
-            else f"Rows: {self.rows_in:,} in"
-        )
-        return ", ".join(
-            [first, *(f"{abs(rows):,} {why}" for why, rows in self.changes), f"{self.rows_out:,} out."]
-        )
+        first = "those before refine are not counted" if self.rows_in is None else f"{self.rows_in:,} in"
+        changes = "".join(f", {abs(rows):,} {reason}" for reason, rows in self.changes)
+        return f"Rows: {first}{changes}, {self.rows_out:,} out."
 
 
 def _refine_change(rows: int) -> tuple[str, int]:
