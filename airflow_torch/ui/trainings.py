@@ -99,18 +99,19 @@ def _key(row: Any) -> tuple[str, str, int]:
 
 
 def _training(row: Any, deferred: Any) -> dict[str, Any] | None:
-    own = training_row(json.loads(row.value))
-    may_be_deferred = own is not None and own["state"] == "running" and row.state != "running"
-    later = training_row(deferred) if may_be_deferred else None
-    if (report := later or own) is None:
+    stored = json.loads(row.value)
+    if (own := training_row(stored)) is None:
         return None
+    # A task that has woken runs for some seconds before it reports again.
+    is_away = row.state != "running" or stored.get("is_deferred")
+    later = training_row(deferred) if own["state"] == "running" and is_away else None
     return _address(row) | {
         "label": row.map_label if row.map_label != str(row.map_index) else None,
         "date": (row.logical_date or row.run_after).isoformat(),
         "is_scheduled": row.run_type not in ("manual", "operator_triggered"),
         "is_deferred": later is not None,
         "instance": {"state": row.state, "try_number": row.try_number},
-        "report": report,
+        "report": later or own,
     }
 
 

@@ -186,7 +186,7 @@ def stored(ui):
     dag.store(4, "train", trained("day4", [1, 99], "20", state="failed"))
     dag.set_state(4, "train", "failed")
     dag.store(5, "train", trained("day5", [1, None], "25", state="running"))  # and then marked as success
-    dag.store(6, "train", trained("day6", [1], "30", state="running"))
+    dag.store(6, "train", trained("day6", [1], "30", state="running") | {"is_deferred": True})
     dag.defer(6, "train", trained("day6", [1, 2, 3, 4], "30", state="running"))
     for day, rates in {1: "123", 2: "321"}.items():
         for index, rate in enumerate(rates):
@@ -269,6 +269,15 @@ def test_a_long_list_is_cut_between_runs_and_says_so(ui, page, stored):
     page.route("**/trainings?", lambda route: route.continue_(url=f"{route.request.url}limit=2"), times=1)
     view = open_comparison(ui, page, "stored")
     expect(view.get_by_text("Only the latest 2 trainings are compared")).to_be_visible()
+
+
+def test_a_task_that_has_just_woken_keeps_the_report_of_its_trigger(ui, page, stored):
+    stored.set_state(6, "train", "running")
+
+    assert listed(ui, "admin", "stored").json()["trainings"][0]["report"]["metrics"][0]["last"] == 4
+    tab = ui.open_tab(page, "stored", "day6", "train")
+    expect(tab.get_by_role("img", name=f"The curve of {HOSTILE}, up to step 4")).to_be_visible()
+    stored.set_state(6, "train", "scheduled")
 
 
 def test_which_way_is_better_by_name(browser):

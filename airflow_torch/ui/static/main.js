@@ -36,7 +36,9 @@ async function refreshTask() {
   // In this order, a task that has ended has stored its last report.
   const instance = await fetchInstance(ownTask);
   const stored = instance && (await fetchReport(ownTask));
-  const mayBeDeferred = stored?.kind === "training" && stored.state === "running" && instance.state !== "running";
+  // A task that has woken runs for some seconds before it reports again.
+  const isAway = instance?.state !== "running" || stored?.is_deferred;
+  const mayBeDeferred = stored?.kind === "training" && stored.state === "running" && isAway;
   const report = (mayBeDeferred && (await fetchDeferredReport(ownTask))) || stored;
   const View = report?.version <= FORMAT_VERSION && VIEWS[report.kind];
   if (View) {
