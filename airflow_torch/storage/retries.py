@@ -85,9 +85,11 @@ def call_with_retries(
 
 
 def printable_uri(uri: str) -> str:
-    """For messages. The query of a presigned URL is a secret; on other stores, "?" is part of a name."""
+    """For messages. On the web, a query or a user may be a secret; elsewhere they are part of a name."""
+    if not uri.lower().startswith(("http://", "https://")):
+        return uri
     address, mark, _ = uri.partition("?")
-    return f"{address}?..." if mark and uri.lower().startswith(("http://", "https://")) else uri
+    return re.sub(r"(?<=://)[^/]*@", "", address, count=1) + ("?..." if mark else "")
 
 
 def is_transient(error: BaseException | None) -> bool:

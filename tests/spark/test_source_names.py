@@ -30,5 +30,5 @@ def test_a_web_address_is_named_without_its_token_or_its_query():
 
     described = describe_source(SourceConfig(source=source))
 
-    assert described["names"] == ["https://files.example/trips.csv?..."]
+    assert described["names"] == [str(file)] == ["https://files.example/trips.csv?..."]
     assert "hunter22" not in str([described, record_reading(source, ReadReport(), None)])

@@ -11,12 +11,11 @@ from airflow_torch.storage.hashing import digest
 MOST_NAMED = 20
 # Of a URL in any other form, only the driver's name.
 _DATABASE = re.compile(r"jdbc:\w+(://[\w.-]+(:\d+)?(/[\w.-]*)?(?=[?;]|$))?")
-_WEB_USER = re.compile(r"^(https?://)[^/?]*@", re.I)  # as a rule, a token
 
 
 def name_sources(source: Source) -> list[str]:
     """A query and a URL's parameters may hold anything, so they are left out."""
-    names = [_WEB_USER.sub(r"\1", str(one.location)) for one in source.all_listings]
+    names = [str(one.location) for one in source.all_listings]
     if database := _DATABASE.match(source.jdbc.get("url", "")):
         names.append(database[0])
     texts = (source.table, source.sql, source.jdbc.get("dbtable"), source.jdbc.get("query"))
