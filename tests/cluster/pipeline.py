@@ -47,9 +47,10 @@ with DAG("fares", default_args={"code": "fares", **settings["everywhere"]}):
         transform=transform,
         features={"x": features.Numeric(["a", "b"]), "y": features.Column("y")},
     )
+    ranks = settings["ranks_per_node"]
     common = {"script": "fares/train.py", "dataset": shards.output, "slot_timeout": 120}
-    TorchrunOperator(task_id="cluster", launcher="spark", nnodes=2, nproc_per_node=2, **common)
-    TorchrunOperator(task_id="local", nproc_per_node=4, **common)
+    TorchrunOperator(task_id="cluster", launcher="spark", nnodes=2, nproc_per_node=ranks, **common)
+    TorchrunOperator(task_id="local", nproc_per_node=2 * ranks, **common)
 """
 SCRIPT = """
 import os, torch
@@ -91,12 +92,14 @@ def upload_table(store):
     return {"source": f"{store.uri}/lake"}
 
 
-def run_pipeline(cluster, tmp_path_factory, source, workspace, options, **connections):
+def run_pipeline(cluster, tmp_path_factory, source, workspace, options, ranks_per_node, **connections):
     everywhere = {"spark_conn_id": "spark", "workspace": workspace}
     if "store" in connections:
         everywhere["storage_conn_id"] = "store"
     env = {f"AIRFLOW_CONN_{name.upper()}": connection for name, connection in connections.items()}
-    env["SETTINGS"] = json.dumps({"source": source, "everywhere": everywhere})
+    env["SETTINGS"] = json.dumps(
+        {"source": source, "everywhere": everywhere, "ranks_per_node": ranks_per_node}
+    )
     home = new_home(tmp_path_factory, cluster.private / "dags", env=env)
     commands, finished = set(), threading.Event()
 
@@ -113,7 +116,9 @@ def run_pipeline(cluster, tmp_path_factory, source, workspace, options, **connec
 
     assert run.succeeded, run.log
     assert run.results["prepare"]["rows"] == {"train": ROWS}
-    assert sorted(re.findall(r"\[rank \d\] on (node-\d)", run.log)) == ["node-0"] * 2 + ["node-1"] * 2
+    assert sorted(re.findall(r"\[rank \d\] on (node-\d)", run.log)) == sorted(
+        ["node-0", "node-1"] * ranks_per_node
+    )
     spread, local = (
         load(Location.parse(run.results[t]["model_uri"], options).read_bytes()) for t in ("cluster", "local")
     )

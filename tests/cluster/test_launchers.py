@@ -201,7 +201,7 @@ def test_a_pipeline_from_hdfs_on_classic_spark(cluster, tmp_path, tmp_path_facto
     with stores.hdfs(tmp_path, cluster.network.gateway) as hdfs:
         source = pipeline.upload_table(hdfs)
         pipeline.run_pipeline(
-            cluster, tmp_path_factory, source, f"{hdfs.uri}/work", {}, spark=cluster.connection
+            cluster, tmp_path_factory, source, f"{hdfs.uri}/work", {}, 1, spark=cluster.connection
         )
 
 
@@ -215,7 +215,14 @@ def test_a_pipeline_from_minio_and_postgresql_over_spark_connect(cluster, minio,
         )
 
         run = pipeline.run_pipeline(
-            cluster, tmp_path_factory, source, workspace, minio.options, db=database.connection, **connections
+            cluster,
+            tmp_path_factory,
+            source,
+            workspace,
+            minio.options,
+            2,
+            db=database.connection,
+            **connections,
         )
 
     assert run.results["query"]["rows"] == {"train": pipeline.ROWS}
