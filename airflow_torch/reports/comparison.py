@@ -32,6 +32,7 @@ def contest_row(report: Any) -> dict[str, Any] | None:
                 **{key: contest[key] for key in ("metric", "mode", "score", "reason")},
                 "model": contest["model_uri"],
                 "uri": report.get("training_uri"),
+                "asset": report.get("asset"),
                 "is_scored": contest["dataset"] is not None,  # rather than taken from the training's log
                 "has_won": contest["published"],
                 "is_published": contest["published"] and report["state"] == "success",

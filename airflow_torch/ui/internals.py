@@ -46,7 +46,9 @@ def deferred_reports(dag_id: str) -> Any:
 def model_events(dag_id: str) -> Any:
     """The events with a model, whoever sent them, of the assets that this DAG has sent a model to."""
     told = {key: AssetEvent.extra[key].as_string() for key in ("uri", "model_uri", "output_uri", AS_OF)}
-    has_model = told["model_uri"].is_not(None) | told["output_uri"].is_not(None)
+    # Predictions are a dataset, and name the model that made them.
+    is_no_dataset = AssetEvent.extra["fingerprint"].as_string().is_(None)
+    has_model = (told["model_uri"].is_not(None) | told["output_uri"].is_not(None)) & is_no_dataset
     ours = select(AssetEvent.asset_id).where(AssetEvent.source_dag_id == dag_id, has_model)
     return (
         select(AssetModel.name.label("asset"), AssetEvent.source_dag_id, AssetEvent.timestamp)

@@ -39,7 +39,10 @@ function stateOf(instance, report) {
   return wasMarked || isCutShort(instance, report) ? "stopped" : report.state;
 }
 
-function publicationOf(events, contests, mayReadAssets) {
+function publicationOf(sent, contests, mayReadAssets) {
+  // A training's own outlets send every model, which must not hide that it lost.
+  const hasLost = contests.length > 0 && contests.every((contest) => contest.asset && !contest.has_won);
+  const events = hasLost ? sent.filter(({ asset }) => contests.some((contest) => contest.asset === asset)) : sent;
   const assets = (list) => [...new Set(list.map((event) => event.asset))].join(", ");
   const current = events.filter((event) => event.is_current);
   if (current.length) return { kind: "current", note: `The current model of ${assets(current)}` };
