@@ -61,3 +61,21 @@ def test_a_model_that_lost_is_rejected_though_its_training_sent_it_to_an_asset(b
 
     with compared(browser, [row(2, {"auc": [0.4]}), row(1, {"auc": [0.5]})], lost, sent) as page:
         assert page.locator(".badge:not(.best)").all_text_contents() == ["Rejected", "Current"]
+
+
+def test_a_trial_is_the_best_only_of_those_that_have_finished(browser):
+    states = {3: ["success", "running", "running"], 2: ["success", "success", "failed"], 1: ["success"]}
+    trials = [
+        row(day, {"loss": [day + index]}, index=index, state=state)
+        for day, own in states.items()
+        for index, state in enumerate(own)
+    ]
+
+    with compared(browser, trials) as page:
+        assert page.locator(".badge.sweep, .badge.best").all_text_contents() == ["Best of 2", "Best"]
+        assert "different data" not in page.inner_text("main")
+
+
+def test_the_best_of_trainings_on_different_data_comes_with_a_note(browser):
+    with compared(browser, [row(day, {"loss": [day]}, data=f"data{day}") for day in (2, 1)]) as page:
+        assert "These trainings had different data" in page.inner_text("main")

@@ -3,7 +3,7 @@
 import { tabPath } from "./api.js";
 import { el } from "./dom.js";
 import { count, duration, plural, value } from "./format.js";
-import { differingSettings, groupsOf, settingLabel, shortened } from "./trainings.js";
+import { dataOf, differingSettings, groupsOf, settingLabel, shortened } from "./trainings.js";
 
 const MOST_METRICS = 6;
 const MOST_SETTINGS = 20;
@@ -32,6 +32,7 @@ export function columnsOf(trainings, ranking) {
     any(({ parent }) => parent) && parentColumn(trainings),
   ];
   const notes = [
+    new Set(ranking.ranked(trainings).map(dataOf)).size > 1 && "These trainings had different data, so a better value may come from easier rows.",
     settings.length > MOST_SETTINGS && `Only the first ${MOST_SETTINGS} of ${count(settings.length)} settings that differ are shown.`,
     others.length >= MOST_METRICS && `Only ${MOST_METRICS} of ${count(ranking.names.length)} metrics are shown: choose another above.`,
   ];
@@ -92,10 +93,12 @@ function metricColumns(name, trainings, ranking, badges) {
 
 function bestBadges(trainings, ranking) {
   const badges = new Map();
-  for (const trials of groupsOf(trainings).filter((group) => group.length > 1)) {
-    badges.set(ranking.ranked(trials)[0], () => badge("sweep", `Best of ${count(trials.length)}`, "The best trial of its run"));
+  // Trials that still run, or have no such value, have not been beaten.
+  for (const trials of groupsOf(trainings).map((group) => ranking.ranked(group)).filter(({ length }) => length > 1)) {
+    badges.set(trials[0], () => badge("sweep", `Best of ${count(trials.length)}`, "The best finished trial of its run"));
   }
-  if (trainings.length > 1) badges.set(ranking.ranked(trainings)[0], () => badge("best", "Best", "The best of all rows"));
+  const all = ranking.ranked(trainings);
+  if (all.length > 1) badges.set(all[0], () => badge("best", "Best", "The best of all finished rows"));
   return badges;
 }
 

@@ -1,7 +1,7 @@
 // Chooses the trainings that are drawn behind a task's curves, and says what each one is.
 
 import { fetchListedReport, fetchTrainings, ownTask } from "./api.js";
-import { count, value } from "./format.js";
+import { count, plural, value } from "./format.js";
 import { Ranking } from "./ranking.js";
 import { dataOf, differingSettings, groupsOf, keyOf, readTrainings, settingText, shortened } from "./trainings.js";
 
@@ -47,9 +47,10 @@ function pick(group, own, ranking) {
   const isSame = (training) => (own.label ? training.label === own.label : varied.length && hasOwnSettings(training));
   const same = !group.includes(own) && others.find(isSame);
   if (same) return { training: same, role: `the same trial${own.label ? `, ${shortened(own.label)}` : ""}` };
-  const [best] = ranking.ranked(others);
+  const ranked = ranking.ranked(others);
+  const [best] = ranked;
   if (!best) return null;
-  const which = group.includes(own) ? "best other trial" : `best of ${count(group.length)} trials`;
+  const which = group.includes(own) ? "best other trial" : `best of ${plural(ranked.length, "trial")}`;
   return { training: best, role: `${which}, by ${ranking.direction().mode === "min" ? "lowest" : "highest"} ${ranking.metric}` };
 }
 
