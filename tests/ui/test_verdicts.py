@@ -79,3 +79,14 @@ def test_a_trial_is_the_best_only_of_those_that_have_finished(browser):
 def test_the_best_of_trainings_on_different_data_comes_with_a_note(browser):
     with compared(browser, [row(day, {"loss": [day]}, data=f"data{day}") for day in (2, 1)]) as page:
         assert "These trainings had different data" in page.inner_text("main")
+
+
+def test_a_strategy_that_is_not_known_yet_is_no_difference(browser):
+    starting = row(3, {}, settings={"lr": "1"}, state="running")
+    ddp, fsdp = (
+        row(day, {}, settings={"lr": "1", "torchrun.strategy": name}) for day, name in ((2, "ddp"), (1, "fsdp"))
+    )
+
+    for trainings, columns in (([starting, ddp], 0), ([starting, ddp, fsdp], 1)):
+        with compared(browser, trainings) as page:
+            assert page.locator("th", has_text="strategy").count() == columns

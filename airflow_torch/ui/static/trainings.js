@@ -4,6 +4,8 @@ import { formatFor } from "./dates.js";
 import { scoreName } from "./ranking.js";
 import { isCutShort } from "./states.js";
 
+const STRATEGY = "torchrun.strategy";
+
 export const keyOf = ({ run_id: run, task_id: task, map_index: index }) => JSON.stringify([run, task, index]);
 
 /** From the reply of our route, the latest first. */
@@ -67,7 +69,10 @@ export function differingSettings(trainings) {
   const differing = names.filter((name) => {
     // Nor has a task that never takes the setting.
     const tasks = new Set(known.filter(({ settings }) => settings.has(name)).map((training) => training.task_id));
-    return new Set(known.filter(({ task_id: task }) => tasks.has(task)).map(({ settings }) => settings.get(name))).size > 1;
+    const texts = new Set(known.filter(({ task_id: task }) => tasks.has(task)).map(({ settings }) => settings.get(name)));
+    // A script's own strategy is known only once its ranks have reported.
+    if (name === STRATEGY) texts.delete(undefined);
+    return texts.size > 1;
   });
   // A DAG's list of values to try says nothing that each trial's own value does not.
   const isSweptOver = (list, own) =>
