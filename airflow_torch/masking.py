@@ -17,7 +17,7 @@ _SECRET_OPTION = re.compile(rf"{_SECRET_WORDS}|pwd|token|cookie|(?<![a-z])sas|(k
 _SECRET_VARIABLE = re.compile(
     rf"{_SECRET_WORDS}|(?<![a-z])(pwd|pass|auth)$|"
     r"(api|access|account|private|signing|encryption|fernet)[_-]?key$|"
-    r"(^|api|access|auth|hf|hub|bearer|refresh|session|sas|bot)[_-]?token$",
+    r"(^|api|access|auth|hf|hub|bearer|refresh|session|security|sas|bot)[_-]?token$",
     re.I,
 )
 _IN_CONNECTION_STRING = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.I)
@@ -25,7 +25,8 @@ _NOT_SECRETS = {"false", "google_default", "cloud", "cache", "browser"}  # as in
 _RANDOM = re.compile(r"(?=.*[A-Za-z0-9+/]{16})[\w.+/=-]+")  # and not words that are joined
 _WITH_DIGITS = r"(?=[\w.+/=-]*\d)[\w.+/=-]{16,}"  # as a UUID, and unlike a tokenizer's special tokens
 _TOKEN = re.compile(_WITH_DIGITS)
-_IN_HEADER = re.compile(rf"\b(Bearer +){_WITH_DIGITS}")
+_IN_HEADER = re.compile(rf"\b(Bearer +){_WITH_DIGITS}|\b(Authorization: *Basic +)[\w+/=]{{8,}}")
+_AS_WEB_USER = re.compile(rf"(https?://){_WITH_DIGITS}(?=(:[^/\s@]*)?@)")
 _IN_JSON = re.compile(r"""((["'])([\w-]{3,80})\2: *\2)((?:(?!\2).)+)""")
 _IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
 _ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
@@ -99,7 +100,7 @@ class SecretFinder:
         return len(value) >= _MIN_LENGTH and (self.is_named_secret(name, value) or self.mask(value) != value)
 
     def mask(self, text: str) -> str:
-        """Also a URI's password or signature, a bearer token, and the value of a password in `=` or JSON."""
+        """Also a URI's password, token or signature, a header's token, and a password in `=` or JSON."""
 
         def assigned(match: re.Match[str]) -> str:
             name, value = match.groups()
@@ -110,7 +111,8 @@ class SecretFinder:
             return f"{match[1]}{MASK}" if self.is_named_secret(match[3], match[4]) else match[0]
 
         text = _IN_URI.sub(rf"\1{MASK}", self._redact(self._mask(text)))
-        return _ASSIGNED.sub(assigned, _IN_JSON.sub(in_json, _IN_HEADER.sub(rf"\1{MASK}", text)))
+        text = _IN_HEADER.sub(rf"\1\2{MASK}", _AS_WEB_USER.sub(rf"\1{MASK}", text))
+        return _ASSIGNED.sub(assigned, _IN_JSON.sub(in_json, text))
 
 
 def text_masker(secrets: Iterable[str]) -> Callable[[str], str]:

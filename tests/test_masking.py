@@ -35,3 +35,21 @@ def test_a_secret_that_holds_another_is_masked_whole():
     mask = text_masker(["dummy", "dummy-and-more"])
 
     assert mask_data({"dummy": [("dummy-and-more", 1)]}, mask) == {"dummy": [("***", 1)]}
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("git+https://dummy_0123456789abcdef@host/a", "git+https://***@host/a"),
+        ("https://dummy_0123456789abcdef:x-oauth-basic@host/a", "https://***:***@host/a"),
+        ("https://host/a?X-Amz-Security-Token=dummy%2Btoken&b=1", "https://host/a?X-Amz-Security-Token=***&b=1"),
+        ("Authorization: Basic ZHVtbXk6ZHVtbXk=", "Authorization: Basic ***"),
+        ("Bearer dummy-0123456789abcdef", "Bearer ***"),
+        ("https://team@host/a", None),
+        ("https://bucket-0123456789.example.com:8080/a@b", None),
+        ("abfss://container-0123456789@account/a", None),
+        ("Basic configuration", None),
+    ],
+)
+def test_a_token_in_an_address_or_a_header_is_masked(text, masked):
+    assert SecretFinder().mask(text) == (masked or text)
