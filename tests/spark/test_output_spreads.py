@@ -27,6 +27,7 @@ def spreads_of(classes=("cab", "van"), **outputs):
         ([True, True, False], "values", {"True": 2, "False": 1}),
         (["cab", "van"], "values", {"cab": 1, "van": 1}),
         (["yes", "yes", "no", "yes"], "values", {"yes": 3, "no": 1}),
+        (pa.array(["cab", None], pa.string_view()), "values", {"cab": 1}),
     ],
 )
 def test_classes_are_counted_by_name(values, of, classes):
@@ -59,3 +60,9 @@ def test_of_many_classes_the_most_common_are_named():
     [found] = spreads_of([f"c{at}" for at in range(50)], y=[*range(50), 7])
     assert (found["classes"][0], len(found["classes"])) == ({"name": "c7", "count": 2}, 12)
     assert (found["class_count"], found["count"]) == (50, 51)
+
+
+@pytest.mark.parametrize(("values", "names"), [([2, 2, 1], ["2", "1"]), ([2, 2, 0], ["3", "1"])])
+def test_numbers_that_are_all_classes_are_not_taken_for_ids(values, names):
+    [found] = spreads_of([1, 2, 3], stars=values)
+    assert [one["name"] for one in found["classes"]] == names

@@ -32,6 +32,8 @@ class OutputSpread:
         items = decoded(column)
         while is_list(items.type):
             items = decoded(items.flatten())
+        if pa.types.is_string_view(items.type):  # which Arrow cannot measure
+            items = items.cast(pa.large_string())
         batch, kind = OutputSpread(self.classes, len(items) - items.null_count, counts=None), items.type
         if pa.types.is_floating(kind) or pa.types.is_integer(kind):
             batch.numbers = Spread.of(items.to_numpy(zero_copy_only=False))
@@ -51,7 +53,9 @@ class OutputSpread:
         if self.highest:
             return {"of": "highest", **_most_common(self.highest, self.classes)}
         counts, ids = self.counts or Counter(), range(len(self.classes))
-        if counts and may_be_ids and all(type(value) is int and value in ids for value in counts):
+        # Of the classes 1 to 5, a 2 may be the class itself as well as the id of the class 3.
+        may_be_ids = may_be_ids and bool(counts.keys() - set(self.classes))
+        if may_be_ids and all(type(value) is int and value in ids for value in counts):
             return {"of": "ids", **_most_common(counts, self.classes)}
         if self.numbers.counts and not 0 < len(counts) <= _MOST_NAMED:
             return {"of": "numbers", "spread": self.numbers}
