@@ -42,7 +42,10 @@ def test_a_secret_that_holds_another_is_masked_whole():
     [
         ("git+https://dummy_0123456789abcdef@host/a", "git+https://***@host/a"),
         ("https://dummy_0123456789abcdef:x-oauth-basic@host/a", "https://***:***@host/a"),
-        ("https://host/a?X-Amz-Security-Token=dummy%2Btoken&b=1", "https://host/a?X-Amz-Security-Token=***&b=1"),
+        (
+            "https://host/a?X-Amz-Security-Token=dummy%2Btoken&b=1",
+            "https://host/a?X-Amz-Security-Token=***&b=1",
+        ),
         ("Authorization: Basic ZHVtbXk6ZHVtbXk=", "Authorization: Basic ***"),
         ("Bearer dummy-0123456789abcdef", "Bearer ***"),
         ("https://team@host/a", None),

@@ -53,7 +53,9 @@ def test_a_model_is_not_published_by_the_event_of_its_predictions():
 
 def test_a_model_that_lost_is_rejected_though_its_training_sent_it_to_an_asset(browser):
     # Day 1 lost only against itself, when its contest was run again.
-    lost = [contest_row(contest(f"day{day}", "auc", "max", 0.5, "worse") | {"asset": "best"}) for day in (2, 1)]
+    lost = [
+        contest_row(contest(f"day{day}", "auc", "max", 0.5, "worse") | {"asset": "best"}) for day in (2, 1)
+    ]
     sent = [
         {"asset": asset, "model": model_of(name), "is_current": True}
         for asset, name in (("candidates", "day2"), ("best", "day1"))
@@ -84,7 +86,8 @@ def test_the_best_of_trainings_on_different_data_comes_with_a_note(browser):
 def test_a_strategy_that_is_not_known_yet_is_no_difference(browser):
     starting = row(3, {}, settings={"lr": "1"}, state="running")
     ddp, fsdp = (
-        row(day, {}, settings={"lr": "1", "torchrun.strategy": name}) for day, name in ((2, "ddp"), (1, "fsdp"))
+        row(day, {}, settings={"lr": "1", "torchrun.strategy": name})
+        for day, name in ((2, "ddp"), (1, "fsdp"))
     )
 
     for trainings, columns in (([starting, ddp], 0), ([starting, ddp, fsdp], 1)):
