@@ -47,10 +47,13 @@ class JobHistory:
 
     def observe_status(self, status: JobStatus | None, trouble: Exception | None) -> None:
         job = self._current
-        job["trouble"] = trouble and str(trouble)[:300]
+        job["trouble"] = trouble and str(trouble)
         if status:
             job |= {"state": status.state, "why": status.note if status.state == "waiting" else None}
             job |= {"id": job.get("id") or status.job_id, "machines": status.machines or job.get("machines")}
+        # Its nodes have begun, whatever the back end said last.
+        if trouble and job.get("hosts") and not job["idle_since"]:
+            job |= {"state": "running", "why": None}
 
     def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         job, nodes = self._current, [states[node] for node in sorted(states)]

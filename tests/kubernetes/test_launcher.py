@@ -87,8 +87,9 @@ def test_after_an_eviction_and_a_killed_pod_the_nodes_restart_together(
 ):
     task = resumable_task(tmp_path, dataset, args=["--every", 4], **on_pods(2))
     (tmp_path / "control/pause").write_text("1")
+    task.context["task_state_store"] = tab = StateStore()
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(task.run)
+        running = pool.submit(task.retry)
         eventually(lambda: steps_done(task.log) or running.done(), lambda: task.log)
         survivor = pod_of(team, 0)
         team.cluster.evict(team.name, pod_of(team, 1))
@@ -101,6 +102,9 @@ def test_after_an_eviction_and_a_killed_pod_the_nodes_restart_together(
 
     assert "saved a last checkpoint" in task.log
     assert result["restarts"] == 2
+    killed, evicted = (restart["cause"] for restart in tab["airflow_torch"]["jobs"]["restarts"])
+    assert re.search(r"-1: its agent was sent SIGTERM, as when a job is preempted or evicted", evicted)
+    assert "ended without a report" in killed
     assert_same_training(team.fetch(result, tmp_path), unbroken)
 
 

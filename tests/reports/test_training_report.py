@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from airflow_torch.errors import UserCodeError
 from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
 from airflow_torch.launch.job_record import JobRecord
+from airflow_torch.launch.launcher import JobStatus
 from airflow_torch.metrics.sink import Records
 from airflow_torch.metrics.tab import TabSink
 from airflow_torch.node.outcome import restart_cause, seconds_run
@@ -245,6 +246,19 @@ def test_a_restart_is_listed_once_with_the_cause_that_came_first():
         (2, 1, "slurm", "b ended without a report, as when a node fails or is killed."),
         (1, 1, "slurm", "Stopped on b: its agent was sent SIGTERM, as when a job is preempted or evicted."),
     ]
+
+
+def test_a_job_whose_nodes_have_begun_no_longer_waits_though_its_scheduler_is_away():
+    report, pending, away = started(), JobStatus("waiting", "pending", job_id="7"), ConnectionError("refused")
+
+    def told():
+        report.observe_status(pending, away)
+        job = report.document(MAX_REPORT_BYTES)["jobs"]["current"]
+        return job["id"], job["state"], job["why"], job["trouble"]
+
+    assert told() == ("7", "waiting", "pending", "refused")
+    report.observe_nodes({0: node("a", 2000)})
+    assert told() == ("7", "running", None, "refused")
 
 
 def test_progress_stays_while_restarted_ranks_have_not_resumed():

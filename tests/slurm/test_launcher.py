@@ -288,7 +288,8 @@ def test_a_queued_job_shows_its_reason_hangs_not_and_is_safe_from_cleanup(cluste
     task.context["task_state_store"] = tab = StateStore()
     with pytest.raises(AirflowTorchError, match=r"no nodes in its slot_timeout of 3 s.*pending: Resources"):
         task.retry(slot_timeout=3)
-    assert re.match(r"Slurm job \d+ is pending: Resources\.", tab["airflow_torch"]["jobs"]["current"]["why"])
+    job, [failure] = tab["airflow_torch"]["jobs"]["current"], tab["airflow_torch"]["failures"]
+    assert f"Slurm job {job['id']} is pending: Resources." in failure["summary"]
     del task.context["task_state_store"]
 
     kill_worker(task, "is pending: Resources")

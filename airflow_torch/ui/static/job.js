@@ -59,9 +59,10 @@ function since(time) {
 }
 
 function reasons(scheduler, why, trouble) {
+  const away = `No news from ${scheduler} just now, so the job's state may be out of date.`;
   return [
     why && alert("quiet", why),
-    trouble && alert("warning", `No news from ${scheduler} just now, so this may be out of date. ${trouble}`),
+    trouble && alert("warning", away, el("details", el("summary", "Details"), el("p", trouble))),
   ].filter(Boolean);
 }
 
