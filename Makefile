@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SPARK_ARCHIVE := .tools/spark.jsa
 CLUSTER_TESTS := tests/slurm tests/kubernetes
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder --durations 40
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 40
 
 .PHONY: help venv java demo ui test test-slow test-clusters test-oldest test-gpu test-tools servers lint bench bench-gpu
 
@@ -40,13 +40,13 @@ ui: venv
 
 test: venv
 	@scripts/install-test-tools.sh --basic
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 2 -m "not slow"
 
 test-slow: venv test-tools
-	$(PYTEST) -m slow $(addprefix --ignore ,$(CLUSTER_TESTS))
+	$(PYTEST) -n $(if $(CLUSTER_TESTS),2,3) -m slow $(addprefix --ignore ,$(CLUSTER_TESTS))
 
 test-clusters: venv test-tools
-	$(PYTEST) $(CLUSTER_TESTS)
+	$(PYTEST) -n 2 --dist loadfile $(CLUSTER_TESTS)
 
 test-oldest: java
 	@scripts/test-oldest.sh "$(PYTHON)"

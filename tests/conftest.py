@@ -14,16 +14,16 @@ from tests.support.quick_start import quick_environment
 
 pytest_plugins = ["tests.support.store_fixtures"]
 
-# These take minutes. Started late, one of them would keep a worker busy while the other has nothing to do.
-# The clusters' tests start many processes at once, so the files with short timeouts come once they are over.
-_LONGEST_FILES = [
-    "tests/slurm/test_launcher.py",
-    "tests/slurm/test_under_airflow.py",
-    "tests/kubernetes/test_launcher.py",
+# The folders whose files one worker runs in a row. Those of tests/ui share an Airflow. The clusters' tests
+# mostly wait, so two more workers fit beside them, but they start too many processes to run side by side.
+_GROUPS = {"tests/ui": "ui", "tests/slurm": "clusters", "tests/kubernetes": "clusters"}
+# These take minutes. Started late, one of them would keep a worker busy while the others have nothing to do.
+_LONGEST = [
+    "clusters",
     "tests/product/test_demo.py",
     "tests/examples/test_ner.py",
     "tests/training/integrations/test_frameworks.py",
-    "tests/ui",
+    "ui",
     "tests/cluster/test_launchers.py",
     "tests/faults/test_under_scheduler.py",
     "tests/training/test_resume.py",
@@ -58,15 +58,14 @@ def pytest_collection_modifyitems(items):
     """The longest files first, then those with few tests, which are mostly the ones that run end to end."""
     groups = {item: _group(item.nodeid.partition("::")[0]) for item in items}
     by_size = sorted((counts := Counter(groups.values())), key=counts.get)
-    order = [*_LONGEST_FILES, *by_size]
+    order = [*_LONGEST, *by_size]
     items.sort(key=lambda item: order.index(groups[item]))
     for item, group in groups.items():
         item.add_marker(pytest.mark.xdist_group(group))
 
 
 def _group(file):
-    """What one worker runs in a row: a file, or all that share the Airflow of tests/ui."""
-    return "tests/ui" if file.startswith("tests/ui/") else file
+    return _GROUPS.get(str(Path(file).parent), file)
 
 
 @pytest.fixture(autouse=True)
