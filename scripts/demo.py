@@ -20,8 +20,9 @@ def main(folder: Path) -> int:
     with home.start("dags", "test", "flights") as airflow, log_file.open("w") as log:
         for line in airflow.stdout or ():
             log.write(line)
-            # Airflow's own lines are in the file.
-            if (match := _LOG_LINE.fullmatch(line.rstrip())) and "airflow_torch" in match[3]:
+            # Airflow's own lines are in the file, and so is a line for each of the CSV's columns.
+            match = _LOG_LINE.fullmatch(line.rstrip())
+            if match and "airflow_torch" in match[3] and not match[2].startswith("CSV "):
                 print(f"  {match[2]}", flush=True)
     if airflow.returncode:
         print(log_file.read_text()[-6000:], f"The DAG failed. Its whole log is {log_file}", file=sys.stderr)
