@@ -58,12 +58,13 @@ class JobHistory:
     def observe_nodes(self, states: Mapping[int, Mapping[str, Any]]) -> None:
         job, nodes = self._current, [states[node] for node in sorted(states)]
         ends = [last_seen(node) for node in nodes if node.get("outcome")]
+        seconds = [seconds_run(node) for node in nodes]
         job |= {
             "id": nodes[0].get("job_id") or job.get("id"),
             "hosts": [node.get("host") for node in nodes[:_MAX_HOSTS]],
             "restarts": max(node.get("restarts", 0) for node in nodes),
-            "seconds": round(max(map(seconds_run, nodes)), 1),
-            "gpu_seconds": round(job.get("gpus_per_node", 0) * sum(map(seconds_run, nodes)), 1),
+            "seconds": round(max(seconds), 1),
+            "gpu_seconds": round(job.get("gpus_per_node", 0) * sum(seconds), 1),
             "idle_since": round(max(ends)) if ends else None,
         }
 
