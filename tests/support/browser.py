@@ -1,8 +1,12 @@
 """Chromium, and a look at a Torch view in each theme and width."""
 
 import io
+import os
 import shutil
+import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from PIL import Image
@@ -51,8 +55,11 @@ _FAULTS = r"""() => {
 def chromium():
     path = shutil.which("chromium")
     assert path, "Chromium is not installed. Run scripts/install-test-tools.sh."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=[*_QUIET, _ONLY_LOOPBACK])
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        source, library = Path(__file__).with_name("no_netlink.c"), f"{folder}/no_netlink.so"
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
+        env = {**os.environ, "LD_PRELOAD": library}
+        yield playwright.chromium.launch(executable_path=path, args=[*_QUIET, _ONLY_LOOPBACK], env=env)
 
 
 @contextmanager
