@@ -27,6 +27,9 @@ _WITH_DIGITS = r"(?=[\w.+/=-]*\d)[\w.+/=-]{16,}"  # as a UUID, and unlike a toke
 _TOKEN = re.compile(_WITH_DIGITS)
 _IN_HEADER = re.compile(rf"\b(Bearer +){_WITH_DIGITS}|\b(Authorization: *Basic +)[\w+/=]{{8,}}")
 _AS_WEB_USER = re.compile(rf"(https?://){_WITH_DIGITS}(?=(:[^/\s@]*)?@)")
+_WEB_ADDRESS = re.compile(r"https?://[^\s'\"]+")
+_WEBHOOK = re.compile(r"[/.](web)?hooks?(b2)?[/.]", re.I)  # as Slack's, Discord's and those of Teams
+_LONG_SEGMENT = re.compile(r"(?<=/)[\w@-]{20,}(?![\w@.-])")
 _IN_JSON = re.compile(r"""((["'])([\w-]{3,80})\2: *\2)((?:(?!\2).)+)""")
 _IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
 _ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
@@ -100,7 +103,10 @@ class SecretFinder:
         return len(value) >= _MIN_LENGTH and (self.is_named_secret(name, value) or self.mask(value) != value)
 
     def mask(self, text: str) -> str:
-        """Also a URI's password, token or signature, a header's token, and a password in `=` or JSON."""
+        """Also a password, token or signature in a URI, a webhook, a header, JSON or after `=`."""
+
+        def in_webhook(match: re.Match[str]) -> str:
+            return _LONG_SEGMENT.sub(MASK, match[0]) if _WEBHOOK.search(match[0]) else match[0]
 
         def assigned(match: re.Match[str]) -> str:
             name, value = match.groups()
@@ -112,6 +118,7 @@ class SecretFinder:
 
         text = _IN_URI.sub(rf"\1{MASK}", self._redact(self._mask(text)))
         text = _IN_HEADER.sub(rf"\1\2{MASK}", _AS_WEB_USER.sub(rf"\1{MASK}", text))
+        text = _WEB_ADDRESS.sub(in_webhook, text)
         return _ASSIGNED.sub(assigned, _IN_JSON.sub(in_json, text))
 
 
