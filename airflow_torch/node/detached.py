@@ -35,7 +35,7 @@ from airflow_torch.workspace.layout import (
 _VERSION = 1
 # A script that writes files, and begins from nothing each time, looks like one that makes progress.
 MOST_RESTARTS_OF_OTHER_SCRIPTS = 50
-_LIBRARY_CHECKPOINT = re.compile(rf"(?:({FIT_PATTERN})/)?{CHECKPOINT_PATTERN}/{RECEIPT_PATTERN}")
+_LIBRARY_CHECKPOINT = re.compile(rf"(?:(?P<fit>{FIT_PATTERN})/)?{CHECKPOINT_PATTERN}/{RECEIPT_PATTERN}")
 
 
 def run_node(
@@ -101,9 +101,8 @@ def _saved_steps(job: JobSpec) -> dict[str, int]:
     """The last that the training library has saved, in each fit."""
     checkpoints = locate(job.settings.checkpoints, job.storage)
     paths = (file.location.relative_to(checkpoints) for file in checkpoints.files())
-    return dict(
-        sorted((name[1] or "", int(name[4])) for name in map(_LIBRARY_CHECKPOINT.fullmatch, paths) if name)
-    )
+    names = filter(None, map(_LIBRARY_CHECKPOINT.fullmatch, paths))
+    return dict(sorted((name["fit"] or "", int(name["step"])) for name in names))
 
 
 def _written_files(job: JobSpec) -> list[tuple[str, str]]:

@@ -141,7 +141,7 @@ PART_PATTERN = rf"[0-9a-f]{{32}}-{ATTEMPT_PATTERN}"
 FIT_PATTERN = r"fit-\d+"
 TRY_PATTERN = r"try-\d+"
 # Their groups are the arguments of the functions above.
-CHECKPOINT_PATTERN = r"try-(\d+)-(\d+)-step-(\d+)"
+CHECKPOINT_PATTERN = r"try-(\d+)-(\d+)-step-(?P<step>\d+)"
 RECEIPT_PATTERN = r"rank-(\d+)-of-(\d+)\.json"
 FRAMEWORK_CHECKPOINT_PATTERN = r"checkpoint-(\d+)"
 ANY_RECEIPT = re.compile(rf"{RECEIPT_PATTERN}|{re.escape(FRAMEWORK_RECEIPT_NAME)}")
