@@ -53,6 +53,7 @@ def _summary_of_old(report: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _extremes(curve: Mapping[str, Any]) -> dict[str, Any]:
+    """As `Curves.extremes`, without unpacking: that takes over half a second for 200 reports."""
     lows, highs = ([n for n in curve.get(end, curve["mean"]) if n is not None] for end in ("low", "high"))
     extremes = {"low": min(lows, default=None), "high": max(highs, default=None)}
     return {"name": curve["name"], "last": curve["last"], **extremes}

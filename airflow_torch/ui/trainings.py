@@ -102,7 +102,7 @@ def _training(row: Any, deferred: Any) -> dict[str, Any] | None:
     stored = json.loads(row.value)
     if (own := training_row(stored)) is None:
         return None
-    # A task that has woken runs for some seconds before it reports again.
+    # A task that has woken runs for some seconds before it reports again. static/task.js chooses alike.
     is_away = row.state != "running" or stored.get("is_deferred")
     later = training_row(deferred) if own["state"] == "running" and is_away else None
     return _address(row) | {

@@ -260,6 +260,20 @@ def test_stored_samples_open_and_an_earlier_run_is_laid_over_the_curve(ui, page,
     expect(hover(tab.locator(".plot"), 0.5).locator(".swatch")).to_have_count(1)
 
 
+def test_a_lost_request_is_made_again_and_a_lost_script_leaves_no_blank_frame(ui, page, stored):
+    page.route("**/trainings?*", lambda route: route.abort(), times=1)
+    tab = ui.open_tab(page, "stored", "day2", "other")
+    expect(tab.get_by_role("checkbox", name="1 Mar 2020")).to_be_checked()
+
+    page.route("**/compare.js", lambda route: route.abort(), times=1)
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("/compare.js")):
+        view = open_comparison(ui, page, "stored")
+    expect(view.locator("main")).to_have_text("Loading. If this stays, reload the page.")
+    page.reload()
+    expect(view.locator(".trainings")).to_be_visible()
+    assert "Loading" not in view.locator("main").inner_text()
+
+
 def test_a_long_list_is_cut_between_runs_and_says_so(ui, page, stored):
     cut = listed(ui, "admin", "stored", task_id="trials", limit=5).json()
     assert ([one["run_id"] for one in cut["trainings"]], cut["is_cut"]) == (["day2"] * 3, True)

@@ -2,7 +2,7 @@
 
 import { tabPath } from "./api.js";
 import { el } from "./dom.js";
-import { count, duration, plural, value } from "./format.js";
+import { count, duration, plural, sum, value } from "./format.js";
 import { dataOf, differingSettings, groupsOf, settingLabel, shortened } from "./trainings.js";
 
 const MOST_METRICS = 6;
@@ -123,12 +123,11 @@ function timeColumn() {
 
 function datasetColumn() {
   const name = (dataset) => dataset.fingerprint?.slice(0, 6) ?? shortened(dataset.uri, 24);
-  const rowsOf = (dataset) => Object.values(dataset.rows ?? {}).reduce((sum, ofSplit) => sum + ofSplit, 0);
   const one = (dataset) => {
-    const rows = rowsOf(dataset) > 0 && el("span.muted", ` ${plural(rowsOf(dataset), "row")}`);
+    const rows = sum(dataset.rows) > 0 && el("span.muted", ` ${plural(sum(dataset.rows), "row")}`);
     return titled(el("div", dataset.name && `${dataset.name} `, el("code", name(dataset)), rows), dataset.uri);
   };
-  const order = ({ datasets }) => datasets.map((dataset) => `${rowsOf(dataset)} ${name(dataset)}`).join() || null;
+  const order = ({ datasets }) => datasets.map((dataset) => `${sum(dataset.rows)} ${name(dataset)}`).join() || null;
   return { id: "dataset", title: "Dataset", value: order, cell: ({ datasets }) => datasets.map(one) };
 }
 

@@ -2,6 +2,8 @@ export const count = (number) => Math.round(number).toLocaleString("en-US");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
+export const sum = (byName) => Object.values(byName ?? {}).reduce((total, number) => total + number, 0);
+
 export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`);
 
 export const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 }).format;

@@ -1,5 +1,7 @@
 // What a report's state means, beside that of its task instance.
 
+export const hasEnded = ({ state }) => ["success", "failed", "skipped", "upstream_failed", "removed"].includes(state);
+
 /** After its trigger has fired, a deferred task is scheduled and queued again within the same try. */
 export function isAtWork(instance, report) {
   const wakes = ["scheduled", "queued"].includes(instance.state) && report.try === instance.try_number;

@@ -1,6 +1,6 @@
 import { Curves } from "./curves.js";
 import { el, Slot, styled } from "./dom.js";
-import { bytes, count, duration, percent, value } from "./format.js";
+import { bytes, count, duration, percent, sum, value } from "./format.js";
 import { JobView } from "./job.js";
 import { address, alert, failures, progressBar, section, stats, table } from "./parts.js";
 
@@ -149,8 +149,4 @@ function ranks(list, worldSize) {
   ].filter(Boolean);
   const rows = list.map((rank) => columns.map(([, cell]) => cell(rank)));
   return section("Ranks", table(columns.map(([heading]) => heading), rows, worldSize));
-}
-
-function sum(byName = {}) {
-  return Object.values(byName).reduce((total, number) => total + number, 0);
 }
