@@ -26,10 +26,10 @@ _RANDOM = re.compile(r"(?=.*[A-Za-z0-9+/]{16})[\w.+/=-]+")  # and not words that
 _WITH_DIGITS = r"(?=[\w.+/=-]*\d)[\w.+/=-]{16,}"  # as a UUID, and unlike a tokenizer's special tokens
 _TOKEN = re.compile(_WITH_DIGITS)
 _IN_HEADER = re.compile(rf"\b(Bearer +){_WITH_DIGITS}|\b(Authorization: *Basic +)[\w+/=]{{8,}}")
-_AS_WEB_USER = re.compile(rf"(https?://){_WITH_DIGITS}(?=(:[^/\s@]*)?@)")
+_AS_WEB_USER = re.compile(rf"(https?://)(?=[^/\s]*@){_WITH_DIGITS}(?=(:[^/\s@]*)?@)")
 _WEB_ADDRESS = re.compile(r"https?://[^\s'\"]+")
-_WEBHOOK = re.compile(r"[/.](web)?hooks?(b2)?[/.]", re.I)  # as Slack's, Discord's and those of Teams
-_LONG_SEGMENT = re.compile(r"(?<=/)[\w@-]{20,}(?![\w@.-])")
+_AFTER_HOOK = re.compile(r"[/.](web)?hooks?(b2)?[/.].*", re.I)  # as in Slack's, Discord's and those of Teams
+_RANDOM_SEGMENT = re.compile(r"(?<=/)(?=[\w@-]*[A-Za-z0-9]{12})[\w@-]{20,}(?![\w@-]|\.\w)")
 _IN_JSON = re.compile(r"""((["'])([\w-]{3,80})\2: *\2)((?:(?!\2).)+)""")
 _IN_URI = re.compile(r"(://[^/\s:@'\"]*:)[^/\s'\"{]+(?=@)")
 _ASSIGNED = re.compile(r"(?<![\w-])([\w-]{3,80})=([^\s&;,'\"]+)")
@@ -106,7 +106,7 @@ class SecretFinder:
         """Also a password, token or signature in a URI, a webhook, a header, JSON or after `=`."""
 
         def in_webhook(match: re.Match[str]) -> str:
-            return _LONG_SEGMENT.sub(MASK, match[0]) if _WEBHOOK.search(match[0]) else match[0]
+            return _AFTER_HOOK.sub(lambda rest: _RANDOM_SEGMENT.sub(MASK, rest[0]), match[0])
 
         def assigned(match: re.Match[str]) -> str:
             name, value = match.groups()
