@@ -12,7 +12,7 @@ export const FORBIDDEN = ["You may not see this task", "Ask for access to its DA
 
 const FORMAT_VERSION = 1;
 const VIEWS = { training: TrainingView, dataset: DatasetView, contest: ContestView };
-let earlier = { stage: null, runs: [] };
+let earlier = { stage: null, runs: [], retryAt: 0 };
 
 /** Gives the time until the next call. */
 export async function refresh() {
@@ -32,9 +32,12 @@ export async function refresh() {
     view.show(report, state, earlier.runs);
     // Again once it has its settings, and when it has ended: a sweep's other trials run at the same time.
     const stage = `${report.uri} ${state}`;
-    if (View === TrainingView && stage !== earlier.stage) {
-      // The tab is of use without them, and asks again.
-      earlier = await fetchEarlierRuns(instance).then((runs) => ({ stage, runs }), () => earlier);
+    if (View === TrainingView && stage !== earlier.stage && performance.now() >= earlier.retryAt) {
+      try {
+        earlier = { stage, runs: await fetchEarlierRuns(instance), retryAt: 0 };
+      } catch {
+        earlier.retryAt = performance.now() + IDLE_MS; // the tab is of use without them
+      }
       view.show(report, state, earlier.runs);
     }
   } else {
