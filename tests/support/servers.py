@@ -7,15 +7,19 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from itertools import cycle
 
 import psutil
+
+# In turn, since a port is not taken until its server has started.
+_PLACES = cycle(random.SystemRandom().sample(range(1000), 1000))
 
 
 def free_port():
     """From below the kernel's own range, so that no bind to port 0 takes it while its server starts."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8
     while True:
-        port = 20_000 + 8 * random.SystemRandom().randrange(1000) + worker
+        port = 20_000 + 8 * next(_PLACES) + worker
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

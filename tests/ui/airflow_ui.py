@@ -67,7 +67,9 @@ def running_ui(tmp_path_factory, dags):
             password(home, user)
         with serve(home, free_port(), "/team/airflow") as (url, processes):
             ui = AirflowUi(home, url, processes)
-            eventually(lambda: ui.api.get("/dags").json()["total_entries"] >= 5, "the DAGs to be parsed")
+            files = {file.name for file in dags.glob("*.py") if "DAG(" in file.read_text()}
+            parsed = lambda: {dag["relative_fileloc"] for dag in ui.api.get("/dags").json()["dags"]}  # noqa: E731
+            eventually(lambda: parsed() == files, "the DAGs to be parsed")
             yield ui
 
 

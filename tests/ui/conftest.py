@@ -33,6 +33,7 @@ def logged_in(ui, browser):
 def page(logged_in):
     yield logged_in
     logged_in.goto("about:blank")  # or its polling would slow the next test
+    logged_in.unroute_all(behavior="ignoreErrors")
 
 
 @pytest.fixture(scope="package")

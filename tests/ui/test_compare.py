@@ -145,6 +145,7 @@ def test_a_week_shows_its_trend_and_which_model_is_current(ui, page, week):
     scores = [week[day]["publish"].xcom("contest")["score"] for day in days]
     expect(column(view, "minutes_off (contest)")).to_contain_text([f"{one:.4g}" for one in scores])
     expect(view.locator(".controls")).to_contain_text("as in the contest for publishing")
+    expect(view.get_by_role("img", name="The curves of").first).to_be_visible()  # they narrow the trend
     trend = view.get_by_role("img", name="minutes_off (contest) over the scheduled runs: 6 points")
     expect(hover(trend, 0.4)).to_have_text(f"{scores[3]:.5g}9 Jan 2013")
     look(page, "compare-week")
@@ -280,7 +281,7 @@ def test_a_long_list_is_cut_between_runs_and_says_so(ui, page, stored):
     assert not listed(ui, "admin", "stored", task_id="trials", limit=6).json()["is_cut"]
     assert listed(ui, "admin", "stored", limit=501).status_code == 422
 
-    page.route("**/trainings?", lambda route: route.continue_(url=f"{route.request.url}limit=2"), times=1)
+    page.route("**/trainings?", lambda route: route.continue_(url=f"{route.request.url}limit=2"))
     view = open_comparison(ui, page, "stored")
     expect(view.get_by_text("Only the latest 2 trainings are compared")).to_be_visible()
 
