@@ -15,7 +15,7 @@ from tests.support.scheduler import Airflow
 from tests.support.servers import eventually, free_port
 
 SETTINGS = {
-    "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(CHECKOUT)]),
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(CHECKOUT)])),
     "AIRFLOW__CORE__AUTH_MANAGER": "tests.ui.per_dag_access.PerDagAccess",
     "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,outsider:viewer,clerk:viewer",
     "AIRFLOW__DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": "3600",
