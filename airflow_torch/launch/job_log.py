@@ -42,8 +42,11 @@ class JobLog:
         is_end = outcomes and not any(outcome.get("interrupted") for outcome in outcomes)
         if self._logs_the_end or not is_end:
             self._write_unlogged()
+        # A restart tells of older ranks than the state does.
+        restarted = {event["node"] for event in events if "ranks" in event}
         for node, state in self.states.items():
-            if state.get("ranks") and state["ranks"] != before.get(node, {}).get("ranks"):
+            has_changed = state.get("ranks") != before.get(node, {}).get("ranks")
+            if state.get("ranks") and (has_changed or node in restarted):
                 self._observe({"type": "ranks", "node": node, "ranks": state["ranks"]})
 
     def note(self, text: str) -> None:

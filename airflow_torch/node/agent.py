@@ -126,13 +126,14 @@ class Agent:
         )
         if node.restart:
             cause, weight = restart_cause(before)
-            self._send_restart("job_restart", cause=cause, weight=weight)
+            self._send_restart("job_restart", before, cause=cause, weight=weight)
         if node.note:
             self._note(node.note)
         self._events.write_soon()
 
-    def _send_restart(self, kind: str, **why: Any) -> None:
-        self._events.send(kind, number=self._events.state["restarts"], time=time.time(), **why)
+    def _send_restart(self, kind: str, before: dict[str, Any], **why: Any) -> None:
+        number, ranks = self._events.state["restarts"], before.get("ranks", [])
+        self._events.send(kind, number=number, time=time.time(), ranks=ranks, **why)
 
     def _find_outcome(self, join: Callable[[], NodeSpec] | None) -> dict[str, Any]:
         job = self._job
@@ -218,7 +219,7 @@ class Agent:
             if replaced := ranks.refresh():
                 self._report(ranks, replaced, usage)
                 self._events.update(restarts=self._events.state["restarts"] + 1)
-                self._send_restart("restart", failures=ranks.restart_causes(replaced))
+                self._send_restart("restart", self._events.state, failures=ranks.restart_causes(replaced))
             ranks.enforce_grace(self._job.grace_period)
             processes.reap_orphans(spare=torchrun.pid)
             # Ranks that wait for their output to be taken have not stalled.

@@ -19,8 +19,10 @@ The events, by "type":
 note         text: a line of the agent's own for the log
 output       rank, lines
 updates      updates: what the ranks have sent for the tab
-restart      number, time, failures: why torchrun has restarted the ranks
-job_restart  number, time, cause, weight: why the back end has started the job again
+restart      number, time, ranks, failures: why torchrun has restarted the ranks
+job_restart  number, time, ranks, cause, weight: why the back end has started the job again
+
+A restart replaces the state's ranks, so its event keeps the last ones for a watcher that was away.
 """
 
 import json

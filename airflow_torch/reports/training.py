@@ -87,6 +87,7 @@ class TrainingReport(TaskReport):
                 case "note":
                     self._note = event["text"]
                 case "restart" | "job_restart":
+                    self._read_stats(event.get("ranks", []), host)
                     self._jobs.observe_restart(event, host)
                     if failure := first_failure(event.get("failures", [])):
                         summary = describe({**failure, "host": host})

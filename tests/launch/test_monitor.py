@@ -6,10 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from airflow_torch.errors import DataError, NodeLostError, serialize_error
+from airflow_torch.hooks.state_store import MAX_REPORT_BYTES
 from airflow_torch.launch import monitor
 from airflow_torch.launch.job_record import JobRecord
 from airflow_torch.launch.launcher import JobStatus, Launcher
 from airflow_torch.launch.task import JobWatcher
+from airflow_torch.node import events
 from airflow_torch.node.events import EventWriter
 from airflow_torch.reports.training import TrainingReport
 from airflow_torch.storage.location import Location
@@ -88,6 +90,27 @@ def test_a_job_that_is_listed_as_running_with_no_agent_left_is_cancelled(tmp_pat
 
     with pytest.raises(NodeLostError, match="cancelled"):
         follow(tmp_path, JobStatus("running", started=99), (0, None))
+
+
+def test_a_restart_that_is_read_late_does_not_set_the_progress_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "_SEGMENTS_PER_READ", 1)
+    folder, report = Location.parse(tmp_path), TrainingReport()
+    for _ in range(2):
+        writer = EventWriter(folder, 0, [], pause=1)
+        writer.send("output", rank=0, lines=["a segment's worth" * 2000])
+        writer.close({})
+    writer = EventWriter(folder, 0, [], pause=1)
+    writer.send("job_restart", number=1, time=1, ranks=[{"rank": 0, "progress": {"step": 3}}])
+    writer.update(ranks=[{"rank": 0, "progress": {"step": 5}}])
+    writer.close(SUCCESS)
+    watcher = JobWatcher(1, None, logging.getLogger(), report, None, dict)
+
+    with closing(
+        monitor.JobMonitor(job_record(1), SimpleNamespace(close=list), folder, folder, watcher)
+    ) as job:
+        job.end_with(DataError())
+
+    assert report.document(MAX_REPORT_BYTES)["progress"] == {"step": 5}
 
 
 def test_a_trigger_leaves_the_last_lines_to_its_task(tmp_path):

@@ -1,8 +1,12 @@
 import math
 from pathlib import Path
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from airflow_torch.errors import UserCodeError
+from airflow_torch.launch.job_log import JobLog
+from airflow_torch.node.events import read_head
 from tests.support.nvml import GIB, Card, pretend_gpus
 from tests.support.training import StateStore, Task
 
@@ -50,6 +54,33 @@ def test_a_script_without_the_library_reports_when_it_last_saved_and_not_its_log
     saved = Path(task.retry()["uri"], "checkpoints/last.pt").stat().st_mtime
 
     assert store["airflow_torch"]["saved"] == {"step": None, "time": round(saved)}
+
+
+def test_a_watcher_that_was_away_learns_how_far_the_ranks_came_before_a_restart(tmp_path, monkeypatch):
+    source = """
+        import os
+        from airflow_torch import training
+
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            with training.start() as run:
+                for _ in range(3):
+                    run.step()
+        raise ValueError
+    """
+    task, read = Task(tmp_path, source, max_restarts=1), JobLog.read
+    task.context["task_state_store"] = store = StateStore()
+
+    def read_at_the_end(log):
+        if (read_head(log.reader._folder, 0) or {}).get("outcome"):
+            read(log)
+
+    monkeypatch.setattr(JobLog, "read", read_at_the_end)
+
+    with pytest.raises(UserCodeError):
+        task.retry()
+
+    report = store["airflow_torch"]
+    assert (report["progress"].get("step"), len(report["jobs"]["restarts"])) == (3, 1)
 
 
 def test_a_run_reports_its_gpu_and_writes_for_tensorboard_though_airflow_takes_no_report(

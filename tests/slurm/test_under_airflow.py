@@ -145,6 +145,8 @@ def test_jobs_outlive_the_worker_the_triggerer_all_of_airflow_and_their_time_lim
         causes = tab.locator("tr", has_text=re.compile(r"SlurmStopped on n\d: its time limit is near"))
         expect(causes.nth(2)).to_be_visible()  # nobody watched as some of them came
         expect(stat(tab, "Newest checkpoint")).to_have_text(re.compile(r"^Step \d+, [\d.]+ s ago"))
+        shown = deferred.xcom("airflow_torch")
+        assert shown["progress"]["step"] >= shown["saved"]["step"]
         expect(tab.get_by_role("cell", name="Pretend A100")).to_have_count(2)
         expect(tab.locator("figure h3", has_text=HOSTILE)).to_be_visible()
         expect(tab.get_by_role("cell", name=HOSTILE)).to_be_visible()
