@@ -80,7 +80,7 @@ def picture(spread: Sequence[Any] | None) -> dict[str, Any] | None:
         return None
     highest = max(counts)
     bars = "".join(_HEIGHTS[math.ceil((len(_HEIGHTS) - 1) * count / highest)] for count in counts)
-    return {"low": float(f"{low:.7g}"), "high": float(f"{high:.7g}"), "bars": bars}
+    return {"low": low, "high": high, "bars": bars}
 
 
 def _balance(shards: list[Shard]) -> dict[str, Any]:

@@ -112,7 +112,7 @@ def test_sweeps_are_compared_and_a_trial_says_what_lies_behind_it(ui, page, swee
     )
     # A metric with one point, at the last step, is at the right edge.
     one_point = view.get_by_role("img", name="The curve of valid_error, up to step 186")
-    expect(hover(one_point, 0.9)).to_contain_text(f"{errors[2]:.5g}")
+    expect(hover(one_point, 0.9)).to_contain_text(f"{errors[2]:.6g}")
     assert 0.95 < place_of_last_mark(one_point) < 1.05
     look(page, "compare-trial")
     page.go_back()
@@ -147,7 +147,7 @@ def test_a_week_shows_its_trend_and_which_model_is_current(ui, page, week):
     expect(view.locator(".controls")).to_contain_text("as in the contest for publishing")
     expect(view.get_by_role("img", name="The curves of").first).to_be_visible()  # they narrow the trend
     trend = view.get_by_role("img", name="minutes_off (contest) over the scheduled runs: 6 points")
-    expect(hover(trend, 0.4)).to_have_text(f"{scores[3]:.5g}9 Jan 2013")
+    expect(hover(trend, 0.4)).to_have_text(f"{scores[3]:.6g}9 Jan 2013")
     look(page, "compare-week")
 
     column(view, "Run").get_by_role("link", name="10 Jan").click()

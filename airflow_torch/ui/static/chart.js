@@ -7,6 +7,9 @@ import { themed } from "./theme.js";
 
 const WHOLE_STEPS = [...Array(12).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 
+// With all the digits that metrics/curves.py stores: rounded again, 12.19452 would become 12.194.
+const point = (number) => value(number, 6);
+
 export class Chart extends Plot {
   #shown;
   #ends = new Slot(ends, el("div.legend.ends"));
@@ -103,11 +106,11 @@ export class Chart extends Plot {
       // A run of another length has its points elsewhere.
       const isFar = Math.abs(other.steps[place] - step) > 0.05 * other.steps.at(-1);
       const where = isFar ? ` at step ${count(other.steps[place])}` : "";
-      return row(other.color, value(other.mean[place], 5) + where, other.label);
+      return row(other.color, point(other.mean[place]) + where, other.label);
     };
     return [
       el("div.muted", `Step ${count(step)}`),
-      curve && row("--line", value(curve.mean[index], 5) + (low === high ? "" : ` (${value(low)} to ${value(high)})`)),
+      curve && row("--line", point(curve.mean[index]) + (low === high ? "" : ` (${point(low)} to ${point(high)})`)),
       ...others.map(ofOther),
     ].filter(Boolean);
   }

@@ -21,9 +21,10 @@ export function formatFor(times) {
   const [yearOf, clockOf] = [dateFormat({ year: "numeric" }), dateFormat({ timeStyle: "medium" })];
   const thisYear = yearOf(Date.now());
   const day = { day: "numeric", month: "short", ...(distinct.some((time) => yearOf(time) !== thisYear) && { year: "numeric" }) };
+  const minute = { ...day, hour: "2-digit", minute: "2-digit" };
+  const someShare = (span) => new Set(distinct.map((time) => Math.floor(time / span))).size < distinct.length;
+  if (someShare(60_000)) return dateFormat({ ...minute, second: "2-digit", ...(someShare(1000) && { fractionalSecondDigits: 3 }) });
   const clocks = new Set(distinct.map((time) => clockOf(time)));
   const isDaily = clocks.size === 1 && (distinct.length > 1 || clocks.has("00:00:00"));
-  if (isDaily) return dateFormat(day);
-  const sharesMinute = new Set(distinct.map((time) => Math.floor(time / 60_000))).size < distinct.length;
-  return dateFormat({ ...day, hour: "2-digit", minute: "2-digit", ...(sharesMinute && { second: "2-digit" }) });
+  return dateFormat(isDaily ? day : minute);
 }

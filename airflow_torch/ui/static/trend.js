@@ -100,7 +100,7 @@ export class Trend extends Plot {
   tipAt(time) {
     return this.#lines.map(({ points, color }) => {
       const { y, when } = points[nearest(points.map(({ x }) => x), time)];
-      return el("div", swatch(color), value(y, 5), el("span.muted", when));
+      return el("div", swatch(color), value(y, 6), el("span.muted", when));
     });
   }
 }
