@@ -156,13 +156,13 @@ class Drift:
         for finding in self._worst:
             baseline = finding.baseline
             if baseline.column is None:
-                ratio = round(finding.value / baseline.usual, 4)
+                ratio = finding.value / baseline.usual
             elif baseline.figure == "shift":
                 shift = math.copysign(finding.distance, finding.value - baseline.usual)
-                columns.setdefault(baseline.column, {})["shift"] = round(shift, 4)
+                columns.setdefault(baseline.column, {})["shift"] = shift
             else:
                 shares = {baseline.figure: finding.value, f"fitted_{baseline.figure}": baseline.usual}
-                columns.setdefault(baseline.column, {}).update({k: round(v, 6) for k, v in shares.items()})
+                columns.setdefault(baseline.column, {}).update(shares)
         return {
             "rows": sum(part["rows"] for part in self._new),
             "rows_ratio": ratio,

@@ -63,7 +63,7 @@ def test_an_ordinary_day_passes_and_has_its_figures(model, arrive, prepare):
 
     assert (drift["rows"], drift["rows_ratio"], drift["fitted_rows"]) == (500, 0.5, 5 * ROWS)
     shares = {"nulls": 0.05, "fitted_nulls": 0, "unseen": 50 / 475, "fitted_unseen": 0}
-    assert drift["columns"]["carrier"] == pytest.approx(shares, abs=1e-5)
+    assert drift["columns"]["carrier"] == pytest.approx(shares, abs=1e-12)  # only the tab rounds
     shifts = [drift["columns"][name]["shift"] for name in ("distance", "fare")]
     assert shifts == pytest.approx([0, -2], abs=0.15)
     assert (drift["columns"]["time"]["shift"] > 10, drift["columns"]["user"]["unseen"]) == (True, 1)

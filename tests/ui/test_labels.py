@@ -32,6 +32,12 @@ def test_the_ends_of_a_spread_are_rounded_only_once(browser):
         assert page.evaluate(ask, picture((1.23450002, 5, [1, 2]))) == "The spread of x, from 1.235 to 5"
 
 
+def test_a_shift_that_rounds_to_zero_has_no_sign(browser):
+    ask = "async (shifts) => shifts.map((await import('./format.js')).signed)"
+    with training_tab(browser, [1]) as page:
+        assert page.evaluate(ask, [-1e-17, 0.004, 0.12496, -2]) == ["0.00", "0.00", "+0.12", "-2.00"]
+
+
 @pytest.mark.parametrize(
     ("times", "labels"),
     [

@@ -1,7 +1,7 @@
 // What prepare did: the parts that it built, the drift of their rows, and the fitted features.
 
 import { el } from "./dom.js";
-import { count, percent, plural } from "./format.js";
+import { count, percent, plural, signed } from "./format.js";
 import { section, table } from "./parts.js";
 import { shares, spread } from "./spread.js";
 
@@ -26,8 +26,7 @@ export function drift({ drift: found }) {
   const rows = found.columns.map((column) => {
     const cell = (figure, write) => (figure in column ? marked(write(column[figure]), column.exceeded.includes(figure)) : "");
     const share = (figure) => cell(figure, (now) => `${percent(now)} (was ${percent(column[`fitted_${figure}`])})`);
-    const shift = cell("shift", (now) => `${now < 0 ? "" : "+"}${now.toFixed(2)}`);
-    return [column.name, share("nulls"), shift, share("unseen")];
+    return [column.name, share("nulls"), cell("shift", signed), share("unseen")];
   });
   const size = marked(`${found.rows_ratio.toFixed(2)} times the usual rows`, found.rows_exceeded);
   const against = `${plural(found.rows, "new row")} against the model's ${count(found.fitted_rows)}. `;

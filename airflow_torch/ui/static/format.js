@@ -8,6 +8,8 @@ export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.
 
 export const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 }).format;
 
+export const signed = new Intl.NumberFormat("en-US", { signDisplay: "exceptZero", minimumFractionDigits: 2, maximumFractionDigits: 2 }).format;
+
 export function value(number, digits = 4) {
   if (number == null) return "not finite";
   const size = Math.abs(number);
